@@ -1,0 +1,1 @@
+"""The KV connector that runs inside vLLM engines. `docs/connector.md` describes it."""

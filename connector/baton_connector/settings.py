@@ -1,0 +1,59 @@
+"""The connector's settings: `kv_connector_extra_config` and the `BATON_KV_SECRET` variable."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Literal
+
+import msgspec
+
+from baton_connector.wire.address import is_loopback
+from baton_connector.wire.signing import SECRET_VARIABLE, Signer
+
+_EVERY_INTERFACE = ("0.0.0.0", "::")
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    host: str = ""
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0
+    lease_secs: Annotated[float, msgspec.Meta(ge=0.1, le=86400)] = 30.0
+    staging_mb: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    transport: Literal["auto", "tcp", "shm"] = "auto"
+    weights_id: str = ""
+
+    def hosts(self, signer: Signer, own_address: Callable[[], str]) -> tuple[str, str]:
+        """Return the address to listen on, and the one that peers are told to dial."""
+        if not signer.has_secret:
+            host = self.host or "127.0.0.1"
+            if not is_loopback(host):
+                raise ValueError(
+                    f"BatonConnector will not listen on {host} without {SECRET_VARIABLE}, since "
+                    "anyone could then read KV; set it to the same value on every engine"
+                )
+            return host, host
+        host = self.host or own_address()
+        return host, own_address() if host in _EVERY_INTERFACE else host
+
+    def port_at(self, offset: int) -> int:
+        """The port `offset` places after `port`, or 0 when the system is to choose."""
+        return self.port + offset if self.port else 0
+
+
+def read_settings(extra_config: Mapping[str, object]) -> Settings:
+    typed = dict(extra_config)
+    for name in ("host", "transport"):
+        if isinstance(value := typed.get(name), str):
+            typed[name] = value.strip().strip("[]").lower()
+    try:
+        settings = msgspec.convert(typed, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(
+            f"BatonConnector cannot use its kv_connector_extra_config: {error}. "
+            f"The settings are {', '.join(Settings.__struct_fields__)}"
+        ) from None
+    if settings.transport == "shm":
+        raise ValueError('BatonConnector moves KV over TCP only; set transport to "auto" or "tcp"')
+    return settings
+
+
+def read_signer() -> Signer:
+    return Signer(os.environ.get(SECRET_VARIABLE, ""))

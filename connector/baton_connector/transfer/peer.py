@@ -1,0 +1,104 @@
+"""What a decode rank keeps about one run of one prefill engine."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from baton_connector.layout.plan import Plan, plan_reads
+from baton_connector.transport.tcp import Connection, dial
+from baton_connector.wire.address import Address, is_loopback
+from baton_connector.wire.client import describe
+from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.messages import HELLO, LayerInfo, RankInfo
+from baton_connector.wire.signing import SECRET_VARIABLE, Signer
+
+_MAX_PULLS = 4
+
+
+class Channel(NamedTuple):
+    connection: Connection
+    nonce: bytes  # the prefill rank's, which reads are signed under
+
+
+class Peer:
+    def __init__(self, engine_id: str, address: Address, signer: Signer, stall_secs: float) -> None:
+        self._engine_id = engine_id
+        self._address = address
+        self._signer = signer
+        self._stall_secs = stall_secs
+        self._turns = threading.Semaphore(_MAX_PULLS)
+        self._silence: TransferError | None = None
+        self._plan: Plan | None = None
+        self._lock = threading.Lock()
+        self._idle: dict[str, list[Channel]] = {}
+        self._closed = False
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Bound the pulls from this engine, so that a slow one delays nobody else's.
+
+        When one pull finds the engine silent, those queued behind it fail with it, instead of
+        each waiting out the same time limit.
+        """
+        earlier = self._silence
+        with self._turns:
+            if (silence := self._silence) is not None and silence is not earlier:
+                raise TransferError(silence.reason, silence.detail)
+            try:
+                yield
+            except TransferError as error:
+                if error.reason in (Reason.UNREACHABLE, Reason.STALLED):
+                    self._silence = error
+                raise
+
+    def plan(self, wanted: Sequence[LayerInfo], rank: int) -> Plan:
+        """Shake hands on first use. Pulls that race here each ask, and get equal answers."""
+        if self._plan is None:
+            description = describe(self._address, self._signer, self._stall_secs / 2)
+            if description.engine_id != self._engine_id:
+                raise self._restarted()
+            self._plan = plan_reads(wanted, description.ranks, rank)
+        return self._plan
+
+    def take_idle(self, rank: RankInfo) -> Channel | None:
+        with self._lock:
+            idle = self._idle.get(rank.rank_id)
+            return idle.pop() if idle else None
+
+    def connect(self, rank: RankInfo) -> Channel:
+        if not self._signer.has_secret and not is_loopback(rank.host):
+            raise TransferError(
+                Reason.BAD_SIGNATURE,
+                f"a rank is at {rank.host}; without {SECRET_VARIABLE} only loopback is dialled",
+            )
+        connection = dial(Address(rank.host, rank.port), self._stall_secs)
+        try:
+            hello = HELLO.unsigned(connection.receive_frame())
+            if hello.rank_id != rank.rank_id:
+                raise self._restarted()
+        except TransferError:
+            connection.close()
+            raise
+        return Channel(connection, hello.nonce)
+
+    def put_idle(self, rank: RankInfo, channel: Channel) -> None:
+        with self._lock:
+            if self._closed:
+                channel.connection.close()
+            else:
+                self._idle.setdefault(rank.rank_id, []).append(channel)
+
+    def close(self) -> None:
+        """Close the idle connections. Pulls in progress finish, and then close their own."""
+        with self._lock:
+            self._closed = True
+            for channels in self._idle.values():
+                for channel in channels:
+                    channel.connection.close()
+            self._idle.clear()
+
+    def _restarted(self) -> TransferError:
+        return TransferError(
+            Reason.RESTARTED, f"the engine at {self._address} restarted after it wrote the ticket"
+        )

@@ -1,0 +1,177 @@
+"""One decode rank's loads: each runs on its own thread, so the engine's steps never wait."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from baton_connector.layout.pages import Selection
+from baton_connector.ledger.loads import Cancel, Outcome, Start
+from baton_connector.memory.base import KVMemory
+from baton_connector.transfer.peer import Channel, Peer
+from baton_connector.transfer.sender import STALL_SECS
+from baton_connector.transport.chunks import receive_chunks
+from baton_connector.transport.tcp import Connection
+from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.messages import VERDICT, Piece, RankInfo, Read, Refuse, new_nonce, seal
+from baton_connector.wire.signing import Signer
+from baton_connector.wire.ticket import Ticket
+
+logger = logging.getLogger("vllm.baton")
+
+# Small enough to be still in the processor's cache when its checksum is taken.
+_CHUNK_BYTES = 1 << 20
+_MAX_PEERS = 256
+
+
+class Receiver:
+    def __init__(
+        self, memory: KVMemory, rank: int, signer: Signer, stall_secs: float = STALL_SECS
+    ) -> None:
+        self._memory = memory
+        self._rank = rank
+        self._signer = signer
+        self._stall_secs = stall_secs
+        self._peers: OrderedDict[str, Peer] = OrderedDict()
+        self._changed = threading.Condition()
+        self._pulls: dict[str, _Pull] = {}
+        self._finished: dict[str, Outcome] = {}
+
+    def apply(self, orders: Iterable[Start | Cancel]) -> None:
+        for order in orders:
+            if isinstance(order, Start):
+                self._start(order)
+            elif (pull := self._pulls.get(order.request_id)) is not None:
+                pull.cancel()
+
+    def take_finished(self) -> dict[str, Outcome]:
+        """Each started load appears exactly once, after its last write to the cache."""
+        with self._changed:
+            finished, self._finished = self._finished, {}
+            return finished
+
+    def close(self) -> None:
+        with self._changed:
+            for pull in self._pulls.values():
+                pull.cancel()
+            # A pull that is still dialling cannot be cut, but it will not write either.
+            self._changed.wait_for(lambda: not self._pulls, timeout=1.0)
+        for peer in self._peers.values():
+            peer.close()
+
+    def _start(self, order: Start) -> None:
+        pull = _Pull(order, self._peer(order.ticket), self._memory, self._rank, self._signer)
+        with self._changed:
+            self._pulls[order.request_id] = pull
+        try:
+            threading.Thread(
+                target=lambda: self._finish(order, pull.run()), name="baton-load", daemon=True
+            ).start()
+        except RuntimeError as error:
+            self._finish(order, Outcome(error=TransferError(Reason.INTERNAL, str(error))))
+
+    def _finish(self, order: Start, outcome: Outcome) -> None:
+        with self._changed:
+            del self._pulls[order.request_id]
+            self._finished[order.request_id] = outcome
+            self._changed.notify_all()
+
+    def _peer(self, ticket: Ticket) -> Peer:
+        key = f"{ticket.engine_id}@{ticket.address}"
+        if key not in self._peers:
+            self._peers[key] = Peer(
+                ticket.engine_id, ticket.address, self._signer, self._stall_secs
+            )
+            if len(self._peers) > _MAX_PEERS:
+                self._peers.popitem(last=False)[1].close()
+        self._peers.move_to_end(key)
+        return self._peers[key]
+
+
+class _Pull:
+    """One load on one rank: a read from each prefill rank that holds some of its heads."""
+
+    def __init__(
+        self, order: Start, peer: Peer, memory: KVMemory, rank: int, signer: Signer
+    ) -> None:
+        self._order = order
+        self._peer = peer
+        self._memory = memory
+        self._rank = rank
+        self._signer = signer
+        self._lock = threading.Lock()
+        self._cancelled = False
+        self._connection: Connection | None = None
+        self._accepted = False
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._cancelled = True
+            if self._connection is not None:
+                self._connection.cut()
+
+    def run(self) -> Outcome:
+        started = time.monotonic()
+        try:
+            with self._peer.turn():
+                self._use(None)
+                plan = self._peer.plan(self._memory.layers, self._rank)
+                num_bytes = sum(self._read_rank(rank, pieces) for rank, pieces in plan)
+        except TransferError as error:
+            return Outcome(error=error)
+        except Exception as error:  # unreported, the request would wait for ever
+            logger.exception("a KV load failed unexpectedly")
+            return Outcome(error=TransferError(Reason.INTERNAL, repr(error)))
+        return Outcome(num_bytes, time.monotonic() - started)
+
+    def _read_rank(self, rank: RankInfo, pieces: tuple[Piece, ...]) -> int:
+        while (idle := self._peer.take_idle(rank)) is not None:
+            try:
+                return self._read_over(idle, rank, pieces)
+            except TransferError as error:
+                # The other end closes connections that idle for long; that is no failure.
+                if error.reason is not Reason.CUT or self._accepted or self._cancelled:
+                    raise
+        return self._read_over(self._peer.connect(rank), rank, pieces)
+
+    def _read_over(self, channel: Channel, rank: RankInfo, pieces: tuple[Piece, ...]) -> int:
+        try:
+            self._use(channel.connection)
+            num_bytes = self._read(channel, pieces)
+            self._use(None)
+        except BaseException:
+            channel.connection.close()
+            raise
+        self._peer.put_idle(rank, channel)
+        return num_bytes
+
+    def _read(self, channel: Channel, pieces: tuple[Piece, ...]) -> int:
+        self._accepted = False
+        order, (connection, their_nonce) = self._order, channel
+        selection = Selection(pieces, order.block_ids)
+        num_bytes = self._memory.measure(selection)
+        positions = tuple(
+            (first, first + len(block_ids))
+            for first, block_ids in zip(order.first_positions, order.block_ids, strict=True)
+        )
+        ticket, nonce = order.ticket, new_nonce()
+        read = Read(nonce, ticket.lease_id, ticket.digest, pieces, positions, _CHUNK_BYTES)
+        connection.send_frame(seal(read, self._signer, their_nonce))
+        verdict = VERDICT.signed(connection.receive_frame(), self._signer, nonce)
+        if isinstance(verdict, Refuse):
+            raise verdict.as_error()
+        if verdict.num_bytes != num_bytes:
+            raise TransferError(
+                Reason.MALFORMED, f"the peer offers {verdict.num_bytes} bytes, not {num_bytes}"
+            )
+        self._accepted = True
+        receive_chunks(connection, self._memory.write(selection, _CHUNK_BYTES), nonce)
+        return num_bytes
+
+    def _use(self, connection: Connection | None) -> None:
+        """Name the connection that `cancel` is to cut, unless it has been called already."""
+        with self._lock:
+            if self._cancelled:
+                raise TransferError(Reason.CUT, "the load was cancelled")
+            self._connection = connection

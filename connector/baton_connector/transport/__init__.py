@@ -1,0 +1,1 @@
+"""Moves frames and buffers between two processes, and knows nothing of KV."""

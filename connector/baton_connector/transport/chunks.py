@@ -1,0 +1,52 @@
+"""A byte stream cut into chunks, each followed by its checksum.
+
+    | chunk 0 | xxh3-64 | chunk 1 | xxh3-64 | ... | last chunk, maybe shorter | xxh3-64 |
+
+Each checksum is seeded with the read's nonce and the chunk's number, so intact bytes from another
+read, or from another place in this one, fail too.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import xxhash
+
+from baton_connector.transport.tcp import Connection
+from baton_connector.wire.failure import Reason, TransferError
+
+Chunk = list[memoryview]
+
+
+def cut_into_chunks(buffers: Iterable[memoryview], chunk_bytes: int) -> Iterator[Chunk]:
+    """Regroup buffers into chunks of `chunk_bytes`, so that both ends cut at the same places."""
+    chunk: Chunk = []
+    room = chunk_bytes
+    for buffer in buffers:
+        while len(buffer) >= room:
+            yield [*chunk, buffer[:room]]
+            buffer, chunk, room = buffer[room:], [], chunk_bytes
+        if len(buffer):
+            chunk.append(buffer)
+            room -= len(buffer)
+    if chunk:
+        yield chunk
+
+
+def send_chunks(connection: Connection, chunks: Iterable[Chunk], nonce: bytes) -> None:
+    for number, chunk in enumerate(chunks):
+        connection.send([*chunk, memoryview(_checksum(chunk, nonce, number))])
+
+
+def receive_chunks(connection: Connection, chunks: Iterable[Chunk], nonce: bytes) -> None:
+    """Fill each chunk, and check it where it lies before asking for the next."""
+    expected = bytearray(8)
+    for number, chunk in enumerate(chunks):
+        connection.receive_into([*chunk, memoryview(expected)])
+        if _checksum(chunk, nonce, number) != expected:
+            raise TransferError(Reason.CHECKSUM, f"chunk {number} arrived damaged")
+
+
+def _checksum(chunk: Chunk, nonce: bytes, number: int) -> bytes:
+    state = xxhash.xxh3_64(nonce + number.to_bytes(8, "big"))
+    for buffer in chunk:
+        state.update(buffer)
+    return state.digest()

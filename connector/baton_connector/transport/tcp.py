@@ -1,0 +1,176 @@
+"""Blocking TCP that reads into and writes from the caller's buffers, with no copy in between.
+
+Time limits are the kernel's (`SO_RCVTIMEO`), not Python's. Python's would make the socket
+non-blocking, and the thread would then take the GIL back from the engine's step after every few
+packets, where `MSG_WAITALL` takes it back once a chunk.
+"""
+
+import contextlib
+import logging
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from baton_connector.wire.address import Address
+from baton_connector.wire.failure import Reason, TransferError
+
+logger = logging.getLogger("vllm.baton")
+
+MAX_FRAME_BYTES = 1 << 18
+
+_LENGTH = struct.Struct("!I")
+_MAX_BUFFERS_PER_CALL = 1024  # Linux's IOV_MAX
+_MAX_CONNECTIONS = 1024
+
+
+class Connection:
+    """One thread uses a connection at a time; any thread may `cut` it."""
+
+    def __init__(self, sock: socket.socket, limit_secs: float) -> None:
+        sock.setblocking(True)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = sock
+        # Keeps `cut` from shutting down a descriptor that was closed and then reused.
+        self._closing = threading.Lock()
+        self.set_limit(limit_secs)
+
+    def set_limit(self, secs: float) -> None:
+        """How long one send or receive may take before the peer counts as stalled."""
+        self._limit_secs = secs
+        timeval = struct.pack("ll", int(secs), int(secs % 1 * 1e6))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+
+    def send(self, buffers: Sequence[memoryview]) -> None:
+        self._move(self._socket.sendmsg, buffers)
+
+    def receive_into(self, buffers: Sequence[memoryview]) -> None:
+        self._move(lambda some: self._socket.recvmsg_into(some, 0, socket.MSG_WAITALL)[0], buffers)
+
+    def send_frame(self, frame: bytes) -> None:
+        self.send([memoryview(_LENGTH.pack(len(frame)) + frame)])
+
+    def receive_frame(self) -> bytes:
+        (length,) = _LENGTH.unpack(self._receive(_LENGTH.size))
+        if length > MAX_FRAME_BYTES:
+            raise TransferError(
+                Reason.MALFORMED, f"a frame of {length} bytes is over {MAX_FRAME_BYTES}"
+            )
+        return self._receive(length)
+
+    def cut(self) -> None:
+        """Make the call in progress, and every later one, fail."""
+        with self._closing, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._closing:
+            self._socket.close()
+
+    def _receive(self, length: int) -> bytes:
+        buffer = bytearray(length)
+        self.receive_into([memoryview(buffer)])
+        return bytes(buffer)
+
+    def _move(self, call: Callable[[list[memoryview]], int], buffers: Sequence[memoryview]) -> None:
+        left = [buffer for buffer in buffers if len(buffer)]
+        deadline = time.monotonic() + self._limit_secs
+        while left:
+            try:
+                # The kernel's limit starts anew with each call, so it misses a peer that trickles.
+                if time.monotonic() > deadline:
+                    raise BlockingIOError
+                moved = call(left[:_MAX_BUFFERS_PER_CALL])
+            except BlockingIOError:
+                raise TransferError(
+                    Reason.STALLED, f"the peer stalled for {self._limit_secs:g} s"
+                ) from None
+            except OSError as error:
+                raise TransferError(Reason.CUT, f"the connection broke: {error}") from None
+            if not moved:
+                raise TransferError(Reason.CUT, "the peer closed the connection")
+            left = _after(left, moved)
+
+
+def _after(buffers: list[memoryview], num_bytes: int) -> list[memoryview]:
+    for index, buffer in enumerate(buffers):
+        if num_bytes < len(buffer):
+            return [buffer[num_bytes:], *buffers[index + 1 :]]
+        num_bytes -= len(buffer)
+    return []
+
+
+def dial(address: Address, limit_secs: float) -> Connection:
+    try:
+        return Connection(socket.create_connection(address, timeout=limit_secs), limit_secs)
+    except OSError as error:
+        raise TransferError(
+            Reason.UNREACHABLE, f"cannot connect to the KV port {address}: {error}"
+        ) from None
+
+
+class Listener:
+    """Accepts connections and runs `serve` for each, on a thread of its own."""
+
+    def __init__(
+        self, address: Address, serve: Callable[[Connection], None], limit_secs: float
+    ) -> None:
+        family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
+        try:
+            self._socket = socket.create_server(address, family=family, backlog=_MAX_CONNECTIONS)
+        except (OSError, OverflowError) as error:
+            raise OSError(
+                f"BatonConnector cannot listen on {address} ({error}); change its `host` or `port`"
+            ) from None
+        self.port: int = self._socket.getsockname()[1]
+        self._serve = serve
+        self._limit_secs = limit_secs
+        self._lock = threading.Lock()
+        self._threads: dict[Connection, threading.Thread] = {}
+        self._closed = threading.Event()
+        self._acceptor = threading.Thread(target=self._accept, name="baton-accept", daemon=True)
+        self._acceptor.start()
+
+    def close(self) -> None:
+        """Cut every connection, and return once no thread is serving one."""
+        self._closed.set()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # wakes `accept`
+        self._acceptor.join()
+        self._socket.close()
+        with self._lock:
+            threads = dict(self._threads)
+        for connection in threads:
+            connection.cut()
+        for thread in threads.values():
+            thread.join()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._start(Connection(self._socket.accept()[0], self._limit_secs))
+            except (OSError, RuntimeError) as error:
+                # Out of descriptors or threads: that may pass, so wait and go on.
+                if not self._closed.wait(0.1):
+                    logger.warning("could not accept a KV connection: %s", error)
+
+    def _start(self, connection: Connection) -> None:
+        with self._lock:
+            if len(self._threads) >= _MAX_CONNECTIONS:
+                connection.close()
+                return
+            thread = threading.Thread(
+                target=self._run, args=(connection,), name="baton-send", daemon=True
+            )
+            thread.start()
+            self._threads[connection] = thread
+
+    def _run(self, connection: Connection) -> None:
+        try:
+            self._serve(connection)
+        finally:
+            connection.close()
+            with self._lock:
+                del self._threads[connection]

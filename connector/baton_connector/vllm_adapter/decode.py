@@ -1,0 +1,129 @@
+"""The scheduler side of a decode engine: checks tickets, starts loads and ends leases."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+from vllm.v1.request import Request
+
+from baton_connector.layout.fingerprint import check_fingerprint
+from baton_connector.ledger.loads import Cancel, Loads, Outcome, Start
+from baton_connector.vllm_adapter.identity import prompt_digest
+from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.wire.client import LeaseClient
+from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.signing import Signer
+from baton_connector.wire.ticket import Ticket, carries_ticket, read_ticket
+
+logger = logging.getLogger("vllm.baton")
+
+
+class DecodeSide:
+    def __init__(
+        self,
+        signer: Signer,
+        fingerprint: dict[str, str],
+        block_size: int,
+        hashes_media: bool,
+        tally: Tally,
+    ) -> None:
+        self._signer = signer
+        self._fingerprint = fingerprint
+        self._block_size = block_size
+        self._hashes_media = hashes_media
+        self._tally = tally
+        self._loads = Loads()
+        self._leases = LeaseClient()
+        # Counted only when the request runs: vLLM also hands over the tickets of requests that
+        # its HTTP handler rejected, on a dummy prompt which it aborts at once.
+        self._refused: dict[str, TransferError] = {}
+
+    def admit(self, request: Request) -> None:
+        """Judge a request's ticket, from the ticket alone."""
+        if not carries_ticket(request.kv_transfer_params):
+            return
+        ticket = None
+        try:
+            ticket = read_ticket(request.kv_transfer_params, self._signer)
+            self._check(ticket, request)
+        except TransferError as error:
+            self._refused[request.request_id] = error
+            self._release(ticket)
+        else:
+            self._loads.accept(request.request_id, ticket)
+            self._leases.keep(ticket.address, ticket.lease_id, ticket.lease_ms / 1000)
+
+    def offer(self, request: Request, num_local_tokens: int) -> int:
+        """How many tokens can be loaded. Pure, because vLLM asks again until blocks are free.
+
+        The offer is the whole rest of the prompt. vLLM then computes the last token again, for its
+        logits, so loading that token alone would save nothing.
+        """
+        missing = request.num_prompt_tokens - num_local_tokens
+        return missing if missing > 1 and self._loads.is_waiting(request.request_id) else 0
+
+    def allocated(
+        self, request: Request, block_ids: Sequence[Sequence[int]], num_external_tokens: int
+    ) -> None:
+        """Spend the ticket, on a load or on nothing."""
+        request_id = request.request_id
+        if (refusal := self._refused.pop(request_id, None)) is not None:
+            self._recompute(request_id, refusal)
+        elif num_external_tokens and self._loads.is_waiting(request_id):
+            # The blocks before `first` are local hits, which other requests share.
+            first = (request.num_prompt_tokens - num_external_tokens) // self._block_size
+            stop = -(-request.num_prompt_tokens // self._block_size)
+            targets = tuple(tuple(group[first:stop]) for group in block_ids)
+            self._loads.start(request_id, (first,) * len(targets), targets)
+        else:
+            self._release(self._loads.drop(request_id))
+
+    def ended(self, request_id: str) -> None:
+        self._refused.pop(request_id, None)
+        self._release(self._loads.drop(request_id))
+        self._loads.cancel(request_id)
+
+    def take_orders(self) -> list[Start | Cancel]:
+        return self._loads.take_orders()
+
+    def hear(self, outcomes: Iterable[tuple[str, Outcome]], finished: Iterable[str]) -> None:
+        """Take single ranks' outcomes, and the ids that all ranks have now reported."""
+        for request_id, outcome in outcomes:
+            self._loads.report(request_id, outcome)
+        for request_id in finished:
+            if (load := self._loads.finish(request_id)) is None:
+                continue
+            self._release(load.ticket)
+            if load.outcome.error is None:
+                self._tally.transfer(load.outcome.num_bytes, load.outcome.secs)
+            elif not load.cancelled:
+                self._recompute(request_id, load.outcome.error)
+
+    def close(self) -> None:
+        self._leases.close()
+
+    def _check(self, ticket: Ticket, request: Request) -> None:
+        check_fingerprint(self._fingerprint, ticket.fingerprint)
+        if ticket.digest != prompt_digest(request):
+            raise TransferError(
+                Reason.OTHER_PROMPT,
+                "the ticket is for other tokens, salt, adapter or media; give both pools the same "
+                "tokenizer, chat template and time zone",
+            )
+        if request.skip_reading_prefix_cache:
+            raise TransferError(
+                Reason.NEEDS_LOGITS, "the request needs the prompt's logits, which KV does not hold"
+            )
+        if request.mm_features and not self._hashes_media:
+            raise TransferError(
+                Reason.UNHASHED_MEDIA,
+                "this engine does not hash media, so the ticket cannot be tied to them; turn on "
+                "prefix caching or --mm-processor-cache-gb",
+            )
+
+    def _release(self, ticket: Ticket | None) -> None:
+        if ticket is not None:
+            self._leases.release(ticket.address, ticket.lease_id)
+
+    def _recompute(self, request_id: str, error: TransferError) -> None:
+        self._tally.recompute(error.reason)
+        logger.warning("no KV was loaded for request %r: %s", request_id, error)

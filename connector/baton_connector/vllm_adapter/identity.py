@@ -1,0 +1,87 @@
+"""Names the two things that KV depends on: the prompt, and the engine that computed it."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.v1.request import Request
+
+from baton_connector.layout.fingerprint import digest_weights, layer_shapes, make_fingerprint
+from baton_connector.vllm_adapter.metadata import Handshake
+
+
+def prompt_digest(request: Request) -> str:
+    """Cover all that vLLM's prefix hash covers, and the partial last block that it leaves out."""
+    embeds = request.prompt_embeds
+    context = (
+        request.num_prompt_tokens,
+        request.lora_request.lora_name if request.lora_request else None,
+        request.cache_salt or None,
+        [(f.identifier, f.mm_position.offset, f.mm_position.length) for f in request.mm_features],
+        None if embeds is None else (str(embeds.dtype), tuple(embeds.shape)),
+        request.prompt_is_token_ids,
+    )
+    digest = hashlib.sha256(msgspec.msgpack.encode(context))
+    digest.update(array("q", request.prompt_token_ids or ()))
+    if embeds is not None:
+        digest.update(embeds.cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def hashes_media(config: VllmConfig) -> bool:
+    """With both caches off, vLLM names media by a counter, which says nothing of their content."""
+    media = config.model_config.multimodal_config
+    return (
+        media is None
+        or media.mm_processor_cache_gb > 0
+        or bool(config.cache_config.enable_prefix_caching)
+    )
+
+
+def engine_fingerprint(
+    config: VllmConfig, block_size: int, ranks: Sequence[Handshake], weights_id: str
+) -> dict[str, str]:
+    model = config.model_config
+    overrides = model.hf_overrides
+    return make_fingerprint(
+        weights=weights_id or _weights(config),
+        overrides=overrides.__qualname__ if callable(overrides) else overrides or {},
+        quantization=model.quantization,
+        rope=_rope(model),
+        window=model.get_sliding_window(),
+        dtype=str(model.dtype).removeprefix("torch."),
+        kv_dtype=config.cache_config.cache_dtype,
+        block_size=block_size,
+        kernel=",".join(sorted({rank.kernel for rank in ranks})),
+        layers=layer_shapes(layer for rank in ranks for layer in rank.layers),
+    )
+
+
+def _weights(config: VllmConfig) -> str:
+    model = config.model_config
+    if config.load_config.load_format == "dummy":
+        return "dummy"
+    source = model.model_weights or model.model
+    if Path(source).exists():
+        identity = digest_weights(Path(source))
+    else:
+        # vLLM resolves a hub revision once, and loads every file from that commit.
+        identity = getattr(model.revision, "resolved", None)
+    if identity is None:
+        raise ValueError(
+            f"BatonConnector cannot tell which weights {source} holds, so it cannot check that "
+            "two engines agree; name them with `weights_id` in kv_connector_extra_config"
+        )
+    return identity
+
+
+def _rope(model: ModelConfig) -> object:
+    rope = getattr(model.hf_text_config, "rope_parameters", None)
+    if rope and rope.get("rope_type") == "longrope":
+        # vLLM picks LongRoPE's short or long factors by the engine's context length.
+        return {**rope, "max_model_len": model.max_model_len}
+    return rope

@@ -1,0 +1,42 @@
+"""What vLLM carries between the scheduler side and the ranks of one engine."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from baton_connector.ledger.leases import Close, Open
+from baton_connector.ledger.loads import Cancel, Outcome, Start
+from baton_connector.wire.messages import LayerInfo, RankInfo
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    """From each rank to the scheduler side, once, at start-up."""
+
+    layers: tuple[LayerInfo, ...]
+    kernel: str
+    sender: RankInfo | None  # None on an engine that only decodes
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    """From the scheduler side to every rank, each step."""
+
+    leases: list[Open | Close] = field(default_factory=list)
+    loads: list[Start | Cancel] = field(default_factory=list)
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):
+    """From the ranks to the scheduler side, so that a request counts once and not once a rank."""
+
+    outcomes: list[tuple[str, Outcome]] = field(default_factory=list)
+    sent_bytes: int = 0
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "Reports":
+        assert isinstance(other, Reports)
+        return Reports(self.outcomes + other.outcomes, self.sent_bytes + other.sent_bytes)

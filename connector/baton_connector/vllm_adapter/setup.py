@@ -1,0 +1,32 @@
+"""What one engine's connector is to do and where it listens, read from vLLM's configuration."""
+
+from vllm.config import VllmConfig
+from vllm.utils.network_utils import get_ip
+
+from baton_connector.settings import read_settings, read_signer
+from baton_connector.wire.address import Address
+
+
+class Setup:
+    """Each data-parallel rank takes a run of ports: one for control, then one for each worker."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        transfer, parallel = config.kv_transfer_config, config.parallel_config
+        assert transfer is not None
+        self.settings = read_settings(transfer.kv_connector_extra_config)
+        self.signer = read_signer()
+        self.prefills: bool = transfer.is_kv_producer
+        self.decodes: bool = transfer.is_kv_consumer
+        self.recomputes = transfer.kv_load_failure_policy == "recompute"
+        self._first_port = parallel.data_parallel_index * (1 + parallel.world_size)
+
+    def control_address(self) -> tuple[Address, str]:
+        """The address to listen on, and the host that peers are told."""
+        return self._address(0)
+
+    def data_address(self, rank: int) -> tuple[Address, str]:
+        return self._address(1 + rank)
+
+    def _address(self, offset: int) -> tuple[Address, str]:
+        listen, advertised = self.settings.hosts(self.signer, get_ip)
+        return Address(listen, self.settings.port_at(self._first_port + offset)), advertised

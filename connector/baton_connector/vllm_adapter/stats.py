@@ -1,0 +1,119 @@
+"""The connector's figures, on their way from the scheduler side to the engine's `/metrics`.
+
+vLLM carries them as a plain dict of lists, to which each event appends one entry.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from baton_connector.wire.failure import Reason
+
+_BUCKETS_SECS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    def reset(self) -> None:
+        self.data = {}
+
+    def aggregate(self, other: KVConnectorStats) -> "Stats":
+        for name, values in other.data.items():
+            self.data[name] = self.data.get(name, []) + values
+        return self
+
+    def reduce(self) -> dict[str, int | float]:
+        return {
+            "transfers": len(self.data.get("transfer_secs", ())),
+            "received_bytes": sum(self.data.get("received_bytes", ())),
+            "sent_bytes": sum(self.data.get("sent_bytes", ())),
+            "recomputes": len(self.data.get("recomputes", ())),
+            "expired_leases": sum(self.data.get("expired_leases", ())),
+        }
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class Tally:
+    """Collects what happened since vLLM last asked."""
+
+    def __init__(self) -> None:
+        self._data: defaultdict[str, list[Any]] = defaultdict(list)
+
+    def transfer(self, num_bytes: int, secs: float) -> None:
+        self._data["received_bytes"].append(num_bytes)
+        self._data["transfer_secs"].append(secs)
+
+    def sent(self, num_bytes: int) -> None:
+        self._data["sent_bytes"].append(num_bytes)
+
+    def recompute(self, reason: Reason) -> None:
+        self._data["recomputes"].append(reason.value)
+
+    def leases(self, live: int, expired: int) -> None:
+        self._data["live_leases"].append(live)
+        self._data["expired_leases"].append(expired)
+
+    def take(self) -> Stats | None:
+        if not self._data:
+            return None
+        stats = Stats(dict(self._data))
+        self._data.clear()
+        return stats
+
+
+class Metrics(KVConnectorPromMetrics):
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        metric_types: dict[Any, Any],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> None:
+        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+        def make(kind: type, name: str, text: str, *labels: str, **options: object) -> Any:
+            return metric_types[kind](
+                name=f"vllm:baton_{name}",
+                documentation=text,
+                labelnames=[*labelnames, *labels],
+                **options,
+            )
+
+        self._counters = {
+            "received_bytes": make(Counter, "received_bytes", "KV loaded by complete transfers."),
+            "sent_bytes": make(Counter, "sent_bytes", "KV served by complete reads."),
+            "expired_leases": make(Counter, "expired_leases", "Leases that nobody released."),
+        }
+        self._transfer_secs = make(
+            Histogram, "transfer_seconds", "Time to load one prompt's KV.", buckets=_BUCKETS_SECS
+        )
+        self._live_leases = make(
+            Gauge, "live_leases", "Leases that hold blocks.", multiprocess_mode="mostrecent"
+        )
+        self._recomputes = make(Counter, "recomputes", "Tickets that brought no KV.", "reason")
+        # A series that starts at 0 shows its first rise to `rate()`.
+        for engine in per_engine_labelvalues.values():
+            for metric in (*self._counters.values(), self._transfer_secs, self._live_leases):
+                metric.labels(*engine)
+            for reason in Reason:
+                self._recomputes.labels(*engine, reason.value)
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        engine, data = self.per_engine_labelvalues[engine_idx], transfer_stats_data
+        for name, counter in self._counters.items():
+            counter.labels(*engine).inc(sum(data.get(name, ())))
+        for secs in data.get("transfer_secs", ()):
+            self._transfer_secs.labels(*engine).observe(secs)
+        for live in data.get("live_leases", ()):
+            self._live_leases.labels(*engine).set(live)
+        for reason in data.get("recomputes", ()):
+            self._recomputes.labels(*engine, reason).inc()

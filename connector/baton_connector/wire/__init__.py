@@ -1,0 +1,1 @@
+"""What crosses between processes: tickets, messages and their signatures. No torch."""

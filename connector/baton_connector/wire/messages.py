@@ -1,0 +1,164 @@
+"""Every message on the control socket and the data ports, and the frame that holds one.
+
+    | version: 1 byte | HMAC: 32 bytes | message: msgpack map, tagged by "type" |
+
+Readers ignore fields that they do not know, so a release can add optional ones within a version.
+"""
+
+import secrets
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+
+from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.signing import MAC_BYTES, NO_SECRET, Signer
+from baton_connector.wire.ticket import Host, LeaseId, Port
+
+WIRE_VERSION = 1
+
+_VERSION = bytes([WIRE_VERSION])
+_BODY_START = 1 + MAC_BYTES
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+Nonce = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+
+
+def new_nonce() -> bytes:
+    return secrets.token_bytes(16)
+
+
+class LayerInfo(msgspec.Struct, frozen=True):
+    """The part of one layer's cache that a rank holds. Heads are numbered across all ranks."""
+
+    name: str
+    group: Count
+    first_head: Count
+    num_heads: Count
+    head_bytes: Count  # one head of one block
+
+
+class RankInfo(msgspec.Struct, frozen=True):
+    rank_id: str  # new at every start, so that a reader notices a restart at the same port
+    host: Host
+    port: Port
+    layers: tuple[LayerInfo, ...]
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    """A run of heads of one layer."""
+
+    layer: str
+    first_head: Count
+    num_heads: Count
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+# On the control socket. Knowing a lease's id is the right to renew or release it.
+
+
+class Renew(Message, frozen=True):
+    lease_id: LeaseId
+
+
+class Release(Message, frozen=True):
+    lease_id: LeaseId
+
+
+class Describe(Message, frozen=True):
+    nonce: Nonce
+
+
+class Description(Message, frozen=True):
+    """The answer to `Describe`, signed under its nonce."""
+
+    engine_id: str
+    ranks: tuple[RankInfo, ...]
+
+
+# On a data port. Each side signs under the nonce that the other chose.
+
+
+class Hello(Message, frozen=True):
+    """A prefill rank's first words on a new connection."""
+
+    rank_id: str
+    nonce: Nonce
+
+
+class Read(Message, frozen=True):
+    """Asks for each piece in turn, and within a piece for each block in prompt order."""
+
+    nonce: Nonce
+    lease_id: LeaseId
+    digest: str
+    pieces: tuple[Piece, ...]
+    positions: tuple[tuple[Count, Count], ...]  # for each cache group: first block, and last + 1
+    chunk_bytes: Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 26)]
+
+
+class Accept(Message, frozen=True):
+    """`num_bytes` of KV follow, in checksummed chunks."""
+
+    num_bytes: int
+
+
+class Refuse(Message, frozen=True):
+    reason: str
+    detail: str
+
+    def as_error(self) -> TransferError:
+        known = {reason.value: reason for reason in Reason}
+        return TransferError(known.get(self.reason, Reason.INTERNAL), self.detail)
+
+
+def seal(message: Message, signer: Signer = NO_SECRET, context: bytes = b"") -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _VERSION + signer.sign(_VERSION + context, body) + body
+
+
+def check_signature(frame: bytes, signer: Signer, context: bytes = b"") -> None:
+    signer.check(_VERSION + context, _body(frame), frame[1:_BODY_START])
+
+
+_M = TypeVar("_M")
+
+
+class FrameReader(Generic[_M]):
+    """Reads the frames that may come at one point of the protocol."""
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[_M]) -> None:
+        self._decoder = decoder
+
+    def unsigned(self, frame: bytes) -> _M:
+        try:
+            return self._decoder.decode(_body(frame))
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise TransferError(Reason.MALFORMED, f"a message is unreadable: {error}") from None
+
+    def signed(self, frame: bytes, signer: Signer, context: bytes) -> _M:
+        check_signature(frame, signer, context)
+        return self.unsigned(frame)
+
+
+CONTROL = FrameReader[Renew | Release | Describe](
+    msgspec.msgpack.Decoder(Renew | Release | Describe)
+)
+DESCRIPTION = FrameReader(msgspec.msgpack.Decoder(Description))
+HELLO = FrameReader(msgspec.msgpack.Decoder(Hello))
+READ = FrameReader(msgspec.msgpack.Decoder(Read))
+VERDICT = FrameReader[Accept | Refuse](msgspec.msgpack.Decoder(Accept | Refuse))
+
+
+def _body(frame: bytes) -> bytes:
+    if len(frame) <= _BODY_START:
+        raise TransferError(Reason.MALFORMED, f"a frame of {len(frame)} bytes is too short")
+    if frame[0] != WIRE_VERSION:
+        raise TransferError(
+            Reason.UNKNOWN_VERSION,
+            f"the peer speaks wire version {frame[0]} and this engine {WIRE_VERSION}; "
+            "upgrade Baton on the older engine",
+        )
+    return frame[_BODY_START:]

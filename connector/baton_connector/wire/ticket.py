@@ -1,0 +1,124 @@
+"""The ticket, and the request for one. Both travel as `kv_transfer_params`.
+
+Everything of Baton's sits under one key, so a ticket merges with those of other connectors. The
+signature covers every field, unknown ones too, so a release can add fields within a version. There
+are no floats, because routers that re-encode JSON do not all keep their spelling.
+"""
+
+import re
+import secrets
+from typing import Annotated, Any
+
+import msgspec
+
+from baton_connector.wire.address import Address, is_loopback
+from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.signing import SECRET_VARIABLE, Signer
+
+TICKET_VERSION = 1
+
+_KEY = "baton"
+_LEASE_ID_KEY = "baton_lease_id"
+_CONTEXT = b"ticket"
+_LEASE_ID_PATTERN = r"\A[0-9a-f]{32}\Z"
+
+LeaseId = Annotated[str, msgspec.Meta(pattern=_LEASE_ID_PATTERN)]
+Host = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,253}\Z")]
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+_Short = Annotated[str, msgspec.Meta(max_length=256)]
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    engine_id: _Short  # new at every start of the prefill engine
+    host: Host
+    port: Port
+    lease_id: LeaseId
+    lease_ms: Annotated[int, msgspec.Meta(ge=100, le=86_400_000)]
+    digest: _Short
+    fingerprint: Annotated[dict[_Short, _Short], msgspec.Meta(max_length=32)]
+
+    @property
+    def address(self) -> Address:
+        """The prefill engine's control socket."""
+        return Address(self.host, self.port)
+
+
+def new_lease_id() -> str:
+    return secrets.token_hex(16)
+
+
+def ask_for_ticket(lease_id: str) -> dict[str, Any]:
+    """The `kv_transfer_params` of a prefill leg."""
+    return {"do_remote_decode": True, _LEASE_ID_KEY: lease_id}
+
+
+def requested_lease_id(params: object) -> str | None:
+    """The lease id for a prefill leg, made up if it names none. None for any other request."""
+    if not isinstance(params, dict) or not params.get("do_remote_decode"):
+        return None
+    named = params.get(_LEASE_ID_KEY)
+    if isinstance(named, str) and re.match(_LEASE_ID_PATTERN, named):
+        return named
+    return new_lease_id()
+
+
+def write_ticket(ticket: Ticket, signer: Signer) -> dict[str, Any]:
+    fields = {"version": TICKET_VERSION, **msgspec.to_builtins(ticket)}
+    signature = signer.sign(_CONTEXT, _canonical(fields)).hex()
+    # vLLM tells the connector of a request that its HTTP handler rejects only if this flag is set.
+    return {"do_remote_prefill": True, _KEY: {**fields, "signature": signature}}
+
+
+def carries_ticket(params: object) -> bool:
+    """Whether a request claims to bring KV from another engine, however badly it says so."""
+    if isinstance(params, dict):
+        return _KEY in params or bool(params.get("do_remote_prefill"))
+    return params is not None
+
+
+def read_ticket(params: object, signer: Signer) -> Ticket:
+    """Return a ticket whose address is safe to dial, or raise `TransferError`."""
+    ticket, fields = _parse(params)
+    try:
+        signature = bytes.fromhex(fields.pop("signature", ""))
+        signed = _canonical(fields)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise TransferError(Reason.MALFORMED, f"the ticket is unreadable: {error}") from None
+    signer.check(_CONTEXT, signed, signature)
+    if not signer.has_secret and not is_loopback(ticket.host):
+        raise TransferError(
+            Reason.BAD_SIGNATURE,
+            f"the ticket names {ticket.host}; without {SECRET_VARIABLE} only loopback is dialled",
+        )
+    return ticket
+
+
+def control_address(params: object) -> Address | None:
+    """The address in a ticket that came straight from its engine. None if it is not Baton's."""
+    try:
+        return _parse(params)[0].address
+    except TransferError:
+        return None
+
+
+def _parse(params: object) -> tuple[Ticket, dict[str, Any]]:
+    fields = params.get(_KEY) if isinstance(params, dict) else None
+    if not isinstance(fields, dict):
+        raise TransferError(
+            Reason.MALFORMED,
+            "kv_transfer_params holds no Baton ticket; run BatonConnector on both pools",
+        )
+    if fields.get("version") != TICKET_VERSION:
+        raise TransferError(
+            Reason.UNKNOWN_VERSION,
+            f"the ticket has version {fields.get('version')!r:.20} and this engine reads "
+            f"{TICKET_VERSION}; upgrade Baton on the older engine",
+        )
+    try:
+        return msgspec.convert(fields, Ticket), dict(fields)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise TransferError(Reason.MALFORMED, f"the ticket is unreadable: {error}") from None
+
+
+def _canonical(fields: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(fields, order="sorted")
