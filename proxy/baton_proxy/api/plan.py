@@ -1,0 +1,81 @@
+"""Whether a request is split, or runs whole on one engine.
+
+vLLM coerces types ("3" is a valid `n`), so a field counts as harmless only in its plainest form.
+"""
+
+import re
+from enum import Enum
+
+import msgspec
+from msgspec import Raw
+
+from baton_proxy.api.body import Body, first_byte
+
+_BYTES_PER_TOKEN = 4
+_TOKEN_IDS = re.compile(rb"\[\s*\d")
+_decode_list = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Unsplit(str, Enum):
+    """Why a request ran whole. The values are metric labels."""
+
+    SEVERAL_CHOICES = "several_choices"  # one ticket cannot serve `n` sequences
+    SEVERAL_PROMPTS = "several_prompts"  # vLLM would apply the first prompt's ticket to all
+    BEAM_SEARCH = "beam_search"  # vLLM drops the ticket
+    PROMPT_LOGPROBS = "prompt_logprobs"  # KV holds no logits
+    TRUNCATION = "truncation"  # the cut would depend on the token limit, which the legs differ in
+    SHORT_PROMPT = "short_prompt"
+    NO_PREFILL_ENGINE = "no_prefill_engine"
+    NO_DECODE_ENGINE = "no_decode_engine"
+    PREFILL_REJECTED = "prefill_rejected"
+    NO_TICKET = "no_ticket"
+
+
+def plan_chat(body: Body, min_tokens: int) -> Unsplit | None:
+    # Chat's `echo` always asks for the prompt's log-probabilities: `top_logprobs` defaults to 0.
+    if body.value("echo"):
+        return Unsplit.PROMPT_LOGPROBS
+    size = sum(len(body.fields.get(key, b"")) for key in ("messages", "tools"))
+    return _plan_sampling(body) or _plan_length(size // _BYTES_PER_TOKEN, min_tokens)
+
+
+def plan_completion(body: Body, min_tokens: int) -> Unsplit | None:
+    if body.value("echo") and body.value("logprobs") is not None:
+        return Unsplit.PROMPT_LOGPROBS
+    prompts = _prompts(body.fields.get("prompt")) + _prompts(body.fields.get("prompt_embeds"))
+    if len(prompts) > 1:
+        return Unsplit.SEVERAL_PROMPTS
+    num_tokens = sum(map(_estimate_tokens, prompts)) if min_tokens else 0
+    return _plan_sampling(body) or _plan_length(num_tokens, min_tokens)
+
+
+def _plan_sampling(body: Body) -> Unsplit | None:
+    if body.value("use_beam_search"):
+        return Unsplit.BEAM_SEARCH
+    if body.value("n") not in (None, 1):
+        return Unsplit.SEVERAL_CHOICES
+    if body.value("prompt_logprobs") is not None:
+        return Unsplit.PROMPT_LOGPROBS
+    keep = body.value("truncate_prompt_tokens")
+    if keep is not None and not (isinstance(keep, int) and keep > 0):
+        return Unsplit.TRUNCATION
+    return None
+
+
+def _plan_length(num_tokens: int, min_tokens: int) -> Unsplit | None:
+    return Unsplit.SHORT_PROMPT if num_tokens < min_tokens else None
+
+
+def _prompts(field: Raw | None) -> list[Raw]:
+    """A field holds one prompt (text, or a flat list of token ids) or a list of them."""
+    if field is None or first_byte(field) == b"n":
+        return []
+    if first_byte(field) == b"[" and not _TOKEN_IDS.match(field):
+        return _decode_list(field)
+    return [field]
+
+
+def _estimate_tokens(prompt: Raw) -> int:
+    if _TOKEN_IDS.match(prompt):
+        return bytes(prompt).count(b",") + 1
+    return len(prompt) // _BYTES_PER_TOKEN

@@ -1,0 +1,1 @@
+"""Which engines exist, and which of them are well."""

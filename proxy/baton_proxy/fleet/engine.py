@@ -1,0 +1,62 @@
+"""One vLLM server, as this proxy replica sees it."""
+
+import logging
+from enum import Enum
+from typing import Any
+
+import httpx
+
+logger = logging.getLogger(__name__)
+
+
+class Role(str, Enum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class Engine:
+    def __init__(self, url: str, role: Role) -> None:
+        parsed = _parse_url(url)
+        self.role = role
+        self.tls = parsed.scheme == "https"
+        self.host = parsed.raw_host.decode()
+        self.port = parsed.port or (443 if self.tls else 80)
+        self.netloc = parsed.netloc
+        self.url = f"{parsed.scheme}://{self.netloc.decode()}"
+        self.is_healthy = False
+        self.problem: str | None = "not probed yet"
+        self.models: dict[str, dict[str, Any]] = {}  # its `/v1/models`, by id
+        self.load = 0  # the requests of this replica that hold a place on it
+        self.last_ticket: bytes | None = None  # tells where its leases are released
+
+    def mark_healthy(self, models: dict[str, dict[str, Any]]) -> None:
+        if not self.is_healthy:
+            logger.info("%s engine %s is ready", self.role.value, self.url)
+        self.is_healthy, self.problem, self.models = True, None, models
+
+    def mark_unhealthy(self, problem: str) -> None:
+        if problem != self.problem:
+            level = logging.WARNING if self.is_healthy else logging.INFO
+            logger.log(level, "%s engine %s is out: %s", self.role.value, self.url, problem)
+        # It may come back as a new process, with a new control port.
+        self.is_healthy, self.problem, self.last_ticket = False, problem, None
+
+
+def _parse_url(text: str) -> httpx.URL:
+    """Accept what people paste: no scheme, capitals, a trailing slash, an OpenAI base URL."""
+    text = text.strip()
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL as error:
+        raise ValueError(f"{text!r} is not an engine URL: {error}") from None
+    if url.userinfo:
+        raise ValueError(f"the URL of engine {url.host} holds a password; use --engine-api-key")
+    if (
+        url.scheme not in ("http", "https")
+        or not url.host
+        or "%" in url.host
+        or not 0 < (80 if url.port is None else url.port) < 65536
+        or url.raw_path.rstrip(b"/") not in (b"", b"/v1")
+    ):
+        raise ValueError(f"{text!r} is not an engine URL; write it like http://10.0.0.5:8000")
+    return url

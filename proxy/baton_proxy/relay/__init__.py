@@ -1,0 +1,1 @@
+"""One request's life, and the HTTP client that carries its legs."""

@@ -1,0 +1,88 @@
+"""The pooled client that carries the legs. `bench/leg_client.py` shows why it is not a library."""
+
+import asyncio
+import functools
+import ssl
+import time
+from collections import defaultdict
+
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.relay.connection import Connection, HttpAnswer
+from baton_proxy.relay.leg import LegError
+
+_CONNECT_SECS = 5.0
+_MAX_IDLE_SECS = 4.0  # vLLM closes an idle connection after 5 s
+
+
+class PooledClient:
+    def __init__(self) -> None:
+        # For each engine, the idle connections and since when, oldest first.
+        self._idle: defaultdict[str, dict[Connection, float]] = defaultdict(dict)
+
+    async def post(self, engine: Engine, path: str, headers: bytes, body: bytes) -> HttpAnswer:
+        head = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
+            path.encode(),
+            engine.netloc,
+            len(body),
+            headers,
+        )
+        sent = False
+        if (connection := self._take_idle(engine)) is not None:
+            answer = connection.request(head, body)
+            try:
+                return await _with_head(answer)
+            except LegError as error:
+                # Without a byte in answer, the engine may just have closed an idle connection.
+                if answer.began:
+                    raise
+                sent = error.sent
+        connection = await self._connect(engine, sent)
+        return await _with_head(connection.request(head, body))
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.popitem()[0].transport.abort()
+
+    def _take_idle(self, engine: Engine) -> Connection | None:
+        idle = self._idle[engine.url]
+        while idle:
+            connection, since = idle.popitem()
+            if time.monotonic() - since < _MAX_IDLE_SECS and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        return None
+
+    async def _connect(self, engine: Engine, sent: bool) -> Connection:
+        idle = self._idle[engine.url]
+
+        def on_idle(connection: Connection) -> None:
+            idle[connection] = time.monotonic()
+
+        def on_lost(connection: Connection) -> None:
+            idle.pop(connection, None)
+
+        connecting = asyncio.get_running_loop().create_connection(
+            lambda: Connection(on_idle, on_lost),
+            engine.host,
+            engine.port,
+            ssl=_tls_context() if engine.tls else None,
+        )
+        try:
+            return (await asyncio.wait_for(connecting, _CONNECT_SECS))[1]
+        except (OSError, asyncio.TimeoutError) as error:
+            raise LegError(f"cannot be reached: {str(error) or 'timed out'}", sent) from None
+
+
+async def _with_head(answer: HttpAnswer) -> HttpAnswer:
+    try:
+        await answer.head()
+    except BaseException:
+        answer.close()
+        raise
+    return answer
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

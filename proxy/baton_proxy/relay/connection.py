@@ -1,0 +1,160 @@
+"""One HTTP/1.1 connection to an engine: httptools parses, and this file only buffers and wakes."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+import httptools
+
+from baton_proxy.relay.leg import Headers, LegError
+
+# Past this much unread body the socket is left alone, so a slow client slows only its own stream.
+_HIGH_WATER_BYTES = 1 << 16
+
+
+class HttpAnswer:
+    """The answer to one request. It outlives its connection's use, which ends with the body."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self.began = False
+        self._transport = transport
+        self._parts: list[bytes] = []
+        self._unread_bytes = 0
+        self._paused = False
+        self._ended = False
+        self._error: LegError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def head(self) -> None:
+        while not self.status:
+            await self._more()
+
+    async def read(self) -> bytes:
+        while not self._parts and not self._ended:
+            await self._more()
+        data = b"".join(self._parts)
+        self._parts.clear()
+        self._unread_bytes = 0
+        self._resume()
+        return data
+
+    def close(self) -> None:
+        if not self._ended:
+            self._transport.abort()
+
+    def feed(self, data: bytes) -> None:
+        self._parts.append(data)
+        self._unread_bytes += len(data)
+        if self._unread_bytes > _HIGH_WATER_BYTES and not self._paused:
+            self._paused = True
+            self._transport.pause_reading()
+
+    def end(self) -> None:
+        self._ended = True
+        self._resume()
+
+    def fail(self, error: LegError) -> None:
+        self._error = error
+
+    def wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            if not self._transport.is_closing():
+                self._transport.resume_reading()
+
+    def _more(self) -> asyncio.Future[None]:
+        if self._error is not None:
+            raise self._error
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(
+        self, on_idle: Callable[["Connection"], None], on_lost: Callable[["Connection"], None]
+    ) -> None:
+        self._on_idle = on_idle
+        self._on_lost = on_lost
+        self._parser = httptools.HttpResponseParser(self)
+        self._answer: HttpAnswer | None = None
+
+    def request(self, head: bytes, body: bytes) -> HttpAnswer:
+        answer = HttpAnswer(self.transport)
+        if self.transport.is_closing():
+            answer.fail(LegError("the engine closed the connection", sent=False))
+        else:
+            self._answer = answer
+            self.transport.writelines((head, body))
+        return answer
+
+    # Called by asyncio
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        answer = self._answer
+        if answer is None:
+            self.transport.abort()
+            return
+        answer.began = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(f"the engine's answer is not HTTP/1.1: {error}")
+            self.transport.abort()
+        answer.wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._on_lost(self)
+        if (answer := self._answer) is not None:
+            framed = any(n in (b"content-length", b"transfer-encoding") for n, _ in answer.headers)
+            if answer.status and not framed and exc is None:
+                answer.end()  # a body without a length ends with its connection
+            else:
+                self._fail(f"the engine closed the connection{f': {exc}' if exc else ''}")
+            answer.wake()
+        del self._parser  # it refers back to us, and the cycle would wait for the collector
+
+    # Called by httptools. An exception here, such as for bytes after the answer, is a parse error.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self._answer is not None
+        if not self._answer.status:  # or it is a trailer
+            self._answer.headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        assert self._answer is not None
+        if (status := self._parser.get_status_code()) >= 200:
+            self._answer.status = status
+        else:
+            self._answer.headers.clear()
+
+    def on_body(self, body: bytes) -> None:
+        assert self._answer is not None
+        self._answer.feed(body)
+
+    def on_message_complete(self) -> None:
+        assert self._answer is not None
+        if not self._answer.status:  # a 1xx: the real answer follows
+            return
+        self._answer.end()
+        self._answer = None
+        # An engine can answer before it has read a large request; the rest would be in the way.
+        if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
+            self._on_idle(self)
+        else:
+            self.transport.abort()
+
+    def _fail(self, message: str) -> None:
+        if self._answer is not None:
+            self._answer.fail(LegError(message))
+            self._answer = None

@@ -1,0 +1,46 @@
+"""Which headers cross the proxy, in each direction."""
+
+import secrets
+
+from baton_proxy.relay.leg import Headers
+
+_HOP_BY_HOP = {
+    b"connection",
+    b"content-length",
+    b"keep-alive",
+    b"proxy-authenticate",
+    b"proxy-authorization",
+    b"proxy-connection",
+    b"te",
+    b"trailer",
+    b"transfer-encoding",
+    b"upgrade",
+}
+# The client's keys are for the proxy alone, and the proxy must be able to read the answers.
+_NOT_TO_ENGINES = _HOP_BY_HOP | {
+    b"accept-encoding",
+    b"authorization",
+    b"expect",
+    b"host",
+    b"x-api-key",
+}
+_NOT_TO_CLIENTS = _HOP_BY_HOP | {b"date", b"server"}  # uvicorn writes its own
+
+
+def to_engine(headers: Headers, engine_key: str, needs_id: bool) -> bytes:
+    """The header lines of both legs. uvicorn's parser has already refused any line break."""
+    lines = [b"%b: %b\r\n" % header for header in headers if header[0] not in _NOT_TO_ENGINES]
+    if engine_key:
+        lines.append(b"authorization: Bearer %b\r\n" % engine_key.encode())
+    if needs_id:
+        # Ties the legs together in the engines' logs; shaped like the id that vLLM would make up.
+        lines.append(b"x-request-id: %b\r\n" % secrets.token_hex(8).encode())
+    return b"".join(lines)
+
+
+def to_client(headers: Headers) -> Headers:
+    return [header for header in headers if header[0] not in _NOT_TO_CLIENTS]
+
+
+def is_event_stream(headers: Headers) -> bool:
+    return any(n == b"content-type" and v.startswith(b"text/event-stream") for n, v in headers)

@@ -1,0 +1,1 @@
+"""Which engine gets a leg. Decisions only: no I/O."""

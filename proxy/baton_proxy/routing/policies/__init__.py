@@ -1,0 +1,1 @@
+"""One policy a file. A new file is a new value of `--policy`, with no other edit."""

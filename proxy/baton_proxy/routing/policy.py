@@ -1,0 +1,33 @@
+"""What a policy is. Each module of `policies` is one, named by its file, with a class `Policy`."""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.routing import policies
+
+
+class Demand(NamedTuple):
+    """What a policy may know of a request."""
+
+    model: str | None
+    session_id: bytes | None
+
+
+class Policy(Protocol):
+    def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
+        """Pick one of `engines`, which are healthy, of one pool, and at least one."""
+
+
+def policy_names() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(policies.__path__))
+
+
+def make_policy(name: str) -> Policy:
+    module = name.strip().lower().replace("-", "_")
+    if module not in policy_names():
+        raise ValueError(f"there is no policy {name!r}; choose from {', '.join(policy_names())}")
+    policy: Policy = importlib.import_module(f"{policies.__name__}.{module}").Policy()
+    return policy

@@ -1,0 +1,55 @@
+"""The proxy's Prometheus metrics. No label holds text that a client chose."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from baton_proxy.fleet.registry import Fleet
+
+_BUCKETS_SECS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_EngineCollector(fleet))
+        self.requests = Counter(
+            "baton_requests", "Requests that ended.", ["route", "outcome"], registry=registry
+        )
+        self.unsplit = Counter(
+            "baton_unsplit_requests", "Requests run whole.", ["reason"], registry=registry
+        )
+        self.retries = Counter(
+            "baton_retries", "Requests begun again after an engine failed.", registry=registry
+        )
+        self.releases = Counter(
+            "baton_released_leases", "Leases that no decode engine took.", registry=registry
+        )
+        phases = Histogram(
+            "baton_phase_seconds",
+            "Time that requests spent in a phase.",
+            ["phase"],
+            buckets=_BUCKETS_SECS,
+            registry=registry,
+        )
+        self.phases = {name: phases.labels(name) for name in ("prefill_leg", "decode_leg", "relay")}
+
+
+class _EngineCollector(Collector):
+    """Reads the fleet at each scrape, so that requests pay nothing for these series."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        labels = ["role", "url"]
+        healthy = GaugeMetricFamily("baton_engine_healthy", "1 if it gets legs.", labels=labels)
+        load = GaugeMetricFamily("baton_engine_load", "Requests placed on it.", labels=labels)
+        for engine in self._fleet:
+            healthy.add_metric([engine.role.value, engine.url], engine.is_healthy)
+            load.add_metric([engine.role.value, engine.url], engine.load)
+        yield healthy
+        yield load
