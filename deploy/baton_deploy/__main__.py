@@ -1,0 +1,3 @@
+from baton_deploy.cli import main
+
+main(prog_name="baton")

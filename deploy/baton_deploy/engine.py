@@ -1,0 +1,63 @@
+"""`baton engine`: chooses vLLM's flags and environment for a role, then becomes vLLM."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from baton_deploy import machine, model
+from baton_proxy.fleet.engine import Role
+
+_KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer"}
+_CPU_CONTEXT_TOKENS = 4096
+_PR_SET_PDEATHSIG = 1
+
+# Defaults only: a variable that is set already keeps its value.
+CPU_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB. Unset, one engine takes most of the machine's memory
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every engine on the machine binds the same cores
+    # Even an eager engine compiles two sampling helpers on first use, which stalls it for half a
+    # minute and needs a C++ compiler.
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+def run(
+    role: Role, model_name: str, connector: Mapping[str, object], vllm_flags: Sequence[str]
+) -> NoReturn:
+    machine.check_vllm()
+    command = vllm_command(role, model_name, connector, vllm_flags)
+    os.execve(command[0], command, {**CPU_ENVIRONMENT, **os.environ})
+
+
+def vllm_command(
+    role: Role, model_name: str, connector: Mapping[str, object], vllm_flags: Sequence[str]
+) -> list[str]:
+    transfer = {
+        "kv_connector": "BatonConnector",
+        "kv_role": _KV_ROLES[role],
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": dict(connector),
+    }
+    context = min(_CPU_CONTEXT_TOKENS, model.context_tokens(model_name) or _CPU_CONTEXT_TOKENS)
+    return [
+        # Not `vllm serve`, which fails with the community CPU build.
+        *(sys.executable, "-m", "vllm.entrypoints.openai.api_server"),
+        *("--model", model_name),
+        *("--kv-transfer-config", json.dumps(transfer)),
+        *("--dtype", "float32"),
+        *("--max-model-len", str(context)),
+        "--enforce-eager",
+        "--enable-prompt-tokens-details",
+        *vllm_flags,
+    ]
+
+
+def stop_with_parent() -> None:
+    """Have Linux send this process SIGTERM when its parent ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

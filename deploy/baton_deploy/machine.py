@@ -1,0 +1,50 @@
+"""Checks that this machine can run engines, before minutes are spent finding out."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+import psutil
+
+GIB = 1 << 30
+
+# The three processes of a CPU engine, less weights and KV cache.
+_ENGINE_BASE_BYTES = 2 * GIB
+_CGROUP_LIMITS = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
+
+
+def check_vllm() -> None:
+    if find_spec("vllm") is None:
+        raise click.ClickException(
+            "vLLM is not installed in this Python environment; `make setup` in Baton's checkout "
+            "builds one with a CPU vLLM."
+        )
+    if find_spec("vllm_rbln") is not None:
+        raise click.ClickException(
+            "vllm-rbln is installed here, and BatonConnector cannot move KV on an NPU yet; use an "
+            "environment with a CPU vLLM, or run NIXL engines behind `baton serve`."
+        )
+
+
+def check_memory(num_engines: int, cache_bytes: int, weights_bytes: int) -> None:
+    needed = num_engines * (_ENGINE_BASE_BYTES + cache_bytes + weights_bytes)
+    available = _available_bytes()
+    if needed > available:
+        raise click.ClickException(
+            f"{num_engines} engines need about {needed / GIB:.1f} GiB of memory and "
+            f"{available / GIB:.1f} GiB is available; free some, or use fewer engines or a "
+            "smaller model."
+        )
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _available_bytes() -> int:
+    limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.is_file()]
+    return min([psutil.virtual_memory().available, *(int(x) for x in limits if x.isdigit())])

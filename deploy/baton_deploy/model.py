@@ -1,0 +1,58 @@
+"""Finds a model's files. `huggingface_hub` comes with vLLM, so it is imported only when needed."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+# What vLLM loads. Hub repositories often hold the same weights in other formats too.
+_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+_NOT_FILES = ["*/*", "consolidated*"]
+
+
+def fetch(name: str) -> Path:
+    """Return the model's folder. Downloading it here, once, lets the user see progress."""
+    if Path(name).exists():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=_NOT_FILES))
+    except Exception as error:  # the hub's errors share no base class
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise click.ClickException(
+            f"The model {name!r} is no folder here, and could not be downloaded: {cause}"
+        ) from None
+
+
+def float32_bytes(folder: Path) -> int:
+    """Roughly the memory that the model's weights take on CPU."""
+    config = _read_config(folder / "config.json")
+    stored_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+    return stored_bytes * (2 if is_half else 1)
+
+
+def context_tokens(name: str) -> int | None:
+    """The model's longest context, or None if unknown; vLLM then says what is wrong."""
+    path = Path(name) / "config.json"
+    if not Path(name).exists():
+        from huggingface_hub import hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(name, "config.json"))
+        except Exception:
+            return None
+    config = _read_config(path)
+    config = config.get("text_config") or config
+    tokens = config.get("max_position_embeddings") or config.get("n_positions")
+    return tokens if isinstance(tokens, int) else None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return config if isinstance(config, dict) else {}

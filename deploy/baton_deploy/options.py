@@ -1,0 +1,60 @@
+"""Turns the proxy's settings into flags and variables."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from baton_proxy.routing.policy import policy_names
+from baton_proxy.settings import SETTINGS, Settings, flag
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A string less the space or newline that pasting it, or saving it in a file, leaves."""
+
+    name = "text"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value).removeprefix("\ufeff").strip()
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.replace(",", " ").split() or [""]
+
+
+def option(name: str, **details: Any) -> Callable[[_F], _F]:
+    """A flag, and its variable: `--min-prefill-tokens` is also `BATON_MIN_PREFILL_TOKENS`."""
+    variable = f"BATON_{name.upper()}"
+    return click.option(flag(name), envvar=variable, show_envvar=True, show_default=True, **details)
+
+
+def proxy_options(*without: str) -> Callable[[_F], _F]:
+    def decorate(command: _F) -> _F:
+        for setting in reversed(SETTINGS):
+            if setting.name in without:
+                continue
+            limits = dict(setting.metadata)
+            text, default = limits.pop("help"), setting.default
+            if setting.name == "policy":
+                text += f" One of {', '.join(policy_names())}."
+            kind: dict[str, Any]
+            if isinstance(default, bool):
+                kind = {"is_flag": True}
+            elif isinstance(default, int):
+                kind = {"type": click.IntRange(**limits)}
+            elif isinstance(default, float):
+                kind = {"type": click.FloatRange(**limits)}
+            else:
+                kind = {"type": Text(), "multiple": isinstance(default, tuple)}
+            command = option(setting.name, default=default, help=text, **kind)(command)
+        return command
+
+    return decorate
+
+
+def read_settings(values: dict[str, Any]) -> Settings:
+    try:
+        return Settings(**values)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None

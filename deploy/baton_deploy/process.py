@@ -1,0 +1,101 @@
+"""An engine that `baton up` runs: its port, its processes and its log."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from baton_proxy.fleet.engine import Role
+
+_LOOPBACK = "127.0.0.1"
+_STOP_SECS = 15.0
+_TAIL_LINES = 20
+_EXCEPTION = re.compile(r"\b\w+(Error|Exception): ")
+
+
+class EngineProcess:
+    def __init__(self, role: Role, index: int) -> None:
+        self.role = role
+        self.name = f"{role.value}-{index}"
+        # Bound but not listening: vLLM can take the port, and until then nobody else is given it.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind((_LOOPBACK, 0))
+        self._port: int = self._reservation.getsockname()[1]
+        self.url = f"http://{_LOOPBACK}:{self._port}"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(
+        self, model: str, vllm_flags: Sequence[str], environment: Mapping[str, str], logs: Path
+    ) -> None:
+        self.log = logs / f"{self.name}.log"
+        command = [
+            *(sys.executable, "-m", "baton_deploy", "engine", "--stop-with-parent"),
+            *("--role", self.role.value, "--model", model),
+            *("--kv-host", _LOOPBACK, "--kv-port", "0"),
+            *("--", *vllm_flags, "--host", _LOOPBACK, "--port", str(self._port)),
+        ]
+        with self.log.open("wb") as log:
+            # In a group of its own, Ctrl-C misses it and one signal reaches all its processes.
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def has_exited(self) -> bool:
+        return self._process is not None and self._process.poll() is not None
+
+    def obituary(self) -> str:
+        """How the engine ended, and the end of its log."""
+        assert self._process is not None
+        code = self._process.returncode
+        how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+        lines = self.log.read_text(errors="replace").splitlines()
+        head, tail = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
+        # When a worker fails, the log ends with the front end's "see root cause above".
+        first_error = [line for line in head if _EXCEPTION.search(line) and "WARNING" not in line]
+        shown = [first_error[0], "...", *tail] if first_error else tail
+        return f"({how}). The end of {self.log}:\n" + "\n".join(f"    {line}" for line in shown)
+
+    def signal(self, number: int) -> None:
+        if self._process is not None and self.is_running():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
+
+    def is_running(self) -> bool:
+        """Whether any of the engine's processes is left; workers can outlive their parent."""
+        if self._process is None:
+            return False
+        self._process.poll()
+        for process in psutil.process_iter(["status"]):
+            with contextlib.suppress(ProcessLookupError):
+                is_ours = os.getpgid(process.pid) == self._process.pid
+                if is_ours and process.info["status"] != psutil.STATUS_ZOMBIE:
+                    return True
+        # Forgotten, because the system may now give its id to a stranger.
+        self._process = None
+        self._reservation.close()
+        return False
+
+
+def stop_all(engines: Iterable[EngineProcess]) -> None:
+    """Return once no process of any engine is left."""
+    left = list(engines)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for engine in left:
+            engine.signal(number)
+        deadline = time.monotonic() + _STOP_SECS
+        while (left := [e for e in left if e.is_running()]) and time.monotonic() < deadline:
+            time.sleep(0.1)

@@ -1,0 +1,94 @@
+"""Sends one prompt through a new cluster, and reports from the metrics what happened to it."""
+
+import asyncio
+import json
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton_proxy.app import Proxy
+from baton_proxy.fleet.engine import Role
+
+_QUESTION = "In one sentence, what do the runners in a relay race pass to each other?"
+_TIMEOUT_SECS = 600.0
+
+Figures = defaultdict[str, float]
+
+
+async def show_sample(proxy: Proxy, url: str) -> None:
+    model, keys = proxy.fleet.models()[0]["id"], proxy.settings.api_key
+    decode_urls = [engine.url for engine in proxy.fleet if engine.role is Role.DECODE]
+    requests: dict[str, dict[str, Any]] = {
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": _QUESTION}]},
+        "/v1/completions": {"prompt": _QUESTION},  # for a model that has no chat template
+    }
+    async with httpx.AsyncClient(timeout=_TIMEOUT_SECS, trust_env=False) as client:
+        for path, prompt in requests.items():
+            body = {"model": model, **prompt, "max_tokens": 40}
+            before = await _figures(client, proxy, decode_urls)
+            response = await client.post(
+                url + path,
+                json={**body, "temperature": 0},
+                headers={"authorization": f"Bearer {keys[0]}"} if keys else None,
+            )
+            if response.status_code != 400:
+                break
+        if response.status_code != 200:
+            raise click.ClickException(
+                f"The sample prompt got status {response.status_code}: {response.text}"
+            )
+        figures = await _figures(client, proxy, decode_urls)
+    for name, value in before.items():
+        figures[name] -= value
+    click.echo(_report(response.json(), figures))
+    click.echo(f"Try it:\n\n{_curl(url + path, body, needs_key=bool(keys))}\n")
+
+
+async def _figures(client: httpx.AsyncClient, proxy: Proxy, urls: Sequence[str]) -> Figures:
+    """The proxy's and the decode engines' metrics, summed by name and phase or source."""
+    families = list(proxy.metrics.registry.collect())
+    for response in await asyncio.gather(*(client.get(f"{url}/metrics") for url in urls)):
+        families += text_string_to_metric_families(response.text)
+    figures: Figures = defaultdict(float)
+    for family in families:
+        for sample in family.samples:
+            kind = sample.labels.get("phase") or sample.labels.get("source")
+            figures[f"{sample.name}:{kind}" if kind else sample.name] += sample.value
+    return figures
+
+
+def _report(answer: dict[str, Any], figures: Figures) -> str:
+    choice, usage = answer["choices"][0], answer["usage"]
+    text = choice["message"]["content"] if "message" in choice else choice["text"]
+    num_bytes = figures["vllm:baton_received_bytes_total"]
+    crossed = figures["vllm:prompt_tokens_by_source_total:external_kv_transfer"]
+    prefill_secs = figures["baton_phase_seconds_sum:prefill_leg"]
+    transfer_secs = figures["vllm:baton_transfer_seconds_sum"]
+    decode_secs = figures["baton_phase_seconds_sum:decode_leg"] - transfer_secs
+    rows = [
+        ("prefill", prefill_secs, f"read {usage['prompt_tokens']} prompt tokens"),
+        (
+            "transfer",
+            transfer_secs,
+            f"{crossed:.0f} tokens crossed as {num_bytes:,.0f} bytes of KV",
+        ),
+        ("decode", decode_secs, f"wrote {usage['completion_tokens']} tokens"),
+    ]
+    if not num_bytes:
+        why = "it ran whole" if figures["baton_unsplit_requests_total"] else "see the engines' logs"
+        rows[:2] = [("transfer", 0.0, f"no KV crossed for this prompt: {why}")]
+    # A model's text could hold terminal escapes.
+    shown = "".join(c if c.isprintable() else " " for c in text or "").strip()
+    table = "".join(f"  {name:<9}{secs * 1000:>7,.0f} ms   {what}\n" for name, secs, what in rows)
+    return f"\n  Prompt: {_QUESTION}\n  Answer: {shown}\n\n{table}"
+
+
+def _curl(url: str, body: dict[str, Any], needs_key: bool) -> str:
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else ""
+    data = shlex.quote(json.dumps(body))
+    return f"  curl {shlex.quote(url)} -H 'Content-Type: application/json'{key} -d {data}"

@@ -1,0 +1,170 @@
+"""`baton up`: both pools and the proxy on one machine, until a signal stops them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import click
+import httpx
+import uvicorn
+import uvloop
+
+from baton_connector.wire.address import Address
+from baton_connector.wire.signing import SECRET_VARIABLE
+from baton_deploy import machine, model
+from baton_deploy.engine import CPU_ENVIRONMENT
+from baton_deploy.process import EngineProcess, stop_all
+from baton_deploy.sample import show_sample
+from baton_deploy.serve import build_proxy, listen, prepare_process
+from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.settings import Settings
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_POLL_SECS = 0.25
+
+
+def run(
+    settings: Settings, model_name: str, counts: Mapping[Role, int], vllm_flags: Sequence[str]
+) -> None:
+    prepare_process(logging.WARNING)
+    # No engine runs yet, so Ctrl-C need not wait for a download's threads.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with listen(settings) as listener:
+        machine.check_vllm()
+        num_engines = sum(counts.values())
+        environment = _engine_environment(num_engines, settings.engine_api_key)
+        cache_bytes = int(environment["VLLM_CPU_KVCACHE_SPACE"] or 0) * machine.GIB
+        machine.check_memory(num_engines, cache_bytes, weights_bytes=0)
+        engines = [EngineProcess(role, i) for role, count in counts.items() for i in range(count)]
+        cluster = _Cluster(settings, engines, environment.get("VLLM_API_KEY", ""), listener)
+        click.echo(f"Fetching {model_name}")
+        machine.check_memory(num_engines, cache_bytes, model.float32_bytes(model.fetch(model_name)))
+        uvloop.run(cluster.run(model_name, vllm_flags, environment))
+
+
+def _engine_environment(num_engines: int, engine_key: str) -> dict[str, str]:
+    return {
+        **CPU_ENVIRONMENT,
+        "OMP_NUM_THREADS": str(max(1, machine.cores() // num_engines)),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        SECRET_VARIABLE: secrets.token_hex(32),
+        **os.environ,
+        **({"VLLM_API_KEY": engine_key} if engine_key else {}),
+    }
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the cluster takes them, since it has engines to stop too
+
+
+class _Cluster:
+    def __init__(
+        self,
+        settings: Settings,
+        engines: Sequence[EngineProcess],
+        engine_key: str,
+        listener: socket.socket,
+    ) -> None:
+        self._engines = engines
+        self._listener = listener
+        self._is_proven = False
+        settings = dataclasses.replace(
+            settings,
+            prefill=tuple(engine.url for engine in engines if engine.role is Role.PREFILL),
+            decode=tuple(engine.url for engine in engines if engine.role is Role.DECODE),
+            engine_api_key=engine_key,
+        )
+        self._proxy = build_proxy(settings, self._is_ready)
+        self._server = _Server(self._proxy.server_config())
+
+    async def run(
+        self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str]
+    ) -> None:
+        serving = asyncio.create_task(self._server.serve([self._listener]))
+        living = asyncio.create_task(self._live(model_name, vllm_flags, environment))
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, living)
+        try:
+            await asyncio.wait([serving, living], return_when=asyncio.FIRST_COMPLETED)
+            self._server.should_exit = True
+            await serving
+        finally:
+            stop_all(self._engines)
+        if living.done() and not living.cancelled():
+            living.result()
+        click.echo("\nStopped the proxy and every engine.")
+
+    def _on_signal(self, living: "asyncio.Task[None]") -> None:
+        # A second signal gives up on the requests that are still running.
+        self._server.force_exit = self._server.should_exit
+        living.cancel()
+
+    def _is_ready(self, fleet: Fleet) -> bool:
+        return self._is_proven and all(fleet.has_healthy(role) for role in Role)
+
+    async def _live(
+        self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str]
+    ) -> None:
+        logs = Path(tempfile.mkdtemp(prefix="baton-"))
+        click.echo(f"Starting {len(self._engines)} vLLM engines on CPU; their logs are in {logs}")
+        for engine in self._engines:
+            engine.start(model_name, vllm_flags, environment, logs)
+        await self._wait_for_engines()
+        host, port = self._listener.getsockname()[:2]
+        url = f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"
+        try:
+            await show_sample(self._proxy, url)
+        except httpx.HTTPError as error:
+            raise click.ClickException(
+                f"The sample prompt failed ({error!r}); the engines' logs are in {logs}."
+            ) from None
+        self._is_proven = True
+        click.echo(f"Serving on {url}. Ctrl-C stops the proxy and every engine.")
+        await self._watch_engines()
+
+    async def _wait_for_engines(self) -> None:
+        began, shown = time.monotonic(), 0
+        is_terminal = sys.stdout.isatty()
+        erase = "\r\x1b[K" if is_terminal else ""
+        waiting = list(self._engines)
+        while waiting:
+            await asyncio.sleep(_POLL_SECS)
+            secs = int(time.monotonic() - began)
+            for engine in self._engines:
+                if engine.has_exited():
+                    click.echo(erase, nl=False)
+                    raise click.ClickException(
+                        f"Engine {engine.name} failed to start {engine.obituary()}"
+                    )
+            healthy = {engine.url for engine in self._proxy.fleet if engine.is_healthy}
+            for engine in [engine for engine in waiting if engine.url in healthy]:
+                waiting.remove(engine)
+                click.echo(f"{erase}  {engine.name} is ready at {engine.url} after {secs} s")
+            if waiting and secs >= shown + (1 if is_terminal else 10):
+                shown, names = secs, ", ".join(engine.name for engine in waiting)
+                click.echo(f"{erase}  waiting for {names}: {secs} s", nl=not is_terminal)
+
+    async def _watch_engines(self) -> None:
+        """Report each death, and serve on with what is left."""
+        alive = list(self._engines)
+        while alive:
+            await asyncio.sleep(_POLL_SECS)
+            for engine in [engine for engine in alive if engine.has_exited()]:
+                alive.remove(engine)
+                click.echo(f"Engine {engine.name} has stopped {engine.obituary()}", err=True)
+                engine.signal(signal.SIGKILL)  # its workers, which would keep their memory
+        raise click.ClickException("Every engine has stopped.")
