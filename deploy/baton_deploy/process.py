@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -16,8 +16,10 @@ import psutil
 from baton_proxy.fleet.engine import Role
 
 _LOOPBACK = "127.0.0.1"
-_STOP_SECS = 15.0
+_STOP_SECS = 8.0
 _TAIL_LINES = 20
+# As it exits, one of vLLM's libraries prints more than a screen of leak warnings.
+_EXIT_NOISE = re.compile(r"nanobind| - leaked | - \.\.\. skipped")
 _EXCEPTION = re.compile(r"\b\w+(Error|Exception): ")
 
 
@@ -55,21 +57,27 @@ class EngineProcess:
             )
 
     def has_exited(self) -> bool:
-        return self._process is not None and self._process.poll() is not None
+        return self._process is None or self._process.poll() is not None
 
     def obituary(self) -> str:
         """How the engine ended, and the end of its log."""
         assert self._process is not None
         code = self._process.returncode
         how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
-        lines = self.log.read_text(errors="replace").splitlines()
+        text = self.log.read_text(errors="replace")
+        lines = [line for line in text.splitlines() if not _EXIT_NOISE.search(line)]
         head, tail = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
         # When a worker fails, the log ends with the front end's "see root cause above".
         first_error = [line for line in head if _EXCEPTION.search(line) and "WARNING" not in line]
         shown = [first_error[0], "...", *tail] if first_error else tail
         return f"({how}). The end of {self.log}:\n" + "\n".join(f"    {line}" for line in shown)
 
-    def signal(self, number: int) -> None:
+    def ask_to_stop(self) -> None:
+        """Signal the front end alone, which then shuts the other processes down in order."""
+        if self._process is not None:
+            self._process.terminate()
+
+    def signal_all(self, number: int) -> None:
         if self._process is not None and self.is_running():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
@@ -90,12 +98,18 @@ class EngineProcess:
         return False
 
 
-def stop_all(engines: Iterable[EngineProcess]) -> None:
+def stop_all(engines: Sequence[EngineProcess]) -> None:
     """Return once no process of any engine is left."""
-    left = list(engines)
+    for engine in engines:
+        engine.ask_to_stop()
+    _wait_until(lambda: all(engine.has_exited() for engine in engines))
     for number in (signal.SIGTERM, signal.SIGKILL):
-        for engine in left:
-            engine.signal(number)
-        deadline = time.monotonic() + _STOP_SECS
-        while (left := [e for e in left if e.is_running()]) and time.monotonic() < deadline:
-            time.sleep(0.1)
+        for engine in engines:
+            engine.signal_all(number)
+        _wait_until(lambda: not any(engine.is_running() for engine in engines))
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _STOP_SECS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)

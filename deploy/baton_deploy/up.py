@@ -166,5 +166,5 @@ class _Cluster:
             for engine in [engine for engine in alive if engine.has_exited()]:
                 alive.remove(engine)
                 click.echo(f"Engine {engine.name} has stopped {engine.obituary()}", err=True)
-                engine.signal(signal.SIGKILL)  # its workers, which would keep their memory
+                engine.signal_all(signal.SIGKILL)  # or its workers would keep their memory
         raise click.ClickException("Every engine has stopped.")

@@ -13,7 +13,7 @@ class Signer:
 
     def __init__(self, secret: str = "") -> None:
         # A secret saved from an editor or `echo` ends in a newline on some engines only.
-        self._key = secret.strip().encode()
+        self._key = secret.removeprefix("\ufeff").strip().encode()
 
     @property
     def has_secret(self) -> bool:
