@@ -62,16 +62,28 @@ class PooledClient:
         def on_lost(connection: Connection) -> None:
             idle.pop(connection, None)
 
-        connecting = asyncio.get_running_loop().create_connection(
-            lambda: Connection(on_idle, on_lost),
-            engine.host,
-            engine.port,
-            ssl=_tls_context() if engine.tls else None,
+        connection = Connection(on_idle, on_lost)
+        connecting = asyncio.create_task(
+            asyncio.get_running_loop().create_connection(
+                lambda: connection,
+                engine.host,
+                engine.port,
+                ssl=_tls_context() if engine.tls else None,
+            )
         )
         try:
-            return (await asyncio.wait_for(connecting, _CONNECT_SECS))[1]
-        except (OSError, asyncio.TimeoutError) as error:
-            raise LegError(f"cannot be reached: {str(error) or 'timed out'}", sent) from None
+            # Not `wait_for`: before Python 3.12 it swallows a cancellation that comes just as the
+            # connection does, and the leg would then run on for a client that has left.
+            await asyncio.wait([connecting], timeout=_CONNECT_SECS)
+        except asyncio.CancelledError:
+            if not connecting.cancel() and connecting.exception() is None:
+                connection.transport.abort()
+            raise
+        if connecting.cancel():
+            raise LegError(f"cannot be reached in {_CONNECT_SECS:g} s", sent)
+        if (error := connecting.exception()) is not None:
+            raise LegError(f"cannot be reached: {error}", sent)
+        return connection
 
 
 async def _with_head(answer: HttpAnswer) -> HttpAnswer:

@@ -126,6 +126,9 @@ class Connection(asyncio.Protocol):
 
     # Called by httptools. An exception here, such as for bytes after the answer, is a parse error.
 
+    def on_message_begin(self) -> None:
+        assert self._answer is not None
+
     def on_header(self, name: bytes, value: bytes) -> None:
         assert self._answer is not None
         if not self._answer.status:  # or it is a trailer

@@ -1,0 +1,77 @@
+import asyncio
+import contextlib
+import json
+import socket
+
+import httpx
+import pytest
+import uvicorn
+
+from baton_proxy.app import Proxy
+from baton_proxy.settings import Settings
+from tests.support.metrics import Scrape
+from tests.support.stand_in import StandIn
+from tests.support.waiting import eventually
+
+
+class Running:
+    """A proxy under uvicorn, in front of stand-in engines."""
+
+    def __init__(self, proxy, http, prefills, decodes):
+        self.proxy, self.http, self.prefills, self.decodes = proxy, http, prefills, decodes
+        self.prefill, self.decode = prefills and prefills[0], decodes and decodes[0]
+
+    async def ask(self, path="/v1/completions", headers=None, **fields):
+        return await self.http.post(path, json={"prompt": "Hello", **fields}, headers=headers)
+
+    async def ask_raw(self, **fields):
+        """Send a request on a bare socket, which the test can neglect or close."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.http.base_url.port)
+        body = json.dumps({"prompt": "Hello", **fields}).encode()
+        writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: test\r\n")
+        writer.write(b"content-length: %d\r\n\r\n%b" % (len(body), body))
+        return reader, writer
+
+    async def metrics(self):
+        return Scrape((await self.http.get("/metrics")).text)
+
+    async def workers(self):
+        return {w["url"]: w for w in (await self.http.get("/workers")).json()["workers"]}
+
+    async def settled(self):
+        await eventually(lambda: all(engine.load == 0 for engine in self.proxy.fleet))
+
+
+@pytest.fixture
+async def serve():
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def pool(engines):
+            engines = [StandIn() for _ in range(engines)] if isinstance(engines, int) else engines
+            for engine in engines:
+                stack.callback(engine.control.close)
+                stack.callback((await engine.start()).kill)
+            return engines
+
+        async def start(prefill=1, decode=1, **settings):
+            prefills, decodes = await pool(prefill), await pool(decode)
+            urls = {"prefill": [e.url for e in prefills], "decode": [e.url for e in decodes]}
+            proxy = Proxy(Settings(**urls, drain_secs=1, **settings))
+            server = uvicorn.Server(proxy.server_config())
+            listener = socket.create_server(("127.0.0.1", 0))
+            base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            task = asyncio.create_task(server.serve([listener]))
+
+            @stack.push_async_callback
+            async def stop():
+                server.should_exit = True
+                await task
+
+            await eventually(lambda: server.started)
+            await eventually(lambda: all(e.problem != "not probed yet" for e in proxy.fleet))
+            http = await stack.enter_async_context(httpx.AsyncClient(base_url=base_url, timeout=30))
+            running = Running(proxy, http, prefills, decodes)
+            stack.push_async_callback(running.settled)  # no test may leave a count off
+            return running
+
+        yield start
