@@ -146,7 +146,10 @@ def test_other_ways_to_name_loopback(closing, cache, leases, host, signer):
 
 def test_many_loads_at_once_are_each_reported_once(closing):
     source, cache = Cache(1, blocks=41, head_bytes=9000), Cache(2, blocks=41, head_bytes=9000)
-    prefill, receiver = closing(Prefill([source], SIGNER)), closing(Receiver(cache.memory, 0, SIGNER))
+    prefill, receiver = (
+        closing(Prefill([source], SIGNER)),
+        closing(Receiver(cache.memory, 0, SIGNER)),
+    )
     expected = cache.after_load([source], [(block, 41 - block) for block in range(1, 41)])
     for block in range(1, 41):
         start(receiver, prefill.lease([block]), [41 - block], request_id=str(block))

@@ -1,0 +1,109 @@
+"""The adapter against vLLM's real classes, without an engine."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.plugins import load_general_plugins
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    KVCacheConfig,
+    KVCacheGroupSpec,
+    SlidingWindowSpec,
+)
+from vllm.v1.request import Request
+
+from baton_connector import vllm_adapter
+from baton_connector.layout.pages import Selection
+from baton_connector.vllm_adapter.caches import kernel_layout, open_memory
+from baton_connector.vllm_adapter.identity import prompt_digest
+from baton_connector.wire.messages import Piece
+
+SHAPE = {"block_size": 32, "num_kv_heads": 2, "head_size": 32, "dtype": torch.float32}
+CONFIG = SimpleNamespace(
+    parallel_config=SimpleNamespace(
+        tensor_parallel_size=2, decode_context_parallel_size=1, prefill_context_parallel_size=1
+    ),
+    model_config=SimpleNamespace(get_total_num_kv_heads=lambda: 4, dtype=torch.float32),
+    cache_config=SimpleNamespace(cache_dtype="auto"),
+)
+
+
+def cache_config(spec, names=("a",)):
+    return KVCacheConfig(4, [], [KVCacheGroupSpec(list(names), spec)])
+
+
+@pytest.mark.parametrize("module", [None, "baton_connector.vllm_adapter"])
+def test_vllm_finds_the_connector_by_name_or_by_module(module):
+    load_general_plugins()
+    config = KVTransferConfig(
+        kv_connector="BatonConnector", kv_role="kv_both", kv_connector_module_path=module
+    )
+    assert KVConnectorFactory.get_connector_class(config) is vllm_adapter.BatonConnector
+    vllm_adapter.register()  # a second time, as vLLM may
+
+
+def digest(tokens=(1, 2, 3), request_id="r", **details):
+    tokens = list(tokens) if tokens else None
+    return prompt_digest(Request(request_id, tokens, SamplingParams(), None, **details))
+
+
+def image(name, offset):
+    return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, 1))]
+
+
+def test_the_digest_covers_everything_that_shapes_the_kv():
+    embeds = torch.ones(3, 4, dtype=torch.bfloat16)
+    digests = [
+        digest(),
+        digest((1, 2, 4)),
+        digest((1, 2)),
+        digest(cache_salt="salt"),
+        digest(lora_request=LoRARequest("salt", 1, "/adapter")),
+        digest(mm_features=image("cat", 0)),
+        digest(mm_features=image("dog", 0)),
+        digest(mm_features=image("cat", 1)),
+        digest(None, prompt_embeds=embeds),
+        digest(None, prompt_embeds=embeds * 2),
+    ]
+    assert len(set(digests)) == len(digests)
+    assert digest(request_id="another leg") == digests[0]
+
+
+def test_memory_is_the_tensors_own_and_a_shared_layer_crosses_once():
+    buffer = torch.rand(4, 2, 2, 32, 64)  # blocks outermost, so each layer is a strided view
+    tensors = {"a": buffer[:, 0], "b": buffer[:, 1], "shares b": buffer[:, 1]}
+    memory = open_memory(CONFIG, cache_config(FullAttentionSpec(**SHAPE), tensors), tensors, rank=1)
+    assert [(layer.name, layer.first_head) for layer in memory.layers] == [("a", 2), ("b", 2)]
+    selection, before = Selection([Piece("b", 3, 1)], [[3]]), buffer.clone()
+    ((view,),) = memory.write(selection, 1 << 20)
+    assert bytes(view) == buffer[3, 1, 1].numpy().tobytes()
+    view[:] = bytes(len(view))
+    before[3, 1, 1] = 0
+    assert torch.equal(buffer, before)
+
+
+@pytest.mark.parametrize(
+    ("spec", "tensor", "cause"),
+    [
+        (SlidingWindowSpec(**SHAPE, sliding_window=8), torch.empty(4, 2, 32, 64), "SlidingWindow"),
+        (FullAttentionSpec(**SHAPE), torch.empty(4, 2, 32, 64, device="meta"), "is on meta"),
+        (FullAttentionSpec(**SHAPE), torch.empty(4, 32, 2, 64).transpose(1, 2), "contiguous heads"),
+        (FullAttentionSpec(**SHAPE), torch.empty(8, 2, 16, 64), "needs 4 blocks"),
+        (FullAttentionSpec(**SHAPE), torch.empty(4, 3, 32, 64), "which of 4 KV heads"),
+    ],
+)
+def test_a_cache_that_cannot_be_moved_is_refused_at_start_up(spec, tensor, cause):
+    with pytest.raises(ValueError, match=cause):
+        open_memory(CONFIG, cache_config(spec), {"a": tensor}, rank=0)
+
+
+def test_the_kernel_layout_follows_vllms_private_choice():
+    narrow = cache_config(FullAttentionSpec(**{**SHAPE, "head_size": 48}))
+    assert kernel_layout(CONFIG, narrow) == "cpu-vec16"
+    assert kernel_layout(CONFIG, cache_config(FullAttentionSpec(**SHAPE))) != "cpu-vec16"

@@ -1,0 +1,82 @@
+"""A split cluster beside one plain engine, and the ways in which the two are compared."""
+
+import contextlib
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.engines import Server
+from tests.support.waiting import until
+
+# Batching and chunking reorder float32 sums, which moves a log-probability by about 0.00001.
+TOLERANCE = 1e-4
+
+
+class Answer(NamedTuple):
+    text: str
+    logprobs: list
+
+
+def complete(server, prompt, max_tokens=6, **extra_body):
+    choice = server.client.completions.create(
+        model=server.model,
+        prompt=prompt,
+        max_tokens=max_tokens,
+        temperature=0,
+        logprobs=1,
+        extra_body=extra_body,
+    ).choices[0]
+    return Answer(choice.text, choice.logprobs.token_logprobs)
+
+
+def assert_same(answer, reference):
+    assert reference.logprobs
+    assert answer.logprobs == pytest.approx(reference.logprobs, abs=TOLERANCE)
+    assert answer.text == reference.text
+
+
+class Work:
+    """How the engines' own metrics moved during a `Cluster.watch`."""
+
+    def read(self, before, after):
+        def rise(role, name, **labels):
+            return after[role](name, **labels) - before[role](name, **labels)
+
+        by_source = "vllm:prompt_tokens_by_source_total"
+        self.computed = rise("decode", by_source, source="local_compute")
+        self.cached = rise("decode", by_source, source="local_cache_hit")
+        self.loaded = rise("decode", by_source, source="external_kv_transfer")
+        self.received_bytes = rise("decode", "vllm:baton_received_bytes_total")
+        self.sent_bytes = rise("prefill", "vllm:baton_sent_bytes_total")
+        self.expired = rise("prefill", "vllm:baton_expired_leases_total")
+        self.recomputes = lambda **why: rise("decode", "vllm:baton_recomputes_total", **why)
+
+
+class Cluster(NamedTuple):
+    plain: Server
+    prefill: Server
+    decode: Server
+    proxy: Server
+
+    @contextlib.contextmanager
+    def watch(self, expired=0):
+        """Measure a block of requests. After it, every block must be back on both engines."""
+        work, before = Work(), self._scrape()
+        yield work
+        work.read(before, until(self._scrape_if_idle, limit_secs=120))
+        assert work.expired == expired
+
+    def ticket(self, prompt):
+        """Drive the prefill leg as another router would: with no lease id."""
+        body = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        answer = self.prefill.http.post("/v1/completions", json=body).raise_for_status()
+        return answer.json()["kv_transfer_params"]
+
+    def _scrape(self):
+        return {"prefill": self.prefill.metrics(), "decode": self.decode.metrics()}
+
+    def _scrape_if_idle(self):
+        scrapes = self._scrape()
+        gauges = ("kv_cache_usage_perc", "num_requests_waiting", "baton_live_leases")
+        busy = any(scrape(f"vllm:{name}") for scrape in scrapes.values() for name in gauges)
+        return None if busy else scrapes

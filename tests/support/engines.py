@@ -1,0 +1,105 @@
+"""Real vLLM engines and a real proxy, as processes."""
+
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import openai
+
+from baton_deploy.engine import CPU_ENVIRONMENT
+from tests.support.metrics import Scrape
+from tests.support.waiting import free_port, until
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[2]
+BATON = (sys.executable, "-m", "baton_deploy")
+
+_ENVIRONMENT = {
+    **CPU_ENVIRONMENT,
+    "BATON_KV_SECRET": "a secret for tests",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(ROOT),
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc, which reaches `Saboteur`
+}
+_WORDS = (
+    "the river ran past an old mill where seven workers sang about bread and rain while "
+    "children counted boats under a yellow moon near their quiet village school"
+)
+
+
+class Server:
+    def __init__(self, command, log, ready_path="/health", model=MODEL):
+        port = free_port()
+        self.url, self.log, self.model = f"http://127.0.0.1:{port}", log, model
+        self._ready_path = ready_path
+        with log.open("wb") as stream:
+            self.process = subprocess.Popen(
+                [*command, "--host", "127.0.0.1", "--port", str(port)],
+                env={**os.environ, **_ENVIRONMENT},
+                stdout=stream,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.http = httpx.Client(base_url=self.url, timeout=300)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, self.log.read_text()[-6000:]
+            with contextlib.suppress(httpx.TransportError):
+                return self.http.get(self._ready_path).status_code == 200
+
+        until(is_ready, limit_secs=800)
+        return self
+
+    def metrics(self):
+        return Scrape(self.http.get("/metrics").text)
+
+    def sabotage(self, method):
+        """Call a method of `Saboteur` in each rank."""
+        response = self.http.post("/collective_rpc", json={"method": method})
+        return response.raise_for_status().json()["results"]
+
+    def tokens(self, seed, count):
+        """A prompt of exactly `count` tokens, which shares no block with another seed's."""
+        body = {"prompt": prose(seed, count), "add_special_tokens": False}
+        return self.http.post("/tokenize", json=body).raise_for_status().json()["tokens"][:count]
+
+    def close(self):
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.http.close()
+        self.client.close()
+
+
+def prose(seed, num_words):
+    return " ".join(random.Random(seed).choices(_WORDS.split(), k=num_words))
+
+
+def plain_engine(log, model=MODEL, context=4096):
+    """One vLLM server with nothing of Baton's: the reference for every answer."""
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command += ["--dtype", "float32", "--max-model-len", str(context), "--enforce-eager"]
+    return Server([*command, "--enable-prompt-tokens-details"], log, model=model)
+
+
+def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30):
+    command = [*BATON, "engine", "--role", role, "--model", model, "--lease-secs", str(lease_secs)]
+    command += ["--", "--worker-extension-cls", "tests.support.saboteur.Saboteur", *vllm_flags]
+    return Server(command, log, model=model)
+
+
+def proxy(log, prefill, decode):
+    command = [*BATON, "serve", "--prefill", prefill.url, "--decode", decode.url]
+    return Server(command, log, ready_path="/readiness", model=decode.model)
