@@ -210,10 +210,16 @@ def test_a_lease_serves_only_its_own_prompt_and_blocks(prefill, receiver, cache)
 @pytest.mark.parametrize(
     ("fault", "reason"), [("flip", Reason.CHECKSUM), ("cut", Reason.CUT), ("stall", Reason.STALLED)]
 )
-def test_a_fault_on_the_wire_fails_the_load(closing, prefill, cache, fault, reason):
+def test_a_fault_on_the_wire_fails_the_load_and_leaves_no_unchecked_byte(
+    closing, prefill, cache, fault, reason
+):
     closing(Wire(prefill, fault))
     receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=1))
+    blank = Cache(0)
+    blank.data[:] = bytes(len(blank.data))
+    erased = cache.after_load([blank], [(1, 1), (2, 2), (3, 3)])
     assert load(receiver, prefill.lease([1, 2, 3])).error.reason is reason
+    assert cache.data == erased
 
 
 def test_loads_queued_behind_a_silent_engine_fail_together(closing, prefill, cache):
@@ -305,16 +311,16 @@ def test_garbage_on_either_port_changes_nothing(prefill, receiver):
     assert load(receiver, ticket).error is None
 
 
-def baton_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("baton-")]
-
-
 def test_idle_threads_never_wake_and_all_end_at_shutdown(cache):
+    earlier = set(threading.enumerate())
+
+    def baton_threads():
+        return [thread for thread in threading.enumerate() if thread not in earlier]
+
     def wake_ups():
         paths = [Path(f"/proc/self/task/{t.native_id}/status") for t in baton_threads()]
         return [line for path in paths for line in path.read_text().split("\n") if "ctxt" in line]
 
-    until(lambda: not baton_threads())
     prefill, leases = Prefill([Cache(1)], SIGNER), LeaseClient()
     receiver = Receiver(cache.memory, 0, SIGNER)
     ticket = prefill.lease([1, 2, 3])

@@ -16,7 +16,8 @@ from baton_connector.wire.messages import LayerInfo
 _FIXES = {
     "weights": "the same model and revision",
     "overrides": "the same --hf-overrides",
-    "quantization": "the same --quantization",
+    "config": "the same --hf-config-path",
+    "quantization": "the same quantization flags",
     "rope": "the same RoPE settings",
     "window": "the same --disable-sliding-window",
     "dtype": "the same --dtype",

@@ -21,7 +21,7 @@ class KVMemory(Protocol):
         """Yield the selection's bytes. A chunk is valid until the next is asked for."""
 
     def write(self, selection: Selection, chunk_bytes: int) -> Iterator[Chunk]:
-        """Yield buffers to fill. Asking for the next chunk says that the last passed its checksum.
+        """Yield buffers to fill. Asking for the next chunk says that the last one is right.
 
         Once the iterator ends, all the bytes are in the cache.
         """

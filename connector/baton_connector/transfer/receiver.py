@@ -166,8 +166,23 @@ class _Pull:
                 Reason.MALFORMED, f"the peer offers {verdict.num_bytes} bytes, not {num_bytes}"
             )
         self._accepted = True
-        receive_chunks(connection, self._memory.write(selection, _CHUNK_BYTES), nonce)
+        try:
+            receive_chunks(connection, self._memory.write(selection, _CHUNK_BYTES), nonce)
+        except BaseException:
+            self._erase(selection)
+            raise
         return num_bytes
+
+    def _erase(self, selection: Selection) -> None:
+        """Leave no unchecked byte in the cache.
+
+        A recompute rewrites only the prompt's own slots, while attention kernels also read the
+        next few and weigh them by 0. A NaN there would spoil every later user of the block.
+        """
+        zeros = memoryview(bytes(_CHUNK_BYTES))
+        for chunk in self._memory.write(selection, _CHUNK_BYTES):
+            for buffer in chunk:
+                buffer[:] = zeros[: len(buffer)]
 
     def _use(self, connection: Connection | None) -> None:
         """Name the connection that `cancel` is to cut, unless it has been called already."""

@@ -24,7 +24,8 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from baton_connector.vllm_adapter.decode import DecodeSide
-from baton_connector.vllm_adapter.identity import engine_fingerprint, hashes_media
+from baton_connector.vllm_adapter.headroom import Headroom
+from baton_connector.vllm_adapter.identity import engine_fingerprint
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
 from baton_connector.vllm_adapter.prefill import PrefillSide
 from baton_connector.vllm_adapter.setup import Setup
@@ -47,6 +48,7 @@ class BatonConnector(KVConnectorBase_V1):
         self._worker: WorkerSide | None = None
         self._prefill: PrefillSide | None = None
         self._decode: DecodeSide | None = None
+        self._headroom: Headroom | None = None
 
     def shutdown(self) -> None:
         sides = (self._worker, self._prefill, self._decode)
@@ -74,13 +76,14 @@ class BatonConnector(KVConnectorBase_V1):
             senders = [rank.sender for rank in ranks if rank.sender is not None]
             self._prefill = PrefillSide(setup, senders, fingerprint, self._tally)
         if setup.decodes:
-            self._decode = DecodeSide(
-                setup.signer, fingerprint, block_size, hashes_media(self._config), self._tally
-            )
+            self._decode = DecodeSide(setup, fingerprint, block_size, self._tally)
+            if self._kv_cache_manager is not None and Headroom.is_needed(self._config):
+                self._headroom = Headroom(self._kv_cache_manager, block_size)
             if not setup.recomputes:
                 logger.warning(
                     "a failed KV transfer will fail its request; set kv_load_failure_policy to "
-                    '"recompute" in --kv-transfer-config'
+                    '"recompute" at the top of --kv-transfer-config and, under MultiConnector, '
+                    "in BatonConnector's entry too"
                 )
 
     def on_new_request(self, request: Request) -> None:
@@ -93,7 +96,9 @@ class BatonConnector(KVConnectorBase_V1):
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
+        if self._headroom and self._headroom.puts_off(request):
+            return None, False
         offer = self._decode.offer(request, num_computed_tokens) if self._decode else 0
         return offer, offer > 0
 
@@ -103,8 +108,12 @@ class BatonConnector(KVConnectorBase_V1):
         if self._decode:
             block_ids = blocks.get_block_ids() if num_external_tokens else ()
             self._decode.allocated(request, block_ids, num_external_tokens)
+        if self._headroom:
+            self._headroom.allocated(request.request_id, is_load=num_external_tokens > 0)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+        if self._headroom:
+            self._headroom.end_step()
         return Orders(
             leases=self._prefill.take_orders() if self._prefill else [],
             loads=self._decode.take_orders() if self._decode else [],
@@ -123,7 +132,9 @@ class BatonConnector(KVConnectorBase_V1):
         self, request: Request, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
         if self._decode:
-            self._decode.ended(request.request_id)
+            self._decode.ended(request)
+        if self._headroom:
+            self._headroom.forget(request.request_id)
         try:
             ticket = self._prefill.lease(request, [block_ids]) if self._prefill else None
         except Exception:

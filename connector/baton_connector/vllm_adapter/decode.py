@@ -1,38 +1,37 @@
 """The scheduler side of a decode engine: checks tickets, starts loads and ends leases."""
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from baton_connector.layout.fingerprint import check_fingerprint
 from baton_connector.ledger.loads import Cancel, Loads, Outcome, Start
 from baton_connector.vllm_adapter.identity import prompt_digest
+from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.signing import Signer
 from baton_connector.wire.ticket import Ticket, carries_ticket, read_ticket
 
 logger = logging.getLogger("vllm.baton")
 
+# Two engines that do both roles can each be full of leases whose tickets queue on the other. Only
+# an expiry ends that, so such an engine does not renew for ever.
+_BOTH_ROLES_RENEWAL_SECS = 60.0
+
 
 class DecodeSide:
     def __init__(
-        self,
-        signer: Signer,
-        fingerprint: dict[str, str],
-        block_size: int,
-        hashes_media: bool,
-        tally: Tally,
+        self, setup: Setup, fingerprint: dict[str, str], block_size: int, tally: Tally
     ) -> None:
-        self._signer = signer
+        self._setup = setup
         self._fingerprint = fingerprint
         self._block_size = block_size
-        self._hashes_media = hashes_media
         self._tally = tally
         self._loads = Loads()
-        self._leases = LeaseClient()
+        self._leases = LeaseClient(_BOTH_ROLES_RENEWAL_SECS if setup.prefills else math.inf)
         # Counted only when the request runs: vLLM also hands over the tickets of requests that
         # its HTTP handler rejected, on a dummy prompt which it aborts at once.
         self._refused: dict[str, TransferError] = {}
@@ -43,7 +42,7 @@ class DecodeSide:
             return
         ticket = None
         try:
-            ticket = read_ticket(request.kv_transfer_params, self._signer)
+            ticket = read_ticket(request.kv_transfer_params, self._setup.signer)
             self._check(ticket, request)
         except TransferError as error:
             self._refused[request.request_id] = error
@@ -77,10 +76,13 @@ class DecodeSide:
         else:
             self._release(self._loads.drop(request_id))
 
-    def ended(self, request_id: str) -> None:
+    def ended(self, request: Request) -> None:
+        request_id = request.request_id
         self._refused.pop(request_id, None)
         self._release(self._loads.drop(request_id))
-        self._loads.cancel(request_id)
+        # Under the `fail` policy, vLLM ends a request for a failed load before we hear the cause.
+        if request.status != RequestStatus.FINISHED_ERROR:
+            self._loads.cancel(request_id)
 
     def take_orders(self) -> list[Start | Cancel]:
         return self._loads.take_orders()
@@ -113,7 +115,7 @@ class DecodeSide:
             raise TransferError(
                 Reason.NEEDS_LOGITS, "the request needs the prompt's logits, which KV does not hold"
             )
-        if request.mm_features and not self._hashes_media:
+        if request.mm_features and not self._setup.hashes_media:
             raise TransferError(
                 Reason.UNHASHED_MEDIA,
                 "this engine does not hash media, so the ticket cannot be tied to them; turn on "

@@ -1,6 +1,7 @@
 """Names the two things that KV depends on: the prompt, and the engine that computed it."""
 
 import hashlib
+import json
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,7 +51,8 @@ def engine_fingerprint(
     return make_fingerprint(
         weights=weights_id or _weights(config),
         overrides=overrides.__qualname__ if callable(overrides) else overrides or {},
-        quantization=model.quantization,
+        config=_separate_config(model),
+        quantization=(model.quantization, model.quantization_config),
         rope=_rope(model),
         window=model.get_sliding_window(),
         dtype=str(model.dtype).removeprefix("torch."),
@@ -77,6 +79,14 @@ def _weights(config: VllmConfig) -> str:
             "two engines agree; name them with `weights_id` in kv_connector_extra_config"
         )
     return identity
+
+
+def _separate_config(model: ModelConfig) -> object:
+    """The weights' identity covers their own `config.json`, but not one from --hf-config-path."""
+    if not model.hf_config_path:
+        return None
+    config = json.loads(model.hf_config.to_json_string())
+    return {k: v for k, v in config.items() if k not in ("_name_or_path", "transformers_version")}
 
 
 def _rope(model: ModelConfig) -> object:

@@ -4,6 +4,7 @@ from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
 
 from baton_connector.settings import read_settings, read_signer
+from baton_connector.vllm_adapter.identity import hashes_media
 from baton_connector.wire.address import Address
 
 
@@ -18,6 +19,7 @@ class Setup:
         self.prefills: bool = transfer.is_kv_producer
         self.decodes: bool = transfer.is_kv_consumer
         self.recomputes = transfer.kv_load_failure_policy == "recompute"
+        self.hashes_media = hashes_media(config)
         self._first_port = parallel.data_parallel_index * (1 + parallel.world_size)
 
     def control_address(self) -> tuple[Address, str]:

@@ -1,6 +1,7 @@
 """The calling end of a prefill engine's control socket, for decode engines and the proxy."""
 
 import logging
+import math
 import threading
 import time
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ def describe(address: Address, signer: Signer, timeout_secs: float) -> Descripti
 class _Renewal:
     every_secs: float
     due: float
+    until: float
 
 
 class LeaseClient:
@@ -56,7 +58,8 @@ class LeaseClient:
     and a lost renewal at worst a recompute.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_renewal_secs: float = math.inf) -> None:
+        self._max_renewal_secs = max_renewal_secs
         self._changed = threading.Condition()
         self._releases: list[tuple[Address, str]] = []
         self._renewals: dict[tuple[Address, str], _Renewal] = {}
@@ -66,8 +69,11 @@ class LeaseClient:
 
     def keep(self, address: Address, lease_id: str, lease_secs: float) -> None:
         """Renew a lease until it is released. Its age is unknown, so the first goes at once."""
+        now = time.monotonic()
         with self._changed:
-            self._renewals[address, lease_id] = _Renewal(lease_secs / 3, due=0.0)
+            self._renewals[address, lease_id] = _Renewal(
+                lease_secs / 3, due=now, until=now + self._max_renewal_secs
+            )
             self._changed.notify()
 
     def release(self, address: Address, lease_id: str) -> None:
@@ -110,7 +116,8 @@ class LeaseClient:
         for (address, lease_id), renewal in self._renewals.items():
             if renewal.due <= now:
                 renewal.due = now + renewal.every_secs
-                outbox.append((address, Renew(lease_id)))
+                if now <= renewal.until:
+                    outbox.append((address, Renew(lease_id)))
         return outbox
 
 
