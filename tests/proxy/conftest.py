@@ -62,15 +62,18 @@ async def serve():
             base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             task = asyncio.create_task(server.serve([listener]))
 
-            @stack.push_async_callback
             async def stop():
                 server.should_exit = True
                 await task
 
+            stack.push_async_callback(stop)
             await eventually(lambda: server.started)
             await eventually(lambda: all(e.problem != "not probed yet" for e in proxy.fleet))
-            http = await stack.enter_async_context(httpx.AsyncClient(base_url=base_url, timeout=30))
+            http = await stack.enter_async_context(
+                httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False)
+            )
             running = Running(proxy, http, prefills, decodes)
+            running.stop = stop
             stack.push_async_callback(running.settled)  # no test may leave a count off
             return running
 

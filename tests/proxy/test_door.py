@@ -6,7 +6,7 @@ from baton_proxy.api.errors import ApiError
 from baton_proxy.api.keys import Keys
 from baton_proxy.settings import Settings
 from tests.support.stand_in import StandIn
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, free_port
 
 FORWARDED = {"X-Forwarded-For": "127.0.0.1"}
 
@@ -111,3 +111,11 @@ def test_without_an_admin_key_admin_routes_are_for_loopback_alone(authorization)
         keys.check_admin(local, {})
     with pytest.raises(ApiError):
         keys.check_admin("192.0.2.1", {"authorization": authorization})
+
+
+async def test_probes_go_straight_to_engines_as_legs_do(serve, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    cluster = await serve()
+    assert all(engine.is_healthy for engine in cluster.proxy.fleet)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import resource
 
 import pytest
 
@@ -258,3 +259,37 @@ async def test_a_slow_reader_holds_back_only_its_own_stream(serve):
         received, tail = received + len(data), tail[-9:] + data
     assert received > 1500 * len(large)
     writer.close()
+
+
+async def test_requests_that_outlast_the_drain_get_an_error_and_free_their_leases(serve, caplog):
+    cluster = await serve()
+
+    async def hang(seen, reply):
+        if seen.body["stream"]:
+            await reply.start_stream()
+            await reply.chunk(TOKEN)
+        await reply.until_caller_leaves()
+
+    cluster.decode.behave = hang
+    asking = asyncio.gather(cluster.ask(stream=False), cluster.ask(stream=True))
+    await eventually(lambda: len(cluster.decode.seen) == 2)
+    await cluster.stop()
+    whole, stream = await asking
+    assert (whole.status_code, whole.headers["retry-after"]) == (503, "1")
+    assert stream.content == TOKEN + b"data: %b\n\ndata: [DONE]\n\n" % whole.content
+    assert "Traceback" not in caplog.text
+    await eventually(lambda: cluster.prefill.live_leases == 1)  # the stream's ticket was spent
+
+
+async def test_running_out_of_descriptors_puts_no_engine_out(serve):
+    cluster = await serve(health_check_interval_secs=600)
+    await cluster.metrics()  # the client's own connection is open now
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        response = await cluster.ask()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert response.status_code == 503
+    assert "Too many open files" in response.text
+    assert (await cluster.ask()).status_code == 200

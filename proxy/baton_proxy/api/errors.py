@@ -46,5 +46,13 @@ def engines_failed() -> ApiError:
     return ApiError(502, error_body(502, "Two engines failed while they ran this request."))
 
 
+def unavailable(cause: str) -> ApiError:
+    return ApiError(503, error_body(503, f"{cause} Try again."), {"retry-after": "1"})
+
+
 def no_engine() -> ApiError:
-    return ApiError(503, error_body(503, "No engine is ready. Try again."), {"retry-after": "1"})
+    return unavailable("No engine is ready.")
+
+
+def engine_lost() -> ApiError:
+    return ApiError(502, error_body(502, "The engine failed before the answer was complete."))

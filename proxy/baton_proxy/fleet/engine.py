@@ -1,6 +1,8 @@
 """One vLLM server, as this proxy replica sees it."""
 
+import functools
 import logging
+import ssl
 from enum import Enum
 from typing import Any
 
@@ -40,6 +42,12 @@ class Engine:
             logger.log(level, "%s engine %s is out: %s", self.role.value, self.url, problem)
         # It may come back as a new process, with a new control port.
         self.is_healthy, self.problem, self.last_ticket = False, problem, None
+
+
+@functools.cache
+def tls_context() -> ssl.SSLContext:
+    """For `https` engines: the system's trust store, or `SSL_CERT_FILE`."""
+    return ssl.create_default_context()
 
 
 def _parse_url(text: str) -> httpx.URL:

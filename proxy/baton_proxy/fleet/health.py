@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.engine import Engine, tls_context
 from baton_proxy.fleet.registry import Fleet
 
 _TIMEOUT_SECS = 5.0
@@ -29,8 +29,9 @@ async def watch_health(fleet: Fleet, engine_key: str, interval_secs: float) -> A
         timeout=_TIMEOUT_SECS,
         # A kept connection would idle for about as long as vLLM waits before closing it.
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        # The legs go straight to the engines, so the probes must not follow HTTP_PROXY either.
-        mounts={"all://": None},
+        # Probes must reach an engine as its legs do: past any HTTP_PROXY, with the same trust.
+        trust_env=False,
+        verify=tls_context(),
     ) as client:
         probes = [_Probe(client, engine, interval_secs) for engine in fleet]
         tasks = [asyncio.create_task(probe.run()) for probe in probes]
@@ -75,7 +76,7 @@ class _Probe:
             if self._timeouts >= _MAX_TIMEOUTS or not engine.is_healthy:
                 engine.mark_unhealthy(f"no answer to a probe in {_TIMEOUT_SECS:g} s")
         except httpx.HTTPError as error:
-            engine.mark_unhealthy(f"cannot be reached: {error or type(error).__name__}")
+            engine.mark_unhealthy(f"cannot be reached: {str(error) or type(error).__name__}")
         except _UnwellError as error:
             engine.mark_unhealthy(str(error))
 

@@ -15,7 +15,7 @@ from baton_proxy.api.routes import Route
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.relay import headers
 from baton_proxy.relay.caller import Caller, CallerLeftError
-from baton_proxy.relay.events import ENGINE_LOST, WholeEvents
+from baton_proxy.relay.events import WholeEvents
 from baton_proxy.relay.leg import Answer, LegError, read_all
 from baton_proxy.relay.services import Services
 from baton_proxy.routing.policy import Demand
@@ -115,7 +115,7 @@ class Attempt:
         self._end_phase("decode_leg")
 
     async def relay(self) -> int:
-        """Pass the answer on. Returns its status, or 502 if the engine fails in mid-stream."""
+        """Pass the answer on, and return its status."""
         assert self._answer is not None and self._decode_seat is not None
         status, data = self._answer.status, self._first
         head = headers.to_client(self._answer.headers)
@@ -132,8 +132,8 @@ class Attempt:
                 data = await self._events.read()
         except LegError as error:
             _eject(self._decode_seat.engine, error)
-            status, data = 502, ENGINE_LOST
-        await self._caller.write(data, more=False)
+            raise errors.engine_lost() from None
+        await self._caller.write(b"", more=False)
         self._end_phase("relay")
         return status
 

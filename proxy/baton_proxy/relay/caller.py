@@ -22,6 +22,7 @@ class Caller:
         self.interruptible = True  # whether leaving cancels the request's task
         self._receive = receive
         self._send = send
+        self._has_started = False
         self._watcher: asyncio.Task[None] | None = None
 
     async def read_body(self, limit_bytes: int) -> bytes:
@@ -51,6 +52,7 @@ class Caller:
 
     async def start(self, status: int, headers: Headers) -> None:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        self._has_started = True
 
     async def write(self, data: bytes, more: bool) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
@@ -60,6 +62,10 @@ class Caller:
         await self.write(body, more=False)
 
     async def refuse(self, error: errors.ApiError) -> None:
+        if self._has_started:
+            # How vLLM itself ends a stream that fails after its status has gone out.
+            await self.write(b"data: %b\n\ndata: [DONE]\n\n" % error.body, more=False)
+            return
         headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
         await self.respond(
             error.status, [(b"content-type", b"application/json"), *headers], error.body

@@ -1,17 +1,19 @@
 """The pooled client that carries the legs. `bench/leg_client.py` shows why it is not a library."""
 
 import asyncio
-import functools
-import ssl
+import errno
 import time
 from collections import defaultdict
 
-from baton_proxy.fleet.engine import Engine
+from baton_proxy.api import errors
+from baton_proxy.fleet.engine import Engine, tls_context
 from baton_proxy.relay.connection import Connection, HttpAnswer
 from baton_proxy.relay.leg import LegError
 
 _CONNECT_SECS = 5.0
 _MAX_IDLE_SECS = 4.0  # vLLM closes an idle connection after 5 s
+# This process is out of descriptors or memory, which says nothing about the engine.
+_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class PooledClient:
@@ -68,7 +70,7 @@ class PooledClient:
                 lambda: connection,
                 engine.host,
                 engine.port,
-                ssl=_tls_context() if engine.tls else None,
+                ssl=tls_context() if engine.tls else None,
             )
         )
         try:
@@ -82,6 +84,8 @@ class PooledClient:
         if connecting.cancel():
             raise LegError(f"cannot be reached in {_CONNECT_SECS:g} s", sent)
         if (error := connecting.exception()) is not None:
+            if isinstance(error, OSError) and error.errno in _OWN_LIMITS:
+                raise errors.unavailable(f"The proxy cannot open a connection: {error.strerror}.")
             raise LegError(f"cannot be reached: {error}", sent)
         return connection
 
@@ -93,8 +97,3 @@ async def _with_head(answer: HttpAnswer) -> HttpAnswer:
         answer.close()
         raise
     return answer
-
-
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()

@@ -1,14 +1,8 @@
 """Reads a server-sent event stream only as far as its event boundaries."""
 
-from baton_proxy.api.errors import error_body
 from baton_proxy.relay.leg import Answer
 
 _END = b"\n\n"  # vLLM never writes the CRLF form
-
-# What vLLM itself sends when generation fails after the status has gone out.
-ENGINE_LOST = b"data: %b\n\ndata: [DONE]\n\n" % error_body(
-    502, "The engine failed before the answer was complete."
-)
 
 
 class WholeEvents:

@@ -24,7 +24,7 @@ class Exchange:
         self._caller = caller
 
     async def run(self) -> None:
-        outcome = "server_error"
+        outcome, refusal = "server_error", None
         try:
             self._accept()
             request = await self._read()
@@ -32,17 +32,20 @@ class Exchange:
             self._caller.watch()
             outcome = _outcome(await self._serve(request, unsplit))
         except errors.ApiError as error:
-            outcome = _outcome(error.status)
-            await self._caller.refuse(error)
+            outcome, refusal = _outcome(error.status), error
         except CallerLeftError:
             outcome = "client_left"
         except asyncio.CancelledError:
-            if not self._caller.has_left:
-                raise
-            outcome = "client_left"
+            # The task ends here either way; raised further, this would be logged as a crash.
+            if self._caller.has_left:
+                outcome = "client_left"
+            else:
+                refusal = errors.unavailable("The proxy is shutting down.")
         finally:
             self._caller.stop_watching()
             self._services.metrics.requests.labels(self._route.path, outcome).inc()
+        if refusal is not None:
+            await self._caller.refuse(refusal)
 
     async def _serve(self, request: Request, unsplit: Unsplit | None) -> int:
         """Return the status. Until a byte has gone to the client, a failure is tried elsewhere."""

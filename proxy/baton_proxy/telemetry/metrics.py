@@ -26,7 +26,7 @@ class Metrics:
             "baton_retries", "Requests begun again after an engine failed.", registry=registry
         )
         self.releases = Counter(
-            "baton_released_leases", "Leases that no decode engine took.", registry=registry
+            "baton_released_leases", "Releases sent for untaken leases.", registry=registry
         )
         phases = Histogram(
             "baton_phase_seconds",
