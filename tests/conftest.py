@@ -21,5 +21,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Run the quick tests first; each folder's real engines then run one folder at a time."""
-    items.sort(key=lambda item: item.get_closest_marker("engines") is not None)
+    """Quick tests first. The `full` ones come before the shared cluster takes its memory."""
+
+    def order(item):
+        return bool(item.get_closest_marker("engines")), not item.get_closest_marker("full")
+
+    items.sort(key=order)

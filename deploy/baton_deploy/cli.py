@@ -58,7 +58,7 @@ def up(
 @option("kv_host", type=Text(), help="Address that a prefill engine serves KV on.")
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
 @option("lease_secs", type=click.FloatRange(0.1, 86400), help="How long unclaimed KV is held.")
-@click.option("--stop-with-parent", is_flag=True, hidden=True)
+@click.option("--stop-with-parent", type=int, hidden=True)
 @_vllm_flags
 def engine(
     role: str,
@@ -66,14 +66,14 @@ def engine(
     kv_host: str | None,
     kv_port: int | None,
     lease_secs: float | None,
-    stop_with_parent: bool,
+    stop_with_parent: int | None,
     vllm_flags: tuple[str, ...],
 ) -> None:
     """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
     given = {"host": kv_host, "port": kv_port, "lease_secs": lease_secs}
     connector = {name: value for name, value in given.items() if value is not None}
-    if stop_with_parent:
-        engine_command.stop_with_parent()
+    if stop_with_parent is not None:
+        engine_command.stop_with_parent(stop_with_parent)
     engine_command.run(Role(role), _model_name(model), connector, vllm_flags)
 
 

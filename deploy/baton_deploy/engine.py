@@ -57,7 +57,9 @@ def vllm_command(
     ]
 
 
-def stop_with_parent() -> None:
+def stop_with_parent(parent_pid: int) -> None:
     """Have Linux send this process SIGTERM when its parent ends, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    if os.getppid() != parent_pid:  # it ended while this process was starting
+        sys.exit(1)

@@ -40,7 +40,8 @@ class EngineProcess:
     ) -> None:
         self.log = logs / f"{self.name}.log"
         command = [
-            *(sys.executable, "-m", "baton_deploy", "engine", "--stop-with-parent"),
+            *(sys.executable, "-m", "baton_deploy", "engine"),
+            *("--stop-with-parent", str(os.getpid())),
             *("--role", self.role.value, "--model", model),
             *("--kv-host", _LOOPBACK, "--kv-port", "0"),
             *("--", *vllm_flags, "--host", _LOOPBACK, "--port", str(self._port)),

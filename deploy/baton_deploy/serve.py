@@ -20,12 +20,18 @@ logger = logging.getLogger("baton")
 
 def run(settings: Settings) -> None:
     prepare_process(logging.INFO)
-    proxy = build_proxy(settings)
+    server = uvicorn.Server(build_proxy(settings).server_config())
     with listen(settings) as listener:
         logger.info("listening on http://%s", Address(*listener.getsockname()[:2]))
         # uvicorn raises the signal again once it has drained.
         with contextlib.suppress(KeyboardInterrupt):
-            uvicorn.Server(proxy.server_config()).run([listener])
+            server.run([listener])
+    check_started(server)
+
+
+def check_started(server: uvicorn.Server) -> None:
+    if not server.started:
+        raise click.ClickException("The proxy failed to start; the log above has the cause.")
 
 
 def build_proxy(

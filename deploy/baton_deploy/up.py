@@ -25,12 +25,11 @@ from baton_deploy import machine, model
 from baton_deploy.engine import CPU_ENVIRONMENT
 from baton_deploy.process import EngineProcess, stop_all
 from baton_deploy.sample import show_sample
-from baton_deploy.serve import build_proxy, listen, prepare_process
+from baton_deploy.serve import build_proxy, check_started, listen, prepare_process
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECS = 0.25
 
 
@@ -65,6 +64,15 @@ def _engine_environment(num_engines: int, engine_key: str) -> dict[str, str]:
     }
 
 
+def _start_failure(engine: EngineProcess, problem: str | None) -> str | None:
+    if engine.has_exited():
+        return f"failed to start {engine.obituary()}"
+    # An engine that passes /health and will not list its models does not mend by waiting.
+    if problem and problem.startswith("/v1/models"):
+        return f"started, but {problem}."
+    return None
+
+
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -96,7 +104,8 @@ class _Cluster:
     ) -> None:
         serving = asyncio.create_task(self._server.serve([self._listener]))
         living = asyncio.create_task(self._live(model_name, vllm_flags, environment))
-        for number in _STOP_SIGNALS:
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, living)
         try:
             await asyncio.wait([serving, living], return_when=asyncio.FIRST_COMPLETED)
@@ -106,6 +115,8 @@ class _Cluster:
             stop_all(self._engines)
         if living.done() and not living.cancelled():
             living.result()
+        if not living.cancelled():
+            check_started(self._server)
         click.echo("\nStopped the proxy and every engine.")
 
     def _on_signal(self, living: "asyncio.Task[None]") -> None:
@@ -140,18 +151,16 @@ class _Cluster:
         began, shown = time.monotonic(), 0
         is_terminal = sys.stdout.isatty()
         erase = "\r\x1b[K" if is_terminal else ""
+        probed = {engine.url: engine for engine in self._proxy.fleet}
         waiting = list(self._engines)
         while waiting:
             await asyncio.sleep(_POLL_SECS)
             secs = int(time.monotonic() - began)
             for engine in self._engines:
-                if engine.has_exited():
+                if failure := _start_failure(engine, probed[engine.url].problem):
                     click.echo(erase, nl=False)
-                    raise click.ClickException(
-                        f"Engine {engine.name} failed to start {engine.obituary()}"
-                    )
-            healthy = {engine.url for engine in self._proxy.fleet if engine.is_healthy}
-            for engine in [engine for engine in waiting if engine.url in healthy]:
+                    raise click.ClickException(f"Engine {engine.name} {failure}")
+            for engine in [engine for engine in waiting if probed[engine.url].is_healthy]:
                 waiting.remove(engine)
                 click.echo(f"{erase}  {engine.name} is ready at {engine.url} after {secs} s")
             if waiting and secs >= shown + (1 if is_terminal else 10):

@@ -1,0 +1,119 @@
+import json
+import re
+import socket
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+
+from baton_deploy import cli, engine, machine, serve
+from baton_proxy.fleet.engine import Role
+from baton_proxy.settings import SETTINGS, Settings, flag
+from tests.support.engines import BATON, ROOT
+
+
+@pytest.fixture
+def settings_of(monkeypatch):
+    def read(*arguments, **variables):
+        given = []
+        monkeypatch.setattr(serve, "run", given.append)
+        result = CliRunner().invoke(cli.main, ["serve", *arguments], env=variables)
+        assert result.exit_code == 0, result.output
+        return given[0]
+
+    return read
+
+
+def refusal(*arguments):
+    result = subprocess.run([*BATON, *arguments], capture_output=True, text=True, timeout=300)
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_flags_repeat_and_win_over_variables(settings_of):
+    settings = settings_of(
+        *("--prefill", "a", "--prefill", "b", "--decode", "c", "--port", "1"), BATON_PORT="2"
+    )
+    assert settings == Settings(prefill=("a", "b"), decode=("c",), port=1)
+
+
+def test_variables_are_read_as_people_save_them(settings_of):
+    assert settings_of(
+        BATON_PREFILL="a, b\nc\n",
+        BATON_MIN_PREFILL_TOKENS="64\r\n",
+        BATON_ENGINE_API_KEY="\ufeffkey\r\n",
+        BATON_API_KEY="one\n",
+        BATON_PUBLIC_METRICS="True",
+    ) == Settings(
+        prefill=("a", "b", "c"),
+        min_prefill_tokens=64,
+        engine_api_key="key",
+        api_key=("one",),
+        public_metrics=True,
+    )
+
+
+def test_every_setting_is_in_the_help_and_the_manual():
+    text = "".join(CliRunner().invoke(cli.main, ["serve", "--help"]).output.split())
+    manual = (ROOT / "docs/proxy.md").read_text()
+    for setting in SETTINGS:
+        assert f"BATON_{setting.name.upper()}" in text
+        assert f"`{flag(setting.name)}`" in manual
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["serve"], "--prefill URL"),
+        (["serve", "--decode", "ftp://engine"], "'ftp://engine' is not an engine URL"),
+        (["serve", "--decode", "127.0.0.1:1", "--policy", "best"], "no policy 'best'"),
+        (["serve", "--decode", "127.0.0.1:1", "--api-key", " "], "--api-key is empty"),
+        (["serve", "--decode", "127.0.0.1:1", "--engine-api-key", "a\nb"], "printable ASCII"),
+        (["up", "--port", "0", "--model", "./no/such/folder"], "is no folder here"),
+        (["engine", "--role", "both", "--model", "m"], "'both' is not one of"),
+    ],
+)
+def test_bad_input_gets_an_error_that_names_it(arguments, cause):
+    assert cause in refusal(*arguments)
+
+
+@pytest.mark.parametrize("command", [["up"], ["serve", "--decode", "127.0.0.1:1"]])
+def test_a_busy_port_gets_one_sentence(command):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        (line,) = refusal(*command, "--port", str(port)).splitlines()
+    assert f"Port {port} is already in use" in line
+
+
+def test_too_little_memory_gets_one_sentence():
+    (line,) = refusal("up", "--port", "0", "--decode-count", "9999").splitlines()
+    assert re.search(r"10000 engines need about [\d.]+ GiB of memory and [\d.]+ GiB is avail", line)
+
+
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr(machine, "_CGROUP_LIMITS", [limit])
+    limit.write_text("max\n")
+    machine.check_memory(1, 0, 0)
+    limit.write_text(f"{machine.GIB}\n")
+    with pytest.raises(Exception, match=r"1\.0 GiB is available"):
+        machine.check_memory(1, 0, 0)
+
+
+def test_an_engine_gets_its_role_a_context_that_fits_and_the_users_flags_last(tmp_path):
+    (tmp_path / "config.json").write_text('{"n_positions": 1024}')
+    command = engine.vllm_command(Role.DECODE, str(tmp_path), {"port": 5600}, ["--dtype", "half"])
+    assert command[-2:] == ["--dtype", "half"]
+    assert command[command.index("--max-model-len") + 1] == "1024"
+    assert json.loads(command[command.index("--kv-transfer-config") + 1]) == {
+        "kv_connector": "BatonConnector",
+        "kv_role": "kv_consumer",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"port": 5600},
+    }
+
+
+def test_an_engine_whose_parent_has_gone_already_does_not_start(tmp_path):
+    arguments = ["engine", "--role", "decode", "--model", tmp_path, "--stop-with-parent", "0"]
+    assert refusal(*arguments) == ""
