@@ -80,8 +80,8 @@ def _report(answer: dict[str, Any], figures: Figures) -> str:
         ("decode", decode_secs, f"wrote {usage['completion_tokens']} tokens"),
     ]
     if not num_bytes:
-        why = "it ran whole" if figures["baton_unsplit_requests_total"] else "see the engines' logs"
-        rows[:2] = [("transfer", 0.0, f"no KV crossed for this prompt: {why}")]
+        why = "the prompt ran whole" if figures["baton_unsplit_requests_total"] else "see the logs"
+        rows[:2] = [("transfer", 0.0, f"the engines report none: {why}")]
     # A model's text could hold terminal escapes.
     shown = "".join(c if c.isprintable() else " " for c in text or "").strip()
     table = "".join(f"  {name:<9}{secs * 1000:>7,.0f} ms   {what}\n" for name, secs, what in rows)

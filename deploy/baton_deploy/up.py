@@ -43,7 +43,7 @@ def run(
         machine.check_vllm()
         num_engines = sum(counts.values())
         environment = _engine_environment(num_engines, settings.engine_api_key)
-        cache_bytes = int(environment["VLLM_CPU_KVCACHE_SPACE"] or 0) * machine.GIB
+        cache_bytes = _cache_bytes(environment["VLLM_CPU_KVCACHE_SPACE"])
         machine.check_memory(num_engines, cache_bytes, weights_bytes=0)
         engines = [EngineProcess(role, i) for role, count in counts.items() for i in range(count)]
         cluster = _Cluster(settings, engines, environment.get("VLLM_API_KEY", ""), listener)
@@ -62,6 +62,15 @@ def _engine_environment(num_engines: int, engine_key: str) -> dict[str, str]:
         **os.environ,
         **({"VLLM_API_KEY": engine_key} if engine_key else {}),
     }
+
+
+def _cache_bytes(gib: str) -> int:
+    try:
+        return int(gib) * machine.GIB
+    except ValueError:
+        raise click.ClickException(
+            f"VLLM_CPU_KVCACHE_SPACE is {gib!r}, and vLLM needs a whole number of GiB."
+        ) from None
 
 
 def _start_failure(engine: EngineProcess, problem: str | None) -> str | None:

@@ -91,6 +91,12 @@ def test_too_little_memory_gets_one_sentence():
     assert re.search(r"10000 engines need about [\d.]+ GiB of memory and [\d.]+ GiB is avail", line)
 
 
+def test_a_cache_size_that_vllm_cannot_read_gets_one_sentence(monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "0.5")
+    (line,) = refusal("up", "--port", "0").splitlines()
+    assert "VLLM_CPU_KVCACHE_SPACE is '0.5'" in line
+
+
 def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
     limit = tmp_path / "memory.max"
     monkeypatch.setattr(machine, "_CGROUP_LIMITS", [limit])
