@@ -48,6 +48,14 @@ def test_vllm_finds_the_connector_by_name_or_by_module(module):
     vllm_adapter.register()  # a second time, as vLLM may
 
 
+def test_stats_add_up_without_changing_what_other_loggers_hold():
+    build = vllm_adapter.BatonConnector.build_kv_connector_stats
+    first, second = {"sent_bytes": [1]}, {"sent_bytes": [2], "recomputes": ["cut"]}
+    total = build(first).aggregate(build(second)).aggregate(build(second)).reduce()
+    assert (total["sent_bytes"], total["recomputes"]) == (5, 2)
+    assert (first, second) == ({"sent_bytes": [1]}, {"sent_bytes": [2], "recomputes": ["cut"]})
+
+
 def digest(tokens=(1, 2, 3), request_id="r", **details):
     tokens = list(tokens) if tokens else None
     return prompt_digest(Request(request_id, tokens, SamplingParams(), None, **details))

@@ -183,7 +183,8 @@ class BatonConnector(KVConnectorBase_V1):
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(dict(data or {}))
+        # A copy, since vLLM's log adds to it while other loggers still hold `data`.
+        return Stats({name: list(values) for name, values in (data or {}).items()})
 
     @classmethod
     def build_prom_metrics(

@@ -26,7 +26,7 @@ class Stats(KVConnectorStats):
 
     def aggregate(self, other: KVConnectorStats) -> "Stats":
         for name, values in other.data.items():
-            self.data[name] = self.data.get(name, []) + values
+            self.data.setdefault(name, []).extend(values)
         return self
 
     def reduce(self) -> dict[str, int | float]:
