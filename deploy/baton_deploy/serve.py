@@ -11,7 +11,7 @@ import click
 import uvicorn
 
 from baton_connector.wire.address import Address
-from baton_proxy.app import Proxy, any_engine_is_healthy
+from baton_proxy.app import Proxy
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
 
@@ -34,9 +34,7 @@ def check_started(server: uvicorn.Server) -> None:
         raise click.ClickException("The proxy failed to start; the log above has the cause.")
 
 
-def build_proxy(
-    settings: Settings, is_ready: Callable[[Fleet], bool] = any_engine_is_healthy
-) -> Proxy:
+def build_proxy(settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.has_healthy) -> Proxy:
     try:
         return Proxy(settings, is_ready)
     except ValueError as error:

@@ -122,9 +122,9 @@ class _Cluster:
             await serving
         finally:
             stop_all(self._engines)
-        if living.done() and not living.cancelled():
-            living.result()
-        if not living.cancelled():
+        if not living.cancelled():  # no signal came, so the engines or the proxy failed
+            if living.done():
+                living.result()
             check_started(self._server)
         click.echo("\nStopped the proxy and every engine.")
 

@@ -24,15 +24,11 @@ from baton_proxy.settings import Settings
 from baton_proxy.telemetry.metrics import Metrics
 
 
-def any_engine_is_healthy(fleet: Fleet) -> bool:
-    return any(engine.is_healthy for engine in fleet)
-
-
 class Proxy:
     """The ASGI application. Inference routes bypass FastAPI, which serves all the others."""
 
     def __init__(
-        self, settings: Settings, is_ready: Callable[[Fleet], bool] = any_engine_is_healthy
+        self, settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.has_healthy
     ) -> None:
         """Raises `ValueError` for a setting that cannot work."""
         self.settings = settings

@@ -1,28 +1,15 @@
-import contextlib
-
 import pytest
 
-from tests.support import engines
-from tests.support.cluster import Cluster
+from tests.support.cluster import run_cluster
 
 
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
     """One plain, one prefill and one decode engine, shared by every test in this folder."""
     logs = tmp_path_factory.mktemp("cluster")
-    with contextlib.ExitStack() as stack:
-
-        def run(server):
-            return stack.enter_context(contextlib.closing(server))
-
-        plain = run(engines.plain_engine(logs / "plain.log"))
-        prefill = run(engines.baton_engine(logs / "prefill.log", "prefill", lease_secs=10))
-        decode = run(engines.baton_engine(logs / "decode.log", "decode", "--max-num-seqs", "16"))
-        for engine in (plain, prefill, decode):
-            engine.wait_until_ready()
-        proxy = run(engines.proxy(logs / "proxy.log", prefill, decode)).wait_until_ready()
-        yield Cluster(plain, prefill, decode, proxy)
-    for engine in (prefill, decode):
+    with run_cluster(logs, decode_flags=("--max-num-seqs", "16"), lease_secs=10) as running:
+        yield running
+    for engine in (running.prefill, running.decode):
         assert engine.process.returncode == 0
         assert "baton_connector/" not in engine.log.read_text(), "a traceback names the connector"
 

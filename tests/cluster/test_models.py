@@ -1,32 +1,11 @@
 """Other models and rank counts, each on engines of its own."""
 
-import contextlib
-
 import pytest
 
 from tests.support import engines
-from tests.support.cluster import Cluster, assert_same, complete
+from tests.support.cluster import assert_same, complete, run_cluster
 
 pytestmark = [pytest.mark.engines, pytest.mark.full, pytest.mark.timeout(1800)]
-
-
-@contextlib.contextmanager
-def cluster_of(logs, model, context, prefill_ranks=1, decode_ranks=1):
-    with contextlib.ExitStack() as stack:
-
-        def run(server):
-            return stack.enter_context(contextlib.closing(server))
-
-        def engine(role, ranks):
-            flags = ("--tensor-parallel-size", str(ranks))
-            return run(engines.baton_engine(logs / f"{role}.log", role, *flags, model=model))
-
-        plain = run(engines.plain_engine(logs / "plain.log", model, context))
-        prefill, decode = engine("prefill", prefill_ranks), engine("decode", decode_ranks)
-        for server in (plain, prefill, decode):
-            server.wait_until_ready()
-        proxy = run(engines.proxy(logs / "proxy.log", prefill, decode)).wait_until_ready()
-        yield Cluster(plain, prefill, decode, proxy)
 
 
 def check_lengths(cluster, lengths):
@@ -41,9 +20,8 @@ def check_lengths(cluster, lengths):
 
 @pytest.mark.parametrize(("prefill_ranks", "decode_ranks"), [(2, 1), (1, 2)])
 def test_pools_may_differ_in_tensor_parallel_size(tmp_path, prefill_ranks, decode_ranks):
-    with cluster_of(
-        tmp_path, "distilbert/distilgpt2", 1024, prefill_ranks, decode_ranks
-    ) as cluster:
+    flags = [("--tensor-parallel-size", str(ranks)) for ranks in (prefill_ranks, decode_ranks)]
+    with run_cluster(tmp_path, "distilbert/distilgpt2", 1024, *flags) as cluster:
         check_lengths(cluster, [100, 129, 600])
 
 
@@ -69,6 +47,6 @@ def test_a_local_model_that_mixes_sliding_and_full_layers(tmp_path):
     torch.manual_seed(0)
     transformers.Gemma3ForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    with cluster_of(tmp_path, str(folder), 2048) as cluster:
+    with run_cluster(tmp_path, str(folder), 2048) as cluster:
         # At 511 and 639 tokens the last token's window starts on a block boundary.
         check_lengths(cluster, [255, 257, 511, 512, 639])

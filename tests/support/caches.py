@@ -66,7 +66,7 @@ class Prefill:
     """A prefill engine's connector without the engine: `step` does what a vLLM step would."""
 
     def __init__(self, caches, signer, host="127.0.0.1", port=0, lease_secs=600, stall_secs=10):
-        self.caches, self.host, self._lease_secs = caches, host, lease_secs
+        self.host, self._lease_secs = host, lease_secs
         self.senders = [
             Sender(cache.memory, Address(host, 0), host, signer, stall_secs) for cache in caches
         ]
@@ -90,7 +90,7 @@ class Prefill:
 
     def step(self):
         """Return the requests that each rank reports as sent."""
-        orders, self.live = self.control.take_orders()
+        orders, _ = self.control.take_orders()
         for sender in self.senders:
             sender.apply(orders)
         return [sender.take_finished()[0] for sender in self.senders]

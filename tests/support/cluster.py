@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.engines import Server
+from tests.support.engines import MODEL, Server, baton_engine, plain_engine, proxy
 from tests.support.waiting import until
 
 # Batching and chunking reorder float32 sums, which moves a log-probability by about 0.00001.
@@ -80,3 +80,22 @@ class Cluster(NamedTuple):
         gauges = ("kv_cache_usage_perc", "num_requests_waiting", "baton_live_leases")
         busy = any(scrape(f"vllm:{name}") for scrape in scrapes.values() for name in gauges)
         return None if busy else scrapes
+
+
+@contextlib.contextmanager
+def run_cluster(logs, model=MODEL, context=4096, prefill_flags=(), decode_flags=(), lease_secs=30):
+    with contextlib.ExitStack() as stack:
+
+        def run(server):
+            return stack.enter_context(contextlib.closing(server))
+
+        def engine(role, flags):
+            log = logs / f"{role}.log"
+            return run(baton_engine(log, role, *flags, model=model, lease_secs=lease_secs))
+
+        plain = run(plain_engine(logs / "plain.log", model, context))
+        prefill, decode = engine("prefill", prefill_flags), engine("decode", decode_flags)
+        for server in (plain, prefill, decode):
+            server.wait_until_ready()
+        front = run(proxy(logs / "proxy.log", prefill, decode)).wait_until_ready()
+        yield Cluster(plain, prefill, decode, front)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from baton_connector.layout.plan import Plan, plan_reads
 from baton_connector.transport.tcp import Connection, dial
-from baton_connector.wire.address import Address, is_loopback
+from baton_connector.wire.address import Address
 from baton_connector.wire.client import describe
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import HELLO, LayerInfo, RankInfo
-from baton_connector.wire.signing import SECRET_VARIABLE, Signer
+from baton_connector.wire.signing import Signer
 
 _MAX_PULLS = 4
 
@@ -67,11 +67,7 @@ class Peer:
             return idle.pop() if idle else None
 
     def connect(self, rank: RankInfo) -> Channel:
-        if not self._signer.has_secret and not is_loopback(rank.host):
-            raise TransferError(
-                Reason.BAD_SIGNATURE,
-                f"a rank is at {rank.host}; without {SECRET_VARIABLE} only loopback is dialled",
-            )
+        self._signer.check_may_dial(rank.host, "a rank is at")
         connection = dial(Address(rank.host, rank.port), self._stall_secs)
         try:
             hello = HELLO.unsigned(connection.receive_frame())

@@ -24,15 +24,15 @@ class WorkerSide:
         tensors: Mapping[str, torch.Tensor],
     ) -> None:
         rank = get_tensor_model_parallel_rank()
-        self.memory = open_memory(config, cache, tensors, rank)
+        memory = open_memory(config, cache, tensors, rank)
         kernel = kernel_layout(config, cache)
         self._sender = (
-            Sender(self.memory, *setup.data_address(rank), setup.signer) if setup.prefills else None
+            Sender(memory, *setup.data_address(rank), setup.signer) if setup.prefills else None
         )
-        self._receiver = Receiver(self.memory, rank, setup.signer) if setup.decodes else None
+        self._receiver = Receiver(memory, rank, setup.signer) if setup.decodes else None
         self._reports = Reports()
         self.handshake = Handshake(
-            tuple(self.memory.layers), kernel, self._sender.info if self._sender else None
+            tuple(memory.layers), kernel, self._sender.info if self._sender else None
         )
 
     def apply(self, orders: Orders) -> None:

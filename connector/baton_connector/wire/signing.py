@@ -2,6 +2,7 @@
 
 import hmac
 
+from baton_connector.wire.address import is_loopback
 from baton_connector.wire.failure import Reason, TransferError
 
 SECRET_VARIABLE = "BATON_KV_SECRET"
@@ -30,6 +31,14 @@ class Signer:
             raise TransferError(
                 Reason.BAD_SIGNATURE,
                 f"the signature is missing or wrong; give every engine the same {SECRET_VARIABLE}",
+            )
+
+    def check_may_dial(self, host: str, source: str) -> None:
+        """Without a secret nothing vouches for an address. `source` says where `host` came from."""
+        if not self._key and not is_loopback(host):
+            raise TransferError(
+                Reason.BAD_SIGNATURE,
+                f"{source} {host}; without {SECRET_VARIABLE} only loopback is dialled",
             )
 
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from baton_connector.wire.address import Address, is_loopback
+from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.signing import SECRET_VARIABLE, Signer
+from baton_connector.wire.signing import Signer
 
 TICKET_VERSION = 1
 
@@ -85,11 +85,7 @@ def read_ticket(params: object, signer: Signer) -> Ticket:
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise TransferError(Reason.MALFORMED, f"the ticket is unreadable: {error}") from None
     signer.check(_CONTEXT, signed, signature)
-    if not signer.has_secret and not is_loopback(ticket.host):
-        raise TransferError(
-            Reason.BAD_SIGNATURE,
-            f"the ticket names {ticket.host}; without {SECRET_VARIABLE} only loopback is dialled",
-        )
+    signer.check_may_dial(ticket.host, "the ticket names")
     return ticket
 
 

@@ -42,7 +42,7 @@ def add_admin_routes(
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
         keys.check_client(request.headers.get("authorization", "").encode("latin-1"))
-        if not any(engine.is_healthy for engine in fleet):
+        if not fleet.has_healthy():
             raise errors.no_engine()
         return {"object": "list", "data": fleet.models()}
 

@@ -16,8 +16,10 @@ class Fleet:
         for pool in self._pools.values():
             yield from pool.values()
 
-    def has_healthy(self, role: Role) -> bool:
-        return any(engine.is_healthy for engine in self._pools[role].values())
+    def has_healthy(self, role: Role | None = None) -> bool:
+        """In one pool or, without a role, in either."""
+        engines = self if role is None else self._pools[role].values()
+        return any(engine.is_healthy for engine in engines)
 
     def candidates(self, role: Role, model: str | None, tried: Container[Engine]) -> list[Engine]:
         """The healthy engines of a pool that serve `model`.
