@@ -1,13 +1,14 @@
-"""The connector's settings: `kv_connector_extra_config` and the `BATON_KV_SECRET` variable."""
+"""The connector's settings: `kv_connector_extra_config` and the `BATON_KV_SECRET*` variables."""
 
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
 from baton_connector.wire.address import is_loopback
-from baton_connector.wire.signing import SECRET_VARIABLE, Signer
+from baton_connector.wire.signing import SECRET_FILE_VARIABLE, SECRET_VARIABLE, Signer
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 
@@ -56,4 +57,5 @@ def read_settings(extra_config: Mapping[str, object]) -> Settings:
 
 
 def read_signer() -> Signer:
-    return Signer(os.environ.get(SECRET_VARIABLE, ""))
+    file = os.environ.get(SECRET_FILE_VARIABLE, "").strip()
+    return Signer(os.environ.get(SECRET_VARIABLE, ""), Path(file).expanduser() if file else None)

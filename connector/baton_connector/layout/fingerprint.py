@@ -23,8 +23,11 @@ _FIXES = {
     "dtype": "the same --dtype",
     "kv_dtype": "the same --kv-cache-dtype",
     "block_size": "the same --block-size",
-    "kernel": "the same attention back end, on the same kind of processor",
-    "layers": "the same model and speculative decoding flags",
+    "kernel": "the same attention back end or vllm-rbln release, on the same kind of processor",
+    "layers": "the same model, speculative decoding and hybrid cache manager flags",
+    "groups": "the same prefix caching and hybrid cache manager flags, on the same kind of NPU",
+    "pages": "the same cache layout and kernel flags",
+    "ranks": "the same --tensor-parallel-size, since this cache cannot be split by head",
 }
 _MAX_VALUE_CHARS = 80
 
@@ -60,21 +63,26 @@ def layer_shapes(layers: Iterable[LayerInfo]) -> list[tuple[str, int, int]]:
     return sorted({(layer.name, layer.group, layer.head_bytes) for layer in layers})
 
 
+def weight_files(path: Path) -> list[Path]:
+    candidates = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [file for file in candidates if file.suffix in _WEIGHT_SUFFIXES and file.is_file()]
+
+
 def digest_weights(path: Path) -> str | None:
-    """Digest a local model by its content, or return None if `path` holds no weights.
+    """Digest a local model or adapter by its content, or return None if `path` holds no weights.
 
     Up to 1 GiB of weights is read whole. Of more, 1 GiB is read in evenly spaced samples, which
     tells training runs apart but can miss an edit to a few values.
     """
-    candidates = sorted(path.iterdir()) if path.is_dir() else [path]
-    files = [file for file in candidates if file.suffix in _WEIGHT_SUFFIXES and file.is_file()]
+    files = weight_files(path)
     if not files:
         return None
     sizes = [file.stat().st_size for file in files]
     stride = max(_SAMPLE_BYTES, sum(sizes) // _MAX_SAMPLES)
     state = xxhash.xxh3_128(json.dumps(sizes).encode())
-    if (config := path / "config.json").is_file():
-        state.update(config.read_bytes())
+    for config in (path / "config.json", path / "adapter_config.json"):
+        if config.is_file():
+            state.update(config.read_bytes())
     for file, size in zip(files, sizes, strict=True):
         with file.open("rb") as stream:
             for offset in range(0, size, stride):

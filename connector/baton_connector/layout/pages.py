@@ -1,43 +1,64 @@
-"""From blocks and heads to byte ranges.
+"""From blocks, heads and tokens to byte ranges.
 
-A page is one block of one layer. In it, each head is one run of bytes whose inner order belongs to
-the attention kernel and is never looked into:
+A page is one block of one layer. It has one plane, or two where keys and values lie apart. In a
+plane each head is one run of bytes, its slab:
 
     offset          + block_stride      + 2 * block_stride
-    | head 0 | head 1 |.| head 0 | head 1 |.| ...
-    |<------>| head_stride: at least head_bytes
+    | head 0 | head 1 |.| head 0 | head 1 |.| ...        the next plane starts plane_stride later
+    |<------>| head_stride: at least a slab
+
+The order within a slab belongs to the attention kernel. Where that is known to be token after
+token, `token_bytes` says so, and only the valid tokens of a prompt's last block cross.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from baton_connector.layout.groups import NULL_BLOCK
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import LayerInfo, Piece
 
 
 @dataclass(frozen=True)
 class Pages:
-    """Where one layer's pages lie in its buffer. All figures are in bytes but `num_blocks`."""
+    """Where one layer's pages lie in its buffer. Offsets and strides are in bytes."""
 
     info: LayerInfo
     num_blocks: int
     offset: int
     block_stride: int
     head_stride: int
+    planes: int = 1
+    plane_stride: int = 0
+    token_bytes: int = 0
+    # Set if heads cannot be told apart. The page is then one "head", numbered by its rank, and
+    # this names its inner order, which the other engine must share.
+    whole_order: str = ""
 
-    def ranges(self, piece: Piece, block_ids: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """The (start, stop) of the piece's heads in each block, in wire order."""
-        head_bytes = self.info.head_bytes
-        first = self.offset + (piece.first_head - self.info.first_head) * self.head_stride
-        if self.head_stride == head_bytes:
-            starts, length = [first], piece.num_heads * head_bytes
-        else:
-            starts = [first + head * self.head_stride for head in range(piece.num_heads)]
-            length = head_bytes
-        for block_id in block_ids:
-            for start in starts:
-                start += block_id * self.block_stride
-                yield start, start + length
+    @property
+    def slab_bytes(self) -> int:
+        return self.info.head_bytes // self.planes
+
+    def last_slab_bytes(self, num_tokens: int) -> int:
+        """How much of a slab is valid in the last block of so many tokens."""
+        return num_tokens * self.token_bytes % self.slab_bytes or self.slab_bytes
+
+    def ranges(
+        self, piece: Piece, block_ids: Sequence[int], num_tokens: int = 0
+    ) -> Iterator[tuple[int, int]]:
+        """The (start, stop) of the piece's heads in each block and plane, in wire order."""
+        origin = self.offset + (piece.first_head - self.info.first_head) * self.head_stride
+        for count, block_id in enumerate(block_ids, 1):
+            is_last = count == len(block_ids)
+            length = self.last_slab_bytes(num_tokens) if is_last else self.slab_bytes
+            for plane in range(self.planes):
+                first = origin + block_id * self.block_stride + plane * self.plane_stride
+                if length == self.head_stride:
+                    yield first, first + piece.num_heads * length
+                    continue
+                for head in range(piece.num_heads):
+                    start = first + head * self.head_stride
+                    yield start, start + length
 
 
 @dataclass(frozen=True)
@@ -46,6 +67,7 @@ class Selection:
 
     pieces: Sequence[Piece]
     block_ids: Sequence[Sequence[int]]  # for each cache group
+    num_tokens: int = 0  # where in the prompt the last blocks end; 0 if they are full
 
 
 def measure(selection: Selection, layers: Mapping[str, Pages]) -> int:
@@ -59,8 +81,11 @@ def measure(selection: Selection, layers: Mapping[str, Pages]) -> int:
         if not 0 <= piece.first_head - info.first_head <= info.num_heads - piece.num_heads:
             raise TransferError(Reason.MALFORMED, f"this rank lacks some heads of {piece}")
         block_ids = selection.block_ids[info.group]
-        # Block 0 is vLLM's null block: every request shares it, and it holds nobody's KV.
-        if block_ids and not 0 < min(block_ids) <= max(block_ids) < pages.num_blocks:
+        if not block_ids:
+            continue
+        # Every request shares the null block, and it holds nobody's KV.
+        if not NULL_BLOCK < min(block_ids) <= max(block_ids) < pages.num_blocks:
             raise TransferError(Reason.MALFORMED, "a block is null or lies outside the cache")
-        num_bytes += len(block_ids) * piece.num_heads * info.head_bytes
+        last_bytes = pages.planes * pages.last_slab_bytes(selection.num_tokens)
+        num_bytes += piece.num_heads * ((len(block_ids) - 1) * info.head_bytes + last_bytes)
     return num_bytes

@@ -20,6 +20,7 @@ class Open:
     request_id: str
     digest: str
     block_ids: tuple[tuple[int, ...], ...]  # for each cache group, in prompt order
+    num_tokens: int = 0  # of the prompt, whose KV those blocks hold
 
 
 @dataclass(frozen=True)

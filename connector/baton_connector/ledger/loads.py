@@ -21,6 +21,7 @@ class Start:
     ticket: Ticket
     first_positions: tuple[int, ...]  # for each cache group: where in the prompt `block_ids` begin
     block_ids: tuple[tuple[int, ...], ...]
+    num_tokens: int = 0  # of the prompt, that the request has once the blocks are loaded
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,11 @@ class Loads:
         request_id: str,
         first_positions: tuple[int, ...],
         block_ids: tuple[tuple[int, ...], ...],
+        num_tokens: int = 0,
     ) -> None:
         ticket = self._waiting.pop(request_id)
         self._loading[request_id] = Load(ticket, Outcome())
-        self._orders.append(Start(request_id, ticket, first_positions, block_ids))
+        self._orders.append(Start(request_id, ticket, first_positions, block_ids, num_tokens))
 
     def drop(self, request_id: str) -> Ticket | None:
         """Give up a ticket that has not been used, and return it."""

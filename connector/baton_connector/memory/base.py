@@ -1,27 +1,56 @@
 """What the sender and the receiver need from a KV cache, wherever it lives."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
 
-from baton_connector.layout.pages import Selection
+from baton_connector.layout.pages import Pages, Selection, measure
 from baton_connector.transport.chunks import Chunk
-from baton_connector.wire.messages import LayerInfo
+
+Chunks = Generator[Chunk, None, None]
 
 
-class KVMemory(Protocol):
-    """Called from network threads, several at once."""
+class KVMemory(ABC):
+    """Network threads, several at once, read and write it. The engine's thread `pump`s it."""
 
-    @property
-    def layers(self) -> Sequence[LayerInfo]: ...
+    def __init__(self, layers: Iterable[Pages]) -> None:
+        self.pages = {pages.info.name: pages for pages in layers}
+        self.layers = tuple(pages.info for pages in self.pages.values())
 
     def measure(self, selection: Selection) -> int:
         """The selection's size in bytes. Raises `TransferError` unless this rank holds it all."""
+        return measure(selection, self.pages)
 
-    def read(self, selection: Selection, chunk_bytes: int) -> Iterator[Chunk]:
-        """Yield the selection's bytes. A chunk is valid until the next is asked for."""
+    @abstractmethod
+    def read(self, selection: Selection, chunk_bytes: int) -> Chunks:
+        """Yield the selection's bytes. A chunk is valid until the next is asked for.
 
-    def write(self, selection: Selection, chunk_bytes: int) -> Iterator[Chunk]:
+        Once the generator has ended or is closed, the cache is no longer touched.
+        """
+
+    @abstractmethod
+    def write(self, selection: Selection, chunk_bytes: int) -> Chunks:
         """Yield buffers to fill. Asking for the next chunk says that the last one is right.
 
-        Once the iterator ends, all the bytes are in the cache.
+        Once the generator ends, all the bytes are in the cache. Once it is closed, no more follow.
         """
+
+    @abstractmethod
+    def erase_unchecked(self, selection: Selection) -> None:
+        """After a failed `write`, leave no byte in the cache whose checksum has not passed.
+
+        A recompute rewrites only the prompt's own slots, while attention kernels also read the
+        next few and weigh them by 0. A NaN there would spoil every later user of the block.
+        """
+
+    def pump(self, ends_step: bool) -> None:  # noqa: B027
+        """Do the copies that only the engine's own thread may do."""
+
+    def close(self) -> None:  # noqa: B027
+        """Fail the reads and writes that wait for a `pump`."""
+
+    def _ranges(self, selection: Selection) -> Iterator[tuple[str, int, int]]:
+        for piece in selection.pieces:
+            pages = self.pages[piece.layer]
+            block_ids = selection.block_ids[pages.info.group]
+            for start, stop in pages.ranges(piece, block_ids, selection.num_tokens):
+                yield piece.layer, start, stop

@@ -1,14 +1,15 @@
 """A prefill engine's control socket, and the leases behind it."""
 
+import contextlib
 import logging
 import secrets
 import threading
 import time
 from collections.abc import Sequence
 
-import zmq
-
 from baton_connector.ledger.leases import Close, Leases, Open
+from baton_connector.transport import zmtp
+from baton_connector.transport.tcp import Connection, Listener
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import (
@@ -25,10 +26,14 @@ from baton_connector.wire.signing import Signer
 logger = logging.getLogger("vllm.baton")
 
 _MAX_REQUEST_BYTES = 1024
+# A later release may send a kind of message that this one does not know.
+_MAX_UNREADABLE = 64
+# Clients close a socket that they have not used for 10 s.
+_IDLE_SECS = 30.0
 
 
 class ControlServer:
-    """Serves from its own thread, because an idle engine calls no hook."""
+    """Serves from threads of its own, because an idle engine calls no hook."""
 
     def __init__(
         self, address: Address, ranks: Sequence[RankInfo], signer: Signer, lease_secs: float
@@ -39,23 +44,8 @@ class ControlServer:
         self._signer = signer
         self._lock = threading.Lock()
         self._leases = Leases(lease_secs)
-        self._context = zmq.Context()
-        socket = self._context.socket(zmq.ROUTER)
-        socket.linger = 0
-        socket.ipv6 = address.is_ipv6
-        socket.maxmsgsize = _MAX_REQUEST_BYTES
-        try:
-            socket.bind(f"tcp://{address}")
-        except zmq.ZMQError as error:
-            self._context.destroy()
-            raise OSError(
-                f"BatonConnector cannot listen on {address} ({error}); change its `host` or `port`"
-            ) from None
-        self.port = int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        self._thread = threading.Thread(
-            target=self._serve, args=(socket,), name="baton-control", daemon=True
-        )
-        self._thread.start()
+        self._listener = Listener(address, self._serve, _IDLE_SECS)
+        self.port = self._listener.port
 
     def open(self, lease: Open) -> bool:
         with self._lock:
@@ -67,20 +57,22 @@ class ControlServer:
             return self._leases.take_orders(time.monotonic()), len(self._leases)
 
     def close(self) -> None:
-        self._context.term()  # wakes the thread, and waits for it to close its socket
-        self._thread.join()
+        self._listener.close()
 
-    def _serve(self, socket: "zmq.Socket[bytes]") -> None:
-        with socket:
-            while True:
+    def _serve(self, connection: Connection) -> None:
+        with contextlib.suppress(TransferError):  # the peer left, or is no peer
+            zmtp.greet(connection)
+            unreadable = 0
+            while unreadable < _MAX_UNREADABLE:
+                frame = zmtp.receive_message(connection, _MAX_REQUEST_BYTES)
                 try:
-                    peer, *frames = socket.recv_multipart()
-                    if (answer := self._handle(frames[-1])) is not None:
-                        socket.send_multipart([peer, answer])
+                    answer = self._handle(frame)
                 except TransferError as error:
                     logger.debug("dropped a control message: %s", error)
-                except zmq.ContextTerminated:
-                    return
+                    unreadable += 1
+                    continue
+                if answer is not None:
+                    zmtp.send_message(connection, answer)
 
     def _handle(self, frame: bytes) -> bytes | None:
         message = CONTROL.unsigned(frame)

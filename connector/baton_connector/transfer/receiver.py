@@ -1,5 +1,6 @@
 """One decode rank's loads: each runs on its own thread, so the engine's steps never wait."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -149,14 +150,16 @@ class _Pull:
     def _read(self, channel: Channel, pieces: tuple[Piece, ...]) -> int:
         self._accepted = False
         order, (connection, their_nonce) = self._order, channel
-        selection = Selection(pieces, order.block_ids)
+        selection = Selection(pieces, order.block_ids, order.num_tokens)
         num_bytes = self._memory.measure(selection)
         positions = tuple(
             (first, first + len(block_ids))
             for first, block_ids in zip(order.first_positions, order.block_ids, strict=True)
         )
         ticket, nonce = order.ticket, new_nonce()
-        read = Read(nonce, ticket.lease_id, ticket.digest, pieces, positions, _CHUNK_BYTES)
+        read = Read(
+            nonce, ticket.lease_id, ticket.digest, pieces, positions, _CHUNK_BYTES, order.num_tokens
+        )
         connection.send_frame(seal(read, self._signer, their_nonce))
         verdict = VERDICT.signed(connection.receive_frame(), self._signer, nonce)
         if isinstance(verdict, Refuse):
@@ -167,22 +170,12 @@ class _Pull:
             )
         self._accepted = True
         try:
-            receive_chunks(connection, self._memory.write(selection, _CHUNK_BYTES), nonce)
+            with contextlib.closing(self._memory.write(selection, _CHUNK_BYTES)) as chunks:
+                receive_chunks(connection, chunks, nonce)
         except BaseException:
-            self._erase(selection)
+            self._memory.erase_unchecked(selection)
             raise
         return num_bytes
-
-    def _erase(self, selection: Selection) -> None:
-        """Leave no unchecked byte in the cache.
-
-        A recompute rewrites only the prompt's own slots, while attention kernels also read the
-        next few and weigh them by 0. A NaN there would spoil every later user of the block.
-        """
-        zeros = memoryview(bytes(_CHUNK_BYTES))
-        for chunk in self._memory.write(selection, _CHUNK_BYTES):
-            for buffer in chunk:
-                buffer[:] = zeros[: len(buffer)]
 
     def _use(self, connection: Connection | None) -> None:
         """Name the connection that `cancel` is to cut, unless it has been called already."""

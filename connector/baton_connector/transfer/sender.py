@@ -1,5 +1,6 @@
 """One prefill rank's data port: serves KV, and only under a live lease."""
 
+import contextlib
 import logging
 import secrets
 import threading
@@ -49,9 +50,7 @@ class Sender:
         self._closed = False
         self._rank_id = secrets.token_hex(8)
         self._listener = Listener(address, self._serve, stall_secs)
-        self.info = RankInfo(
-            self._rank_id, advertised_host, self._listener.port, tuple(memory.layers)
-        )
+        self.info = RankInfo(self._rank_id, advertised_host, self._listener.port, memory.layers)
 
     def apply(self, orders: Iterable[Open | Close]) -> None:
         with self._changed:
@@ -116,7 +115,8 @@ class Sender:
             self._refuse(connection, read, error)
             return 0
         connection.send_frame(seal(Accept(num_bytes), self._signer, read.nonce))
-        send_chunks(connection, self._memory.read(selection, read.chunk_bytes), read.nonce)
+        with contextlib.closing(self._memory.read(selection, read.chunk_bytes)) as chunks:
+            send_chunks(connection, chunks, read.nonce)
         return num_bytes
 
     def _refuse(self, connection: Connection, read: Read, error: TransferError) -> None:
@@ -128,6 +128,12 @@ def _select(read: Read, lease: Open) -> Selection:
     """Readers name places in the prompt, never block ids, so they cannot reach past their lease."""
     if read.digest != lease.digest:
         raise TransferError(Reason.OTHER_PROMPT, "the lease holds the KV of another prompt")
+    if read.num_tokens not in (0, lease.num_tokens):
+        raise TransferError(
+            Reason.OTHER_PROMPT,
+            f"the lease holds the cache after {lease.num_tokens} tokens, not {read.num_tokens}; "
+            "ask the prefill engine for one token, and end the prompt with text",
+        )
     if len(read.positions) != len(lease.block_ids):
         raise TransferError(Reason.MALFORMED, "the read and the lease differ in cache groups")
     block_ids = []
@@ -137,4 +143,4 @@ def _select(read: Read, lease: Open) -> Selection:
                 Reason.MALFORMED, f"blocks {start} to {stop} lie outside a lease of {len(held)}"
             )
         block_ids.append(held[start:stop])
-    return Selection(read.pieces, block_ids)
+    return Selection(read.pieces, block_ids, read.num_tokens)

@@ -6,7 +6,8 @@ Each checksum is seeded with the read's nonce and the chunk's number, so intact 
 read, or from another place in this one, fail too.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
+from typing import Protocol, TypeVar
 
 import xxhash
 
@@ -15,10 +16,20 @@ from baton_connector.wire.failure import Reason, TransferError
 
 Chunk = list[memoryview]
 
+_Bytes = TypeVar("_Bytes", bound="_Sliceable")
 
-def cut_into_chunks(buffers: Iterable[memoryview], chunk_bytes: int) -> Iterator[Chunk]:
+
+class _Sliceable(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self: _Bytes, part: slice, /) -> _Bytes: ...
+
+
+def cut_into_chunks(
+    buffers: Iterable[_Bytes], chunk_bytes: int
+) -> Generator[list[_Bytes], None, None]:
     """Regroup buffers into chunks of `chunk_bytes`, so that both ends cut at the same places."""
-    chunk: Chunk = []
+    chunk: list[_Bytes] = []
     room = chunk_bytes
     for buffer in buffers:
         while len(buffer) >= room:

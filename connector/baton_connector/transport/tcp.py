@@ -49,16 +49,21 @@ class Connection:
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
         self._move(lambda some: self._socket.recvmsg_into(some, 0, socket.MSG_WAITALL)[0], buffers)
 
+    def receive(self, length: int) -> bytes:
+        buffer = bytearray(length)
+        self.receive_into([memoryview(buffer)])
+        return bytes(buffer)
+
     def send_frame(self, frame: bytes) -> None:
         self.send([memoryview(_LENGTH.pack(len(frame)) + frame)])
 
     def receive_frame(self) -> bytes:
-        (length,) = _LENGTH.unpack(self._receive(_LENGTH.size))
+        (length,) = _LENGTH.unpack(self.receive(_LENGTH.size))
         if length > MAX_FRAME_BYTES:
             raise TransferError(
                 Reason.MALFORMED, f"a frame of {length} bytes is over {MAX_FRAME_BYTES}"
             )
-        return self._receive(length)
+        return self.receive(length)
 
     def cut(self) -> None:
         """Make the call in progress, and every later one, fail."""
@@ -68,11 +73,6 @@ class Connection:
     def close(self) -> None:
         with self._closing:
             self._socket.close()
-
-    def _receive(self, length: int) -> bytes:
-        buffer = bytearray(length)
-        self.receive_into([memoryview(buffer)])
-        return bytes(buffer)
 
     def _move(self, call: Callable[[list[memoryview]], int], buffers: Sequence[memoryview]) -> None:
         left = [buffer for buffer in buffers if len(buffer)]
@@ -119,7 +119,12 @@ class Listener:
     ) -> None:
         family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
         try:
-            self._socket = socket.create_server(address, family=family, backlog=_MAX_CONNECTIONS)
+            self._socket = socket.create_server(
+                address,
+                family=family,
+                backlog=_MAX_CONNECTIONS,
+                dualstack_ipv6=address.host == "::",  # tickets may then name an IPv4 address
+            )
         except (OSError, OverflowError) as error:
             raise OSError(
                 f"BatonConnector cannot listen on {address} ({error}); change its `host` or `port`"

@@ -1,91 +1,156 @@
 """From vLLM's cache configuration and tensors to a `KVMemory`, or to a refusal at start-up."""
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
     FullAttentionSpec,
     KVCacheConfig,
-    UniformTypeKVCacheSpecs,
+    KVCacheSpec,
+    MambaSpec,
+    MLAAttentionSpec,
 )
 
-from baton_connector.layout.pages import Pages
+from baton_connector.layout.groups import Group, Kind
 from baton_connector.layout.plan import first_head
 from baton_connector.memory.base import KVMemory
 from baton_connector.memory.host import HostMemory
-from baton_connector.wire.messages import LayerInfo
+from baton_connector.memory.staged import StagedMemory
+from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter.devices import Part, Runtime, RuntimeDevice, TensorDevice
+from baton_connector.vllm_adapter.geometry import Layer, describe, has_vendor_shape
+from baton_connector.vllm_adapter.specs import layer_specs, read_groups
+
+logger = logging.getLogger("vllm.baton")
+
+Tensors = Mapping[str, torch.Tensor | Sequence[torch.Tensor]]
+
+_MIB = 1 << 20
+_MIN_STEP_BYTES = 32 * _MIB
 
 
 def open_memory(
-    config: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, torch.Tensor], rank: int
+    config: VllmConfig,
+    cache: KVCacheConfig,
+    tensors: Tensors,
+    rank: int,
+    staging_mb: int | None = None,
+    runtime: Runtime | None = None,
 ) -> KVMemory:
-    parallel = config.parallel_config
-    if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
-        raise ValueError("BatonConnector cannot move KV that context parallelism has split")
-    num_ranks = parallel.tensor_parallel_size
-    total_heads = config.model_config.get_total_num_kv_heads()
-    layers: dict[int, tuple[Pages, memoryview]] = {}
-    for group, name, _ in _layer_specs(cache):
-        tensor = tensors[name]
-        _check_tensor(name, tensor, cache.num_blocks)
-        if num_ranks > 1 and tensor.shape[1] != max(1, total_heads // num_ranks):
-            raise ValueError(
-                f"BatonConnector cannot tell which of {total_heads} KV heads are the "
-                f"{tensor.shape[1]} that {name} has on each of {num_ranks} ranks"
-            )
-        size = tensor.element_size()
-        head_bytes = tensor[0, 0].numel() * size
-        heads = first_head(rank, num_ranks, total_heads), tensor.shape[1]
-        pages = Pages(
-            LayerInfo(name, group, *heads, head_bytes),
-            num_blocks=cache.num_blocks,
-            offset=int(tensor.storage_offset()) * size,
-            block_stride=tensor.stride(0) * size,
-            head_stride=tensor.stride(1) * size,
-        )
-        storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        # A layer that shares another's KV repeats its tensor, which then crosses once.
-        layers.setdefault(tensor.data_ptr(), (pages, storage.numpy().data))
-    return HostMemory(list(layers.values()))
+    """`rank` is the tensor-parallel one."""
+    layers = list(_layers(config, cache, tensors, rank))
+    parts = [(describe(layer, t, cache.num_blocks, rank), t) for layer, t in layers]
+    if all(_is_in_host_memory(layer, tensor) for layer, tensor in layers):
+        return HostMemory([(pages, _bytes_of(tensor)) for pages, tensor in parts])
+    is_meta = any(tensor.is_meta for _, tensor in parts)
+    device = RuntimeDevice(parts, runtime or Runtime()) if is_meta else TensorDevice(parts)
+    sizes = _staging_sizes(config, read_groups(cache), parts, staging_mb)
+    return StagedMemory([pages for pages, _ in parts], device, *sizes)
 
 
-def kernel_layout(config: VllmConfig, cache: KVCacheConfig) -> str:
-    """Name the order of the bytes within a head, which on CPU follows the instruction set."""
+def kernel_layout(
+    config: VllmConfig, cache: KVCacheConfig, tensors: Tensors | None = None, rank: int = 0
+) -> str:
+    """Name all that decides the order of the bytes within a head, with "+" between the names."""
+    layers = list(_layers(config, cache, tensors, rank)) if tensors else []
+    if any(has_vendor_shape(layer, tensor) for layer, tensor in layers):
+        # Nothing promises that two releases rotate keys alike, or that the runtime's bytes are
+        # those of a tensor.
+        return f"rbln-vllm{releases.VLLM}" + ("-runtime" if layers[0][1].is_meta else "")
+    device = layers[0][1].device.type if layers else "cpu"
+    names = {_kernel(config, name, spec, device) for _, name, spec in layer_specs(cache)}
+    return "+".join(sorted(f"{device}-{name}" for name in names))
+
+
+def _kernel(config: VllmConfig, name: str, spec: KVCacheSpec, device: str) -> str:
+    if isinstance(spec, MambaSpec):
+        # CPUs with bfloat16 instructions run other kernels for it.
+        return f"state{spec.shapes}{spec.dtypes}{torch.cpu._is_avx512_bf16_supported()}"
+    assert isinstance(spec, AttentionSpec)
+    if device != "cpu" or isinstance(spec, MLAAttentionSpec):
+        layer = config.compilation_config.static_forward_context.get(name)
+        return str(layer.get_attn_backend().get_name()) if layer else type(spec).__name__
     # Private in vLLM 0.30, and the only source of this fact; a test fails if it moves.
     from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
-    dtype, cache_dtype = config.model_config.dtype, config.cache_config.cache_dtype
+    dtype = config.model_config.dtype
     assert isinstance(dtype, torch.dtype)
-    names = {
-        _get_attn_isa(dtype, spec.block_size, spec.head_size, cache_dtype)
-        for _, _, spec in _layer_specs(cache)
-    }
-    return "cpu-" + "+".join(sorted(names))
+    return _get_attn_isa(dtype, spec.block_size, spec.head_size, config.cache_config.cache_dtype)
 
 
-def _layer_specs(cache: KVCacheConfig) -> Iterator[tuple[int, str, FullAttentionSpec]]:
-    for index, group in enumerate(cache.kv_cache_groups):
-        for name in group.layer_names:
-            spec = group.kv_cache_spec
-            if isinstance(spec, UniformTypeKVCacheSpecs):
-                spec = spec.kv_cache_specs.get(name, spec.first_spec)
-            # Not `isinstance`: the subclasses pack, share or drop blocks in ways of their own.
-            if type(spec) is not FullAttentionSpec:
+def _layers(
+    config: VllmConfig, cache: KVCacheConfig, tensors: Tensors, rank: int
+) -> Iterator[tuple[Layer, torch.Tensor]]:
+    groups, seen = read_groups(cache), set()
+    for group, name, spec in layer_specs(cache):
+        if name not in tensors:
+            raise ValueError(f"BatonConnector was given no cache tensor for {name}")
+        given = tensors[name]
+        several = [given] if isinstance(given, torch.Tensor) else given
+        heads = None if groups[group].kind is Kind.STATE else _heads(config, spec, rank)
+        for index, tensor in enumerate(several):
+            # A layer that shares another's KV repeats its tensor, which then crosses once. Groups
+            # overlay each other too, but with different blocks.
+            place = (group, tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize)
+            if place in seen:
+                continue
+            seen.add(place)
+            part = name if len(several) == 1 else f"{name}[{index}]"
+            layer = Layer(part, group, spec.block_size, heads, isinstance(spec, AttentionSpec))
+            has_window = isinstance(spec, FullAttentionSpec) and spec.sliding_window
+            if has_window and has_vendor_shape(layer, tensor):
                 raise ValueError(
-                    f"BatonConnector moves full-attention KV only, and {name} has a "
-                    f"{type(spec).__name__}"
+                    f"BatonConnector cannot tell where the sliding window of {name} lies on RBLN "
+                    "while vLLM's hybrid cache manager is off; use vllm-rbln 0.12 without "
+                    "--disable-hybrid-kv-cache-manager"
                 )
-            yield index, name, spec
+            yield layer, tensor
 
 
-def _check_tensor(name: str, tensor: torch.Tensor, num_blocks: int) -> None:
-    if tensor.device.type != "cpu":
-        raise ValueError(
-            f"BatonConnector moves KV in host memory only, and {name} is on {tensor.device}"
+def _heads(config: VllmConfig, spec: KVCacheSpec, rank: int) -> range | None:
+    """Which of a layer's heads this rank has. Only the model's usual count of them is known."""
+    assert isinstance(spec, AttentionSpec)
+    if isinstance(spec, MLAAttentionSpec):
+        return range(1)  # every rank has the same latent
+    num_ranks = config.parallel_config.tensor_parallel_size
+    total = config.model_config.get_total_num_kv_heads()
+    if spec.num_kv_heads != max(1, total // num_ranks):
+        return None
+    if num_ranks > total and config.speculative_config:
+        return None  # a draft model's layer could have a different head on each rank
+    first = first_head(rank, num_ranks, total)
+    return range(first, first + spec.num_kv_heads)
+
+
+def _is_in_host_memory(layer: Layer, tensor: torch.Tensor) -> bool:
+    # The vendor's tensors are staged wherever they are, so that a CPU runs what an NPU will.
+    return tensor.device.type == "cpu" and not has_vendor_shape(layer, tensor)
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data
+
+
+def _staging_sizes(
+    config: VllmConfig, groups: Sequence[Group], parts: Sequence[Part], staging_mb: int | None
+) -> tuple[int, int]:
+    """The pool's size and a step's budget. A busy prefill engine copies once a forward pass."""
+    chunk_tokens, made_bytes = config.scheduler_config.max_num_batched_tokens, 0
+    for pages, _ in parts:
+        group, page_bytes = groups[pages.info.group], pages.info.num_heads * pages.info.head_bytes
+        is_state = group.kind is Kind.STATE
+        made_bytes += page_bytes if is_state else page_bytes * chunk_tokens // group.block_size
+    step_bytes = max(2 * made_bytes, _MIN_STEP_BYTES)
+    # A quarter more, for what page alignment leaves unused.
+    pool_bytes = staging_mb * _MIB if staging_mb else step_bytes * 5 // 4
+    logger.info("Baton stages KV through %d MiB of host memory", pool_bytes // _MIB)
+    if pool_bytes < 2 * made_bytes:
+        logger.warning(
+            "staging_mb is under %d, twice what one forward pass makes, so a busy prefill engine "
+            "will hand KV over more slowly than it computes it",
+            -(-2 * made_bytes // _MIB),
         )
-    if tensor.dim() != 4 or tensor.shape[0] != num_blocks or not tensor[0, 0].is_contiguous():
-        raise ValueError(
-            f"BatonConnector needs {num_blocks} blocks of contiguous heads, and {name} has shape "
-            f"{tuple(tensor.shape)} with strides {tensor.stride()}; unset VLLM_KV_CACHE_LAYOUT"
-        )
+    return pool_bytes, min(step_bytes, pool_bytes)

@@ -2,7 +2,7 @@
 
 vLLM builds one connector in the scheduler and one in each rank. Errors at start-up are meant to
 stop the engine. After that no exception may leave a hook, since that kills the engine: the two
-hooks that look into a request contain theirs, and the rest only keep books.
+hooks that look into a request contain theirs, as do device copies, and the rest only keep books.
 """
 
 import logging
@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorRole,
-    KVConnectorTransferResults,
+    SupportsHMA,
 )
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -23,9 +24,12 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter.caches import Tensors
 from baton_connector.vllm_adapter.decode import DecodeSide
+from baton_connector.vllm_adapter.devices import CopyOp, Runtime
 from baton_connector.vllm_adapter.headroom import Headroom
-from baton_connector.vllm_adapter.identity import engine_fingerprint
+from baton_connector.vllm_adapter.identity import identify_engine
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
 from baton_connector.vllm_adapter.prefill import PrefillSide
 from baton_connector.vllm_adapter.setup import Setup
@@ -36,19 +40,23 @@ from baton_connector.wire.failure import Reason
 logger = logging.getLogger("vllm.baton")
 
 
-class BatonConnector(KVConnectorBase_V1):
+class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._config = vllm_config
         self._cache = kv_cache_config
-        self._setup = Setup(vllm_config)
+        self._setup = Setup(vllm_config, kv_cache_config)
         self._tally = Tally()
-        self._worker: WorkerSide | None = None
+        self._headroom = Headroom(
+            self._setup.groups, kv_cache_config.num_blocks, vllm_config.num_speculative_tokens
+        )
         self._prefill: PrefillSide | None = None
         self._decode: DecodeSide | None = None
-        self._headroom: Headroom | None = None
+        self._worker: WorkerSide | None = None
+        self._runtime = Runtime()
+        self._invalid_blocks: set[int] = set()
 
     def shutdown(self) -> None:
         sides = (self._worker, self._prefill, self._decode)
@@ -59,8 +67,13 @@ class BatonConnector(KVConnectorBase_V1):
 
     # In the scheduler
 
-    def set_xfer_handshake_metadata(
+    def set_xfer_handshake_metadata(  # what vLLM 0.22 calls
         self, metadata: dict[int, KVConnectorHandshakeMetadata]
+    ) -> None:
+        self.set_xfer_handshake_metadata_pp_aware({(0, rank): m for rank, m in metadata.items()})
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
         ranks = [rank for _, rank in sorted(metadata.items()) if isinstance(rank, Handshake)]
         if len(ranks) != len(metadata):
@@ -69,17 +82,14 @@ class BatonConnector(KVConnectorBase_V1):
                 "MultiConnector's connectors"
             )
         setup = self._setup
-        block_size = self._cache.kv_cache_groups[0].kv_cache_spec.block_size
-        fingerprint = engine_fingerprint(self._config, block_size, ranks, setup.settings.weights_id)
-        logger.info("Baton's fingerprint of this engine: %s", fingerprint)
+        identity = identify_engine(self._config, setup.groups, ranks, setup.settings.weights_id)
+        logger.info("Baton's fingerprint of this engine: %s", identity.fingerprint)
         if setup.prefills:
             senders = [rank.sender for rank in ranks if rank.sender is not None]
-            self._prefill = PrefillSide(setup, senders, fingerprint, self._tally)
+            self._prefill = PrefillSide(setup, senders, identity, self._tally)
         if setup.decodes:
-            self._decode = DecodeSide(setup, fingerprint, block_size, self._tally)
-            if self._kv_cache_manager is not None and Headroom.is_needed(self._config):
-                self._headroom = Headroom(self._kv_cache_manager, block_size)
-            if not setup.recomputes:
+            self._decode = DecodeSide(setup, identity, self._tally)
+            if not setup.recomputes and releases.can_recompute():
                 logger.warning(
                     "a failed KV transfer will fail its request; set kv_load_failure_policy to "
                     '"recompute" at the top of --kv-transfer-config and, under MultiConnector, '
@@ -90,6 +100,8 @@ class BatonConnector(KVConnectorBase_V1):
         try:
             if self._decode:
                 self._decode.admit(request)
+            if self._prefill:
+                self._prefill.admit(request)
         except Exception:
             logger.exception("could not check the ticket of request %r", request.request_id)
             self._tally.recompute(Reason.INTERNAL)
@@ -97,7 +109,7 @@ class BatonConnector(KVConnectorBase_V1):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if self._headroom and self._headroom.puts_off(request):
+        if self._headroom.puts_off(request.request_id, request.num_tokens):
             return None, False
         offer = self._decode.offer(request, num_computed_tokens) if self._decode else 0
         return offer, offer > 0
@@ -105,15 +117,13 @@ class BatonConnector(KVConnectorBase_V1):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
+        tables = blocks.get_block_ids() if num_external_tokens else ()
         if self._decode:
-            block_ids = blocks.get_block_ids() if num_external_tokens else ()
-            self._decode.allocated(request, block_ids, num_external_tokens)
-        if self._headroom:
-            self._headroom.allocated(request.request_id, is_load=num_external_tokens > 0)
+            self._decode.allocated(request, tables, num_external_tokens)
+        self._headroom.allocated(request.request_id, tables)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
-        if self._headroom:
-            self._headroom.end_step()
+        self._headroom.end_step()
         return Orders(
             leases=self._prefill.take_orders() if self._prefill else [],
             loads=self._decode.take_orders() if self._decode else [],
@@ -131,12 +141,16 @@ class BatonConnector(KVConnectorBase_V1):
     def request_finished(
         self, request: Request, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
         if self._decode:
             self._decode.ended(request)
-        if self._headroom:
-            self._headroom.forget(request.request_id)
+        self._headroom.forget(request.request_id)
         try:
-            ticket = self._prefill.lease(request, [block_ids]) if self._prefill else None
+            ticket = self._prefill.lease(request, block_ids) if self._prefill else None
         except Exception:
             logger.exception("could not write a ticket for request %r", request.request_id)
             ticket = None
@@ -145,22 +159,52 @@ class BatonConnector(KVConnectorBase_V1):
     def get_kv_connector_stats(self) -> Stats | None:
         return self._tally.take()
 
-    # In each rank
+    # In each rank, at start-up
 
-    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._worker = WorkerSide(self._setup, self._config, self._cache, kv_caches)
+    def register_kv_caches(self, kv_caches: Tensors) -> None:
+        self._worker = WorkerSide(self._setup, self._config, self._cache, kv_caches, self._runtime)
+
+    def set_host_xfer_buffer_ops(self, copy_operation: CopyOp) -> None:
+        self._runtime.copy = copy_operation
+
+    def set_runtime_holder(self, holder: list[object]) -> None:
+        """vllm-rbln 0.11.0 calls this if it exists."""
+        self._runtime.holder = holder
+
+    def finalize_kv_cache_registration(self) -> None:
+        """Later vllm-rbln releases call this after warm-up, unless that is skipped."""
+        self._runtime.check()
 
     def get_handshake_metadata(self) -> Handshake | None:
+        self.finalize_kv_cache_registration()
         return self._worker.handshake if self._worker else None
+
+    # In each rank, each step
 
     def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        # Here and not in `start_load_kv`, which vLLM calls only after the forward pass.
+        # Here and not in `start_load_kv`, which vLLM 0.30 calls only after the forward pass.
         if self._worker and isinstance(connector_metadata, Orders):
             self._worker.apply(connector_metadata)
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.take_results() if self._worker else KVConnectorTransferResults()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> "base.KVConnectorTransferResults":
+        """What vLLM 0.30 calls."""
+        if self._worker is None:
+            return base.KVConnectorTransferResults()
+        sent, loaded, failed = self._worker.take_results()
+        return base.KVConnectorTransferResults(sent, loaded, {load.request_id for load in failed})
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        """What older ones call. They hear of failures from the next hook."""
+        if self._worker is None:
+            return set(), set()
+        sent, loaded, failed = self._worker.take_results()
+        self._invalid_blocks.update(*(table for load in failed for table in load.block_ids))
+        return sent, loaded
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        blocks, self._invalid_blocks = self._invalid_blocks, set()
+        return blocks
 
     def build_connector_worker_meta(self) -> Reports | None:
         return self._worker.take_reports() if self._worker else None

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from vllm.v1.request import Request, RequestStatus
 
-from baton_connector.layout.fingerprint import check_fingerprint
+from baton_connector.layout.groups import tokens_to_cross
 from baton_connector.ledger.loads import Cancel, Loads, Outcome, Start
-from baton_connector.vllm_adapter.identity import prompt_digest
+from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.vllm_adapter.weights import adapter_digest
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.ticket import Ticket, carries_ticket, read_ticket
@@ -23,12 +24,9 @@ _BOTH_ROLES_RENEWAL_SECS = 60.0
 
 
 class DecodeSide:
-    def __init__(
-        self, setup: Setup, fingerprint: dict[str, str], block_size: int, tally: Tally
-    ) -> None:
+    def __init__(self, setup: Setup, identity: Identity, tally: Tally) -> None:
         self._setup = setup
-        self._fingerprint = fingerprint
-        self._block_size = block_size
+        self._identity = identity
         self._tally = tally
         self._loads = Loads()
         self._leases = LeaseClient(_BOTH_ROLES_RENEWAL_SECS if setup.prefills else math.inf)
@@ -54,11 +52,13 @@ class DecodeSide:
     def offer(self, request: Request, num_local_tokens: int) -> int:
         """How many tokens can be loaded. Pure, because vLLM asks again until blocks are free.
 
-        The offer is the whole rest of the prompt. vLLM then computes the last token again, for its
-        logits, so loading that token alone would save nothing.
+        The offer is all the rest that can cross, never a part: RBLN's kernels cannot resume a
+        prefill just anywhere. vLLM computes the last token in any case, so that alone is no offer.
         """
-        missing = request.num_prompt_tokens - num_local_tokens
-        return missing if missing > 1 and self._loads.is_waiting(request.request_id) else 0
+        length = request.num_prompt_tokens
+        if num_local_tokens >= length - 1 or not self._loads.is_waiting(request.request_id):
+            return 0
+        return tokens_to_cross(self._setup.groups, length) - num_local_tokens
 
     def allocated(
         self, request: Request, block_ids: Sequence[Sequence[int]], num_external_tokens: int
@@ -68,11 +68,14 @@ class DecodeSide:
         if (refusal := self._refused.pop(request_id, None)) is not None:
             self._recompute(request_id, refusal)
         elif num_external_tokens and self._loads.is_waiting(request_id):
-            # The blocks before `first` are local hits, which other requests share.
-            first = (request.num_prompt_tokens - num_external_tokens) // self._block_size
-            stop = -(-request.num_prompt_tokens // self._block_size)
-            targets = tuple(tuple(group[first:stop]) for group in block_ids)
-            self._loads.start(request_id, (first,) * len(targets), targets)
+            groups = self._setup.groups
+            num_tokens = tokens_to_cross(groups, request.num_prompt_tokens)
+            missing = [
+                group.missing(table, num_tokens - num_external_tokens, num_tokens)
+                for group, table in zip(groups, block_ids, strict=True)
+            ]
+            firsts, targets = zip(*missing, strict=True)
+            self._loads.start(request_id, firsts, targets, num_tokens)
         else:
             self._release(self._loads.drop(request_id))
 
@@ -104,12 +107,17 @@ class DecodeSide:
         self._leases.close()
 
     def _check(self, ticket: Ticket, request: Request) -> None:
-        check_fingerprint(self._fingerprint, ticket.fingerprint)
+        self._identity.check(ticket)
         if ticket.digest != prompt_digest(request):
             raise TransferError(
                 Reason.OTHER_PROMPT,
                 "the ticket is for other tokens, salt, adapter or media; give both pools the same "
                 "tokenizer, chat template and time zone",
+            )
+        if ticket.adapter_digest and adapter_digest(request) not in ("", ticket.adapter_digest):
+            raise TransferError(
+                Reason.OTHER_PROMPT,
+                "the adapter has the same name on the prefill engine, but other weights",
             )
         if request.skip_reading_prefix_cache:
             raise TransferError(

@@ -1,48 +1,52 @@
-"""Keeps loads from deadlocking vLLM 0.30's scheduler.
+"""Keeps loads from deadlocking the scheduler, vLLM's or the vendor's.
 
 A load holds its blocks and cannot be preempted, and the scheduler stops at the first waiting
-request that it cannot give blocks to. Two options turn that into a deadlock when the cache is full:
+request that it cannot give blocks to. When loads fill the cache, that is a deadlock if
 
-- with `--scheduling-policy priority`, a later request can stand ahead of a finished load;
-- with speculative decoding, a load's first step can need one block more than its prompt.
+- a later request stands ahead of a finished load, under `--scheduling-policy priority`; or
+- a load's first step needs one more block: for draft tokens, or for a last token that did not
+  cross.
 
-On such engines, while any load has yet to run, a request that would take the last free block is
-put off. The scheduler then walks on to the finished loads instead of stopping.
+So while any load has yet to run, a request is put off unless it would fit beside those loads, with
+room for such a step. The scheduler then walks on to the finished loads instead of stopping. Blocks
+of running requests do not count, since they come free. Nor is vLLM's block pool asked: the vendor's
+scheduler replaces the one that a connector is shown.
 """
 
-from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.request import Request
+from collections.abc import Sequence
+
+from baton_connector.layout.groups import NULL_BLOCK, Group, Kind
 
 
 class Headroom:
-    def __init__(self, manager: KVCacheManager, block_size: int) -> None:
-        self._pool = manager.block_pool
-        self._block_size = block_size
-        self._yet_to_run: set[str] = set()
+    def __init__(self, groups: Sequence[Group], num_blocks: int, num_draft_tokens: int) -> None:
+        self._groups = groups
+        step_tokens = 1 + num_draft_tokens
+        step_blocks = sum(
+            step_tokens if group.kind is Kind.STATE else group.num_blocks(step_tokens)
+            for group in groups
+        )
+        self._room = num_blocks - 1 - step_blocks  # one is the null block
+        self._held: dict[str, int] = {}  # by each load that has yet to run
         self._is_putting_off = False
 
-    @staticmethod
-    def is_needed(config: VllmConfig) -> bool:
-        return config.speculative_config is not None or config.scheduler_config.policy != "fcfs"
-
-    def puts_off(self, request: Request) -> bool:
+    def puts_off(self, request_id: str, num_tokens: int) -> bool:
         # A load that is asked about again has failed, and has given its blocks back.
-        self.forget(request.request_id)
-        needed = -(-request.num_tokens // self._block_size)
-        if self._yet_to_run and self._pool.get_num_free_blocks() <= needed:
+        self.forget(request_id)
+        if self._held and not self._is_putting_off:
+            needed = sum(group.num_blocks(num_tokens) for group in self._groups)
             # So is the rest of the queue, for this step, or small requests could starve this one.
-            self._is_putting_off = True
+            self._is_putting_off = sum(self._held.values()) + needed > self._room
         return self._is_putting_off
 
-    def allocated(self, request_id: str, is_load: bool) -> None:
-        if is_load:
-            self._yet_to_run.add(request_id)
-        else:
-            self.forget(request_id)
+    def allocated(self, request_id: str, load_tables: Sequence[Sequence[int]]) -> None:
+        """A request starts a load into these block tables or, with none, runs."""
+        self.forget(request_id)
+        if load_tables:
+            self._held[request_id] = sum(b != NULL_BLOCK for table in load_tables for b in table)
 
     def forget(self, request_id: str) -> None:
-        self._yet_to_run.discard(request_id)
+        self._held.pop(request_id, None)
 
     def end_step(self) -> None:
         self._is_putting_off = False

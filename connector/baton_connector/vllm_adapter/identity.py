@@ -4,15 +4,18 @@ import hashlib
 import json
 from array import array
 from collections.abc import Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.request import Request
 
-from baton_connector.layout.fingerprint import digest_weights, layer_shapes, make_fingerprint
+from baton_connector.layout.fingerprint import check_fingerprint, layer_shapes, make_fingerprint
+from baton_connector.layout.groups import Group, Kind
 from baton_connector.vllm_adapter.metadata import Handshake
+from baton_connector.vllm_adapter.weights import identify_weights
+from baton_connector.wire.ticket import Ticket
 
 
 def prompt_digest(request: Request) -> str:
@@ -43,13 +46,39 @@ def hashes_media(config: VllmConfig) -> bool:
     )
 
 
+class Identity(NamedTuple):
+    fingerprint: dict[str, str]
+    weights_digest: str
+
+    def check(self, ticket: Ticket) -> None:
+        """Raise unless the ticket's engine makes the KV that this one would."""
+        theirs = ticket.fingerprint
+        if self.weights_digest and ticket.weights_digest == self.weights_digest:
+            theirs = {**theirs, "weights": self.fingerprint["weights"]}
+        check_fingerprint(self.fingerprint, theirs)
+
+
+def identify_engine(
+    config: VllmConfig, groups: Sequence[Group], ranks: Sequence[Handshake], weights_id: str
+) -> Identity:
+    weights = identify_weights(config, weights_id)
+    fingerprint = engine_fingerprint(config, groups[0].block_size, ranks, weights.name)
+    # Left out for plain full attention, so that it matches on every release of Baton.
+    if [group.kind for group in groups] != [Kind.FULL]:
+        fingerprint |= make_fingerprint(groups=groups)
+    if orders := sorted({order for rank in ranks for order in rank.whole_orders}):
+        num_ranks = config.parallel_config.tensor_parallel_size
+        fingerprint |= make_fingerprint(pages=orders, ranks=num_ranks)
+    return Identity(fingerprint, weights.digest)
+
+
 def engine_fingerprint(
     config: VllmConfig, block_size: int, ranks: Sequence[Handshake], weights_id: str
 ) -> dict[str, str]:
     model = config.model_config
     overrides = model.hf_overrides
     return make_fingerprint(
-        weights=weights_id or _weights(config),
+        weights=identify_weights(config, weights_id).name,
         overrides=overrides.__qualname__ if callable(overrides) else overrides or {},
         config=_separate_config(model),
         quantization=(model.quantization, model.quantization_config),
@@ -58,27 +87,10 @@ def engine_fingerprint(
         dtype=str(model.dtype).removeprefix("torch."),
         kv_dtype=config.cache_config.cache_dtype,
         block_size=block_size,
-        kernel=",".join(sorted({rank.kernel for rank in ranks})),
+        # The same whichever pipeline stage runs which kernel.
+        kernel="+".join(sorted({name for rank in ranks for name in rank.kernel.split("+")})),
         layers=layer_shapes(layer for rank in ranks for layer in rank.layers),
     )
-
-
-def _weights(config: VllmConfig) -> str:
-    model = config.model_config
-    if config.load_config.load_format == "dummy":
-        return "dummy"
-    source = model.model_weights or model.model
-    if Path(source).exists():
-        identity = digest_weights(Path(source))
-    else:
-        # vLLM resolves a hub revision once, and loads every file from that commit.
-        identity = getattr(model.revision, "resolved", None)
-    if identity is None:
-        raise ValueError(
-            f"BatonConnector cannot tell which weights {source} holds, so it cannot check that "
-            "two engines agree; name them with `weights_id` in kv_connector_extra_config"
-        )
-    return identity
 
 
 def _separate_config(model: ModelConfig) -> object:

@@ -20,6 +20,7 @@ class Handshake(KVConnectorHandshakeMetadata):
     layers: tuple[LayerInfo, ...]
     kernel: str
     sender: RankInfo | None  # None on an engine that only decodes
+    whole_orders: frozenset[str] = frozenset()  # of the pages that cannot be split by head
 
 
 @dataclass

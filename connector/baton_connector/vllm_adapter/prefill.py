@@ -6,11 +6,13 @@ from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
+from baton_connector.layout.groups import Kind, tokens_to_cross
 from baton_connector.ledger.leases import Close, Open
 from baton_connector.transfer.control import ControlServer
-from baton_connector.vllm_adapter.identity import prompt_digest
+from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.vllm_adapter.weights import adapter_digest
 from baton_connector.wire.messages import RankInfo
 from baton_connector.wire.ticket import Ticket, requested_lease_id, write_ticket
 
@@ -22,17 +24,35 @@ _ANSWERED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 
 class PrefillSide:
     def __init__(
-        self, setup: Setup, ranks: Sequence[RankInfo], fingerprint: dict[str, str], tally: Tally
+        self, setup: Setup, ranks: Sequence[RankInfo], identity: Identity, tally: Tally
     ) -> None:
         self._setup = setup
-        self._fingerprint = fingerprint
+        self._identity = identity
         self._tally = tally
+        self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
+        self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
         address, self._host = setup.control_address()
         self._control = ControlServer(address, ranks, setup.signer, setup.settings.lease_secs)
         logger.info("Baton serves leases on %s, port %d", self._host, self._control.port)
 
+    def admit(self, request: Request) -> None:
+        """Stop one token early if the decode engine could not compute the last one again."""
+        length = request.num_prompt_tokens
+        if (
+            tokens_to_cross(self._setup.groups, length) < length
+            and requested_lease_id(request.kv_transfer_params) is not None
+            # vLLM would not survive either of these cut short. Their tickets cost a recompute.
+            and not request.skip_reading_prefix_cache
+            and all(
+                f.mm_position.offset + f.mm_position.length < length for f in request.mm_features
+            )
+        ):
+            self._whole_digests[request.request_id] = prompt_digest(request)
+            _drop_last_token(request)
+
     def lease(self, request: Request, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         """Return a ticket if the request's blocks are now under a lease."""
+        whole_digest = self._whole_digests.pop(request.request_id, None)
         lease_id = requested_lease_id(request.kv_transfer_params)
         if (
             lease_id is None
@@ -46,12 +66,17 @@ class PrefillSide:
             port=self._control.port,
             lease_id=lease_id,
             lease_ms=round(self._setup.settings.lease_secs * 1000),
-            digest=prompt_digest(request),
-            fingerprint=self._fingerprint,
+            digest=whole_digest or prompt_digest(request),
+            fingerprint=self._identity.fingerprint,
+            weights_digest=self._identity.weights_digest,
+            adapter_digest=adapter_digest(request),
         )
         # Written first: once the lease is open, vLLM must hear of the pin whatever happens.
         params = write_ticket(ticket, self._setup.signer)
-        lease = Open(lease_id, request.request_id, ticket.digest, tuple(map(tuple, block_ids)))
+        # A state takes in whatever was computed, also past the prompt.
+        num_tokens = request.num_computed_tokens if self._has_state else request.num_prompt_tokens
+        tables = tuple(map(tuple, block_ids))
+        lease = Open(lease_id, request.request_id, ticket.digest, tables, num_tokens)
         return params if self._control.open(lease) else None
 
     def take_orders(self) -> list[Open | Close]:
@@ -65,3 +90,15 @@ class PrefillSide:
 
     def close(self) -> None:
         self._control.close()
+
+
+def _drop_last_token(request: Request) -> None:
+    """vLLM has no public way to do this; the tests of windows and state fail if it changes."""
+    for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
+        if (values := getattr(request, name)) is not None:
+            setattr(request, name, values[:-1])
+    request._all_token_ids.pop()
+    request.num_prompt_tokens -= 1
+    request.block_hashes.clear()
+    request.update_block_hashes()
+    request.max_tokens = 1  # what follows the shortened prompt is of no use to anyone

@@ -1,16 +1,16 @@
 """The connector's side in one rank."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from baton_connector.ledger.loads import Start
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.transfer.sender import Sender
-from baton_connector.vllm_adapter.caches import kernel_layout, open_memory
+from baton_connector.vllm_adapter.caches import Tensors, kernel_layout, open_memory
+from baton_connector.vllm_adapter.devices import Runtime
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
 from baton_connector.vllm_adapter.setup import Setup
 
@@ -21,38 +21,47 @@ class WorkerSide:
         setup: Setup,
         config: VllmConfig,
         cache: KVCacheConfig,
-        tensors: Mapping[str, torch.Tensor],
+        tensors: Tensors,
+        runtime: Runtime,
     ) -> None:
-        rank = get_tensor_model_parallel_rank()
-        memory = open_memory(config, cache, tensors, rank)
-        kernel = kernel_layout(config, cache)
-        self._sender = (
-            Sender(memory, *setup.data_address(rank), setup.signer) if setup.prefills else None
-        )
+        """Only records views: on RBLN no memory is behind the tensors until warm-up."""
+        parallel = config.parallel_config
+        rank = get_tensor_model_parallel_rank() if parallel.tensor_parallel_size > 1 else 0
+        stage = get_pp_group().rank_in_group if parallel.pipeline_parallel_size > 1 else 0
+        memory = open_memory(config, cache, tensors, rank, setup.settings.staging_mb, runtime)
+        kernel = kernel_layout(config, cache, tensors, rank)
+        self._memory = memory
+        self._sender = None
+        if setup.prefills:
+            address = setup.data_address(stage * parallel.tensor_parallel_size + rank)
+            self._sender = Sender(memory, *address, setup.signer)
         self._receiver = Receiver(memory, rank, setup.signer) if setup.decodes else None
+        self._loading: dict[str, Start] = {}
         self._reports = Reports()
         self.handshake = Handshake(
-            tuple(memory.layers), kernel, self._sender.info if self._sender else None
+            memory.layers,
+            kernel,
+            self._sender.info if self._sender else None,
+            frozenset(pages.whole_order for pages in memory.pages.values() if pages.whole_order),
         )
 
     def apply(self, orders: Orders) -> None:
         if self._sender and orders.leases:
             self._sender.apply(orders.leases)
         if self._receiver:
+            self._loading |= {o.request_id: o for o in orders.loads if isinstance(o, Start)}
             self._receiver.apply(orders.loads)
+        self._memory.pump(ends_step=False)
 
-    def take_results(self) -> KVConnectorTransferResults:
-        results = KVConnectorTransferResults()
-        if self._sender:
-            results.finished_sending, sent_bytes = self._sender.take_finished()
-            self._reports.sent_bytes += sent_bytes
-        if self._receiver:
-            for request_id, outcome in self._receiver.take_finished().items():
-                results.finished_recving.add(request_id)
-                if outcome.error is not None:
-                    results.failed_recving.add(request_id)
-                self._reports.outcomes.append((request_id, outcome))
-        return results
+    def take_results(self) -> tuple[set[str], set[str], Iterable[Start]]:
+        """The requests that this rank has sent and has loaded, and which of the loads failed."""
+        self._memory.pump(ends_step=True)
+        sent, sent_bytes = self._sender.take_finished() if self._sender else (set(), 0)
+        outcomes = self._receiver.take_finished() if self._receiver else {}
+        self._reports.sent_bytes += sent_bytes
+        self._reports.outcomes += outcomes.items()
+        ended = [self._loading.pop(request_id) for request_id in outcomes]
+        return sent, set(outcomes), [load for load in ended if outcomes[load.request_id].error]
 
     def take_reports(self) -> Reports | None:
         if not self._reports.outcomes and not self._reports.sent_bytes:
@@ -61,6 +70,7 @@ class WorkerSide:
         return reports
 
     def close(self) -> None:
+        self._memory.close()
         if self._receiver:
             self._receiver.close()
         if self._sender:

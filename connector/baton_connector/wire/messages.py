@@ -34,7 +34,7 @@ class LayerInfo(msgspec.Struct, frozen=True):
     group: Count
     first_head: Count
     num_heads: Count
-    head_bytes: Count  # one head of one block
+    head_bytes: Count  # one head of one block: keys and values
 
 
 class RankInfo(msgspec.Struct, frozen=True):
@@ -97,6 +97,7 @@ class Read(Message, frozen=True):
     pieces: tuple[Piece, ...]
     positions: tuple[tuple[Count, Count], ...]  # for each cache group: first block, and last + 1
     chunk_bytes: Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 26)]
+    num_tokens: Count = 0  # where the last blocks end; 0 asks for them whole
 
 
 class Accept(Message, frozen=True):

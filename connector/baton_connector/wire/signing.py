@@ -1,33 +1,47 @@
-"""HMAC-SHA256 under the secret that all engines of a cluster share."""
+"""HMAC-SHA256 under the secrets that all engines of a cluster share."""
 
 import hmac
+import logging
+import time
+from pathlib import Path
 
 from baton_connector.wire.address import is_loopback
 from baton_connector.wire.failure import Reason, TransferError
 
+logger = logging.getLogger("vllm.baton")
+
 SECRET_VARIABLE = "BATON_KV_SECRET"
+SECRET_FILE_VARIABLE = "BATON_KV_SECRET_FILE"
 MAC_BYTES = 32
+
+_REREAD_SECS = 1.0
 
 
 class Signer:
-    """Signs and checks. With no secret the signature is all zeros, and only that is accepted."""
+    """Signs with its first secret and accepts any of them, so that they can rotate.
 
-    def __init__(self, secret: str = "") -> None:
+    The file's come first, one a line, and follow the file while the engine runs. With no secret
+    the signature is all zeros, and only that is accepted.
+    """
+
+    def __init__(self, secret: str = "", file: Path | None = None) -> None:
         # A secret saved from an editor or `echo` ends in a newline on some engines only.
-        self._key = secret.removeprefix("\ufeff").strip().encode()
+        key = secret.removeprefix("\ufeff").strip().encode()
+        self._own_keys = [key] if key else []
+        self._file = file
+        self._file_keys = _read_keys(file) if file else []
+        self._read_at = time.monotonic()
 
     @property
     def has_secret(self) -> bool:
-        return bool(self._key)
+        return bool(self._file_keys or self._own_keys)
 
     def sign(self, context: bytes, data: bytes) -> bytes:
         """`context` names the use, so that a signature is worthless anywhere else."""
-        if not self._key:
-            return bytes(MAC_BYTES)
-        return hmac.digest(self._key, len(context).to_bytes(4, "big") + context + data, "sha256")
+        return _mac(self._keys()[0], context, data)
 
     def check(self, context: bytes, data: bytes, mac: bytes) -> None:
-        if not hmac.compare_digest(self.sign(context, data), mac):
+        if not any(hmac.compare_digest(_mac(key, context, data), mac) for key in self._keys()):
             raise TransferError(
                 Reason.BAD_SIGNATURE,
                 f"the signature is missing or wrong; give every engine the same {SECRET_VARIABLE}",
@@ -35,11 +49,37 @@ class Signer:
 
     def check_may_dial(self, host: str, source: str) -> None:
         """Without a secret nothing vouches for an address. `source` says where `host` came from."""
-        if not self._key and not is_loopback(host):
+        if not self.has_secret and not is_loopback(host):
             raise TransferError(
                 Reason.BAD_SIGNATURE,
                 f"{source} {host}; without {SECRET_VARIABLE} only loopback is dialled",
             )
+
+    def _keys(self) -> list[bytes]:
+        if self._file and time.monotonic() - self._read_at >= _REREAD_SECS:
+            self._read_at = time.monotonic()
+            try:
+                self._file_keys = _read_keys(self._file)
+            except ValueError as error:  # perhaps it is being rewritten
+                logger.warning("%s; its last secrets stay in use", error)
+        return self._file_keys + self._own_keys or [b""]
+
+
+def _mac(key: bytes, context: bytes, data: bytes) -> bytes:
+    if not key:
+        return bytes(MAC_BYTES)
+    return hmac.digest(key, len(context).to_bytes(4, "big") + context + data, "sha256")
+
+
+def _read_keys(file: Path) -> list[bytes]:
+    try:
+        lines = file.read_text("utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{SECRET_FILE_VARIABLE} {file} is not readable UTF-8: {error}") from None
+    keys = [line.strip().encode() for line in lines if line.strip()]
+    if not keys:
+        raise ValueError(f"{SECRET_FILE_VARIABLE} {file} holds no secret")
+    return keys
 
 
 NO_SECRET = Signer()

@@ -36,6 +36,9 @@ class Ticket(msgspec.Struct, frozen=True):
     lease_ms: Annotated[int, msgspec.Meta(ge=100, le=86_400_000)]
     digest: _Short
     fingerprint: Annotated[dict[_Short, _Short], msgspec.Meta(max_length=32)]
+    # Digests of files, empty where unknown. The first lets a hub model match a copy in a folder.
+    weights_digest: _Short = ""
+    adapter_digest: _Short = ""
 
     @property
     def address(self) -> Address:

@@ -1,0 +1,233 @@
+"""A cache on a device, which only the engine's own thread may touch.
+
+    read:   device --pump--> queue of slots --network thread--> socket
+    write:  socket --network thread, checksum--> queue of slots --pump--> device
+
+A busy engine pumps once a forward pass, so reads run ahead as far as the pool allows. What was
+read ahead can be taken back at any time, since the device still has it: that keeps a slow reader
+from holding up the others.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from baton_connector.layout.pages import Pages, Selection
+from baton_connector.memory.base import Chunks, KVMemory
+from baton_connector.memory.pool import Move, Pool, Run, Slot
+from baton_connector.transport.chunks import cut_into_chunks
+from baton_connector.wire.failure import Reason, TransferError
+
+logger = logging.getLogger("vllm.baton")
+
+# A reader that needs this long for one chunk gets only the next one read ahead.
+SLOW_SECS = 0.25
+
+_T = TypeVar("_T")
+
+
+class Device(Protocol):
+    """Both calls block until the bytes have arrived."""
+
+    batch_bytes: int  # the most to copy in one call; network threads wait for it meanwhile
+
+    def fetch(self, moves: Sequence[Move]) -> None: ...
+
+    def store(self, moves: Sequence[Move]) -> None: ...
+
+
+class _Job:
+    def __init__(self, plan: Iterator[list[Run]], chunk_bytes: int) -> None:
+        self.chunk_bytes = chunk_bytes
+        self.plan = plan
+        self.again: deque[list[Run]] = deque()  # taken back, and so due before `plan`
+        self.queue: deque[Slot] = deque()
+        self.in_copy = 0  # slots that the engine's thread has
+        self.on_wire: Slot | None = None  # the slot that the network thread has
+        self.on_wire_since = 0.0
+        self.was_slow = False
+        self.error: TransferError | None = None
+
+    def is_slow(self, now: float) -> bool:
+        return self.was_slow or (self.on_wire is not None and now - self.on_wire_since > SLOW_SECS)
+
+
+_Batch = list[tuple[_Job, Slot]]
+
+
+class StagedMemory(KVMemory):
+    def __init__(
+        self, layers: Iterable[Pages], device: Device, pool_bytes: int, step_bytes: int
+    ) -> None:
+        """At most `step_bytes` are copied in one step, or one chunk if that is more."""
+        super().__init__(layers)
+        self.pool = Pool(pool_bytes)
+        self.step_bytes = step_bytes
+        self._device = device
+        self._copied_bytes = 0
+        self._changed = threading.Condition()
+        self._reads: list[_Job] = []
+        self._writes: list[_Job] = []
+        self._closed = False
+
+    # On network threads
+
+    def read(self, selection: Selection, chunk_bytes: int) -> Chunks:
+        left = self.measure(selection)
+        with self._job(self._reads, selection, chunk_bytes) as job:
+            while left:
+                with self._changed:
+                    job.on_wire = slot = self._wait(job, lambda: job.queue).popleft()
+                    job.on_wire_since = time.monotonic()
+                yield slot.chunk
+                left -= slot.num_bytes
+                with self._changed:
+                    job.was_slow = time.monotonic() - job.on_wire_since > SLOW_SECS
+                    job.on_wire = None
+                    self.pool.give_back(slot)
+                    self._changed.notify_all()
+
+    def write(self, selection: Selection, chunk_bytes: int) -> Chunks:
+        with self._job(self._writes, selection, chunk_bytes) as job:
+            for runs in job.plan:
+                with self._changed:
+                    job.on_wire = slot = self._wait(job, lambda: self.pool.take(runs))  # noqa: B023
+                yield slot.chunk
+                with self._changed:
+                    job.queue.append(slot)
+                    job.on_wire = None
+            with self._changed:
+                self._wait(job, lambda: not job.queue and not job.in_copy)
+
+    def erase_unchecked(self, selection: Selection) -> None:
+        """A chunk goes to the device only after its checksum has passed."""
+
+    @contextlib.contextmanager
+    def _job(self, jobs: list[_Job], selection: Selection, chunk_bytes: int) -> Iterator[_Job]:
+        if chunk_bytes > self.pool.num_bytes:
+            raise TransferError(
+                Reason.MALFORMED, f"chunks of {chunk_bytes} bytes do not fit; raise `staging_mb`"
+            )
+        runs = (Run(layer, range(start, stop)) for layer, start, stop in self._ranges(selection))
+        job = _Job(cut_into_chunks(runs, chunk_bytes), chunk_bytes)
+        with self._changed:
+            jobs.append(job)
+        try:
+            yield job
+        finally:
+            with self._changed:
+                jobs.remove(job)
+                self._changed.wait_for(lambda: not job.in_copy)
+                for slot in (*job.queue, job.on_wire):
+                    if slot is not None:
+                        self.pool.give_back(slot)
+                self._changed.notify_all()
+
+    def _wait(self, job: _Job, get: Callable[[], _T | None]) -> _T:
+        """No time limit is needed: vLLM keeps stepping while it holds a transfer's blocks."""
+        while job.error is None and not self._closed:
+            if found := get():
+                return found
+            self._changed.wait()
+        raise job.error or TransferError(Reason.CUT, "the engine is shutting down")
+
+    # On the engine's thread
+
+    def pump(self, ends_step: bool) -> None:
+        while self._reads or self._writes:
+            # In turns, so that an engine in both roles starves neither.
+            stored = self._copy(self._take_stores, self._device.store, self._stored)
+            if not self._copy(self._take_fetches, self._device.fetch, self._fetched) and not stored:
+                break
+        if ends_step:
+            self._copied_bytes = 0
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _copy(
+        self,
+        take: Callable[[int], _Batch],
+        call: Callable[[Sequence[Move]], None],
+        done: Callable[[_Job, Slot], None],
+    ) -> bool:
+        with self._changed:
+            batch = take(min(self._device.batch_bytes, self.step_bytes - self._copied_bytes))
+        if not batch:
+            return False
+        failure = None
+        try:
+            call([move for _, slot in batch for move in slot.moves])
+        except Exception as error:  # raised from a hook, it would end the engine
+            logger.exception("a copy between the device and the host failed")
+            failure = TransferError(Reason.INTERNAL, f"a device copy failed: {error!r}")
+        with self._changed:
+            for job, slot in batch:
+                job.in_copy -= 1
+                job.error = job.error or failure
+                done(job, slot)
+            self._changed.notify_all()
+        return True
+
+    def _take_stores(self, room: int) -> _Batch:
+        batch: _Batch = []
+        for job in self._writes:
+            while job.queue and job.error is None and self._fits(job, room):
+                room -= self._add(batch, job, job.queue.popleft())
+        return batch
+
+    def _stored(self, job: _Job, slot: Slot) -> None:
+        self.pool.give_back(slot)
+
+    def _take_fetches(self, room: int) -> _Batch:
+        batch: _Batch = []
+        wanted = {job: self._ration(job, count) for job, count in self._shares().items()}
+        while hungry := [job for job in wanted if wanted[job] > 0 and self._fits(job, room)]:
+            job = min(hungry, key=lambda job: len(job.queue) + job.in_copy)
+            runs = job.again.popleft() if job.again else next(job.plan, None)
+            if runs and (slot := self.pool.take(runs)):
+                room -= self._add(batch, job, slot)
+                wanted[job] -= 1
+                continue
+            if runs:
+                job.again.appendleft(runs)
+            del wanted[job]
+        return batch
+
+    def _fetched(self, job: _Job, slot: Slot) -> None:
+        job.queue.append(slot)
+
+    def _shares(self) -> dict[_Job, int]:
+        """How many chunks each read may have read ahead."""
+        now = time.monotonic()
+        quick = {job for job in self._reads if not job.is_slow(now)}
+        share_bytes = self.pool.num_bytes // max(1, len(quick) + len(self._writes))
+        return {
+            job: max(1, share_bytes // job.chunk_bytes) if job in quick else 1
+            for job in self._reads
+            if job.error is None
+        }
+
+    def _ration(self, job: _Job, count: int) -> int:
+        """Take back what a read has beyond `count` chunks, and return how many it lacks."""
+        while len(job.queue) > count:
+            slot = job.queue.pop()
+            job.again.appendleft(slot.runs)
+            self.pool.give_back(slot)
+            self._changed.notify_all()
+        return count - len(job.queue)
+
+    def _fits(self, job: _Job, room: int) -> bool:
+        return job.chunk_bytes <= room or not self._copied_bytes
+
+    def _add(self, batch: _Batch, job: _Job, slot: Slot) -> int:
+        batch.append((job, slot))
+        job.in_copy += 1
+        self._copied_bytes += slot.num_bytes
+        return slot.num_bytes

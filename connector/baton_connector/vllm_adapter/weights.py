@@ -1,0 +1,64 @@
+"""Names a model's or an adapter's weights by what they are, never by where they lie."""
+
+import functools
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import try_to_load_from_cache
+from vllm.config import VllmConfig
+from vllm.v1.request import Request
+
+from baton_connector.layout.fingerprint import digest_weights, weight_files
+
+
+class Weights(NamedTuple):
+    name: str  # in the fingerprint: `weights_id`, a hub commit, or a folder's digest
+    digest: str = ""  # of the files, if that says which weights the engine runs
+
+
+def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
+    model = config.model_config
+    if weights_id or config.load_config.load_format == "dummy":
+        return Weights(weights_id or "dummy")
+    source = model.model_weights or model.model
+    if Path(source).exists():
+        _check_unchanged(Path(source), config)
+        name = digest = digest_weights(Path(source))
+    else:
+        # vLLM 0.30 resolves a revision once; older ones load what the cache then points to.
+        name = getattr(model.revision, "resolved", None)
+        file = try_to_load_from_cache(source, "config.json", revision=name or model.revision)
+        snapshot = Path(file).parent if isinstance(file, str) else None
+        name = name or (snapshot and snapshot.name)
+        digest = digest_weights(snapshot) if snapshot else None
+    if not name:
+        raise ValueError(
+            f"BatonConnector cannot tell which weights {source} holds, so it cannot check that "
+            "two engines agree; name them with `weights_id` in kv_connector_extra_config"
+        )
+    return Weights(name, digest or "")
+
+
+def adapter_digest(request: Request) -> str:
+    """Empty without an adapter, or for one that is no local folder."""
+    adapter = request.lora_request
+    if adapter is None or not (folder := Path(adapter.lora_path)).is_dir():
+        return ""
+    return _digest_once(folder, tuple(file.stat().st_mtime_ns for file in weight_files(folder)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest_once(folder: Path, written_ns: tuple[int, ...]) -> str:
+    return digest_weights(folder) or ""
+
+
+def _check_unchanged(folder: Path, config: VllmConfig) -> None:
+    """The files are digested after they were loaded, which on RBLN can be an hour later."""
+    started_ns = int(config.instance_id)  # vLLM makes it from the clock, before it loads anything
+    for file in weight_files(folder):
+        if started_ns < file.stat().st_mtime_ns <= time.time_ns():
+            raise ValueError(
+                f"{file} changed while this engine started, so BatonConnector cannot tell which "
+                "weights it loaded; start the engine again"
+            )

@@ -1,0 +1,47 @@
+"""Recurrent state and MLA, on real engines."""
+
+import pytest
+
+from tests.support.cluster import assert_same, complete
+from tests.support.models import save_model
+from tests.support.pools import STAGED, Engines, Pair, ready
+
+pytestmark = [pytest.mark.engines, pytest.mark.full, pytest.mark.timeout(1800)]
+
+
+def test_mamba_beside_attention(tmp_path):
+    model, lengths = save_model(tmp_path / "model", "recurrent"), (2, 3, 128, 129, 130, 257, 700)
+    with Engines(tmp_path) as engines:
+        plain, direct, staged = ready(
+            engines.plain(model),
+            engines.baton("direct", model),
+            engines.baton("staged", model, *STAGED, blocks=96),
+        )
+        for prefill, decode in [(direct, staged), (staged, direct)]:
+            pair = Pair(plain, prefill, decode)
+            pair.check_crosses(lengths, stops_early=lengths)
+            prompt = pair.fresh(600)
+            pair.split(prompt[:257])
+            work = pair.split(prompt)
+            assert (work.cached, work.loaded, work.recomputes()) == (256, 343, 0)
+        # The state of a prefill that ran on past its prompt is of no use, and is not used.
+        prompt = pair.fresh(200)
+        body = {"prompt": prompt, "max_tokens": 5, "prompt_logprobs": 0}
+        body["kv_transfer_params"] = {"do_remote_decode": True}
+        with pair.watch() as work:
+            ticket = prefill.http.post("/v1/completions", json=body).json()["kv_transfer_params"]
+            answer = complete(decode, prompt, kv_transfer_params=ticket)
+        assert_same(answer, complete(plain, prompt))
+        assert work.recomputes(reason="other_prompt") == 1
+
+
+def test_mla_whose_latent_every_rank_holds(tmp_path):
+    model = save_model(tmp_path / "model", "mla")
+    with Engines(tmp_path) as engines:
+        plain, single, double = ready(
+            engines.plain(model),
+            engines.baton("single", model, blocks=200),
+            engines.baton("double", model, "--tensor-parallel-size", "2", blocks=150),
+        )
+        for prefill, decode in [(single, double), (double, single)]:
+            Pair(plain, prefill, decode).check_crosses((2, 16, 17, 300))
