@@ -58,6 +58,7 @@ def up(
 @option("kv_host", type=Text(), help="Address that a prefill engine serves KV on.")
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
 @option("lease_secs", type=click.FloatRange(0.1, 86400), help="How long unclaimed KV is held.")
+@option("staging_mb", type=click.IntRange(min=1), help="Host memory that a rank stages KV in.")
 @click.option("--stop-with-parent", type=int, hidden=True)
 @_vllm_flags
 def engine(
@@ -66,11 +67,12 @@ def engine(
     kv_host: str | None,
     kv_port: int | None,
     lease_secs: float | None,
+    staging_mb: int | None,
     stop_with_parent: int | None,
     vllm_flags: tuple[str, ...],
 ) -> None:
     """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
-    given = {"host": kv_host, "port": kv_port, "lease_secs": lease_secs}
+    given = {"host": kv_host, "port": kv_port, "lease_secs": lease_secs, "staging_mb": staging_mb}
     connector = {name: value for name, value in given.items() if value is not None}
     if stop_with_parent is not None:
         engine_command.stop_with_parent(stop_with_parent)

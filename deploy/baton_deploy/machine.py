@@ -23,11 +23,6 @@ def check_vllm() -> None:
             "vLLM is not installed in this Python environment; `make setup` in Baton's checkout "
             "builds one with a CPU vLLM."
         )
-    if find_spec("vllm_rbln") is not None:
-        raise click.ClickException(
-            "vllm-rbln is installed here, and BatonConnector cannot move KV on an NPU yet; use an "
-            "environment with a CPU vLLM, or run NIXL engines behind `baton serve`."
-        )
 
 
 def check_memory(num_engines: int, cache_bytes: int, weights_bytes: int) -> None:

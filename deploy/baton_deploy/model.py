@@ -1,5 +1,6 @@
 """Finds a model's files. `huggingface_hub` comes with vLLM, so it is imported only when needed."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,14 @@ def float32_bytes(folder: Path) -> int:
 
 def context_tokens(name: str) -> int | None:
     """The model's longest context, or None if unknown; vLLM then says what is wrong."""
+    config = text_config(name)
+    tokens = config.get("max_position_embeddings") or config.get("n_positions")
+    return tokens if isinstance(tokens, int) else None
+
+
+@functools.cache
+def text_config(name: str) -> dict[str, Any]:
+    """The language model's part of `config.json`. Empty if that cannot be had."""
     path = Path(name) / "config.json"
     if not Path(name).exists():
         from huggingface_hub import hf_hub_download
@@ -43,11 +52,9 @@ def context_tokens(name: str) -> int | None:
         try:
             path = Path(hf_hub_download(name, "config.json"))
         except Exception:
-            return None
+            return {}
     config = _read_config(path)
-    config = config.get("text_config") or config
-    tokens = config.get("max_position_embeddings") or config.get("n_positions")
-    return tokens if isinstance(tokens, int) else None
+    return config.get("text_config") or config
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class EngineProcess:
         self._reservation.bind((_LOOPBACK, 0))
         self._port: int = self._reservation.getsockname()[1]
         self.url = f"http://{_LOOPBACK}:{self._port}"
+        self.npus: Mapping[str, str] = {}  # the variable that names its own
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(
@@ -53,7 +54,7 @@ class EngineProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=environment,
+                env={**environment, **self.npus},
                 start_new_session=True,
             )
 

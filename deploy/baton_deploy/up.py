@@ -21,7 +21,7 @@ import uvloop
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.signing import SECRET_VARIABLE
-from baton_deploy import machine, model
+from baton_deploy import machine, model, rbln
 from baton_deploy.engine import CPU_ENVIRONMENT
 from baton_deploy.process import EngineProcess, stop_all
 from baton_deploy.sample import show_sample
@@ -41,21 +41,31 @@ def run(
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with listen(settings) as listener:
         machine.check_vllm()
-        num_engines = sum(counts.values())
-        environment = _engine_environment(num_engines, settings.engine_api_key)
-        cache_bytes = _cache_bytes(environment["VLLM_CPU_KVCACHE_SPACE"])
-        machine.check_memory(num_engines, cache_bytes, weights_bytes=0)
+        npus, num_engines = rbln.find_npus(), sum(counts.values())
+        environment = _engine_environment(settings.engine_api_key)
+        if npus:
+            shares = npus.share_out(num_engines, vllm_flags, environment)
+        else:
+            threads = str(max(1, machine.cores() // num_engines))
+            environment = {**CPU_ENVIRONMENT, "OMP_NUM_THREADS": threads, **environment}
+            cache_bytes = _cache_bytes(environment["VLLM_CPU_KVCACHE_SPACE"])
+            machine.check_memory(num_engines, cache_bytes, weights_bytes=0)
         engines = [EngineProcess(role, i) for role, count in counts.items() for i in range(count)]
         cluster = _Cluster(settings, engines, environment.get("VLLM_API_KEY", ""), listener)
         click.echo(f"Fetching {model_name}")
-        machine.check_memory(num_engines, cache_bytes, model.float32_bytes(model.fetch(model_name)))
-        uvloop.run(cluster.run(model_name, vllm_flags, environment))
+        folder = model.fetch(model_name)
+        if npus:
+            for engine, share in zip(engines, shares, strict=True):
+                engine.npus = share
+                summary = npus.choose(engine.role, model_name, vllm_flags, environment).summary
+                click.echo(f"  {engine.name} gets NPU {', '.join(share.values())}: {summary}")
+        else:
+            machine.check_memory(num_engines, cache_bytes, model.float32_bytes(folder))
+        uvloop.run(cluster.run(model_name, vllm_flags, environment, str(npus or "CPU")))
 
 
-def _engine_environment(num_engines: int, engine_key: str) -> dict[str, str]:
+def _engine_environment(engine_key: str) -> dict[str, str]:
     return {
-        **CPU_ENVIRONMENT,
-        "OMP_NUM_THREADS": str(max(1, machine.cores() // num_engines)),
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         SECRET_VARIABLE: secrets.token_hex(32),
@@ -109,10 +119,10 @@ class _Cluster:
         self._server = _Server(self._proxy.server_config())
 
     async def run(
-        self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str]
+        self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str], where: str
     ) -> None:
         serving = asyncio.create_task(self._server.serve([self._listener]))
-        living = asyncio.create_task(self._live(model_name, vllm_flags, environment))
+        living = asyncio.create_task(self._live(model_name, vllm_flags, environment, where))
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, living)
@@ -137,10 +147,12 @@ class _Cluster:
         return self._is_proven and all(fleet.has_healthy(role) for role in Role)
 
     async def _live(
-        self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str]
+        self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str], where: str
     ) -> None:
         logs = Path(tempfile.mkdtemp(prefix="baton-"))
-        click.echo(f"Starting {len(self._engines)} vLLM engines on CPU; their logs are in {logs}")
+        click.echo(
+            f"Starting {len(self._engines)} vLLM engines on {where}; their logs are in {logs}"
+        )
         for engine in self._engines:
             engine.start(model_name, vllm_flags, environment, logs)
         await self._wait_for_engines()

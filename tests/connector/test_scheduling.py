@@ -3,14 +3,34 @@
 import contextlib
 import copy
 import json
-import random
+import shutil
 import time
+from pathlib import Path
 
 import pytest
+import torch
 from vllm.config.quantization import QuantizationConfigArgs
+from vllm.v1.kv_cache_interface import (
+    ChunkedLocalAttentionSpec,
+    FullAttentionSpec,
+    MambaSpec,
+    SlidingWindowSpec,
+)
 
+from baton_connector.layout.groups import Group
 from baton_connector.vllm_adapter import decode as decode_side
-from tests.support.scheduled import ScheduledEngine, model_config, run_until_idle
+from baton_deploy.model import fetch
+from tests.support.engines import MODEL
+from tests.support.scheduled import (
+    CONTEXT,
+    SHAPE,
+    ScheduledEngine,
+    hand_over,
+    model_config,
+    prompt,
+    random_traffic,
+    run_until_idle,
+)
 
 
 @pytest.fixture
@@ -21,32 +41,53 @@ def engine():
         )
 
 
-def prompt(first, length):
-    return [first, *[5] * (length - 1)]
+FULL = FullAttentionSpec(**SHAPE)
+MODELS = {
+    "full": {},
+    "window": {"specs": [FULL, SlidingWindowSpec(**SHAPE, sliding_window=256)]},
+    "odd window": {"specs": [SlidingWindowSpec(**SHAPE, sliding_window=200)]},
+    "chunks": {"specs": [FULL, ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=256)]},
+    "state": {
+        "specs": [FULL, MambaSpec(CONTEXT, ((FULL.page_size_bytes // 2,),), (torch.float16,))],
+        "prefix_caching": False,
+    },
+    "a spec for each layer": {"specs": [FULL, FullAttentionSpec(**{**SHAPE, "head_size": 64})]},
+}
+LENGTHS = [1, 2, 120, 128, 129, 250, 256, 327, 383, 384, 512, 600]
 
 
 @pytest.mark.parametrize("options", [{}, {"policy": "priority"}, {"drafts": 3}], ids=str)
 @pytest.mark.parametrize("seed", [0, 1])
 def test_random_traffic_with_aborts_replays_and_a_tight_cache(engine, seed, options):
-    chance = random.Random(seed)
     prefill, decode = engine("kv_producer", blocks=512), engine("kv_consumer", blocks=10, **options)
-    aborted = set()
-    for number in range(60):
-        tokens = prompt(chance.randrange(12), chance.choice([1, 2, 120, 128, 129, 250, 256, 600]))
-        ticket = prefill.ticket(tokens)
-        for copy_name in "ab"[: chance.choice([1, 1, 1, 2])]:
-            limit, priority = chance.randint(1, 40), chance.randrange(3)
-            decode.add(f"{number}{copy_name}", tokens, ticket, limit, priority)
-        for _ in range(chance.randrange(8)):
-            prefill.step()
-            decode.step()
-            if chance.random() < 0.1 and decode.scheduler.requests:
-                aborted.add(victim := chance.choice(list(decode.scheduler.requests)))
-                decode.abort(victim)
+    random_traffic(prefill, decode, seed, LENGTHS)
+
+
+@pytest.mark.parametrize("model", list(MODELS)[1:])
+def test_random_traffic_on_every_kind_of_cache(engine, model):
+    prefill = engine("kv_producer", blocks=512, **MODELS[model])
+    decode = engine("kv_consumer", blocks=14, policy="priority", **MODELS[model])
+    random_traffic(prefill, decode, 0, LENGTHS)
+
+
+@pytest.mark.parametrize(("model", "length"), [("window", 511), ("chunks", 512), ("state", 300)])
+def test_the_check_fails_where_prefill_does_not_stop_early(engine, monkeypatch, model, length):
+    prefill, decode = (engine(role, **MODELS[model]) for role in ("kv_producer", "kv_consumer"))
+    assert hand_over(prefill, decode, prompt(1, length)) > 0
+    monkeypatch.setattr(Group, "can_repeat_last", lambda self, num_tokens: True)
+    with pytest.raises(AssertionError, match=r"wrong KV|null block"):
+        hand_over(prefill, decode, prompt(2, length))
+
+
+def test_state_that_has_run_past_the_prompt_is_not_used(engine):
+    prefill, decode = (engine(role, **MODELS["state"]) for role in ("kv_producer", "kv_consumer"))
+    prefill.add("long", prompt(1, 50), {"do_remote_decode": True})
+    prefill.scheduler.requests["long"].max_tokens = 2
+    while "long" not in prefill.endings:
+        prefill.step()
+    decode.add("request", prompt(1, 50), prefill.endings["long"].kv_transfer_params)
     run_until_idle(prefill, decode)
-    assert {f"{number}a" for number in range(60)} <= aborted | set(decode.endings)
-    assert decode.transfers > 10
-    assert set(decode.recomputes) <= {"lease_gone", "cut"}  # from the tickets that were used twice
+    assert (decode.transfers, decode.recomputes) == (0, ["other_prompt"])
 
 
 def test_a_preempted_request_does_not_spend_its_ticket_again(engine):
@@ -129,6 +170,8 @@ def with_field(name, value):
         lambda _: with_field("hf_overrides", {"rms_norm_eps": 0.1}),
         lambda _: with_field("quantization_config", QuantizationConfigArgs(ignore=["lm_head"])),
         with_separate_config,
+        lambda _: {"specs": [FullAttentionSpec(**{**SHAPE, "block_size": 64})]},
+        lambda _: {"specs": [SlidingWindowSpec(**SHAPE, sliding_window=256)]},
     ],
 )
 def test_kv_from_an_engine_that_differs_is_not_used(engine, other, tmp_path):
@@ -137,3 +180,31 @@ def test_kv_from_an_engine_that_differs_is_not_used(engine, other, tmp_path):
     decode.add("request", prompt(1, 200), prefill.ticket(prompt(1, 200)))
     run_until_idle(prefill, decode)
     assert (decode.transfers, decode.recomputes) == (0, ["other_fingerprint"])
+
+
+@pytest.fixture
+def copy_of_the_model(tmp_path):
+    return shutil.copytree(fetch(MODEL), tmp_path / "copy", copy_function=link_to_target)
+
+
+def link_to_target(source, link):
+    Path(link).symlink_to(Path(source).resolve())
+
+
+def test_a_hub_model_matches_a_copy_of_it_in_a_folder(engine, copy_of_the_model):
+    hub, local = engine("kv_both"), engine("kv_both", model=model_config(str(copy_of_the_model)))
+    assert hand_over(hub, local, prompt(1, 200)) == hand_over(local, hub, prompt(2, 200)) > 0
+
+
+def test_weights_that_change_while_an_engine_starts_stop_it(engine, tmp_path, monkeypatch):
+    shutil.copy(fetch(MODEL) / "config.json", tmp_path)
+    (weights := tmp_path / "pytorch_model.bin").write_bytes(b"old")
+
+    def rewrite_then_shake_hands(self, handshake, shake_hands=ScheduledEngine._shake_hands):
+        time.sleep(0.05)  # file times are coarse
+        weights.write_bytes(b"new")
+        shake_hands(self, handshake)
+
+    monkeypatch.setattr(ScheduledEngine, "_shake_hands", rewrite_then_shake_hands)
+    with pytest.raises(ValueError, match="changed while this engine started"):
+        engine("kv_consumer", model=model_config(str(tmp_path)))

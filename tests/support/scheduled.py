@@ -1,11 +1,13 @@
-"""vLLM's real scheduler around the real connector, with arithmetic in place of a model.
+"""vLLM's real scheduler, cache planner and step hooks around the real connector.
 
-A token's "KV" is the sum of the prompt up to it. Each step checks all that a request has before it.
+Arithmetic stands in for the model. This runs on vLLM 0.22 and 0.24 too, under `tests/rbln`.
 """
 
 import functools
 import pickle
+import random
 import time
+from collections import deque
 from unittest import mock
 
 import torch
@@ -18,27 +20,42 @@ from vllm.config import (
     SpeculativeConfig,
     VllmConfig,
 )
+from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker import kv_connector_model_runner_mixin as mixin
 
-from baton_connector.vllm_adapter import BatonConnector, worker
+from baton_connector.vllm_adapter import BatonConnector
+from tests.support import arithmetic
 from tests.support.engines import MODEL
 
 BLOCK = 128
+CONTEXT = 1024
+SHAPE = {"block_size": BLOCK, "num_kv_heads": 3, "head_size": 32, "dtype": torch.float16}
+_SAMPLED = 7
 
 
 @functools.cache
-def model_config(model=MODEL, dtype="float32", **options):
-    return ModelConfig(model, dtype=dtype, max_model_len=1024, skip_tokenizer_init=True, **options)
+def model_config(model=MODEL, dtype="float32", max_model_len=CONTEXT, **options):
+    return ModelConfig(
+        model, dtype=dtype, max_model_len=max_model_len, skip_tokenizer_init=True, **options
+    )
+
+
+def prompt(first, length):
+    return [first, *[5] * (length - 1)]
 
 
 class ScheduledEngine:
+    chunk_tokens = 2048
+    steps_in_flight = 1
+
     def __init__(
         self,
         role,
@@ -47,14 +64,27 @@ class ScheduledEngine:
         drafts=0,
         on_failure="recompute",
         model=None,
+        specs=None,
+        prefix_caching=True,
         **settings,
     ):
+        specs = specs or [FullAttentionSpec(**SHAPE)]
+        self.specs = {f"model.layers.{n}.self_attn.attn": spec for n, spec in enumerate(specs)}
+        self._block_size, model = specs[0].block_size, model or model_config()
         ngram = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3}
-        config = VllmConfig(
-            model_config=model or model_config(),
-            cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
+        self.config = config = VllmConfig(
+            model_config=model,
+            cache_config=CacheConfig(
+                block_size=self._block_size,
+                enable_prefix_caching=prefix_caching,
+                num_gpu_blocks_override=blocks,
+            ),
             scheduler_config=SchedulerConfig(
-                max_model_len=1024, is_encoder_decoder=False, max_num_seqs=16, policy=policy
+                max_model_len=model.max_model_len,
+                is_encoder_decoder=False,
+                max_num_seqs=16,
+                max_num_batched_tokens=self.chunk_tokens,
+                policy=policy,
             ),
             speculative_config=SpeculativeConfig(**ngram) if drafts else None,
             kv_transfer_config=KVTransferConfig(
@@ -66,25 +96,35 @@ class ScheduledEngine:
             ),
         )
         config.cache_config.num_gpu_blocks = blocks
-        spec = FullAttentionSpec(
-            block_size=BLOCK, num_kv_heads=1, head_size=32, dtype=torch.float32
+        config.cache_config.kv_cache_layout = "LBHNC"
+        # These caches are tight on purpose: too small for the longest prompt that is allowed.
+        with mock.patch.object(kv_cache_utils, "_check_enough_kv_cache_memory"):
+            (cache,) = kv_cache_utils.get_kv_cache_configs(config, [dict(self.specs)], [1 << 30])
+        self.rank = kv_transfer_state._KV_CONNECTOR_AGENT = BatonConnector(
+            config, KVConnectorRole.WORKER, cache
         )
-        cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)])
-        self._kv = torch.zeros(blocks, 1, BLOCK, 64)
-        self._rank = BatonConnector(config, KVConnectorRole.WORKER, cache)
-        with mock.patch.object(worker, "get_tensor_model_parallel_rank", lambda: 0):
-            self._rank.register_kv_caches({"layer": self._kv})
-        init_none_hash(sha256)
-        self.scheduler = Scheduler(
-            config, cache, StructuredOutputManager(config), block_size=BLOCK, log_stats=True
+        views = self._allocate(cache)
+        self.layers = [
+            self._layer(number, self.specs[name], views[name])
+            for number, group in enumerate(cache.kv_cache_groups)
+            for name in group.layer_names
+        ]
+        kv_cache_utils.init_none_hash(sha256)
+        self.scheduler = self._scheduler_class()(
+            config,
+            kv_cache_utils.generate_scheduler_kv_cache_config([cache]),
+            StructuredOutputManager(config),
+            block_size=max(spec.block_size for spec in specs),
+            log_stats=True,
         )
-        handshake = {(0, 0): self._rank.get_handshake_metadata()}
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshake)
+        self._shake_hands(self.rank.get_handshake_metadata())
+        self._in_flight = deque()
         self.endings, self.recomputes, self.transfers, self.preemptions = {}, [], 0, 0
+        self.received_bytes = 0
 
     def add(self, request_id, prompt, params, max_tokens=1, priority=0):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
-        hasher = get_request_block_hasher(BLOCK, sha256)
+        hasher = kv_cache_utils.get_request_block_hasher(self._block_size, sha256)
         self.scheduler.add_request(
             Request(
                 request_id, list(prompt), sampling, None, priority=priority, block_hasher=hasher
@@ -101,55 +141,123 @@ class ScheduledEngine:
             self.step()
         return self.endings[request_id].kv_transfer_params
 
+    def is_idle(self):
+        return not self.scheduler.has_requests() and not self._in_flight
+
     def step(self):
-        if not self.scheduler.has_requests():
-            return
-        plan = self.scheduler.schedule()
+        if is_busy := self.scheduler.has_requests():
+            plan = self.scheduler.schedule()
+            self._in_flight.append((plan, self._execute(plan)))
+        if self._in_flight and (len(self._in_flight) == self.steps_in_flight or not is_busy):
+            for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+                self.endings |= {o.request_id: o for o in outputs.outputs if o.finished}
+                stats = outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats
+                self.recomputes += (stats or {}).get("recomputes", [])
+                self.transfers += len((stats or {}).get("transfer_secs", []))
+                self.received_bytes += sum((stats or {}).get("received_bytes", []))
+
+    def close(self):
+        kv_transfer_state._KV_CONNECTOR_AGENT = None
+        self.rank.shutdown()
+        self.scheduler.connector.shutdown()
+
+    def _allocate(self, cache):
+        """Register the tensors, and return a view of each as [blocks, tokens, ...]."""
+        from vllm.v1.kv_cache_layout import KVCacheLayout
+        from vllm.v1.worker.utils import allocate_kv_cache
+
+        tensors = allocate_kv_cache(cache, torch.device("cpu"), KVCacheLayout.LBHNC)
+        self.rank.register_kv_caches(tensors)
+        return {name: tensor.transpose(1, 2) for name, tensor in tensors.items()}
+
+    def _layer(self, group, spec, view):
+        if isinstance(spec, MambaSpec):
+            return arithmetic.Layer(group, view.view(torch.float16), is_state=True)
+        spans = (getattr(spec, name, 0) or 0 for name in ("sliding_window", "attention_chunk_size"))
+        return arithmetic.Layer(group, view, *spans)
+
+    def _scheduler_class(self):
+        return Scheduler
+
+    def _shake_hands(self, handshake):
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
+
+    def _hooks(self, plan):
+        return mixin.KVConnectorModelRunnerMixin.maybe_get_kv_connector_output(plan)
+
+    def _execute(self, plan):
         self.preemptions += len(plan.preempted_req_ids or ())
-        self._rank.bind_connector_metadata(pickle.loads(pickle.dumps(plan.kv_connector_metadata)))
-        sampled = [self._run(*scheduled) for scheduled in plan.num_scheduled_tokens.items()]
-        results = self._rank.get_transfer_results(plan.finished_req_ids)
-        reports = KVConnectorOutput(
-            **vars(results), kv_connector_worker_meta=self._rank.build_connector_worker_meta()
-        )
+        plan.kv_connector_metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
+        kv_transfer_state._KV_CONNECTOR_AGENT = self.rank
+        with mock.patch.object(mixin, "get_forward_context"), self._hooks(plan) as reports:
+            sampled = [self._run(*scheduled) for scheduled in plan.num_scheduled_tokens.items()]
         ids = list(plan.num_scheduled_tokens)
-        output = ModelRunnerOutput(
+        return ModelRunnerOutput(
             ids,
             {request_id: index for index, request_id in enumerate(ids)},
             sampled,
             kv_connector_output=pickle.loads(pickle.dumps(reports)),
         )
-        for outputs in self.scheduler.update_from_output(plan, output).values():
-            self.endings |= {o.request_id: o for o in outputs.outputs if o.finished}
-            stats = (outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats) or {}
-            self.recomputes += stats.get("recomputes", [])
-            self.transfers += len(stats.get("transfer_secs", []))
-
-    def close(self):
-        self._rank.shutdown()
-        self.scheduler.connector.shutdown()
 
     def _run(self, request_id, num_tokens):
         request = self.scheduler.requests[request_id]
-        start = request.num_computed_tokens - num_tokens
-        stop = min(request.num_computed_tokens, request.num_tokens)  # less any padding for drafts
-        values = torch.tensor(request.all_token_ids[:stop], dtype=torch.float32).cumsum(0)
-        (block_ids,) = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-        places = torch.arange(stop)
-        blocks, slots = torch.tensor(block_ids)[places // BLOCK], places % BLOCK
-        assert torch.equal(self._kv[blocks[:start], 0, slots[:start], 0], values[:start]), (
-            "wrong KV"
-        )
-        self._kv[blocks[start:], 0, slots[start:], 0] = values[start:]
-        return [7] if stop == request.num_tokens else []
+        # Tokens that are still in flight count; padding for drafts does not.
+        token_ids = [*request.all_token_ids, *[_SAMPLED] * request.num_output_placeholders]
+        start, stop = request.num_computed_tokens - num_tokens, request.num_computed_tokens
+        tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+        arithmetic.forward(self.layers, tables, token_ids[:stop], start)
+        return [_SAMPLED] if stop >= request.num_tokens else []
 
 
 def run_until_idle(*engines):
     """Step until no request and no lease is left, and check that every block is back."""
-    deadline = time.monotonic() + 30
-    while any(engine.scheduler.has_requests() for engine in engines):
-        assert time.monotonic() < deadline, [list(e.scheduler.requests) for e in engines]
+    deadline = time.monotonic() + 60
+    while not all(engine.is_idle() for engine in engines):
+        assert time.monotonic() < deadline, [
+            (r.request_id, r.status.name, r.num_computed_tokens, r.num_tokens)
+            for engine in engines
+            for r in engine.scheduler.requests.values()
+        ]
         for engine in engines:
             engine.step()
         time.sleep(0.001)
     assert [engine.scheduler.kv_cache_manager.usage for engine in engines] == [0] * len(engines)
+
+
+def hand_over(prefill, decode, tokens, max_tokens=3):
+    """Run one request through both engines, and return the bytes that crossed."""
+    request_id, before = f"decode-{len(decode.endings)}", decode.received_bytes
+    decode.add(request_id, tokens, prefill.ticket(tokens), max_tokens)
+    run_until_idle(prefill, decode)
+    assert request_id in decode.endings
+    return decode.received_bytes - before
+
+
+def random_traffic(prefill, decode, seed, lengths, count=60):
+    """Requests that share prefixes, tickets that are used twice, and aborts on both sides."""
+    chance, aborted = random.Random(seed), set()
+    for number in range(count):
+        tokens = prompt(chance.randrange(12), chance.choice(lengths))
+        if chance.random() < 0.1:
+            prefill.add(f"left-{number}", tokens, {"do_remote_decode": True}, max_tokens=9)
+            prefill.step()
+            prefill.abort(f"left-{number}")
+        ticket = prefill.ticket(tokens)
+        for copy_name in "ab"[: chance.choice([1, 1, 1, 2])]:
+            limit, priority = chance.randint(1, 12), chance.randrange(3)
+            decode.add(f"{number}{copy_name}", tokens, ticket, limit, priority)
+        for _ in range(chance.randrange(8)):
+            prefill.step()
+            decode.step()
+            if chance.random() < 0.1 and decode.scheduler.requests:
+                aborted.add(victim := chance.choice(list(decode.scheduler.requests)))
+                decode.abort(victim)
+    # A prefill that ended before its abort came has a lease that nobody will claim.
+    for request_id, ending in prefill.endings.items():
+        if request_id.startswith("left-") and ending.kv_transfer_params:
+            decode.add(request_id, [0], ending.kv_transfer_params)
+            decode.abort(request_id)  # as vLLM does with a request that it rejects
+    run_until_idle(prefill, decode)
+    assert {f"{number}a" for number in range(count)} <= aborted | set(decode.endings)
+    assert decode.transfers > count // 6
+    assert set(decode.recomputes) <= {"lease_gone", "cut"}  # from the tickets that were used twice

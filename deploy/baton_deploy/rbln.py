@@ -1,0 +1,185 @@
+"""What an engine needs on Rebellions NPUs: a release that can work, its switches and devices."""
+
+import argparse
+import importlib
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+
+import click
+
+from baton_deploy import model
+from baton_deploy.choices import Choices
+from baton_proxy.fleet.engine import Role
+
+_ATOM_PREFIX = "RBLN-CA"
+_RELEASE_FOR_ATOM = "vllm-rbln 0.11.2.post1"
+_MODEL_PATH = "VLLM_RBLN_USE_VLLM_MODEL"
+_DEVICE_TENSORS = "VLLM_RBLN_USE_DEVICE_TENSOR"
+_NPUS_PER_RANK = ("VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK", "VLLM_RBLN_TP_SIZE")  # and its old name
+
+_BLOCK_TOKENS = 1024
+# A decode engine reads a prompt only after a fault, and all its streams wait for each chunk.
+_CHUNK_TOKENS = {Role.PREFILL: 512, Role.DECODE: 128}
+# A prefill engine reads one prompt at a time, and needs more only to stand in for decode.
+_MAX_SEQS = {Role.PREFILL: 4, Role.DECODE: 8}
+
+
+@dataclass(frozen=True)
+class Npus:
+    version: str  # of vllm-rbln
+    chip: str
+
+    def __str__(self) -> str:
+        return f"{self.chip} with vllm-rbln {self.version}"
+
+    def choose(
+        self, role: Role, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
+    ) -> Choices:
+        given = _read_flags(vllm_flags)
+        block = given.block_size or _block_tokens(model_name, given.max_model_len)
+        chunk = given.max_num_batched_tokens or min(_CHUNK_TOKENS[role], block)
+        seqs = given.max_num_seqs or max(_MAX_SEQS[role], given.pipeline_parallel_size)
+        flags = ["--block-size", block, "--max-num-batched-tokens", chunk, "--max-num-seqs", seqs]
+        environment = {"VLLM_ENGINE_READY_TIMEOUT_S": "9600"}  # the model compiles first
+        if _num_ranks(given) > 1:  # where they meet
+            environment |= dict.fromkeys(("RBLN_ROOT_IP", "RBLN_LOCAL_IP"), "127.0.0.1")
+        # On the vendor's default path the connector is never built, and nothing says so.
+        _check_on(variables, _MODEL_PATH, "no KV connector is built")
+        if self._is_from(0, 12):
+            flags += ["--model-impl", "vllm"]
+            if given.model_impl not in (None, "vllm"):
+                raise click.ClickException(
+                    f"With --model-impl {given.model_impl}, vllm-rbln builds no KV connector; "
+                    "leave the flag out."
+                )
+        else:
+            environment[_MODEL_PATH] = "1"
+        if self._is_from(0, 11, 1):  # only 0.11.0 lets a connector reach meta tensors
+            _check_on(variables, _DEVICE_TENSORS, "the connector cannot reach the KV cache")
+            environment[_DEVICE_TENSORS] = "1"
+        return Choices(
+            [str(flag) for flag in flags],
+            environment,
+            recomputes=self._is_from(0, 11, 2),
+            summary=f"block size {block}, chunk size {chunk}, max_num_seqs {seqs}",
+        )
+
+    def share_out(
+        self, num_engines: int, vllm_flags: Sequence[str], variables: Mapping[str, str]
+    ) -> list[dict[str, str]]:
+        """For each engine, the variable that gives it NPUs of its own."""
+        given = _read_flags(vllm_flags)
+        per_rank = given.rbln_num_devices_per_local_rank or _npus_per_rank(variables)
+        # Before 0.12 an entry names a rank's whole group: entry 1 is NPUs 4 to 7, at 4 a rank.
+        names, per_entry = ["RBLN_DEVICES"], per_rank
+        if self._is_from(0, 12):
+            names, per_entry = ["RBLN_VISIBLE_DEVICES", "RBLN_DEVICES"], 1
+        each = _num_ranks(given) * per_rank // per_entry
+        needed = num_engines * each
+        if name := next((name for name in names if variables.get(name, "").strip()), None):
+            entries, source = _read_entries(name, variables[name]), f"{name} names"
+        else:
+            entries = [n for n in range(needed) if _npu_name((n + 1) * per_entry - 1)]
+            source = "this machine has"
+        if len(entries) < needed:
+            raise click.ClickException(
+                f"{num_engines} engines need {needed * per_entry} NPUs of their own, and {source} "
+                f"{len(entries) * per_entry}; use fewer engines or ranks."
+            )
+        return [
+            {names[0]: ",".join(map(str, entries[first : first + each]))}
+            for first in range(0, needed, each)
+        ]
+
+    def _is_from(self, *release: int) -> bool:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:3])) >= release
+
+
+def find_npus() -> Npus | None:
+    """None without vllm-rbln. With it there is no CPU engine, since its plug-in takes over vLLM."""
+    if find_spec("vllm_rbln") is None:
+        return None
+    chip = _npu_name(0)
+    if not chip:
+        raise click.ClickException(
+            "vllm-rbln is installed, but no NPU is visible; check the driver and the container's "
+            "devices, or use an environment with a CPU vLLM."
+        )
+    npus = Npus(metadata.version("vllm-rbln"), chip)
+    is_atom = chip.upper().startswith(_ATOM_PREFIX)
+    if not npus._is_from(0, 11) or (is_atom and npus._is_from(0, 12)):
+        raise click.ClickException(
+            f"BatonConnector cannot run on {npus}; install "
+            f"{_RELEASE_FOR_ATOM if is_atom else 'vllm-rbln 0.12'}."
+        )
+    return npus
+
+
+def _npu_name(index: int) -> str:
+    try:
+        rebel = importlib.import_module("rebel")
+    except ImportError as error:
+        raise click.ClickException(
+            f"vllm-rbln is installed, but rebel-compiler cannot be imported ({error}); install it "
+            "from the vendor's portal."
+        ) from None
+    return str(rebel.get_npu_name(index) or "").strip()
+
+
+def _block_tokens(model_name: str, max_model_len: str) -> int:
+    config = model.text_config(model_name)
+    # The vendor's sliding-window kernel cuts a block into whole windows.
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    if isinstance(window, int) and window > 0:
+        return math.lcm(_BLOCK_TOKENS, window)
+    context = int(max_model_len) if max_model_len.isdecimal() else model.context_tokens(model_name)
+    return min(_BLOCK_TOKENS, context or _BLOCK_TOKENS)
+
+
+def _read_flags(vllm_flags: Sequence[str]) -> argparse.Namespace:
+    """The few of vLLM's flags that the choices depend on, in either of vLLM's spellings."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+
+    def add(name: str, *short: str, kind: type = int, default: object = None) -> None:
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}", *short))
+        parser.add_argument(*spellings, type=kind, default=default)
+
+    for name in ("block-size", "max-num-seqs", "rbln-num-devices-per-local-rank"):
+        add(name)
+    for name in ("tensor", "pipeline", "data"):
+        add(f"{name}-parallel-size", f"-{name[0]}p", default=1)
+    add("max-num-batched-tokens", kind=str)  # vLLM also reads "1K"
+    add("max-model-len", kind=str, default="")
+    add("model-impl", kind=str.lower)  # type: ignore[arg-type]
+    try:
+        return parser.parse_known_args(vllm_flags)[0]
+    except argparse.ArgumentError as error:
+        raise click.UsageError(f"among vLLM's flags, {error}") from None
+
+
+def _check_on(variables: Mapping[str, str], name: str, otherwise: str) -> None:
+    if variables.get(name, "1").lower() not in ("1", "true"):  # as the vendor reads it
+        raise click.ClickException(f"With {name}={variables[name]!r}, {otherwise}; unset it.")
+
+
+def _num_ranks(given: argparse.Namespace) -> int:
+    return int(given.tensor_parallel_size * given.pipeline_parallel_size * given.data_parallel_size)
+
+
+def _npus_per_rank(variables: Mapping[str, str]) -> int:
+    name = next((name for name in _NPUS_PER_RANK if name in variables), "")
+    text = variables.get(name, "1").strip()
+    if not text.isdecimal() or not int(text):
+        raise click.ClickException(f"{name} is {text!r}, and must be a number of NPUs.")
+    return int(text)
+
+
+def _read_entries(name: str, text: str) -> list[int]:
+    entries = text.replace(",", " ").split()
+    if not all(entry.isdecimal() for entry in entries):
+        raise click.ClickException(f"{name} is {text!r}, and must list NPUs like 0,1,2.")
+    return list(dict.fromkeys(map(int, entries)))

@@ -1,0 +1,206 @@
+"""Run by `test_releases.py` once for each vendor release, in a process that imports it."""
+
+import contextlib
+import mmap
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.v1.kv_cache_interface import SlidingWindowSpec
+from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
+
+from baton_connector.vllm_adapter.headroom import Headroom
+from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
+from tests.support.scheduled import hand_over, prompt, random_traffic, run_until_idle
+
+IN_PLACE = RBLNSlidingWindowSpec(**SHAPE, sliding_window=128)
+LENGTHS = [1, 2, 100, 128, 129, 1023, 1024, 1025, 1500, 2049]
+
+LAYOUTS = {"default": {}, "mla": {"specs": [MLA, MLA]}}
+if IS_0_12:
+    LAYOUTS["keys first"] = {"keys_first": True}
+if IS_0_11_0:
+    LAYOUTS |= {"meta": {"meta": True}, "meta mla": {"meta": True, "specs": [MLA, MLA]}}
+
+# The vendor's own copy of a sub-block hit, on 0.11.0, knows only its default layout.
+LOADS = {name: options for name, options in LAYOUTS.items() if not IS_0_11_0 or name != "mla"}
+LOADS["priority"] = {"policy": "priority"}
+if IS_0_12:
+    LOADS |= {
+        "async": {"is_async": True},
+        "window in place": {"specs": [FULL, IN_PLACE]},
+        "window in place, keys first": {"specs": [FULL, IN_PLACE], "keys_first": True},
+        "window of blocks": {"specs": [FULL, SlidingWindowSpec(**SHAPE, sliding_window=BLOCK)]},
+    }
+
+
+def only(condition):
+    """Defines a check for some releases, so that a skip always means that something is wrong."""
+    return lambda check: check if condition else None
+
+
+@pytest.fixture
+def engine():
+    if IS_0_12:
+        from vllm_rbln.platform import RblnPlatform
+
+        register_specs(RblnPlatform)
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(
+            contextlib.closing(VendorEngine(*args, **options))
+        )
+
+
+def register_specs(platform):
+    from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
+
+    KVCacheSpecRegistry.get_manager_class(FULL)  # vLLM's own come first
+    platform.register_custom_kv_cache_specs(None)
+
+
+def loaded_table(prefill, decode, tokens):
+    """Stop after the load, before decode computes anything. Return both block tables."""
+    ticket = prefill.ticket(tokens)
+    (theirs,) = prefill.scheduler.kv_cache_manager.get_block_ids(list(prefill.endings)[-1])
+    decode.add("request", tokens, ticket)
+    while not decode.transfers:
+        assert not decode.recomputes
+        prefill.step()
+        decode.step()
+    (ours,) = decode.scheduler.kv_cache_manager.get_block_ids("request")
+    return theirs, ours
+
+
+@pytest.mark.parametrize("length", [100, 1024, 2500])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_prompts_bytes_cross_and_no_other_byte_changes(engine, layout, length):
+    prefill = engine("kv_producer", blocks=9, staging_mb=1, **LAYOUTS[layout])
+    decode = engine("kv_consumer", blocks=6, staging_mb=1, **LAYOUTS[layout])
+    hand_over(prefill, decode, prompt(9, 5))  # so that the two tables differ
+    prefill.ticket(prompt(8, 5))
+    decode.transfers = decode.received_bytes = 0
+    expected = [layer.kv.clone() for layer in decode.layers]
+    theirs, ours = loaded_table(prefill, decode, prompt(1, length))
+    assert theirs[0] != ours[0]
+    for source, target, before in zip(prefill.layers, decode.layers, expected, strict=True):
+        for position in range(0, length, BLOCK):
+            valid, index = min(BLOCK, length - position), position // BLOCK
+            before[ours[index], :valid] = source.kv[theirs[index], :valid]
+        assert torch.equal(target.kv, before)
+    assert decode.received_bytes == length * sum(layer.kv[0, 0].nbytes for layer in decode.layers)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("load", LOADS)
+def test_random_traffic_never_deadlocks_and_leaks_no_block(engine, load, seed):
+    options = LOADS[load]
+    blocks = 8 if "window" in load else 5
+    prefill = engine("kv_producer", blocks=200, **options)
+    decode = engine("kv_consumer", blocks=blocks, **options)
+    random_traffic(prefill, decode, seed, LENGTHS, count=30)
+
+
+def test_loads_that_fill_the_cache_to_the_last_block_finish(engine):
+    prefill, decode = engine("kv_producer"), engine("kv_consumer", blocks=4)
+    for first, length in enumerate((1025, 1500)):
+        decode.add(str(first), prompt(first, length), prefill.ticket(prompt(first, length)), 3)
+    run_until_idle(prefill, decode)
+    assert (len(decode.endings), decode.transfers) == (2, 2)
+
+
+@only(IS_0_12)
+@pytest.mark.parametrize("has_headroom", [True, False])
+def test_loads_that_stop_a_token_early_need_headroom(engine, monkeypatch, has_headroom):
+    if not has_headroom:
+        monkeypatch.setattr(Headroom, "puts_off", lambda *_: False)
+    specs = [FULL, IN_PLACE]
+    prefill, decode = engine("kv_producer", specs), engine("kv_consumer", specs, blocks=6)
+    for first, length in enumerate((1025, 1500)):
+        decode.add(str(first), prompt(first, length), prefill.ticket(prompt(first, length)), 3)
+    while not decode.endings and decode.transfers < 2:
+        prefill.step()
+        decode.step()
+    for _ in range(100):
+        decode.step()
+    assert bool(decode.endings) == has_headroom
+
+
+@pytest.mark.parametrize("cached", [0, BLOCK])
+def test_a_failed_load_is_recomputed_or_on_0_11_0_fails_its_request(engine, cached):
+    prefill, decode = engine("kv_producer", lease_secs=0.1), engine("kv_consumer")
+    decode.add("earlier", prompt(1, cached + 1), None)
+    ticket = prefill.ticket(prompt(1, 2500))
+    run_until_idle(prefill, decode)
+    decode.add("late", prompt(1, 2500), ticket, 3)
+    run_until_idle(decode)
+    assert decode.recomputes == ["lease_gone"]
+    assert str(decode.endings["late"].finish_reason) == ("error" if IS_0_11_0 else "length")
+    decode.add("again, whole", prompt(1, 2500), None, 3)  # which checks what the failure cached
+    run_until_idle(decode)
+
+
+@only(IS_0_12)
+def test_blocks_first_and_keys_first_engines_pair(engine):
+    first, second = engine("kv_both"), engine("kv_both", keys_first=True)
+    assert hand_over(first, second, prompt(1, 1500)) == hand_over(second, first, prompt(2, 1500)) > 0
+
+
+@only(IS_0_12)
+def test_a_window_in_place_does_not_pair_with_a_window_of_blocks(engine):
+    prefill = engine("kv_producer", [FULL, RBLNSlidingWindowSpec(**SHAPE, sliding_window=BLOCK)])
+    decode = engine("kv_consumer", [FULL, SlidingWindowSpec(**SHAPE, sliding_window=BLOCK)])
+    assert hand_over(prefill, decode, prompt(1, 1500)) == 0
+    assert decode.recomputes == ["other_fingerprint"]
+
+
+@only(not IS_0_11_0)
+def test_the_vendors_finalize_call_may_come_twice_or_not_at_all(engine):
+    from vllm_rbln.distributed.kv_transfer.kv_connector.v1 import utils
+
+    prefill, decode = engine("kv_producer"), engine("kv_consumer")
+    assert isinstance(prefill.rank, utils.SupportsKVCacheRegistrationFinalize)
+    for _ in range(2):
+        utils.finalize_kv_cache_registrations(prefill.rank)
+    assert hand_over(prefill, decode, prompt(1, 200)) > 0
+
+
+@only(IS_0_11_0)
+def test_warm_up_steps_do_nothing(engine):
+    prefill, decode = engine("kv_producer", meta=True), engine("kv_consumer", meta=True)
+    runtime = decode.runner.runtime_holder.pop()  # nothing is compiled yet
+    with decode.runner.maybe_get_kv_connector_output(SimpleNamespace(kv_connector_metadata=None)):
+        pass
+    decode.rank.bind_connector_metadata(None)
+    decode.rank.start_load_kv(None)
+    assert decode.rank.get_finished(set()) == (set(), set())
+    assert decode.rank.build_connector_worker_meta() is None
+    decode.runner.runtime_holder.append(runtime)
+    assert hand_over(prefill, decode, prompt(1, 200)) > 0
+
+
+@only(IS_0_11_0)
+def test_the_mirror_of_meta_tensors_holds_no_memory_after_use(engine):
+    prefill, decode = engine("kv_producer", meta=True), engine("kv_consumer", meta=True)
+    assert hand_over(prefill, decode, prompt(1, 2500)) > 0
+    for one in (prefill, decode):
+        mirror = one.rank._worker._memory._device._values
+        assert mirror.nbytes == next(iter(one.tensors.values())).nbytes
+        with open("/proc/self/pagemap", "rb") as pages:  # noqa: PTH123
+            pages.seek(mirror.data_ptr() // mmap.PAGESIZE * 8)
+            entries = memoryview(pages.read(mirror.nbytes // mmap.PAGESIZE * 8)).cast("Q")
+        assert not any(entry >> 63 for entry in entries)  # the "present" bit
+
+
+REFUSALS = []
+if IS_0_11_0:
+    REFUSALS += [({"on_failure": "recompute"}, 'kv_load_failure_policy to "fail"')]
+else:
+    REFUSALS += [({"meta": True}, "set VLLM_RBLN_USE_DEVICE_TENSOR=1")]
+if not IS_0_12:
+    REFUSALS += [({"specs": [FULL, SlidingWindowSpec(**SHAPE, sliding_window=BLOCK)]}, "0.12")]
+
+
+@pytest.mark.parametrize(("options", "fix"), REFUSALS)
+def test_what_a_release_cannot_do_is_refused_at_start_up(engine, options, fix):
+    with pytest.raises(ValueError, match=fix):
+        engine("kv_consumer", **options)

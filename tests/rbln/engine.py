@@ -1,0 +1,171 @@
+"""The vendor's real scheduler, allocation code and step hooks around the real connector, on CPU."""
+
+import importlib
+import threading
+from importlib import metadata
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
+from vllm_rbln.v1.attention.backends.flash_attention import __name__ as ATTENTION
+from vllm_rbln.v1.core import rbln_scheduler
+from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
+from vllm_rbln.v1.worker import rbln_model_runner
+
+from tests.support import arithmetic
+from tests.support.scheduled import ScheduledEngine, model_config
+
+RELEASE = metadata.version("vllm-rbln")
+IS_0_12, IS_0_11_0 = RELEASE == "0.12.0", RELEASE == "0.11.0"
+BLOCK = 1024
+SHAPE = {"block_size": BLOCK, "num_kv_heads": 3, "head_size": 32, "dtype": torch.float16}
+FULL = FullAttentionSpec(**SHAPE)
+MLA = MLAAttentionSpec(**{**SHAPE, "num_kv_heads": 1, "head_size": 96})
+
+
+class Runtime:
+    """The rebel runtime's KV calls, over tensors that the connector cannot see."""
+
+    def __init__(self, caches):
+        self.caches = {name: torch.rand(t.shape).to(t.dtype) for name, t in caches.items()}
+
+    def _fetch_kv_cache(self, host, block, start, count, name):
+        self._block(host, block, start, count).copy_(self._own(host, block, start, count, name))
+
+    def _update_kv_cache(self, host, block, start, count, name):
+        self._own(host, block, start, count, name).copy_(self._block(host, block, start, count))
+
+    def _copy_kv_cache(self, source, target, count):
+        for cache in self.caches.values():
+            self._block(cache, target, 0, count).copy_(self._block(cache, source, 0, count))
+
+    def _own(self, host, block, start, count, name):
+        assert threading.current_thread() is threading.main_thread()
+        assert (host.shape, host.dtype) == (self.caches[name].shape, torch.float16)
+        assert host.data_ptr() % 4096 == 0
+        return self._block(self.caches[name], block, start, count)
+
+    def _block(self, cache, block, start, count):
+        return cache.select(int(cache.dim() == 6), block)[..., start : start + count, :]
+
+
+class Attention(AttentionLayerBase):
+    """All that the allocation code asks of a layer."""
+
+    attn_type = "decoder"
+
+    def __init__(self, spec):
+        self.spec = spec
+
+    def get_attn_backend(self):
+        is_mla = isinstance(self.spec, MLAAttentionSpec)
+        module = importlib.import_module(
+            ATTENTION.replace("flash_attention", "mla.flashattn_mla") if is_mla else ATTENTION
+        )
+        (backend,) = (v for k, v in vars(module).items() if k[:4] + k[-7:] == "RBLNBackend")
+        return backend
+
+    def get_kv_cache_spec(self, vllm_config):
+        return self.spec
+
+
+class VendorEngine(ScheduledEngine):
+    chunk_tokens = 128
+
+    def __init__(
+        self, role, specs=(FULL, FULL), meta=False, keys_first=False, is_async=False, **options
+    ):
+        self._meta, self._keys_first = meta, keys_first
+        self.steps_in_flight = 1 + is_async
+        options = {"on_failure": "fail" if IS_0_11_0 else "recompute", **options}
+        model = model_config(dtype="float16", max_model_len=4096)
+        with self._variables():
+            super().__init__(role, specs=list(specs), model=model, **options)
+
+    def _variables(self):
+        is_real = str(int(not self._meta))
+        return mock.patch.dict("os.environ", VLLM_RBLN_USE_DEVICE_TENSOR=is_real)
+
+    def _allocate(self, cache):
+        config = self.config
+        if IS_0_12:
+            from vllm_rbln.config import RBLNConfig
+
+            config.additional_config = RBLNConfig(use_custom_kernel=self._keys_first)
+        config.scheduler_config.async_scheduling = self.steps_in_flight > 1
+        layers = {name: Attention(spec) for name, spec in self.specs.items()}
+        config.compilation_config.static_forward_context.update(layers)
+        # Its constructor would open an NPU, so it is given what that would have set.
+        self.runner = runner = object.__new__(rbln_model_runner.RBLNModelRunner)
+        vars(runner).update(
+            {name: value for name, value in vars(config).items() if name.endswith("_config")},
+            vllm_config=config,
+            rbln_config=config.additional_config,
+            model_config=SimpleNamespace(
+                enforce_eager=False,
+                hf_config=config.model_config.hf_config,
+                hf_text_config=config.model_config.hf_text_config,
+                use_mla=MLA in self.specs.values(),
+            ),
+            device=torch.device("cpu"),
+            attn_groups=[],
+            kv_caches=[],
+            runner_only_attn_layers=set(),
+            kv_sharing_fast_prefill_eligible_layers=set(),
+            shared_kv_cache_layers={},
+            cross_layers_kv_cache=None,
+            runtime_holder=[],
+            compile_context=mock.Mock(),
+            dcp_world_size=1,
+            # These two prepare a forward pass, and do not touch the cache.
+            initialize_metadata_builders=mock.Mock(),
+            may_reinitialize_input_batch=mock.Mock(),
+        )
+        with (
+            set_current_vllm_config(config),
+            mock.patch.object(rbln_model_runner, "USE_DEVICE_TENSOR", not self._meta, create=True),
+        ):
+            runner.initialize_kv_cache(cache)
+            if IS_0_12:
+                runner.register_kv_caches_with_connector()
+        self.tensors = {name: layer.kv_cache for name, layer in layers.items()}
+        if self._meta:
+            runner.runtime_holder.append(Runtime(self.tensors))  # as compiling does
+            self.tensors = runner.runtime_holder[0].caches
+        for tensor in self.tensors.values():
+            tensor.uniform_()
+        return self.tensors
+
+    def _layer(self, group, spec, tensor):
+        if tensor.dim() == 3:
+            return arithmetic.Layer(group, tensor)
+        blocks_first = tensor if IS_0_12 and not self._keys_first else tensor.transpose(0, 1)
+        view = blocks_first.movedim(4, 1)
+        if isinstance(spec, RBLNSlidingWindowSpec):  # it shifts within its first kernel block
+            return arithmetic.Layer(group, view[:: BLOCK // spec.sliding_window], is_state=True)
+        return super()._layer(group, spec, view)
+
+    def _scheduler_class(self):
+        name = "RBLNAsyncScheduler" if self.steps_in_flight > 1 else "RBLNScheduler"
+        return getattr(rbln_scheduler, name)
+
+    def _shake_hands(self, handshake):
+        if IS_0_11_0:
+            self.scheduler.connector.set_xfer_handshake_metadata({0: handshake})
+        else:
+            super()._shake_hands(handshake)
+
+    def _hooks(self, plan):
+        self.rank.handle_preemptions(
+            plan.preempted_req_ids if IS_0_11_0 else plan.kv_connector_metadata
+        )
+        if plan.kv_cache_copy_ops:  # sub-block prefix hits
+            with (
+                self._variables(),
+                mock.patch.object(rbln_model_runner, "USE_DEVICE_TENSOR", True, create=True),
+            ):
+                self.runner._process_kv_cache_copy_ops(plan.kv_cache_copy_ops)
+        return self.runner.maybe_get_kv_connector_output(plan)
