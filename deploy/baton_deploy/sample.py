@@ -21,20 +21,22 @@ Figures = defaultdict[str, float]
 
 
 async def show_sample(proxy: Proxy, url: str) -> None:
-    model, keys = proxy.fleet.models()[0]["id"], proxy.settings.api_key
+    model, key = proxy.fleet.models()[0]["id"], proxy.keys.for_clients()
+    url = url.replace("http://", f"{proxy.settings.scheme}://")
     decode_urls = [engine.url for engine in proxy.fleet if engine.role is Role.DECODE]
     requests: dict[str, dict[str, Any]] = {
         "/v1/chat/completions": {"messages": [{"role": "user", "content": _QUESTION}]},
         "/v1/completions": {"prompt": _QUESTION},  # for a model that has no chat template
     }
-    async with httpx.AsyncClient(timeout=_TIMEOUT_SECS, trust_env=False) as client:
+    # The listener is this process's own, and its certificate is seldom made out to loopback.
+    async with httpx.AsyncClient(timeout=_TIMEOUT_SECS, trust_env=False, verify=False) as client:
         for path, prompt in requests.items():
             body = {"model": model, **prompt, "max_tokens": 40}
             before = await _figures(client, proxy, decode_urls)
             response = await client.post(
                 url + path,
                 json={**body, "temperature": 0},
-                headers={"authorization": f"Bearer {keys[0]}"} if keys else None,
+                headers={"authorization": f"Bearer {key}"} if key else None,
             )
             if response.status_code != 400:
                 break
@@ -46,7 +48,7 @@ async def show_sample(proxy: Proxy, url: str) -> None:
     for name, value in before.items():
         figures[name] -= value
     click.echo(_report(response.json(), figures))
-    click.echo(f"Try it:\n\n{_curl(url + path, body, needs_key=bool(keys))}\n")
+    click.echo(f"Try it:\n\n{_curl(url + path, body, needs_key=bool(key))}\n")
 
 
 async def _figures(client: httpx.AsyncClient, proxy: Proxy, urls: Sequence[str]) -> Figures:

@@ -5,6 +5,7 @@ import errno
 import logging
 import resource
 import socket
+import sys
 from collections.abc import Callable
 
 import click
@@ -14,15 +15,43 @@ from baton_connector.wire.address import Address
 from baton_proxy.app import Proxy
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
+from baton_proxy.telemetry import access
 
 logger = logging.getLogger("baton")
+
+_LAST_WORDS_SECS = 1  # for the errors of requests that outlasted the drain
+
+
+class Server(uvicorn.Server):
+    """Runs a `Proxy.server_config()` with its admin port, and drains with the listeners open.
+
+    uvicorn alone would close them first, and `/readiness` could not say what is going on.
+    """
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        assert isinstance(config.app, Proxy)
+        self._proxy, settings = config.app, config.app.settings
+        host, port = settings.admin_host or settings.host, settings.admin_port
+        self._admin_listeners = [_listen(host, port, "--admin-port")] if port else []
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([*(sockets or ()), *self._admin_listeners])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        settings = self._proxy.settings
+        await self._proxy.drain.run(
+            settings.shutdown_delay_secs, settings.drain_secs, lambda: self.force_exit
+        )
+        self.config.timeout_graceful_shutdown = _LAST_WORDS_SECS
+        await super().shutdown(sockets)
 
 
 def run(settings: Settings) -> None:
     prepare_process(logging.INFO)
-    server = uvicorn.Server(build_proxy(settings).server_config())
+    server = Server(build_proxy(settings).server_config())
     with listen(settings) as listener:
-        logger.info("listening on http://%s", Address(*listener.getsockname()[:2]))
+        logger.info("listening on %s://%s", settings.scheme, Address(*listener.getsockname()[:2]))
         # uvicorn raises the signal again once it has drained.
         with contextlib.suppress(KeyboardInterrupt):
             server.run([listener])
@@ -35,6 +64,8 @@ def check_started(server: uvicorn.Server) -> None:
 
 
 def build_proxy(settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.has_healthy) -> Proxy:
+    if settings.log_level:
+        logging.getLogger().setLevel(settings.log_level.upper())
     try:
         return Proxy(settings, is_ready)
     except ValueError as error:
@@ -44,6 +75,9 @@ def build_proxy(settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.ha
 def prepare_process(log_level: int) -> None:
     logging.basicConfig(level=log_level, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs every probe
+    logging.getLogger("httpcore").setLevel(logging.WARNING)
+    # The access log has standard output to itself, so that all of that is JSON.
+    access.logger.handlers, access.logger.propagate = [logging.StreamHandler(sys.stdout)], False
     # A stream takes two descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
@@ -51,7 +85,11 @@ def prepare_process(log_level: int) -> None:
 
 
 def listen(settings: Settings) -> socket.socket:
-    address = Address(settings.host.strip("[]"), settings.port)
+    return _listen(settings.host, settings.port, "--port")
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    address = Address(host.strip("[]"), port)
     try:
         return socket.create_server(
             address, family=socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
@@ -60,6 +98,6 @@ def listen(settings: Settings) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             raise click.ClickException(
                 f"Port {address.port} is already in use; stop what holds it, or choose another "
-                "with --port."
+                f"with {flag}."
             ) from None
         raise click.ClickException(f"Cannot listen on {address}: {error.strerror}.") from None

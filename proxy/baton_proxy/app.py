@@ -1,24 +1,33 @@
 """The one place that wires the proxy's parts together."""
 
+import asyncio
 import contextlib
+import ssl
 from collections.abc import AsyncIterator, Callable
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from baton_connector.wire.client import LeaseClient
-from baton_proxy.api.admin import add_admin_routes
+from baton_proxy.api import errors
+from baton_proxy.api.admin import ADMIN_PATHS, PROBE_PATHS, add_admin_routes
 from baton_proxy.api.keys import Keys
-from baton_proxy.api.routes import ROUTES
-from baton_proxy.fleet.engine import Engine, Role
-from baton_proxy.fleet.health import watch_health
+from baton_proxy.api.limits import limited_protocol
+from baton_proxy.api.routes import find_route
+from baton_proxy.fleet.calls import Calls
+from baton_proxy.fleet.engine import Engine, Role, tls_context
+from baton_proxy.fleet.health import Health, in_background
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.relay.caller import Caller
 from baton_proxy.relay.client import PooledClient
+from baton_proxy.relay.drain import Drain
 from baton_proxy.relay.exchange import Exchange
 from baton_proxy.relay.services import Services
+from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import make_policy
+from baton_proxy.routing.quarantine import Quarantine
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry.metrics import Metrics
@@ -37,7 +46,11 @@ class Proxy:
             + [Engine(url, Role.DECODE) for url in settings.decode]
         )
         self.metrics = Metrics(self.fleet)
-        self._keys = Keys(settings)
+        self.keys = Keys(settings)
+        self.drain = Drain()
+        self._is_ready = is_ready
+        self._engine_tls = tls_context(settings.engine_ca_file)
+        _check_certificate(settings)
         policies = {
             Role.PREFILL: make_policy(settings.prefill_policy or settings.policy),
             Role.DECODE: make_policy(settings.decode_policy or settings.policy),
@@ -45,43 +58,106 @@ class Proxy:
         self._router = Router(self.fleet, policies)
         self._admin = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_admin_routes(
-            self._admin, self.fleet, self._keys, self.metrics, is_ready, settings.public_metrics
+            self._admin,
+            self.fleet,
+            self.keys,
+            self.metrics,
+            self._can_serve,
+            settings.public_metrics,
+        )
+        self._with_cors = CORSMiddleware(
+            self._dispatch,
+            allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_allowed_origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            scope["path"] = scope["path"].rstrip("/") or "/"
-            if (route := ROUTES.get(scope["path"])) is not None:
-                await Exchange(self._services, route, Caller(scope, receive, send)).run()
-                return
-        await self._admin(scope, receive, send)
+        if scope["type"] != "http":
+            await self._admin(scope, receive, send)
+            return
+        path = scope["path"] = scope["path"].rstrip("/") or "/"
+        admin_port, is_admin = self.settings.admin_port, path in ADMIN_PATHS
+        if (
+            admin_port
+            and path not in PROBE_PATHS
+            and is_admin != (scope["server"][1] == admin_port)
+        ):
+            await Caller(scope, receive, send).refuse(errors.not_found())
+        # Loopback opens the admin routes, so no web page may read them.
+        elif not is_admin and b"origin" in dict(scope["headers"]):
+            await self._with_cors(scope, receive, send)
+        else:
+            await self._dispatch(scope, receive, send)
 
     def server_config(self) -> uvicorn.Config:
+        settings = self.settings
         return uvicorn.Config(
             self,
-            host=self.settings.host,
-            port=self.settings.port,
+            host=settings.host,
+            port=settings.port,
             loop="uvloop",
-            http="httptools",
+            http=limited_protocol(settings.max_header_size, settings.read_timeout_secs),
             ws="none",
             lifespan="on",
             log_config=None,
             access_log=False,
             proxy_headers=False,  # or a header could make a remote caller look local
-            timeout_graceful_shutdown=self.settings.drain_secs,
+            timeout_graceful_shutdown=settings.drain_secs,
+            ssl_certfile=settings.ssl_certfile or None,
+            ssl_keyfile=settings.ssl_keyfile or None,
         )
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (route := find_route(scope["path"])) is None:
+            await self._admin(scope, receive, send)
+            return
+        self.drain.requests.add(task := asyncio.current_task())
+        try:
+            await Exchange(self._services, route, Caller(scope, receive, send)).run()
+        finally:
+            self.drain.requests.discard(task)
+
+    def _can_serve(self, fleet: Fleet) -> bool:
+        can_answer = any(map(fleet.has_healthy, self._services.answering_roles))
+        return can_answer and not self.drain.has_begun and self._is_ready(fleet)
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         settings = self.settings
-        with (
-            contextlib.closing(PooledClient()) as legs,
-            contextlib.closing(LeaseClient()) as leases,
-        ):
-            self._services = Services(
-                settings, self._keys, self._router, legs, leases, self.metrics
+        async with contextlib.AsyncExitStack() as stack:
+            legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
+            leases = stack.enter_context(contextlib.closing(LeaseClient()))
+            calls = Calls(self.keys.for_engines, self._engine_tls)
+            stack.push_async_callback(calls.aclose)
+            health = Health(
+                calls, settings.health_check_interval_secs, settings.stall_secs, legs.cut
             )
-            async with watch_health(
-                self.fleet, settings.engine_api_key, settings.health_check_interval_secs
-            ):
+            self._services = Services(
+                settings,
+                self.keys,
+                self._router,
+                legs,
+                leases,
+                self.metrics,
+                health,
+                RetryBudget(),
+                Quarantine(settings.quarantine_secs),
+                self.drain,
+            )
+            async with health.watching(self.fleet), in_background(self.keys.follow_files()):
                 yield
+
+
+def _check_certificate(settings: Settings) -> None:
+    """uvicorn would find out only as it starts, and with a traceback."""
+    if settings.ssl_certfile:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile or None, "")
+        except OSError as error:
+            raise ValueError(
+                f"cannot use --ssl-certfile and --ssl-keyfile, which must be a PEM certificate "
+                f"and its unencrypted key: {error}"
+            ) from None

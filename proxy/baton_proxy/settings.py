@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+_LOG_LEVELS = ("debug", "info", "warning", "warn", "error")
+
 
 def _about(text: str, **limits: float) -> dict[str, Any]:
     return {"help": text, **limits}
@@ -25,14 +27,39 @@ class Settings:
         default=0,
         metadata=_about("Shorter prompts run whole on a decode engine. 0 splits them all.", min=0),
     )
+    no_prefill_fallback: bool = field(
+        default=False,
+        metadata=_about("With no decode engine, answer 503 and leave the prefill engines be."),
+    )
+    no_stream_resume: bool = field(
+        default=False, metadata=_about("End a stream with an error when its engine dies.")
+    )
     api_key: tuple[str, ...] = field(
         default=(),
         repr=False,
         metadata=_about("Key that clients must send. Repeat it for several."),
     )
+    api_key_file: str = field(default="", metadata=_about("File of client keys, one a line."))
     engine_api_key: str = field(default="", repr=False, metadata=_about("Key sent to engines."))
+    engine_api_key_file: str = field(
+        default="", metadata=_about("File whose first key is sent to engines.")
+    )
     admin_key: str = field(
         default="", repr=False, metadata=_about("Key that opens admin routes to other machines.")
+    )
+    admin_key_file: str = field(default="", metadata=_about("File of admin keys, one a line."))
+    admin_port: int = field(
+        default=0,
+        metadata=_about("Serve the admin routes on this port alone.", min=0, max=65535),
+    )
+    admin_host: str = field(default="", metadata=_about("Replaces --host for --admin-port."))
+    ssl_certfile: str = field(default="", metadata=_about("Serve HTTPS with this PEM chain."))
+    ssl_keyfile: str = field(default="", metadata=_about("Its private key, if in another file."))
+    engine_ca_file: str = field(
+        default="", metadata=_about("PEM authorities that https engines are checked against.")
+    )
+    cors_allowed_origins: tuple[str, ...] = field(
+        default=("*",), metadata=_about("Origin whose pages may call. Repeat it for several.")
     )
     public_metrics: bool = field(
         default=False, metadata=_about("Serve /metrics, which names the engines, to anyone.")
@@ -40,21 +67,54 @@ class Settings:
     max_payload_size: int = field(
         default=64 << 20, metadata=_about("Largest request body, in bytes.", min=1)
     )
+    max_header_size: int = field(
+        default=64 << 10, metadata=_about("Largest request line and headers, in bytes.", min=1)
+    )
+    read_timeout_secs: float = field(
+        default=20.0, metadata=_about("How long a client may dawdle over a request.", min=0.01)
+    )
+    keep_alive_secs: float = field(
+        default=5.0, metadata=_about("A stream that is this quiet gets a comment. 0: never.", min=0)
+    )
+    stall_secs: float = field(
+        default=15.0,
+        metadata=_about("An engine is hung after this long, plus its prompts' time.", min=0.01),
+    )
+    quarantine_secs: float = field(
+        default=60.0,
+        metadata=_about("How long a request that two engines died under is refused.", min=0),
+    )
     health_check_interval_secs: float = field(
         default=5.0, metadata=_about("Time between probes of a healthy engine.", min=0.01)
     )
     drain_secs: int = field(
         default=30, metadata=_about("How long requests may run on after SIGTERM.", min=0)
     )
+    shutdown_delay_secs: float = field(
+        default=0.0, metadata=_about("How long new requests are still taken after SIGTERM.", min=0)
+    )
+    log_level: str = field(default="", metadata=_about(f"One of {', '.join(_LOG_LEVELS)}."))
 
     def __post_init__(self) -> None:
         for name in ("api_key", "engine_api_key", "admin_key"):
             value = getattr(self, name)
             for key in (value,) if isinstance(value, str) else value:
-                if not (key.isascii() and key.isprintable()):
+                if not fits_a_header(key):
                     raise ValueError(f"{flag(name)} must be printable ASCII, to fit in a header")
         if not all(self.api_key):
             raise ValueError("--api-key is empty; give a key, or leave the flag out")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        if self.admin_port and self.admin_port == self.port:
+            raise ValueError("--admin-port must differ from --port")
+        if self.admin_host and not self.admin_port:
+            raise ValueError("--admin-host needs --admin-port")
+        if self.log_level and self.log_level.lower() not in _LOG_LEVELS:
+            raise ValueError(f"--log-level is {self.log_level!r}; use {', '.join(_LOG_LEVELS)}")
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
 
 
 SETTINGS = fields(Settings)
@@ -62,3 +122,7 @@ SETTINGS = fields(Settings)
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def fits_a_header(text: str) -> bool:
+    return text.isascii() and text.isprintable()

@@ -13,6 +13,9 @@ from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.telemetry.metrics import Metrics
 
+ADMIN_PATHS = ("/workers", "/metrics")  # these move to --admin-port
+PROBE_PATHS = ("/health", "/readiness")  # these are on both ports
+
 
 def add_admin_routes(
     app: FastAPI,
@@ -34,6 +37,7 @@ def add_admin_routes(
         return Response()
 
     @app.get("/readiness")
+    @app.api_route("/ping", methods=["GET", "POST"])
     async def readiness() -> Response:
         ready = is_ready(fleet)
         pools = {role.value: fleet.has_healthy(role) for role in Role}
@@ -41,7 +45,8 @@ def add_admin_routes(
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
-        keys.check_client(request.headers.get("authorization", "").encode("latin-1"))
+        header = dict(request.headers.raw).get
+        keys.check_client(header(b"authorization", b""), header(b"x-api-key", b""))
         if not fleet.has_healthy():
             raise errors.no_engine()
         return {"object": "list", "data": fleet.models()}

@@ -5,7 +5,12 @@ one, and they reach the engine byte for byte, in the client's order.
 """
 
 import codecs
+import copy
+import json
+import re
+from array import array
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -14,9 +19,24 @@ from msgspec import Raw
 from baton_proxy.api import errors
 
 TICKET_KEY = "kv_transfer_params"
+MAX_NESTING = 256
+
+# The key in every spelling: any letter case, and each character plain or as a JSON escape.
+_TICKET_SPELLING = re.compile(
+    "".join(rf"(?:{c}|\\u00(?:{ord(c):x}|{ord(c.upper()):x}))" for c in TICKET_KEY).encode(),
+    re.IGNORECASE,
+)
+# What the model reads or must follow. A tool's schema may well have a property of that name.
+PROMPT_KEYS = ("messages", "input", "prompt", "system", "instructions", "documents", "tools")
+_CONTENT_KEYS = {*PROMPT_KEYS, "response_format", "structured_outputs", "text", "output_config"}
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]*)\r\n')
+_OTHER_CHARSET = re.compile(rb'charset\*?\s*=(?!\s*"?utf-8)', re.IGNORECASE)
 
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_UNREADABLE = (msgspec.DecodeError, UnicodeError)
 
 
 def first_byte(value: Raw) -> bytes:
@@ -30,19 +50,40 @@ class Body:
     def __init__(self, data: bytes) -> None:
         try:
             self.fields = _decode_object(data.removeprefix(codecs.BOM_UTF8))
-            self._remove_client_tickets()
-        except _UNREADABLE as error:
-            raise errors.bad_request(f"The request body is not a JSON object: {error}") from None
+        except _UNREADABLE:
+            self.fields = _read_as_vllm_does(data)
+        except RecursionError:
+            raise errors.too_deep(MAX_NESTING) from None
+        for key, raw in list(self.fields.items()):
+            self._screen(key, raw)
 
     def value(self, key: str) -> Any:
-        """One field, parsed. None if it is absent; its raw form if only the engine can judge it."""
+        """One field, parsed. None if it is absent."""
         raw = self.fields.get(key)
         if raw is None:
             return None
         try:
             return msgspec.json.decode(raw)
         except _UNREADABLE:
-            return raw
+            pass
+        try:
+            return json.loads(bytes(raw))
+        except ValueError:
+            return raw  # only the engine can judge it
+
+    def model(self) -> str | None:
+        model = self.value("model")
+        return model if isinstance(model, str) else None
+
+    def changed(self, changes: Mapping[str, object], drop: Iterable[str] = ()) -> "Body":
+        body = self.only(key for key in self.fields if key not in drop)
+        body.fields.update((key, _raw(value)) for key, value in changes.items())
+        return body
+
+    def only(self, keys: Iterable[str]) -> "Body":
+        body = copy.copy(self)
+        body.fields = {key: self.fields[key] for key in keys}
+        return body
 
     def splice(self, changes: Mapping[str, object], drop: Iterable[str] = ()) -> bytes:
         fields = {**self.fields, **changes}
@@ -50,15 +91,77 @@ class Body:
             fields.pop(key, None)
         return msgspec.json.encode(fields)
 
-    def _remove_client_tickets(self) -> None:
-        """A client's ticket could pin memory or name an address for an engine to dial.
+    def _screen(self, key: str, raw: Raw) -> None:
+        """Apply the nesting limit, and remove a client's tickets.
 
-        Keys are compared decoded, and every leg is written anew from them, so neither an escape in
-        a key nor a repeated key gets one through.
+        One could pin memory, or name an address for an engine to dial. Keys are compared decoded,
+        and what holds one is written anew, so neither an escape nor a repeated key gets through.
         """
-        self.fields.pop(TICKET_KEY, None)
-        extra = self.fields.get("vllm_xargs")
-        if extra is not None and first_byte(extra) == b"{":
-            inner = _decode_object(extra)
-            if inner.pop(TICKET_KEY, None) is not None:
-                self.fields["vllm_xargs"] = Raw(msgspec.json.encode(inner))
+        if key.lower() == TICKET_KEY:
+            del self.fields[key]
+        elif first_byte(raw) in b"[{":
+            if _nests_too_deep(bytes(raw)):
+                raise errors.too_deep(MAX_NESTING)
+            if key not in _CONTENT_KEYS and _TICKET_SPELLING.search(raw):
+                self.fields[key] = _raw(_loads(bytes(raw), object_hook=_without_ticket))
+
+
+class Form(Body):
+    """A multipart upload, or no body at all. It passes as it is, and shows no fields."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes, content_type: bytes) -> None:
+        is_multipart = content_type.lower().startswith(b"multipart/form-data")
+        if data and (not is_multipart or _OTHER_CHARSET.search(content_type)):
+            raise errors.bad_request("This route takes multipart/form-data, in UTF-8.")
+        # vLLM reads the form's `vllm_xargs` as JSON.
+        if b"vllm_xargs" in data and _TICKET_SPELLING.search(data):
+            raise errors.bad_request(f"A form may not hold {TICKET_KEY}.")
+        self.fields, self._data = {}, data
+
+    def model(self) -> str | None:
+        found = _FORM_MODEL.search(self._data)
+        return found[1].decode(errors="replace") if found else None
+
+    def splice(self, changes: Mapping[str, object], drop: Iterable[str] = ()) -> bytes:
+        return self._data
+
+
+def _read_as_vllm_does(data: bytes) -> dict[str, Raw]:
+    """Python's own parser also takes NaN, Infinity, unpaired surrogates and UTF-16."""
+    value = _loads(data) if data else None
+    if not isinstance(value, dict):
+        raise errors.not_an_object(value)
+    return {key.encode(errors="replace").decode(): _raw(item) for key, item in value.items()}
+
+
+def _loads(data: bytes, **options: Any) -> Any:
+    try:
+        return json.loads(data, **options)
+    except json.JSONDecodeError as error:
+        raise errors.broken_json(error) from None
+    except RecursionError:
+        raise errors.too_deep(MAX_NESTING) from None
+    except ValueError as error:  # not Unicode, or a number of thousands of digits
+        raise errors.bad_request(f"The request body cannot be read as JSON: {error}") from None
+
+
+def _raw(value: object) -> Raw:
+    try:
+        return Raw(json.dumps(value, separators=(",", ":")).encode())
+    except RecursionError:
+        raise errors.too_deep(MAX_NESTING) from None
+
+
+def _without_ticket(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key.lower() != TICKET_KEY}
+
+
+def _nests_too_deep(value: bytes) -> bool:
+    """Of a field, which is one level down already. Every pass over the bytes runs in C."""
+    if value.count(b"[") + value.count(b"{") < MAX_NESTING:
+        return False
+    marks = value.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # those outside strings
+    return max(accumulate(array("b", brackets.translate(_DEPTH_STEPS)))) >= MAX_NESTING

@@ -1,34 +1,99 @@
-"""Who may call what."""
+"""Who may call what, and the key that engines are sent."""
 
+import asyncio
 import hmac
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from baton_connector.wire.address import is_loopback
 from baton_proxy.api import errors
-from baton_proxy.settings import Settings
+from baton_proxy.settings import Settings, fits_a_header
+
+logger = logging.getLogger(__name__)
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_RELOAD_SECS = 1.0
+
+
+class _Ring:
+    """The keys of one kind: those given outright, and those that a file holds now."""
+
+    def __init__(self, given: Sequence[str], path: str) -> None:
+        self.path = path
+        self._given = [key.encode() for key in given if key]
+        self._problem = ""
+        self.keys = self._given + (_read_keys(path) if path else [])
+
+    def reload(self) -> None:
+        """A file that is missing or half written must not open the door, or lock everyone out."""
+        try:
+            self.keys, self._problem = self._given + _read_keys(self.path), ""
+        except ValueError as error:
+            if str(error) != self._problem:
+                logger.warning("%s; its earlier keys stay valid", error)
+            self._problem = str(error)
 
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        self._client_keys = [key.encode() for key in settings.api_key]
-        self._admin_keys = [settings.admin_key.encode()] if settings.admin_key else []
+        """Raises `ValueError` for a key file that cannot be used."""
+        self._client = _Ring(settings.api_key, settings.api_key_file)
+        self._admin = _Ring([settings.admin_key], settings.admin_key_file)
+        self._engine = _Ring([settings.engine_api_key], settings.engine_api_key_file)
 
-    def check_client(self, authorization: bytes) -> None:
-        if self._client_keys and not _bears(authorization, self._client_keys):
+    def for_engines(self) -> str:
+        return self._engine.keys[0].decode() if self._engine.keys else ""
+
+    def for_clients(self) -> str:
+        return self._client.keys[0].decode() if self._client.keys else ""
+
+    def check_client(self, authorization: bytes, api_key: bytes = b"") -> None:
+        """`api_key` is the `X-Api-Key` header, which Anthropic's clients send."""
+        keys = self._client.keys
+        if keys and not (_bears(authorization, keys) or _is_among(api_key, keys)):
             raise errors.unauthorized()
 
     def check_admin(self, peer_host: str, headers: Mapping[str, str]) -> None:
         # A reverse proxy on this machine makes all of its clients look local.
         local = is_loopback(peer_host) and not any(name in headers for name in _FORWARDING_HEADERS)
         authorization = headers.get("authorization", "").encode("latin-1")
-        if not local and not _bears(authorization, self._admin_keys):
+        if not local and not _bears(authorization, self._admin.keys):
             raise errors.not_admin()
+
+    async def follow_files(self) -> None:
+        rings = [ring for ring in (self._client, self._admin, self._engine) if ring.path]
+        while rings:
+            await asyncio.sleep(_RELOAD_SECS)
+            for ring in rings:
+                await asyncio.to_thread(ring.reload)
+
+
+def _read_keys(path: str) -> list[bytes]:
+    """One key a line. No message here may quote the file."""
+    try:
+        lines = Path(path).expanduser().read_text("utf-8-sig").splitlines()
+    except OSError as error:
+        raise ValueError(f"cannot read the key file {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"the key file {path} is not UTF-8 text") from None
+    keys = []
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and not line.startswith("#"):
+            if not fits_a_header(line):
+                raise ValueError(f"line {number} of the key file {path} is not printable ASCII")
+            keys.append(line.encode())
+    if not keys:
+        raise ValueError(f"the key file {path} holds no key")
+    return keys
 
 
 def _bears(authorization: bytes, keys: Iterable[bytes]) -> bool:
     scheme, _, token = authorization.partition(b" ")
+    return _is_among(token, keys) and scheme.lower() == b"bearer"
+
+
+def _is_among(token: bytes, keys: Iterable[bytes]) -> bool:
     # A list, so that the time taken does not tell which key matched.
     matches = [hmac.compare_digest(token.strip(), key) for key in keys]
-    return scheme.lower() == b"bearer" and any(matches)
+    return any(matches)

@@ -1,56 +1,41 @@
-"""How each leg's body is written, and what is kept of the prefill leg's answer."""
+"""How each leg's body is written, and what is kept of the engines' answers."""
 
+import json
 import re
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from baton_connector.wire.ticket import ask_for_ticket
+from baton_proxy.api import usage
 from baton_proxy.api.body import TICKET_KEY, Body, first_byte
-from baton_proxy.api.routes import Route
+from baton_proxy.api.routes import RESPONSES, Route
 
 # vLLM rejects the first without streaming, and the second above the token limit.
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
 
-# Quotes are escaped inside JSON strings, so generated text cannot match these.
-_DETAILS_KEY = b'"prompt_tokens_details"'
-_DETAILS = re.compile(_DETAILS_KEY + rb":\s*\{(?:[^{}]|\{[^{}]*\})*\}")
-_CACHE_COUNT = re.compile(rb'("(cached_tokens|created_cache_tokens)":\s*)\d+')
-
-
-class _CacheCounts(msgspec.Struct):
-    cached_tokens: int | None = None
-    created_cache_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens_details: _CacheCounts | None = None
+_TICKET = re.compile(rb'"kv_transfer_params": ?(?=\{)')
+# How vLLM answers, with status 200, the requests that it drops when it is told to stop.
+_ABORTED = (b'"finish_reason":"abort"', b'"status":"cancelled","text"')
 
 
 class Prefilled(msgspec.Struct):
     """A prefill engine's answer, less its one token. The ticket stays raw: it may be NIXL's."""
 
     kv_transfer_params: Raw = Raw(b"null")
-    usage: _Usage | None = None
+    usage: dict[str, Any] | None = None
 
     @property
     def has_ticket(self) -> bool:
         return first_byte(self.kv_transfer_params) == b"{"
 
+    @property
+    def cache_counts(self) -> "usage.CacheCounts":
+        return usage.cache_counts(self.usage or {})
+
     def correct_usage(self, answer: bytes) -> bytes:
-        """Put this engine's cache counts into whole JSON objects or events from the decode engine.
-
-        That engine counts every token that it loaded as cached, which would bill a cold prompt as
-        a cache hit.
-        """
-        if _DETAILS_KEY not in answer:
-            return answer
-        counts = (self.usage and self.usage.prompt_tokens_details) or _CacheCounts()
-
-        def count(match: re.Match[bytes]) -> bytes:
-            return b"%b%d" % (match[1], getattr(counts, match[2].decode()) or 0)
-
-        return _DETAILS.sub(lambda details: _CACHE_COUNT.sub(count, details[0]), answer)
+        return usage.correct_usage(answer, self.cache_counts)
 
 
 _decode_prefilled = msgspec.json.Decoder(Prefilled).decode
@@ -59,7 +44,10 @@ _decode_prefilled = msgspec.json.Decoder(Prefilled).decode
 def prefill_body(route: Route, body: Body, lease_id: str) -> bytes:
     changes: dict[str, object] = dict.fromkeys(route.limit_keys, 1)
     changes["stream"] = False
-    changes[TICKET_KEY] = ask_for_ticket(lease_id)
+    if route is RESPONSES:
+        changes["store"] = False
+    # Only the proxy can have put anything under this key: a continued stream's prompt.
+    changes[TICKET_KEY] = {**ask_for_ticket(lease_id), **(body.value(TICKET_KEY) or {})}
     return body.splice(changes, drop=_NOT_FOR_PREFILL)
 
 
@@ -71,5 +59,30 @@ def read_prefilled(answer: bytes) -> Prefilled:
         return Prefilled()
 
 
-def decode_body(body: Body, prefilled: Prefilled | None) -> bytes:
-    return body.splice({TICKET_KEY: prefilled.kv_transfer_params} if prefilled else {})
+def decode_body(body: Body, prefilled: Prefilled | None, **additions: object) -> bytes:
+    if prefilled is None:
+        return body.splice(additions)
+    ticket: object = prefilled.kv_transfer_params
+    if own := body.value(TICKET_KEY):
+        ticket = {**msgspec.json.decode(prefilled.kv_transfer_params), **own}
+    return body.splice({**additions, TICKET_KEY: ticket})
+
+
+def was_aborted(answer: bytes) -> bool:
+    return any(sign in answer for sign in _ABORTED)
+
+
+def quotes_the_body(error: bytes) -> bool:
+    """Whether an engine's error shows, or counts, the fields that it was sent."""
+    return b"<dict of " in error or b"do_remote_prefill" in error
+
+
+def without_ticket(answer: bytes) -> bytes:
+    """One JSON answer or event. Some connectors give tickets on the decode side too."""
+    if (at := answer.rfind(b'"kv_transfer_params"')) < 0 or not (key := _TICKET.match(answer, at)):
+        return answer
+    try:
+        _, size = json.JSONDecoder().raw_decode(answer[key.end() :].decode("latin-1"))
+    except ValueError:
+        return answer
+    return answer[: key.end()] + b"null" + answer[key.end() + size :]

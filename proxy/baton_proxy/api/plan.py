@@ -9,10 +9,12 @@ from enum import Enum
 import msgspec
 from msgspec import Raw
 
-from baton_proxy.api.body import Body, first_byte
+from baton_proxy.api import errors
+from baton_proxy.api.body import PROMPT_KEYS, Body, first_byte
 
 _BYTES_PER_TOKEN = 4
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
+_OWN_TOOLS = ("function", "custom", "namespace")  # the client runs these; the engine, all others
 _decode_list = msgspec.json.Decoder(list[Raw]).decode
 
 
@@ -24,29 +26,65 @@ class Unsplit(str, Enum):
     BEAM_SEARCH = "beam_search"  # vLLM drops the ticket
     PROMPT_LOGPROBS = "prompt_logprobs"  # KV holds no logits
     TRUNCATION = "truncation"  # the cut would depend on the token limit, which the legs differ in
+    BUILT_IN_TOOLS = "built_in_tools"  # each turn that the engine takes would reuse the ticket
+    PASS_THROUGH = "pass_through"  # a route that is never split
     SHORT_PROMPT = "short_prompt"
     NO_PREFILL_ENGINE = "no_prefill_engine"
     NO_DECODE_ENGINE = "no_decode_engine"
     PREFILL_REJECTED = "prefill_rejected"
     NO_TICKET = "no_ticket"
+    KV_LOAD_FAILED = "kv_load_failed"  # under kv_load_failure_policy "fail"
+    DECODE_REJECTED = "decode_rejected"  # with an error that quotes what the proxy added
 
 
 def plan_chat(body: Body, min_tokens: int) -> Unsplit | None:
     # Chat's `echo` always asks for the prompt's log-probabilities: `top_logprobs` defaults to 0.
     if body.value("echo"):
         return Unsplit.PROMPT_LOGPROBS
-    size = sum(len(body.fields.get(key, b"")) for key in ("messages", "tools"))
-    return _plan_sampling(body) or _plan_length(size // _BYTES_PER_TOKEN, min_tokens)
+    return _plan_sampling(body) or _plan_length(prompt_tokens(body), min_tokens)
 
 
 def plan_completion(body: Body, min_tokens: int) -> Unsplit | None:
     if body.value("echo") and body.value("logprobs") is not None:
         return Unsplit.PROMPT_LOGPROBS
-    prompts = _prompts(body.fields.get("prompt")) + _prompts(body.fields.get("prompt_embeds"))
-    if len(prompts) > 1:
+    given = prompts(body)
+    if len(given) > 1:
         return Unsplit.SEVERAL_PROMPTS
-    num_tokens = sum(map(_estimate_tokens, prompts)) if min_tokens else 0
+    num_tokens = sum(map(_estimate_tokens, given)) if min_tokens else 0
     return _plan_sampling(body) or _plan_length(num_tokens, min_tokens)
+
+
+def plan_messages(body: Body, min_tokens: int) -> Unsplit | None:
+    return _plan_length(prompt_tokens(body), min_tokens)
+
+
+def plan_response(body: Body, min_tokens: int) -> Unsplit | None:
+    if body.value("previous_response_id") is not None:
+        raise errors.not_stored(404, "response_id")
+    if body.value("background"):
+        raise errors.not_stored(400, "background")
+    if body.value("truncation") not in (None, "disabled"):
+        return Unsplit.TRUNCATION
+    tools = body.value("tools")
+    if isinstance(tools, list) and any(
+        isinstance(tool, dict) and tool.get("type") not in _OWN_TOOLS for tool in tools
+    ):
+        return Unsplit.BUILT_IN_TOOLS
+    return _plan_length(prompt_tokens(body), min_tokens)
+
+
+def plan_pass_through(body: Body, min_tokens: int) -> Unsplit | None:
+    return Unsplit.PASS_THROUGH
+
+
+def prompts(body: Body) -> list[Raw]:
+    """Those of a completion request."""
+    return _prompts(body.fields.get("prompt")) + _prompts(body.fields.get("prompt_embeds"))
+
+
+def prompt_tokens(body: Body) -> int:
+    """A rough count, from the prompt's size alone."""
+    return sum(len(body.fields.get(key, b"")) for key in PROMPT_KEYS) // _BYTES_PER_TOKEN
 
 
 def _plan_sampling(body: Body) -> Unsplit | None:
@@ -71,7 +109,10 @@ def _prompts(field: Raw | None) -> list[Raw]:
     if field is None or first_byte(field) == b"n":
         return []
     if first_byte(field) == b"[" and not _TOKEN_IDS.match(field):
-        return _decode_list(field)
+        try:
+            return _decode_list(field)
+        except msgspec.DecodeError:  # it is not strict JSON, so it may hold any number
+            return [field, field]
     return [field]
 
 

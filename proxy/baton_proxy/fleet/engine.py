@@ -3,17 +3,29 @@
 import functools
 import logging
 import ssl
+import time
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
+from baton_connector.wire.address import Address
+
 logger = logging.getLogger(__name__)
+
+_MAX_CONTROL_ADDRESSES = 64
 
 
 class Role(str, Enum):
     PREFILL = "prefill"
     DECODE = "decode"
+
+
+class Wait(NamedTuple):
+    """A leg that is open on an engine."""
+
+    since: float
+    prompt_tokens: int  # what the engine may have to read before it answers
 
 
 class Engine:
@@ -29,7 +41,26 @@ class Engine:
         self.problem: str | None = "not probed yet"
         self.models: dict[str, dict[str, Any]] = {}  # its `/v1/models`, by id
         self.load = 0  # the requests of this replica that hold a place on it
-        self.last_ticket: bytes | None = None  # tells where its leases are released
+        self.last_ticket: bytes | None = None  # None until it is known where to release leases
+        # Where its tickets have pointed, oldest first. Each data-parallel rank has an address.
+        self.control_addresses: dict[Address, None] = {}
+        self.waits: dict[object, Wait] = {}  # by leg, oldest first
+        self.progress_at = 0.0  # when it was last seen to do work
+        self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
+
+    def note_progress(self) -> None:
+        self.progress_at = time.monotonic()
+
+    def note_ticket(self, ticket: bytes, address: Address | None) -> None:
+        self.last_ticket = ticket
+        if address is not None:
+            self.control_addresses.pop(address, None)
+            self.control_addresses[address] = None
+            if len(self.control_addresses) > _MAX_CONTROL_ADDRESSES:
+                del self.control_addresses[next(iter(self.control_addresses))]
+
+    def shun(self, secs: float) -> None:
+        self.shunned_until = time.monotonic() + secs
 
     def mark_healthy(self, models: dict[str, dict[str, Any]]) -> None:
         if not self.is_healthy:
@@ -45,9 +76,12 @@ class Engine:
 
 
 @functools.cache
-def tls_context() -> ssl.SSLContext:
-    """For `https` engines: the system's trust store, or `SSL_CERT_FILE`."""
-    return ssl.create_default_context()
+def tls_context(ca_file: str = "") -> ssl.SSLContext:
+    """For `https` engines. Without a file: the system's trust store, or `SSL_CERT_FILE`."""
+    try:
+        return ssl.create_default_context(cafile=ca_file or None)
+    except OSError as error:
+        raise ValueError(f"cannot use --engine-ca-file {ca_file}: {error}") from None
 
 
 def _parse_url(text: str) -> httpx.URL:

@@ -1,95 +1,154 @@
-"""Probes that let an engine in, and keep it in."""
+"""Lets engines in, puts them out, and takes them back."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
-import httpx
-
+from baton_proxy.fleet.calls import CallError, Calls, CallTimeoutError
 from baton_proxy.fleet.engine import Engine, tls_context
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.fleet.stalls import StallWatch
 
-_TIMEOUT_SECS = 5.0
 # A busy engine can be slow once; a refused connection or an error status needs no second opinion.
-_MAX_TIMEOUTS = 3
+_MAX_TIMEOUTS = 2
 _UNHEALTHY_INTERVAL_SECS = 0.5
-_FIRST_ROUND_SECS = 1.0
+_MIN_INTERVAL_SECS = 0.05  # however many legs fail
+_VERDICT_SECS = 1.0
 
 
-class _UnwellError(Exception):
-    pass
+class Health:
+    """Watches every engine while `watching` lasts. `cut` fails all of an engine's open legs."""
+
+    def __init__(
+        self,
+        calls: Calls,
+        interval_secs: float,
+        stall_secs: float,
+        cut: Callable[[Engine, str], None],
+    ) -> None:
+        self.calls = calls
+        self.interval_secs = interval_secs
+        self.stall_secs = stall_secs
+        self.cut = cut
+        self._probes: dict[Engine, _Probe] = {}
+
+    @contextlib.asynccontextmanager
+    async def watching(self, fleet: Fleet) -> AsyncIterator[None]:
+        probes = self._probes = {engine: _Probe(self, engine) for engine in fleet}
+        jobs = [job for probe in probes.values() for job in (probe.run(), probe.stalls.run())]
+        async with in_background(*jobs):
+            # Engines that are up already should be in before the first request arrives.
+            await asyncio.gather(*map(self.is_alive, probes))
+            yield
+
+    def eject(self, engine: Engine, problem: str) -> None:
+        if engine.is_healthy:
+            engine.mark_unhealthy(problem)
+            self._probes[engine].wake.set()
+
+    async def is_alive(self, engine: Engine, needs_token: bool = False) -> bool:
+        """Probe an engine now, and put it out if it fails. A slow one counts as alive.
+
+        With `needs_token`, one that is alive is also put out if it fails to generate.
+        """
+        probe = self._probes[engine]
+        probe.needs_token |= needs_token
+        verdict = probe.verdict
+        probe.wake.set()
+        await asyncio.wait([verdict], timeout=_VERDICT_SECS)
+        return not verdict.done() or verdict.result()
 
 
 @contextlib.asynccontextmanager
 async def watch_health(fleet: Fleet, engine_key: str, interval_secs: float) -> AsyncIterator[None]:
-    """Probe every engine for as long as the context lasts."""
-    async with httpx.AsyncClient(
-        headers={"authorization": f"Bearer {engine_key}"} if engine_key else None,
-        timeout=_TIMEOUT_SECS,
-        # A kept connection would idle for about as long as vLLM waits before closing it.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        # Probes must reach an engine as its legs do: past any HTTP_PROXY, with the same trust.
-        trust_env=False,
-        verify=tls_context(),
-    ) as client:
-        probes = [_Probe(client, engine, interval_secs) for engine in fleet]
-        tasks = [asyncio.create_task(probe.run()) for probe in probes]
-        try:
-            # Engines that are up already should be in before the first request arrives.
-            with contextlib.suppress(asyncio.TimeoutError):
-                first_round = asyncio.gather(*(probe.ran_once.wait() for probe in probes))
-                await asyncio.wait_for(first_round, _FIRST_ROUND_SECS)
-            yield
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+    """Probe every engine for as long as the context lasts, for a caller that sends no legs."""
+    async with (
+        contextlib.aclosing(Calls(lambda: engine_key, tls_context())) as calls,
+        Health(calls, interval_secs, stall_secs=60, cut=lambda *_: None).watching(fleet),
+    ):
+        yield
+
+
+@contextlib.asynccontextmanager
+async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class _Probe:
-    def __init__(self, client: httpx.AsyncClient, engine: Engine, interval_secs: float) -> None:
-        self._client = client
+    def __init__(self, health: Health, engine: Engine) -> None:
+        self._health = health
         self._engine = engine
-        self._interval_secs = interval_secs
+        self._loop = asyncio.get_running_loop()
         self._timeouts = 0
-        self.ran_once = asyncio.Event()
+        self._has_joined = False
+        self.stalls = StallWatch(health.calls, engine, health.stall_secs, self._give_up)
+        self.needs_token = False
+        self.wake = asyncio.Event()
+        # Of the next check to begin: one that is under way may predate the failure in question.
+        self.verdict: asyncio.Future[bool] = self._loop.create_future()
 
     async def run(self) -> None:
+        await self.wake.wait()
         while True:
-            await self._check()
-            self.ran_once.set()
-            # In short naps, because a failed leg can put the engine out at any moment.
-            left = self._interval_secs
-            while left > 0:
-                await asyncio.sleep(min(left, _UNHEALTHY_INTERVAL_SECS))
-                left = left - _UNHEALTHY_INTERVAL_SECS if self._engine.is_healthy else 0
+            self.wake.clear()
+            verdict, self.verdict = self.verdict, self._loop.create_future()
+            is_alive = await self._check()
+            if is_alive:
+                await self._check_generation()
+            verdict.set_result(is_alive)
+            is_well = self._engine.is_healthy and not self._timeouts
+            interval_secs = self._health.interval_secs
+            nap_secs = interval_secs if is_well else min(interval_secs, _UNHEALTHY_INTERVAL_SECS)
+            alarm = self._loop.call_later(nap_secs, self.wake.set)
+            await asyncio.sleep(min(nap_secs, _MIN_INTERVAL_SECS))
+            await self.wake.wait()
+            alarm.cancel()
 
-    async def _check(self) -> None:
-        engine = self._engine
+    async def _check(self) -> bool:
+        engine, calls, began = self._engine, self._health.calls, time.monotonic()
         try:
-            await self._get("/health")
-            engine.mark_healthy(_model_cards(await self._get("/v1/models")))
-            self._timeouts = 0
-        except httpx.TimeoutException:
-            self._timeouts += 1
-            if self._timeouts >= _MAX_TIMEOUTS or not engine.is_healthy:
-                engine.mark_unhealthy(f"no answer to a probe in {_TIMEOUT_SECS:g} s")
-        except httpx.HTTPError as error:
-            engine.mark_unhealthy(f"cannot be reached: {str(error) or type(error).__name__}")
-        except _UnwellError as error:
+            await calls.health(engine)
+            engine.models = await calls.models(engine)
+        except CallTimeoutError as error:
+            self._timeouts = 0 if engine.progress_at > began else self._timeouts + 1
+            if self._timeouts >= _MAX_TIMEOUTS:
+                self._give_up(f"frozen: {error}")
+            return False
+        except CallError as error:
+            # Its legs stay open: an engine that is draining stops listening, but finishes them.
             engine.mark_unhealthy(str(error))
+            return False
+        self._timeouts = 0
+        return True
 
-    async def _get(self, path: str) -> httpx.Response:
-        response = await self._client.get(self._engine.url + path)
-        if response.status_code != 200:
-            hint = "; check --engine-api-key" if response.status_code in (401, 403) else ""
-            raise _UnwellError(f"{path} answered {response.status_code}{hint}")
-        return response
+    async def _check_generation(self) -> None:
+        """An engine that was put out comes back only once it has generated a token."""
+        engine, was_in = self._engine, self._engine.is_healthy
+        needs_token, self.needs_token = self.needs_token, False
+        if self._has_joined and (needs_token or not was_in):
+            # One that is in may just be busy, and must not keep its probes waiting.
+            timeout_secs = _VERDICT_SECS if was_in else self._health.stall_secs
+            try:
+                await self._health.calls.generate(
+                    engine, next(iter(engine.models), None), timeout_secs
+                )
+            except CallError as error:
+                is_busy = isinstance(error, CallTimeoutError) or error.status in (429, 503)
+                if not (was_in and is_busy):
+                    engine.mark_unhealthy(f"generates no token: {error}")
+                return
+        if not was_in:
+            self._has_joined = True
+            engine.mark_healthy(engine.models)
 
-
-def _model_cards(response: httpx.Response) -> dict[str, dict[str, Any]]:
-    try:
-        return {card["id"]: card for card in response.json()["data"]}
-    except (ValueError, KeyError, TypeError):
-        raise _UnwellError("/v1/models is not an OpenAI model list") from None
+    def _give_up(self, problem: str) -> None:
+        self._engine.mark_unhealthy(problem)
+        self._health.cut(self._engine, problem)

@@ -1,141 +1,123 @@
 """One try at a request: its places on engines, its legs, and its lease."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Container
-from typing import NamedTuple
 
 import msgspec
 
+from baton_connector.wire.address import Address
 from baton_connector.wire.ticket import control_address, new_lease_id
 from baton_proxy.api import errors, legs
-from baton_proxy.api.body import Body
-from baton_proxy.api.plan import Unsplit
-from baton_proxy.api.routes import Route
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.api.plan import Unsplit, prompt_tokens
+from baton_proxy.fleet.engine import Engine, Role, Wait
 from baton_proxy.relay import headers
 from baton_proxy.relay.caller import Caller, CallerLeftError
 from baton_proxy.relay.events import WholeEvents
+from baton_proxy.relay.failure import EngineFailedError, Fault
 from baton_proxy.relay.leg import Answer, LegError, read_all
+from baton_proxy.relay.recovery import Recovery
+from baton_proxy.relay.request import Request
 from baton_proxy.relay.services import Services
-from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.router import Seat
+from baton_proxy.streams.dialect import Kind, parse_event
+from baton_proxy.telemetry.access import Leg
 
 logger = logging.getLogger(__name__)
 
-
-class Request(NamedTuple):
-    route: Route
-    headers: bytes
-    body: Body
-    demand: Demand
-
-
-class EngineFailedError(Exception):
-    """An engine gave no whole answer, and nothing has gone to the client yet."""
-
-    def __init__(self, engine: Engine, sent: bool) -> None:
-        super().__init__(engine.url)
-        self.engine = engine
-        self.sent = sent
-
-
-class _Lease(NamedTuple):
-    lease_id: str
-    # The lease's own ticket or, until that has come, an earlier one from the same engine.
-    ticket: bytes | None
+_NOT_IMPLEMENTED = 501  # a verdict on the request, though it is numbered as the server's
 
 
 class Attempt:
     def __init__(
-        self, services: Services, request: Request, caller: Caller, unsplit: Unsplit | None
+        self, services: Services, request: Request, caller: Caller, recovery: Recovery
     ) -> None:
         self._services = services
         self._request = request
         self._caller = caller
-        self._unsplit = unsplit
+        self._recovery = recovery
+        self._unsplit = recovery.unsplit
         self._prefill_seat: Seat | None = None
         self._decode_seat: Seat | None = None
-        self._lease: _Lease | None = None
+        self._lease_id: str | None = None  # while it is for us to release
+        self._lease_addresses: list[Address] | None = None  # once its ticket has come
         self._prefilled: legs.Prefilled | None = None
         self._answer: Answer | None = None
         self._events: WholeEvents | None = None
         self._first = b""
+        self._has_output = False
         self._phase_began = time.monotonic()
 
-    def admit(self, tried: Container[Engine]) -> None:
+    def admit(self) -> None:
         """Take both places at once, so that no ticket waits for a decode engine to be found."""
-        router, demand = self._services.router, self._request.demand
-        self._decode_seat = router.seat(Role.DECODE, demand, tried)
-        if self._decode_seat is None:
-            self._decode_seat = router.seat(Role.PREFILL, demand, tried)
-            if self._decode_seat is None:
-                raise errors.no_engine()
+        self._recovery.check_quarantine()
+        for role in self._services.answering_roles:
+            if (seat := self._seat(role)) is not None:
+                break
+        else:
+            raise errors.no_engine()
+        self._decode_seat = seat
+        if role is Role.PREFILL:
             self._unsplit = self._unsplit or Unsplit.NO_DECODE_ENGINE
         elif self._unsplit is None:
-            self._prefill_seat = router.seat(Role.PREFILL, demand, tried)
+            self._prefill_seat = self._seat(Role.PREFILL)
             if self._prefill_seat is None:
                 self._unsplit = Unsplit.NO_PREFILL_ENGINE
 
     async def prefill_leg(self) -> None:
         if self._prefill_seat is None:
             return
-        engine, lease_id = self._prefill_seat.engine, new_lease_id()
-        self._lease = _Lease(lease_id, engine.last_ticket)
+        engine, request = self._prefill_seat.engine, self._request
+        self._lease_id = new_lease_id()
         # Only a ticket says where a lease is released, so an engine's first leg is seen through.
         self._caller.interruptible = engine.last_ticket is not None
         try:
-            answer = await self._post(
-                engine, legs.prefill_body(self._request.route, self._request.body, lease_id)
-            )
-            data = await read_all(answer)
+            body = legs.prefill_body(request.route, request.stream.leg_body, self._lease_id)
+            answer = await self._post(engine, body)
+            self._take_ticket(engine, answer, await self._read_whole(engine, answer))
         except LegError as error:
-            raise _eject(engine, error) from None
+            raise self._broken(engine, error) from None
         finally:
             self._caller.interruptible = True
-            self._prefill_seat.leave()
-        self._take_ticket(engine, lease_id, answer.status, data)
+            self._leave(self._prefill_seat)
         self._end_phase("prefill_leg")
 
     async def decode_leg(self) -> None:
-        """Wait for all of an answer or, of a stream, the first event: until then we can retry."""
-        assert self._decode_seat is not None
-        engine = self._decode_seat.engine
+        """Wait for all of an answer or, of a stream, the first event."""
+        engine, stream = self._decode_engine(), self._request.stream
         try:
-            answer = await self._post(engine, legs.decode_body(self._request.body, self._prefilled))
-            if headers.is_event_stream(answer.headers):
+            body = legs.decode_body(stream.leg_body, self._prefilled, **stream.additions)
+            answer = await self._post(engine, body)
+            if answer.status == 200 and headers.is_event_stream(answer.headers):
                 self._events = WholeEvents(answer)
                 self._first = await self._events.read()
             else:
-                self._first = await read_all(answer)
+                self._first = await self._read_whole(engine, answer)
         except LegError as error:
-            raise _eject(engine, error) from None
-        if self._unsplit is not None:
-            self._services.metrics.unsplit.labels(self._unsplit.value).inc()
+            raise self._broken(engine, error) from None
+        is_altered = self._prefilled is not None or stream.hides_ids
+        if answer.status == 400 and is_altered and legs.quotes_the_body(self._first):
+            raise self._failure(engine, Fault.QUOTED, "its error quotes the leg")
+        self._request.record.unsplit = self._unsplit.value if self._unsplit else None
         self._end_phase("decode_leg")
 
     async def relay(self) -> int:
         """Pass the answer on, and return its status."""
         assert self._answer is not None and self._decode_seat is not None
-        status, data = self._answer.status, self._first
-        head = headers.to_client(self._answer.headers)
-        if self._events is None:
-            self._note_taken(status, data)
-            await self._caller.respond(status, head, self._corrected(data))
-            return status
-        await self._caller.start(status, head)
-        try:
-            while data:
-                if self._lease is not None:
-                    self._note_taken(status, data)
-                await self._caller.write(self._corrected(data), more=True)
-                data = await self._events.read()
-        except LegError as error:
-            _eject(self._decode_seat.engine, error)
-            raise errors.engine_lost() from None
-        await self._caller.write(b"", more=False)
-        self._end_phase("relay")
-        return status
+        answer, engine = self._answer, self._decode_seat.engine
+        if self._events is not None:
+            await self._relay_events(engine, answer, self._events)
+            self._end_phase("relay")
+        elif answer.status >= 400:
+            raise _as_error(engine, answer, self._first)
+        elif self._caller.has_started:
+            raise errors.engine_lost()  # it was asked for a stream
+        else:
+            self._note_output(engine)
+            data = legs.without_ticket(self._first)
+            data = self._prefilled.correct_usage(data) if self._prefilled else data
+            await self._caller.respond(answer.status, headers.to_client(answer.headers), data)
+        return answer.status
 
     def settle(self) -> None:
         """Give back all that the attempt holds. Runs once on every path, and never waits."""
@@ -143,31 +125,69 @@ class Attempt:
             self._answer.close()
         for seat in (self._prefill_seat, self._decode_seat):
             if seat is not None:
-                seat.leave()
-        if self._lease is not None and self._lease.ticket is not None:
+                self._leave(seat)
+        if self._lease_id is not None and self._prefill_seat is not None:
             # Another connector's ticket has no address of ours; its lease has to expire.
-            address = control_address(msgspec.json.decode(self._lease.ticket))
-            if address is not None:
-                self._services.leases.release(address, self._lease.lease_id)
+            addresses = self._lease_addresses
+            if addresses is None:  # any of the engine's data-parallel ranks may hold it
+                addresses = list(self._prefill_seat.engine.control_addresses)
+            for address in addresses:
+                self._services.leases.release(address, self._lease_id)
+            if addresses:
                 self._services.metrics.releases.inc()
+
+    def _seat(self, role: Role) -> Seat | None:
+        return self._services.router.seat(role, self._request.demand, self._recovery.tried)
+
+    def _leave(self, seat: Seat) -> None:
+        seat.leave()
+        seat.engine.waits.pop(self, None)
+
+    def _decode_engine(self) -> Engine:
+        """The one chosen at first, unless it has been put out since; the ticket suits any."""
+        assert self._decode_seat is not None
+        engine = self._decode_seat.engine
+        if not engine.is_healthy:
+            self._leave(self._decode_seat)
+            if (seat := self._seat(Role.DECODE)) is None:
+                raise EngineFailedError(engine, sent=False)
+            self._decode_seat = seat
+        return self._decode_seat.engine
 
     async def _post(self, engine: Engine, body: bytes) -> Answer:
         if self._caller.has_left:  # during a leg that was seen through
             raise CallerLeftError
-        request = self._request
+        request, leg = self._request, Leg(engine.role.value, engine.url)
+        request.record.legs.append(leg)
+        engine.waits[self] = Wait(time.monotonic(), prompt_tokens(request.body))
         self._answer = await self._services.legs.post(
-            engine, request.route.path, request.headers, body
+            engine,
+            request.route.path,
+            request.headers,
+            body,
+            self._caller.method,
+            self._recovery.needs_new_connections,
         )
+        leg.status = self._answer.status
         return self._answer
 
-    def _take_ticket(self, engine: Engine, lease_id: str, status: int, data: bytes) -> None:
-        if status != 200:
+    async def _read_whole(self, engine: Engine, answer: Answer) -> bytes:
+        data, status = await read_all(answer), answer.status
+        if status >= 500 and status != _NOT_IMPLEMENTED:
+            fault = Fault.BUSY if status == 503 else Fault.ERRED
+            logger.warning("%s engine %s answered %d", engine.role.value, engine.url, status)
+            raise self._failure(engine, fault, f"status {status}", _as_error(engine, answer, data))
+        if status == 200 and legs.was_aborted(data):
+            raise self._failure(engine, Fault.ERRED, "it aborted the request")
+        return data
+
+    def _take_ticket(self, engine: Engine, answer: Answer, data: bytes) -> None:
+        if answer.status != 200:
             # Its error would quote the leg's limit of one token. Run whole, the request gets the
             # error that one engine would give, or an answer.
             self._unsplit = Unsplit.PREFILL_REJECTED
-            if status >= 500:
-                logger.warning("prefill engine %s answered %d", engine.url, status)
             return
+        engine.note_progress()
         prefilled = legs.read_prefilled(data)
         if not prefilled.has_ticket:
             self._unsplit = Unsplit.NO_TICKET
@@ -177,16 +197,68 @@ class Attempt:
                 engine.url,
             )
             return
-        engine.last_ticket = bytes(prefilled.kv_transfer_params)
-        self._prefilled, self._lease = prefilled, _Lease(lease_id, engine.last_ticket)
+        address = control_address(msgspec.json.decode(prefilled.kv_transfer_params))
+        engine.note_ticket(bytes(prefilled.kv_transfer_params), address)
+        self._prefilled, self._lease_addresses = prefilled, [address] if address else []
 
-    def _note_taken(self, status: int, data: bytes) -> None:
-        """Output, unlike a status or a keep-alive comment, shows that the ticket was spent."""
-        if status == 200 and self._prefilled is not None and b'"choices"' in data:
-            self._lease = None
+    async def _relay_events(self, engine: Engine, answer: Answer, events: WholeEvents) -> None:
+        caller, stream, data = self._caller, self._request.stream, self._first
+        stream.begin_leg(self._prefilled.cache_counts if self._prefilled else None)
+        await caller.start_stream(headers.to_client(answer.headers))
+        try:
+            while True:
+                if self._has_output:
+                    if not data.startswith(b":"):  # a hung engine still sends its comments
+                        engine.note_progress()
+                elif stream.dialect.output.search(data):
+                    self._note_output(engine)
+                if passed := stream.feed(data):
+                    await caller.write(passed, more=True)
+                if stream.fault is not None:
+                    raise self._stream_failure(engine)
+                if stream.is_over or not data:
+                    break
+                data = await events.read()
+        except LegError as error:
+            if stream.dialect.drops_on_error and engine.is_healthy:
+                raise self._failure(engine, Fault.ERRED, str(error)) from None
+            raise self._broken(engine, error) from None
+        with contextlib.suppress(LegError):
+            await read_all(answer)  # its last bytes, so that the connection can be kept
+        await caller.write(b"", more=False)
 
-    def _corrected(self, data: bytes) -> bytes:
-        return self._prefilled.correct_usage(data) if self._prefilled else data
+    def _note_output(self, engine: Engine) -> None:
+        """Output, unlike a preamble, shows that the core works and the ticket is spent."""
+        self._has_output = True
+        if self._request.route.needs_core:
+            engine.note_progress()
+        engine.waits[self] = engine.waits[self]._replace(prompt_tokens=0)
+        if self._prefilled is not None:
+            self._lease_id = None
+
+    def _broken(self, engine: Engine, error: LegError) -> EngineFailedError:
+        fault = Fault.STALE if error.is_stale else Fault.DROPPED
+        return self._failure(engine, fault if error.sent else Fault.UNREACHED, str(error))
+
+    def _stream_failure(self, engine: Engine) -> EngineFailedError:
+        stream = self._request.stream
+        if stream.fault is Kind.DIVERGED:
+            return self._failure(engine, Fault.DIVERGED, "its replay diverged")
+        if (event := parse_event(stream.error_event)) is None:
+            return self._failure(engine, Fault.ERRED, "its stream had no finish reason")
+        last_words = errors.ApiError(500, _masked(engine, msgspec.json.encode(event)))
+        return self._failure(engine, Fault.ERRED, "its stream had an error", last_words)
+
+    def _failure(
+        self, engine: Engine, fault: Fault, problem: str, last_words: errors.ApiError | None = None
+    ) -> EngineFailedError:
+        self._request.record.legs[-1].problem = problem
+        failure = EngineFailedError(
+            engine, fault is not Fault.UNREACHED, fault, problem, last_words
+        )
+        failure.in_prefill_leg = bool(self._prefill_seat and engine is self._prefill_seat.engine)
+        failure.was_loading = self._prefilled is not None and not self._has_output
+        return failure
 
     def _end_phase(self, name: str) -> None:
         now = time.monotonic()
@@ -194,7 +266,10 @@ class Attempt:
         self._phase_began = now
 
 
-def _eject(engine: Engine, error: LegError) -> EngineFailedError:
-    """Take an engine out at once; a probe lets it back in."""
-    engine.mark_unhealthy(str(error))
-    return EngineFailedError(engine, error.sent)
+def _as_error(engine: Engine, answer: Answer, data: bytes) -> errors.ApiError:
+    head = {n.decode("latin-1"): v.decode("latin-1") for n, v in headers.to_client(answer.headers)}
+    return errors.ApiError(answer.status, _masked(engine, data), head)
+
+
+def _masked(engine: Engine, error: bytes) -> bytes:
+    return error.replace(engine.netloc, b"engine") if b":" in engine.netloc else error

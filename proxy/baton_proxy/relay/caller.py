@@ -1,12 +1,18 @@
 """The client's end of a request, over raw ASGI."""
 
 import asyncio
+import secrets
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from baton_proxy.api import errors
 from baton_proxy.relay.leg import Headers
+
+_EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
+# nginx holds an answer back until its buffer is full, unless it is told not to.
+_UNBUFFERED = [(b"x-accel-buffering", b"no"), (b"cache-control", b"no-cache")]
+_COMMENT = b": keep-alive\n\n"
 
 
 class CallerLeftError(Exception):
@@ -16,14 +22,20 @@ class CallerLeftError(Exception):
 class Caller:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
+        self.host: str = (scope.get("client") or ("",))[0]
         self.headers: Headers = scope["headers"]
         self.header = dict(self.headers).get
+        # Shaped like the id that vLLM would make up.
+        self.request_id = self.header(b"x-request-id") or secrets.token_hex(8).encode()
         self.has_left = False
+        self.has_started = False
         self.interruptible = True  # whether leaving cancels the request's task
         self._receive = receive
         self._send = send
-        self._has_started = False
+        self._has_written = False  # since the last look at how quiet the stream is
         self._watcher: asyncio.Task[None] | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._commenting: asyncio.Task[None] | None = None
 
     async def read_body(self, limit_bytes: int) -> bytes:
         if int(self.header(b"content-length", b"0")) > limit_bytes:
@@ -32,6 +44,7 @@ class Caller:
         while True:
             message = await self._receive()
             if message["type"] == "http.disconnect":
+                self.has_left = True
                 raise CallerLeftError
             parts.append(message.get("body", b""))
             size += len(parts[-1])
@@ -40,36 +53,42 @@ class Caller:
             if not message.get("more_body"):
                 return b"".join(parts)
 
-    def watch(self) -> None:
-        """From now on, cancel the current task if the client leaves."""
+    def watch(self, keep_alive_secs: float = 0) -> None:
+        """From now on, cancel the current task if the client leaves, and fill long silences."""
         task = asyncio.current_task()
         assert task is not None
         self._watcher = asyncio.create_task(self._watch(task))
+        if keep_alive_secs:
+            self._alarm = task.get_loop().call_later(keep_alive_secs, self._look, keep_alive_secs)
 
     def stop_watching(self) -> None:
-        if self._watcher is not None:
-            self._watcher.cancel()
+        for job in (self._watcher, self._alarm, self._commenting):
+            if job is not None:
+                job.cancel()
 
     async def start(self, status: int, headers: Headers) -> None:
+        self.has_started = True
+        if self.request_id:
+            headers = [*headers, (b"x-request-id", self.request_id)]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        self._has_started = True
+
+    async def start_stream(self, headers: Headers) -> None:
+        if not self.has_started:
+            await self.start(200, headers + _UNBUFFERED)
 
     async def write(self, data: bytes, more: bool) -> None:
+        self._has_written = True
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        self.stop_watching()
         await self.start(status, [(b"content-length", b"%d" % len(body)), *headers])
         await self.write(body, more=False)
 
     async def refuse(self, error: errors.ApiError) -> None:
-        if self._has_started:
-            # How vLLM itself ends a stream that fails after its status has gone out.
-            await self.write(b"data: %b\n\ndata: [DONE]\n\n" % error.body, more=False)
-            return
-        headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
-        await self.respond(
-            error.status, [(b"content-type", b"application/json"), *headers], error.body
-        )
+        named = {"content-type": "application/json", **error.headers}
+        headers = [(name.encode(), value.encode("latin-1")) for name, value in named.items()]
+        await self.respond(error.status, headers, error.body)
 
     async def _watch(self, task: "asyncio.Task[Any]") -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -77,3 +96,16 @@ class Caller:
         self.has_left = True
         if self.interruptible:
             task.cancel()
+
+    def _look(self, keep_alive_secs: float) -> None:
+        """Runs twice an interval, so that a write costs a flag and not a new timer."""
+        if not self._has_written and (self._commenting is None or self._commenting.done()):
+            self._commenting = asyncio.create_task(self._comment())
+        self._has_written = False
+        loop = asyncio.get_running_loop()
+        self._alarm = loop.call_later(keep_alive_secs / 2, self._look, keep_alive_secs)
+
+    async def _comment(self) -> None:
+        # A long prefill is silence too. The status has to go out first, as it does from vLLM.
+        await self.start_stream(_EVENT_STREAM)
+        await self.write(_COMMENT, more=True)

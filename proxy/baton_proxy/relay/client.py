@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import ssl
 import time
 from collections import defaultdict
 
@@ -17,29 +18,43 @@ _OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class PooledClient:
-    def __init__(self) -> None:
+    def __init__(self, tls: ssl.SSLContext | None = None) -> None:
+        self._tls = tls or tls_context()
+        self._open: defaultdict[str, set[Connection]] = defaultdict(set)
         # For each engine, the idle connections and since when, oldest first.
         self._idle: defaultdict[str, dict[Connection, float]] = defaultdict(dict)
 
-    async def post(self, engine: Engine, path: str, headers: bytes, body: bytes) -> HttpAnswer:
-        head = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
+    async def post(
+        self,
+        engine: Engine,
+        path: str,
+        headers: bytes,
+        body: bytes,
+        method: str = "POST",
+        needs_new_connection: bool = False,
+    ) -> HttpAnswer:
+        head = b"%b %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
+            method.encode(),
             path.encode(),
             engine.netloc,
             len(body),
             headers,
         )
-        sent = False
-        if (connection := self._take_idle(engine)) is not None:
-            answer = connection.request(head, body)
-            try:
-                return await _with_head(answer)
-            except LegError as error:
-                # Without a byte in answer, the engine may just have closed an idle connection.
-                if answer.began:
-                    raise
-                sent = error.sent
-        connection = await self._connect(engine, sent)
-        return await _with_head(connection.request(head, body))
+        kept = None if needs_new_connection else self._take_idle(engine)
+        answer = (kept or await self._connect(engine)).request(head, body)
+        try:
+            await answer.head()
+        except BaseException as error:
+            if isinstance(error, LegError):
+                # It is not sent again from here, since its ticket may be spent all the same.
+                error.is_stale = kept is not None and not answer.began
+            answer.close()
+            raise
+        return answer
+
+    def cut(self, engine: Engine, problem: str) -> None:
+        for connection in list(self._open[engine.url]):
+            connection.cut(problem)
 
     def close(self) -> None:
         for idle in self._idle.values():
@@ -55,14 +70,15 @@ class PooledClient:
             connection.transport.abort()
         return None
 
-    async def _connect(self, engine: Engine, sent: bool) -> Connection:
-        idle = self._idle[engine.url]
+    async def _connect(self, engine: Engine) -> Connection:
+        idle, connections = self._idle[engine.url], self._open[engine.url]
 
         def on_idle(connection: Connection) -> None:
             idle[connection] = time.monotonic()
 
         def on_lost(connection: Connection) -> None:
             idle.pop(connection, None)
+            connections.discard(connection)
 
         connection = Connection(on_idle, on_lost)
         connecting = asyncio.create_task(
@@ -70,7 +86,7 @@ class PooledClient:
                 lambda: connection,
                 engine.host,
                 engine.port,
-                ssl=tls_context() if engine.tls else None,
+                ssl=self._tls if engine.tls else None,
             )
         )
         try:
@@ -82,18 +98,11 @@ class PooledClient:
                 connection.transport.abort()
             raise
         if connecting.cancel():
-            raise LegError(f"cannot be reached in {_CONNECT_SECS:g} s", sent)
+            raise LegError(f"cannot be reached in {_CONNECT_SECS:g} s", sent=False)
         if (error := connecting.exception()) is not None:
             if isinstance(error, OSError) and error.errno in _OWN_LIMITS:
                 raise errors.unavailable(f"The proxy cannot open a connection: {error.strerror}.")
-            raise LegError(f"cannot be reached: {error}", sent)
+            raise LegError(f"cannot be reached: {error}", sent=False)
+        if not connection.transport.is_closing():
+            connections.add(connection)
         return connection
-
-
-async def _with_head(answer: HttpAnswer) -> HttpAnswer:
-    try:
-        await answer.head()
-    except BaseException:
-        answer.close()
-        raise
-    return answer

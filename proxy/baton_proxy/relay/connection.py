@@ -95,6 +95,12 @@ class Connection(asyncio.Protocol):
             self.transport.writelines((head, body))
         return answer
 
+    def cut(self, problem: str) -> None:
+        if (answer := self._answer) is not None:
+            self._fail(problem)
+            answer.wake()
+        self.transport.abort()
+
     # Called by asyncio
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

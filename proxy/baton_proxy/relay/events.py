@@ -1,8 +1,7 @@
 """Reads a server-sent event stream only as far as its event boundaries."""
 
 from baton_proxy.relay.leg import Answer
-
-_END = b"\n\n"  # vLLM never writes the CRLF form
+from baton_proxy.streams.dialect import EVENT_END
 
 
 class WholeEvents:
@@ -16,12 +15,12 @@ class WholeEvents:
         """One or more events; empty only at the end of the stream."""
         held = self._held
         while data := await self._answer.read():
-            if not held and data.endswith(_END):
+            if not held and data.endswith(EVENT_END):
                 return data
             searched = max(0, len(held) - 1)
             held += data
-            if (last := held.rfind(_END, searched)) >= 0:
-                events = bytes(held[: last + len(_END)])
+            if (last := held.rfind(EVENT_END, searched)) >= 0:
+                events = bytes(held[: last + len(EVENT_END)])
                 del held[: len(events)]
                 return events
         rest = bytes(held)

@@ -1,20 +1,23 @@
-"""One request's life, from its first header to its metrics."""
+"""One request's life, from its first header to its line in the access log."""
 
 import asyncio
 
 from baton_proxy.api import errors
-from baton_proxy.api.body import Body
-from baton_proxy.api.plan import Unsplit
+from baton_proxy.api.body import Body, Form
 from baton_proxy.api.routes import Route
-from baton_proxy.fleet.engine import Engine
 from baton_proxy.relay import headers
-from baton_proxy.relay.attempt import Attempt, EngineFailedError, Request
+from baton_proxy.relay.attempt import Attempt
 from baton_proxy.relay.caller import Caller, CallerLeftError
+from baton_proxy.relay.failure import EngineFailedError
+from baton_proxy.relay.recovery import Recovery
+from baton_proxy.relay.request import Request
+from baton_proxy.relay.resume import resume
 from baton_proxy.relay.services import Services
 from baton_proxy.routing.policy import Demand
+from baton_proxy.streams.stream import Stream
+from baton_proxy.telemetry.access import Record
 
-# A request that two engines died under may be what kills them, and must not meet a third.
-_MAX_LOST_LEGS = 2
+_MAX_LOGGED_ID_CHARS = 256
 
 
 class Exchange:
@@ -22,67 +25,106 @@ class Exchange:
         self._services = services
         self._route = route
         self._caller = caller
+        self._record = Record(route.path, caller.host)
+        self._stream: Stream | None = None
 
     async def run(self) -> None:
-        outcome, refusal = "server_error", None
+        refusal = None
         try:
             self._accept()
-            request = await self._read()
-            unsplit = self._route.plan(request.body, self._services.settings.min_prefill_tokens)
-            self._caller.watch()
-            outcome = _outcome(await self._serve(request, unsplit))
+            await self._serve(await self._read())
         except errors.ApiError as error:
-            outcome, refusal = _outcome(error.status), error
+            refusal = error
         except CallerLeftError:
-            outcome = "client_left"
+            pass
         except asyncio.CancelledError:
             # The task ends here either way; raised further, this would be logged as a crash.
-            if self._caller.has_left:
-                outcome = "client_left"
-            else:
-                refusal = errors.unavailable("The proxy is shutting down.")
+            if not self._caller.has_left:
+                refusal = errors.shutting_down()
         finally:
             self._caller.stop_watching()
-            self._services.metrics.requests.labels(self._route.path, outcome).inc()
-        if refusal is not None:
+            self._settle(refusal)
+        if refusal is None:
+            return
+        if self._stream is not None and self._caller.has_started:
+            await self._caller.write(self._stream.ending_for(refusal), more=False)
+        else:
             await self._caller.refuse(refusal)
 
-    async def _serve(self, request: Request, unsplit: Unsplit | None) -> int:
-        """Return the status. Until a byte has gone to the client, a failure is tried elsewhere."""
-        tried: set[Engine] = set()
-        lost_legs = 0
+    async def _serve(self, request: Request) -> None:
+        services, settings = self._services, self._services.settings
+        unsplit = self._route.plan(request.body, settings.min_prefill_tokens)
+        recovery = Recovery(services, request, unsplit)
+        services.budget.note_request()
+        self._caller.watch(settings.keep_alive_secs if request.stream.is_asked_for else 0)
         while True:
-            attempt = Attempt(self._services, request, self._caller, unsplit)
+            attempt = Attempt(services, request, self._caller, recovery)
             try:
-                attempt.admit(tried)
+                attempt.admit()
                 await attempt.prefill_leg()
                 await attempt.decode_leg()
-                return await attempt.relay()
-            except EngineFailedError as failure:
-                tried.add(failure.engine)
-                lost_legs += failure.sent
-                if lost_legs >= _MAX_LOST_LEGS:
-                    raise errors.engines_failed() from None
-                self._services.metrics.retries.inc()
+                self._record.status = await attempt.relay()
+                return
+            except EngineFailedError as error:
+                failure = error
             finally:
                 attempt.settle()
+            await recovery.judge(failure)
+            if request.stream.has_begun:
+                await resume(services, request)
 
     def _accept(self) -> None:
-        self._services.keys.check_client(self._caller.header(b"authorization", b""))
-        if self._caller.method != "POST":
-            raise errors.method_not_allowed()
+        caller, method = self._caller, self._route.method
+        self._name(caller.request_id.decode("latin-1"))
+        self._services.keys.check_client(
+            caller.header(b"authorization", b""), caller.header(b"x-api-key", b"")
+        )
+        if method not in (None, caller.method):
+            raise errors.method_not_allowed(method or "")
+        if self._services.drain.refuses_requests:
+            raise errors.shutting_down()
 
     async def _read(self) -> Request:
-        caller, settings = self._caller, self._services.settings
-        body = Body(await caller.read_body(settings.max_payload_size))
-        model = body.value("model")
-        needs_id = caller.header(b"x-request-id") is None and "request_id" not in body.fields
+        caller, route, settings = self._caller, self._route, self._services.settings
+        data = await caller.read_body(settings.max_payload_size)
+        if route.takes_json:
+            body = Body(data)
+        else:
+            body = Form(data if route.method else b"", caller.header(b"content-type", b""))
+        # The header would win over an id in the body, which vLLM makes the answer's id from.
+        own_id = None if caller.header(b"x-request-id") else body.value("request_id")
+        if isinstance(own_id, str):
+            self._name(own_id)
+            caller.request_id = b""
+        self._stream = Stream(route, body, may_resume=not settings.no_stream_resume)
         return Request(
-            self._route,
-            headers.to_engine(caller.headers, settings.engine_api_key, needs_id),
+            route,
+            headers.to_engine(caller.headers, self._services.keys.for_engines(), caller.request_id),
             body,
-            Demand(model if isinstance(model, str) else None, caller.header(b"x-session-id")),
+            Demand(body.model(), caller.header(b"x-session-id")),
+            self._stream,
+            self._record,
         )
+
+    def _name(self, request_id: str) -> None:
+        self._record.request_id = (
+            request_id[:_MAX_LOGGED_ID_CHARS].encode(errors="replace").decode()
+        )
+
+    def _settle(self, refusal: errors.ApiError | None) -> None:
+        record, metrics = self._record, self._services.metrics
+        if self._stream is not None and self._stream.is_over:
+            record.status = 200  # clients often hang up as soon as they have the last event
+        elif refusal is not None:
+            record.status = refusal.status
+        if record.status is not None:
+            record.outcome = _outcome(record.status)
+        elif self._caller.has_left:
+            record.outcome = "client_left"
+        metrics.requests.labels(record.route, record.outcome).inc()
+        if record.unsplit is not None:
+            metrics.unsplit.labels(record.unsplit).inc()
+        record.write()
 
 
 def _outcome(status: int) -> str:

@@ -1,7 +1,5 @@
 """Which headers cross the proxy, in each direction."""
 
-import secrets
-
 from baton_proxy.relay.leg import Headers
 
 _HOP_BY_HOP = {
@@ -22,19 +20,28 @@ _NOT_TO_ENGINES = _HOP_BY_HOP | {
     b"authorization",
     b"expect",
     b"host",
+    b"origin",
     b"x-api-key",
+    b"x-request-id",
 }
-_NOT_TO_CLIENTS = _HOP_BY_HOP | {b"date", b"server"}  # uvicorn writes its own
+# The proxy writes its own of these, and a `location` would name the engine.
+_NOT_TO_CLIENTS = _HOP_BY_HOP | {
+    b"cache-control",
+    b"date",
+    b"location",
+    b"server",
+    b"x-accel-buffering",
+    b"x-request-id",
+}
 
 
-def to_engine(headers: Headers, engine_key: str, needs_id: bool) -> bytes:
+def to_engine(headers: Headers, engine_key: str, request_id: bytes) -> bytes:
     """The header lines of both legs. uvicorn's parser has already refused any line break."""
     lines = [b"%b: %b\r\n" % header for header in headers if header[0] not in _NOT_TO_ENGINES]
     if engine_key:
         lines.append(b"authorization: Bearer %b\r\n" % engine_key.encode())
-    if needs_id:
-        # Ties the legs together in the engines' logs; shaped like the id that vLLM would make up.
-        lines.append(b"x-request-id: %b\r\n" % secrets.token_hex(8).encode())
+    if request_id:
+        lines.append(b"x-request-id: %b\r\n" % request_id)
     return b"".join(lines)
 
 

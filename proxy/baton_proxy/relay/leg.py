@@ -13,6 +13,7 @@ class LegError(Exception):
     def __init__(self, message: str, sent: bool = True) -> None:
         super().__init__(message)
         self.sent = sent
+        self.is_stale = False  # a kept connection closed before a byte of the answer
 
 
 class Answer(Protocol):
@@ -27,8 +28,19 @@ class Answer(Protocol):
 
 
 class LegClient(Protocol):
-    async def post(self, engine: Engine, path: str, headers: bytes, body: bytes) -> Answer:
+    async def post(
+        self,
+        engine: Engine,
+        path: str,
+        headers: bytes,
+        body: bytes,
+        method: str = "POST",
+        needs_new_connection: bool = False,
+    ) -> Answer:
         """Return once the answer's head is in. `headers` are whole lines, less host and length."""
+
+    def cut(self, engine: Engine, problem: str) -> None:
+        """Fail every leg that is open on an engine."""
 
     def close(self) -> None: ...
 

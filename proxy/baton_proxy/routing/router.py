@@ -1,5 +1,6 @@
 """Gives a request its places on engines."""
 
+import time
 from collections.abc import Container, Mapping
 
 from baton_proxy.fleet.engine import Engine, Role
@@ -30,4 +31,11 @@ class Router:
 
     def seat(self, role: Role, demand: Demand, tried: Container[Engine]) -> Seat | None:
         engines = self._fleet.candidates(role, demand.model, tried)
-        return Seat(self._policies[role].choose(engines, demand)) if engines else None
+        if not engines:
+            return None
+        now = time.monotonic()
+        willing = [engine for engine in engines if engine.shunned_until <= now]
+        return Seat(self._policies[role].choose(willing or engines, demand))
+
+    def can_seat(self, role: Role, demand: Demand, tried: Container[Engine] = ()) -> bool:
+        return bool(self._fleet.candidates(role, demand.model, tried))

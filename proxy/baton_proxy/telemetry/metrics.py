@@ -25,6 +25,15 @@ class Metrics:
         self.retries = Counter(
             "baton_retries", "Requests begun again after an engine failed.", registry=registry
         )
+        self.refused_retries = Counter(
+            "baton_refused_retries", "Retries that the budget did not allow.", registry=registry
+        )
+        self.resumes = Counter(
+            "baton_stream_resumes", "Streams that lost their engine.", ["how"], registry=registry
+        )
+        self.quarantined = Counter(
+            "baton_quarantined_requests", "Requests refused as fatal to engines.", registry=registry
+        )
         self.releases = Counter(
             "baton_released_leases", "Releases sent for untaken leases.", registry=registry
         )

@@ -1,0 +1,107 @@
+"""The calls that the proxy makes to engines on its own account."""
+
+import re
+import ssl
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+
+from baton_proxy.fleet.engine import Engine
+
+PROBE_SECS = 5.0
+
+# The series that move only when an engine steps. The last moves during a chunked prefill.
+_WORK = re.compile(
+    r"^vllm:(?:generation_tokens_total|prompt_tokens_total|iteration_tokens_total_count"
+    r"|kv_cache_usage_perc)\b.*",
+    re.MULTILINE,
+)
+
+
+class CallError(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class CallTimeoutError(CallError):
+    pass
+
+
+class Calls:
+    def __init__(self, engine_key: Callable[[], str], tls: ssl.SSLContext) -> None:
+        self._engine_key = engine_key
+        self._client = httpx.AsyncClient(
+            # A kept connection would idle for about as long as vLLM waits before closing it.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            # Calls must reach an engine as its legs do: past any HTTP_PROXY, with the same trust.
+            trust_env=False,
+            verify=tls,
+        )
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def health(self, engine: Engine) -> None:
+        await self._call(engine, "/health")
+
+    async def models(self, engine: Engine) -> dict[str, dict[str, Any]]:
+        response = await self._call(engine, "/v1/models")
+        try:
+            return {card["id"]: card for card in response.json()["data"]}
+        except (ValueError, KeyError, TypeError):
+            raise CallError("/v1/models is not an OpenAI model list") from None
+
+    async def work_done(self, engine: Engine) -> list[str]:
+        """A reading that changes as the engine works. Empty if it reports no metrics."""
+        try:
+            return _WORK.findall((await self._call(engine, "/metrics")).text)
+        except CallError:
+            return []
+
+    async def generate(self, engine: Engine, model: str | None, timeout_secs: float) -> None:
+        """Have the engine's core produce one token: the only proof that it works."""
+        try:
+            body = {"model": model, "prompt": "Hi", "max_tokens": 1}
+            await self._call(engine, "/v1/completions", body, timeout_secs)
+        except CallError as error:
+            if error.status not in (400, 404, 501):
+                raise
+            # It serves a model that does not generate, such as one for embeddings.
+            await self._call(engine, "/pooling", {"model": model, "input": "Hi"}, timeout_secs, 500)
+        engine.note_progress()
+
+    async def ask(self, engine: Engine, path: str, body: dict[str, Any], key: str) -> Any:
+        """One field of the answer to a POST."""
+        response = await self._call(engine, path, body)
+        try:
+            return response.json()[key]
+        except (ValueError, KeyError, TypeError):
+            raise CallError(f"{path} answered without `{key}`") from None
+
+    async def _call(
+        self,
+        engine: Engine,
+        path: str,
+        body: dict[str, Any] | None = None,
+        timeout_secs: float = PROBE_SECS,
+        fails_from: int = 201,
+    ) -> httpx.Response:
+        key = self._engine_key()
+        try:
+            response = await self._client.request(
+                "GET" if body is None else "POST",
+                engine.url + path,
+                json=body,
+                headers={"authorization": f"Bearer {key}"} if key else None,
+                timeout=timeout_secs,
+            )
+        except httpx.TimeoutException:
+            raise CallTimeoutError(f"no answer to {path} in {timeout_secs:g} s") from None
+        except httpx.HTTPError as error:
+            raise CallError(f"cannot be reached: {str(error) or type(error).__name__}") from None
+        if (status := response.status_code) >= fails_from:
+            hint = "; check --engine-api-key" if status in (401, 403) else ""
+            raise CallError(f"{path} answered {status}{hint}", status)
+        return response

@@ -1,0 +1,37 @@
+"""How an attempt can go wrong in a way that another might not."""
+
+from enum import Enum, auto
+
+from baton_proxy.api.errors import ApiError
+from baton_proxy.fleet.engine import Engine
+
+
+class Fault(Enum):
+    UNREACHED = auto()  # the engine certainly never saw the request
+    STALE = auto()  # a kept connection closed without a byte, as an idle one may at any time
+    DROPPED = auto()  # the connection broke, or was cut as the engine had hung
+    BUSY = auto()  # a 503
+    ERRED = auto()  # another 5xx, an error event, or an ending without a finish reason
+    QUOTED = auto()  # a 400 that shows what the proxy added to the request
+    DIVERGED = auto()  # a replay said something new
+
+
+class EngineFailedError(Exception):
+    """An engine gave no whole answer."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        sent: bool,
+        fault: Fault = Fault.DROPPED,
+        problem: str = "",
+        last_words: ApiError | None = None,
+    ) -> None:
+        super().__init__(engine.url)
+        self.engine = engine
+        self.sent = sent
+        self.fault = fault if sent else Fault.UNREACHED
+        self.problem = problem
+        self.last_words = last_words  # what the client gets if nothing more is tried
+        self.in_prefill_leg = False
+        self.was_loading = False  # the leg had a ticket, and gave no output

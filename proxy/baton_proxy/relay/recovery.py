@@ -1,0 +1,109 @@
+"""Decides, each time that an attempt fails, who is to blame and whether to try again."""
+
+import math
+
+from baton_proxy.api import errors
+from baton_proxy.api.plan import Unsplit
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.relay.failure import EngineFailedError, Fault
+from baton_proxy.relay.request import Request
+from baton_proxy.relay.services import Services
+
+# A request that two engines died under may be what kills them, and must not meet a third.
+_MAX_LOST_LEGS = 2
+_BUSY_SECS = 1.0
+
+
+class Recovery:
+    """One for each request. It holds what the next attempt must do differently."""
+
+    def __init__(self, services: Services, request: Request, unsplit: Unsplit | None) -> None:
+        self.unsplit = unsplit
+        self.tried: set[Engine] = set()
+        self.needs_new_connections = False
+        self._services = services
+        self._request = request
+        self._lost_legs = 0
+        self._has_had_error = False
+
+    def check_quarantine(self) -> None:
+        if (secs := self._services.quarantine.secs_left(self._request.likeness)) > 0:
+            self._services.metrics.quarantined.inc()
+            raise errors.quarantined(math.ceil(secs))
+
+    async def judge(self, failure: EngineFailedError) -> None:
+        """Return if the request should be tried again; if not, raise what its client gets."""
+        engine, health = failure.engine, self._services.health
+        match failure.fault:
+            case Fault.DIVERGED:
+                return
+            case Fault.QUOTED:
+                self._request.stream.hides_ids = False
+                self.unsplit = self.unsplit or Unsplit.DECODE_REJECTED
+                return
+            case Fault.STALE:
+                self.needs_new_connections = True
+                if engine.is_healthy and await health.is_alive(engine):
+                    return
+                self._lose(engine)
+            case Fault.UNREACHED:
+                health.eject(engine, failure.problem)
+                self.tried.add(engine)
+            case Fault.DROPPED:
+                await self._judge_drop(failure)
+            case Fault.BUSY | Fault.ERRED:
+                await self._judge_error(failure)
+        self._services.metrics.retries.inc()
+
+    async def _judge_drop(self, failure: EngineFailedError) -> None:
+        engine, health = failure.engine, self._services.health
+        if any(self._has_other(role, engine) for role in self._services.answering_roles):
+            health.eject(engine, failure.problem)
+        elif engine.is_healthy:
+            # Out, the last engine would fail every request; so it stays unless a probe fails.
+            await health.is_alive(engine, needs_token=True)
+        self._lose(engine)
+
+    async def _judge_error(self, failure: EngineFailedError) -> None:
+        """An error can be the engine's, the request's or the ticket's; a probe tells which."""
+        engine, is_busy = failure.engine, failure.fault is Fault.BUSY
+        is_load_failure = failure.was_loading and not is_busy
+        if is_busy:
+            engine.shun(_BUSY_SECS)
+        needs_token = not (is_busy or is_load_failure)
+        if not await self._services.health.is_alive(engine, needs_token):
+            self._lose(engine)
+        elif not engine.is_healthy:
+            self.tried.add(engine)
+        elif is_load_failure:
+            self.unsplit = Unsplit.KV_LOAD_FAILED
+        elif failure.in_prefill_leg and not is_busy:
+            self.unsplit = Unsplit.PREFILL_REJECTED
+        else:
+            self._retry_within_budget(failure)
+
+    def _retry_within_budget(self, failure: EngineFailedError) -> None:
+        """For errors of live engines. Deaths need no budget, as a request meets two at most."""
+        engine = failure.engine
+        has_other = self._has_other(engine.role, engine) and not self._has_had_error
+        last_words = failure.last_words or errors.engine_lost()
+        if not (has_other or failure.in_prefill_leg):
+            raise last_words
+        if not self._services.budget.spend():
+            self._services.metrics.refused_retries.inc()
+            raise last_words
+        self._has_had_error = True
+        self.tried.add(engine)
+        if not has_other:
+            self.unsplit = Unsplit.PREFILL_REJECTED
+
+    def _lose(self, engine: Engine) -> None:
+        if not engine.is_healthy:
+            self.tried.add(engine)
+        self._lost_legs += 1
+        if self._lost_legs >= _MAX_LOST_LEGS:
+            self._services.quarantine.add(self._request.likeness())
+            raise errors.engines_failed()
+
+    def _has_other(self, role: Role, engine: Engine) -> bool:
+        return self._services.router.can_seat(role, self._request.demand, {*self.tried, engine})

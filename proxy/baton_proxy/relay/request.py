@@ -1,0 +1,33 @@
+"""A request that has been read: what all of its attempts share."""
+
+from typing import NamedTuple
+
+import xxhash
+
+from baton_proxy.api.body import Body
+from baton_proxy.api.routes import Route
+from baton_proxy.routing.policy import Demand
+from baton_proxy.streams.stream import Stream
+from baton_proxy.telemetry.access import Record
+
+# What a client varies when it tries the same thing again.
+_INCIDENTAL_KEYS = {
+    *("request_id", "session_id", "user", "metadata", "priority", "stream", "stream_options"),
+    *("seed", "temperature", "max_tokens", "max_completion_tokens", "max_output_tokens"),
+}
+_SPACING = b" \t\r\n"
+
+
+class Request(NamedTuple):
+    route: Route
+    headers: bytes
+    body: Body
+    demand: Demand
+    stream: Stream
+    record: Record
+
+    def likeness(self) -> int:
+        """Equal for requests that differ only in spacing, key order and incidentals."""
+        keys = sorted(self.body.fields.keys() - _INCIDENTAL_KEYS)
+        data = self.body.only(keys).splice({}).translate(None, _SPACING)
+        return xxhash.xxh3_64_intdigest(self.route.path.encode() + data)

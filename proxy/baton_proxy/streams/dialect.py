@@ -1,0 +1,124 @@
+"""What the proxy must know of a route's events. This base class knows nothing, and passes all."""
+
+import json
+import re
+from collections.abc import Hashable, Iterator
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+
+from baton_proxy.api.body import Body
+
+Json = dict[str, Any]
+
+EVENT_END = b"\n\n"  # vLLM never writes the CRLF form
+DONE = b"data: [DONE]\n\n"
+_DATA = re.compile(rb"^data: ?(.*)", re.MULTILINE)
+
+
+class Kind(Enum):
+    ORDINARY = auto()
+    # Says that the answer, or a part of it, is over. It is held until the next event bears it out,
+    # so that the client never has an ending that a resumed stream would have to take back.
+    CLOSING = auto()
+    LAST = auto()
+    ERROR = auto()  # the engine's own report of its failure
+    CUT_SHORT = auto()  # an ending that no finish reason came before
+    DIVERGED = auto()  # of a replay: not what the client was sent
+
+
+class Run(NamedTuple):
+    """A stretch of something that grows from event to event: `holder[field]`, text or a list."""
+
+    choice: int
+    name: Hashable
+    holder: Json
+    field: str
+    is_exact: bool = True  # whether a replay must repeat it; log-probabilities wobble
+
+
+class Mark(NamedTuple):
+    """Something that a stream says once. A replay must say the same, and `fields` are left out."""
+
+    choice: int
+    name: Hashable
+    value: object = None
+    holder: Json | None = None
+    fields: tuple[str, ...] = ()
+
+
+class Emitted(NamedTuple):
+    """What a stream has given its client. Without token ids, the text has to be tokenised."""
+
+    text: str
+    prompt_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    prompt_count: int | None = None
+    last_event_tokens: int = 0
+
+
+class Dialect:
+    """One instance follows one client's stream, through all of its legs."""
+
+    # A chunk without a match is all ordinary events, and is passed on unparsed.
+    notable: re.Pattern[bytes] | None = None
+    # A match shows that the model has begun to answer, and so that the ticket is spent.
+    output = re.compile(rb"^data:", re.MULTILINE)
+    can_resume = False
+    gives_token_ids = False
+    drops_on_error = False  # whether a live engine breaks the connection when a request fails
+    default_limit: ClassVar[int | None] = None
+
+    def __init__(self, body: Body) -> None:
+        self.is_finished = False
+
+    def begin_leg(self) -> None:
+        self.is_finished = False
+
+    def classify(self, event: bytes) -> Kind:
+        return Kind.ORDINARY
+
+    def error_event(self, error: bytes) -> bytes:
+        """How vLLM itself ends a stream that fails after its status has gone out."""
+        return b"data: %b\n\n%b" % (error, DONE)
+
+    # The rest is used only after an engine has died.
+
+    def parts(self, event: Json) -> Iterator[Run | Mark]:
+        yield from ()
+
+    def remember(self, event: Json) -> None:
+        """Take note of an event that the client has been sent."""
+
+    def adopt(self, event: Json, is_continued: bool) -> list[Json]:
+        """Make a later leg's event one of the client's stream, with any that must come first."""
+        return [event]
+
+    def stamp(self, event: Json) -> bytes:
+        """Write out an event that is about to be sent."""
+        name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
+        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))
+
+    def emitted(self) -> Emitted | None:
+        """None unless all that was remembered is plain text."""
+        return None
+
+
+def split_events(data: bytes) -> list[bytes]:
+    *events, rest = data.split(EVENT_END)
+    return [event + EVENT_END for event in events] + ([rest] if rest else [])
+
+
+def parse_event(event: bytes) -> Json | None:
+    """None for a comment, `[DONE]`, or anything else that is not a JSON object."""
+    if (data := _DATA.search(event)) is None:
+        return None
+    try:
+        value = msgspec.json.decode(data[1])
+    except (msgspec.DecodeError, UnicodeError):
+        try:
+            value = json.loads(data[1]) if data[1].startswith(b"{") else None
+        except ValueError:
+            return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,82 @@
+"""Joins a later leg's events to what the client already has.
+
+Engines merge tokens into events as their load dictates, so a replay is compared with the first run
+by content, and an event that straddles the break is cut in two.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from baton_proxy.streams.dialect import Dialect, Json, Mark, Run, parse_event
+
+_Key = tuple[int, Hashable]
+
+
+class DivergedError(Exception):
+    """A replay has said something other than what the client was sent."""
+
+
+class Splice:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._runs: defaultdict[_Key, list[Any]] = defaultdict(list)  # characters, or list items
+        self._marks: dict[_Key, object] = {}
+        self._ahead: dict[_Key, int] = {}  # how much of each run the leg has yet to repeat
+        self._is_continued = False
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._runs)
+
+    def remember(self, sent: bytes) -> None:
+        if (event := parse_event(sent)) is None:
+            return
+        self._dialect.remember(event)
+        for part in self._dialect.parts(event):
+            if isinstance(part, Run):
+                self._runs[part.choice, part.name] += part.holder[part.field]
+            else:
+                self._marks[part.choice, part.name] = part.value
+
+    def begin_leg(self, is_continued: bool) -> None:
+        self._is_continued = is_continued
+        self._ahead = {} if is_continued else {key: len(run) for key, run in self._runs.items()}
+
+    def join(self, event: bytes) -> bytes:
+        """What the client should get for this event, which may be nothing."""
+        if (fields := parse_event(event)) is None or fields.get("error"):
+            return event
+        adopted = self._dialect.adopt(fields, self._is_continued)
+        return b"".join(self._dialect.stamp(each) for each in adopted if self._trim(each))
+
+    def _trim(self, event: Json) -> bool:
+        """Take out what the client has, and tell whether anything is left."""
+        parts = list(self._dialect.parts(event))
+        news = [p for p in parts if (self._trim_run(p) if isinstance(p, Run) else self._is_new(p))]
+        # A replay that goes on, or ends, while it still owes text has left that text out.
+        choices = {part.choice for part in news if isinstance(part, Mark) or part.is_exact}
+        if any(left and choice in choices for (choice, _), left in self._ahead.items()):
+            raise DivergedError
+        return bool(news) or not (parts or any(self._ahead.values()))
+
+    def _trim_run(self, run: Run) -> bool:
+        key, value = (run.choice, run.name), run.holder[run.field]
+        if left := self._ahead.get(key, 0):
+            at = len(self._runs[key]) - left
+            sent = self._runs[key][at : at + len(value)]
+            if run.is_exact and sent != list(value[: len(sent)]):
+                raise DivergedError
+            self._ahead[key] = left - len(sent)
+            run.holder[run.field] = value[len(sent) :]
+        return bool(run.holder[run.field])
+
+    def _is_new(self, mark: Mark) -> bool:
+        if (mark.choice, mark.name) not in self._marks:
+            return True
+        if self._marks[mark.choice, mark.name] != mark.value:
+            raise DivergedError
+        if mark.holder is not None:
+            for field in mark.fields:
+                mark.holder.pop(field, None)
+        return False

@@ -1,0 +1,156 @@
+"""A client's stream, which may outlive the engine that began it."""
+
+import re
+
+from baton_proxy.api import errors, routes
+from baton_proxy.api.body import Body
+from baton_proxy.api.legs import without_ticket
+from baton_proxy.api.usage import CacheCounts, correct_usage
+from baton_proxy.streams import continuation
+from baton_proxy.streams.choices import Choices, Completions
+from baton_proxy.streams.dialect import EVENT_END, Dialect, Emitted, Kind, split_events
+from baton_proxy.streams.messages import Messages
+from baton_proxy.streams.responses import Responses
+from baton_proxy.streams.splice import DivergedError, Splice
+from baton_proxy.streams.transcript import Transcript
+
+_DIALECTS: dict[str, type[Dialect]] = {
+    routes.CHAT.path: Choices,
+    routes.COMPLETIONS.path: Completions,
+    routes.MESSAGES.path: Messages,
+    routes.RESPONSES.path: Responses,
+}
+_IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')  # the prompt's too
+
+
+class Stream:
+    def __init__(self, route: routes.Route, body: Body, may_resume: bool) -> None:
+        self.dialect = dialect = _DIALECTS.get(route.path, Dialect)(body)
+        self.is_asked_for = body.value("stream") is True
+        self.has_begun = False
+        self.is_over = False
+        self.fault: Kind | None = None  # why the leg can go no further
+        self.error_event = b""
+        self.has_diverged = False
+        self._route = route
+        self._body = body
+        self._may_resume = may_resume
+        self._transcript = Transcript() if dialect.can_resume else None
+        self._splice: Splice | None = None
+        self._held: list[bytes] = []
+        self._counts: CacheCounts | None = None
+        self._carried = 0
+        # Text does not tell which tokens made it, and a dead engine cannot be asked.
+        self.hides_ids = (
+            self.is_asked_for
+            and may_resume
+            and dialect.gives_token_ids
+            and body.value("return_token_ids") in (None, False)
+            and continuation.holds_no_state(body)
+        )
+        self.leg_body = body  # what the next legs are written from
+
+    @property
+    def additions(self) -> dict[str, object]:
+        """What the next decode leg asks for beyond the client's request."""
+        return {"return_token_ids": True} if self.hides_ids else {}
+
+    def begin_leg(self, counts: CacheCounts | None) -> None:
+        """The client is billed for the first run, however much of it a later one finds cached."""
+        if self._counts is None or not self.has_begun:
+            self._counts = counts
+        self.fault, self.error_event = None, b""
+        self._held.clear()
+        self.dialect.begin_leg()
+
+    def feed(self, data: bytes) -> bytes:
+        """Take whole events from the leg, or nothing at its end. Return what the client gets."""
+        notable = self.dialect.notable
+        if notable is not None and (
+            self._held or self._splice or not data.endswith(EVENT_END) or notable.search(data)
+        ):
+            data = self._join(self._sift(data, notable))
+        if data:
+            self.has_begun = True
+            if self._transcript is not None and not self.is_over:
+                self._transcript.add(data)
+        return _IDS.sub(b'token_ids":null', data) if self.hides_ids else data
+
+    def ending_for(self, error: errors.ApiError) -> bytes:
+        self._catch_up()
+        return b"" if self.is_over else self.dialect.error_event(errors.as_json(error))
+
+    # After a leg has failed: `replay` if it can, else `emitted` and then `carry_on`.
+
+    def replay(self) -> bool:
+        if (splice := self._resumable()) is None or self.has_diverged:
+            return False
+        if self._carried or (splice.has_output and not continuation.can_replay(self._body)):
+            return False
+        splice.begin_leg(is_continued=False)
+        return True
+
+    def emitted(self) -> Emitted | None:
+        body = self._body
+        if self._resumable() and continuation.holds_no_state(body):
+            return self.dialect.emitted() if continuation.is_text_only(body) else None
+        return None
+
+    def carry_on(self, prompt_ids: list[int], token_ids: list[int]) -> None:
+        assert self._splice is not None
+        limit = continuation.token_limit(self._route, self._body) or self.dialect.default_limit
+        # Text that was tokenised anew can come to more tokens than made it.
+        carried = len(token_ids) if limit is None else min(len(token_ids), limit - 1)
+        left = None if limit is None else limit - carried
+        self.leg_body = continuation.continue_from(
+            self._route, self._body, prompt_ids + token_ids, carried, left
+        )
+        self._carried = carried
+        self._splice.begin_leg(is_continued=True)
+
+    def _sift(self, data: bytes, notable: re.Pattern[bytes]) -> list[bytes]:
+        passed: list[bytes] = []
+        for event in split_events(data) or [b""]:
+            if notable.search(event):
+                kind = self.dialect.classify(event)
+                event = without_ticket(correct_usage(event, self._counts, self._carried))
+            else:
+                kind = Kind.ORDINARY
+            if kind is not Kind.LAST and not event.endswith(EVENT_END):  # the leg has ended
+                kind, event = Kind.LAST if self.dialect.is_finished else Kind.CUT_SHORT, b""
+            if kind in (Kind.ERROR, Kind.CUT_SHORT):
+                self.fault, self.error_event = kind, event if kind is Kind.ERROR else b""
+                break
+            self._held.append(event)
+            if kind is not Kind.CLOSING and not event.startswith(b":"):
+                passed += self._held
+                self._held.clear()
+            if kind is Kind.LAST:
+                self.is_over = True
+                break
+        return passed
+
+    def _join(self, events: list[bytes]) -> bytes:
+        if self._splice is None:
+            return b"".join(events)
+        joined = b""
+        try:
+            for event in events:
+                joined += self._splice.join(event)
+        except DivergedError:
+            self.has_diverged, self.is_over, self.fault = True, False, Kind.DIVERGED
+        return joined
+
+    def _resumable(self) -> Splice | None:
+        """Without output, even a stream that may not be resumed is only being retried."""
+        splice = self._catch_up()
+        if splice is None or self._transcript is None or not self._transcript.is_whole:
+            return None
+        return splice if self._may_resume or not splice.has_output else None
+
+    def _catch_up(self) -> Splice | None:
+        if self._transcript is not None:
+            self._splice = self._splice or Splice(self.dialect)
+            for event in self._transcript.take():
+                self._splice.remember(event)
+        return self._splice
