@@ -1,13 +1,15 @@
 import pytest
 
-from tests.support.cluster import run_cluster
+from tests.support.cluster import TOOL_FLAGS, run_cluster
 
 
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
     """One plain, one prefill and one decode engine, shared by every test in this folder."""
     logs = tmp_path_factory.mktemp("cluster")
-    with run_cluster(logs, decode_flags=("--max-num-seqs", "16"), lease_secs=10) as running:
+    with run_cluster(
+        logs, decode_flags=("--max-num-seqs", "16"), lease_secs=10, flags=TOOL_FLAGS
+    ) as running:
         yield running
     for engine in (running.prefill, running.decode):
         assert engine.process.returncode == 0

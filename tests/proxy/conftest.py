@@ -5,8 +5,8 @@ import socket
 
 import httpx
 import pytest
-import uvicorn
 
+from baton_deploy.serve import Server
 from baton_proxy.app import Proxy
 from baton_proxy.settings import Settings
 from tests.support.metrics import Scrape
@@ -38,8 +38,12 @@ class Running:
     async def workers(self):
         return {w["url"]: w for w in (await self.http.get("/workers")).json()["workers"]}
 
+    def known(self, stand_in):
+        """The proxy's own record of an engine."""
+        return next(engine for engine in self.proxy.fleet if engine.url == stand_in.url)
+
     async def settled(self):
-        await eventually(lambda: all(engine.load == 0 for engine in self.proxy.fleet))
+        await eventually(lambda: all(not (e.load or e.waits) for e in self.proxy.fleet))
 
 
 @pytest.fixture
@@ -53,13 +57,13 @@ async def serve():
                 stack.callback((await engine.start()).kill)
             return engines
 
-        async def start(prefill=1, decode=1, **settings):
+        async def start(prefill=1, decode=1, verify=True, **settings):
             prefills, decodes = await pool(prefill), await pool(decode)
             urls = {"prefill": [e.url for e in prefills], "decode": [e.url for e in decodes]}
-            proxy = Proxy(Settings(**urls, drain_secs=1, **settings))
-            server = uvicorn.Server(proxy.server_config())
+            proxy = Proxy(Settings(**urls, **{"drain_secs": 1, **settings}))
+            server = Server(proxy.server_config())
             listener = socket.create_server(("127.0.0.1", 0))
-            base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            base_url = f"{proxy.settings.scheme}://127.0.0.1:{listener.getsockname()[1]}"
             task = asyncio.create_task(server.serve([listener]))
 
             async def stop():
@@ -70,7 +74,7 @@ async def serve():
             await eventually(lambda: server.started)
             await eventually(lambda: all(e.problem != "not probed yet" for e in proxy.fleet))
             http = await stack.enter_async_context(
-                httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False)
+                httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False, verify=verify)
             )
             running = Running(proxy, http, prefills, decodes)
             running.stop = stop

@@ -1,14 +1,24 @@
 """Routes, keys and limits."""
 
-import pytest
+import asyncio
+import json
+import logging
+import ssl
 
+import httpx
+import pytest
+import trustme
+
+from baton_proxy.api.body import Body
 from baton_proxy.api.errors import ApiError
 from baton_proxy.api.keys import Keys
+from baton_proxy.app import Proxy
 from baton_proxy.settings import Settings
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually, free_port
 
 FORWARDED = {"X-Forwarded-For": "127.0.0.1"}
+START = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\n"
 
 
 async def test_workers_and_metrics_describe_the_fleet(serve):
@@ -43,7 +53,11 @@ async def test_readiness_follows_the_probes(serve):
 
 
 @pytest.mark.parametrize(
-    "path", ["/collective_rpc", "/invocations", "/v1/load_lora_adapter", "/v1/completions/render"]
+    "path",
+    [
+        *("/collective_rpc", "/v1/load_lora_adapter", "/scale_elastic_ep", "/abort_requests"),
+        *("/reset_prefix_cache", "/v1/completions/%2e%2e/%2e%2e/sleep", "/v1/completions;/pause"),
+    ],
 )
 async def test_no_other_route_reaches_an_engine(serve, path):
     cluster = await serve()
@@ -53,13 +67,95 @@ async def test_no_other_route_reaches_an_engine(serve, path):
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b'{"prompt', b"[1]", b'{"\xff": 1}', b'{"a":' + b"[" * 200_000], ids=len
+    ("body", "cause"),
+    [
+        (b"", "Field required"),
+        (b'{"prompt', "JSON decode error"),
+        (b"[1]", "should be a valid dictionary"),
+        (b'{"\xff": 1}', "can't decode byte 0xff"),
+        (b'{"a":' + b"[" * 200_000, "nested too deep"),
+        (b'{"b":NaN,"a":' + b"[" * 200_000, "nested too deep"),
+    ],
+    ids=lambda value: str(value)[:20],
 )
-async def test_a_broken_body_gets_an_error_that_names_the_cause(serve, body):
+async def test_a_broken_body_gets_an_error_that_names_the_cause(serve, body, cause):
     cluster = await serve()
     response = await cluster.http.post("/v1/completions", content=body)
     assert response.status_code == 400
-    assert "not a JSON object: " in response.json()["error"]["message"]
+    assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("text", ["", "[{" * 300, '\\"[\\\\', "]" * 300], ids=len)
+def test_nesting_is_limited_to_256_levels_whatever_strings_hold(text):
+    def nested(depth):
+        return b'{"a":["%b",%b%b]}' % (text.encode(), b"[" * (depth - 2), b"]" * (depth - 2))
+
+    assert Body(nested(256)).value("a")
+    with pytest.raises(ApiError, match="over 256 levels"):
+        Body(nested(257))
+
+
+async def raw_error(cluster, *pieces, pause_secs=0.0):
+    """Send pieces until the proxy answers, and return its error."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", cluster.http.base_url.port)
+    answer = asyncio.create_task(reader.read())
+    for piece in pieces:
+        if not answer.done():
+            writer.write(piece)
+            await asyncio.wait([answer], timeout=pause_secs)
+    head, _, body = (await answer).partition(b"\r\n\r\n")
+    writer.close()
+    error = json.loads(body)["error"]
+    assert head.startswith(b"HTTP/1.1 %d" % error["code"])
+    return error["code"], error["message"]
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [START + b"a: " + b"x" * 70_000 + b"\r\n\r\n"],
+        [START + b"a: b\r\n" * 20_000 + b"\r\n"],
+        [START + b"a: ", *[b"x" * 10_000] * 200],
+        [b"POST /" + b"x" * 70_000],
+        [START + b"transfer-encoding: chunked\r\n\r\n0\r\n", *[b"a: b\r\n" * 2000] * 200],
+    ],
+    ids=["one", "many", "endless", "path", "trailers"],
+)
+async def test_a_head_over_the_limit_is_refused(serve, pieces):
+    cluster = await serve()
+    assert await raw_error(cluster, *pieces) == (431, "The request's headers are over 65536 bytes.")
+    assert (await cluster.ask(headers={"a": "x" * 60_000})).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "start", [b"", START + b"a: ", START + b"content-length: 9999\r\n\r\n"], ids=len
+)
+async def test_a_slow_sender_is_refused_however_steadily_it_drips(serve, start):
+    cluster = await serve(read_timeout_secs=0.3)
+    status, message = await raw_error(cluster, start, *[b"x" * bool(start)] * 999, pause_secs=0.05)
+    assert status == 408
+    assert "sent too slowly" in message
+
+
+async def test_the_read_timeout_spares_a_steady_upload_and_a_slow_answer(serve):
+    cluster = await serve(read_timeout_secs=1)
+
+    async def upload():
+        for _ in range(30):
+            await asyncio.sleep(0.05)
+            yield b" " * 10_000
+        yield b"{}"
+
+    cluster.decode.core.clear()
+    asking = asyncio.create_task(cluster.http.post("/v1/completions", content=upload()))
+    await eventually(lambda: cluster.decode.seen)
+    await asyncio.sleep(1.5)
+    cluster.decode.core.set()
+    assert (await asking).status_code == 200
+
+
+async def test_what_is_not_http_gets_an_error_in_json(serve):
+    assert (await raw_error(await serve(), b"\x16\x03\x01\r\n"))[0] == 400
 
 
 async def test_a_body_over_the_limit_is_refused_with_or_without_a_length(serve):
@@ -119,3 +215,117 @@ async def test_probes_go_straight_to_engines_as_legs_do(serve, monkeypatch):
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
     cluster = await serve()
     assert all(engine.is_healthy for engine in cluster.proxy.fleet)
+
+
+async def test_keys_rotate_through_their_files_without_a_restart(serve, tmp_path, caplog):
+    files = {name: tmp_path / name for name in ("api_key", "engine_api_key", "admin_key")}
+    for name, file in files.items():
+        file.write_bytes(f"\ufeff# since May\r\n old-{name} \r\n\r\n".encode())
+    engine = StandIn()
+    engine.key = "old-engine_api_key"
+    cluster = await serve(0, [engine], **{f"{n}_file": str(file) for n, file in files.items()})
+
+    async def statuses(age):
+        admin = {**FORWARDED, "authorization": f"Bearer {age}-admin_key"}
+        answers = [await cluster.ask(headers={"X-API-Key": f"{age}-api_key"})]
+        answers.append(await cluster.http.get("/workers", headers=admin))
+        return [answer.status_code for answer in answers]
+
+    async def write(text, old, new):
+        for name, file in files.items():
+            file.write_text(text.format(name))
+        for _ in range(300):
+            if (await statuses("old"), await statuses("new")) == ([old] * 2, [new] * 2):
+                return
+            await asyncio.sleep(0.1)
+        pytest.fail("the keys never changed")
+
+    assert (await statuses("old"), await statuses("new")) == ([200, 200], [401, 401])
+    await write("old-{0}\nnew-{0}", old=200, new=200)
+    engine.key = "new-engine_api_key"
+    await write("new-{0}", old=401, new=200)
+    files["api_key"].write_text("")
+    await eventually(lambda: "holds no key; its earlier keys stay valid" in caplog.text)
+    assert (await statuses("old"), await statuses("new")) == ([401, 401], [200, 200])
+
+
+@pytest.mark.parametrize(
+    ("setting", "content", "cause"),
+    [
+        ("api_key_file", None, "cannot read the key file"),
+        ("api_key_file", b"\n", "holds no key"),
+        ("admin_key_file", "hush".encode("utf-16"), "not UTF-8"),
+        ("engine_api_key_file", "a\nhush\u200b".encode(), "line 2 of"),
+        ("ssl_certfile", b"hush", "must be a PEM certificate"),
+        ("engine_ca_file", None, "cannot use --engine-ca-file"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_named_at_the_start(tmp_path, setting, content, cause):
+    if content is not None:
+        (tmp_path / "file").write_bytes(content)
+    with pytest.raises(ValueError, match=cause) as caught:
+        Proxy(Settings(**{setting: str(tmp_path / "file")}))
+    assert "hush" not in str(caught.value)
+
+
+async def test_tls_runs_on_both_sides_and_an_unknown_engine_is_not_trusted(serve, tmp_path):
+    authority, trusted, stranger = trustme.CA(), StandIn(), StandIn()
+    for engine, issuer in ((trusted, authority), (stranger, trustme.CA())):
+        engine.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        issuer.issue_cert("127.0.0.1").configure_cert(engine.tls)
+    own = authority.issue_cert("127.0.0.1")
+    pems = {"engine_ca_file": authority.cert_pem, "ssl_keyfile": own.private_key_pem}
+    pems["ssl_certfile"] = own.cert_chain_pems[0]
+    for name, pem in pems.items():
+        pem.write_to_path(tmp_path / name)
+    verify = ssl.create_default_context(cafile=tmp_path / "engine_ca_file")
+    files = {name: str(tmp_path / name) for name in pems}
+    cluster = await serve([stranger], [trusted], verify=verify, **files)
+    response = await cluster.ask(stream=True)
+    assert (response.url.scheme, trusted.url in response.text) == ("https", True)
+    assert "CERTIFICATE_VERIFY_FAILED" in cluster.known(stranger).problem
+
+
+@pytest.mark.parametrize("origins", [("*",), ("https://App.example/",)])
+async def test_cors_covers_clients_routes_and_never_the_admins(serve, origins):
+    cluster = await serve(api_key=("a",), cors_allowed_origins=origins)
+    allow, page = "access-control-allow-origin", {"origin": "https://app.example"}
+    asks = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+    preflight = await cluster.http.options("/v1/completions", headers=page | asks)
+    assert (preflight.status_code, allow in preflight.headers) == (200, True)
+    for key in "ab":
+        assert allow in (await cluster.ask(headers=page | {"x-api-key": key})).headers
+    other = await cluster.ask(headers={"origin": "https://other.example", "x-api-key": "a"})
+    assert (allow in other.headers) == (origins == ("*",))
+    assert allow not in (await cluster.http.get("/workers", headers=page)).headers
+    assert "origin" not in cluster.decode.seen[0].headers  # or vLLM would add its own answer
+
+
+async def test_admin_routes_move_to_their_own_port(serve):
+    cluster = await serve(admin_port=(port := free_port()))
+    paths = ("/workers", "/metrics", "/readiness", "/v1/models")
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as admin:
+        assert [(await admin.get(path)).status_code for path in paths] == [200, 200, 200, 404]
+        assert (await admin.post("/v1/completions", json={})).status_code == 404
+    assert [(await cluster.http.get(path)).status_code for path in paths] == [404, 404, 200, 200]
+
+
+async def test_the_access_log_ties_both_legs_and_holds_no_secret(serve, caplog):
+    caplog.set_level(logging.INFO)
+    cluster = await serve(api_key=("hush-key",))
+    key, awkward = {"authorization": "Bearer hush-key"}, 'a"\n\u2028\x1b[0m'
+    response = await cluster.ask(prompt="hush-prompt", headers=key)
+    await cluster.ask(request_id=awkward, model=awkward, headers=key)
+    await cluster.ask(headers={"authorization": "Bearer hush-wrong", "x-request-id": "mine"})
+    lines = [record.getMessage() for record in caplog.records if record.name == "baton.access"]
+    assert all(line.isprintable() for line in lines)
+    split, named, refused = map(json.loads, lines)
+    assert split["request_id"] == response.headers["x-request-id"]
+    assert split["request_id"] == cluster.decode.seen[0].headers["x-request-id"]
+    assert split["legs"] == [
+        {"role": "prefill", "engine": cluster.prefill.url, "status": 200},
+        {"role": "decode", "engine": cluster.decode.url, "status": 200},
+    ]
+    assert (named["request_id"], refused["request_id"], refused["status"]) == (awkward, "mine", 401)
+    assert "hush" not in caplog.text
+    assert "[0m" not in (await cluster.http.get("/metrics")).text

@@ -1,6 +1,7 @@
 """Engines fail and clients leave. Each test also ends with every load count back at 0."""
 
 import asyncio
+import contextlib
 import json
 import random
 import resource
@@ -9,7 +10,7 @@ import pytest
 
 from baton_connector.ledger.leases import Open
 from baton_connector.wire.ticket import requested_lease_id
-from tests.support.stand_in import event
+from tests.support.stand_in import StandIn, event
 from tests.support.waiting import eventually
 
 TOKEN = event({"choices": [{"text": "a"}]})
@@ -77,6 +78,9 @@ async def test_a_kept_connection_that_closes_under_a_leg_is_not_noticed(serve):
 
     cluster.decode.behave = close_once
     assert (await cluster.ask()).json()["choices"][0]["text"] == cluster.decode.url
+    dropped, again = (seen.body["kv_transfer_params"] for seen in cluster.decode.seen[1:])
+    assert dropped != again  # the first may have been spent
+    assert cluster.decode.probes_for_tokens == 0
     assert (await cluster.metrics())("baton_retries_total") == 0
 
 
@@ -186,6 +190,24 @@ async def test_a_client_that_leaves_stops_the_prefill_leg_and_frees_a_lease_unse
     assert len(cluster.decode.seen) == 1
 
 
+async def test_an_unseen_lease_is_released_at_every_data_parallel_rank(serve):
+    cluster, other_rank = await serve(), StandIn()
+
+    async def lease_and_hang(seen, reply):
+        other_rank.ticket_for(seen)
+        await reply.until_caller_leaves()
+
+    with contextlib.closing(other_rank.control):
+        for behave in (other_rank.answer, cluster.prefill.answer):
+            other_rank.url, cluster.prefill.behave = "", behave
+            await cluster.ask()
+        cluster.prefill.behave = lease_and_hang
+        _, writer = await cluster.ask_raw()
+        await eventually(lambda: other_rank.live_leases == 2)
+        writer.close()
+        await eventually(lambda: other_rank.live_leases == 1)
+
+
 async def test_an_engines_first_leg_is_seen_through_and_then_released(serve):
     cluster, may_answer = await serve(), asyncio.Event()
 
@@ -205,7 +227,7 @@ async def test_an_engines_first_leg_is_seen_through_and_then_released(serve):
 
 
 async def test_clients_that_leave_at_random_moments_leave_no_lease(serve):
-    cluster, chance = await serve(), random.Random(0)
+    cluster, chance = await serve(), random.Random(0)  # a stand-in's leases last ten minutes
 
     async def prefill_slowly(seen, reply):
         await asyncio.sleep(chance.uniform(0, 0.02))
@@ -218,7 +240,7 @@ async def test_clients_that_leave_at_random_moments_leave_no_lease(serve):
 
     cluster.prefill.behave = prefill_slowly
     cluster.decode.behave = lambda seen, reply: reply.until_caller_leaves()
-    for _ in range(20):
+    for _ in range(100):
         await asyncio.gather(*(leave() for _ in range(10)))
     await cluster.settled()
     await eventually(lambda: cluster.prefill.live_leases == 0)
@@ -239,7 +261,7 @@ async def test_a_slow_reader_holds_back_only_its_own_stream(serve):
         for _ in range(1500):
             await reply.chunk(large)
             written.append(len(large))
-        await reply.chunk(b"data: [DONE]\n\n")
+        await reply.chunk(event({"choices": [{"finish_reason": "stop"}]}) + b"data: [DONE]\n\n")
         await reply.chunk(b"")
 
     cluster.decode.behave = flood
@@ -279,6 +301,25 @@ async def test_requests_that_outlast_the_drain_get_an_error_and_free_their_lease
     assert stream.content == TOKEN + b"data: %b\n\ndata: [DONE]\n\n" % whole.content
     assert "Traceback" not in caplog.text
     await eventually(lambda: cluster.prefill.live_leases == 1)  # the stream's ticket was spent
+
+
+@pytest.mark.parametrize("delay_secs", [0, 2])
+async def test_a_drain_turns_readiness_off_and_lets_requests_finish(serve, delay_secs):
+    cluster = await serve(drain_secs=60, shutdown_delay_secs=delay_secs)
+    cluster.decode.core.clear()
+    asking = [asyncio.create_task(cluster.ask(stream=True))]
+    await eventually(lambda: cluster.decode.seen)
+    stopping = asyncio.create_task(cluster.stop())
+    await eventually(lambda: cluster.proxy.drain.has_begun)
+    if delay_secs:
+        asking.append(asyncio.create_task(cluster.ask(stream=True)))
+    statuses = [(await cluster.http.get(path)).status_code for path in ("/health", "/readiness")]
+    assert statuses == [200, 503]
+    await eventually(lambda: cluster.proxy.drain.refuses_requests)
+    assert (await cluster.ask()).status_code == 503
+    cluster.decode.core.set()
+    assert all('"stop"' in response.text for response in await asyncio.gather(*asking))
+    await stopping
 
 
 async def test_running_out_of_descriptors_puts_no_engine_out(serve):

@@ -6,9 +6,9 @@ import json
 
 import pytest
 
+from baton_proxy.api.routes import ROUTES
+from tests.support.answers import CHAT, MESSAGES, RESPONSES
 from tests.support.stand_in import StandIn, event, usage
-
-CHAT = "/v1/chat/completions"
 
 
 async def test_prefill_is_asked_for_one_token_and_decode_for_the_clients_request(serve):
@@ -26,7 +26,7 @@ async def test_prefill_is_asked_for_one_token_and_decode_for_the_clients_request
     }
     body = second.body
     assert body.pop("kv_transfer_params")["baton"]["lease_id"] == lease_id
-    assert body == {"prompt": "Hello", **asked}
+    assert body == {"prompt": "Hello", **asked, "return_token_ids": True}
     assert (first.path, second.path) == (CHAT, CHAT)
     assert response.headers["content-type"] == "text/event-stream"
     assert lease_id not in response.text
@@ -70,6 +70,56 @@ async def test_a_clients_ticket_never_reaches_an_engine(serve, n):
         assert seen.body["vllm_xargs"] == {"kept": 1}
 
 
+@pytest.mark.parametrize("path", [r.path for r in ROUTES.values() if r.takes_json])
+async def test_no_route_lets_a_ticket_through_wherever_it_hides(serve, path):
+    cluster, ticket = await serve(), {"KV_Transfer_Params": "mine", "kv_transfer_params": "mine"}
+    hidden = {"sampling_params": {"extra_args": {**ticket, "kept": float("inf")}}, "new": [ticket]}
+    tools = [{"type": "function", "properties": {"kv_transfer_params": "only a name"}}]
+    body = json.dumps({**ticket, **hidden, "tools": tools}).encode("utf-16")
+    assert (await cluster.http.post(path, content=body)).status_code == 200
+    for seen in cluster.prefill.seen + cluster.decode.seen:
+        assert b"mine" not in seen.raw
+        assert seen.body["sampling_params"] == {"extra_args": {"kept": float("inf")}}
+        assert seen.body["tools"] == tools
+
+
+async def test_an_upload_passes_as_it_is_to_its_models_engine_unless_it_holds_a_ticket(serve):
+    cluster = await serve(decode=[StandIn("text"), whisper := StandIn("whisper")])
+    whisper.behave = lambda seen, reply: reply.json({"text": "heard"})
+    path, files = "/v1/audio/transcriptions", {"file": ("a.wav", bytes(range(256)))}
+    for _ in range(2):
+        response = await cluster.http.post(path, files=files, data={"model": "whisper"})
+        assert (response.json(), whisper.seen[-1].raw) == (
+            {"text": "heard"},
+            response.request.read(),
+        )
+    data = {"model": "whisper", "vllm_xargs": '{"kv_\\u0074ransfer_params": "mine"}'}
+    assert (await cluster.http.post(path, files=files, data=data)).status_code == 400
+    assert len(whisper.seen) == 2
+
+
+async def test_a_call_that_needs_a_stored_response_gets_a_clear_error(serve):
+    cluster = await serve()
+    for response, status in [
+        (await cluster.ask(RESPONSES, previous_response_id="resp_1"), 404),
+        (await cluster.ask(RESPONSES, background=True), 400),
+        (await cluster.http.get(f"{RESPONSES}/resp_1"), 404),
+        (await cluster.http.post(f"{RESPONSES}/resp_1/cancel"), 404),
+    ]:
+        assert response.status_code == status
+        assert "Stored responses are not available" in response.json()["error"]["message"]
+    assert cluster.prefill.seen + cluster.decode.seen == []
+
+
+async def test_no_ticket_or_engine_address_reaches_a_client(serve):
+    cluster = await serve()
+    answer = {"choices": [], "kv_transfer_params": {"host": "10.0.0.1", "a": {"}": 1}}, "z": "é"}
+    cluster.decode.behave = lambda seen, reply: reply.json(answer)
+    assert (await cluster.ask()).json() == {**answer, "kv_transfer_params": None}
+    cluster.decode.behave = lambda seen, reply: reply.json([cluster.decode.url, seen.body], 400)
+    assert (await cluster.ask()).json() == ["http://engine", {"prompt": "Hello"}]
+
+
 async def test_both_legs_share_a_request_id_and_get_no_client_key(serve):
     cluster = await serve()
     await cluster.ask(headers={"Authorization": "Bearer mine", "TraceParent": "00-ab"})
@@ -100,7 +150,7 @@ async def test_generated_text_that_looks_like_usage_is_left_alone(serve):
 
 async def test_events_reach_the_client_whole_and_as_they_come(serve):
     cluster = await serve()
-    first, last = event({"choices": [{"text": "a"}]}), event({"usage": usage(cached=500)})
+    first, last = (event({"choices": [{"text": "a", "finish_reason": r}]}) for r in (None, "stop"))
     first_arrived = asyncio.Event()
 
     async def dribble(seen, reply):
@@ -118,7 +168,7 @@ async def test_events_reach_the_client_whole_and_as_they_come(serve):
         async for data in response.aiter_raw():
             received.append(data)
             first_arrived.set()
-    assert received == [first, event({"usage": usage(cached=128)})]
+    assert received == [first, last]
 
 
 async def test_another_connectors_ticket_is_passed_on_unread(serve):
@@ -141,6 +191,11 @@ async def test_another_connectors_ticket_is_passed_on_unread(serve):
         (CHAT, {"truncate_prompt_tokens": -1}, "truncation"),
         (CHAT, {"truncate_prompt_tokens": "-1"}, "truncation"),
         (CHAT, {"n": 1, "echo": False, "prompt_logprobs": None, "truncate_prompt_tokens": 9}, None),
+        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"tools": [{"type": "web_search_preview"}]}, "built_in_tools"),
+        (RESPONSES, {"tools": [{"type": "function"}], "store": True}, None),
+        (MESSAGES, {}, None),
+        ("/v1/embeddings", {}, "pass_through"),
         (None, {"prompt": ["a", "b"]}, "several_prompts"),
         (None, {"prompt": [[1], [2]]}, "several_prompts"),
         (None, {"prompt_embeds": "abcd"}, "several_prompts"),

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.answers import TOLERANCE
 from tests.support.engines import MODEL, Server, baton_engine, plain_engine, proxy
 from tests.support.waiting import until
 
-# Batching and chunking reorder float32 sums, which moves a log-probability by about 0.00001.
-TOLERANCE = 1e-4
+TOOL_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 
 
 class Answer(NamedTuple):
@@ -83,17 +83,22 @@ class Cluster(NamedTuple):
 
 
 @contextlib.contextmanager
-def run_cluster(logs, model=MODEL, context=4096, prefill_flags=(), decode_flags=(), lease_secs=30):
+def run_cluster(
+    logs, model=MODEL, context=4096, prefill_flags=(), decode_flags=(), lease_secs=30, flags=()
+):
+    """`flags` go to all three engines."""
     with contextlib.ExitStack() as stack:
 
         def run(server):
             return stack.enter_context(contextlib.closing(server))
 
-        def engine(role, flags):
+        def engine(role, own_flags):
             log = logs / f"{role}.log"
-            return run(baton_engine(log, role, *flags, model=model, lease_secs=lease_secs))
+            return run(
+                baton_engine(log, role, *flags, *own_flags, model=model, lease_secs=lease_secs)
+            )
 
-        plain = run(plain_engine(logs / "plain.log", model, context))
+        plain = run(plain_engine(logs / "plain.log", model, context, flags))
         prefill, decode = engine("prefill", prefill_flags), engine("decode", decode_flags)
         for server in (plain, prefill, decode):
             server.wait_until_ready()

@@ -35,14 +35,14 @@ _WORDS = (
 
 
 class Server:
-    def __init__(self, command, log, ready_path="/health", model=MODEL):
+    def __init__(self, command, log, ready_path="/health", model=MODEL, variables=()):
         port = free_port()
         self.url, self.log, self.model = f"http://127.0.0.1:{port}", log, model
         self._ready_path = ready_path
         with log.open("wb") as stream:
             self.process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],
-                env={**os.environ, **_ENVIRONMENT},
+                env={**os.environ, **_ENVIRONMENT, **dict(variables)},
                 stdout=stream,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -87,11 +87,12 @@ def prose(seed, num_words):
     return " ".join(random.Random(seed).choices(_WORDS.split(), k=num_words))
 
 
-def plain_engine(log, model=MODEL, context=4096):
+def plain_engine(log, model=MODEL, context=4096, flags=(), variables=()):
     """One vLLM server with nothing of Baton's: the reference for every answer."""
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     command += ["--dtype", "float32", "--max-model-len", str(context), "--enforce-eager"]
-    return Server([*command, "--enable-prompt-tokens-details"], log, model=model)
+    command += ["--enable-prompt-tokens-details", *flags]
+    return Server(command, log, model=model, variables=variables)
 
 
 def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30):
@@ -100,6 +101,6 @@ def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30):
     return Server(command, log, model=model)
 
 
-def proxy(log, prefill, decode):
-    command = [*BATON, "serve", "--prefill", prefill.url, "--decode", decode.url]
+def proxy(log, prefill, decode, *flags):
+    command = [*BATON, "serve", "--prefill", prefill.url, "--decode", decode.url, *flags]
     return Server(command, log, ready_path="/readiness", model=decode.model)

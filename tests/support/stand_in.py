@@ -29,7 +29,10 @@ class Reply:
         self._reader, self._writer = reader, writer
 
     async def json(self, body, status=200):
-        data = json.dumps(body).encode()
+        await self.text(json.dumps(body, separators=(",", ":")), status)
+
+    async def text(self, text, status):
+        data = text.encode()
         head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
         await self.raw(head % (status, len(data)) + data)
 
@@ -41,6 +44,8 @@ class Reply:
         await self.raw(b"%x\r\n%b\r\n" % (len(data), data))
 
     async def raw(self, data):
+        if self._writer.is_closing():
+            raise ConnectionResetError
         self._writer.write(data)
         await self._writer.drain()
 
@@ -56,6 +61,10 @@ def event(body):
     return b"data: %b\n\n" % json.dumps(body).encode()
 
 
+def typed(kind, **fields):
+    return b"event: %b\n" % kind.encode() + event({"type": kind, **fields})
+
+
 def usage(cached):
     details = {"cached_tokens": cached, "created_cache_tokens": cached + 1}
     return {"prompt_tokens": 500, "prompt_tokens_details": details}
@@ -67,19 +76,29 @@ class StandIn:
     def __init__(self, model="model"):
         self.model, self.key, self.health = model, None, 200
         self.seen, self.connections = [], 0
+        self.probes_for_tokens, self.metrics = 0, None
+        self.token_status = 200  # of the answer to a probe for a token
+        self.front, self.core = asyncio.Event(), asyncio.Event()  # clear one to freeze that part
+        self.front.set()
+        self.core.set()
+        self.tls = None
         self.behave = self.answer
         self.control = ControlServer(Address("127.0.0.1", 0), [], NO_SECRET, lease_secs=600)
         self._writers = set()
         self._port = 0
 
     async def start(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self._port)
+        self._server = await asyncio.start_server(
+            self._serve, "127.0.0.1", self._port, ssl=self.tls
+        )
         self._port = self._server.sockets[0].getsockname()[1]
-        self.url = f"http://127.0.0.1:{self._port}"
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self._port}"
         return self
 
     def kill(self):
         self._server.close()
+        self.front.set()
+        self.core.set()
         for writer in self._writers:
             writer.transport.abort()
 
@@ -112,16 +131,24 @@ class StandIn:
         try:
             while (seen := await _read_request(reader)) is not None:
                 reply = Reply(reader, writer)
+                await self.front.wait()
                 if self.key and seen.headers.get("authorization") != f"Bearer {self.key}":
                     await reply.json({"error": "Unauthorized"}, 401)
                 elif seen.path == "/health":
                     await reply.json(None, self.health)
                 elif seen.path == "/v1/models":
                     await reply.json({"data": [{"id": self.model, "object": "model"}]})
+                elif seen.path == "/metrics":
+                    await reply.text(self.metrics or "", 200 if self.metrics else 404)
+                elif b'"Hi"' in seen.raw and "x-request-id" not in seen.headers:
+                    self.probes_for_tokens += 1
+                    await self.core.wait()
+                    await reply.json({"choices": [{"text": "a"}]}, self.token_status)
                 else:
                     self.seen.append(seen)
                     self.connections += is_new
                     is_new = False
+                    await self.core.wait()
                     await self.behave(seen, reply)
         except ConnectionError:
             pass

@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Raw
 
 from baton_connector.wire.ticket import ask_for_ticket
-from baton_proxy.api import usage
 from baton_proxy.api.body import TICKET_KEY, Body, first_byte
 from baton_proxy.api.routes import RESPONSES, Route
+from baton_proxy.api.usage import CacheCounts, cache_counts, correct_usage
 
 # vLLM rejects the first without streaming, and the second above the token limit.
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
@@ -31,11 +31,11 @@ class Prefilled(msgspec.Struct):
         return first_byte(self.kv_transfer_params) == b"{"
 
     @property
-    def cache_counts(self) -> "usage.CacheCounts":
-        return usage.cache_counts(self.usage or {})
+    def cache_counts(self) -> CacheCounts:
+        return cache_counts(self.usage or {})
 
     def correct_usage(self, answer: bytes) -> bytes:
-        return usage.correct_usage(answer, self.cache_counts)
+        return correct_usage(answer, self.cache_counts)
 
 
 _decode_prefilled = msgspec.json.Decoder(Prefilled).decode

@@ -85,10 +85,10 @@ class Calls:
         engine: Engine,
         path: str,
         body: dict[str, Any] | None = None,
-        timeout_secs: float = PROBE_SECS,
+        timeout_secs: float | None = None,
         fails_from: int = 201,
     ) -> httpx.Response:
-        key = self._engine_key()
+        key, timeout_secs = self._engine_key(), timeout_secs or PROBE_SECS
         try:
             response = await self._client.request(
                 "GET" if body is None else "POST",
