@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --quiet
 TORCH_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: setup demo lint test test-full bench clean
+.PHONY: setup peers demo lint test test-full bench clean
 
 setup: .venv/.baton
 
@@ -27,6 +27,18 @@ setup: .venv/.baton
 	@$(PIP) install -c constraints.txt --no-warn-conflicts --editable '.[dev]'
 	@touch $@
 
+# What the tests run Baton beside. The Python ones have a folder of their own, so that no engine
+# finds NIXL unasked.
+peers: .venv/.peers
+
+.venv/.peers: .venv/.vllm
+	@$(PIP) install -c constraints.txt --no-deps --upgrade --target .venv/peers \
+	    vllm-router orjson nixl nixl-cu12
+	@PATH="$$PATH:/usr/sbin:.venv/nginx/sbin" command -v nginx >/dev/null \
+	    || micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/nginx" -c conda-forge nginx \
+	    || { echo "The tests need nginx: install it, or micromamba to fetch it."; exit 1; }
+	@touch $@
+
 demo: setup
 	@exec $(BIN)/baton up
 
@@ -36,14 +48,15 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-test: lint
+test: lint peers
 	$(BIN)/pytest -m 'not full'
 
-test-full: lint
+test-full: lint peers
 	$(BIN)/pytest
 
-bench: setup
+bench: setup peers
 	$(BIN)/python bench/leg_client.py
+	$(BIN)/python -m bench.proxy_cpu
 
 clean:
 	rm -rf .venv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -9,7 +9,7 @@ import anthropic
 import pytest
 
 from tests.support.answers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, SPLIT_ROUTES, request_for
-from tests.support.differential import compare, generated_requests
+from tests.support.differential import assert_split_and_alike, compare, generated_requests
 from tests.support.engines import prose
 
 pytestmark = pytest.mark.engines
@@ -42,13 +42,6 @@ STRUCTURED = {
 
 def both_ways(cluster, path, **fields):
     return [request_for(path, cluster.plain.model, stream=s, **fields) for s in (False, True)]
-
-
-def assert_split_and_alike(cluster, path, bodies):
-    with cluster.watch() as work:
-        assert set(compare(cluster, path, bodies)) == {200}
-    assert work.recomputes() == 0
-    assert work.computed <= len(bodies) < work.loaded
 
 
 @pytest.mark.parametrize("path", SPLIT_ROUTES)

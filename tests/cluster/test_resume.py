@@ -15,12 +15,10 @@ from tests.support.answers import (
     text_of,
 )
 from tests.support.cable import Cable
-from tests.support.engines import proxy
+from tests.support.engines import STORY, proxy
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.engines
-
-STORY = "Tell me a long story about a river."
 
 
 @pytest.fixture(scope="module")

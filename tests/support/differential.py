@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+
 from tests.support.answers import MESSAGES, assert_alike, observe, request_for
 
 _PLAIN_VALUES = {
@@ -62,7 +64,13 @@ def compare(cluster, path, bodies):
         how = {"json": body}
         if isinstance(body, bytes):
             how = {"content": body, "headers": {"content-type": "application/json"}}
-        ours, theirs = (observe(s.http.post(path, **how)) for s in (cluster.proxy, cluster.plain))
+        ours = observe(cluster.proxy.http.post(path, **how))
+        try:
+            theirs = observe(cluster.plain.http.post(path, **how))
+        except httpx.RemoteProtocolError:
+            # vLLM breaks the connection of a /v1/responses stream that fails; the proxy says so.
+            assert ours["content"]["others"][-1]["type"] == "error"
+            return 500
         try:
             assert_alike(ours, theirs)
         except AssertionError:
@@ -74,6 +82,13 @@ def compare(cluster, path, bodies):
     differences = [result for result in results if isinstance(result, str)]
     assert not differences, f"{len(differences)} of {len(results)}:\n" + "\n".join(differences)
     return results
+
+
+def assert_split_and_alike(cluster, path, bodies):
+    with cluster.watch() as work:
+        assert set(compare(cluster, path, bodies)) == {200}
+    assert work.recomputes() == 0
+    assert work.computed <= len(bodies) < work.loaded
 
 
 def _resolve(document, schema):

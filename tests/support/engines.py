@@ -16,6 +16,7 @@ from tests.support.metrics import Scrape
 from tests.support.waiting import free_port, until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = "Write a long story that begins: Once upon a time there was a"  # it goes on on any route
 ROOT = Path(__file__).parents[2]
 BATON = (sys.executable, "-m", "baton_deploy")
 
@@ -50,11 +51,11 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=300)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, path=None):
         def is_ready():
             assert self.process.poll() is None, self.log.read_text()[-6000:]
             with contextlib.suppress(httpx.TransportError):
-                return self.http.get(self._ready_path).status_code == 200
+                return self.http.get(path or self._ready_path).status_code == 200
 
         until(is_ready, limit_secs=800)
         return self

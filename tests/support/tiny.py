@@ -50,14 +50,15 @@ def save_vision_model(folder):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    size = {"longest_edge": 56}
+    sizes = {"size": {"longest_edge": 112}, "max_image_size": {"longest_edge": 56}}  # four tiles
     processor = transformers.Idefics3Processor(
-        transformers.Idefics3ImageProcessorPil(size=size, max_image_size=size),
+        transformers.Idefics3ImageProcessorPil(**sizes),
         tokenizer,
         image_seq_len=4,
         chat_template=_TEMPLATE,
     )
-    tokenizer.add_tokens(["<global-img>"], special_tokens=True)
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer.add_tokens(["<global-img>", *tiles], special_tokens=True)
     vision = transformers.Idefics3VisionConfig(
         hidden_size=_HIDDEN,
         intermediate_size=128,

@@ -1,0 +1,87 @@
+"""Images, adapters, embeddings and every value of every field, on a model that answers at once."""
+
+import contextlib
+import json
+
+import pytest
+
+from tests.support import tiny
+from tests.support.answers import CHAT, MESSAGES, RESPONSES, SPLIT_ROUTES, request_for
+from tests.support.cluster import TOOL_FLAGS, run_cluster
+from tests.support.differential import assert_split_and_alike, compare, generated_requests
+from tests.support.engines import plain_engine, prose, proxy
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.engines, pytest.mark.full]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    model, adapter = tiny.save_vision_model(folder / "model"), tiny.save_adapter(folder / "adapter")
+    flags = (*TOOL_FLAGS, "--enable-lora", "--lora-modules", f"adapter={adapter}")
+    with run_cluster(folder, model, flags=flags) as running:
+        yield running
+
+
+def with_image(path, model, data, stream):
+    url = f"data:image/png;base64,{data}"
+    part = {
+        CHAT: {"type": "image_url", "image_url": {"url": url}},
+        MESSAGES: {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": data},
+        },
+        RESPONSES: {"type": "input_image", "image_url": url, "detail": "auto"},
+    }[path]
+    turns = {"input" if path == RESPONSES else "messages": [{"role": "user", "content": [part]}]}
+    return request_for(path, model, stream=stream) | turns
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+def test_images_split(small, path):
+    bodies = [with_image(path, small.plain.model, tiny.png(f"{path}{s}"), s) for s in (False, True)]
+    assert_split_and_alike(small, path, bodies)
+
+
+def test_ten_mebibytes_of_image_split(small):
+    body = with_image(CHAT, small.plain.model, tiny.png(0, side=1650), stream=False)
+    assert len(json.dumps(body)) > 10 << 20
+    assert_split_and_alike(small, CHAT, [body | {"logprobs": True}])
+
+
+@pytest.mark.parametrize("path", SPLIT_ROUTES)
+def test_adapters_split(small, path):
+    bodies = [
+        request_for(path, "adapter", prose(f"{path}{s}", 150), stream=s) for s in (False, True)
+    ]
+    assert_split_and_alike(small, path, bodies)
+
+
+def test_the_adapter_changes_the_answer(small):
+    bodies = [request_for(CHAT, model, logprobs=True) for model in ("adapter", small.plain.model)]
+    adapted, base = (small.proxy.http.post(CHAT, json=body).json()["choices"] for body in bodies)
+    assert adapted != base
+
+
+@pytest.mark.parametrize("path", SPLIT_ROUTES)
+def test_every_value_of_every_field(small, path):
+    document = small.plain.http.get("/openapi.json").json()
+    with small.watch():
+        requests = generated_requests(document, path, small.plain.model, is_thorough=True)
+        assert {200, 400} <= set(compare(small, path, requests))
+
+
+def test_embeddings_pass_through_to_their_engine(small, tmp_path):
+    model = tiny.save_text_model(tmp_path / "model")
+    with contextlib.ExitStack() as stack:
+
+        def run(server):
+            return stack.enter_context(contextlib.closing(server)).wait_until_ready()
+
+        embedder = run(plain_engine(tmp_path / "engine.log", model, flags=("--runner", "pooling")))
+        front = run(proxy(tmp_path / "log", small.prefill, small.decode, "--decode", embedder.url))
+        until(lambda: front.metrics()("baton_engine_healthy") == 3)
+        bodies = [{"model": model, "input": text} for text in ("a river", ["a", "b"], 7.5)]
+        both = small._replace(plain=embedder, proxy=front)
+        assert compare(both, "/v1/embeddings", bodies) == [200, 200, 400]
