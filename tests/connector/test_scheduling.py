@@ -116,6 +116,24 @@ def test_an_urgent_request_that_does_not_fit_lets_a_finished_load_run(engine):
     assert (len(decode.endings), decode.transfers) == (2, 2)
 
 
+def test_an_urgent_load_lets_a_failed_one_recompute(engine):
+    prefill, decode = engine("kv_producer"), engine("kv_consumer", blocks=9, policy="priority")
+    spent = prefill.ticket(prompt(1, 600))
+    decode.add("first use", prompt(1, 600), spent)
+    decode.abort("first use")
+    run_until_idle(prefill, decode)
+    decode.add("fails", prompt(1, 600), spent, priority=9)
+    while not decode.recomputes:
+        decode.step()
+    # It gives its blocks back, and then has to wait.
+    decode.add("in the way", prompt(2, 600), None, 5, priority=0)
+    decode.scheduler._try_promote_blocked_waiting_request(decode.scheduler.requests["fails"])
+    decode.add("urgent", prompt(3, 600), prefill.ticket(prompt(3, 600)), priority=1)
+    run_until_idle(prefill, decode)
+    assert {"fails", "in the way", "urgent"} <= set(decode.endings)
+    assert (decode.transfers, decode.recomputes) == (1, ["lease_gone"])
+
+
 def test_engines_full_of_each_others_leases_recompute(engine, monkeypatch):
     monkeypatch.setattr(decode_side, "_BOTH_ROLES_RENEWAL_SECS", 0.5)
     pair = [engine("kv_both", blocks=6, lease_secs=0.5) for _ in range(2)]

@@ -74,9 +74,10 @@ def test_tensor_parallel_pools_of_equal_and_unequal_size(model, shared, engines)
         assert (work.computed, work.recomputes(reason="cut")) == (600, 1)
 
 
-def test_pipeline_stages(model, shared, engines):
+def test_pipeline_stages(model, shared, engines, monkeypatch):
     plain, single = shared
     # On CPU only the warm-up, which an eager engine skips, makes the buffers between stages.
+    monkeypatch.setenv("VLLM_USE_AOT_COMPILE", "0")
     flags = ("--pipeline-parallel-size", "2", "--no-enforce-eager")
     (stages,) = ready(engines.baton("stages", model, *flags, port=free_port()))
     for prefill, decode in [(stages, single), (single, stages)]:

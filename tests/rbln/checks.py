@@ -12,6 +12,7 @@ from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 from baton_connector.vllm_adapter.headroom import Headroom
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
 from tests.support.scheduled import hand_over, prompt, random_traffic, run_until_idle
+from tests.support.waiting import until
 
 IN_PLACE = RBLNSlidingWindowSpec(**SHAPE, sliding_window=128)
 LENGTHS = [1, 2, 100, 128, 129, 1023, 1024, 1025, 1500, 2049]
@@ -63,10 +64,8 @@ def loaded_table(prefill, decode, tokens):
     ticket = prefill.ticket(tokens)
     (theirs,) = prefill.scheduler.kv_cache_manager.get_block_ids(list(prefill.endings)[-1])
     decode.add("request", tokens, ticket)
-    while not decode.transfers:
-        assert not decode.recomputes
-        prefill.step()
-        decode.step()
+    until(lambda: prefill.step() or decode.step() or decode.transfers or decode.recomputes)
+    assert not decode.recomputes
     (ours,) = decode.scheduler.kv_cache_manager.get_block_ids("request")
     return theirs, ours
 
@@ -112,7 +111,7 @@ def test_loads_that_fill_the_cache_to_the_last_block_finish(engine):
 @pytest.mark.parametrize("has_headroom", [True, False])
 def test_loads_that_stop_a_token_early_need_headroom(engine, monkeypatch, has_headroom):
     if not has_headroom:
-        monkeypatch.setattr(Headroom, "puts_off", lambda *_: False)
+        monkeypatch.setattr(Headroom, "puts_off", lambda *_, **__: False)
     specs = [FULL, IN_PLACE]
     prefill, decode = engine("kv_producer", specs), engine("kv_consumer", specs, blocks=6)
     for first, length in enumerate((1025, 1500)):

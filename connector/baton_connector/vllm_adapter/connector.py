@@ -109,9 +109,9 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if self._headroom.puts_off(request.request_id, request.num_tokens):
-            return None, False
         offer = self._decode.offer(request, num_computed_tokens) if self._decode else 0
+        if self._headroom.puts_off(request.request_id, request.num_tokens, would_load=offer > 0):
+            return None, False
         return offer, offer > 0
 
     def update_state_after_alloc(
@@ -137,6 +137,9 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._tally.sent(reports.sent_bytes)
         if self._decode:
             self._decode.hear(reports.outcomes, connector_output.finished_recving or ())
+        # vLLM 0.22 has asked for this step's stats already, and may now go idle.
+        if isinstance(carrier := connector_output.kv_connector_stats, Stats):
+            carrier.aggregate(self._tally.take() or Stats())
 
     def request_finished(
         self, request: Request, block_ids: list[int]
@@ -157,6 +160,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         return ticket is not None, ticket
 
     def get_kv_connector_stats(self) -> Stats | None:
+        if self._worker and releases.stats_need_a_carrier():
+            return Stats()
         return self._tally.take()
 
     # In each rank, at start-up

@@ -11,6 +11,9 @@ So while any load has yet to run, a request is put off unless it would fit besid
 room for such a step. The scheduler then walks on to the finished loads instead of stopping. Blocks
 of running requests do not count, since they come free. Nor is vLLM's block pool asked: the vendor's
 scheduler replaces the one that a connector is shown.
+
+A load that failed has given its blocks back, but until it runs vLLM keeps as many free for it
+whenever another load asks. So against later loads it still counts.
 """
 
 from collections.abc import Sequence
@@ -28,16 +31,19 @@ class Headroom:
         )
         self._room = num_blocks - 1 - step_blocks  # one is the null block
         self._held: dict[str, int] = {}  # by each load that has yet to run
+        self._kept_free: dict[str, int] = {}  # for each failed one
         self._is_putting_off = False
 
-    def puts_off(self, request_id: str, num_tokens: int) -> bool:
-        # A load that is asked about again has failed, and has given its blocks back.
-        self.forget(request_id)
-        if self._held and not self._is_putting_off:
-            needed = sum(group.num_blocks(num_tokens) for group in self._groups)
+    def puts_off(self, request_id: str, num_tokens: int, would_load: bool = False) -> bool:
+        needed = sum(group.num_blocks(num_tokens) for group in self._groups)
+        if self._held.pop(request_id, None) is not None:  # only a failed load is asked about again
+            self._kept_free[request_id] = needed
+        held = sum(self._held.values())
+        if held and held + needed > self._room:
             # So is the rest of the queue, for this step, or small requests could starve this one.
-            self._is_putting_off = sum(self._held.values()) + needed > self._room
-        return self._is_putting_off
+            self._is_putting_off = True
+        kept_free = sum(self._kept_free.values()) if would_load else 0
+        return self._is_putting_off or bool(kept_free and held + kept_free + needed > self._room)
 
     def allocated(self, request_id: str, load_tables: Sequence[Sequence[int]]) -> None:
         """A request starts a load into these block tables or, with none, runs."""
@@ -47,6 +53,7 @@ class Headroom:
 
     def forget(self, request_id: str) -> None:
         self._held.pop(request_id, None)
+        self._kept_free.pop(request_id, None)
 
     def end_step(self) -> None:
         self._is_putting_off = False

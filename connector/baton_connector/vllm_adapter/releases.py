@@ -53,3 +53,8 @@ def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
 
 def can_recompute() -> bool:
     return _VERSION >= (0, 24)
+
+
+def stats_need_a_carrier() -> bool:
+    """vLLM 0.22 takes the scheduler side's stats only in a step in which a rank gives some."""
+    return _VERSION < (0, 24)
