@@ -1,5 +1,6 @@
 """The adapter against vLLM's real classes, without an engine."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +12,10 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.plugins import load_general_plugins
 from vllm.v1.kv_cache_interface import (
+    CrossAttentionSpec,
     FullAttentionSpec,
     KVCacheConfig,
     KVCacheGroupSpec,
-    SlidingWindowSpec,
 )
 from vllm.v1.request import Request
 
@@ -25,6 +26,7 @@ from baton_connector.vllm_adapter.identity import prompt_digest
 from baton_connector.wire.messages import Piece
 
 SHAPE = {"block_size": 32, "num_kv_heads": 2, "head_size": 32, "dtype": torch.float32}
+FULL = FullAttentionSpec(**SHAPE)
 CONFIG = SimpleNamespace(
     parallel_config=SimpleNamespace(
         tensor_parallel_size=2, decode_context_parallel_size=1, prefill_context_parallel_size=1
@@ -97,18 +99,68 @@ def test_memory_is_the_tensors_own_and_a_shared_layer_crosses_once():
 
 
 @pytest.mark.parametrize(
-    ("spec", "tensor", "cause"),
+    ("wrap", "names"),
     [
-        (SlidingWindowSpec(**SHAPE, sliding_window=8), torch.empty(4, 2, 32, 64), "SlidingWindow"),
-        (FullAttentionSpec(**SHAPE), torch.empty(4, 2, 32, 64, device="meta"), "is on meta"),
-        (FullAttentionSpec(**SHAPE), torch.empty(4, 32, 2, 64).transpose(1, 2), "contiguous heads"),
-        (FullAttentionSpec(**SHAPE), torch.empty(8, 2, 16, 64), "needs 4 blocks"),
-        (FullAttentionSpec(**SHAPE), torch.empty(4, 3, 32, 64), "which of 4 KV heads"),
+        (lambda tensor: tensor, ["a"]),
+        (lambda tensor: [tensor], ["a"]),
+        (lambda tensor: tuple(t.contiguous() for t in tensor.chunk(2, dim=-1)), ["a[0]", "a[1]"]),
     ],
 )
-def test_a_cache_that_cannot_be_moved_is_refused_at_start_up(spec, tensor, cause):
+def test_a_layers_cache_is_a_tensor_a_list_of_one_or_a_tuple(wrap, names):
+    tensor, cache = torch.rand(4, 2, 32, 64), cache_config(FULL)
+    memory = open_memory(CONFIG, cache, {"a": wrap(tensor)}, rank=0)
+    (chunk,) = memory.read(Selection([Piece(name, 0, 2) for name in names], [[3]]), 1 << 20)
+    parts = tensor[3].chunk(len(names), dim=-1)
+    assert b"".join(chunk) == b"".join(part.numpy().tobytes() for part in parts)
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [torch.rand(4, 32, 2, 64).transpose(1, 2), torch.rand(8, 2, 16, 64)],
+    ids=["interleaved heads", "kernel blocks"],
+)
+def test_pages_whose_heads_cannot_be_told_apart_cross_whole(tensor):
+    memory = open_memory(CONFIG, cache_config(FULL), {"a": tensor}, rank=1)
+    (chunk,) = memory.read(Selection([Piece("a", 1, 1)], [[2]]), 1 << 20)
+    assert b"".join(chunk) == tensor.as_strided((4, 4096), (4096, 1))[2].numpy().tobytes()
+    assert memory.pages["a"].whole_order
+
+
+@pytest.mark.parametrize(
+    ("spec", "tensors", "cause"),
+    [
+        (CrossAttentionSpec(**SHAPE), {"a": torch.empty(4, 2, 32, 64)}, "CrossAttentionSpec of"),
+        (replace(FULL, kv_quant_mode=2), {"a": torch.empty(4, 2, 32, 64)}, "scales beside"),
+        (FULL, {}, "no cache tensor for a"),
+        (FULL, {"a": torch.empty(4, 2, 32, 64).chunk(2, dim=-1)}, "scatters each block"),
+        (FULL, {"a": torch.empty(7, 2, 32, 64)}, "does not hold 4 blocks"),
+        (FULL, {"a": torch.empty(2, 2, 2, 1, 32, 32)}, "which axis counts blocks"),
+        (FULL, {"a": torch.empty(4, 2, 2, 1, 32, 32, device="meta")}, "a 16-bit cache"),
+        (replace(FULL, sliding_window=8), {"a": torch.empty(4, 2, 2, 1, 32, 32)}, "hybrid cache"),
+    ],
+)
+def test_a_cache_that_cannot_be_moved_is_refused_at_start_up(spec, tensors, cause):
     with pytest.raises(ValueError, match=cause):
-        open_memory(CONFIG, cache_config(spec), {"a": tensor}, rank=0)
+        open_memory(CONFIG, cache_config(spec), tensors, rank=0)
+
+
+@pytest.mark.parametrize("num_blocks", [4, 4000])
+@pytest.mark.parametrize(("staging_mb", "sizes_mb"), [(None, (160, 128)), (16, (16, 16))])
+def test_staging_holds_two_chunks_of_a_real_model_whatever_the_caches_size(
+    num_blocks, staging_mb, sizes_mb
+):
+    """A rank of Llama-3.1-8B in RBLN's layout makes 64 MiB of KV in a chunk of 512 tokens."""
+    spec = FullAttentionSpec(block_size=1024, num_kv_heads=8, head_size=128, dtype=torch.float16)
+    shape = (num_blocks, 2, 8, 1, 1024, 128)
+    tensors = {str(n): torch.empty(shape, dtype=spec.dtype, device="meta") for n in range(32)}
+    config = SimpleNamespace(
+        parallel_config=SimpleNamespace(tensor_parallel_size=1),
+        model_config=SimpleNamespace(get_total_num_kv_heads=lambda: 8),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=512),
+    )
+    cache = KVCacheConfig(num_blocks, [], [KVCacheGroupSpec(list(tensors), spec)])
+    memory = open_memory(config, cache, tensors, 0, staging_mb)
+    assert (memory.pool.num_bytes >> 20, memory.step_bytes >> 20) == sizes_mb
 
 
 def test_the_kernel_layout_follows_vllms_private_choice():

@@ -135,3 +135,75 @@ class PrefillLedgers(RuleBasedStateMachine):
 
 TestEveryPinIsReportedOnceAndNeverDuringARead = PrefillLedgers.TestCase
 TestEveryPinIsReportedOnceAndNeverDuringARead.settings = settings(max_examples=60)
+
+
+class DecodeLedger(RuleBasedStateMachine):
+    """Tickets that load on two ranks, are hit locally, fail, are preempted or are aborted."""
+
+    ids = st.integers(0, 3)
+
+    def __init__(self):
+        super().__init__()
+        self.loads = Loads()
+        self.accepted, self.released, self.started = [], [], []
+        self.writing = {}  # the ranks that have yet to report each load
+        self.failed = set()
+
+    @rule()
+    def admit(self):
+        self.accepted.append(ticket := str(len(self.accepted)))
+        self.loads.accept(ticket, ticket)
+
+    @rule(number=ids, lacks_blocks=st.booleans())
+    def allocate(self, number, lacks_blocks):
+        """vLLM does this again after a preemption or a failure."""
+        if lacks_blocks and self.loads.is_waiting(str(number)):
+            self.loads.start(str(number), (0,), ((1,),))
+        else:
+            self.release(self.loads.drop(str(number)))
+
+    @rule(number=ids)
+    def abort(self, number):
+        self.release(self.loads.drop(str(number)))
+        self.loads.cancel(str(number))
+
+    @rule()
+    def step(self):
+        for order in self.loads.take_orders():
+            if isinstance(order, Start):
+                self.started.append(order.request_id)
+                self.writing[order.request_id] = {0, 1}
+            assert order.request_id in self.started, "a cancel overtook its start"
+
+    @rule(number=ids, rank=st.integers(0, 1), fails=st.booleans())
+    def report(self, number, rank, fails):
+        if rank not in (ranks := self.writing.get(request_id := str(number), ())):
+            return
+        ranks.remove(rank)
+        self.failed |= {request_id} if fails else set()
+        error = TransferError(Reason.CUT, "gone") if fails else None
+        self.loads.report(request_id, Outcome(1, error=error))
+        if not ranks:
+            load = self.loads.finish(request_id)
+            assert load.outcome.num_bytes == 2
+            assert (load.outcome.error is not None) == (request_id in self.failed)
+            assert self.loads.finish(request_id) is None
+            self.release(load.ticket)
+
+    def release(self, ticket):
+        if ticket is not None:
+            assert not self.writing.get(ticket), "a lease was released during its read"
+            self.released.append(ticket)
+
+    def teardown(self):
+        self.step()
+        for number in range(len(self.accepted)):
+            self.abort(number)
+            for rank in (0, 1):
+                self.report(number, rank, fails=True)
+        assert Counter(self.released) == Counter(self.accepted)
+        assert len(set(self.started)) == len(self.started)
+
+
+TestEveryTicketLoadsAtMostOnceAndIsReleasedOnce = DecodeLedger.TestCase
+TestEveryTicketLoadsAtMostOnceAndIsReleasedOnce.settings = settings(max_examples=60)

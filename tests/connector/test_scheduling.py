@@ -200,6 +200,13 @@ def test_kv_from_an_engine_that_differs_is_not_used(engine, other, tmp_path):
     assert (decode.transfers, decode.recomputes) == (0, ["other_fingerprint"])
 
 
+def test_full_attention_keeps_the_fingerprint_that_every_release_expects(engine):
+    fingerprint = engine("kv_producer").ticket(prompt(1, 5))["baton"]["fingerprint"]
+    assert " ".join(fingerprint) == (
+        "weights overrides config quantization rope window dtype kv_dtype block_size kernel layers"
+    )
+
+
 @pytest.fixture
 def copy_of_the_model(tmp_path):
     return shutil.copytree(fetch(MODEL), tmp_path / "copy", copy_function=link_to_target)

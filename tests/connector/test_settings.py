@@ -1,6 +1,8 @@
 import pytest
 
-from baton_connector.settings import read_settings
+from baton_connector.settings import read_settings, read_signer
+from baton_connector.wire import signing
+from baton_connector.wire.failure import TransferError
 from baton_connector.wire.signing import NO_SECRET, Signer
 
 
@@ -45,3 +47,46 @@ def test_without_a_secret_the_connector_stays_on_loopback():
 )
 def test_peers_are_told_an_address_that_they_can_dial(host, hosts):
     assert read_settings({"host": host}).hosts(Signer("secret"), own_address) == hosts
+
+
+@pytest.fixture
+def signer_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(signing, "_REREAD_SECS", 0)
+
+    def save_and_read(name, data):
+        (tmp_path / name).write_bytes(data)
+        monkeypatch.setenv("BATON_KV_SECRET_FILE", f"{tmp_path / name}\n")
+        return read_signer()
+
+    return save_and_read
+
+
+def trusts(reader, writer):
+    try:
+        reader.check(b"use", b"data", writer.sign(b"use", b"data"))
+    except TransferError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("saved", [b"secret", b"secret\r\n", b"\xef\xbb\xbf\n secret \nold\n"])
+def test_a_secret_file_is_the_same_however_it_was_saved(signer_of, saved):
+    assert trusts(Signer("secret"), signer_of("file", saved))
+
+
+def test_secrets_rotate_while_engines_run_and_no_step_breaks_a_pair(signer_of, tmp_path):
+    first, second = signer_of("first", b"old"), signer_of("second", b"old")
+    for step in ("old\nnew", "new\nold", "", "new"):  # a file is empty while it is rewritten
+        for name in ("first", "second"):
+            (tmp_path / name).write_text(step)
+            assert trusts(first, second)
+            assert trusts(second, first)
+    assert [trusts(first, Signer(secret)) for secret in ("new", "old", "")] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"), [(b" \n", "holds no secret"), ("secret".encode("utf-16"), "UTF-8")]
+)
+def test_an_unusable_secret_file_stops_the_start(signer_of, saved, cause):
+    with pytest.raises(ValueError, match=f"BATON_KV_SECRET_FILE .*{cause}"):
+        signer_of("file", saved)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import CONTROL, Release, seal
+from baton_connector.wire.messages import CONTROL, READ, Release, seal
 from baton_connector.wire.signing import NO_SECRET, Signer
 from baton_connector.wire.ticket import (
     Ticket,
@@ -60,6 +60,9 @@ def test_version_1_tickets_and_frames_stay_readable():
     frame = b"\x01" + bytes(32) + b"\x82\xa4type\xa7Release\xa8lease_id\xd9\x20" + LEASE_ID.encode()
     assert CONTROL.unsigned(frame) == Release(LEASE_ID)
     assert seal(Release(LEASE_ID)) == frame
+    read = {"type": "Read", "nonce": bytes(16), "lease_id": LEASE_ID, "digest": "digest"}
+    read |= {"pieces": [["layer", 0, 2]], "positions": [[1, 3]], "chunk_bytes": 4096}
+    assert READ.unsigned(frame[:33] + msgspec.msgpack.encode(read)).num_tokens == 0  # whole blocks
 
 
 @pytest.mark.parametrize(

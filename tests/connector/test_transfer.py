@@ -311,6 +311,26 @@ def test_garbage_on_either_port_changes_nothing(prefill, receiver):
     assert load(receiver, ticket).error is None
 
 
+@pytest.mark.parametrize(
+    ("port", "frame"),
+    [
+        ("control", b"\1\xff" + bytes(255)),
+        ("control", b"\2" + (1 << 40).to_bytes(8, "big")),
+        ("data", b"\xff" * 4),
+    ],
+    ids=["a message with no last part", "a huge request", "a huge read"],
+)
+def test_a_peer_that_sends_without_end_is_dropped(prefill, receiver, port, frame):
+    ticket = prefill.lease([1, 2, 3])
+    number = ticket.port if port == "control" else prefill.ranks[0].port
+    with socket.create_connection(("127.0.0.1", number), timeout=30) as sock:
+        if port == "control":
+            sock.sendall(sock.recv(64, socket.MSG_WAITALL))  # its greeting serves as ours
+        with pytest.raises(ConnectionError):
+            sock.sendall(frame * ((32 << 20) // len(frame)))
+    assert load(receiver, ticket).error is None
+
+
 def test_idle_threads_never_wake_and_all_end_at_shutdown(cache):
     earlier = set(threading.enumerate())
 

@@ -189,7 +189,8 @@ class ScheduledEngine:
         self.preemptions += len(plan.preempted_req_ids or ())
         plan.kv_connector_metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
         kv_transfer_state._KV_CONNECTOR_AGENT = self.rank
-        with mock.patch.object(mixin, "get_forward_context"), self._hooks(plan) as reports:
+        no_context = mock.patch.object(mixin, "get_forward_context", lambda: None)
+        with no_context, self._hooks(plan) as reports:
             sampled = [self._run(*scheduled) for scheduled in plan.num_scheduled_tokens.items()]
         ids = list(plan.num_scheduled_tokens)
         return ModelRunnerOutput(

@@ -1,0 +1,133 @@
+"""`baton engine` and `baton up` on a machine that seems to have NPUs."""
+
+import json
+import os
+import sys
+from importlib import metadata
+
+import pytest
+from click.testing import CliRunner
+
+from baton_deploy import cli, model, up
+from tests.support import vendor
+
+REBEL, ATOM = "RBLN-CR03", "RBLN-CA22"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "config.json").write_text('{"max_position_embeddings": 8192}')
+    model.text_config.cache_clear()
+    return tmp_path
+
+
+@pytest.fixture
+def baton(monkeypatch, folder):
+    """Run the command until it would start vLLM. Return its output, and what it would start."""
+
+    def run(release, chips, command, *arguments, **variables):
+        started = []
+
+        def start(*things):
+            started.extend(things)
+            sys.exit()
+
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(vendor.STAND_IN)
+            patch.syspath_prepend(vendor.install(release))
+            patch.setattr(os, "execve", start)
+            patch.setattr(up, "prepare_process", lambda level: None)
+            patch.setattr(up.signal, "signal", lambda *_: None)
+            patch.setattr(up._Cluster, "run", lambda self, *_: start(*self._engines))
+            assert metadata.version("vllm-rbln") == release
+            result = CliRunner().invoke(
+                cli.main,
+                [command, "--model", str(folder), *arguments],
+                env={"STAND_IN_NPUS": " ".join(chips), "BATON_PORT": "0", **variables},
+                catch_exceptions=False,
+            )
+        assert bool(started) == (result.exit_code == 0), result.output
+        return result.output, started
+
+    yield run
+    for name in [name for name in sys.modules if name.partition(".")[0] == "rebel"]:
+        del sys.modules[name]
+
+
+def value(command, flag):
+    """As for vLLM, the last one wins."""
+    return command[len(command) - command[::-1].index(flag)] if flag in command else None
+
+
+@pytest.mark.parametrize(
+    ("release", "chip", "model_impl", "switches", "policy"),
+    [
+        ("0.12.0", REBEL, "vllm", {"DEVICE_TENSOR"}, "recompute"),
+        ("0.11.2.post1", ATOM, None, {"VLLM_MODEL", "DEVICE_TENSOR"}, "recompute"),
+        ("0.11.0", ATOM, None, {"VLLM_MODEL"}, "fail"),
+    ],
+)
+def test_each_release_gets_its_switches(baton, release, chip, model_impl, switches, policy):
+    output, (_, command, variables) = baton(release, [chip], "engine", "--role", "decode")
+    assert f"{chip} with vllm-rbln {release}: block size 1024, chunk size 128, max_num" in output
+    assert value(command, "--model-impl") == model_impl
+    on = {name for name in variables if name.startswith("VLLM_RBLN_USE") and variables[name] == "1"}
+    assert on == {f"VLLM_RBLN_USE_{name}" for name in switches}
+    assert json.loads(value(command, "--kv-transfer-config"))["kv_load_failure_policy"] == policy
+    assert "--enforce-eager" not in command
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "sizes"),
+    [
+        ({}, [], ("1024", "512", "4")),
+        ({}, ["--block_size=4096", "--max-num-seqs", "2"], ("4096", "512", "2")),
+        ({}, ["--max-model-len", "256"], ("256", "256", "4")),
+        ({"text_config": {"sliding_window": 4096}}, [], ("4096", "512", "4")),
+        ({"sliding_window": 4096, "use_sliding_window": False}, [], ("1024", "512", "4")),
+    ],
+)
+def test_the_sizes_that_are_printed_are_those_that_vllm_gets(baton, folder, config, flags, sizes):
+    (folder / "config.json").write_text(json.dumps(config))
+    output, (_, command, _) = baton("0.12.0", [REBEL], "engine", "--role", "prefill", "--", *flags)
+    assert "block size {}, chunk size {}, max_num_seqs {}".format(*sizes) in output
+    names = ("--block-size", "--max-num-batched-tokens", "--max-num-seqs")
+    assert tuple(value(command, name) for name in names) == sizes
+
+
+@pytest.mark.parametrize(
+    ("release", "chips", "flags", "variables", "cause"),
+    [
+        ("0.12.0", [ATOM], [], {}, "RBLN-CA22 with vllm-rbln 0.12.0; install vllm-rbln 0.11.2.post1"),
+        ("0.12.0", [], [], {}, "no NPU is visible"),
+        ("0.12.0", [REBEL], ["--model-impl", "Optimum"], {}, "builds no KV connector"),
+        ("0.12.0", [REBEL], ["--block-size", "big"], {}, "--block-size"),
+        ("0.11.0", [ATOM], [], {"VLLM_RBLN_USE_VLLM_MODEL": "0"}, "no KV connector is built"),
+        ("0.11.2.post1", [ATOM], [], {"VLLM_RBLN_USE_DEVICE_TENSOR": "False"}, "cannot reach"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_fix(baton, release, chips, flags, variables, cause):
+    output, started = baton(release, chips, "engine", "--role", "decode", "--", *flags, **variables)
+    assert not started
+    assert cause in output
+
+
+@pytest.mark.parametrize(
+    ("release", "flags", "variables", "name", "shares"),
+    [
+        ("0.12.0", [], {}, "RBLN_VISIBLE_DEVICES", ["0", "1"]),
+        ("0.12.0", ["-tp", "2"], {}, "RBLN_VISIBLE_DEVICES", ["0,1", "2,3"]),
+        ("0.12.0", [], {"RBLN_VISIBLE_DEVICES": " 5, 3,\n"}, "RBLN_VISIBLE_DEVICES", ["5", "3"]),
+        ("0.11.0", [], {"VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK": "4"}, "RBLN_DEVICES", ["0", "1"]),
+    ],
+)
+def test_up_gives_each_engine_its_own_npus(baton, release, flags, variables, name, shares):
+    output, engines = baton(release, [REBEL] * 8, "up", "--", *flags, **variables)
+    assert [engine.npus for engine in engines] == [{name: share} for share in shares]
+    assert f"prefill-0 gets NPU {shares[0]}: block size 1024, chunk size 512, max_num_seqs 4" in output
+    assert f"decode-0 gets NPU {shares[1]}: block size 1024, chunk size 128, max_num_seqs 8" in output
+
+
+def test_up_refuses_more_engines_than_npus(baton):
+    output, _ = baton("0.12.0", [REBEL] * 2, "up", "--decode-count", "2")
+    assert "3 engines need 3 NPUs of their own, and this machine has 2" in output
