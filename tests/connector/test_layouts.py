@@ -65,8 +65,12 @@ class Rank:
         self.buffer = buffer.to(DEVICE if place.is_staged else "cpu", model.dtype)
         tensors = self.buffer.unbind(axis)
         self.views = [in_one_order(tensor, place.axes) for tensor in tensors]
-        layers = [Layer(str(n), g, model.block_size, self.heads) for n, g in enumerate(model.groups)]
-        pages = [describe(*one, place.num_blocks, rank) for one in zip(layers, tensors, strict=True)]
+        layers = [
+            Layer(str(n), g, model.block_size, self.heads) for n, g in enumerate(model.groups)
+        ]
+        pages = [
+            describe(*one, place.num_blocks, rank) for one in zip(layers, tensors, strict=True)
+        ]
         if place.is_staged:
             device = TensorDevice(list(zip(pages, tensors, strict=True)))
             self.memory = StagedMemory(pages, device, 2 << 20, 1 << 20)
@@ -129,7 +133,9 @@ def test_just_the_prompts_values_cross_between_any_two_layouts(case):
         for rank in range(ours.num_ranks):
             target, expected = Rank(model, ours, rank, 99), Rank(model, ours, rank, 99)
             num_bytes = expect(model, sources, expected, held, ours.tables, firsts, num_tokens)
-            receiver = stack.enter_context(contextlib.closing(Receiver(target.memory, rank, NO_SECRET)))
+            receiver = stack.enter_context(
+                contextlib.closing(Receiver(target.memory, rank, NO_SECRET))
+            )
             receiver.apply([Start("request", ticket, firsts, wanted, num_tokens)])
             while not (outcomes := receiver.take_finished()):
                 for one in (*sources, target):

@@ -13,6 +13,7 @@ import httpx
 import pytest
 import torch
 
+from tests.support import tiny
 from tests.support.cluster import assert_same, complete
 from tests.support.models import save_adapter, save_model
 from tests.support.pools import STAGED, Engines, Pair, ready
@@ -194,14 +195,11 @@ def test_prefill_killed_and_restarted_at_its_address_with_these_weights_and_othe
     shutil.rmtree(folder / "model")
     save_model(folder / "model", "full", seed=1)
     rope = '{"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}'
+    unlike = ("--dtype", "bfloat16", "--block-size", "64", "--hf-overrides", rope)
+    unlike += ("--worker-extension-cls", "tests.support.other_kernel.Saboteur")
     for name, model, flags, differences in [
         ("retrained", "model", (), ["weights"]),
-        (
-            "unlike",
-            "copy",
-            ("--dtype", "bfloat16", "--block-size", "48", "--hf-overrides", rope),
-            ["block_size", "dtype", "kernel", "rope"],
-        ),
+        ("unlike", "copy", unlike, ["block_size", "dtype", "kernel", "rope"]),
     ]:
         prefill = restart(prefill, name, model, *flags).wait_until_ready()
         work = Pair(pair.plain, prefill, pair.decode).split(pair.fresh(300))
@@ -209,3 +207,29 @@ def test_prefill_killed_and_restarted_at_its_address_with_these_weights_and_othe
         refusal = pair.decode.log.read_text().rpartition("other_fingerprint")[2].splitlines()[0]
         assert all(f"'{name}' is " in refusal for name in differences)
         assert ("'weights' is " in refusal) == ("weights" in differences)
+
+
+def test_a_ticket_serves_only_its_own_image(tmp_path):
+    def chat(server, seed, **fields):
+        image = {"url": f"data:image/png;base64,{tiny.png(seed)}"}
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": image}]}]
+        body = {"messages": messages, "max_tokens": 4, "temperature": 0, "logprobs": True, **fields}
+        return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+
+    def logprobs(answer):
+        return [token["logprob"] for token in answer["choices"][0]["logprobs"]["content"]]
+
+    model = tiny.save_vision_model(tmp_path / "model")
+    with Engines(tmp_path) as engines:
+        # The prompt is shorter than a block, so one engine can be both ends with no cache hit.
+        (engine,) = ready(engines.baton("both", model))
+        for seed, crosses in [(1, True), (2, False)]:
+            with Pair(engine, engine, engine).watch() as work:
+                leg = chat(engine, 1, max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+                answer = chat(engine, seed, kv_transfer_params=leg["kv_transfer_params"])
+            assert logprobs(answer) == pytest.approx(logprobs(chat(engine, seed)), abs=1e-4)
+            assert (work.loaded > 0, work.recomputes(reason="other_prompt")) == (
+                crosses,
+                not crosses,
+            )
+        assert logprobs(chat(engine, 1)) != pytest.approx(logprobs(chat(engine, 2)), abs=1e-4)

@@ -37,11 +37,13 @@ def test_mamba_beside_attention(tmp_path):
 
 def test_mla_whose_latent_every_rank_holds(tmp_path):
     model = save_model(tmp_path / "model", "mla")
+    # With vLLM's own CPU ops, even a plain MLA engine's prefill and decode steps disagree.
+    flags = ("--compilation-config", '{"custom_ops": ["none"]}')
     with Engines(tmp_path) as engines:
         plain, single, double = ready(
-            engines.plain(model),
-            engines.baton("single", model, blocks=200),
-            engines.baton("double", model, "--tensor-parallel-size", "2", blocks=150),
+            engines.plain(model, *flags),
+            engines.baton("single", model, *flags, blocks=200),
+            engines.baton("double", model, *flags, "--tensor-parallel-size", "2", blocks=150),
         )
         for prefill, decode in [(single, double), (double, single)]:
             Pair(plain, prefill, decode).check_crosses((2, 16, 17, 300))

@@ -141,7 +141,9 @@ def test_a_failed_load_is_recomputed_or_on_0_11_0_fails_its_request(engine, cach
 @only(IS_0_12)
 def test_blocks_first_and_keys_first_engines_pair(engine):
     first, second = engine("kv_both"), engine("kv_both", keys_first=True)
-    assert hand_over(first, second, prompt(1, 1500)) == hand_over(second, first, prompt(2, 1500)) > 0
+    assert (
+        hand_over(first, second, prompt(1, 1500)) == hand_over(second, first, prompt(2, 1500)) > 0
+    )
 
 
 @only(IS_0_12)

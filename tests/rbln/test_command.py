@@ -98,7 +98,13 @@ def test_the_sizes_that_are_printed_are_those_that_vllm_gets(baton, folder, conf
 @pytest.mark.parametrize(
     ("release", "chips", "flags", "variables", "cause"),
     [
-        ("0.12.0", [ATOM], [], {}, "RBLN-CA22 with vllm-rbln 0.12.0; install vllm-rbln 0.11.2.post1"),
+        (
+            "0.12.0",
+            [ATOM],
+            [],
+            {},
+            "RBLN-CA22 with vllm-rbln 0.12.0; install vllm-rbln 0.11.2.post1",
+        ),
         ("0.12.0", [], [], {}, "no NPU is visible"),
         ("0.12.0", [REBEL], ["--model-impl", "Optimum"], {}, "builds no KV connector"),
         ("0.12.0", [REBEL], ["--block-size", "big"], {}, "--block-size"),
@@ -124,8 +130,12 @@ def test_what_cannot_work_is_refused_with_the_fix(baton, release, chips, flags, 
 def test_up_gives_each_engine_its_own_npus(baton, release, flags, variables, name, shares):
     output, engines = baton(release, [REBEL] * 8, "up", "--", *flags, **variables)
     assert [engine.npus for engine in engines] == [{name: share} for share in shares]
-    assert f"prefill-0 gets NPU {shares[0]}: block size 1024, chunk size 512, max_num_seqs 4" in output
-    assert f"decode-0 gets NPU {shares[1]}: block size 1024, chunk size 128, max_num_seqs 8" in output
+    assert (
+        f"prefill-0 gets NPU {shares[0]}: block size 1024, chunk size 512, max_num_seqs 4" in output
+    )
+    assert (
+        f"decode-0 gets NPU {shares[1]}: block size 1024, chunk size 128, max_num_seqs 8" in output
+    )
 
 
 def test_up_refuses_more_engines_than_npus(baton):

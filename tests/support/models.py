@@ -37,8 +37,8 @@ _KINDS = {
             "num_key_value_heads": 4,
             "kv_lora_rank": 512,  # the CPU kernel knows one latent size: 512 + 64
             "qk_rope_head_dim": 64,
-            "qk_nope_head_dim": 128,
-            "v_head_dim": 128,
+            "qk_nope_head_dim": 32,
+            "v_head_dim": 32,
             "q_lora_rank": None,
             "first_k_dense_replace": 4,
         },

@@ -20,8 +20,8 @@ class Engines(contextlib.ExitStack):
         super().__init__()
         self._logs = logs
 
-    def plain(self, model):
-        return self._own(plain_engine(self._logs / "plain.log", model, CONTEXT))
+    def plain(self, model, *flags):
+        return self._own(plain_engine(self._logs / "plain.log", model, CONTEXT, flags))
 
     def baton(self, name, model, *flags, blocks=64, **settings):
         transfer = {

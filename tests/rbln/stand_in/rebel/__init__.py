@@ -9,7 +9,7 @@ from unittest import mock
 
 _SUBMODULES = (
     "compile_context core core.torch_compile kv_cache triton triton.language "
-    "triton.language.extra triton.language.extra.rbln"
+    "triton.language.extra triton.language.extra.rbln ops ops.torch_custom_ops"
 )
 for _name in _SUBMODULES.split():
     sys.modules[f"rebel.{_name}"] = mock.MagicMock(__path__=[], __spec__=None)
