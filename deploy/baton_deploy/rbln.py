@@ -51,6 +51,8 @@ class Npus:
         _check_on(variables, _MODEL_PATH, "no KV connector is built")
         if self._is_from(0, 12):
             flags += ["--model-impl", "vllm"]
+            # The vendor calls its own default, asynchronous scheduling in one process, unstable.
+            flags += ["--distributed-executor-backend", "mp"]
             if given.model_impl not in (None, "vllm"):
                 raise click.ClickException(
                     f"With --model-impl {given.model_impl}, vllm-rbln builds no KV connector; "

@@ -28,6 +28,7 @@ def test_the_vendors_plug_in_takes_the_path_that_builds_connectors(release, tmp_
     )
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-5000:]
+    assert "is not stable" not in result.stdout + result.stderr
     scheduler, sizes, unknown_flags = json.loads(result.stdout.splitlines()[-1])
     assert scheduler.startswith("vllm_rbln.v1.core.rbln_scheduler.")
     assert (sizes, unknown_flags) == ([1024, 128, 8], ["--enable-prompt-tokens-details"])

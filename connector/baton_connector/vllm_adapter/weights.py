@@ -30,7 +30,7 @@ def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
         name = getattr(model.revision, "resolved", None)
         file = try_to_load_from_cache(source, "config.json", revision=name or model.revision)
         snapshot = Path(file).parent if isinstance(file, str) else None
-        name = name or (snapshot and snapshot.name)
+        name = name or (snapshot.name if snapshot else None)
         digest = digest_weights(snapshot) if snapshot else None
     if not name:
         raise ValueError(
