@@ -67,9 +67,9 @@ def engine(
     kv_host: str | None,
     kv_port: int | None,
     lease_secs: float | None,
-    staging_mb: int | None,
     stop_with_parent: int | None,
     vllm_flags: tuple[str, ...],
+    staging_mb: int | None = None,
 ) -> None:
     """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
     given = {"host": kv_host, "port": kv_port, "lease_secs": lease_secs, "staging_mb": staging_mb}

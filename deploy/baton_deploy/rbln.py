@@ -40,7 +40,7 @@ class Npus:
         self, role: Role, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
     ) -> Choices:
         given = _read_flags(vllm_flags)
-        block = given.block_size or _block_tokens(model_name, given.max_model_len)
+        block = given.block_size or _block_tokens(model_name, given)
         chunk = given.max_num_batched_tokens or min(_CHUNK_TOKENS[role], block)
         seqs = given.max_num_seqs or max(_MAX_SEQS[role], given.pipeline_parallel_size)
         flags = ["--block-size", block, "--max-num-batched-tokens", chunk, "--max-num-seqs", seqs]
@@ -132,14 +132,21 @@ def _npu_name(index: int) -> str:
     return str(rebel.get_npu_name(index) or "").strip()
 
 
-def _block_tokens(model_name: str, max_model_len: str) -> int:
-    config = model.text_config(model_name)
-    # The vendor's sliding-window kernel cuts a block into whole windows.
+def _block_tokens(model_name: str, given: argparse.Namespace) -> int:
+    config, typed = model.text_config(model_name), given.max_model_len
+    context = int(typed) if typed.isdecimal() else model.context_tokens(model_name)
+    block = min(_BLOCK_TOKENS, context or _BLOCK_TOKENS)
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    if isinstance(window, int) and window > 0:
-        return math.lcm(_BLOCK_TOKENS, window)
-    context = int(max_model_len) if max_model_len.isdecimal() else model.context_tokens(model_name)
-    return min(_BLOCK_TOKENS, context or _BLOCK_TOKENS)
+    if given.disable_sliding_window or not isinstance(window, int) or window <= 0:
+        return block
+    # The vendor's sliding-window kernel cuts a block into whole windows.
+    block = math.lcm(block, window)
+    if context and block > context:
+        raise click.ClickException(
+            f"Whole sliding windows of {window} tokens would need blocks of {block}, more than the "
+            f"context of {context}; pass vLLM --disable-sliding-window, or a --block-size."
+        )
+    return block
 
 
 def _read_flags(vllm_flags: Sequence[str]) -> argparse.Namespace:
@@ -157,6 +164,7 @@ def _read_flags(vllm_flags: Sequence[str]) -> argparse.Namespace:
     add("max-num-batched-tokens", kind=str)  # vLLM also reads "1K"
     add("max-model-len", kind=str, default="")
     add("model-impl", kind=str.lower)  # type: ignore[arg-type]
+    parser.add_argument("--disable-sliding-window", "--disable_sliding_window", action="store_true")
     try:
         return parser.parse_known_args(vllm_flags)[0]
     except argparse.ArgumentError as error:

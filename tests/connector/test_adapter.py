@@ -1,5 +1,6 @@
 """The adapter against vLLM's real classes, without an engine."""
 
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -22,7 +23,9 @@ from vllm.v1.request import Request
 from baton_connector import vllm_adapter
 from baton_connector.layout.pages import Selection
 from baton_connector.vllm_adapter.caches import kernel_layout, open_memory
-from baton_connector.vllm_adapter.identity import prompt_digest
+from baton_connector.vllm_adapter.identity import Identity, prompt_digest
+from baton_connector.vllm_adapter.weights import Adapters
+from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import Piece
 
 SHAPE = {"block_size": 32, "num_kv_heads": 2, "head_size": 32, "dtype": torch.float32}
@@ -83,6 +86,29 @@ def test_the_digest_covers_everything_that_shapes_the_kv():
     ]
     assert len(set(digests)) == len(digests)
     assert digest(request_id="another leg") == digests[0]
+
+
+def test_two_hub_commits_differ_even_where_their_sampled_weights_do_not():
+    def check(ours, theirs):
+        ticket = SimpleNamespace(fingerprint={"weights": theirs}, weights_digest="digest")
+        Identity({"weights": ours}, "digest").check(ticket)
+
+    check("commit", "digest")
+    check("digest", "commit")
+    with pytest.raises(TransferError, match="'commit' here and 'later commit'"):
+        check("commit", "later commit")
+
+
+def test_an_adapter_that_changes_under_an_engine_matches_no_other_engines(tmp_path):
+    def digests(weights, *engines):
+        time.sleep(0.05)  # file times are coarse
+        (tmp_path / "adapter_model.safetensors").write_bytes(weights)
+        request = SimpleNamespace(lora_request=LoRARequest("name", 1, str(tmp_path)))
+        return {engine.digest(request) for engine in engines}
+
+    running = Adapters(), Adapters()
+    assert len(digests(b"old", *running)) == len(digests(b"old", *running, Adapters())) == 1
+    assert len(digests(b"new", *running, Adapters(), Adapters())) == 3
 
 
 def test_memory_is_the_tensors_own_and_a_shared_layer_crosses_once():

@@ -6,6 +6,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,9 +20,11 @@ from vllm.v1.kv_cache_interface import (
 
 from baton_connector.layout.groups import Group
 from baton_connector.vllm_adapter import decode as decode_side
+from baton_connector.vllm_adapter.headroom import Headroom
 from baton_deploy.model import fetch
 from tests.support.engines import MODEL
 from tests.support.scheduled import (
+    BLOCK,
     CONTEXT,
     SHAPE,
     ScheduledEngine,
@@ -114,6 +117,29 @@ def test_an_urgent_request_that_does_not_fit_lets_a_finished_load_run(engine):
         decode.step()
     run_until_idle(prefill, decode)
     assert (len(decode.endings), decode.transfers) == (2, 2)
+
+
+@pytest.mark.parametrize("blocks", range(14, 19))
+def test_an_urgent_load_leaves_a_block_for_each_last_token(engine, blocks):
+    prefill = engine("kv_producer", **MODELS["state"])
+    decode = engine("kv_consumer", blocks=blocks, policy="priority", **MODELS["state"])
+    for first in range(3):
+        decode.add(str(first), prompt(first, 129), prefill.ticket(prompt(first, 129)), priority=9)
+    urgent = prefill.ticket(prompt(3, 600))
+    decode.step()
+    decode.add("urgent", prompt(3, 600), urgent)
+    run_until_idle(prefill, decode)
+    assert (len(decode.endings), decode.transfers) == (4, 4)
+
+
+def test_headroom_puts_off_what_would_not_fit_beside_a_load(engine):
+    prefill, decode = engine("kv_producer"), engine("kv_consumer", blocks=9)
+    decode.add("load", prompt(1, 600), prefill.ticket(prompt(1, 600)))
+    decode.step()
+    headroom = Headroom(decode.scheduler.kv_cache_manager, BLOCK)
+    headroom.allocated("load", is_load=True)
+    sizes = [SimpleNamespace(request_id="next", num_tokens=count) for count in (256, 257)]
+    assert [headroom.puts_off(request) for request in sizes] == [False, True]
 
 
 def test_an_urgent_load_lets_a_failed_one_recompute(engine):
@@ -226,6 +252,7 @@ def test_weights_that_change_while_an_engine_starts_stop_it(engine, tmp_path, mo
     (weights := tmp_path / "pytorch_model.bin").write_bytes(b"old")
 
     def rewrite_then_shake_hands(self, handshake, shake_hands=ScheduledEngine._shake_hands):
+        self.config.instance_id += "_dp1"  # as under Ray
         time.sleep(0.05)  # file times are coarse
         weights.write_bytes(b"new")
         shake_hands(self, handshake)

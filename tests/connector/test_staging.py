@@ -26,6 +26,7 @@ class Device:
     """Bytes that only the test's own thread may touch."""
 
     batch_bytes = 4 * CHUNK
+    moves_whole_blocks = False
 
     def __init__(self, data):
         self._data = data
@@ -162,6 +163,17 @@ def test_a_chunk_whose_checksum_has_not_passed_never_reaches_the_device(rank):
         rank.step()
     rank.step()
     assert (rank.cache.data, rank.memory.pool.taken_bytes) == (before, 0)
+
+
+def test_a_device_that_moves_whole_blocks_is_given_no_dribble(rank, network):
+    rank.device.moves_whole_blocks = True
+    with contextlib.closing(rank.memory.write(select(), CHUNK)) as chunks:
+        for _ in range(5):
+            next(chunks)
+            rank.step()
+    assert sum(rank.steps) == 0
+    rank.step_until(network(write, rank.memory, data := Rank(2).holds()))
+    assert rank.holds() == data
 
 
 def test_nothing_is_written_once_a_load_has_been_given_up(rank):

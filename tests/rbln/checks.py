@@ -9,7 +9,7 @@ import torch
 from vllm.v1.kv_cache_interface import SlidingWindowSpec
 from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 
-from baton_connector.vllm_adapter.headroom import Headroom
+from baton_connector.vllm_adapter.admission import Admission
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
 from tests.support.scheduled import hand_over, prompt, random_traffic, run_until_idle
 from tests.support.waiting import until
@@ -111,7 +111,7 @@ def test_loads_that_fill_the_cache_to_the_last_block_finish(engine):
 @pytest.mark.parametrize("has_headroom", [True, False])
 def test_loads_that_stop_a_token_early_need_headroom(engine, monkeypatch, has_headroom):
     if not has_headroom:
-        monkeypatch.setattr(Headroom, "puts_off", lambda *_, **__: False)
+        monkeypatch.setattr(Admission, "puts_off", lambda *_, **__: False)
     specs = [FULL, IN_PLACE]
     prefill, decode = engine("kv_producer", specs), engine("kv_consumer", specs, blocks=6)
     for first, length in enumerate((1025, 1500)):
@@ -138,6 +138,24 @@ def test_a_failed_load_is_recomputed_or_on_0_11_0_fails_its_request(engine, cach
     run_until_idle(decode)
 
 
+@pytest.mark.parametrize("ending", ["aborted", "failed"])
+def test_a_load_that_never_came_does_not_enter_the_sub_block_cache(engine, ending):
+    prefill, decode = (
+        engine("kv_producer", lease_secs=0.1),
+        engine("kv_consumer", on_failure="fail"),
+    )
+    ticket = prefill.ticket(prompt(1, 700))
+    run_until_idle(prefill)
+    decode.add("loading", prompt(1, 700), ticket, 3)
+    decode.step()
+    if ending == "aborted":
+        decode.abort("loading")
+    run_until_idle(decode)
+    decode.add("whole", prompt(1, 700), None, 3)  # which checks the KV that it finds cached
+    run_until_idle(decode)
+    assert str(decode.endings["whole"].finish_reason) == "length"
+
+
 @only(IS_0_12)
 def test_blocks_first_and_keys_first_engines_pair(engine):
     first, second = engine("kv_both"), engine("kv_both", keys_first=True)
@@ -152,6 +170,13 @@ def test_a_window_in_place_does_not_pair_with_a_window_of_blocks(engine):
     decode = engine("kv_consumer", [FULL, SlidingWindowSpec(**SHAPE, sliding_window=BLOCK)])
     assert hand_over(prefill, decode, prompt(1, 1500)) == 0
     assert decode.recomputes == ["other_fingerprint"]
+
+
+@only(not IS_0_11_0)
+def test_a_model_of_windows_alone(engine):
+    options = {"specs": [IN_PLACE], "prefix_caching": False}
+    prefill, decode = engine("kv_producer", **options), engine("kv_consumer", blocks=6, **options)
+    assert hand_over(prefill, decode, prompt(1, 3500)) > 0
 
 
 @only(not IS_0_11_0)
@@ -195,6 +220,7 @@ def test_the_mirror_of_meta_tensors_holds_no_memory_after_use(engine):
 REFUSALS = []
 if IS_0_11_0:
     REFUSALS += [({"on_failure": "recompute"}, 'kv_load_failure_policy to "fail"')]
+    REFUSALS += [({"specs": [IN_PLACE], "prefix_caching": False}, "0.11.2.post1 or later")]
 else:
     REFUSALS += [({"meta": True}, "set VLLM_RBLN_USE_DEVICE_TENSOR=1")]
 if not IS_0_12:

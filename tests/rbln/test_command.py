@@ -84,6 +84,8 @@ def test_each_release_gets_its_switches(baton, release, chip, model_impl, switch
         ({}, ["--block_size=4096", "--max-num-seqs", "2"], ("4096", "512", "2")),
         ({}, ["--max-model-len", "256"], ("256", "256", "4")),
         ({"text_config": {"sliding_window": 4096}}, [], ("4096", "512", "4")),
+        ({"sliding_window": 128}, ["--max-model-len", "512"], ("512", "512", "4")),
+        ({"sliding_window": 2047}, ["--disable-sliding-window"], ("1024", "512", "4")),
         ({"sliding_window": 4096, "use_sliding_window": False}, [], ("1024", "512", "4")),
     ],
 )
@@ -141,3 +143,13 @@ def test_up_gives_each_engine_its_own_npus(baton, release, flags, variables, nam
 def test_up_refuses_more_engines_than_npus(baton):
     output, _ = baton("0.12.0", [REBEL] * 2, "up", "--decode-count", "2")
     assert "3 engines need 3 NPUs of their own, and this machine has 2" in output
+
+
+@pytest.mark.parametrize("window", [2047, 262144])
+def test_a_window_that_no_sensible_block_holds_is_refused(baton, folder, window):
+    config = {"sliding_window": window, "max_position_embeddings": 4096}
+    (folder / "config.json").write_text(json.dumps(config))
+    output, started = baton("0.12.0", [REBEL], "engine", "--role", "decode")
+    assert not started
+    assert f"windows of {window} tokens" in output
+    assert "--disable-sliding-window" in output

@@ -247,6 +247,8 @@ def random_traffic(prefill, decode, seed, lengths, count=60):
         for copy_name in "ab"[: chance.choice([1, 1, 1, 2])]:
             limit, priority = chance.randint(1, 12), chance.randrange(3)
             decode.add(f"{number}{copy_name}", tokens, ticket, limit, priority)
+        if chance.random() < 0.2:  # it finds whatever earlier loads have left in the prefix cache
+            decode.add(f"whole-{number}", tokens, None, priority=2)
         for _ in range(chance.randrange(8)):
             prefill.step()
             decode.step()

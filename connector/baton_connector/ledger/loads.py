@@ -62,6 +62,9 @@ class Loads:
     def is_waiting(self, request_id: str) -> bool:
         return request_id in self._waiting
 
+    def is_loading(self, request_id: str) -> bool:
+        return request_id in self._loading
+
     def start(
         self,
         request_id: str,

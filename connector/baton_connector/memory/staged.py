@@ -34,6 +34,7 @@ class Device(Protocol):
     """Both calls block until the bytes have arrived."""
 
     batch_bytes: int  # the most to copy in one call; network threads wait for it meanwhile
+    moves_whole_blocks: bool  # however little of one it is given, so stores are saved up
 
     def fetch(self, moves: Sequence[Move]) -> None: ...
 
@@ -50,6 +51,7 @@ class _Job:
         self.on_wire: Slot | None = None  # the slot that the network thread has
         self.on_wire_since = 0.0
         self.was_slow = False
+        self.is_waiting = False  # for the engine's thread
         self.error: TransferError | None = None
 
     def is_slow(self, now: float) -> bool:
@@ -132,7 +134,9 @@ class StagedMemory(KVMemory):
         while job.error is None and not self._closed:
             if found := get():
                 return found
+            job.is_waiting = True
             self._changed.wait()
+            job.is_waiting = False
         raise job.error or TransferError(Reason.CUT, "the engine is shutting down")
 
     # On the engine's thread
@@ -177,6 +181,8 @@ class StagedMemory(KVMemory):
 
     def _take_stores(self, room: int) -> _Batch:
         batch: _Batch = []
+        if self._device.moves_whole_blocks and not any(job.is_waiting for job in self._writes):
+            return batch
         for job in self._writes:
             while job.queue and job.error is None and self._fits(job, room):
                 room -= self._add(batch, job, job.queue.popleft())

@@ -25,10 +25,10 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter.admission import Admission
 from baton_connector.vllm_adapter.caches import Tensors
 from baton_connector.vllm_adapter.decode import DecodeSide
 from baton_connector.vllm_adapter.devices import CopyOp, Runtime
-from baton_connector.vllm_adapter.headroom import Headroom
 from baton_connector.vllm_adapter.identity import identify_engine
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
 from baton_connector.vllm_adapter.prefill import PrefillSide
@@ -49,7 +49,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._cache = kv_cache_config
         self._setup = Setup(vllm_config, kv_cache_config)
         self._tally = Tally()
-        self._headroom = Headroom(
+        self._admission = Admission(
             self._setup.groups, kv_cache_config.num_blocks, vllm_config.num_speculative_tokens
         )
         self._prefill: PrefillSide | None = None
@@ -82,13 +82,17 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
                 "MultiConnector's connectors"
             )
         setup = self._setup
-        identity = identify_engine(self._config, setup.groups, ranks, setup.settings.weights_id)
-        logger.info("Baton's fingerprint of this engine: %s", identity.fingerprint)
+        fingerprint, digest = identify_engine(
+            self._config, setup.groups, ranks, setup.settings.weights_id
+        )
+        logger.info("Baton's fingerprint of this engine: %s", fingerprint)
         if setup.prefills:
             senders = [rank.sender for rank in ranks if rank.sender is not None]
-            self._prefill = PrefillSide(setup, senders, identity, self._tally)
+            self._prefill = PrefillSide(setup, senders, fingerprint, self._tally, digest)
         if setup.decodes:
-            self._decode = DecodeSide(setup, identity, self._tally)
+            self._decode = DecodeSide(
+                setup, fingerprint, setup.groups[0].block_size, self._tally, digest
+            )
             if not setup.recomputes and releases.can_recompute():
                 logger.warning(
                     "a failed KV transfer will fail its request; set kv_load_failure_policy to "
@@ -98,6 +102,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         try:
+            self._setup.adapters.digest(request)  # as it is at first use, with a ticket or without
             if self._decode:
                 self._decode.admit(request)
             if self._prefill:
@@ -110,7 +115,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         offer = self._decode.offer(request, num_computed_tokens) if self._decode else 0
-        if self._headroom.puts_off(request.request_id, request.num_tokens, would_load=offer > 0):
+        if self._admission.puts_off(request.request_id, request.num_tokens, would_load=offer > 0):
             return None, False
         return offer, offer > 0
 
@@ -120,10 +125,10 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         tables = blocks.get_block_ids() if num_external_tokens else ()
         if self._decode:
             self._decode.allocated(request, tables, num_external_tokens)
-        self._headroom.allocated(request.request_id, tables)
+        self._admission.allocated(request.request_id, tables, request.num_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
-        self._headroom.end_step()
+        self._admission.end_step()
         return Orders(
             leases=self._prefill.take_orders() if self._prefill else [],
             loads=self._decode.take_orders() if self._decode else [],
@@ -151,7 +156,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         if self._decode:
             self._decode.ended(request)
-        self._headroom.forget(request.request_id)
+        self._admission.forget(request.request_id)
         try:
             ticket = self._prefill.lease(request, block_ids) if self._prefill else None
         except Exception:
@@ -194,16 +199,13 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> "base.KVConnectorTransferResults":
         """What vLLM 0.30 calls."""
-        if self._worker is None:
-            return base.KVConnectorTransferResults()
-        sent, loaded, failed = self._worker.take_results()
-        return base.KVConnectorTransferResults(sent, loaded, {load.request_id for load in failed})
+        return self._worker.take_results() if self._worker else base.KVConnectorTransferResults()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         """What older ones call. They hear of failures from the next hook."""
         if self._worker is None:
             return set(), set()
-        sent, loaded, failed = self._worker.take_results()
+        sent, loaded, failed = self._worker.take_ended()
         self._invalid_blocks.update(*(table for load in failed for table in load.block_ids))
         return sent, loaded
 

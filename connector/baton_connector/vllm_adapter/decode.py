@@ -11,7 +11,6 @@ from baton_connector.ledger.loads import Cancel, Loads, Outcome, Start
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
-from baton_connector.vllm_adapter.weights import adapter_digest
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.ticket import Ticket, carries_ticket, read_ticket
@@ -24,9 +23,17 @@ _BOTH_ROLES_RENEWAL_SECS = 60.0
 
 
 class DecodeSide:
-    def __init__(self, setup: Setup, identity: Identity, tally: Tally) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        fingerprint: dict[str, str],
+        block_size: int,
+        tally: Tally,
+        weights_digest: str = "",
+    ) -> None:
+        """`block_size` is not needed: each of the setup's groups has its own."""
         self._setup = setup
-        self._identity = identity
+        self._identity = Identity(fingerprint, weights_digest)
         self._tally = tally
         self._loads = Loads()
         self._leases = LeaseClient(_BOTH_ROLES_RENEWAL_SECS if setup.prefills else math.inf)
@@ -83,6 +90,10 @@ class DecodeSide:
         request_id = request.request_id
         self._refused.pop(request_id, None)
         self._release(self._loads.drop(request_id))
+        if self._loads.is_loading(request_id):
+            # vLLM counts a load's tokens from its start, and when RBLN's scheduler frees a request,
+            # it puts the counted part of its last block into the prefix cache.
+            request.num_computed_tokens = 0
         # Under the `fail` policy, vLLM ends a request for a failed load before we hear the cause.
         if request.status != RequestStatus.FINISHED_ERROR:
             self._loads.cancel(request_id)
@@ -114,10 +125,12 @@ class DecodeSide:
                 "the ticket is for other tokens, salt, adapter or media; give both pools the same "
                 "tokenizer, chat template and time zone",
             )
-        if ticket.adapter_digest and adapter_digest(request) not in ("", ticket.adapter_digest):
+        adapter = self._setup.adapters.digest(request)
+        if adapter and ticket.adapter_digest not in ("", adapter):
             raise TransferError(
                 Reason.OTHER_PROMPT,
-                "the adapter has the same name on the prefill engine, but other weights",
+                "the adapter has the same name on the prefill engine, but other weights, or its "
+                "folder has changed under an engine; load changed weights under a new name",
             )
         if request.skip_reading_prefix_cache:
             raise TransferError(

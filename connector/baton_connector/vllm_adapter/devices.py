@@ -26,6 +26,7 @@ class TensorDevice:
     """
 
     batch_bytes = 8 << 20
+    moves_whole_blocks = False
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._flat = {
@@ -80,6 +81,7 @@ class RuntimeDevice:
 
     # Everything at once, since a block that two batches share is moved twice.
     batch_bytes = 1 << 40
+    moves_whole_blocks = True
 
     def __init__(self, parts: Sequence[Part], runtime: Runtime) -> None:
         self._runtime = runtime

@@ -1,59 +1,26 @@
-"""Keeps loads from deadlocking the scheduler, vLLM's or the vendor's.
+"""`Admission` for one full-attention group, under the name and calls that it was released with."""
 
-A load holds its blocks and cannot be preempted, and the scheduler stops at the first waiting
-request that it cannot give blocks to. When loads fill the cache, that is a deadlock if
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.request import Request
 
-- a later request stands ahead of a finished load, under `--scheduling-policy priority`; or
-- a load's first step needs one more block: for draft tokens, or for a last token that did not
-  cross.
-
-So while any load has yet to run, a request is put off unless it would fit beside those loads, with
-room for such a step. The scheduler then walks on to the finished loads instead of stopping. Blocks
-of running requests do not count, since they come free. Nor is vLLM's block pool asked: the vendor's
-scheduler replaces the one that a connector is shown.
-
-A load that failed has given its blocks back, but until it runs vLLM keeps as many free for it
-whenever another load asks. So against later loads it still counts.
-"""
-
-from collections.abc import Sequence
-
-from baton_connector.layout.groups import NULL_BLOCK, Group, Kind
+from baton_connector.layout.groups import Group, Kind
+from baton_connector.vllm_adapter.admission import Admission
 
 
 class Headroom:
-    def __init__(self, groups: Sequence[Group], num_blocks: int, num_draft_tokens: int) -> None:
-        self._groups = groups
-        step_tokens = 1 + num_draft_tokens
-        step_blocks = sum(
-            step_tokens if group.kind is Kind.STATE else group.num_blocks(step_tokens)
-            for group in groups
-        )
-        self._room = num_blocks - 1 - step_blocks  # one is the null block
-        self._held: dict[str, int] = {}  # by each load that has yet to run
-        self._kept_free: dict[str, int] = {}  # for each failed one
-        self._is_putting_off = False
+    def __init__(self, manager: KVCacheManager, block_size: int) -> None:
+        admission = Admission([Group(Kind.FULL, block_size)], manager.block_pool.num_gpu_blocks, 0)
+        self._manager, self._admission = manager, admission
+        self.forget, self.end_step = admission.forget, admission.end_step
 
-    def puts_off(self, request_id: str, num_tokens: int, would_load: bool = False) -> bool:
-        needed = sum(group.num_blocks(num_tokens) for group in self._groups)
-        if self._held.pop(request_id, None) is not None:  # only a failed load is asked about again
-            self._kept_free[request_id] = needed
-        held = sum(self._held.values())
-        if held and held + needed > self._room:
-            # So is the rest of the queue, for this step, or small requests could starve this one.
-            self._is_putting_off = True
-        kept_free = sum(self._kept_free.values()) if would_load else 0
-        return self._is_putting_off or bool(kept_free and held + kept_free + needed > self._room)
+    @staticmethod
+    def is_needed(config: VllmConfig) -> bool:
+        return config.speculative_config is not None or config.scheduler_config.policy != "fcfs"
 
-    def allocated(self, request_id: str, load_tables: Sequence[Sequence[int]]) -> None:
-        """A request starts a load into these block tables or, with none, runs."""
-        self.forget(request_id)
-        if load_tables:
-            self._held[request_id] = sum(b != NULL_BLOCK for table in load_tables for b in table)
+    def puts_off(self, request: Request) -> bool:
+        return self._admission.puts_off(request.request_id, request.num_tokens)
 
-    def forget(self, request_id: str) -> None:
-        self._held.pop(request_id, None)
-        self._kept_free.pop(request_id, None)
-
-    def end_step(self) -> None:
-        self._is_putting_off = False
+    def allocated(self, request_id: str, is_load: bool) -> None:
+        tables = self._manager.get_block_ids(request_id) if is_load else ()
+        self._admission.allocated(request_id, tables)

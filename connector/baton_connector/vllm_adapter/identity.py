@@ -52,9 +52,11 @@ class Identity(NamedTuple):
 
     def check(self, ticket: Ticket) -> None:
         """Raise unless the ticket's engine makes the KV that this one would."""
-        theirs = ticket.fingerprint
-        if self.weights_digest and ticket.weights_digest == self.weights_digest:
-            theirs = {**theirs, "weights": self.fingerprint["weights"]}
+        theirs, name = ticket.fingerprint, self.fingerprint["weights"]
+        # A folder is named by its digest. Two hub commits tell more than a digest's samples do.
+        one_is_a_folder = self.weights_digest in (name, theirs.get("weights"))
+        if one_is_a_folder and ticket.weights_digest == self.weights_digest != "":
+            theirs = {**theirs, "weights": name}
         check_fingerprint(self.fingerprint, theirs)
 
 

@@ -12,7 +12,6 @@ from baton_connector.transfer.control import ControlServer
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
-from baton_connector.vllm_adapter.weights import adapter_digest
 from baton_connector.wire.messages import RankInfo
 from baton_connector.wire.ticket import Ticket, requested_lease_id, write_ticket
 
@@ -24,10 +23,15 @@ _ANSWERED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 
 class PrefillSide:
     def __init__(
-        self, setup: Setup, ranks: Sequence[RankInfo], identity: Identity, tally: Tally
+        self,
+        setup: Setup,
+        ranks: Sequence[RankInfo],
+        fingerprint: dict[str, str],
+        tally: Tally,
+        weights_digest: str = "",
     ) -> None:
         self._setup = setup
-        self._identity = identity
+        self._identity = Identity(fingerprint, weights_digest)
         self._tally = tally
         self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
         self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
@@ -69,7 +73,7 @@ class PrefillSide:
             digest=whole_digest or prompt_digest(request),
             fingerprint=self._identity.fingerprint,
             weights_digest=self._identity.weights_digest,
-            adapter_digest=adapter_digest(request),
+            adapter_digest=self._setup.adapters.digest(request),
         )
         # Written first: once the lease is open, vLLM must hear of the pin whatever happens.
         params = write_ticket(ticket, self._setup.signer)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import vllm
 from vllm.config import VllmConfig
 
-from baton_connector.layout.groups import Group
+from baton_connector.layout.groups import Group, Kind
 
 _VERSION = tuple(int(number) for number in vllm.__version__.split(".")[:2])
 VLLM = ".".join(map(str, _VERSION))
@@ -39,6 +39,11 @@ def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
         )
     if _VERSION >= (0, 24):
         return
+    if any(group.kind is Kind.STATE for group in groups):
+        raise ValueError(
+            f"A load into a sliding window or a recurrent state can stop the scheduler on vLLM "
+            f"{VLLM}; use vllm-rbln 0.11.2.post1 or later"
+        )
     if parallel.pipeline_parallel_size > 1:
         raise ValueError(
             f"vLLM {VLLM} tells BatonConnector of one pipeline stage only; use vllm-rbln "

@@ -4,25 +4,29 @@ from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from baton_connector.layout.groups import Group, Kind
 from baton_connector.settings import read_settings, read_signer
 from baton_connector.vllm_adapter.identity import hashes_media
 from baton_connector.vllm_adapter.releases import check_engine
 from baton_connector.vllm_adapter.specs import read_groups
+from baton_connector.vllm_adapter.weights import Adapters
 from baton_connector.wire.address import Address
 
 
 class Setup:
     """Each data-parallel rank takes a run of ports: one for control, then one for each worker."""
 
-    def __init__(self, config: VllmConfig, cache: KVCacheConfig) -> None:
+    def __init__(self, config: VllmConfig, cache: KVCacheConfig | None = None) -> None:
         transfer, parallel = config.kv_transfer_config, config.parallel_config
         assert transfer is not None
-        self.groups = read_groups(cache)
+        full = Group(Kind.FULL, config.cache_config.block_size)
+        self.groups = read_groups(cache) if cache else (full,)
         check_engine(config, self.groups)
         self.settings = read_settings(transfer.kv_connector_extra_config)
         self.signer = read_signer()
         self.prefills: bool = transfer.is_kv_producer
         self.decodes: bool = transfer.is_kv_consumer
+        self.adapters = Adapters()
         self.recomputes = transfer.kv_load_failure_policy == "recompute"
         self.hashes_media = hashes_media(config)
         self._first_port = parallel.data_parallel_index * (1 + parallel.world_size)

@@ -1,6 +1,7 @@
 """Names a model's or an adapter's weights by what they are, never by where they lie."""
 
 import functools
+import secrets
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -40,22 +41,38 @@ def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
     return Weights(name, digest or "")
 
 
-def adapter_digest(request: Request) -> str:
-    """Empty without an adapter, or for one that is no local folder."""
-    adapter = request.lora_request
-    if adapter is None or not (folder := Path(adapter.lora_path)).is_dir():
-        return ""
-    return _digest_once(folder, tuple(file.stat().st_mtime_ns for file in weight_files(folder)))
+class Adapters:
+    """vLLM may read an adapter's folder at any time, and does not say when it has."""
+
+    def __init__(self) -> None:
+        self._digests: dict[tuple[int, str], str] = {}
+
+    def digest(self, request: Request) -> str:
+        """Empty without an adapter, or for one that is no local folder.
+
+        Once the folder has changed, the engine may hold either version, so this matches no other.
+        """
+        adapter = request.lora_request
+        if adapter is None:
+            return ""
+        folder, key = Path(adapter.lora_path), (adapter.lora_int_id, adapter.lora_path)
+        if not folder.is_dir():
+            return self._digests.get(key, "")
+        found = _digest_once(folder, tuple(f.stat().st_ctime_ns for f in weight_files(folder)))
+        if self._digests.setdefault(key, found) != found:
+            self._digests[key] = f"changed-{secrets.token_hex(8)}"
+        return self._digests[key]
 
 
 @functools.lru_cache(maxsize=1024)
-def _digest_once(folder: Path, written_ns: tuple[int, ...]) -> str:
+def _digest_once(folder: Path, changed_ns: tuple[int, ...]) -> str:
     return digest_weights(folder) or ""
 
 
 def _check_unchanged(folder: Path, config: VllmConfig) -> None:
     """The files are digested after they were loaded, which on RBLN can be an hour later."""
-    started_ns = int(config.instance_id)  # vLLM makes it from the clock, before it loads anything
+    # vLLM makes it from the clock, before it loads anything. Under Ray it has a suffix.
+    started_ns = int(config.instance_id.partition("_")[0])
     for file in weight_files(folder):
         if started_ns < file.stat().st_mtime_ns <= time.time_ns():
             raise ValueError(

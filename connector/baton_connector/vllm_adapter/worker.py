@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from baton_connector.ledger.loads import Start
@@ -22,7 +23,7 @@ class WorkerSide:
         config: VllmConfig,
         cache: KVCacheConfig,
         tensors: Tensors,
-        runtime: Runtime,
+        runtime: Runtime | None = None,
     ) -> None:
         """Only records views: on RBLN no memory is behind the tensors until warm-up."""
         parallel = config.parallel_config
@@ -53,7 +54,12 @@ class WorkerSide:
             self._receiver.apply(orders.loads)
         self._memory.pump(ends_step=False)
 
-    def take_results(self) -> tuple[set[str], set[str], Iterable[Start]]:
+    def take_results(self) -> "base.KVConnectorTransferResults":
+        """`take_ended`, as vLLM 0.30 wants it."""
+        sent, loaded, failed = self.take_ended()
+        return base.KVConnectorTransferResults(sent, loaded, {load.request_id for load in failed})
+
+    def take_ended(self) -> tuple[set[str], set[str], Iterable[Start]]:
         """The requests that this rank has sent and has loaded, and which of the loads failed."""
         self._memory.pump(ends_step=True)
         sent, sent_bytes = self._sender.take_finished() if self._sender else (set(), 0)
