@@ -16,21 +16,22 @@ from baton_proxy.api.admin import ADMIN_PATHS, PROBE_PATHS, add_admin_routes
 from baton_proxy.api.keys import Keys
 from baton_proxy.api.limits import limited_protocol
 from baton_proxy.api.routes import find_route
-from baton_proxy.fleet.calls import Calls
 from baton_proxy.fleet.engine import Engine, Role, tls_context
-from baton_proxy.fleet.health import Health, in_background
+from baton_proxy.fleet.health import in_background
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.relay.caller import Caller
 from baton_proxy.relay.client import PooledClient
 from baton_proxy.relay.drain import Drain
 from baton_proxy.relay.exchange import Exchange
 from baton_proxy.relay.services import Services
-from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import make_policy
-from baton_proxy.routing.quarantine import Quarantine
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry.metrics import Metrics
+
+# Longer than clients and load balancers keep an idle connection, so that they are the ones to close
+# it, and never send a request into one that is closing.
+_IDLE_SECS = 75
 
 
 class Proxy:
@@ -104,6 +105,7 @@ class Proxy:
             log_config=None,
             access_log=False,
             proxy_headers=False,  # or a header could make a remote caller look local
+            timeout_keep_alive=_IDLE_SECS,
             timeout_graceful_shutdown=settings.drain_secs,
             ssl_certfile=settings.ssl_certfile or None,
             ssl_keyfile=settings.ssl_keyfile or None,
@@ -125,28 +127,17 @@ class Proxy:
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        settings = self.settings
         async with contextlib.AsyncExitStack() as stack:
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             leases = stack.enter_context(contextlib.closing(LeaseClient()))
-            calls = Calls(self.keys.for_engines, self._engine_tls)
-            stack.push_async_callback(calls.aclose)
-            health = Health(
-                calls, settings.health_check_interval_secs, settings.stall_secs, legs.cut
+            services = self._services = Services(
+                self.settings, self.keys, self._router, legs, leases, self.metrics, self.drain
             )
-            self._services = Services(
-                settings,
-                self.keys,
-                self._router,
-                legs,
-                leases,
-                self.metrics,
-                health,
-                RetryBudget(),
-                Quarantine(settings.quarantine_secs),
-                self.drain,
-            )
-            async with health.watching(self.fleet), in_background(self.keys.follow_files()):
+            stack.push_async_callback(services.calls.aclose)
+            async with (
+                services.health.watching(self.fleet),
+                in_background(self.keys.follow_files()),
+            ):
                 yield
 
 

@@ -1,5 +1,6 @@
 """Every setting of the proxy, once. Each field is also a flag and a `BATON_*` variable."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -27,6 +28,32 @@ class Settings:
         default=0,
         metadata=_about("Shorter prompts run whole on a decode engine. 0 splits them all.", min=0),
     )
+    api_key: tuple[str, ...] = field(
+        default=(),
+        repr=False,
+        metadata=_about("Key that clients must send. Repeat it for several."),
+    )
+    engine_api_key: str = field(default="", repr=False, metadata=_about("Key sent to engines."))
+    admin_key: str = field(
+        default="", repr=False, metadata=_about("Key that opens admin routes to other machines.")
+    )
+    public_metrics: bool = field(
+        default=False, metadata=_about("Serve /metrics, which names the engines, to anyone.")
+    )
+    max_payload_size: int = field(
+        default=64 << 20, metadata=_about("Largest request body, in bytes.", min=1)
+    )
+    health_check_interval_secs: float = field(
+        default=5.0, metadata=_about("Time between probes of a healthy engine.", min=0.01)
+    )
+    drain_secs: int = field(
+        default=30, metadata=_about("How long requests may run on after SIGTERM.", min=0)
+    )
+    shutdown_delay_secs: float = field(
+        default=0.0, metadata=_about("How long new requests are still taken after SIGTERM.", min=0)
+    )
+    log_level: str = field(default="", metadata=_about(f"One of {', '.join(_LOG_LEVELS)}."))
+    # Faults
     no_prefill_fallback: bool = field(
         default=False,
         metadata=_about("With no decode engine, answer 503 and leave the prefill engines be."),
@@ -34,18 +61,21 @@ class Settings:
     no_stream_resume: bool = field(
         default=False, metadata=_about("End a stream with an error when its engine dies.")
     )
-    api_key: tuple[str, ...] = field(
-        default=(),
-        repr=False,
-        metadata=_about("Key that clients must send. Repeat it for several."),
+    keep_alive_secs: float = field(
+        default=5.0, metadata=_about("A stream that is this quiet gets a comment. 0: never.", min=0)
     )
+    stall_secs: float = field(
+        default=15.0,
+        metadata=_about("An engine is hung after this long, plus its prompts' time.", min=0.01),
+    )
+    quarantine_secs: float = field(
+        default=60.0,
+        metadata=_about("How long a request that two engines died under is refused.", min=0),
+    )
+    # The door
     api_key_file: str = field(default="", metadata=_about("File of client keys, one a line."))
-    engine_api_key: str = field(default="", repr=False, metadata=_about("Key sent to engines."))
     engine_api_key_file: str = field(
         default="", metadata=_about("File whose first key is sent to engines.")
-    )
-    admin_key: str = field(
-        default="", repr=False, metadata=_about("Key that opens admin routes to other machines.")
     )
     admin_key_file: str = field(default="", metadata=_about("File of admin keys, one a line."))
     admin_port: int = field(
@@ -61,39 +91,12 @@ class Settings:
     cors_allowed_origins: tuple[str, ...] = field(
         default=("*",), metadata=_about("Origin whose pages may call. Repeat it for several.")
     )
-    public_metrics: bool = field(
-        default=False, metadata=_about("Serve /metrics, which names the engines, to anyone.")
-    )
-    max_payload_size: int = field(
-        default=64 << 20, metadata=_about("Largest request body, in bytes.", min=1)
-    )
     max_header_size: int = field(
         default=64 << 10, metadata=_about("Largest request line and headers, in bytes.", min=1)
     )
     read_timeout_secs: float = field(
         default=20.0, metadata=_about("How long a client may dawdle over a request.", min=0.01)
     )
-    keep_alive_secs: float = field(
-        default=5.0, metadata=_about("A stream that is this quiet gets a comment. 0: never.", min=0)
-    )
-    stall_secs: float = field(
-        default=15.0,
-        metadata=_about("An engine is hung after this long, plus its prompts' time.", min=0.01),
-    )
-    quarantine_secs: float = field(
-        default=60.0,
-        metadata=_about("How long a request that two engines died under is refused.", min=0),
-    )
-    health_check_interval_secs: float = field(
-        default=5.0, metadata=_about("Time between probes of a healthy engine.", min=0.01)
-    )
-    drain_secs: int = field(
-        default=30, metadata=_about("How long requests may run on after SIGTERM.", min=0)
-    )
-    shutdown_delay_secs: float = field(
-        default=0.0, metadata=_about("How long new requests are still taken after SIGTERM.", min=0)
-    )
-    log_level: str = field(default="", metadata=_about(f"One of {', '.join(_LOG_LEVELS)}."))
 
     def __post_init__(self) -> None:
         for name in ("api_key", "engine_api_key", "admin_key"):
@@ -101,6 +104,9 @@ class Settings:
             for key in (value,) if isinstance(value, str) else value:
                 if not fits_a_header(key):
                     raise ValueError(f"{flag(name)} must be printable ASCII, to fit in a header")
+        for name, value in vars(self).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ValueError(f"{flag(name)} is {value}; give a number of seconds")
         if not all(self.api_key):
             raise ValueError("--api-key is empty; give a key, or leave the flag out")
         if self.ssl_keyfile and not self.ssl_certfile:

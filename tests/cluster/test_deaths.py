@@ -1,13 +1,9 @@
 """A real decode engine hangs, comes back, and is killed, beside the shared cluster's."""
 
 import contextlib
-import json
 import os
-import random
 import signal
-import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -22,8 +18,8 @@ from tests.support.answers import (
     observe,
     request_for,
 )
-from tests.support.cluster import TOOL_FLAGS, assert_same, complete
-from tests.support.engines import STORY, baton_engine, proxy
+from tests.support.cluster import TOOL_FLAGS, assert_same, complete, leave_at_random
+from tests.support.engines import STORY, baton_engine, proxy, started
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.engines
@@ -43,13 +39,11 @@ def stream_through(server, path, body, on_output):
 
 def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
     with contextlib.ExitStack() as stack:
-
-        def run(server):
-            return stack.enter_context(contextlib.closing(server)).wait_until_ready()
-
         # It is the only decode engine, so the prefill engine must finish its streams.
-        victim = run(baton_engine(tmp_path / "victim.log", "decode", *TOOL_FLAGS))
-        front = run(proxy(tmp_path / "proxy.log", cluster.prefill, victim, "--stall-secs", "8"))
+        victim = started(stack, baton_engine(tmp_path / "victim.log", "decode", *TOOL_FLAGS))
+        front = started(
+            stack, proxy(tmp_path / "proxy.log", cluster.prefill, victim, "--stall-secs", "8")
+        )
         children = psutil.Process(victim.process.pid).children()
         (core,) = (child for child in children if "EngineCore" in child.name())
 
@@ -85,7 +79,7 @@ def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
         assert metrics("baton_unsplit_requests_total", reason="no_decode_engine") == 6
 
         # The same dead engine as the whole prefill pool, and then as both pools.
-        other = run(proxy(tmp_path / "other.log", victim, cluster.decode))
+        other = started(stack, proxy(tmp_path / "other.log", victim, cluster.decode))
         assert_same(complete(other, STORY), complete(cluster.plain, STORY))
         empty = stack.enter_context(
             contextlib.closing(proxy(tmp_path / "empty.log", victim, victim))
@@ -96,17 +90,4 @@ def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
 
 
 def test_clients_that_leave_at_random_moments_leave_no_block_pinned(cluster):
-    complete(cluster.proxy, [5, 6], max_tokens=1)  # the proxy now knows the control address
-
-    def leave(number):
-        body = {"prompt": [number + 5] * 9, "max_tokens": 2000, "ignore_eos": True}
-        data = json.dumps({**body, "stream": number % 2 == 0}).encode()
-        head = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\n"
-        with socket.create_connection(("127.0.0.1", cluster.proxy.http.base_url.port)) as sock:
-            sock.sendall(head + b"content-length: %d\r\n\r\n%b" % (len(data), data))
-            time.sleep(random.Random(number).expovariate(2))
-
-    # No lease may expire, and 2,000 tokens would outlast the wait for idle engines.
-    with cluster.watch(expired=0), ThreadPoolExecutor(6) as pool:
-        list(pool.map(leave, range(100)))
-    until(lambda: cluster.proxy.metrics()("baton_engine_load") == 0)
+    leave_at_random(cluster, count=100, mean_secs=0.5)

@@ -1,6 +1,7 @@
 """Every route and request field, against one plain engine: status, content type and all content."""
 
 import codecs
+import contextlib
 import json
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 from tests.support.answers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, SPLIT_ROUTES, request_for
 from tests.support.differential import assert_split_and_alike, compare, generated_requests
-from tests.support.engines import prose
+from tests.support.engines import prose, proxy
 
 pytestmark = pytest.mark.engines
 
@@ -89,6 +90,15 @@ def test_fields_that_only_work_together(cluster):
         *((path, {"limit": 5000}) for path in SPLIT_ROUTES),
     ]:
         compare(cluster, path, both_ways(cluster, path, **fields))
+
+
+def test_an_overflow_keeps_its_status_behind_a_prefill_that_needs_comments(cluster, tmp_path):
+    front = proxy(tmp_path / "log", cluster.prefill, cluster.decode, "--keep-alive-secs", "0.05")
+    with contextlib.closing(front), cluster.watch():
+        eager = cluster._replace(proxy=front.wait_until_ready())
+        for path in SPLIT_ROUTES:
+            body = request_for(path, front.model, prose(f"over {path}", 100), 4050, stream=True)
+            assert compare(eager, path, [body]) == [400]
 
 
 def test_bodies_that_are_not_plain_json(cluster):

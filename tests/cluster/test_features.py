@@ -7,9 +7,9 @@ import pytest
 
 from tests.support import tiny
 from tests.support.answers import CHAT, MESSAGES, RESPONSES, SPLIT_ROUTES, request_for
-from tests.support.cluster import TOOL_FLAGS, run_cluster
+from tests.support.cluster import TOOL_FLAGS, leave_at_random, run_cluster
 from tests.support.differential import assert_split_and_alike, compare, generated_requests
-from tests.support.engines import plain_engine, prose, proxy
+from tests.support.engines import baton_engine, plain_engine, prose, proxy, started
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]
@@ -20,7 +20,7 @@ def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
     model, adapter = tiny.save_vision_model(folder / "model"), tiny.save_adapter(folder / "adapter")
     flags = (*TOOL_FLAGS, "--enable-lora", "--lora-modules", f"adapter={adapter}")
-    with run_cluster(folder, model, flags=flags) as running:
+    with run_cluster(folder, model, lease_secs=600, flags=flags) as running:
         yield running
 
 
@@ -72,15 +72,40 @@ def test_every_value_of_every_field(small, path):
         assert {200, 400} <= set(compare(small, path, requests))
 
 
+def test_a_thousand_clients_that_leave_pin_nothing_under_a_ten_minute_lease(small):
+    work = leave_at_random(small, count=1000, mean_secs=0.2)
+    assert 0 < work.loaded < 1000 * 9  # some left before the transfer, and some after
+
+
+def test_an_engine_that_cannot_recompute_gets_the_request_again_whole(small, tmp_path):
+    transfer = {"kv_connector": "BatonConnector", "kv_role": "kv_consumer"}
+    transfer["kv_load_failure_policy"] = "fail"
+    flags = (*TOOL_FLAGS, "--kv-transfer-config", json.dumps(transfer))
+    with contextlib.ExitStack() as stack:
+        log, model = tmp_path / "decode.log", small.plain.model
+        decode = started(stack, baton_engine(log, "decode", *flags, model=model))
+        front = started(stack, proxy(tmp_path / "proxy.log", small.prefill, decode))
+        strict = small._replace(decode=decode, proxy=front)
+        small.prefill.sabotage("flip_a_bit")
+        stack.callback(small.prefill.sabotage, "behave")
+        with strict.watch():
+            for path in SPLIT_ROUTES:
+                bodies = [
+                    request_for(path, model, prose(f"fail {path}{s}", 20), stream=s)
+                    for s in (False, True)
+                ]
+                assert compare(strict, path, bodies) == [200, 200]
+        assert front.metrics()("baton_unsplit_requests_total", reason="kv_load_failed") == 8
+        assert " is out: " not in front.log.read_text()
+
+
 def test_embeddings_pass_through_to_their_engine(small, tmp_path):
     model = tiny.save_text_model(tmp_path / "model")
     with contextlib.ExitStack() as stack:
-
-        def run(server):
-            return stack.enter_context(contextlib.closing(server)).wait_until_ready()
-
-        embedder = run(plain_engine(tmp_path / "engine.log", model, flags=("--runner", "pooling")))
-        front = run(proxy(tmp_path / "log", small.prefill, small.decode, "--decode", embedder.url))
+        log, flags = tmp_path / "engine.log", ("--runner", "pooling")
+        embedder = started(stack, plain_engine(log, model, flags=flags))
+        flags = ("--decode", embedder.url)
+        front = started(stack, proxy(tmp_path / "log", small.prefill, small.decode, *flags))
         until(lambda: front.metrics()("baton_engine_healthy") == 3)
         bodies = [{"model": model, "input": text} for text in ("a river", ["a", "b"], 7.5)]
         both = small._replace(plain=embedder, proxy=front)

@@ -32,8 +32,7 @@ def ask_broken(cluster, tmp_path_factory):
         front.wait_until_ready()
 
         def resumes(how):
-            text = front.http.get("/metrics").text
-            return front.metrics()("baton_stream_resumes_total", how=how) if "how=" in text else 0
+            return front.metrics()("baton_stream_resumes_total", how=how)
 
         def ask(path, body, events, how):
             until(lambda: front.metrics()("baton_engine_healthy") == 3, limit_secs=120)

@@ -329,3 +329,9 @@ async def test_the_access_log_ties_both_legs_and_holds_no_secret(serve, caplog):
     assert (named["request_id"], refused["request_id"], refused["status"]) == (awkward, "mine", 401)
     assert "hush" not in caplog.text
     assert "[0m" not in (await cluster.http.get("/metrics")).text
+
+
+@pytest.mark.parametrize("secs", ["nan", "inf"])
+def test_a_time_that_is_no_number_is_refused(secs):
+    with pytest.raises(ValueError, match=f"--stall-secs is {secs}"):
+        Settings(stall_secs=float(secs))

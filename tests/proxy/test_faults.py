@@ -140,6 +140,17 @@ async def test_an_answer_without_a_ticket_is_served_and_reported(serve, caplog):
     assert f"{cluster.prefill.url} gave no ticket" in caplog.text
 
 
+async def test_a_leg_on_an_engine_that_gives_no_tickets_is_not_seen_through(serve):
+    cluster = await serve()
+    cluster.prefill.behave = lambda seen, reply: reply.json({"kv_transfer_params": None})
+    await cluster.ask()
+    cluster.prefill.behave = lambda seen, reply: reply.until_caller_leaves()
+    _, writer = await cluster.ask_raw()
+    await eventually(lambda: len(cluster.prefill.seen) == 2)
+    writer.close()
+    await cluster.settled()
+
+
 async def test_a_lease_is_released_when_decode_rejects_the_request(serve):
     cluster = await serve()
     cluster.decode.behave = lambda seen, reply: reply.json({"error": {}}, 400)

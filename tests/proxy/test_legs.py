@@ -93,8 +93,8 @@ async def test_an_upload_passes_as_it_is_to_its_models_engine_unless_it_holds_a_
             {"text": "heard"},
             response.request.read(),
         )
-    data = {"model": "whisper", "vllm_xargs": '{"kv_\\u0074ransfer_params": "mine"}'}
-    assert (await cluster.http.post(path, files=files, data=data)).status_code == 400
+    for data in ({"vllm_xargs": '{"kv_\\u0074ransfer_params": 1}'}, {"KV_transfer_params": "{}"}):
+        assert (await cluster.http.post(path, files=files, data=data)).status_code == 400
     assert len(whisper.seen) == 2
 
 
@@ -245,3 +245,30 @@ async def test_a_request_goes_to_engines_that_serve_its_model(serve):
         await cluster.ask(model="b")
     assert [len(engine.seen) for engine in cluster.prefills + cluster.decodes] == [0, 3, 0, 3]
     assert [card["id"] for card in (await cluster.http.get("/v1/models")).json()["data"]] == [*"ab"]
+
+
+async def test_what_only_python_calls_json_passes_in_both_directions(serve):
+    cluster, odd = await serve(), {"logprob": float("-inf"), "token": "\ud800"}
+    ticket = {"do_remote_prefill": True, "expiry": float("inf")}
+    prefilled = {"choices": [odd], "usage": usage(cached=128), "kv_transfer_params": ticket}
+    cluster.prefill.behave = lambda seen, reply: reply.json(prefilled)
+    cluster.decode.behave = lambda seen, reply: reply.json({"choices": [odd], "usage": usage(500)})
+    asked = {"prompt": "\udc00", "model": "\udc00", "request_id": "\udc00", "odd": odd}
+    response = await cluster.http.post("/v1/completions", content=json.dumps(asked))
+    assert response.json() == {"choices": [odd], "usage": usage(cached=128)}
+    assert cluster.decode.seen[0].body == {**asked, "kv_transfer_params": ticket}
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        ({"choices": [{"finish_reason": "abort"}]}, 502),
+        ({"status": "cancelled", "text": None}, 502),
+        ({"metadata": {"finish_reason": "abort"}, "status": "completed"}, 200),
+    ],
+    ids=str,
+)
+async def test_an_answer_that_its_engine_aborted_is_no_answer(serve, answer, status):
+    cluster = await serve()
+    cluster.decode.behave = lambda seen, reply: reply.json(answer)
+    assert (await cluster.ask(RESPONSES)).status_code == status

@@ -134,7 +134,7 @@ async def test_a_500_from_a_broken_core_is_retried_elsewhere(serve, pool, health
     assert not cluster.known(broken).is_healthy
 
 
-@pytest.mark.parametrize("status", [400, 404, 422, 429, 500, 501])
+@pytest.mark.parametrize("status", [400, 401, 404, 422, 429, 500, 501])
 async def test_an_error_that_is_the_requests_own_counts_against_no_engine(serve, status):
     cluster = await serve(decode=3)
     for engine in cluster.prefills + cluster.decodes:
@@ -150,6 +150,94 @@ async def test_a_busy_engine_is_passed_over(serve):
     cluster.prefill.behave = cluster.decode.behave = answers_with(503)
     assert {(await cluster.ask()).status_code for _ in range(60)} == {200}
     assert all_healthy(cluster)
+
+
+@pytest.mark.parametrize("pool", ["prefills", "decodes"])
+async def test_an_engine_that_has_changed_its_key_is_not_the_clients_problem(serve, pool):
+    cluster = await serve(prefill=2, decode=2, health_check_interval_secs=600)
+    locked = getattr(cluster, pool)[0]
+    locked.key = "new"
+    assert [(await cluster.ask()).status_code for _ in range(4)] == [200] * 4
+    assert "--engine-api-key" in cluster.known(locked).problem
+
+
+async def test_an_engine_that_fails_all_but_its_probes_is_passed_over(serve):
+    cluster = await serve(decode=2)
+    cluster.decode.behave = answers_with(500)
+    assert {(await cluster.ask()).status_code for _ in range(80)} == {200}
+
+
+async def test_errors_that_look_like_failed_loads_do_not_multiply_either(serve):
+    cluster = await serve()
+    cluster.decode.behave = answers_with(500)
+    await asyncio.gather(*(cluster.ask() for _ in range(3)))
+    responses = await asyncio.gather(*(cluster.ask() for _ in range(80)))
+    assert {response.status_code for response in responses} == {500}
+    assert len(cluster.decode.seen) <= 6 + 80 + 20 + 8
+
+
+async def test_a_burst_of_failed_loads_needs_no_budget(serve):
+    cluster = await serve()
+
+    async def fail_loads(seen, reply):
+        has_ticket = "kv_transfer_params" in seen.body
+        await (reply.json(ERROR, 500) if has_ticket else cluster.decode.answer(seen, reply))
+
+    cluster.decode.behave = fail_loads
+    responses = await asyncio.gather(*(cluster.ask() for _ in range(80)))
+    assert {response.status_code for response in responses} == {200}
+    assert all_healthy(cluster)
+
+
+async def test_a_stream_that_says_its_engine_is_busy_is_no_failed_load(serve):
+    cluster, busy = await serve(), {"error": {"message": "the queue is full", "code": 503}}
+
+    async def refuse_in_the_stream(seen, reply):
+        await reply.start_stream()
+        await reply.chunk(event(busy) + DONE)
+        await reply.chunk(b"")
+
+    cluster.decode.behave = refuse_in_the_stream
+    response = await cluster.ask(stream=True)
+    assert (events_of(response.text), len(cluster.decode.seen)) == ([busy, "[DONE]"], 1)
+
+
+async def test_a_request_that_is_slow_on_any_engine_puts_only_the_first_out(serve):
+    cluster = await serve(prefill=0, decode=2, stall_secs=0.5)
+
+    def compiles(engine):
+        async def behave(seen, reply):
+            engine.core.clear()
+            await engine.core.wait()
+            await engine.answer(seen, reply)
+
+        return behave
+
+    for engine in cluster.decodes:
+        engine.behave = compiles(engine)
+    asking = asyncio.create_task(cluster.ask())
+    await eventually(lambda: all(engine.seen for engine in cluster.decodes))
+    await asyncio.sleep(1)
+    assert sum(engine.is_healthy for engine in cluster.proxy.fleet) == 1
+    for engine in cluster.decodes:
+        engine.core.set()
+    assert (await asking).status_code == 200
+
+
+async def test_a_request_that_breaks_cores_behind_a_good_health_check_stops_at_two(serve):
+    cluster = await serve(prefill=0, decode=4)
+
+    def breaks(engine):
+        async def behave(seen, reply):
+            engine.token_status = 500
+            await reply.json(ERROR, 500)
+
+        return behave
+
+    for engine in cluster.decodes:
+        engine.behave = breaks(engine)
+    assert [(await cluster.ask()).status_code for _ in range(2)] == [502, 422]
+    assert sum(engine.is_healthy for engine in cluster.proxy.fleet) == 2
 
 
 async def test_overload_does_not_multiply(serve):

@@ -12,8 +12,18 @@ from baton_proxy.api.errors import engine_lost
 from baton_proxy.api.routes import ROUTES
 from baton_proxy.streams.stream import Stream
 from baton_proxy.streams.transcript import Transcript
-from tests.support.answers import CHAT, MESSAGES, RESPONSES, events_of, fold, text_of
-from tests.support.stand_in import event, typed
+from tests.support.answers import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    SPLIT_ROUTES,
+    events_of,
+    fold,
+    request_for,
+    text_of,
+)
+from tests.support.stand_in import StandIn, event, typed
+from tests.support.waiting import eventually
 from tests.support.writer import DONE, story, writes
 
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 1}
@@ -56,18 +66,15 @@ async def test_a_long_stream_is_resumed_from_its_packed_transcript(serve):
 
 
 async def test_a_replay_that_diverges_is_continued_from_what_was_sent(serve):
-    cluster, events = await broken(
-        serve, {"seed": 1, "min_tokens": 5}, {"dies_after": 3}, {"seed": 50}
-    )
-    asked = max(
-        (seen.body for e in cluster.decodes for seen in e.seen), key=lambda b: -b["max_tokens"]
-    )
-    assert (asked["prompt"], asked["max_tokens"], asked["min_tokens"]) == (
-        [7, 8, 102, 103, 104],
-        5,
-        2,
-    )
-    assert text_of(events).startswith(story(3))
+    cluster = await serve(decode=2, decode_policy="round_robin")
+    writes(cluster.decodes[0], dies_after=3)
+    writes(cluster.decodes[1], seed=50)
+    cluster.decodes[0].token_status = 500  # so that it stays out
+    response = await cluster.ask(stream=True, max_tokens=8, seed=1, min_tokens=5)
+    _, asked = (seen.body for seen in cluster.decodes[1].seen)
+    assert asked["prompt"] == [7, 8, 102, 103, 104]
+    assert (asked["max_tokens"], asked["min_tokens"]) == (5, 2)
+    assert_whole(events_of(response.text), story(3) + story(5, seed=53))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +111,29 @@ async def test_what_cannot_go_on_ends_in_an_error_event(serve, fields, settings)
     assert (events[-2]["error"]["code"], events[-1]) == (502, "[DONE]")
 
 
+@pytest.mark.parametrize(
+    ("version", "goes_on"), [("0.24.0", False), ("0.30.0+cpu", True), ("0.1.dev7", True)]
+)
+async def test_a_chat_is_continued_only_on_a_vllm_that_takes_its_prompt_as_ids(
+    serve, version, goes_on
+):
+    cluster = await serve(decode=2, decode_policy="round_robin")
+    writes(cluster.decodes[0], dies_after=3)
+    writes(cluster.decodes[1])
+    for engine in cluster.decodes:
+        engine.version = version
+    events = events_of((await cluster.ask(CHAT, stream=True, max_tokens=8)).text)
+    assert text_of(events) == story(8 if goes_on else 3)
+    assert ("error" not in events[-2]) == goes_on
+
+
+async def test_a_stream_that_passes_through_has_no_clean_end_without_a_finish(serve):
+    cluster = await serve()
+    writes(cluster.decode, dies_after=3, dies_with=DONE)
+    events = events_of((await cluster.ask("/invocations", stream=True)).text)
+    assert (text_of(events), events[-2]["error"]["code"]) == (story(3), 502)
+
+
 async def test_a_second_death_ends_the_stream(serve):
     cluster, events = await broken(serve, GREEDY, {"dies_after": 2}, {"dies_after": 5})
     assert text_of(events) == story(5)
@@ -134,6 +164,31 @@ async def test_a_quiet_stream_gets_comments_and_then_even_a_refusal_as_an_event(
         cluster.prefill.core.set()
         rest = "".join([f"{line}\n" async for line in lines])
     assert events_of(rest) == [{"type": "error", "error": {"message": "too long"}}]
+
+
+@pytest.mark.parametrize(("limit", "status"), [(40, 200), (41, 400)])
+@pytest.mark.parametrize("path", SPLIT_ROUTES)
+async def test_no_comment_takes_the_status_from_a_request_that_overflows_the_context(
+    serve, path, limit, status
+):
+    engine, error = StandIn(), {"error": {"message": "too long"}}
+    engine.context = 100
+
+    async def count_or_refuse(seen, reply):
+        count = {"count": 60, "input_tokens": 60}
+        await (reply.json(count) if "token" in seen.path else reply.json(error, 400))
+
+    engine.behave = count_or_refuse
+    cluster = await serve(decode=[engine], keep_alive_secs=0.01)
+    cluster.prefill.core.clear()
+    body = request_for(path, "model", "Hello", limit=limit, stream=True)
+    request = cluster.http.build_request("POST", path, json=body)
+    asking = asyncio.create_task(cluster.http.send(request, stream=True))
+    await eventually(lambda: engine.seen)
+    await asyncio.wait([asking], timeout=None if status == 200 else 0.1)
+    cluster.prefill.core.set()
+    response = await asking
+    assert (response.status_code, b"too long" in await response.aread()) == (status, True)
 
 
 async def test_an_answer_that_is_not_streamed_gets_no_comment(serve):
@@ -172,6 +227,15 @@ def test_a_replayed_tool_call_keeps_its_first_id_and_its_arguments_whole():
     assert fold(events_of(sent))["choices"][0]["delta"]["tool_calls"] == [
         {"index": 0, "id": "first", "function": {"name": "f", "arguments": '{"a":1}'}}
     ]
+
+
+def test_a_replay_keeps_what_only_python_calls_json():
+    stream, first = new_stream(CHAT, temperature=0), {"delta": {"content": "a"}}
+    odd = {"delta": {"content": "b"}, "logprobs": {"content": [["\ud800", float("-inf")]]}}
+    run_leg(stream, event({"choices": [first]}))
+    assert stream.replay()
+    sent = run_leg(stream, event({"choices": [first]}), event({"choices": [odd]}))
+    assert events_of(sent) == [{"choices": [odd]}]
 
 
 def test_a_replay_that_ends_early_has_diverged():

@@ -1,6 +1,11 @@
 """A split cluster beside one plain engine, and the ways in which the two are compared."""
 
 import contextlib
+import json
+import random
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
@@ -80,6 +85,25 @@ class Cluster(NamedTuple):
         gauges = ("kv_cache_usage_perc", "num_requests_waiting", "baton_live_leases")
         busy = any(scrape(f"vllm:{name}") for scrape in scrapes.values() for name in gauges)
         return None if busy else scrapes
+
+
+def leave_at_random(cluster, count, mean_secs):
+    """Clients hang up in every phase. No block may stay pinned, and no count be off."""
+    complete(cluster.proxy, [5, 6], max_tokens=1)  # the proxy now knows the control address
+
+    def leave(number):
+        body = {"prompt": [number + 5] * 9, "max_tokens": 4000, "ignore_eos": True}
+        data = json.dumps({**body, "stream": number % 2 == 0}).encode()
+        head = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\n"
+        with socket.create_connection(("127.0.0.1", cluster.proxy.http.base_url.port)) as sock:
+            sock.sendall(head + b"content-length: %d\r\n\r\n%b" % (len(data), data))
+            time.sleep(random.Random(number).expovariate(1 / mean_secs))
+
+    # No lease may expire, and answers that ran on would outlast the wait for idle engines.
+    with cluster.watch(expired=0) as work, ThreadPoolExecutor(6) as pool:
+        list(pool.map(leave, range(count)))
+    until(lambda: cluster.proxy.metrics()("baton_engine_load") == 0)
+    return work
 
 
 @contextlib.contextmanager

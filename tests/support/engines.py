@@ -105,3 +105,8 @@ def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30):
 def proxy(log, prefill, decode, *flags):
     command = [*BATON, "serve", "--prefill", prefill.url, "--decode", decode.url, *flags]
     return Server(command, log, ready_path="/readiness", model=decode.model)
+
+
+def started(stack, server):
+    """Wait until a server is ready, and stop it when the `ExitStack` closes."""
+    return stack.enter_context(contextlib.closing(server)).wait_until_ready()

@@ -81,7 +81,7 @@ class StandIn:
         self.front, self.core = asyncio.Event(), asyncio.Event()  # clear one to freeze that part
         self.front.set()
         self.core.set()
-        self.tls = None
+        self.tls, self.version, self.context = None, "0.30.0", None
         self.behave = self.answer
         self.control = ControlServer(Address("127.0.0.1", 0), [], NO_SECRET, lease_secs=600)
         self._writers = set()
@@ -137,7 +137,10 @@ class StandIn:
                 elif seen.path == "/health":
                     await reply.json(None, self.health)
                 elif seen.path == "/v1/models":
-                    await reply.json({"data": [{"id": self.model, "object": "model"}]})
+                    card = {"id": self.model, "object": "model", "max_model_len": self.context}
+                    await reply.json({"data": [card]})
+                elif seen.path == "/version":
+                    await reply.json({"version": self.version})
                 elif seen.path == "/metrics":
                     await reply.text(self.metrics or "", 200 if self.metrics else 404)
                 elif b'"Hi"' in seen.raw and "x-request-id" not in seen.headers:

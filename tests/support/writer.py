@@ -44,7 +44,8 @@ def writes(engine, dies_after=None, seed=0, group=1, pause_secs=0.0, dies_with=b
 
 
 def _events(body, seed, group):
-    prompt = body["prompt"] if isinstance(body["prompt"], list) else PROMPT_IDS
+    given = body.get("kv_transfer_params", {}).get("prompt_token_ids", body["prompt"])
+    prompt = given if isinstance(given, list) else PROMPT_IDS
     tokens = _tokens(prompt, body.get("max_tokens", 16), seed)
     head = {"id": f"cmpl-{random.random()}"}
     for at in range(0, len(tokens), group):

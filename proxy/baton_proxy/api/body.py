@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from baton_proxy.api import errors
+from baton_proxy.api import errors, loose_json
 
 TICKET_KEY = "kv_transfer_params"
 MAX_NESTING = 256
@@ -36,7 +36,6 @@ _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]*)\r\
 _OTHER_CHARSET = re.compile(rb'charset\*?\s*=(?!\s*"?utf-8)', re.IGNORECASE)
 
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeError)
 
 
 def first_byte(value: Raw) -> bytes:
@@ -50,7 +49,7 @@ class Body:
     def __init__(self, data: bytes) -> None:
         try:
             self.fields = _decode_object(data.removeprefix(codecs.BOM_UTF8))
-        except _UNREADABLE:
+        except loose_json.NOT_STRICT:
             self.fields = _read_as_vllm_does(data)
         except RecursionError:
             raise errors.too_deep(MAX_NESTING) from None
@@ -60,16 +59,8 @@ class Body:
     def value(self, key: str) -> Any:
         """One field, parsed. None if it is absent."""
         raw = self.fields.get(key)
-        if raw is None:
-            return None
-        try:
-            return msgspec.json.decode(raw)
-        except _UNREADABLE:
-            pass
-        try:
-            return json.loads(bytes(raw))
-        except ValueError:
-            return raw  # only the engine can judge it
+        # What cannot be read stays raw: only the engine can judge it.
+        return None if raw is None else loose_json.decode(raw, default=raw)
 
     def model(self) -> str | None:
         model = self.value("model")
@@ -100,10 +91,10 @@ class Body:
         if key.lower() == TICKET_KEY:
             del self.fields[key]
         elif first_byte(raw) in b"[{":
-            if _nests_too_deep(bytes(raw)):
+            if _nests_too_deep(data := bytes(raw)):
                 raise errors.too_deep(MAX_NESTING)
-            if key not in _CONTENT_KEYS and _TICKET_SPELLING.search(raw):
-                self.fields[key] = _raw(_loads(bytes(raw), object_hook=_without_ticket))
+            if key not in _CONTENT_KEYS and _spells_ticket(data):
+                self.fields[key] = _raw(_loads(data, object_hook=_without_ticket))
 
 
 class Form(Body):
@@ -115,8 +106,8 @@ class Form(Body):
         is_multipart = content_type.lower().startswith(b"multipart/form-data")
         if data and (not is_multipart or _OTHER_CHARSET.search(content_type)):
             raise errors.bad_request("This route takes multipart/form-data, in UTF-8.")
-        # vLLM reads the form's `vllm_xargs` as JSON.
-        if b"vllm_xargs" in data and _TICKET_SPELLING.search(data):
+        # Anywhere: vLLM reads `vllm_xargs` as JSON, and a part's name has spellings of its own.
+        if _spells_ticket(data):
             raise errors.bad_request(f"A form may not hold {TICKET_KEY}.")
         self.fields, self._data = {}, data
 
@@ -149,9 +140,15 @@ def _loads(data: bytes, **options: Any) -> Any:
 
 def _raw(value: object) -> Raw:
     try:
-        return Raw(json.dumps(value, separators=(",", ":")).encode())
+        return Raw(loose_json.encode(value))
     except RecursionError:
         raise errors.too_deep(MAX_NESTING) from None
+
+
+def _spells_ticket(data: bytes) -> bool:
+    if b"\\u00" in data:  # without an escape, an upload is spared the slow search
+        return _TICKET_SPELLING.search(data) is not None
+    return TICKET_KEY.encode() in data.lower()
 
 
 def _without_ticket(fields: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from http import HTTPStatus
 
-import msgspec
+from baton_proxy.api import loose_json
 
 _MAX_QUOTED_CHARS = 200
 
@@ -19,19 +19,16 @@ class ApiError(Exception):
 
 def error_body(status: int, message: str, param: str | None = None, kind: str = "") -> bytes:
     kind = kind or HTTPStatus(status).phrase
-    return msgspec.json.encode(
+    return loose_json.encode(
         {"error": {"message": message, "type": kind, "param": param, "code": status}}
     )
 
 
 def as_json(error: ApiError) -> bytes:
     """On one line and in OpenAI's shape, whatever an engine sent, to go into an event."""
-    try:
-        fields = msgspec.json.decode(error.body)
-        if isinstance(fields["error"]["message"], str):
-            return msgspec.json.encode(fields)
-    except (msgspec.DecodeError, UnicodeError, KeyError, TypeError):
-        pass
+    match fields := loose_json.decode(error.body):
+        case {"error": {"message": str()}}:
+            return loose_json.encode(fields)
     return error_body(502, f"The engine failed with status {error.status}.")
 
 

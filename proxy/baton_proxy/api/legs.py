@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from baton_connector.wire.ticket import ask_for_ticket
+from baton_proxy.api import loose_json
 from baton_proxy.api.body import TICKET_KEY, Body, first_byte
 from baton_proxy.api.routes import RESPONSES, Route
 from baton_proxy.api.usage import CacheCounts, cache_counts, correct_usage
@@ -55,8 +56,14 @@ def read_prefilled(answer: bytes) -> Prefilled:
     """An answer that cannot be read is one without a ticket."""
     try:
         return _decode_prefilled(answer)
-    except (msgspec.DecodeError, UnicodeError):
-        return Prefilled()
+    except loose_json.NOT_STRICT:
+        pass
+    match loose_json.decode(answer):
+        case {"kv_transfer_params": ticket, **rest}:
+            usage = rest.get("usage")
+            raw = Raw(loose_json.encode(ticket))
+            return Prefilled(raw, usage if isinstance(usage, dict) else None)
+    return Prefilled()
 
 
 def decode_body(body: Body, prefilled: Prefilled | None, **additions: object) -> bytes:
@@ -64,12 +71,20 @@ def decode_body(body: Body, prefilled: Prefilled | None, **additions: object) ->
         return body.splice(additions)
     ticket: object = prefilled.kv_transfer_params
     if own := body.value(TICKET_KEY):
-        ticket = {**msgspec.json.decode(prefilled.kv_transfer_params), **own}
+        ticket = Raw(loose_json.encode(loose_json.decode(prefilled.kv_transfer_params) | own))
     return body.splice({**additions, TICKET_KEY: ticket})
 
 
 def was_aborted(answer: bytes) -> bool:
-    return any(sign in answer for sign in _ABORTED)
+    if not any(sign in answer for sign in _ABORTED):
+        return False
+    # The sign may be in what an answer repeats of its request, such as `metadata`.
+    match loose_json.decode(answer):
+        case {"choices": [*choices]}:
+            return any(choice.get("finish_reason") == "abort" for choice in choices)
+        case {"status": "cancelled"}:
+            return True
+    return False
 
 
 def quotes_the_body(error: bytes) -> bool:

@@ -9,7 +9,7 @@ from enum import Enum
 import msgspec
 from msgspec import Raw
 
-from baton_proxy.api import errors
+from baton_proxy.api import errors, loose_json
 from baton_proxy.api.body import PROMPT_KEYS, Body, first_byte
 
 _BYTES_PER_TOKEN = 4
@@ -111,7 +111,7 @@ def _prompts(field: Raw | None) -> list[Raw]:
     if first_byte(field) == b"[" and not _TOKEN_IDS.match(field):
         try:
             return _decode_list(field)
-        except msgspec.DecodeError:  # it is not strict JSON, so it may hold any number
+        except loose_json.NOT_STRICT:  # it is not strict JSON, so it may hold any number
             return [field, field]
     return [field]
 

@@ -1,5 +1,6 @@
 """The calls that the proxy makes to engines on its own account."""
 
+import json
 import re
 import ssl
 from collections.abc import Callable
@@ -10,6 +11,8 @@ import httpx
 from baton_proxy.fleet.engine import Engine
 
 PROBE_SECS = 5.0
+_VERSION = re.compile(r"(?!0\.1\.dev)(\d+)\.(\d+)")  # a build without git tags says 0.1.dev
+_JSON = {"content-type": "application/json"}
 
 # The series that move only when an engine steps. The last moves during a chunked prefill.
 _WORK = re.compile(
@@ -63,18 +66,34 @@ class Calls:
     async def generate(self, engine: Engine, model: str | None, timeout_secs: float) -> None:
         """Have the engine's core produce one token: the only proof that it works."""
         try:
-            body = {"model": model, "prompt": "Hi", "max_tokens": 1}
+            body = json.dumps({"model": model, "prompt": "Hi", "max_tokens": 1}).encode()
             await self._call(engine, "/v1/completions", body, timeout_secs)
         except CallError as error:
             if error.status not in (400, 404, 501):
                 raise
             # It serves a model that does not generate, such as one for embeddings.
-            await self._call(engine, "/pooling", {"model": model, "input": "Hi"}, timeout_secs, 500)
+            body = json.dumps({"model": model, "input": "Hi"}).encode()
+            await self._call(engine, "/pooling", body, timeout_secs, fails_from=500)
         engine.note_progress()
 
-    async def ask(self, engine: Engine, path: str, body: dict[str, Any], key: str) -> Any:
-        """One field of the answer to a POST."""
-        response = await self._call(engine, path, body)
+    async def version(self, engine: Engine) -> tuple[int, ...] | None:
+        """The first two numbers of its vLLM's version. None if it does not tell."""
+        try:
+            found = _VERSION.match(str(await self.ask(engine, "/version", "version")))
+        except CallError:
+            return None
+        return tuple(map(int, found.groups())) if found else None
+
+    async def ask(
+        self,
+        engine: Engine,
+        path: str,
+        key: str,
+        body: bytes | None = None,
+        timeout_secs: float | None = None,
+    ) -> Any:
+        """One field of an answer."""
+        response = await self._call(engine, path, body, timeout_secs)
         try:
             return response.json()[key]
         except (ValueError, KeyError, TypeError):
@@ -84,7 +103,7 @@ class Calls:
         self,
         engine: Engine,
         path: str,
-        body: dict[str, Any] | None = None,
+        body: bytes | None = None,
         timeout_secs: float | None = None,
         fails_from: int = 201,
     ) -> httpx.Response:
@@ -93,8 +112,8 @@ class Calls:
             response = await self._client.request(
                 "GET" if body is None else "POST",
                 engine.url + path,
-                json=body,
-                headers={"authorization": f"Bearer {key}"} if key else None,
+                content=body,
+                headers=_JSON | ({"authorization": f"Bearer {key}"} if key else {}),
                 timeout=timeout_secs,
             )
         except httpx.TimeoutException:

@@ -14,6 +14,7 @@ from baton_connector.wire.address import Address
 logger = logging.getLogger(__name__)
 
 _MAX_CONTROL_ADDRESSES = 64
+_MAX_ERRORS_IN_A_ROW = 3  # one or two may well be the requests' own
 
 
 class Role(str, Enum):
@@ -26,6 +27,7 @@ class Wait(NamedTuple):
 
     since: float
     prompt_tokens: int  # what the engine may have to read before it answers
+    is_last_chance: bool = False  # its request has lost a leg already
 
 
 class Engine:
@@ -47,9 +49,24 @@ class Engine:
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
         self.progress_at = 0.0  # when it was last seen to do work
         self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
+        self.errors_in_a_row = 0  # of legs without a ticket
+
+    @property
+    def keeps_erring(self) -> bool:
+        return self.errors_in_a_row >= _MAX_ERRORS_IN_A_ROW
+
+    @property
+    def context_tokens(self) -> int | None:
+        """The most that a prompt and its answer may come to, if its model list says."""
+        sizes = (card.get("max_model_len") for card in self.models.values())
+        return max((size for size in sizes if isinstance(size, int)), default=None)
 
     def note_progress(self) -> None:
         self.progress_at = time.monotonic()
+
+    def note_answer(self) -> None:
+        self.errors_in_a_row = 0
+        self.note_progress()
 
     def note_ticket(self, ticket: bytes, address: Address | None) -> None:
         self.last_ticket = ticket

@@ -16,6 +16,7 @@ _MAX_TIMEOUTS = 2
 _UNHEALTHY_INTERVAL_SECS = 0.5
 _MIN_INTERVAL_SECS = 0.05  # however many legs fail
 _VERDICT_SECS = 1.0
+_VERSION_SECS = 5.0  # less than an engine takes to restart
 
 
 class Health:
@@ -33,6 +34,7 @@ class Health:
         self.stall_secs = stall_secs
         self.cut = cut
         self._probes: dict[Engine, _Probe] = {}
+        self._versions: dict[Engine, asyncio.Task[tuple[int, ...] | None]] = {}
 
     @contextlib.asynccontextmanager
     async def watching(self, fleet: Fleet) -> AsyncIterator[None]:
@@ -46,14 +48,24 @@ class Health:
     def eject(self, engine: Engine, problem: str) -> None:
         if engine.is_healthy:
             engine.mark_unhealthy(problem)
-            self._probes[engine].wake.set()
+            if (probe := self._probes.get(engine)) is not None:
+                probe.wake.set()
+
+    async def version(self, engine: Engine) -> tuple[int, ...] | None:
+        """Its vLLM's version. One call serves all the streams that a death has left asking."""
+        call = self._versions.get(engine)
+        if call is None:
+            call = self._versions[engine] = asyncio.create_task(self.calls.version(engine))
+            asyncio.get_running_loop().call_later(_VERSION_SECS, self._versions.pop, engine)
+        return await asyncio.shield(call)
 
     async def is_alive(self, engine: Engine, needs_token: bool = False) -> bool:
         """Probe an engine now, and put it out if it fails. A slow one counts as alive.
 
         With `needs_token`, one that is alive is also put out if it fails to generate.
         """
-        probe = self._probes[engine]
+        if (probe := self._probes.get(engine)) is None:
+            return engine.is_healthy
         probe.needs_token |= needs_token
         verdict = probe.verdict
         probe.wake.set()

@@ -19,6 +19,9 @@ _SHUN_TICKS = 5
 # With the default --stall-secs, 100 tokens a second: half the pace of a small model on one core.
 _TOKENS_PER_STALL = 1500
 _BATCH_TOKENS = 2048  # short prompts share a step up to about this size, on the slowest engines
+# A request that silences a second engine may only be slow on any: the first of its kind can make an
+# engine compile a kernel, for a minute on a CPU.
+_LAST_CHANCE_STALLS = 7
 _ARRIVAL_SECS = 0.1  # a leg sent later than this into a silence cannot be in the step behind it
 
 
@@ -56,13 +59,13 @@ class StallWatch:
             engine.shun(2 * self._tick_secs)  # or new legs would pile up behind the silence
 
     def _patience_secs(self, began: float) -> float:
-        waits = self._engine.waits.values()
-        sizes = [wait.prompt_tokens for wait in waits if wait.since <= began + _ARRIVAL_SECS]
+        waits = [w for w in self._engine.waits.values() if w.since <= began + _ARRIVAL_SECS]
+        sizes = [wait.prompt_tokens for wait in waits]
         tokens = max(*sizes, min(sum(sizes), _BATCH_TOKENS))
         # An inline image is far fewer tokens than its size suggests.
-        contexts = [card.get("max_model_len") or 0 for card in self._engine.models.values()]
-        tokens = min(tokens, max(contexts, default=0) or tokens)
-        return self._stall_secs * (1 + tokens / _TOKENS_PER_STALL)
+        tokens = min(tokens, self._engine.context_tokens or tokens)
+        extra = _LAST_CHANCE_STALLS if any(wait.is_last_chance for wait in waits) else 0
+        return self._stall_secs * (1 + extra + tokens / _TOKENS_PER_STALL)
 
     async def _question(self) -> None:
         """Runs until the silence ends. Metrics come first, as a token costs the engine a step."""

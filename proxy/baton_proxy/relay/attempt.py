@@ -3,12 +3,11 @@
 import contextlib
 import logging
 import time
-
-import msgspec
+from collections.abc import Container
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.ticket import control_address, new_lease_id
-from baton_proxy.api import errors, legs
+from baton_proxy.api import errors, legs, loose_json
 from baton_proxy.api.plan import Unsplit, prompt_tokens
 from baton_proxy.fleet.engine import Engine, Role, Wait
 from baton_proxy.relay import headers
@@ -16,7 +15,6 @@ from baton_proxy.relay.caller import Caller, CallerLeftError
 from baton_proxy.relay.events import WholeEvents
 from baton_proxy.relay.failure import EngineFailedError, Fault
 from baton_proxy.relay.leg import Answer, LegError, read_all
-from baton_proxy.relay.recovery import Recovery
 from baton_proxy.relay.request import Request
 from baton_proxy.relay.services import Services
 from baton_proxy.routing.router import Seat
@@ -30,13 +28,13 @@ _NOT_IMPLEMENTED = 501  # a verdict on the request, though it is numbered as the
 
 class Attempt:
     def __init__(
-        self, services: Services, request: Request, caller: Caller, recovery: Recovery
+        self, services: Services, request: Request, caller: Caller, unsplit: Unsplit | None
     ) -> None:
         self._services = services
         self._request = request
         self._caller = caller
-        self._recovery = recovery
-        self._unsplit = recovery.unsplit
+        self._unsplit = unsplit
+        self._tried: Container[Engine] = ()
         self._prefill_seat: Seat | None = None
         self._decode_seat: Seat | None = None
         self._lease_id: str | None = None  # while it is for us to release
@@ -48,9 +46,9 @@ class Attempt:
         self._has_output = False
         self._phase_began = time.monotonic()
 
-    def admit(self) -> None:
+    def admit(self, tried: Container[Engine]) -> None:
         """Take both places at once, so that no ticket waits for a decode engine to be found."""
-        self._recovery.check_quarantine()
+        self._tried = tried
         for role in self._services.answering_roles:
             if (seat := self._seat(role)) is not None:
                 break
@@ -137,7 +135,7 @@ class Attempt:
                 self._services.metrics.releases.inc()
 
     def _seat(self, role: Role) -> Seat | None:
-        return self._services.router.seat(role, self._request.demand, self._recovery.tried)
+        return self._services.router.seat(role, self._request.demand, self._tried)
 
     def _leave(self, seat: Seat) -> None:
         seat.leave()
@@ -159,14 +157,16 @@ class Attempt:
             raise CallerLeftError
         request, leg = self._request, Leg(engine.role.value, engine.url)
         request.record.legs.append(leg)
-        engine.waits[self] = Wait(time.monotonic(), prompt_tokens(request.body))
+        engine.waits[self] = Wait(
+            time.monotonic(), prompt_tokens(request.body), request.lost_legs > 0
+        )
         self._answer = await self._services.legs.post(
             engine,
             request.route.path,
             request.headers,
             body,
             self._caller.method,
-            self._recovery.needs_new_connections,
+            request.needs_new_connections,
         )
         leg.status = self._answer.status
         return self._answer
@@ -177,6 +177,9 @@ class Attempt:
             fault = Fault.BUSY if status == 503 else Fault.ERRED
             logger.warning("%s engine %s answered %d", engine.role.value, engine.url, status)
             raise self._failure(engine, fault, f"status {status}", _as_error(engine, answer, data))
+        if status == 401:
+            last_words = _as_error(engine, answer, data)
+            raise self._failure(engine, Fault.LOCKED, "status 401", last_words)
         if status == 200 and legs.was_aborted(data):
             raise self._failure(engine, Fault.ERRED, "it aborted the request")
         return data
@@ -187,17 +190,18 @@ class Attempt:
             # error that one engine would give, or an answer.
             self._unsplit = Unsplit.PREFILL_REJECTED
             return
-        engine.note_progress()
+        engine.note_answer()
         prefilled = legs.read_prefilled(data)
         if not prefilled.has_ticket:
             self._unsplit = Unsplit.NO_TICKET
+            engine.note_ticket(b"", None)  # no leg on it is worth seeing through
             logger.error(
                 "prefill engine %s gave no ticket, so the prompt is computed twice; start it with "
                 "`baton engine --role prefill`, or with a kv_producer connector",
                 engine.url,
             )
             return
-        address = control_address(msgspec.json.decode(prefilled.kv_transfer_params))
+        address = control_address(loose_json.decode(prefilled.kv_transfer_params))
         engine.note_ticket(bytes(prefilled.kv_transfer_params), address)
         self._prefilled, self._lease_addresses = prefilled, [address] if address else []
 
@@ -225,14 +229,14 @@ class Attempt:
             raise self._broken(engine, error) from None
         with contextlib.suppress(LegError):
             await read_all(answer)  # its last bytes, so that the connection can be kept
-        await caller.write(b"", more=False)
+        await caller.end_stream()
 
     def _note_output(self, engine: Engine) -> None:
         """Output, unlike a preamble, shows that the core works and the ticket is spent."""
         self._has_output = True
         if self._request.route.needs_core:
-            engine.note_progress()
-        engine.waits[self] = engine.waits[self]._replace(prompt_tokens=0)
+            engine.note_answer()
+        engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0)
         if self._prefilled is not None:
             self._lease_id = None
 
@@ -246,8 +250,13 @@ class Attempt:
             return self._failure(engine, Fault.DIVERGED, "its replay diverged")
         if (event := parse_event(stream.error_event)) is None:
             return self._failure(engine, Fault.ERRED, "its stream had no finish reason")
-        last_words = errors.ApiError(500, _masked(engine, msgspec.json.encode(event)))
-        return self._failure(engine, Fault.ERRED, "its stream had an error", last_words)
+        match event:
+            case {"error": {"code": 503}}:  # its queue filled between the status and the stream
+                fault, status = Fault.BUSY, 503
+            case _:
+                fault, status = Fault.ERRED, 500
+        last_words = errors.ApiError(status, _masked(engine, loose_json.encode(event)))
+        return self._failure(engine, fault, "its stream had an error", last_words)
 
     def _failure(
         self, engine: Engine, fault: Fault, problem: str, last_words: errors.ApiError | None = None

@@ -1,12 +1,13 @@
 """The client's end of a request, over raw ASGI."""
 
 import asyncio
-import secrets
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from baton_proxy.api import errors
+from baton_proxy.relay.headers import new_request_id
 from baton_proxy.relay.leg import Headers
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
@@ -24,9 +25,8 @@ class Caller:
         self.method: str = scope["method"]
         self.host: str = (scope.get("client") or ("",))[0]
         self.headers: Headers = scope["headers"]
-        self.header = dict(self.headers).get
-        # Shaped like the id that vLLM would make up.
-        self.request_id = self.header(b"x-request-id") or secrets.token_hex(8).encode()
+        self.header = dict(reversed(self.headers)).get  # of a repeated one the first, as in vLLM
+        self.request_id = self.header(b"x-request-id") or new_request_id()
         self.has_left = False
         self.has_started = False
         self.interruptible = True  # whether leaving cancels the request's task
@@ -36,6 +36,8 @@ class Caller:
         self._watcher: asyncio.Task[None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._commenting: asyncio.Task[None] | None = None
+        self._expects_refusal: Callable[[], Awaitable[bool]] | None = None
+        self._holds_status = False
 
     async def read_body(self, limit_bytes: int) -> bytes:
         if int(self.header(b"content-length", b"0")) > limit_bytes:
@@ -53,8 +55,13 @@ class Caller:
             if not message.get("more_body"):
                 return b"".join(parts)
 
-    def watch(self, keep_alive_secs: float = 0) -> None:
+    def watch(
+        self,
+        keep_alive_secs: float = 0,
+        expects_refusal: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
         """From now on, cancel the current task if the client leaves, and fill long silences."""
+        self._expects_refusal = expects_refusal
         task = asyncio.current_task()
         assert task is not None
         self._watcher = asyncio.create_task(self._watch(task))
@@ -79,6 +86,10 @@ class Caller:
     async def write(self, data: bytes, more: bool) -> None:
         self._has_written = True
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def end_stream(self, last: bytes = b"") -> None:
+        self.stop_watching()
+        await self.write(last, more=False)
 
     async def respond(self, status: int, headers: Headers, body: bytes) -> None:
         self.stop_watching()
@@ -106,6 +117,9 @@ class Caller:
         self._alarm = loop.call_later(keep_alive_secs / 2, self._look, keep_alive_secs)
 
     async def _comment(self) -> None:
-        # A long prefill is silence too. The status has to go out first, as it does from vLLM.
-        await self.start_stream(_EVENT_STREAM)
-        await self.write(_COMMENT, more=True)
+        """A long prefill is silence too. But status 200 has to go first, and it is final."""
+        if not (self.has_started or self._holds_status) and self._expects_refusal is not None:
+            self._holds_status = await self._expects_refusal()
+        if self.has_started or not self._holds_status:
+            await self.start_stream(_EVENT_STREAM)
+            await self.write(_COMMENT, more=True)

@@ -9,6 +9,7 @@ from baton_proxy.relay import headers
 from baton_proxy.relay.attempt import Attempt
 from baton_proxy.relay.caller import Caller, CallerLeftError
 from baton_proxy.relay.failure import EngineFailedError
+from baton_proxy.relay.overflow import expects_refusal
 from baton_proxy.relay.recovery import Recovery
 from baton_proxy.relay.request import Request
 from baton_proxy.relay.resume import resume
@@ -47,7 +48,7 @@ class Exchange:
         if refusal is None:
             return
         if self._stream is not None and self._caller.has_started:
-            await self._caller.write(self._stream.ending_for(refusal), more=False)
+            await self._caller.end_stream(self._stream.ending_for(refusal))
         else:
             await self._caller.refuse(refusal)
 
@@ -56,11 +57,13 @@ class Exchange:
         unsplit = self._route.plan(request.body, settings.min_prefill_tokens)
         recovery = Recovery(services, request, unsplit)
         services.budget.note_request()
-        self._caller.watch(settings.keep_alive_secs if request.stream.is_asked_for else 0)
+        keep_alive_secs = settings.keep_alive_secs if request.stream.is_asked_for else 0
+        self._caller.watch(keep_alive_secs, lambda: expects_refusal(services, request))
         while True:
-            attempt = Attempt(services, request, self._caller, recovery)
+            recovery.check_quarantine()
+            attempt = Attempt(services, request, self._caller, recovery.unsplit)
             try:
-                attempt.admit()
+                attempt.admit(recovery.tried)
                 await attempt.prefill_leg()
                 await attempt.decode_leg()
                 self._record.status = await attempt.relay()
@@ -92,19 +95,21 @@ class Exchange:
         else:
             body = Form(data if route.method else b"", caller.header(b"content-type", b""))
         # The header would win over an id in the body, which vLLM makes the answer's id from.
-        own_id = None if caller.header(b"x-request-id") else body.value("request_id")
-        if isinstance(own_id, str):
+        needs_id = not caller.header(b"x-request-id")
+        if needs_id and isinstance(own_id := body.value("request_id"), str):
             self._name(own_id)
-            caller.request_id = b""
-        self._stream = Stream(route, body, may_resume=not settings.no_stream_resume)
-        return Request(
+            caller.request_id, needs_id = b"", False
+        engine_key = self._services.keys.for_engines()
+        request = Request(
             route,
-            headers.to_engine(caller.headers, self._services.keys.for_engines(), caller.request_id),
+            headers.to_engine(caller.headers, engine_key, needs_id, caller.request_id),
             body,
             Demand(body.model(), caller.header(b"x-session-id")),
-            self._stream,
             self._record,
+            may_resume=not settings.no_stream_resume,
         )
+        self._stream = request.stream
+        return request
 
     def _name(self, request_id: str) -> None:
         self._record.request_id = (

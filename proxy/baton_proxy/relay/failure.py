@@ -11,6 +11,7 @@ class Fault(Enum):
     STALE = auto()  # a kept connection closed without a byte, as an idle one may at any time
     DROPPED = auto()  # the connection broke, or was cut as the engine had hung
     BUSY = auto()  # a 503
+    LOCKED = auto()  # a 401, though the key that it was sent is the proxy's own
     ERRED = auto()  # another 5xx, an error event, or an ending without a finish reason
     QUOTED = auto()  # a 400 that shows what the proxy added to the request
     DIVERGED = auto()  # a replay said something new

@@ -1,5 +1,7 @@
 """Which headers cross the proxy, in each direction."""
 
+import secrets
+
 from baton_proxy.relay.leg import Headers
 
 _HOP_BY_HOP = {
@@ -22,7 +24,6 @@ _NOT_TO_ENGINES = _HOP_BY_HOP | {
     b"host",
     b"origin",
     b"x-api-key",
-    b"x-request-id",
 }
 # The proxy writes its own of these, and a `location` would name the engine.
 _NOT_TO_CLIENTS = _HOP_BY_HOP | {
@@ -35,13 +36,18 @@ _NOT_TO_CLIENTS = _HOP_BY_HOP | {
 }
 
 
-def to_engine(headers: Headers, engine_key: str, request_id: bytes) -> bytes:
+def new_request_id() -> bytes:
+    """Shaped like the id that vLLM would make up."""
+    return secrets.token_hex(8).encode()
+
+
+def to_engine(headers: Headers, engine_key: str, needs_id: bool, new_id: bytes = b"") -> bytes:
     """The header lines of both legs. uvicorn's parser has already refused any line break."""
     lines = [b"%b: %b\r\n" % header for header in headers if header[0] not in _NOT_TO_ENGINES]
     if engine_key:
         lines.append(b"authorization: Bearer %b\r\n" % engine_key.encode())
-    if request_id:
-        lines.append(b"x-request-id: %b\r\n" % request_id)
+    if needs_id:  # first, since vLLM would take an empty header of the client's otherwise
+        lines.insert(0, b"x-request-id: %b\r\n" % (new_id or new_request_id()))
     return b"".join(lines)
 
 

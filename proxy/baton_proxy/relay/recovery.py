@@ -11,7 +11,7 @@ from baton_proxy.relay.services import Services
 
 # A request that two engines died under may be what kills them, and must not meet a third.
 _MAX_LOST_LEGS = 2
-_BUSY_SECS = 1.0
+_SHUN_SECS = 1.0
 
 
 class Recovery:
@@ -20,10 +20,8 @@ class Recovery:
     def __init__(self, services: Services, request: Request, unsplit: Unsplit | None) -> None:
         self.unsplit = unsplit
         self.tried: set[Engine] = set()
-        self.needs_new_connections = False
         self._services = services
         self._request = request
-        self._lost_legs = 0
         self._has_had_error = False
 
     def check_quarantine(self) -> None:
@@ -42,13 +40,20 @@ class Recovery:
                 self.unsplit = self.unsplit or Unsplit.DECODE_REJECTED
                 return
             case Fault.STALE:
-                self.needs_new_connections = True
+                self._request.needs_new_connections = True
                 if engine.is_healthy and await health.is_alive(engine):
                     return
                 self._lose(engine)
             case Fault.UNREACHED:
                 health.eject(engine, failure.problem)
                 self.tried.add(engine)
+            case Fault.LOCKED:
+                if not await health.is_alive(engine):
+                    self.tried.add(engine)
+                elif failure.in_prefill_leg:
+                    self.unsplit = Unsplit.PREFILL_REJECTED
+                else:
+                    raise failure.last_words or errors.engine_lost()
             case Fault.DROPPED:
                 await self._judge_drop(failure)
             case Fault.BUSY | Fault.ERRED:
@@ -68,42 +73,51 @@ class Recovery:
         """An error can be the engine's, the request's or the ticket's; a probe tells which."""
         engine, is_busy = failure.engine, failure.fault is Fault.BUSY
         is_load_failure = failure.was_loading and not is_busy
-        if is_busy:
-            engine.shun(_BUSY_SECS)
-        needs_token = not (is_busy or is_load_failure)
-        if not await self._services.health.is_alive(engine, needs_token):
+        is_own_error = not (is_busy or is_load_failure)
+        engine.errors_in_a_row += is_own_error
+        if is_busy or (is_own_error and engine.keeps_erring):
+            engine.shun(_SHUN_SECS)
+        is_alive = await self._services.health.is_alive(engine, needs_token=is_own_error)
+        if not (is_alive and engine.is_healthy):
             self._lose(engine)
-        elif not engine.is_healthy:
-            self.tried.add(engine)
         elif is_load_failure:
+            # Failed loads come in bursts, all of which must be served. But a pool that fails
+            # whole requests too has another trouble, and must not get each request twice.
+            if all(each.keeps_erring for each in self._candidates(engine.role)):
+                self._spend_budget(failure)
             self.unsplit = Unsplit.KV_LOAD_FAILED
         elif failure.in_prefill_leg and not is_busy:
             self.unsplit = Unsplit.PREFILL_REJECTED
         else:
-            self._retry_within_budget(failure)
+            self._retry_elsewhere(failure)
 
-    def _retry_within_budget(self, failure: EngineFailedError) -> None:
-        """For errors of live engines. Deaths need no budget, as a request meets two at most."""
+    def _retry_elsewhere(self, failure: EngineFailedError) -> None:
         engine = failure.engine
         has_other = self._has_other(engine.role, engine) and not self._has_had_error
-        last_words = failure.last_words or errors.engine_lost()
         if not (has_other or failure.in_prefill_leg):
-            raise last_words
-        if not self._services.budget.spend():
-            self._services.metrics.refused_retries.inc()
-            raise last_words
+            raise failure.last_words or errors.engine_lost()
+        self._spend_budget(failure)
         self._has_had_error = True
         self.tried.add(engine)
         if not has_other:
             self.unsplit = Unsplit.PREFILL_REJECTED
 
+    def _spend_budget(self, failure: EngineFailedError) -> None:
+        """For errors of live engines. Deaths need no budget, as a request meets two at most."""
+        if not self._services.budget.spend():
+            self._services.metrics.refused_retries.inc()
+            raise failure.last_words or errors.engine_lost()
+
     def _lose(self, engine: Engine) -> None:
         if not engine.is_healthy:
             self.tried.add(engine)
-        self._lost_legs += 1
-        if self._lost_legs >= _MAX_LOST_LEGS:
+        self._request.lost_legs += 1
+        if self._request.lost_legs >= _MAX_LOST_LEGS:
             self._services.quarantine.add(self._request.likeness())
             raise errors.engines_failed()
 
     def _has_other(self, role: Role, engine: Engine) -> bool:
-        return self._services.router.can_seat(role, self._request.demand, {*self.tried, engine})
+        return any(each is not engine for each in self._candidates(role))
+
+    def _candidates(self, role: Role) -> list[Engine]:
+        return self._services.router.candidates(role, self._request.demand, self.tried)

@@ -1,7 +1,5 @@
 """A request that has been read: what all of its attempts share."""
 
-from typing import NamedTuple
-
 import xxhash
 
 from baton_proxy.api.body import Body
@@ -18,13 +16,24 @@ _INCIDENTAL_KEYS = {
 _SPACING = b" \t\r\n"
 
 
-class Request(NamedTuple):
-    route: Route
-    headers: bytes
-    body: Body
-    demand: Demand
-    stream: Stream
-    record: Record
+class Request:
+    def __init__(
+        self,
+        route: Route,
+        headers: bytes,
+        body: Body,
+        demand: Demand,
+        record: Record | None = None,
+        may_resume: bool = True,
+    ) -> None:
+        self.route = route
+        self.headers = headers
+        self.body = body
+        self.demand = demand
+        self.record = record or Record(route.path, client="")
+        self.stream = Stream(route, body, may_resume)
+        self.lost_legs = 0  # to engines that died or hung
+        self.needs_new_connections = False
 
     def likeness(self) -> int:
         """Equal for requests that differ only in spacing, key order and incidentals."""

@@ -1,9 +1,12 @@
 """Readies a stream that has lost its engine for another."""
 
+import asyncio
 import contextlib
+import random
 from typing import Any
 
-from baton_proxy.api import errors
+from baton_proxy.api import errors, loose_json
+from baton_proxy.api.routes import COMPLETIONS
 from baton_proxy.fleet.calls import CallError
 from baton_proxy.relay.request import Request
 from baton_proxy.relay.services import Services
@@ -11,6 +14,8 @@ from baton_proxy.streams.continuation import as_chat
 from baton_proxy.streams.dialect import Emitted
 
 _MAX_CHARACTER_TOKENS = 4
+# vLLM 0.22 and 0.24 ignore a chat's prompt ids without a word, and would begin the answer again.
+_TAKES_PROMPT_IDS = (0, 30)
 
 
 async def resume(services: Services, request: Request) -> None:
@@ -19,7 +24,7 @@ async def resume(services: Services, request: Request) -> None:
     try:
         if stream.replay():
             how = "replayed"
-        elif (emitted := stream.emitted()) is not None:
+        elif (emitted := stream.emitted()) is not None and await _takes_ids(services, request):
             stream.carry_on(*await _Tokens(services, request).of(emitted))
             how = "continued"
     except CallError:
@@ -28,6 +33,14 @@ async def resume(services: Services, request: Request) -> None:
     services.metrics.resumes.labels(how).inc()
     if how == "failed":
         raise errors.engine_lost()
+
+
+async def _takes_ids(services: Services, request: Request) -> bool:
+    if request.route is COMPLETIONS:
+        return True
+    engines = services.answerers(request.demand)
+    versions = await asyncio.gather(*map(services.health.version, engines))
+    return all(version is None or version >= _TAKES_PROMPT_IDS for version in versions)
 
 
 class _Tokens:
@@ -61,10 +74,8 @@ class _Tokens:
         return ids
 
     async def _ask(self, path: str, body: dict[str, Any], key: str) -> Any:
-        model, router = self._request.demand.model, self._services.router
-        for role in self._services.answering_roles:
-            if (seat := router.seat(role, self._request.demand, ())) is not None:
-                seat.leave()  # it is no work for the engine's core
-                calls = self._services.health.calls
-                return await calls.ask(seat.engine, path, {"model": model, **body}, key)
-        raise CallError("no engine is ready")
+        demand = self._request.demand
+        if not (engines := self._services.answerers(demand)):
+            raise CallError("no engine is ready")
+        data = loose_json.encode({"model": demand.model, **body})
+        return await self._services.calls.ask(random.choice(engines), path, key, data)

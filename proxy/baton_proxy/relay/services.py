@@ -1,14 +1,17 @@
 """The long-lived parts that every request uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from baton_connector.wire.client import LeaseClient
 from baton_proxy.api.keys import Keys
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.calls import Calls
+from baton_proxy.fleet.engine import Engine, Role, tls_context
 from baton_proxy.fleet.health import Health
 from baton_proxy.relay.drain import Drain
 from baton_proxy.relay.leg import LegClient
 from baton_proxy.routing.budget import RetryBudget
+from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.quarantine import Quarantine
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
@@ -23,12 +26,28 @@ class Services:
     legs: LegClient
     leases: LeaseClient
     metrics: Metrics
-    health: Health
-    budget: RetryBudget
-    quarantine: Quarantine
-    drain: Drain
+    drain: Drain = field(default_factory=Drain)
+    budget: RetryBudget = field(default_factory=RetryBudget)
 
-    @property
+    @cached_property
+    def calls(self) -> Calls:
+        return Calls(self.keys.for_engines, tls_context(self.settings.engine_ca_file))
+
+    @cached_property
+    def health(self) -> Health:
+        interval_secs = self.settings.health_check_interval_secs
+        return Health(self.calls, interval_secs, self.settings.stall_secs, self.legs.cut)
+
+    @cached_property
+    def quarantine(self) -> Quarantine:
+        return Quarantine(self.settings.quarantine_secs)
+
+    @cached_property
     def answering_roles(self) -> tuple[Role, ...]:
         """The pools that may write an answer, in order of preference."""
         return (Role.DECODE,) if self.settings.no_prefill_fallback else (Role.DECODE, Role.PREFILL)
+
+    def answerers(self, demand: Demand) -> list[Engine]:
+        """The engines that might answer a request now."""
+        pools = (self.router.candidates(role, demand) for role in self.answering_roles)
+        return next(filter(None, pools), [])

@@ -37,5 +37,5 @@ class Router:
         willing = [engine for engine in engines if engine.shunned_until <= now]
         return Seat(self._policies[role].choose(willing or engines, demand))
 
-    def can_seat(self, role: Role, demand: Demand, tried: Container[Engine] = ()) -> bool:
-        return bool(self._fleet.candidates(role, demand.model, tried))
+    def candidates(self, role: Role, demand: Demand, tried: Container[Engine] = ()) -> list[Engine]:
+        return self._fleet.candidates(role, demand.model, tried)

@@ -122,3 +122,10 @@ class Choices(Dialect):
 
 class Completions(Choices):
     default_limit = 16
+
+
+class PassedChoices(Choices):
+    """Of a route that passes through. It must finish too, but the proxy cannot write its legs."""
+
+    can_resume = False
+    gives_token_ids = False

@@ -55,7 +55,12 @@ def as_chat(body: Body) -> dict[str, Any] | None:
     given = body.value("messages") or body.value("input")
     turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
     # A last turn of the assistant's, tools and a reasoning effort are each rendered in their way.
-    if not turns or turns[-1].get("role") != "user" or body.value("tools"):
+    if (
+        not isinstance(turns, list)
+        or not turns
+        or turns[-1].get("role") != "user"
+        or body.value("tools")
+    ):
         return None
     if body.value("reasoning") or not all("role" in turn for turn in turns):
         return None
@@ -87,9 +92,11 @@ def continue_from(route: Route, body: Body, ids: list[int], carried: int, left: 
 
 
 def _number(body: Body, key: str) -> int | None:
-    """An engine has accepted the request, so the value is one that it could read as a number."""
-    value = body.value(key)
-    return None if value is None else int(float(value))
+    """vLLM also takes 3.0 and "3"."""
+    try:
+        return int(float(body.value(key)))
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def _texts(content: object) -> list[str] | None:

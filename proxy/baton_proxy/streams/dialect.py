@@ -1,13 +1,11 @@
 """What the proxy must know of a route's events. This base class knows nothing, and passes all."""
 
-import json
 import re
 from collections.abc import Hashable, Iterator
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
-import msgspec
-
+from baton_proxy.api import loose_json
 from baton_proxy.api.body import Body
 
 Json = dict[str, Any]
@@ -98,7 +96,7 @@ class Dialect:
     def stamp(self, event: Json) -> bytes:
         """Write out an event that is about to be sent."""
         name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
-        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))
+        return b"%bdata: %b\n\n" % (name, loose_json.encode(event))
 
     def emitted(self) -> Emitted | None:
         """None unless all that was remembered is plain text."""
@@ -112,13 +110,6 @@ def split_events(data: bytes) -> list[bytes]:
 
 def parse_event(event: bytes) -> Json | None:
     """None for a comment, `[DONE]`, or anything else that is not a JSON object."""
-    if (data := _DATA.search(event)) is None:
-        return None
-    try:
-        value = msgspec.json.decode(data[1])
-    except (msgspec.DecodeError, UnicodeError):
-        try:
-            value = json.loads(data[1]) if data[1].startswith(b"{") else None
-        except ValueError:
-            return None
+    data = _DATA.search(event)
+    value = loose_json.decode(data[1]) if data and data[1].startswith(b"{") else None
     return value if isinstance(value, dict) else None

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-import msgspec
-
+from baton_proxy.api import loose_json
 from baton_proxy.api.body import Body
 from baton_proxy.api.usage import prompt_count
 from baton_proxy.streams.dialect import Dialect, Emitted, Json, Kind, Mark, Run, parse_event
@@ -40,7 +39,7 @@ class Messages(Dialect):
         return Kind.CLOSING if "signature" in delta else Kind.ORDINARY
 
     def error_event(self, error: bytes) -> bytes:
-        return self.stamp({"type": "error", **msgspec.json.decode(error)})
+        return self.stamp({"type": "error", **loose_json.decode(error)})
 
     def parts(self, event: Json) -> Iterator[Run | Mark]:
         kind, index, delta = event.get("type"), event.get("index"), event.get("delta") or {}

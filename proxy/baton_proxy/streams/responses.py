@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-import msgspec
-
+from baton_proxy.api import loose_json
 from baton_proxy.api.body import Body
 from baton_proxy.streams.dialect import Dialect, Emitted, Json, Kind, Mark, Run, parse_event
 
@@ -40,7 +39,7 @@ class Responses(Dialect):
 
     def error_event(self, error: bytes) -> bytes:
         # OpenAI's own event is flat, but its clients raise only for one that has an `error`.
-        nested = msgspec.json.decode(error)
+        nested = loose_json.decode(error)
         flat = {"code": "server_error", "message": nested["error"]["message"], "param": None}
         return self.stamp({"type": "error", **flat, **nested})
 

@@ -7,7 +7,7 @@ from baton_proxy.api.body import Body
 from baton_proxy.api.legs import without_ticket
 from baton_proxy.api.usage import CacheCounts, correct_usage
 from baton_proxy.streams import continuation
-from baton_proxy.streams.choices import Choices, Completions
+from baton_proxy.streams.choices import Choices, Completions, PassedChoices
 from baton_proxy.streams.dialect import EVENT_END, Dialect, Emitted, Kind, split_events
 from baton_proxy.streams.messages import Messages
 from baton_proxy.streams.responses import Responses
@@ -19,6 +19,8 @@ _DIALECTS: dict[str, type[Dialect]] = {
     routes.COMPLETIONS.path: Completions,
     routes.MESSAGES.path: Messages,
     routes.RESPONSES.path: Responses,
+    "/invocations": PassedChoices,
+    "/inference/v1/generate": PassedChoices,
 }
 _IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')  # the prompt's too
 

@@ -31,6 +31,8 @@ class Metrics:
         self.resumes = Counter(
             "baton_stream_resumes", "Streams that lost their engine.", ["how"], registry=registry
         )
+        for how in ("replayed", "continued", "failed"):
+            self.resumes.labels(how)  # `rate` misses the first count of a series that was absent
         self.quarantined = Counter(
             "baton_quarantined_requests", "Requests refused as fatal to engines.", registry=registry
         )
