@@ -70,6 +70,7 @@ def test_every_value_of_every_field(small, path):
     with small.watch():
         requests = generated_requests(document, path, small.plain.model, is_thorough=True)
         assert {200, 400} <= set(compare(small, path, requests))
+    assert " is out: " not in small.proxy.log.read_text()  # no request counted against an engine
 
 
 def test_a_thousand_clients_that_leave_pin_nothing_under_a_ten_minute_lease(small):

@@ -145,6 +145,20 @@ async def test_an_error_that_is_the_requests_own_counts_against_no_engine(serve,
     assert all_healthy(cluster)
 
 
+async def test_a_bad_request_that_breaks_a_responses_stream_puts_no_engine_out(serve, caplog):
+    cluster = await serve()
+
+    async def break_after_the_head(seen, reply):
+        await reply.start_stream()
+        await asyncio.sleep(0.05)  # or the reset could overtake the head
+        reply.die()
+
+    cluster.decode.behave = break_after_the_head
+    assert (await cluster.ask(RESPONSES, stream=True)).status_code == 502
+    assert " is out: " not in caplog.text
+    assert (await cluster.ask(RESPONSES, stream=True)).status_code == 502  # and no quarantine
+
+
 async def test_a_busy_engine_is_passed_over(serve):
     cluster = await serve(prefill=2, decode=2)
     cluster.prefill.behave = cluster.decode.behave = answers_with(503)

@@ -15,6 +15,8 @@ _PLAIN_VALUES = {
 # The proxy removes the first, and answers the others itself; each has tests of its own.
 _THE_PROXYS = ("kv_transfer_params", "previous_response_id", "background")
 _MAX_DEPTH = 4
+# After a 500 vLLM closes the connection without a word, under the next request if it was kept.
+_HEADERS = {"content-type": "application/json", "connection": "close"}
 
 
 def fields_of(document, path):
@@ -61,15 +63,13 @@ def compare(cluster, path, bodies):
     """Fails with every request that is answered differently. Returns the statuses."""
 
     def run(body):
-        how = {"json": body}
-        if isinstance(body, bytes):
-            how = {"content": body, "headers": {"content-type": "application/json"}}
+        how = {"content" if isinstance(body, bytes) else "json": body, "headers": _HEADERS}
         ours = observe(cluster.proxy.http.post(path, **how))
         try:
             theirs = observe(cluster.plain.http.post(path, **how))
         except httpx.RemoteProtocolError:
             # vLLM breaks the connection of a /v1/responses stream that fails; the proxy says so.
-            assert ours["content"]["others"][-1]["type"] == "error"
+            assert ours["status"] == 502 or ours["content"]["others"][-1]["type"] == "error"
             return 500
         try:
             assert_alike(ours, theirs)

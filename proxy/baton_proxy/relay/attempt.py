@@ -224,8 +224,6 @@ class Attempt:
                     break
                 data = await events.read()
         except LegError as error:
-            if stream.dialect.drops_on_error and engine.is_healthy:
-                raise self._failure(engine, Fault.ERRED, str(error)) from None
             raise self._broken(engine, error) from None
         with contextlib.suppress(LegError):
             await read_all(answer)  # its last bytes, so that the connection can be kept
@@ -241,6 +239,9 @@ class Attempt:
             self._lease_id = None
 
     def _broken(self, engine: Engine, error: LegError) -> EngineFailedError:
+        is_streaming = self._events is not None
+        if is_streaming and self._request.stream.dialect.drops_on_error and engine.is_healthy:
+            return self._failure(engine, Fault.ERRED, str(error))  # it may be the request's fault
         fault = Fault.STALE if error.is_stale else Fault.DROPPED
         return self._failure(engine, fault if error.sent else Fault.UNREACHED, str(error))
 
