@@ -42,6 +42,7 @@ WORKS = [
     Work("256 streams of 100 tokens", 4000, 100, 0.02, 256, 512),
     Work("128 KB, not streamed", 128_000, 0, 0, 32, 640),
 ]
+PATHS = (b"/v1/chat/completions", b"/v1/models", b"/health")
 HEAD = {"id": "chatcmpl-926bbd643fe74c80", "object": "chat.completion.chunk", "created": 1798219699}
 USAGE = {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 0}}
 TICKET = write_ticket(Ticket("e", "127.0.0.1", free_port(), "0" * 32, 30_000, "d", {}), NO_SECRET)
@@ -72,6 +73,9 @@ async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
         while head := await reader.readuntil(b"\r\n\r\n"):
             length = re.search(rb"(?i)content-length: (\d+)", head)
             body = json.loads(await reader.readexactly(int(length[1])) or b"{}") if length else {}
+            if head.split()[1] not in PATHS:  # vllm-router tries routes that vLLM has off
+                writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+                continue
             if not body.get("stream"):
                 is_prefill = body.get("max_tokens") == 1
                 whole = {"choices": [{"finish_reason": "length"}], "data": [{"id": "m"}]}
