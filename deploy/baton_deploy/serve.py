@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import logging
 import resource
 import socket
@@ -19,6 +20,7 @@ from baton_proxy.telemetry import access
 
 logger = logging.getLogger("baton")
 
+_GC_OBJECTS = 50_000
 _LAST_WORDS_SECS = 1  # for the errors of requests that outlasted the drain
 
 
@@ -78,6 +80,10 @@ def prepare_process(log_level: int) -> None:
     logging.getLogger("httpcore").setLevel(logging.WARNING)
     # The access log has standard output to itself, so that all of that is JSON.
     access.logger.handlers, access.logger.propagate = [logging.StreamHandler(sys.stdout)], False
+    # By default the collector walks all that the imports made, and every open stream, several times
+    # a second under load, and finds next to nothing: requests are freed as they end.
+    gc.freeze()
+    gc.set_threshold(_GC_OBJECTS)
     # A stream takes two descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -2,13 +2,17 @@
 
 import asyncio
 import codecs
+import itertools
 import json
+import random
+import re
 
 import pytest
 
 from baton_proxy.api.routes import ROUTES
 from tests.support.answers import CHAT, MESSAGES, RESPONSES
 from tests.support.stand_in import StandIn, event, usage
+from tests.support.writer import DONE
 
 
 async def test_prefill_is_asked_for_one_token_and_decode_for_the_clients_request(serve):
@@ -272,3 +276,24 @@ async def test_an_answer_that_its_engine_aborted_is_no_answer(serve, answer, sta
     cluster = await serve()
     cluster.decode.behave = lambda seen, reply: reply.json(answer)
     assert (await cluster.ask(RESPONSES)).status_code == status
+
+
+@pytest.mark.parametrize("headers", [{}, {"origin": "https://app.example"}], ids=["plain", "cors"])
+async def test_a_stream_keeps_its_order_however_its_bytes_are_cut(serve, headers):
+    cluster, chance = await serve(), random.Random(0)
+    events = [event({"choices": [{"text": f" {n}"}]}) for n in range(60)]
+    events[20] = b": keep-alive\n\n"
+    events[40] = event({"choices": [{"text": "data: [DONE]"}]})
+    data = b"".join([*events, event({"choices": [{"finish_reason": "stop"}]}), DONE])
+    ends = [found.end() for found in re.finditer(b"\n\n", data)]
+    inside = [data.index(b"choices", end) for end in chance.sample(ends[:-2], 20)]
+
+    async def write_in_pieces(seen, reply):
+        await reply.start_stream()
+        for start, end in itertools.pairwise(sorted({0, *ends, *inside})):
+            await reply.chunk(data[start:end])
+            await asyncio.sleep(chance.choice([0, 0.002]))
+        await reply.chunk(b"")
+
+    cluster.decode.behave = write_in_pieces
+    assert (await cluster.ask(stream=True, headers=headers)).content == data

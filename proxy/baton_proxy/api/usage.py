@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from baton_proxy.api import loose_json
+import msgspec
 
 _KEY = b'"usage":'  # quotes are escaped inside JSON strings, so generated text cannot match it
 _DETAILS_KEYS = ("prompt_tokens_details", "input_tokens_details")
@@ -47,7 +47,7 @@ def correct_usage(answer: bytes, counts: CacheCounts | None, carried: int = 0) -
     if not isinstance(usage, dict):
         return answer
     _mend(usage, counts or cache_counts(usage), carried)
-    return answer[:at] + loose_json.encode(usage) + rest[end:].encode("latin-1")
+    return answer[:at] + msgspec.json.encode(usage) + rest[end:].encode("latin-1")
 
 
 def _mend(usage: dict[str, Any], counts: CacheCounts, carried: int) -> None:

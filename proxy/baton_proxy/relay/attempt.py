@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.ticket import control_address, new_lease_id
@@ -216,7 +216,12 @@ class Attempt:
                         engine.note_progress()
                 elif stream.dialect.output.search(data):
                     self._note_output(engine)
-                if passed := stream.feed(data):
+                    answer.shortcut = self._shortcut(engine, events)
+                passed = stream.feed(data)
+                if stream.is_over and answer.has_ended:
+                    await caller.end_stream(passed)  # in one write
+                    return
+                if passed:
                     await caller.write(passed, more=True)
                 if stream.fault is not None:
                     raise self._stream_failure(engine)
@@ -225,9 +230,27 @@ class Attempt:
                 data = await events.read()
         except LegError as error:
             raise self._broken(engine, error) from None
+        answer.shortcut = None
         with contextlib.suppress(LegError):
             await read_all(answer)  # its last bytes, so that the connection can be kept
         await caller.end_stream()
+
+    def _shortcut(self, engine: Engine, events: WholeEvents) -> Callable[[bytes], bool] | None:
+        """What the loop above does with ordinary events, done without waking this task."""
+        caller, stream = self._caller, self._request.stream
+        if (outlet := caller.outlet()) is None:
+            return None
+
+        def relay(data: bytes) -> bool:
+            is_ordinary = events.is_between_events and stream.is_ordinary(data)
+            if not (is_ordinary and outlet.is_open) or data.startswith(b":"):
+                return False
+            engine.note_progress()
+            caller.has_written = True
+            outlet.write(stream.pass_on(data))
+            return True
+
+        return relay
 
     def _note_output(self, engine: Engine) -> None:
         """Output, unlike a preamble, shows that the core works and the ticket is spent."""

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from baton_proxy.api import errors
 from baton_proxy.relay.headers import new_request_id
 from baton_proxy.relay.leg import Headers
+from baton_proxy.relay.outlet import Outlet
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 # nginx holds an answer back until its buffer is full, unless it is told not to.
@@ -29,10 +30,10 @@ class Caller:
         self.request_id = self.header(b"x-request-id") or new_request_id()
         self.has_left = False
         self.has_started = False
+        self.has_written = False  # since the last look at how quiet the stream is
         self.interruptible = True  # whether leaving cancels the request's task
         self._receive = receive
         self._send = send
-        self._has_written = False  # since the last look at how quiet the stream is
         self._watcher: asyncio.Task[None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._commenting: asyncio.Task[None] | None = None
@@ -72,6 +73,8 @@ class Caller:
         for job in (self._watcher, self._alarm, self._commenting):
             if job is not None:
                 job.cancel()
+        # Each refers back to us, and the cycle would keep the request's body for the collector.
+        self._watcher = self._alarm = self._commenting = None
 
     async def start(self, status: int, headers: Headers) -> None:
         self.has_started = True
@@ -83,8 +86,11 @@ class Caller:
         if not self.has_started:
             await self.start(200, headers + _UNBUFFERED)
 
+    def outlet(self) -> Outlet | None:
+        return Outlet.behind(self._send)
+
     async def write(self, data: bytes, more: bool) -> None:
-        self._has_written = True
+        self.has_written = True
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def end_stream(self, last: bytes = b"") -> None:
@@ -110,9 +116,9 @@ class Caller:
 
     def _look(self, keep_alive_secs: float) -> None:
         """Runs twice an interval, so that a write costs a flag and not a new timer."""
-        if not self._has_written and (self._commenting is None or self._commenting.done()):
+        if not self.has_written and (self._commenting is None or self._commenting.done()):
             self._commenting = asyncio.create_task(self._comment())
-        self._has_written = False
+        self.has_written = False
         loop = asyncio.get_running_loop()
         self._alarm = loop.call_later(keep_alive_secs / 2, self._look, keep_alive_secs)
 

@@ -19,11 +19,13 @@ class HttpAnswer:
         self.status = 0
         self.headers: Headers = []
         self.began = False
+        self.has_ended = False
+        self.shortcut: Callable[[bytes], bool] | None = None
+        self._loop = asyncio.get_running_loop()  # each look-up is a system call
         self._transport = transport
         self._parts: list[bytes] = []
         self._unread_bytes = 0
         self._paused = False
-        self._ended = False
         self._error: LegError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -32,16 +34,15 @@ class HttpAnswer:
             await self._more()
 
     async def read(self) -> bytes:
-        while not self._parts and not self._ended:
+        while not self._parts and not self.has_ended:
             await self._more()
         data = b"".join(self._parts)
-        self._parts.clear()
-        self._unread_bytes = 0
-        self._resume()
+        self._forget_parts()
         return data
 
     def close(self) -> None:
-        if not self._ended:
+        self.shortcut = None
+        if not self.has_ended:
             self._transport.abort()
 
     def feed(self, data: bytes) -> None:
@@ -52,26 +53,37 @@ class HttpAnswer:
             self._transport.pause_reading()
 
     def end(self) -> None:
-        self._ended = True
-        self._resume()
+        self.has_ended = True
+        if self._paused:
+            self._resume()
 
     def fail(self, error: LegError) -> None:
         self._error = error
 
     def wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
+        if self._waiter is None or self._waiter.done():
+            return
+        is_flowing = not self.has_ended and self._error is None
+        if is_flowing and self.shortcut is not None and self.shortcut(b"".join(self._parts)):
+            self._forget_parts()
+        else:
             self._waiter.set_result(None)
 
-    def _resume(self) -> None:
+    def _forget_parts(self) -> None:
+        self._parts.clear()
+        self._unread_bytes = 0
         if self._paused:
-            self._paused = False
-            if not self._transport.is_closing():
-                self._transport.resume_reading()
+            self._resume()
+
+    def _resume(self) -> None:
+        self._paused = False
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def _more(self) -> asyncio.Future[None]:
         if self._error is not None:
             raise self._error
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self._loop.create_future()
         return self._waiter
 
 

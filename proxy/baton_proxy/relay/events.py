@@ -11,6 +11,10 @@ class WholeEvents:
         self._answer = answer
         self._held = bytearray()
 
+    @property
+    def is_between_events(self) -> bool:
+        return not self._held
+
     async def read(self) -> bytes:
         """One or more events; empty only at the end of the stream."""
         held = self._held

@@ -1,5 +1,6 @@
 """What a request needs from the client that carries its legs."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from baton_proxy.fleet.engine import Engine
@@ -19,6 +20,9 @@ class LegError(Exception):
 class Answer(Protocol):
     status: int
     headers: Headers  # names in lower case
+    has_ended: bool
+    # While a read waits, each piece of body is offered to this first. True takes it.
+    shortcut: Callable[[bytes], bool] | None
 
     async def read(self) -> bytes:
         """All of the body that has come since the last call; empty only at its end."""

@@ -13,9 +13,7 @@ _PROMPT_FIELDS = ("prompt_token_ids", "prompt_text", "prompt_logprobs")
 
 
 class Choices(Dialect):
-    notable = re.compile(
-        rb'"(?:finish_reason": ?"|usage": ?\{|error": ?[{"]|kv_transfer_params")|\[DONE\]'
-    )
+    notable = re.compile(rb'"(?:finish_reason": ?"|usage": ?\{|error": ?[{"]|kv_transfer_params")')
     output = re.compile(rb'"(?:text|content|reasoning\w*)": ?"[^"]|"tool_calls"|"token_ids": ?\[')
     can_resume = True
     gives_token_ids = True

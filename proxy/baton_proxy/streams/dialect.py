@@ -59,7 +59,8 @@ class Emitted(NamedTuple):
 class Dialect:
     """One instance follows one client's stream, through all of its legs."""
 
-    # A chunk without a match is all ordinary events, and is passed on unparsed.
+    # A chunk without a match, or `[DONE]`, is all ordinary events, and is passed on unparsed. All
+    # branches should begin alike: `re` is then several times faster.
     notable: re.Pattern[bytes] | None = None
     # A match shows that the model has begun to answer, and so that the ticket is spent.
     output = re.compile(rb"^data:", re.MULTILINE)
@@ -73,6 +74,10 @@ class Dialect:
 
     def begin_leg(self) -> None:
         self.is_finished = False
+
+    def is_notable(self, data: bytes) -> bool:
+        notable = self.notable
+        return notable is not None and (bool(notable.search(data)) or data.rfind(b"[DONE]") >= 0)
 
     def classify(self, event: bytes) -> Kind:
         return Kind.ORDINARY

@@ -12,7 +12,7 @@ _ID_FIELDS = ("id", "item_id", "call_id")
 
 
 class Responses(Dialect):
-    notable = re.compile(rb'(?:\.done|\.completed|\.incomplete|\.failed|"error)"')
+    notable = re.compile(rb'"(?:response[\w.]*\.(?:done|completed|incomplete|failed)|error)"')
     output = re.compile(rb'"output_index"')
     can_resume = True
     drops_on_error = True

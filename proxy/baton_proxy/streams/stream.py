@@ -67,11 +67,16 @@ class Stream:
 
     def feed(self, data: bytes) -> bytes:
         """Take whole events from the leg, or nothing at its end. Return what the client gets."""
-        notable = self.dialect.notable
-        if notable is not None and (
-            self._held or self._splice or not data.endswith(EVENT_END) or notable.search(data)
-        ):
-            data = self._join(self._sift(data, notable))
+        if self.dialect.notable is not None and not self.is_ordinary(data):
+            data = self._join(self._sift(data))
+        return self.pass_on(data)
+
+    def is_ordinary(self, data: bytes) -> bool:
+        """Whether these are whole events that `feed` would only pass on."""
+        is_plain = not (self._held or self._splice) and data.endswith(EVENT_END)
+        return is_plain and not self.dialect.is_notable(data)
+
+    def pass_on(self, data: bytes) -> bytes:
         if data:
             self.has_begun = True
             if self._transcript is not None and not self.is_over:
@@ -110,10 +115,10 @@ class Stream:
         self._carried = carried
         self._splice.begin_leg(is_continued=True)
 
-    def _sift(self, data: bytes, notable: re.Pattern[bytes]) -> list[bytes]:
+    def _sift(self, data: bytes) -> list[bytes]:
         passed: list[bytes] = []
         for event in split_events(data) or [b""]:
-            if notable.search(event):
+            if self.dialect.is_notable(event):
                 kind = self.dialect.classify(event)
                 event = without_ticket(correct_usage(event, self._counts, self._carried))
             else:
