@@ -176,9 +176,16 @@ async def test_an_engine_that_has_changed_its_key_is_not_the_clients_problem(ser
 
 
 async def test_an_engine_that_fails_all_but_its_probes_is_passed_over(serve):
-    cluster = await serve(decode=2)
+    cluster = await serve(prefill=0, decode=2)
     cluster.decode.behave = answers_with(500)
-    assert {(await cluster.ask()).status_code for _ in range(80)} == {200}
+    assert {(await cluster.ask()).status_code for _ in range(80)} == {200}  # over the budget
+
+
+async def test_a_broken_core_cannot_hide_behind_failed_loads(serve):
+    cluster = await serve(decode=2, decode_policy="round_robin")
+    cluster.decode.behave, cluster.decode.token_status = answers_with(500), 500
+    assert (await cluster.ask()).status_code == 200
+    await eventually(lambda: not cluster.known(cluster.decode).is_healthy)
 
 
 async def test_errors_that_look_like_failed_loads_do_not_multiply_either(serve):
@@ -348,7 +355,7 @@ def message_ending(count):
     ],
     ids=["500", "nothing", "usage", "error", "messages", "responses"],
 )
-async def test_a_failed_kv_load_is_run_again_whole(serve, path, failed, whole):
+async def test_a_failed_kv_load_is_run_again_whole(serve, caplog, path, failed, whole):
     cluster = await serve()
 
     async def fail_loads(seen, reply):
@@ -370,5 +377,5 @@ async def test_a_failed_kv_load_is_run_again_whole(serve, path, failed, whole):
         assert "error" not in response.text
     assert ["kv_transfer_params" in seen.body for seen in cluster.decode.seen] == [True, False]
     assert (await cluster.metrics())("baton_unsplit_requests_total", reason="kv_load_failed") == 1
-    assert (all_healthy(cluster), cluster.decode.probes_for_tokens) == (True, 0)
+    assert " is out: " not in caplog.text
     await eventually(lambda: cluster.prefill.live_leases == 0)

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_CONTROL_ADDRESSES = 64
 _MAX_ERRORS_IN_A_ROW = 3  # one or two may well be the requests' own
+_MAX_SHUN_SECS = 30
 
 
 class Role(str, Enum):
@@ -49,11 +50,11 @@ class Engine:
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
         self.progress_at = 0.0  # when it was last seen to do work
         self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
-        self.errors_in_a_row = 0  # of legs without a ticket
+        self._errors_in_a_row = 0  # of legs without a ticket
 
     @property
     def keeps_erring(self) -> bool:
-        return self.errors_in_a_row >= _MAX_ERRORS_IN_A_ROW
+        return self._errors_in_a_row >= _MAX_ERRORS_IN_A_ROW
 
     @property
     def context_tokens(self) -> int | None:
@@ -65,8 +66,13 @@ class Engine:
         self.progress_at = time.monotonic()
 
     def note_answer(self) -> None:
-        self.errors_in_a_row = 0
+        self._errors_in_a_row = 0
         self.note_progress()
+
+    def note_error(self) -> None:
+        self._errors_in_a_row += 1
+        if self.keeps_erring:  # though it may pass every probe
+            self.shun(min(self._errors_in_a_row, _MAX_SHUN_SECS))
 
     def note_ticket(self, ticket: bytes, address: Address | None) -> None:
         self.last_ticket = ticket

@@ -11,7 +11,7 @@ from baton_proxy.relay.services import Services
 
 # A request that two engines died under may be what kills them, and must not meet a third.
 _MAX_LOST_LEGS = 2
-_SHUN_SECS = 1.0
+_BUSY_SECS = 1.0
 
 
 class Recovery:
@@ -73,11 +73,11 @@ class Recovery:
         """An error can be the engine's, the request's or the ticket's; a probe tells which."""
         engine, is_busy = failure.engine, failure.fault is Fault.BUSY
         is_load_failure = failure.was_loading and not is_busy
-        is_own_error = not (is_busy or is_load_failure)
-        engine.errors_in_a_row += is_own_error
-        if is_busy or (is_own_error and engine.keeps_erring):
-            engine.shun(_SHUN_SECS)
-        is_alive = await self._services.health.is_alive(engine, needs_token=is_own_error)
+        if is_busy:
+            engine.shun(_BUSY_SECS)
+        elif not is_load_failure:
+            engine.note_error()
+        is_alive = await self._services.health.is_alive(engine, needs_token=not is_busy)
         if not (is_alive and engine.is_healthy):
             self._lose(engine)
         elif is_load_failure:
