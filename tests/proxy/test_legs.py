@@ -74,13 +74,15 @@ async def test_a_clients_ticket_never_reaches_an_engine(serve, n):
         assert seen.body["vllm_xargs"] == {"kept": 1}
 
 
-@pytest.mark.parametrize("path", [r.path for r in ROUTES.values() if r.takes_json])
-async def test_no_route_lets_a_ticket_through_wherever_it_hides(serve, path):
+async def test_no_route_lets_a_ticket_through_wherever_it_hides(serve):
     cluster, ticket = await serve(), {"KV_Transfer_Params": "mine", "kv_transfer_params": "mine"}
     hidden = {"sampling_params": {"extra_args": {**ticket, "kept": float("inf")}}, "new": [ticket]}
     tools = [{"type": "function", "properties": {"kv_transfer_params": "only a name"}}]
     body = json.dumps({**ticket, **hidden, "tools": tools}).encode("utf-16")
-    assert (await cluster.http.post(path, content=body)).status_code == 200
+    paths = [route.path for route in ROUTES.values() if route.takes_json]
+    for path in paths:
+        assert (await cluster.http.post(path, content=body)).status_code == 200
+    assert [seen.path for seen in cluster.decode.seen] == paths
     for seen in cluster.prefill.seen + cluster.decode.seen:
         assert b"mine" not in seen.raw
         assert seen.body["sampling_params"] == {"extra_args": {"kept": float("inf")}}
