@@ -21,7 +21,6 @@ class HttpAnswer:
         self.began = False
         self.has_ended = False
         self.shortcut: Callable[[bytes], bool] | None = None
-        self._loop = asyncio.get_running_loop()  # each look-up is a system call
         self._transport = transport
         self._parts: list[bytes] = []
         self._unread_bytes = 0
@@ -83,7 +82,7 @@ class HttpAnswer:
     def _more(self) -> asyncio.Future[None]:
         if self._error is not None:
             raise self._error
-        self._waiter = self._loop.create_future()
+        self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
 
