@@ -335,3 +335,11 @@ async def test_the_access_log_ties_both_legs_and_holds_no_secret(serve, caplog):
 def test_a_time_that_is_no_number_is_refused(secs):
     with pytest.raises(ValueError, match=f"--stall-secs is {secs}"):
         Settings(stall_secs=float(secs))
+
+
+async def test_a_request_id_cannot_break_a_header(serve):
+    cluster = await serve()
+    for odd in (b"\x00", b"\x1b", b"\x7f", b"\r", b"\n", b"\r\n "):
+        head = START + b"x-request-id: a%bb: c\r\ncontent-length: 2\r\n\r\n" % odd
+        assert await raw_error(cluster, head + b"{}") == (400, "The request is not valid HTTP/1.1.")
+    assert cluster.prefill.seen == []
