@@ -13,6 +13,7 @@ import click
 import uvicorn
 
 from baton_connector.wire.address import Address
+from baton_proxy.api.keys import Keys
 from baton_proxy.app import Proxy
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
@@ -70,6 +71,14 @@ def build_proxy(settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.ha
         logging.getLogger().setLevel(settings.log_level.upper())
     try:
         return Proxy(settings, is_ready)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def engine_key(settings: Settings) -> str:
+    """From its flag or its file, for a caller that starts the engines itself."""
+    try:
+        return Keys(settings).for_engines()
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 
