@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import logging
 import resource
 import socket
@@ -12,6 +13,7 @@ import click
 import uvicorn
 
 from baton_connector.wire.address import Address
+from baton_proxy.api.keys import Keys
 from baton_proxy.app import Proxy
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
@@ -19,6 +21,7 @@ from baton_proxy.telemetry import access
 
 logger = logging.getLogger("baton")
 
+_GC_OBJECTS = 50_000
 _LAST_WORDS_SECS = 1  # for the errors of requests that outlasted the drain
 
 
@@ -72,12 +75,24 @@ def build_proxy(settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.ha
         raise click.UsageError(str(error)) from None
 
 
+def engine_key(settings: Settings) -> str:
+    """From its flag or its file, for a caller that starts the engines itself."""
+    try:
+        return Keys(settings).for_engines()
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
 def prepare_process(log_level: int) -> None:
     logging.basicConfig(level=log_level, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs every probe
     logging.getLogger("httpcore").setLevel(logging.WARNING)
     # The access log has standard output to itself, so that all of that is JSON.
     access.logger.handlers, access.logger.propagate = [logging.StreamHandler(sys.stdout)], False
+    # By default the collector walks all that the imports made, and every open stream, several times
+    # a second under load, and finds next to nothing: requests are freed as they end.
+    gc.freeze()
+    gc.set_threshold(_GC_OBJECTS)
     # A stream takes two descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -2,13 +2,17 @@
 
 import asyncio
 import codecs
+import itertools
 import json
+import random
+import re
 
 import pytest
 
 from baton_proxy.api.routes import ROUTES
 from tests.support.answers import CHAT, MESSAGES, RESPONSES
 from tests.support.stand_in import StandIn, event, usage
+from tests.support.writer import DONE
 
 
 async def test_prefill_is_asked_for_one_token_and_decode_for_the_clients_request(serve):
@@ -70,13 +74,15 @@ async def test_a_clients_ticket_never_reaches_an_engine(serve, n):
         assert seen.body["vllm_xargs"] == {"kept": 1}
 
 
-@pytest.mark.parametrize("path", [r.path for r in ROUTES.values() if r.takes_json])
-async def test_no_route_lets_a_ticket_through_wherever_it_hides(serve, path):
+async def test_no_route_lets_a_ticket_through_wherever_it_hides(serve):
     cluster, ticket = await serve(), {"KV_Transfer_Params": "mine", "kv_transfer_params": "mine"}
     hidden = {"sampling_params": {"extra_args": {**ticket, "kept": float("inf")}}, "new": [ticket]}
     tools = [{"type": "function", "properties": {"kv_transfer_params": "only a name"}}]
     body = json.dumps({**ticket, **hidden, "tools": tools}).encode("utf-16")
-    assert (await cluster.http.post(path, content=body)).status_code == 200
+    paths = [route.path for route in ROUTES.values() if route.takes_json]
+    for path in paths:
+        assert (await cluster.http.post(path, content=body)).status_code == 200
+    assert [seen.path for seen in cluster.decode.seen] == paths
     for seen in cluster.prefill.seen + cluster.decode.seen:
         assert b"mine" not in seen.raw
         assert seen.body["sampling_params"] == {"extra_args": {"kept": float("inf")}}
@@ -93,8 +99,8 @@ async def test_an_upload_passes_as_it_is_to_its_models_engine_unless_it_holds_a_
             {"text": "heard"},
             response.request.read(),
         )
-    data = {"model": "whisper", "vllm_xargs": '{"kv_\\u0074ransfer_params": "mine"}'}
-    assert (await cluster.http.post(path, files=files, data=data)).status_code == 400
+    for data in ({"vllm_xargs": '{"kv_\\u0074ransfer_params": 1}'}, {"KV_transfer_params": "{}"}):
+        assert (await cluster.http.post(path, files=files, data=data)).status_code == 400
     assert len(whisper.seen) == 2
 
 
@@ -245,3 +251,51 @@ async def test_a_request_goes_to_engines_that_serve_its_model(serve):
         await cluster.ask(model="b")
     assert [len(engine.seen) for engine in cluster.prefills + cluster.decodes] == [0, 3, 0, 3]
     assert [card["id"] for card in (await cluster.http.get("/v1/models")).json()["data"]] == [*"ab"]
+
+
+async def test_what_only_python_calls_json_passes_in_both_directions(serve):
+    cluster, odd = await serve(), {"logprob": float("-inf"), "token": "\ud800"}
+    ticket = {"do_remote_prefill": True, "expiry": float("inf")}
+    prefilled = {"choices": [odd], "usage": usage(cached=128), "kv_transfer_params": ticket}
+    cluster.prefill.behave = lambda seen, reply: reply.json(prefilled)
+    cluster.decode.behave = lambda seen, reply: reply.json({"choices": [odd], "usage": usage(500)})
+    asked = {"prompt": "\udc00", "model": "\udc00", "request_id": "\udc00", "odd": odd}
+    response = await cluster.http.post("/v1/completions", content=json.dumps(asked))
+    assert response.json() == {"choices": [odd], "usage": usage(cached=128)}
+    assert cluster.decode.seen[0].body == {**asked, "kv_transfer_params": ticket}
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        ({"choices": [{"finish_reason": "abort"}]}, 502),
+        ({"status": "cancelled", "text": None}, 502),
+        ({"metadata": {"finish_reason": "abort"}, "status": "completed"}, 200),
+    ],
+    ids=str,
+)
+async def test_an_answer_that_its_engine_aborted_is_no_answer(serve, answer, status):
+    cluster = await serve()
+    cluster.decode.behave = lambda seen, reply: reply.json(answer)
+    assert (await cluster.ask(RESPONSES)).status_code == status
+
+
+@pytest.mark.parametrize("headers", [{}, {"origin": "https://app.example"}], ids=["plain", "cors"])
+async def test_a_stream_keeps_its_order_however_its_bytes_are_cut(serve, headers):
+    cluster, chance = await serve(), random.Random(0)
+    events = [event({"choices": [{"text": f" {n}"}]}) for n in range(60)]
+    events[20] = b": keep-alive\n\n"
+    events[40] = event({"choices": [{"text": "data: [DONE]"}]})
+    data = b"".join([*events, event({"choices": [{"finish_reason": "stop"}]}), DONE])
+    ends = [found.end() for found in re.finditer(b"\n\n", data)]
+    inside = [data.index(b"choices", end) for end in chance.sample(ends[:-2], 20)]
+
+    async def write_in_pieces(seen, reply):
+        await reply.start_stream()
+        for start, end in itertools.pairwise(sorted({0, *ends, *inside})):
+            await reply.chunk(data[start:end])
+            await asyncio.sleep(chance.choice([0, 0.002]))
+        await reply.chunk(b"")
+
+    cluster.decode.behave = write_in_pieces
+    assert (await cluster.ask(stream=True, headers=headers)).content == data

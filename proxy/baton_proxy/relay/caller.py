@@ -1,13 +1,15 @@
 """The client's end of a request, over raw ASGI."""
 
 import asyncio
-import secrets
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from baton_proxy.api import errors
+from baton_proxy.relay.headers import new_request_id
 from baton_proxy.relay.leg import Headers
+from baton_proxy.relay.outlet import Outlet
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 # nginx holds an answer back until its buffer is full, unless it is told not to.
@@ -24,18 +26,19 @@ class Caller:
         self.method: str = scope["method"]
         self.host: str = (scope.get("client") or ("",))[0]
         self.headers: Headers = scope["headers"]
-        self.header = dict(self.headers).get
-        # Shaped like the id that vLLM would make up.
-        self.request_id = self.header(b"x-request-id") or secrets.token_hex(8).encode()
+        self.header = dict(reversed(self.headers)).get  # of a repeated one the first, as in vLLM
+        self.request_id = self.header(b"x-request-id") or new_request_id()
         self.has_left = False
         self.has_started = False
+        self.has_written = False  # since the last look at how quiet the stream is
         self.interruptible = True  # whether leaving cancels the request's task
         self._receive = receive
         self._send = send
-        self._has_written = False  # since the last look at how quiet the stream is
         self._watcher: asyncio.Task[None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._commenting: asyncio.Task[None] | None = None
+        self._expects_refusal: Callable[[], Awaitable[bool]] | None = None
+        self._holds_status = False
 
     async def read_body(self, limit_bytes: int) -> bytes:
         if int(self.header(b"content-length", b"0")) > limit_bytes:
@@ -53,8 +56,13 @@ class Caller:
             if not message.get("more_body"):
                 return b"".join(parts)
 
-    def watch(self, keep_alive_secs: float = 0) -> None:
+    def watch(
+        self,
+        keep_alive_secs: float = 0,
+        expects_refusal: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
         """From now on, cancel the current task if the client leaves, and fill long silences."""
+        self._expects_refusal = expects_refusal
         task = asyncio.current_task()
         assert task is not None
         self._watcher = asyncio.create_task(self._watch(task))
@@ -65,6 +73,8 @@ class Caller:
         for job in (self._watcher, self._alarm, self._commenting):
             if job is not None:
                 job.cancel()
+        # Each refers back to us, and the cycle would keep the request's body for the collector.
+        self._watcher = self._alarm = self._commenting = None
 
     async def start(self, status: int, headers: Headers) -> None:
         self.has_started = True
@@ -76,9 +86,16 @@ class Caller:
         if not self.has_started:
             await self.start(200, headers + _UNBUFFERED)
 
+    def outlet(self) -> Outlet | None:
+        return Outlet.behind(self._send)
+
     async def write(self, data: bytes, more: bool) -> None:
-        self._has_written = True
+        self.has_written = True
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def end_stream(self, last: bytes = b"") -> None:
+        self.stop_watching()
+        await self.write(last, more=False)
 
     async def respond(self, status: int, headers: Headers, body: bytes) -> None:
         self.stop_watching()
@@ -99,13 +116,16 @@ class Caller:
 
     def _look(self, keep_alive_secs: float) -> None:
         """Runs twice an interval, so that a write costs a flag and not a new timer."""
-        if not self._has_written and (self._commenting is None or self._commenting.done()):
+        if not self.has_written and (self._commenting is None or self._commenting.done()):
             self._commenting = asyncio.create_task(self._comment())
-        self._has_written = False
+        self.has_written = False
         loop = asyncio.get_running_loop()
         self._alarm = loop.call_later(keep_alive_secs / 2, self._look, keep_alive_secs)
 
     async def _comment(self) -> None:
-        # A long prefill is silence too. The status has to go out first, as it does from vLLM.
-        await self.start_stream(_EVENT_STREAM)
-        await self.write(_COMMENT, more=True)
+        """A long prefill is silence too. But status 200 has to go first, and it is final."""
+        if not (self.has_started or self._holds_status) and self._expects_refusal is not None:
+            self._holds_status = await self._expects_refusal()
+        if self.has_started or not self._holds_status:
+            await self.start_stream(_EVENT_STREAM)
+            await self.write(_COMMENT, more=True)

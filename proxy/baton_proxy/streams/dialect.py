@@ -1,13 +1,11 @@
 """What the proxy must know of a route's events. This base class knows nothing, and passes all."""
 
-import json
 import re
 from collections.abc import Hashable, Iterator
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
-import msgspec
-
+from baton_proxy.api import loose_json
 from baton_proxy.api.body import Body
 
 Json = dict[str, Any]
@@ -61,7 +59,8 @@ class Emitted(NamedTuple):
 class Dialect:
     """One instance follows one client's stream, through all of its legs."""
 
-    # A chunk without a match is all ordinary events, and is passed on unparsed.
+    # A chunk without a match, or `[DONE]`, is all ordinary events, and is passed on unparsed. All
+    # branches should begin alike: `re` is then several times faster.
     notable: re.Pattern[bytes] | None = None
     # A match shows that the model has begun to answer, and so that the ticket is spent.
     output = re.compile(rb"^data:", re.MULTILINE)
@@ -75,6 +74,10 @@ class Dialect:
 
     def begin_leg(self) -> None:
         self.is_finished = False
+
+    def is_notable(self, data: bytes) -> bool:
+        notable = self.notable
+        return notable is not None and (bool(notable.search(data)) or data.rfind(b"[DONE]") >= 0)
 
     def classify(self, event: bytes) -> Kind:
         return Kind.ORDINARY
@@ -98,7 +101,7 @@ class Dialect:
     def stamp(self, event: Json) -> bytes:
         """Write out an event that is about to be sent."""
         name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
-        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))
+        return b"%bdata: %b\n\n" % (name, loose_json.encode(event))
 
     def emitted(self) -> Emitted | None:
         """None unless all that was remembered is plain text."""
@@ -112,13 +115,6 @@ def split_events(data: bytes) -> list[bytes]:
 
 def parse_event(event: bytes) -> Json | None:
     """None for a comment, `[DONE]`, or anything else that is not a JSON object."""
-    if (data := _DATA.search(event)) is None:
-        return None
-    try:
-        value = msgspec.json.decode(data[1])
-    except (msgspec.DecodeError, UnicodeError):
-        try:
-            value = json.loads(data[1]) if data[1].startswith(b"{") else None
-        except ValueError:
-            return None
+    data = _DATA.search(event)
+    value = loose_json.decode(data[1]) if data and data[1].startswith(b"{") else None
     return value if isinstance(value, dict) else None
