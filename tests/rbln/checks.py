@@ -42,7 +42,7 @@ def only(condition):
 
 @pytest.fixture
 def engine():
-    if IS_0_12:
+    if not IS_0_11_0:
         from vllm_rbln.platform import RblnPlatform
 
         register_specs(RblnPlatform)
