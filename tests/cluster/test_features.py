@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from tests.support import tiny
 from tests.support.answers import CHAT, MESSAGES, RESPONSES, SPLIT_ROUTES, request_for
 from tests.support.cluster import TOOL_FLAGS, leave_at_random, run_cluster
 from tests.support.differential import assert_split_and_alike, compare, generated_requests
 from tests.support.engines import baton_engine, plain_engine, prose, proxy, started
+from tests.support.models import png, save_adapter, save_model, save_vision_model
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]
@@ -18,7 +18,8 @@ pytestmark = [pytest.mark.engines, pytest.mark.full]
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
-    model, adapter = tiny.save_vision_model(folder / "model"), tiny.save_adapter(folder / "adapter")
+    model = save_vision_model(folder / "model")
+    adapter = save_adapter(folder / "adapter", 1, layers="model.text_model.layers")
     flags = (*TOOL_FLAGS, "--enable-lora", "--lora-modules", f"adapter={adapter}")
     with run_cluster(folder, model, lease_secs=600, flags=flags) as running:
         yield running
@@ -40,12 +41,12 @@ def with_image(path, model, data, stream):
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
 def test_images_split(small, path):
-    bodies = [with_image(path, small.plain.model, tiny.png(f"{path}{s}"), s) for s in (False, True)]
+    bodies = [with_image(path, small.plain.model, png(f"{path}{s}"), s) for s in (False, True)]
     assert_split_and_alike(small, path, bodies)
 
 
 def test_ten_mebibytes_of_image_split(small):
-    body = with_image(CHAT, small.plain.model, tiny.png(0, side=1650), stream=False)
+    body = with_image(CHAT, small.plain.model, png(0, side=1650), stream=False)
     assert len(json.dumps(body)) > 10 << 20
     assert_split_and_alike(small, CHAT, [body | {"logprobs": True}])
 
@@ -101,7 +102,7 @@ def test_an_engine_that_cannot_recompute_gets_the_request_again_whole(small, tmp
 
 
 def test_embeddings_pass_through_to_their_engine(small, tmp_path):
-    model = tiny.save_text_model(tmp_path / "model")
+    model = save_model(tmp_path / "model", "full", context=4096)
     with contextlib.ExitStack() as stack:
         log, flags = tmp_path / "engine.log", ("--runner", "pooling")
         embedder = started(stack, plain_engine(log, model, flags=flags))

@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 
-from tests.support import tiny
 from tests.support.answers import COMPLETIONS, SPLIT_ROUTES, request_for
 from tests.support.cluster import Cluster, assert_same, complete
 from tests.support.differential import compare
 from tests.support.engines import plain_engine, prose, proxy
+from tests.support.models import save_model
 from tests.support.peers import nixl_engine, vllm_router
 from tests.support.waiting import until
 
@@ -28,7 +28,7 @@ def test_vllm_router_can_drive_our_engines(cluster, tmp_path):
 
 @pytest.mark.full
 def test_the_proxy_serves_nixl_engines(tmp_path):
-    model = tiny.save_text_model(tmp_path / "model")
+    model = save_model(tmp_path / "model", "full", context=4096)
     with contextlib.ExitStack() as stack:
         engines = [plain_engine(tmp_path / "plain.log", model)]
         engines += [nixl_engine(tmp_path / r, r, model) for r in ("kv_producer", "kv_consumer")]

@@ -13,9 +13,8 @@ import httpx
 import pytest
 import torch
 
-from tests.support import tiny
 from tests.support.cluster import assert_same, complete
-from tests.support.models import save_adapter, save_model
+from tests.support.models import png, save_adapter, save_model, save_vision_model
 from tests.support.pools import STAGED, Engines, Pair, ready
 from tests.support.waiting import free_port, until
 
@@ -211,7 +210,7 @@ def test_prefill_killed_and_restarted_at_its_address_with_these_weights_and_othe
 
 def test_a_ticket_serves_only_its_own_image(tmp_path):
     def chat(server, seed, **fields):
-        image = {"url": f"data:image/png;base64,{tiny.png(seed)}"}
+        image = {"url": f"data:image/png;base64,{png(seed)}"}
         messages = [{"role": "user", "content": [{"type": "image_url", "image_url": image}]}]
         body = {"messages": messages, "max_tokens": 4, "temperature": 0, "logprobs": True, **fields}
         return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
@@ -219,7 +218,7 @@ def test_a_ticket_serves_only_its_own_image(tmp_path):
     def logprobs(answer):
         return [token["logprob"] for token in answer["choices"][0]["logprobs"]["content"]]
 
-    model = tiny.save_vision_model(tmp_path / "model")
+    model = save_vision_model(tmp_path / "model")
     with Engines(tmp_path) as engines:
         # The prompt is shorter than a block, so one engine can be both ends with no cache hit.
         (engine,) = ready(engines.baton("both", model))
