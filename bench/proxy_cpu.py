@@ -14,6 +14,7 @@ import socket
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,9 +103,9 @@ def run_engine(listener: socket.socket) -> None:
 
 
 async def cpu_secs_per_request(server: Server, work: Work) -> float:
-    process, numbers = psutil.Process(server.process.pid), iter(range(work.requests))
+    process = psutil.Process(server.process.pid)
 
-    async def user(session: aiohttp.ClientSession) -> None:
+    async def user(session: aiohttp.ClientSession, numbers: Iterator[int]) -> None:
         for number in numbers:
             text = f"{number} " + "word " * (work.prompt_bytes // 5)
             body = {"model": "m", "messages": [{"role": "user", "content": text}]}
@@ -118,8 +119,10 @@ async def cpu_secs_per_request(server: Server, work: Work) -> float:
     async with aiohttp.ClientSession(
         server.url, connector=aiohttp.TCPConnector(limit=0)
     ) as session:
-        began = sum(process.cpu_times()[:2])
-        await asyncio.gather(*(user(session) for _ in range(work.concurrency)))
+        # The first wave is not counted: it reopens the connections that the other's turn left idle.
+        for numbers in (iter(range(work.concurrency)), iter(range(work.requests))):
+            began = sum(process.cpu_times()[:2])
+            await asyncio.gather(*(user(session, numbers) for _ in range(work.concurrency)))
         return (sum(process.cpu_times()[:2]) - began) / work.requests
 
 
