@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Container
+from collections.abc import Container
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.ticket import control_address, new_lease_id
@@ -17,6 +17,7 @@ from baton_proxy.relay.failure import EngineFailedError, Fault
 from baton_proxy.relay.leg import Answer, LegError, read_all
 from baton_proxy.relay.request import Request
 from baton_proxy.relay.services import Services
+from baton_proxy.relay.shortcut import shortcut
 from baton_proxy.routing.router import Seat
 from baton_proxy.streams.dialect import Kind, parse_event
 from baton_proxy.telemetry.access import Leg
@@ -209,6 +210,7 @@ class Attempt:
         caller, stream, data = self._caller, self._request.stream, self._first
         stream.begin_leg(self._prefilled.cache_counts if self._prefilled else None)
         await caller.start_stream(headers.to_client(answer.headers))
+        take = shortcut(engine, stream, caller)
         try:
             while True:
                 if self._has_output:
@@ -216,7 +218,6 @@ class Attempt:
                         engine.note_progress()
                 elif stream.dialect.output.search(data):
                     self._note_output(engine)
-                    answer.shortcut = self._shortcut(engine, events)
                 passed = stream.feed(data)
                 if stream.is_over and answer.has_ended:
                     await caller.end_stream(passed)  # in one write
@@ -227,30 +228,12 @@ class Attempt:
                     raise self._stream_failure(engine)
                 if stream.is_over or not data:
                     break
-                data = await events.read()
+                data = await events.read(take if self._has_output and stream.is_plain else None)
         except LegError as error:
             raise self._broken(engine, error) from None
-        answer.shortcut = None
         with contextlib.suppress(LegError):
             await read_all(answer)  # its last bytes, so that the connection can be kept
         await caller.end_stream()
-
-    def _shortcut(self, engine: Engine, events: WholeEvents) -> Callable[[bytes], bool] | None:
-        """What the loop above does with ordinary events, done without waking this task."""
-        caller, stream = self._caller, self._request.stream
-        if (outlet := caller.outlet()) is None:
-            return None
-
-        def relay(data: bytes) -> bool:
-            is_ordinary = events.is_between_events and stream.is_ordinary(data)
-            if not (is_ordinary and outlet.is_open) or data.startswith(b":"):
-                return False
-            engine.note_progress()
-            caller.has_written = True
-            outlet.write(stream.pass_on(data))
-            return True
-
-        return relay
 
     def _note_output(self, engine: Engine) -> None:
         """Output, unlike a preamble, shows that the core works and the ticket is spent."""

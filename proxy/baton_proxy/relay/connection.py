@@ -6,7 +6,7 @@ from typing import cast
 
 import httptools
 
-from baton_proxy.relay.leg import Headers, LegError
+from baton_proxy.relay.leg import Headers, LegError, Shortcut
 
 # Past this much unread body the socket is left alone, so a slow client slows only its own stream.
 _HIGH_WATER_BYTES = 1 << 16
@@ -20,7 +20,7 @@ class HttpAnswer:
         self.headers: Headers = []
         self.began = False
         self.has_ended = False
-        self.shortcut: Callable[[bytes], bool] | None = None
+        self.shortcut: Shortcut | None = None  # until it refuses a piece, which keeps their order
         self._transport = transport
         self._parts: list[bytes] = []
         self._unread_bytes = 0
@@ -32,19 +32,26 @@ class HttpAnswer:
         while not self.status:
             await self._more()
 
-    async def read(self) -> bytes:
-        while not self._parts and not self.has_ended:
-            await self._more()
+    async def read(self, shortcut: Shortcut | None = None) -> bytes:
+        self.shortcut = shortcut
+        try:
+            while not self._parts and not self.has_ended:
+                await self._more()
+        finally:
+            self.shortcut = None
         data = b"".join(self._parts)
-        self._forget_parts()
+        self._parts.clear()
+        self._unread_bytes = 0
+        if self._paused:
+            self._resume()
         return data
 
     def close(self) -> None:
-        self.shortcut = None
         if not self.has_ended:
             self._transport.abort()
 
     def feed(self, data: bytes) -> None:
+        self.shortcut = None
         self._parts.append(data)
         self._unread_bytes += len(data)
         if self._unread_bytes > _HIGH_WATER_BYTES and not self._paused:
@@ -60,19 +67,8 @@ class HttpAnswer:
         self._error = error
 
     def wake(self) -> None:
-        if self._waiter is None or self._waiter.done():
-            return
-        is_flowing = not self.has_ended and self._error is None
-        if is_flowing and self.shortcut is not None and self.shortcut(b"".join(self._parts)):
-            self._forget_parts()
-        else:
+        if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
-
-    def _forget_parts(self) -> None:
-        self._parts.clear()
-        self._unread_bytes = 0
-        if self._paused:
-            self._resume()
 
     def _resume(self) -> None:
         self._paused = False
@@ -94,6 +90,8 @@ class Connection(asyncio.Protocol):
     ) -> None:
         self._on_idle = on_idle
         self._on_lost = on_lost
+        self._body: list[bytes] = []  # of one read from the socket
+        self.on_body = self._body.append
         self._parser = httptools.HttpResponseParser(self)
         self._answer: HttpAnswer | None = None
 
@@ -128,6 +126,11 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(f"the engine's answer is not HTTP/1.1: {error}")
             self.transport.abort()
+        if self._body:
+            body = self._take_body()
+            if self._answer is not None and answer.shortcut is not None and answer.shortcut(body):
+                return
+            answer.feed(body)
         answer.wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -158,14 +161,12 @@ class Connection(asyncio.Protocol):
         else:
             self._answer.headers.clear()
 
-    def on_body(self, body: bytes) -> None:
-        assert self._answer is not None
-        self._answer.feed(body)
-
     def on_message_complete(self) -> None:
         assert self._answer is not None
         if not self._answer.status:  # a 1xx: the real answer follows
             return
+        if self._body:
+            self._answer.feed(self._take_body())
         self._answer.end()
         self._answer = None
         # An engine can answer before it has read a large request; the rest would be in the way.
@@ -173,6 +174,11 @@ class Connection(asyncio.Protocol):
             self._on_idle(self)
         else:
             self.transport.abort()
+
+    def _take_body(self) -> bytes:
+        body = b"".join(self._body)
+        self._body.clear()
+        return body
 
     def _fail(self, message: str) -> None:
         if self._answer is not None:

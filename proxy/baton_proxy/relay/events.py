@@ -1,6 +1,6 @@
 """Reads a server-sent event stream only as far as its event boundaries."""
 
-from baton_proxy.relay.leg import Answer
+from baton_proxy.relay.leg import Answer, Shortcut
 from baton_proxy.streams.dialect import EVENT_END
 
 
@@ -11,14 +11,10 @@ class WholeEvents:
         self._answer = answer
         self._held = bytearray()
 
-    @property
-    def is_between_events(self) -> bool:
-        return not self._held
-
-    async def read(self) -> bytes:
-        """One or more events; empty only at the end of the stream."""
+    async def read(self, shortcut: Shortcut | None = None) -> bytes:
+        """One or more events that `shortcut` did not take; empty only at the end of the stream."""
         held = self._held
-        while data := await self._answer.read():
+        while data := await self._answer.read(None if held else shortcut):
             if not held and data.endswith(EVENT_END):
                 return data
             searched = max(0, len(held) - 1)

@@ -6,6 +6,8 @@ from typing import Protocol
 from baton_proxy.fleet.engine import Engine
 
 Headers = list[tuple[bytes, bytes]]
+# While a read waits, each piece of body is offered to this first. True takes it.
+Shortcut = Callable[[bytes], bool]
 
 
 class LegError(Exception):
@@ -21,10 +23,8 @@ class Answer(Protocol):
     status: int
     headers: Headers  # names in lower case
     has_ended: bool
-    # While a read waits, each piece of body is offered to this first. True takes it.
-    shortcut: Callable[[bytes], bool] | None
 
-    async def read(self) -> bytes:
+    async def read(self, shortcut: Shortcut | None = None) -> bytes:
         """All of the body that has come since the last call; empty only at its end."""
 
     def close(self) -> None:

@@ -67,14 +67,17 @@ class Stream:
 
     def feed(self, data: bytes) -> bytes:
         """Take whole events from the leg, or nothing at its end. Return what the client gets."""
-        if self.dialect.notable is not None and not self.is_ordinary(data):
+        if self.dialect.notable is not None and not (self.is_plain and self.is_ordinary(data)):
             data = self._join(self._sift(data))
         return self.pass_on(data)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `feed` would only pass ordinary events on. Nothing else in a leg changes this."""
+        return not (self._held or self._splice)
+
     def is_ordinary(self, data: bytes) -> bool:
-        """Whether these are whole events that `feed` would only pass on."""
-        is_plain = not (self._held or self._splice) and data.endswith(EVENT_END)
-        return is_plain and not self.dialect.is_notable(data)
+        return data.endswith(EVENT_END) and not self.dialect.is_notable(data)
 
     def pass_on(self, data: bytes) -> bytes:
         if data:
