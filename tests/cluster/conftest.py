@@ -7,8 +7,14 @@ from tests.support.cluster import TOOL_FLAGS, run_cluster
 def cluster(tmp_path_factory):
     """One plain, one prefill and one decode engine, shared by every test in this folder."""
     logs = tmp_path_factory.mktemp("cluster")
+    # Tests count the tokens that an engine computes, and a silent one is asked for a token.
+    patient = ("--stall-secs", "3600")
     with run_cluster(
-        logs, decode_flags=("--max-num-seqs", "16"), lease_secs=10, flags=TOOL_FLAGS
+        logs,
+        decode_flags=("--max-num-seqs", "16"),
+        lease_secs=10,
+        flags=TOOL_FLAGS,
+        proxy_flags=patient,
     ) as running:
         yield running
     for engine in (running.prefill, running.decode):

@@ -114,11 +114,10 @@ def test_loads_that_stop_a_token_early_need_headroom(engine, monkeypatch, has_he
         monkeypatch.setattr(Admission, "puts_off", lambda *_, **__: False)
     specs = [FULL, IN_PLACE]
     prefill, decode = engine("kv_producer", specs), engine("kv_consumer", specs, blocks=6)
-    for first, length in enumerate((1025, 1500)):
+    # The two fill the cache, and whichever lands first needs a block for its last token.
+    for first, length in enumerate((BLOCK + 1, 2 * BLOCK + 1)):
         decode.add(str(first), prompt(first, length), prefill.ticket(prompt(first, length)), 3)
-    while not decode.endings and decode.transfers < 2:
-        prefill.step()
-        decode.step()
+    until(lambda: prefill.step() or decode.step() or decode.endings or decode.transfers == 2)
     for _ in range(100):
         decode.step()
     assert bool(decode.endings) == has_headroom

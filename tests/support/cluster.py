@@ -107,9 +107,7 @@ def leave_at_random(cluster, count, mean_secs):
 
 
 @contextlib.contextmanager
-def run_cluster(
-    logs, model=MODEL, context=4096, prefill_flags=(), decode_flags=(), lease_secs=30, flags=()
-):
+def run_cluster(logs, model=MODEL, decode_flags=(), lease_secs=30, flags=(), proxy_flags=()):
     """`flags` go to all three engines."""
     with contextlib.ExitStack() as stack:
 
@@ -122,9 +120,9 @@ def run_cluster(
                 baton_engine(log, role, *flags, *own_flags, model=model, lease_secs=lease_secs)
             )
 
-        plain = run(plain_engine(logs / "plain.log", model, context, flags))
-        prefill, decode = engine("prefill", prefill_flags), engine("decode", decode_flags)
+        plain = run(plain_engine(logs / "plain.log", model, flags=flags))
+        prefill, decode = engine("prefill", ()), engine("decode", decode_flags)
         for server in (plain, prefill, decode):
             server.wait_until_ready()
-        front = run(proxy(logs / "proxy.log", prefill, decode)).wait_until_ready()
+        front = run(proxy(logs / "proxy.log", prefill, decode, *proxy_flags)).wait_until_ready()
         yield Cluster(plain, prefill, decode, front)

@@ -32,8 +32,7 @@ class HttpAnswer:
         while not self.status:
             await self._more()
 
-    async def read(self, shortcut: Shortcut | None = None) -> bytes:
-        self.shortcut = shortcut
+    async def read(self) -> bytes:
         try:
             while not self._parts and not self.has_ended:
                 await self._more()

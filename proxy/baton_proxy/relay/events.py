@@ -13,8 +13,11 @@ class WholeEvents:
 
     async def read(self, shortcut: Shortcut | None = None) -> bytes:
         """One or more events that `shortcut` did not take; empty only at the end of the stream."""
-        held = self._held
-        while data := await self._answer.read(None if held else shortcut):
+        answer, held = self._answer, self._held
+        while True:
+            answer.shortcut = None if held else shortcut
+            if not (data := await answer.read()):
+                break
             if not held and data.endswith(EVENT_END):
                 return data
             searched = max(0, len(held) - 1)

@@ -23,8 +23,9 @@ class Answer(Protocol):
     status: int
     headers: Headers  # names in lower case
     has_ended: bool
+    shortcut: Shortcut | None  # for the next read alone
 
-    async def read(self, shortcut: Shortcut | None = None) -> bytes:
+    async def read(self) -> bytes:
         """All of the body that has come since the last call; empty only at its end."""
 
     def close(self) -> None:
