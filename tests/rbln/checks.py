@@ -113,11 +113,13 @@ def test_loads_that_stop_a_token_early_need_headroom(engine, monkeypatch, has_he
     if not has_headroom:
         monkeypatch.setattr(Admission, "puts_off", lambda *_, **__: False)
     specs = [FULL, IN_PLACE]
-    prefill, decode = engine("kv_producer", specs), engine("kv_consumer", specs, blocks=6)
-    # The two fill the cache, and whichever lands first needs a block for its last token.
-    for first, length in enumerate((BLOCK + 1, 2 * BLOCK + 1)):
-        decode.add(str(first), prompt(first, length), prefill.ticket(prompt(first, length)), 3)
-    until(lambda: prefill.step() or decode.step() or decode.endings or decode.transfers == 2)
+    first, second = engine("kv_producer", specs), engine("kv_producer", specs)
+    decode = engine("kv_consumer", specs, blocks=6)
+    for prefill, tokens in ((first, prompt(0, 1025)), (second, prompt(1, 1500))):
+        decode.add(str(len(tokens)), tokens, prefill.ticket(tokens), 3)
+    # The two fill the cache. The one that needs a block for its last token must land first.
+    until(lambda: first.step() or decode.step() or decode.transfers)
+    until(lambda: second.step() or decode.step() or decode.endings or decode.transfers == 2)
     for _ in range(100):
         decode.step()
     assert bool(decode.endings) == has_headroom
