@@ -11,11 +11,12 @@ pytestmark = [pytest.mark.engines, pytest.mark.full, pytest.mark.timeout(1800)]
 
 def test_mamba_beside_attention(tmp_path):
     model, lengths = save_model(tmp_path / "model", "recurrent"), (2, 3, 128, 129, 130, 257, 700)
+    flags = ("--worker-cls", "tests.support.float_mamba.CPUWorker")
     with Engines(tmp_path) as engines:
         plain, direct, staged = ready(
-            engines.plain(model),
-            engines.baton("direct", model),
-            engines.baton("staged", model, *STAGED, blocks=96),
+            engines.plain(model, *flags),
+            engines.baton("direct", model, *flags),
+            engines.baton("staged", model, *flags, *STAGED, blocks=96),
         )
         for prefill, decode in [(direct, staged), (staged, direct)]:
             pair = Pair(plain, prefill, decode)
