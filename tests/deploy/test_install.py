@@ -186,6 +186,7 @@ def test_up_from_the_wheel_shows_a_transfer_and_stops_at_ctrl_c(installs, tmp_pa
 
 
 @pytest.mark.engines
+@pytest.mark.full
 def test_up_from_git_honours_variables_outlives_an_engine_and_stops_at_sigterm(installs, tmp_path):
     keys = {"BATON_API_KEY": "client", "BATON_ENGINE_API_KEY": "engine"}
     with serving(installs["git"], tmp_path, **keys) as up:
