@@ -5,7 +5,7 @@ TORCH_INDEX := https://download.pytorch.org/whl/cpu
 
 .PHONY: setup peers demo lint test test-full bench clean
 
-setup: .venv/.baton
+setup: .venv/.baton .venv/.lmcache
 
 # The constraints name torch's +cpu build, so no step can fall back to the CUDA one (several GB).
 # pip's own sources come first, for machines that mirror it. vLLM pulls in three torch add-ons
@@ -25,6 +25,12 @@ setup: .venv/.baton
 .venv/.baton: .venv/.vllm pyproject.toml
 	@echo "  installing Baton and its test tools"
 	@$(PIP) install -c constraints.txt --no-warn-conflicts --editable '.[dev]'
+	@touch $@
+
+# Its declared dependencies include CUDA libraries and cloud clients, and would lower vLLM's own.
+.venv/.lmcache: .venv/.vllm
+	@echo "  installing LMCache"
+	@$(PIP) install -c constraints.txt --no-deps lmcache aiofiles nvtx sortedcontainers
 	@touch $@
 
 # What the tests run Baton beside. The Python ones have a folder of their own, so that no engine
