@@ -11,9 +11,11 @@ from baton_connector.ledger.loads import Cancel, Loads, Outcome, Start
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.wire.address import Address
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.ticket import Ticket, carries_ticket, read_ticket
+from baton_connector.wire.ticket import Ticket, carries_ticket, control_address, read_ticket
+from baton_connector.wire.traits import Traits
 
 logger = logging.getLogger("vllm.baton")
 
@@ -35,6 +37,7 @@ class DecodeSide:
         self._setup = setup
         self._identity = Identity(fingerprint, weights_digest)
         self._tally = tally
+        tally.traits(Traits(fingerprint, weights_digest))
         self._loads = Loads()
         self._leases = LeaseClient(_BOTH_ROLES_RENEWAL_SECS if setup.prefills else math.inf)
         # Counted only when the request runs: vLLM also hands over the tickets of requests that
@@ -73,7 +76,7 @@ class DecodeSide:
         """Spend the ticket, on a load or on nothing."""
         request_id = request.request_id
         if (refusal := self._refused.pop(request_id, None)) is not None:
-            self._recompute(request_id, refusal)
+            self._recompute(request_id, refusal, control_address(request.kv_transfer_params))
         elif num_external_tokens and self._loads.is_waiting(request_id):
             groups = self._setup.groups
             num_tokens = tokens_to_cross(groups, request.num_prompt_tokens)
@@ -111,8 +114,9 @@ class DecodeSide:
             self._release(load.ticket)
             if load.outcome.error is None:
                 self._tally.transfer(load.outcome.num_bytes, load.outcome.secs)
+                self._tally.peer(load.ticket.address, "ok")
             elif not load.cancelled:
-                self._recompute(request_id, load.outcome.error)
+                self._recompute(request_id, load.outcome.error, load.ticket.address)
 
     def close(self) -> None:
         self._leases.close()
@@ -147,6 +151,8 @@ class DecodeSide:
         if ticket is not None:
             self._leases.release(ticket.address, ticket.lease_id)
 
-    def _recompute(self, request_id: str, error: TransferError) -> None:
+    def _recompute(self, request_id: str, error: TransferError, peer: Address | None) -> None:
         self._tally.recompute(error.reason)
+        if peer is not None:
+            self._tally.peer(peer, error.reason.value)
         logger.warning("no KV was loaded for request %r: %s", request_id, error)

@@ -16,6 +16,7 @@ from baton_connector.layout.groups import Group, Kind
 from baton_connector.vllm_adapter.metadata import Handshake
 from baton_connector.vllm_adapter.weights import identify_weights
 from baton_connector.wire.ticket import Ticket
+from baton_connector.wire.traits import Traits, comparable
 
 
 def prompt_digest(request: Request) -> str:
@@ -52,11 +53,7 @@ class Identity(NamedTuple):
 
     def check(self, ticket: Ticket) -> None:
         """Raise unless the ticket's engine makes the KV that this one would."""
-        theirs, name = ticket.fingerprint, self.fingerprint["weights"]
-        # A folder is named by its digest. Two hub commits tell more than a digest's samples do.
-        one_is_a_folder = self.weights_digest in (name, theirs.get("weights"))
-        if one_is_a_folder and ticket.weights_digest == self.weights_digest != "":
-            theirs = {**theirs, "weights": name}
+        theirs = comparable(Traits(*self), ticket.fingerprint, ticket.weights_digest)
         check_fingerprint(self.fingerprint, theirs)
 
 

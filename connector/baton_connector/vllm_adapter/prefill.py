@@ -14,6 +14,7 @@ from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.messages import RankInfo
 from baton_connector.wire.ticket import Ticket, requested_lease_id, write_ticket
+from baton_connector.wire.traits import Traits
 
 logger = logging.getLogger("vllm.baton")
 
@@ -33,6 +34,7 @@ class PrefillSide:
         self._setup = setup
         self._identity = Identity(fingerprint, weights_digest)
         self._tally = tally
+        tally.traits(Traits(fingerprint, weights_digest))
         self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
         self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
         address, self._host = setup.control_address()

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from prometheus_client import Counter, Gauge, Histogram
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
@@ -14,9 +15,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason
+from baton_connector.wire.traits import Traits
 
 _BUCKETS_SECS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_MAX_PEER_SERIES = 1024  # prefill engines come and go, and an unsigned ticket can name any address
 
 
 @dataclass
@@ -57,6 +61,12 @@ class Tally:
 
     def recompute(self, reason: Reason) -> None:
         self._data["recomputes"].append(reason.value)
+
+    def peer(self, address: Address, outcome: str) -> None:
+        self._data["peers"].append((str(address), outcome))
+
+    def traits(self, traits: Traits) -> None:
+        self._data["traits"].append(msgspec.json.encode(traits).decode())
 
     def leases(self, live: int, expired: int) -> None:
         self._data["live_leases"].append(live)
@@ -100,8 +110,16 @@ class Metrics(KVConnectorPromMetrics):
             Gauge, "live_leases", "Leases that hold blocks.", multiprocess_mode="mostrecent"
         )
         self._recomputes = make(Counter, "recomputes", "Tickets that brought no KV.", "reason")
+        self._peers = make(Counter, "peer_loads", "Tickets by prefill engine.", "peer", "outcome")
+        self._peer_series: dict[tuple[object, ...], None] = {}  # least recently used first
+        # Only the scheduler side knows these, so they appear with the engine's first step.
+        self._traits = make(
+            Gauge, "traits", "What peers must match.", "traits", multiprocess_mode="mostrecent"
+        )
+        slots = make(Gauge, "slots", "Requests that run at once.", multiprocess_mode="mostrecent")
         # A series that starts at 0 shows its first rise to `rate()`.
         for engine in per_engine_labelvalues.values():
+            slots.labels(*engine).set(vllm_config.scheduler_config.max_num_seqs)
             for metric in (*self._counters.values(), self._transfer_secs, self._live_leases):
                 metric.labels(*engine)
             for reason in Reason:
@@ -117,3 +135,14 @@ class Metrics(KVConnectorPromMetrics):
             self._live_leases.labels(*engine).set(live)
         for reason in data.get("recomputes", ()):
             self._recomputes.labels(*engine, reason).inc()
+        for traits in data.get("traits", ()):
+            self._traits.labels(*engine, traits).set(1)
+        for peer, outcome in data.get("peers", ()):
+            self._count_peer((*engine, peer, outcome))
+
+    def _count_peer(self, labels: tuple[object, ...]) -> None:
+        self._peers.labels(*labels).inc()
+        self._peer_series[labels] = self._peer_series.pop(labels, None)
+        if len(self._peer_series) > _MAX_PEER_SERIES:
+            del self._peer_series[oldest := next(iter(self._peer_series))]
+            self._peers.remove(*oldest)
