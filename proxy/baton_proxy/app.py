@@ -11,13 +11,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from baton_connector.wire.client import LeaseClient
+from baton_proxy import discovery
 from baton_proxy.api import errors
-from baton_proxy.api.admin import ADMIN_PATHS, PROBE_PATHS, add_admin_routes
+from baton_proxy.api.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.api.keys import Keys
 from baton_proxy.api.limits import limited_protocol
 from baton_proxy.api.routes import find_route
-from baton_proxy.fleet.engine import Engine, Role, tls_context
+from baton_proxy.api.workers import add_worker_routes
+from baton_proxy.fleet.engine import Role, tls_context
 from baton_proxy.fleet.health import in_background
+from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.relay.caller import Caller
 from baton_proxy.relay.client import PooledClient
@@ -42,10 +45,9 @@ class Proxy:
     ) -> None:
         """Raises `ValueError` for a setting that cannot work."""
         self.settings = settings
-        self.fleet = Fleet(
-            [Engine(url, Role.PREFILL) for url in settings.prefill]
-            + [Engine(url, Role.DECODE) for url in settings.decode]
-        )
+        self.fleet = Fleet()
+        self.membership = Membership(self.fleet)
+        self._sources = discovery.sources(settings, self.membership)
         self.metrics = Metrics(self.fleet)
         self.keys = Keys(settings)
         self.drain = Drain()
@@ -66,6 +68,7 @@ class Proxy:
             self._can_serve,
             settings.public_metrics,
         )
+        add_worker_routes(self._admin, self.fleet, self.membership, self.keys, lambda _: {})
         self._with_cors = CORSMiddleware(
             self._dispatch,
             allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_allowed_origins],
@@ -79,7 +82,7 @@ class Proxy:
             await self._admin(scope, receive, send)
             return
         path = scope["path"] = scope["path"].rstrip("/") or "/"
-        admin_port, is_admin = self.settings.admin_port, path in ADMIN_PATHS
+        admin_port, is_admin = self.settings.admin_port, is_admin_path(path)
         if (
             admin_port
             and path not in PROBE_PATHS
@@ -134,9 +137,11 @@ class Proxy:
                 self.settings, self.keys, self._router, legs, leases, self.metrics, self.drain
             )
             stack.push_async_callback(services.calls.aclose)
+            self.fleet.on_removed.append(legs.forget)
             async with (
+                in_background(self.keys.follow_files(), self.membership.run()),
+                in_background(*(source() for source in self._sources)),
                 services.health.watching(self.fleet),
-                in_background(self.keys.follow_files()),
             ):
                 yield
 

@@ -21,12 +21,15 @@ class Settings:
     decode: tuple[str, ...] = field(
         default=(), metadata=_about("URL of a decode engine. Repeat it for several.")
     )
-    policy: str = field(default="least_load", metadata=_about("How an engine is chosen."))
+    policy: str = field(default="cache_aware", metadata=_about("How an engine is chosen."))
     prefill_policy: str = field(default="", metadata=_about("Replaces --policy for prefill."))
     decode_policy: str = field(default="", metadata=_about("Replaces --policy for decode."))
     min_prefill_tokens: int = field(
-        default=0,
-        metadata=_about("Shorter prompts run whole on a decode engine. 0 splits them all.", min=0),
+        default=64,
+        metadata=_about(
+            "A prompt runs whole on a decode engine that lacks fewer of its tokens. 0 splits all.",
+            min=0,
+        ),
     )
     api_key: tuple[str, ...] = field(
         default=(),
@@ -96,6 +99,41 @@ class Settings:
     )
     read_timeout_secs: float = field(
         default=20.0, metadata=_about("How long a client may dawdle over a request.", min=0.01)
+    )
+    # Routing
+    queue_size: int = field(
+        default=1024, metadata=_about("Requests that may wait for room on the engines.", min=0)
+    )
+    queue_timeout_secs: float = field(
+        default=30.0, metadata=_about("How long a request may wait for that room.", min=0)
+    )
+    kv_events: bool = field(
+        default=False, metadata=_about("Follow the engines' KV events to know what they cache.")
+    )
+    kv_events_port: int = field(
+        default=5557, metadata=_about("Port that engines publish those on.", min=1, max=65535)
+    )
+    kv_event_source: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            "URL=ENDPOINT of an engine that publishes elsewhere. Repeat it for several."
+        ),
+    )
+    # Discovery
+    service_discovery: bool = field(
+        default=False, metadata=_about("Find engines among Kubernetes pods.")
+    )
+    prefill_selector: tuple[str, ...] = field(
+        default=(), metadata=_about("Label of prefill pods, as key=value. Repeat it for several.")
+    )
+    decode_selector: tuple[str, ...] = field(
+        default=(), metadata=_about("Label of decode pods, as key=value. Repeat it for several.")
+    )
+    service_discovery_port: int = field(
+        default=8000, metadata=_about("Port that those pods serve on.", min=1, max=65535)
+    )
+    service_discovery_namespace: str = field(
+        default="", metadata=_about("Namespace of those pods, if not the proxy's own.")
     )
 
     def __post_init__(self) -> None:

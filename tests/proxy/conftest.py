@@ -13,6 +13,8 @@ from tests.support.metrics import Scrape
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
 
+DEFAULTS = {"drain_secs": 1, "min_prefill_tokens": 0}  # most tests send a prompt of one word
+
 
 class Running:
     """A proxy under uvicorn, in front of stand-in engines."""
@@ -60,7 +62,7 @@ async def serve():
         async def start(prefill=1, decode=1, verify=True, **settings):
             prefills, decodes = await pool(prefill), await pool(decode)
             urls = {"prefill": [e.url for e in prefills], "decode": [e.url for e in decodes]}
-            proxy = Proxy(Settings(**urls, **{"drain_secs": 1, **settings}))
+            proxy = Proxy(Settings(**urls, **{**DEFAULTS, **settings}))
             server = Server(proxy.server_config())
             listener = socket.create_server(("127.0.0.1", 0))
             base_url = f"{proxy.settings.scheme}://127.0.0.1:{listener.getsockname()[1]}"

@@ -17,6 +17,10 @@ ADMIN_PATHS = ("/workers", "/metrics")  # these move to --admin-port
 PROBE_PATHS = ("/health", "/readiness")  # these are on both ports
 
 
+def is_admin_path(path: str) -> bool:
+    return path in ADMIN_PATHS or path.startswith("/workers/")
+
+
 def add_admin_routes(
     app: FastAPI,
     fleet: Fleet,
@@ -50,23 +54,6 @@ def add_admin_routes(
         if not fleet.has_healthy():
             raise errors.no_engine()
         return {"object": "list", "data": fleet.models()}
-
-    @app.get("/workers")
-    async def workers(request: Request) -> dict[str, Any]:
-        check_admin(request)
-        return {
-            "workers": [
-                {
-                    "url": engine.url,
-                    "worker_type": engine.role.value,
-                    "is_healthy": engine.is_healthy,
-                    "load": engine.load,
-                    "models": list(engine.models),
-                    "problem": engine.problem,
-                }
-                for engine in fleet
-            ]
-        }
 
     @app.get("/metrics")
     async def scrape(request: Request) -> Response:

@@ -108,12 +108,14 @@ class Calls:
         fails_from: int = 201,
     ) -> httpx.Response:
         key, timeout_secs = self._engine_key(), timeout_secs or PROBE_SECS
+        headers = {**_JSON, "host": engine.authority.decode()}
         try:
             response = await self._client.request(
                 "GET" if body is None else "POST",
                 engine.url + path,
                 content=body,
-                headers=_JSON | ({"authorization": f"Bearer {key}"} if key else {}),
+                headers=headers | ({"authorization": f"Bearer {key}"} if key else {}),
+                extensions={"sni_hostname": engine.server_name},
                 timeout=timeout_secs,
             )
         except httpx.TimeoutException:

@@ -4,12 +4,14 @@ import functools
 import logging
 import ssl
 import time
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
 import httpx
 
 from baton_connector.wire.address import Address
+from baton_proxy.fleet.workload import Workload
 
 logger = logging.getLogger(__name__)
 
@@ -32,18 +34,17 @@ class Wait(NamedTuple):
 
 
 class Engine:
-    def __init__(self, url: str, role: Role) -> None:
-        parsed = _parse_url(url)
+    def __init__(self, url: str, role: Role, name: str = "") -> None:
         self.role = role
-        self.tls = parsed.scheme == "https"
-        self.host = parsed.raw_host.decode()
-        self.port = parsed.port or (443 if self.tls else 80)
-        self.netloc = parsed.netloc
-        self.url = f"{parsed.scheme}://{self.netloc.decode()}"
+        self.move(url, name)
         self.is_healthy = False
+        self.is_draining = False
+        self.on_lost: Sequence[Callable[[Engine], None]] = ()
         self.problem: str | None = "not probed yet"
         self.models: dict[str, dict[str, Any]] = {}  # its `/v1/models`, by id
         self.load = 0  # the requests of this replica that hold a place on it
+        self.leases = 0  # of those that have had their prefill here, the ones still loading it
+        self.work = Workload()
         self.last_ticket: bytes | None = None  # None until it is known where to release leases
         # Where its tickets have pointed, oldest first. Each data-parallel rank has an address.
         self.control_addresses: dict[Address, None] = {}
@@ -51,6 +52,27 @@ class Engine:
         self.progress_at = 0.0  # when it was last seen to do work
         self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
         self._errors_in_a_row = 0  # of legs without a ticket
+
+    def move(self, url: str, name: str = "") -> None:
+        """`name` is the host name that `url` is one address of, if it was found by one."""
+        parsed = _parse_url(url)
+        self.tls = parsed.scheme == "https"
+        self.host = parsed.raw_host.decode()
+        self.port = parsed.port or (443 if self.tls else 80)
+        self.netloc = parsed.netloc
+        self.url = plain_url(url)
+        named = parsed.copy_with(host=name) if name else parsed
+        self.server_name = named.raw_host.decode()  # what its certificate must be made out to
+        self.authority = named.netloc  # its Host header
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.is_healthy and not self.is_draining
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no request of this replica would notice if it stopped."""
+        return not (self.load or self.leases)
 
     @property
     def keeps_erring(self) -> bool:
@@ -94,8 +116,12 @@ class Engine:
         if problem != self.problem:
             level = logging.WARNING if self.is_healthy else logging.INFO
             logger.log(level, "%s engine %s is out: %s", self.role.value, self.url, problem)
-        # It may come back as a new process, with a new control port.
+        # It may come back as a new process, with a new control port, cache and weights.
+        was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.last_ticket = False, problem, None
+        self.work.reset()
+        for listener in self.on_lost if was_healthy else ():
+            listener(self)
 
 
 @functools.cache
@@ -105,6 +131,13 @@ def tls_context(ca_file: str = "") -> ssl.SSLContext:
         return ssl.create_default_context(cafile=ca_file or None)
     except OSError as error:
         raise ValueError(f"cannot use --engine-ca-file {ca_file}: {error}") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_url(text: str) -> str:
+    """The one spelling of an engine's URL. Raises `ValueError` if it is none."""
+    url = _parse_url(text)
+    return f"{url.scheme}://{url.netloc.decode()}"
 
 
 def _parse_url(text: str) -> httpx.URL:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 from baton_proxy.fleet.calls import CallError, Calls, CallTimeoutError
@@ -20,7 +20,10 @@ _VERSION_SECS = 5.0  # less than an engine takes to restart
 
 
 class Health:
-    """Watches every engine while `watching` lasts. `cut` fails all of an engine's open legs."""
+    """Watches every engine while `watching` lasts.
+
+    `cut` fails all of an engine's open legs. `get_to_know` runs just before an engine is let in.
+    """
 
     def __init__(
         self,
@@ -28,22 +31,32 @@ class Health:
         interval_secs: float,
         stall_secs: float,
         cut: Callable[[Engine, str], None],
+        get_to_know: Callable[[Engine], Awaitable[object]] | None = None,
     ) -> None:
         self.calls = calls
         self.interval_secs = interval_secs
         self.stall_secs = stall_secs
         self.cut = cut
+        self.get_to_know = get_to_know
         self._probes: dict[Engine, _Probe] = {}
         self._versions: dict[Engine, asyncio.Task[tuple[int, ...] | None]] = {}
 
     @contextlib.asynccontextmanager
     async def watching(self, fleet: Fleet) -> AsyncIterator[None]:
-        probes = self._probes = {engine: _Probe(self, engine) for engine in fleet}
-        jobs = [job for probe in probes.values() for job in (probe.run(), probe.stalls.run())]
-        async with in_background(*jobs):
-            # Engines that are up already should be in before the first request arrives.
-            await asyncio.gather(*map(self.is_alive, probes))
+        self._probes = {engine: _Probe(self, engine) for engine in fleet}
+        firsts = [probe.verdict for probe in self._probes.values()]
+        async with fleet.tending(self._watch):
+            if firsts:  # engines that are up already should be in before the first request arrives
+                await asyncio.wait(firsts, timeout=_VERDICT_SECS)
             yield
+
+    async def _watch(self, engine: Engine) -> None:
+        probe = self._probes[engine] = self._probes.get(engine) or _Probe(self, engine)
+        try:
+            async with in_background(probe.stalls.run()):
+                await probe.run()
+        finally:
+            del self._probes[engine]
 
     def eject(self, engine: Engine, problem: str) -> None:
         if engine.is_healthy:
@@ -108,7 +121,6 @@ class _Probe:
         self.verdict: asyncio.Future[bool] = self._loop.create_future()
 
     async def run(self) -> None:
-        await self.wake.wait()
         while True:
             self.wake.clear()
             verdict, self.verdict = self.verdict, self._loop.create_future()
@@ -159,6 +171,8 @@ class _Probe:
                 return
         if not was_in:
             self._has_joined = True
+            if self._health.get_to_know is not None:
+                await self._health.get_to_know(engine)
             engine.mark_healthy(engine.models)
 
     def _give_up(self, problem: str) -> None:

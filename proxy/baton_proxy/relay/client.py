@@ -20,9 +20,9 @@ _OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 class PooledClient:
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         self._tls = tls or tls_context()
-        self._open: defaultdict[str, set[Connection]] = defaultdict(set)
+        self._open: defaultdict[Engine, set[Connection]] = defaultdict(set)
         # For each engine, the idle connections and since when, oldest first.
-        self._idle: defaultdict[str, dict[Connection, float]] = defaultdict(dict)
+        self._idle: defaultdict[Engine, dict[Connection, float]] = defaultdict(dict)
 
     async def post(
         self,
@@ -36,7 +36,7 @@ class PooledClient:
         head = b"%b %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
             method.encode(),
             path.encode(),
-            engine.netloc,
+            engine.authority,
             len(body),
             headers,
         )
@@ -53,8 +53,14 @@ class PooledClient:
         return answer
 
     def cut(self, engine: Engine, problem: str) -> None:
-        for connection in list(self._open[engine.url]):
+        for connection in list(self._open.get(engine, ())):
             connection.cut(problem)
+
+    def forget(self, engine: Engine) -> None:
+        """Close all connections to an engine that has left the fleet."""
+        self.cut(engine, "it has left the fleet")
+        self._open.pop(engine, None)
+        self._idle.pop(engine, None)
 
     def close(self) -> None:
         for idle in self._idle.values():
@@ -62,7 +68,7 @@ class PooledClient:
                 idle.popitem()[0].transport.abort()
 
     def _take_idle(self, engine: Engine) -> Connection | None:
-        idle = self._idle[engine.url]
+        idle = self._idle[engine]
         while idle:
             connection, since = idle.popitem()
             if time.monotonic() - since < _MAX_IDLE_SECS and not connection.transport.is_closing():
@@ -71,7 +77,7 @@ class PooledClient:
         return None
 
     async def _connect(self, engine: Engine) -> Connection:
-        idle, connections = self._idle[engine.url], self._open[engine.url]
+        idle, connections = self._idle[engine], self._open[engine]
 
         def on_idle(connection: Connection) -> None:
             idle[connection] = time.monotonic()
@@ -87,6 +93,7 @@ class PooledClient:
                 engine.host,
                 engine.port,
                 ssl=self._tls if engine.tls else None,
+                server_hostname=engine.server_name if engine.tls else None,
             )
         )
         try:

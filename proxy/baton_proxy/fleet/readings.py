@@ -1,0 +1,66 @@
+"""Reads each engine's metrics, often enough to route by."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Awaitable, Callable
+
+from baton_proxy.fleet.calls import CallError, Calls
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.fleet.report import read_report
+
+_INTERVAL_SECS = 0.25
+_MAX_READINGS_PER_SEC = 100  # in all, which slows those of a large fleet
+_SILENT_INTERVAL_SECS = 2.0  # for an engine that has no metrics
+_MAX_MISSES = 3  # before its last report is dropped
+_TRAITS_SECS = 15.0
+
+
+class Readings:
+    def __init__(
+        self,
+        fleet: Fleet,
+        calls: Calls,
+        fetch: Callable[[Engine], Awaitable[bytes]],
+        on_report: Callable[[Engine], None],
+    ) -> None:
+        """`fetch` gets an engine's metrics page, or raises `CallError`."""
+        self._fleet = fleet
+        self._calls = calls
+        self._fetch = fetch
+        self._on_report = on_report
+
+    async def follow(self, engine: Engine) -> None:
+        misses = 0
+        while True:
+            is_silent = engine.is_healthy and engine.work.report is None
+            least_secs = _SILENT_INTERVAL_SECS if is_silent else _INTERVAL_SECS
+            secs = max(least_secs, len(self._fleet) / _MAX_READINGS_PER_SEC)
+            await asyncio.sleep(secs * random.uniform(0.8, 1.2))  # replicas must not act in step
+            if engine.is_healthy:
+                misses = 0 if await self.read(engine) else misses + 1
+                if misses == _MAX_MISSES:
+                    engine.work.reset()
+
+    async def read(self, engine: Engine) -> bool:
+        """Also called before an engine joins, so that its first request is paired rightly."""
+        earlier, has_report = engine.work.report, await self._read(engine)
+        was_asked = earlier is not None and earlier.owes_traits
+        if engine.work.report is not None and engine.work.report.owes_traits and not was_asked:
+            with contextlib.suppress(CallError):
+                await self._calls.generate(engine, next(iter(engine.models), None), _TRAITS_SECS)
+            return await self._read(engine)
+        return has_report
+
+    async def _read(self, engine: Engine) -> bool:
+        own_legs = len(engine.waits)
+        try:
+            report = read_report(await self._fetch(engine))
+        except CallError:
+            return False
+        if report is None:
+            return False
+        engine.work.note(report, max(own_legs, len(engine.waits)))
+        self._on_report(engine)
+        return True

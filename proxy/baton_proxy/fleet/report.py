@@ -1,0 +1,108 @@
+"""What an engine's `/metrics` says that routing can use."""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton_connector.wire.traits import Traits
+
+# The library's parser takes tens of milliseconds over vLLM's page, so it gets only these lines'
+# labels, and each set of them once.
+_SAMPLE = re.compile(
+    rb"\nvllm:(num_requests_running|num_requests_waiting|num_requests_waiting_by_reason"
+    rb"|kv_cache_usage_perc|cache_config_info|prompt_tokens_by_source_total"
+    rb"|generation_tokens_total|baton_slots|baton_traits|baton_peer_loads_total)"
+    rb"(\{.*\})? +(\S+)"
+)
+_Samples = list[tuple[Mapping[str, str], float]]
+
+
+class Report(NamedTuple):
+    """Sums over an engine's data-parallel ranks. None where it does not say."""
+
+    running: int = 0
+    waiting: int = 0
+    blocked: int = 0  # of those waiting, the ones that lack a slot or memory
+    slots: int | None = None
+    ranks: int = 1
+    kv_usage: float | None = None  # 0 to 1
+    cache_tokens: int | None = None
+    block_tokens: int | None = None
+    caches_prefixes: bool = True
+    stored_tokens: float = 0.0  # ever written to its cache, for any client
+    traits: Traits | None = None
+    owes_traits: bool = False  # it will publish them with its first step
+    peer_loads: Mapping[tuple[str, str], float] = {}  # by prefill engine's address and outcome
+
+
+def read_report(page: bytes) -> Report | None:
+    """None if the page has none of vLLM's load figures."""
+    samples: defaultdict[str, _Samples] = defaultdict(list)
+    for name, labels, text in _SAMPLE.findall(b"\n" + page):
+        try:
+            if math.isfinite(value := float(text)) and value >= 0:
+                samples[name.decode()].append((_labels(labels), value))
+        except ValueError:
+            continue
+    if not samples.keys() & {"num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"}:
+        return None
+
+    def total(name: str, **wanted: str) -> int:
+        return round(sum(v for labels, v in samples[name] if wanted.items() <= labels.items()))
+
+    waiting, by_reason = total("num_requests_waiting"), "num_requests_waiting_by_reason"
+    usages = [value for _, value in samples["kv_cache_usage_perc"]]
+    config = next((labels for labels, _ in samples["cache_config_info"]), {})
+    ranks = max(1, len(samples["num_requests_running"]))
+    by_source = "prompt_tokens_by_source_total"
+    new_tokens = total(by_source) - total(by_source, source="local_cache_hit")
+    peer_loads: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for labels, value in samples["baton_peer_loads_total"]:
+        peer_loads[labels.get("peer", ""), labels.get("outcome", "")] += value
+    traits = [_traits(labels.get("traits", "")) for labels, _ in samples["baton_traits"]]
+    return Report(
+        running=total("num_requests_running"),
+        waiting=waiting,
+        blocked=total(by_reason, reason="capacity") if samples[by_reason] else waiting,
+        slots=total("baton_slots") or None,
+        ranks=ranks,
+        kv_usage=sum(usages) / len(usages) if usages else None,
+        cache_tokens=_cache_tokens(config, ranks),
+        block_tokens=_count(config, "block_size") or None,
+        caches_prefixes=config.get("enable_prefix_caching") != "False",
+        stored_tokens=new_tokens + total("generation_tokens_total"),
+        traits=next(iter(traits), None),
+        owes_traits=bool(samples["baton_slots"]) and not traits,
+        peer_loads=dict(peer_loads),
+    )
+
+
+def _cache_tokens(config: Mapping[str, str], ranks: int) -> int | None:
+    # The first allows for windows and state, and is one rank's. The blocks are all ranks'.
+    exact = _count(config, "kv_cache_size_tokens") * ranks
+    return exact or _count(config, "num_gpu_blocks") * _count(config, "block_size") or None
+
+
+def _count(labels: Mapping[str, str], name: str) -> int:
+    text = labels.get(name, "")
+    return int(text) if text.isdecimal() else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _labels(text: bytes) -> Mapping[str, str]:
+    (family,) = text_string_to_metric_families(f"sample{text.decode()} 0\n")
+    return family.samples[0].labels
+
+
+@functools.lru_cache(maxsize=64)
+def _traits(text: str) -> Traits | None:
+    try:
+        return msgspec.json.decode(text, type=Traits)
+    except msgspec.DecodeError:
+        return None

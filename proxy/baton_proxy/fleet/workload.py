@@ -1,0 +1,70 @@
+"""How busy one engine is: this replica's own requests, plus what else its reports show."""
+
+from baton_proxy.fleet.report import Report
+
+# Assumed of an engine that does not say. It only weighs engines against each other.
+_NOMINAL_CACHE_TOKENS = 1 << 17
+_FIRST_HOLD_REPORTS = 8
+_MAX_HOLD_REPORTS = 256
+
+
+class Workload:
+    def __init__(self) -> None:
+        self.tokens = 0  # of KV, for the requests of this replica that it is to answer
+        self.sent_tokens = 0  # the part of those that it has been sent
+        self.reset()
+
+    def reset(self) -> None:
+        self.report: Report | None = None
+        self.others = 0  # requests on it that are not this replica's
+        self.slots: int | None = None
+        self.cache_tokens = _NOMINAL_CACHE_TOKENS
+        self.surplus_tokens = 0.0  # KV that it reported beyond `sent_tokens`; may be negative
+        self._hold = 0  # reports until a higher limit is tried
+        self._next_hold = _FIRST_HOLD_REPORTS
+        self._last_limit = 0
+        self._step = 1
+
+    def note(self, report: Report, own_legs: int) -> None:
+        self.report = report
+        self.others = max(0, report.running + report.waiting - own_legs)
+        self.cache_tokens = report.cache_tokens or _NOMINAL_CACHE_TOKENS
+        if report.kv_usage is not None:
+            self.surplus_tokens = report.kv_usage * self.cache_tokens - self.sent_tokens
+        if report.slots is not None:
+            self.slots = report.slots
+        else:
+            self._learn_slots(report)
+
+    def has_room(self, load: int, tokens: int) -> bool:
+        """Whether a request would start at once. `load` is this replica's, in requests."""
+        if (report := self.report) is None:
+            return True
+        if not load and not report.blocked:
+            # Or a replica that refills each slot as it frees would keep the others out for ever.
+            return True
+        if self.slots is not None and load + self.others >= self.slots:
+            return False
+        if report.cache_tokens is None or report.kv_usage is None:
+            return True
+        return self.tokens + self.surplus_tokens + tokens <= report.cache_tokens
+
+    def _learn_slots(self, report: Report) -> None:
+        """vLLM does not publish its limit, but runs exactly that many while others are blocked.
+
+        It also blocks requests for lack of memory or of room in a step. So a higher limit is tried
+        now and then, and the more rarely the more often the same one has come back.
+        """
+        if report.blocked and report.running:
+            if report.running != self._last_limit:
+                self._hold, self._next_hold = 1, _FIRST_HOLD_REPORTS
+            elif report.running != self.slots or self._hold <= 1:
+                self._hold = self._next_hold
+                self._next_hold = min(2 * self._next_hold, _MAX_HOLD_REPORTS)
+            self.slots = self._last_limit = report.running
+            self._step = 1
+        elif self.slots is not None and report.running >= self.slots:
+            self._hold -= 1
+            if self._hold < 0 or report.running > self.slots:
+                self.slots = report.running + self._step
+                self._step *= 2

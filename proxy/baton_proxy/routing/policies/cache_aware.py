@@ -1,0 +1,17 @@
+"""The engine with the fewest requests in flight; equals take turns."""
+
+from collections.abc import Sequence
+
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.routing.policy import Demand
+
+
+class Policy:
+    def __init__(self) -> None:
+        self._turn = -1
+
+    def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
+        least = min(engine.load for engine in engines)
+        equals = [engine for engine in engines if engine.load == least]
+        self._turn += 1
+        return equals[self._turn % len(equals)]
