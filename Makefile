@@ -35,7 +35,14 @@ setup: .venv/.baton .venv/.lmcache
 
 # What the tests run Baton beside. The Python ones have a folder of their own, so that no engine
 # finds NIXL unasked.
-peers: .venv/.peers
+peers: .venv/.peers .venv/.kubernetes
+
+.venv/.kubernetes: | .venv/.vllm
+	@PATH="$$PATH:.venv/kubernetes/bin"; { command -v kube-apiserver && command -v etcd; } >/dev/null \
+	    || micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/kubernetes" \
+	        --override-channels -c conda-forge kubernetes-server etcd \
+	    || { echo "The tests need kube-apiserver and etcd: install them, or micromamba."; exit 1; }
+	@touch $@
 
 .venv/.peers: .venv/.vllm
 	@$(PIP) install -c constraints.txt --no-deps --upgrade --target .venv/peers \

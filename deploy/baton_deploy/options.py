@@ -23,6 +23,25 @@ class Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return rv.replace(",", " ").split() or [""]
 
 
+class ServeCommand(click.Command):
+    """Takes `--prefill-selector a=b c=d`, as vllm-router does. click has no such kind of flag."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        is_selector = has_value = False
+        for word in args:
+            if word.startswith("-"):
+                name, has_value = word.partition("=")[0], "=" in word
+                is_selector = name in ("--prefill-selector", "--decode-selector")
+                joined.append(word)
+            elif is_selector and has_value:
+                joined[-1] += f" {word}"
+            else:
+                has_value = True
+                joined.append(word)
+        return super().parse_args(ctx, joined)
+
+
 def option(name: str, **details: Any) -> Callable[[_F], _F]:
     """A flag, and its variable: `--min-prefill-tokens` is also `BATON_MIN_PREFILL_TOKENS`."""
     variable = f"BATON_{name.upper()}"

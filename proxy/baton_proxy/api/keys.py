@@ -57,9 +57,19 @@ class Keys:
     def check_admin(self, peer_host: str, headers: Mapping[str, str]) -> None:
         # A reverse proxy on this machine makes all of its clients look local.
         local = is_loopback(peer_host) and not any(name in headers for name in _FORWARDING_HEADERS)
-        authorization = headers.get("authorization", "").encode("latin-1")
-        if not local and not _bears(authorization, self._admin.keys):
+        if not local and not self._is_admin(headers):
             raise errors.not_admin()
+
+    def check_admin_key(self, headers: Mapping[str, str]) -> None:
+        """For a change to the fleet. Any web page can make a browser post to loopback."""
+        if not self._is_admin(headers):
+            message = (
+                "Changing the engines needs the proxy's --admin-key as a bearer token, also on "
+                "loopback, since it decides where prompts and the engine key go."
+            )
+            if not self._admin.keys:
+                message += " This proxy was started without one."
+            raise errors.ApiError(401, errors.error_body(401, message))
 
     async def follow_files(self) -> None:
         rings = [ring for ring in (self._client, self._admin, self._engine) if ring.path]
@@ -67,6 +77,9 @@ class Keys:
             await asyncio.sleep(_RELOAD_SECS)
             for ring in rings:
                 await asyncio.to_thread(ring.reload)
+
+    def _is_admin(self, headers: Mapping[str, str]) -> bool:
+        return _bears(headers.get("authorization", "").encode("latin-1"), self._admin.keys)
 
 
 def _read_keys(path: str) -> list[bytes]:

@@ -32,12 +32,19 @@ class Membership:
         self._draining: set[Engine] = set()
         self.problems: dict[str, str] = {}  # by source, while it cannot tell what there is
 
-    def report(self, source: str, sightings: Iterable[Sighting]) -> None:
+    def report(self, source: str, sightings: Iterable[Sighting], problem: str = "") -> None:
         """Replace all that `source` has reported. Raises `ValueError` for a bad URL."""
         seen = {(each.role, plain_url(each.url)): each for each in sightings}
-        self.problems.pop(source, None)
-        if seen != self._seen.get(source):
+        if problem:
+            self.complain(source, problem)
+        elif self.problems.pop(source, None):
+            logger.info("%s: works again", source)
+        before = self._seen.get(source, {})
+        if seen != before:
             self._seen[source] = seen
+            for (role, url), each in seen.items():
+                if each.was and (old := (role, plain_url(each.was))) in before:
+                    self._rename(old, url, each.name)
             self._reconcile()
 
     def complain(self, source: str, problem: str) -> None:
@@ -49,7 +56,7 @@ class Membership:
     def add(self, role: Role, url: str) -> Engine:
         """Also takes back an engine that was dismissed."""
         key = (role, plain_url(url))
-        if not any(key in seen for seen in self._seen.values()):
+        if not self._is_seen(key):
             self._seen.setdefault(_BY_HAND, {})[key] = Sighting(*key)
         self._dismissed.discard(key)
         self._reconcile()
@@ -68,15 +75,21 @@ class Membership:
             await asyncio.sleep(_SWEEP_SECS)
             self._sweep()
 
+    def _is_seen(self, key: _Key) -> bool:
+        return any(key in seen for seen in self._seen.values())
+
+    def _rename(self, old: _Key, url: str, name: str) -> None:
+        role, _ = old
+        if old in self._dismissed:
+            self._dismissed.add((role, url))
+        engine = self._fleet.find(*old)
+        if engine and not self._is_seen(old) and not self._fleet.find(role, url):
+            logger.info("%s engine %s is now %s", role.value, engine.url, url)
+            self._fleet.move(engine, url, name)
+
     def _reconcile(self) -> None:
         fleet = self._fleet
         wanted = {key: each for seen in self._seen.values() for key, each in seen.items()}
-        for (role, url), each in wanted.items():
-            if each.was and (old := (role, plain_url(each.was))) not in wanted:
-                if old in self._dismissed:
-                    self._dismissed.add((role, url))
-                if (engine := fleet.find(*old)) and not fleet.find(role, url):
-                    fleet.move(engine, url, each.name)
         self._dismissed &= wanted.keys()
         for key in self._dismissed:
             del wanted[key]
@@ -84,7 +97,11 @@ class Membership:
             if fleet.find(role, url) is None:
                 fleet.add(Engine(url, role, each.name))
         for engine in fleet:
-            engine.is_draining = (engine.role, engine.url) not in wanted
+            is_draining = (engine.role, engine.url) not in wanted
+            if is_draining != engine.is_draining:
+                news = "is draining" if is_draining else "drains no longer"
+                logger.info("%s engine %s %s", engine.role.value, engine.url, news)
+            engine.is_draining = is_draining
         self._draining = {engine for engine in fleet if engine.is_draining}
         self._sweep()
 
