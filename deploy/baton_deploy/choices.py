@@ -9,3 +9,4 @@ class Choices(NamedTuple):
     environment: Mapping[str, str]  # defaults only: a variable that is set keeps its value
     recomputes: bool = True  # or else a failed transfer fails its leg, and the proxy tries again
     summary: str = ""
+    block_tokens: int = 0  # if it is known before vLLM starts

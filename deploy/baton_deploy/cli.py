@@ -1,14 +1,20 @@
 """The commands and their flags. What each one does is in a module of its own."""
 
+import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from baton_connector.wire.address import Address
 from baton_deploy import engine as engine_command
+from baton_deploy import offload_server as server_command
 from baton_deploy import serve as serve_command
 from baton_deploy import up as up_command
-from baton_deploy.options import Text, option, proxy_options, read_settings
+from baton_deploy.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
+from baton_deploy.options import ServeCommand, Text, option, proxy_options, read_settings
+from baton_proxy.discovery import SOURCE_SETTINGS, can_find_engines
 from baton_proxy.fleet.engine import Role
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,19 +23,44 @@ _MODEL_HELP = "A model on the Hugging Face hub, or a folder."
 _vllm_flags = click.argument("vllm_flags", nargs=-1, metavar="[-- VLLM_FLAGS]")
 
 
+def _gib(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value >= 0):
+        raise click.BadParameter(f"{value} is not a number of GiB.")
+    return value
+
+
+def _offload_options(command: Callable[..., None]) -> Callable[..., None]:
+    size = {"type": float, "callback": _gib, "metavar": "GIB"}
+    memory = (
+        f"Keep prefill's KV in so much host memory, with LMCache; {DEFAULT_GB:g} with a folder."
+    )
+    limit = "The most that the folder holds; by default half of the free space."
+    command = option("offload_disk_gb", help=limit, **size)(command)
+    command = option("offload_dir", type=Text(), help="Also keep it in this folder.")(command)
+    return option("offload_gb", help=memory, **size)(command)
+
+
+_offload_server = option(
+    "offload_server", type=Text(), help="Or keep it in the running LMCache server at HOST:PORT."
+)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="baton-pd")
 def main() -> None:
     """Serve a language model from split prefill and decode pools of vLLM engines."""
 
 
-@main.command()
+@main.command(cls=ServeCommand)
 @proxy_options()
 def serve(**values: Any) -> None:
     """Run the proxy in front of engines that run elsewhere."""
     settings = read_settings(values)
-    if not settings.prefill and not settings.decode:
-        raise click.UsageError("name the engines with --prefill URL and --decode URL")
+    if not can_find_engines(settings):
+        raise click.UsageError(
+            "name the engines with --prefill URL and --decode URL, find them with "
+            "--service-discovery, or give an --admin-key to add them by POST /workers"
+        )
     serve_command.run(settings)
 
 
@@ -37,14 +68,17 @@ def serve(**values: Any) -> None:
 @option("model", type=Text(), default=DEFAULT_MODEL, help=_MODEL_HELP)
 @option("prefill_count", type=click.IntRange(min=1), default=1, help="Prefill engines to start.")
 @option("decode_count", type=click.IntRange(min=1), default=1, help="Decode engines to start.")
-@proxy_options("prefill", "decode")
+@_offload_options
+@_offload_server
+@proxy_options(*SOURCE_SETTINGS)
 @_vllm_flags
 def up(
     model: str, prefill_count: int, decode_count: int, vllm_flags: tuple[str, ...], **values: Any
 ) -> None:
     """Run a whole cluster on this machine: both pools and the proxy."""
     counts = {Role.PREFILL: prefill_count, Role.DECODE: decode_count}
-    up_command.run(read_settings(values), _model_name(model), counts, vllm_flags)
+    offload = read_offload(values)
+    up_command.run(read_settings(values), _model_name(model), counts, vllm_flags, offload)
 
 
 @main.command()
@@ -59,6 +93,8 @@ def up(
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
 @option("lease_secs", type=click.FloatRange(0.1, 86400), help="How long unclaimed KV is held.")
 @option("staging_mb", type=click.IntRange(min=1), help="Host memory that a rank stages KV in.")
+@_offload_options
+@_offload_server
 @click.option("--stop-with-parent", type=int, hidden=True)
 @_vllm_flags
 def engine(
@@ -70,13 +106,26 @@ def engine(
     stop_with_parent: int | None,
     vllm_flags: tuple[str, ...],
     staging_mb: int | None = None,
+    **values: Any,
 ) -> None:
     """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
     given = {"host": kv_host, "port": kv_port, "lease_secs": lease_secs, "staging_mb": staging_mb}
     connector = {name: value for name, value in given.items() if value is not None}
     if stop_with_parent is not None:
         engine_command.stop_with_parent(stop_with_parent)
-    engine_command.run(Role(role), _model_name(model), connector, vllm_flags)
+    engine_command.run(Role(role), _model_name(model), connector, vllm_flags, read_offload(values))
+
+
+@main.command("offload-server")
+@_offload_options
+@click.option("--host", type=Text(), default="127.0.0.1", show_default=True, help="To listen on.")
+@click.option("--port", type=click.IntRange(1, 65535), default=DEFAULT_PORT, show_default=True)
+@click.option("--stop-with-parent", type=int, hidden=True)
+def offload_server(host: str, port: int, stop_with_parent: int | None, **values: Any) -> None:
+    """Run an LMCache server for prefill engines to share."""
+    if stop_with_parent is not None:
+        engine_command.stop_with_parent(stop_with_parent)
+    server_command.run(read_offload(values) or Offload(), Address(host, port))
 
 
 def _model_name(typed: str) -> str:

@@ -1,9 +1,7 @@
 """`baton engine`: chooses vLLM's flags and environment for a role, then becomes vLLM."""
 
-import ctypes
 import json
 import os
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -12,11 +10,13 @@ import click
 
 from baton_deploy import machine, model, rbln
 from baton_deploy.choices import Choices
+from baton_deploy.offload import Child, Offload
+from baton_deploy.offload_server import OwnServer
+from baton_deploy.process import stop_with_parent as stop_with_parent
 from baton_proxy.fleet.engine import Role
 
 _KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer"}
 _CPU_CONTEXT_TOKENS = 4096
-_PR_SET_PDEATHSIG = 1
 
 CPU_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB. Unset, one engine takes most of the machine's memory
@@ -29,16 +29,39 @@ CPU_ENVIRONMENT = {
 
 
 def run(
-    role: Role, model_name: str, connector: Mapping[str, object], vllm_flags: Sequence[str]
+    role: Role,
+    model_name: str,
+    connector: Mapping[str, object],
+    vllm_flags: Sequence[str],
+    offload: Offload | None = None,
 ) -> NoReturn:
+    if offload and role is not Role.PREFILL:
+        raise click.UsageError(
+            "only prefill engines offload: on a decode engine, LMCache and BatonConnector would "
+            "compete to load one request. Leave out the --offload flags and their variables"
+        )
     machine.check_vllm()
     if npus := rbln.find_npus():
         choices = npus.choose(role, model_name, vllm_flags, os.environ)
         click.echo(f"Starting a {role.value} engine on {npus}: {choices.summary}", err=True)
     else:
         choices = _cpu_choices(model_name)
-    command = vllm_command(role, model_name, connector, vllm_flags, choices)
-    os.execve(command[0], command, {**choices.environment, **os.environ})
+    lmcache = _start_offloading(offload, npus, choices, vllm_flags) if offload else None
+    command = vllm_command(role, model_name, connector, vllm_flags, choices, lmcache)
+    environment = {**choices.environment, **os.environ, **(lmcache.environment if lmcache else {})}
+    os.execve(command[0], command, environment)
+
+
+def _start_offloading(
+    offload: Offload, npus: rbln.Npus | None, choices: Choices, vllm_flags: Sequence[str]
+) -> Child:
+    offload.check(npus, vllm_flags)
+    if offload.needs_server(npus):
+        server = OwnServer(offload)  # it stays this process's child when this becomes vLLM
+        if not server.has_started():
+            raise click.ClickException("The engine was not started, since LMCache's server failed.")
+        offload = server.offload
+    return offload.child(choices.block_tokens)
 
 
 def vllm_command(
@@ -47,6 +70,7 @@ def vllm_command(
     connector: Mapping[str, object],
     vllm_flags: Sequence[str],
     choices: Choices | None = None,
+    lmcache: Child | None = None,
 ) -> list[str]:
     choices = choices or _cpu_choices(model_name)
     transfer = {
@@ -55,6 +79,12 @@ def vllm_command(
         "kv_load_failure_policy": "recompute" if choices.recomputes else "fail",
         "kv_connector_extra_config": dict(connector),
     }
+    if lmcache:
+        transfer = {
+            **transfer,
+            "kv_connector": "MultiConnector",
+            "kv_connector_extra_config": {"connectors": [transfer, lmcache.entry]},
+        }
     return [
         # Not `vllm serve`, which fails with the community CPU build.
         *(sys.executable, "-m", "vllm.entrypoints.openai.api_server"),
@@ -70,11 +100,3 @@ def _cpu_choices(model_name: str) -> Choices:
     context = min(_CPU_CONTEXT_TOKENS, model.context_tokens(model_name) or _CPU_CONTEXT_TOKENS)
     flags = ("--dtype", "float32", "--max-model-len", str(context), "--enforce-eager")
     return Choices(flags, CPU_ENVIRONMENT)
-
-
-def stop_with_parent(parent_pid: int) -> None:
-    """Have Linux send this process SIGTERM when its parent ends, even by SIGKILL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    if os.getppid() != parent_pid:  # it ended while this process was starting
-        sys.exit(1)

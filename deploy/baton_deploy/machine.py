@@ -25,14 +25,24 @@ def check_vllm() -> None:
         )
 
 
-def check_memory(num_engines: int, cache_bytes: int, weights_bytes: int) -> None:
-    needed = num_engines * (_ENGINE_BASE_BYTES + cache_bytes + weights_bytes)
+def check_memory(
+    num_engines: int, cache_bytes: int, weights_bytes: int, offload_gb: float = 0
+) -> None:
+    needed = num_engines * (_ENGINE_BASE_BYTES + cache_bytes + weights_bytes) + offload_gb * GIB
     available = _available_bytes()
     if needed > available:
         raise click.ClickException(
-            f"{num_engines} engines need about {needed / GIB:.1f} GiB of memory and "
-            f"{available / GIB:.1f} GiB is available; free some, or use fewer engines or a "
-            "smaller model."
+            f"{num_engines} engines{' and offloading' if offload_gb else ''} need about "
+            f"{needed / GIB:.1f} GiB of memory and {available / GIB:.1f} GiB is available; free "
+            "some, or use fewer engines or a smaller model."
+        )
+
+
+def check_offload_memory(gb: float) -> None:
+    if gb * GIB > (available := _available_bytes()):
+        raise click.ClickException(
+            f"Offloading is to use {gb:g} GiB of memory and {available / GIB:.1f} GiB is "
+            "available; free some, or lower --offload-gb."
         )
 
 

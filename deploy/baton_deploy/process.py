@@ -1,6 +1,7 @@
 """An engine that `baton up` runs: its port, its processes and its log."""
 
 import contextlib
+import ctypes
 import os
 import re
 import signal
@@ -13,9 +14,12 @@ from pathlib import Path
 
 import psutil
 
+from baton_connector.wire.address import Address
 from baton_proxy.fleet.engine import Role
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
+
+_PR_SET_PDEATHSIG = 1
 _STOP_SECS = 8.0
 _TAIL_LINES = 20
 # As it exits, one of vLLM's libraries prints more than a screen of leak warnings.
@@ -27,13 +31,11 @@ class EngineProcess:
     def __init__(self, role: Role, index: int) -> None:
         self.role = role
         self.name = f"{role.value}-{index}"
-        # Bound but not listening: vLLM can take the port, and until then nobody else is given it.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind((_LOOPBACK, 0))
+        self._reservation = reserve_port()
         self._port: int = self._reservation.getsockname()[1]
-        self.url = f"http://{_LOOPBACK}:{self._port}"
+        self.url = f"http://{LOOPBACK}:{self._port}"
         self.npus: Mapping[str, str] = {}  # the variable that names its own
+        self.flags: Sequence[str] = ()  # more for `baton engine`
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(
@@ -44,8 +46,8 @@ class EngineProcess:
             *(sys.executable, "-m", "baton_deploy", "engine"),
             *("--stop-with-parent", str(os.getpid())),
             *("--role", self.role.value, "--model", model),
-            *("--kv-host", _LOOPBACK, "--kv-port", "0"),
-            *("--", *vllm_flags, "--host", _LOOPBACK, "--port", str(self._port)),
+            *("--kv-host", LOOPBACK, "--kv-port", "0", *self.flags),
+            *("--", *vllm_flags, "--host", LOOPBACK, "--port", str(self._port)),
         ]
         with self.log.open("wb") as log:
             # In a group of its own, Ctrl-C misses it and one signal reaches all its processes.
@@ -66,13 +68,7 @@ class EngineProcess:
         assert self._process is not None
         code = self._process.returncode
         how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
-        text = self.log.read_text(errors="replace")
-        lines = [line for line in text.splitlines() if not _EXIT_NOISE.search(line)]
-        head, tail = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
-        # When a worker fails, the log ends with the front end's "see root cause above".
-        first_error = [line for line in head if _EXCEPTION.search(line) and "WARNING" not in line]
-        shown = [first_error[0], "...", *tail] if first_error else tail
-        return f"({how}). The end of {self.log}:\n" + "\n".join(f"    {line}" for line in shown)
+        return f"({how}). {log_end(self.log)}"
 
     def ask_to_stop(self) -> None:
         """Signal the front end alone, which then shuts the other processes down in order."""
@@ -98,6 +94,32 @@ class EngineProcess:
         self._process = None
         self._reservation.close()
         return False
+
+
+def log_end(log: Path) -> str:
+    text = log.read_text(errors="replace")
+    lines = [line for line in text.splitlines() if not _EXIT_NOISE.search(line)]
+    head, tail = lines[:-_TAIL_LINES], lines[-_TAIL_LINES:]
+    # When a worker fails, the log ends with the front end's "see root cause above".
+    first_error = [line for line in head if _EXCEPTION.search(line) and "WARNING" not in line]
+    shown = [first_error[0], "...", *tail] if first_error else tail
+    return f"The end of {log}:\n" + "\n".join(f"    {line}" for line in shown)
+
+
+def reserve_port(address: Address | None = None) -> socket.socket:
+    """Bound but not listening: a child can take the port, and nobody else is given it."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(address or (LOOPBACK, 0))
+    return reservation
+
+
+def stop_with_parent(parent_pid: int, number: int = signal.SIGTERM) -> None:
+    """Have Linux send this process a signal when its parent ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent_pid:  # it ended while this process was starting
+        sys.exit(1)
 
 
 def stop_all(engines: Sequence[EngineProcess]) -> None:

@@ -66,9 +66,14 @@ class Npus:
         return Choices(
             [str(flag) for flag in flags],
             environment,
-            recomputes=self._is_from(0, 11, 2),
+            recomputes=self.resumes_after_loads(),
             summary=f"block size {block}, chunk size {chunk}, max_num_seqs {seqs}",
+            block_tokens=block,
         )
+
+    def resumes_after_loads(self) -> bool:
+        """0.11.0 batches a request whose load has ended as a decode, whatever it has left."""
+        return self._is_from(0, 11, 2)
 
     def share_out(
         self, num_engines: int, vllm_flags: Sequence[str], variables: Mapping[str, str]

@@ -23,7 +23,9 @@ from baton_connector.wire.address import Address
 from baton_connector.wire.signing import SECRET_VARIABLE
 from baton_deploy import machine, model, rbln
 from baton_deploy.engine import CPU_ENVIRONMENT
-from baton_deploy.process import EngineProcess, stop_all
+from baton_deploy.offload import VARIABLE_PREFIX, Offload
+from baton_deploy.offload_server import OwnServer
+from baton_deploy.process import EngineProcess, log_end, stop_all
 from baton_deploy.sample import show_sample
 from baton_deploy.serve import build_proxy, check_started, listen, prepare_process
 from baton_proxy.fleet.engine import Role
@@ -34,7 +36,11 @@ _POLL_SECS = 0.25
 
 
 def run(
-    settings: Settings, model_name: str, counts: Mapping[Role, int], vllm_flags: Sequence[str]
+    settings: Settings,
+    model_name: str,
+    counts: Mapping[Role, int],
+    vllm_flags: Sequence[str],
+    offload: Offload | None = None,
 ) -> None:
     prepare_process(logging.WARNING)
     # No engine runs yet, so Ctrl-C need not wait for a download's threads.
@@ -43,6 +49,9 @@ def run(
         machine.check_vllm()
         npus, num_engines = rbln.find_npus(), sum(counts.values())
         environment = _engine_environment(settings.engine_api_key)
+        if offload:
+            offload.check(npus, vllm_flags)
+        own_server = offload if offload and offload.needs_server(npus) else None
         if npus:
             shares = npus.share_out(num_engines, vllm_flags, environment)
         else:
@@ -52,6 +61,7 @@ def run(
             machine.check_memory(num_engines, cache_bytes, weights_bytes=0)
         engines = [EngineProcess(role, i) for role, count in counts.items() for i in range(count)]
         cluster = _Cluster(settings, engines, environment.get("VLLM_API_KEY", ""), listener)
+        cluster.offload, cluster.starts_lmcache = offload, own_server is not None
         click.echo(f"Fetching {model_name}")
         folder = model.fetch(model_name)
         if npus:
@@ -60,7 +70,8 @@ def run(
                 summary = npus.choose(engine.role, model_name, vllm_flags, environment).summary
                 click.echo(f"  {engine.name} gets NPU {', '.join(share.values())}: {summary}")
         else:
-            machine.check_memory(num_engines, cache_bytes, model.float32_bytes(folder))
+            offload_gb = own_server.gb if own_server else 0
+            machine.check_memory(num_engines, cache_bytes, model.float32_bytes(folder), offload_gb)
         uvloop.run(cluster.run(model_name, vllm_flags, environment, str(npus or "CPU")))
 
 
@@ -69,7 +80,8 @@ def _engine_environment(engine_key: str) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         SECRET_VARIABLE: secrets.token_hex(32),
-        **os.environ,
+        # A decode engine would refuse these; a prefill engine gets flags in their place.
+        **{k: v for k, v in os.environ.items() if not k.startswith(VARIABLE_PREFIX)},
         **({"VLLM_API_KEY": engine_key} if engine_key else {}),
     }
 
@@ -109,6 +121,9 @@ class _Cluster:
         self._engines = engines
         self._listener = listener
         self._is_proven = False
+        self.offload: Offload | None = None
+        self.starts_lmcache = False
+        self._lmcache: OwnServer | None = None
         settings = dataclasses.replace(
             settings,
             prefill=tuple(engine.url for engine in engines if engine.role is Role.PREFILL),
@@ -132,6 +147,8 @@ class _Cluster:
             await serving
         finally:
             stop_all(self._engines)
+            if self._lmcache:
+                self._lmcache.close()
         if not living.cancelled():  # no signal came, so the engines or the proxy failed
             if living.done():
                 living.result()
@@ -153,7 +170,9 @@ class _Cluster:
         click.echo(
             f"Starting {len(self._engines)} vLLM engines on {where}; their logs are in {logs}"
         )
+        offload_flags = await self._start_offloading(logs / "lmcache.log")
         for engine in self._engines:
+            engine.flags = offload_flags if engine.role is Role.PREFILL else ()
             engine.start(model_name, vllm_flags, environment, logs)
         await self._wait_for_engines()
         host, port = self._listener.getsockname()[:2]
@@ -167,6 +186,16 @@ class _Cluster:
         self._is_proven = True
         click.echo(f"Serving on {url}. Ctrl-C stops the proxy and every engine.")
         await self._watch_engines()
+
+    async def _start_offloading(self, log: Path) -> list[str]:
+        """Return the prefill engines' flags. They share one server."""
+        if not (self.offload and self.starts_lmcache):
+            return self.offload.flags() if self.offload else []
+        self._lmcache = OwnServer(self.offload, log)
+        if not await asyncio.to_thread(self._lmcache.has_started):
+            raise click.ClickException(f"LMCache failed to start. {log_end(log)}")
+        click.echo(f"  LMCache is ready at {self._lmcache.address}")
+        return self._lmcache.offload.flags()
 
     async def _wait_for_engines(self) -> None:
         began, shown = time.monotonic(), 0

@@ -3,6 +3,7 @@
 Arithmetic stands in for the model. This runs on vLLM 0.22 and 0.24 too, under `tests/rbln`.
 """
 
+import copy
 import functools
 import pickle
 import random
@@ -21,6 +22,7 @@ from vllm.config import (
     VllmConfig,
 )
 from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
@@ -31,7 +33,6 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker import kv_connector_model_runner_mixin as mixin
 
-from baton_connector.vllm_adapter import BatonConnector
 from tests.support import arithmetic
 from tests.support.engines import MODEL
 
@@ -66,8 +67,27 @@ class ScheduledEngine:
         model=None,
         specs=None,
         prefix_caching=True,
+        before=(),
+        after=(),
         **settings,
     ):
+        """`before` and `after` are entries for other children of `MultiConnector`."""
+        transfer = {
+            "kv_connector": "BatonConnector",
+            "kv_connector_module_path": "baton_connector.vllm_adapter",
+            "kv_role": role,
+            "kv_load_failure_policy": on_failure,
+            "kv_connector_extra_config": {"lease_secs": 600, **settings},
+        }
+        if before or after:
+            transfer = {
+                "kv_connector": "MultiConnector",
+                "kv_role": role,
+                "kv_load_failure_policy": on_failure,
+                "kv_connector_extra_config": {
+                    "connectors": copy.deepcopy([*before, transfer, *after])
+                },
+            }
         specs = specs or [FullAttentionSpec(**SHAPE)]
         self.specs = {f"model.layers.{n}.self_attn.attn": spec for n, spec in enumerate(specs)}
         self._block_size, model = specs[0].block_size, model or model_config()
@@ -87,20 +107,15 @@ class ScheduledEngine:
                 policy=policy,
             ),
             speculative_config=SpeculativeConfig(**ngram) if drafts else None,
-            kv_transfer_config=KVTransferConfig(
-                kv_connector="BatonConnector",
-                kv_connector_module_path="baton_connector.vllm_adapter",
-                kv_role=role,
-                kv_load_failure_policy=on_failure,
-                kv_connector_extra_config={"lease_secs": 600, **settings},
-            ),
+            kv_transfer_config=KVTransferConfig(**transfer),
         )
         config.cache_config.num_gpu_blocks = blocks
         config.cache_config.kv_cache_layout = "LBHNC"
         # These caches are tight on purpose: too small for the longest prompt that is allowed.
         with mock.patch.object(kv_cache_utils, "_check_enough_kv_cache_memory"):
             (cache,) = kv_cache_utils.get_kv_cache_configs(config, [dict(self.specs)], [1 << 30])
-        self.rank = kv_transfer_state._KV_CONNECTOR_AGENT = BatonConnector(
+        connector = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
+        self.rank = kv_transfer_state._KV_CONNECTOR_AGENT = connector(
             config, KVConnectorRole.WORKER, cache
         )
         views = self._allocate(cache)
@@ -120,16 +135,14 @@ class ScheduledEngine:
         self._shake_hands(self.rank.get_handshake_metadata())
         self._in_flight = deque()
         self.endings, self.recomputes, self.transfers, self.preemptions = {}, [], 0, 0
-        self.received_bytes = 0
+        self.received_bytes = self.sent_bytes = self.computed = 0
 
-    def add(self, request_id, prompt, params, max_tokens=1, priority=0):
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
+    def add(self, request_id, prompt, params, max_tokens=1, priority=0, logprobs=None, **inputs):
+        extra = {"kv_transfer_params": params}
+        sampling = SamplingParams(max_tokens=max_tokens, prompt_logprobs=logprobs, extra_args=extra)
         hasher = kv_cache_utils.get_request_block_hasher(self._block_size, sha256)
-        self.scheduler.add_request(
-            Request(
-                request_id, list(prompt), sampling, None, priority=priority, block_hasher=hasher
-            )
-        )
+        inputs |= {"priority": priority, "block_hasher": hasher}
+        self.scheduler.add_request(Request(request_id, list(prompt), sampling, None, **inputs))
 
     def abort(self, request_id):
         self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
@@ -152,9 +165,12 @@ class ScheduledEngine:
             for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
                 self.endings |= {o.request_id: o for o in outputs.outputs if o.finished}
                 stats = outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats
-                self.recomputes += (stats or {}).get("recomputes", [])
-                self.transfers += len((stats or {}).get("transfer_secs", []))
-                self.received_bytes += sum((stats or {}).get("received_bytes", []))
+                stats = (stats or {}).get("BatonConnector", stats or {})
+                stats = getattr(stats, "data", stats)  # a child's, before vLLM 0.30
+                self.recomputes += stats.get("recomputes", [])
+                self.transfers += len(stats.get("transfer_secs", []))
+                self.received_bytes += sum(stats.get("received_bytes", []))
+                self.sent_bytes += sum(stats.get("sent_bytes", []))
 
     def close(self):
         kv_transfer_state._KV_CONNECTOR_AGENT = None
@@ -202,6 +218,7 @@ class ScheduledEngine:
 
     def _run(self, request_id, num_tokens):
         request = self.scheduler.requests[request_id]
+        self.computed += num_tokens
         # Tokens that are still in flight count; padding for drafts does not.
         token_ids = [*request.all_token_ids, *[_SAMPLED] * request.num_output_placeholders]
         start, stop = request.num_computed_tokens - num_tokens, request.num_computed_tokens

@@ -42,6 +42,7 @@ class Admission:
         if held and held + needed > self._room:
             # So is the rest of the queue, for this step, or small requests could starve this one.
             self._is_putting_off = True
+        would_load = would_load and request_id not in self._kept_free
         kept_free = sum(self._kept_free.values()) if would_load else 0
         return self._is_putting_off or bool(kept_free and held + kept_free + needed > self._room)
 

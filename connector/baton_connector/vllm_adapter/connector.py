@@ -30,10 +30,14 @@ from baton_connector.vllm_adapter.caches import Tensors
 from baton_connector.vllm_adapter.decode import DecodeSide
 from baton_connector.vllm_adapter.devices import CopyOp, Runtime
 from baton_connector.vllm_adapter.identity import identify_engine
-from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
+from baton_connector.vllm_adapter.late_handshake import LateHandshake
+from baton_connector.vllm_adapter.metadata import Handshake, Orders, Rank, Reports
 from baton_connector.vllm_adapter.prefill import PrefillSide
 from baton_connector.vllm_adapter.setup import Setup
+from baton_connector.vllm_adapter.shared_loads import SharedLoads
+from baton_connector.vllm_adapter.siblings import Siblings
 from baton_connector.vllm_adapter.stats import Metrics, Stats, Tally
+from baton_connector.vllm_adapter.tags import Tags
 from baton_connector.vllm_adapter.worker import WorkerSide
 from baton_connector.wire.failure import Reason
 
@@ -57,6 +61,11 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker: WorkerSide | None = None
         self._runtime = Runtime()
         self._invalid_blocks: set[int] = set()
+        # These serve a child of MultiConnector.
+        self._shared_loads = SharedLoads()
+        self._has_siblings = False
+        self._late: LateHandshake | None = None
+        self._tags: Tags | None = None
 
     def shutdown(self) -> None:
         sides = (self._worker, self._prefill, self._decode)
@@ -75,16 +84,23 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
-        ranks = [rank for _, rank in sorted(metadata.items()) if isinstance(rank, Handshake)]
-        if len(ranks) != len(metadata):
-            raise ValueError(
-                "BatonConnector was given another connector's handshake; list it first among "
-                "MultiConnector's connectors"
-            )
-        setup = self._setup
-        fingerprint, digest = identify_engine(
-            self._config, setup.groups, ranks, setup.settings.weights_id
-        )
+        ours = {rank: m for rank, m in metadata.items() if isinstance(m, Handshake)}
+        if len(ours) == len(metadata):
+            self._start(ours)
+        else:
+            self._late = LateHandshake(self._config.parallel_config.world_size)
+
+    def has_pending_push_work(self) -> bool:
+        """Have an idle engine take the steps that bring a late handshake."""
+        return self._late is not None
+
+    def _start(self, handshakes: dict[Rank, Handshake]) -> None:
+        ranks, setup = [handshakes[rank] for rank in sorted(handshakes)], self._setup
+        identity = identify_engine(self._config, setup.groups, ranks, setup.settings.weights_id)
+        fingerprint, digest = identity
+        self._has_siblings = any(rank.has_siblings for rank in ranks)
+        if any(rank.has_lmcache for rank in ranks):
+            self._tags = Tags(self._config, setup, identity, ranks)
         logger.info("Baton's fingerprint of this engine: %s", fingerprint)
         if setup.prefills:
             senders = [rank.sender for rank in ranks if rank.sender is not None]
@@ -100,8 +116,21 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
                     "in BatonConnector's entry too"
                 )
 
+    def _start_late(self, late: LateHandshake) -> None:
+        self._late = None
+        self._start(late.ranks)
+        for request in late.requests:
+            self.on_new_request(request)
+            if request.is_finished():  # aborted meanwhile, and its ticket must be released
+                self.request_finished_all_groups(request, ())
+
     def on_new_request(self, request: Request) -> None:
+        if self._late:
+            self._late.requests.append(request)
+            return
         try:
+            if self._tags:
+                self._tags.apply(request)
             self._setup.adapters.digest(request)  # as it is at first use, with a ticket or without
             if self._decode:
                 self._decode.admit(request)
@@ -114,36 +143,52 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        if self._late:
+            return None, False
         offer = self._decode.offer(request, num_computed_tokens) if self._decode else 0
-        if self._admission.puts_off(request.request_id, request.num_tokens, would_load=offer > 0):
+        would_load = offer > 0 or self._has_siblings
+        if self._admission.puts_off(request.request_id, request.num_tokens, would_load):
             return None, False
         return offer, offer > 0
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        tables = blocks.get_block_ids() if num_external_tokens else ()
+        # Until the step ends, any request could be a sibling's load.
+        tables = blocks.get_block_ids() if num_external_tokens or self._has_siblings else ()
+        self._shared_loads.allocated(request)
         if self._decode:
             self._decode.allocated(request, tables, num_external_tokens)
         self._admission.allocated(request.request_id, tables, request.num_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+        for request_id in self._shared_loads.end_step():
+            self._admission.forget(request_id)
         self._admission.end_step()
         return Orders(
             leases=self._prefill.take_orders() if self._prefill else [],
             loads=self._decode.take_orders() if self._decode else [],
+            wants_handshake=self._late is not None,
         )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         reports = connector_output.kv_connector_worker_meta
         if not isinstance(reports, Reports):
             reports = Reports()
+        if self._late:
+            self._late.ranks |= reports.handshakes
+            if self._late.is_complete():
+                self._start_late(self._late)
+        self._shared_loads.hear(connector_output)
         if reports.sent_bytes:
             self._tally.sent(reports.sent_bytes)
         if self._decode:
             self._decode.hear(reports.outcomes, connector_output.finished_recving or ())
         # vLLM 0.22 has asked for this step's stats already, and may now go idle.
-        if isinstance(carrier := connector_output.kv_connector_stats, Stats):
+        carrier = connector_output.kv_connector_stats
+        if carrier is not None and not isinstance(carrier, Stats):  # MultiConnector's
+            carrier = carrier.data.get(type(self).__name__)
+        if isinstance(carrier, Stats):
             carrier.aggregate(self._tally.take() or Stats())
 
     def request_finished(
@@ -157,6 +202,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         if self._decode:
             self._decode.ended(request)
         self._admission.forget(request.request_id)
+        self._shared_loads.ended(request)
         try:
             ticket = self._prefill.lease(request, block_ids) if self._prefill else None
         except Exception:
@@ -172,7 +218,11 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     # In each rank, at start-up
 
     def register_kv_caches(self, kv_caches: Tensors) -> None:
+        siblings = Siblings(self)
+        siblings.check(self._setup.decodes)
         self._worker = WorkerSide(self._setup, self._config, self._cache, kv_caches, self._runtime)
+        self._worker.handshake.has_siblings = siblings.exist
+        self._worker.handshake.has_lmcache = siblings.have_lmcache
 
     def set_host_xfer_buffer_ops(self, copy_operation: CopyOp) -> None:
         self._runtime.copy = copy_operation
@@ -187,7 +237,9 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_handshake_metadata(self) -> Handshake | None:
         self.finalize_kv_cache_registration()
-        return self._worker.handshake if self._worker else None
+        if self._worker is None or Siblings(self).need_the_handshake():
+            return None
+        return self._worker.handshake
 
     # In each rank, each step
 

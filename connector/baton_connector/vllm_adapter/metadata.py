@@ -12,6 +12,8 @@ from baton_connector.ledger.leases import Close, Open
 from baton_connector.ledger.loads import Cancel, Outcome, Start
 from baton_connector.wire.messages import LayerInfo, RankInfo
 
+Rank = tuple[int, int]  # the pipeline stage, and the tensor-parallel rank
+
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
@@ -21,6 +23,8 @@ class Handshake(KVConnectorHandshakeMetadata):
     kernel: str
     sender: RankInfo | None  # None on an engine that only decodes
     whole_orders: frozenset[str] = frozenset()  # of the pages that cannot be split by head
+    has_siblings: bool = False  # under MultiConnector
+    has_lmcache: bool = False  # among them
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Orders(KVConnectorMetadata):
 
     leases: list[Open | Close] = field(default_factory=list)
     loads: list[Start | Cancel] = field(default_factory=list)
+    wants_handshake: bool = False
 
 
 @dataclass
@@ -37,7 +42,12 @@ class Reports(KVConnectorWorkerMetadata):
 
     outcomes: list[tuple[str, Outcome]] = field(default_factory=list)
     sent_bytes: int = 0
+    handshakes: dict[Rank, Handshake] = field(default_factory=dict)
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "Reports":
         assert isinstance(other, Reports)
-        return Reports(self.outcomes + other.outcomes, self.sent_bytes + other.sent_bytes)
+        return Reports(
+            self.outcomes + other.outcomes,
+            self.sent_bytes + other.sent_bytes,
+            self.handshakes | other.handshakes,
+        )

@@ -64,6 +64,13 @@ class Adapters:
         return self._digests[key]
 
 
+def predates_engine(folder: Path, config: VllmConfig) -> bool:
+    """Whether an adapter's folder is sure to hold what the engine has loaded from it."""
+    paths = (folder, folder / "adapter_config.json", *weight_files(folder))
+    stats = [stat for path in paths if path.exists() for stat in (path.stat(), path.lstat())]
+    return bool(stats) and max(stat.st_ctime_ns for stat in stats) < _started_ns(config)
+
+
 @functools.lru_cache(maxsize=1024)
 def _digest_once(folder: Path, changed_ns: tuple[int, ...]) -> str:
     return digest_weights(folder) or ""
@@ -71,11 +78,14 @@ def _digest_once(folder: Path, changed_ns: tuple[int, ...]) -> str:
 
 def _check_unchanged(folder: Path, config: VllmConfig) -> None:
     """The files are digested after they were loaded, which on RBLN can be an hour later."""
-    # vLLM makes it from the clock, before it loads anything. Under Ray it has a suffix.
-    started_ns = int(config.instance_id.partition("_")[0])
     for file in weight_files(folder):
-        if started_ns < file.stat().st_mtime_ns <= time.time_ns():
+        if _started_ns(config) < file.stat().st_mtime_ns <= time.time_ns():
             raise ValueError(
                 f"{file} changed while this engine started, so BatonConnector cannot tell which "
                 "weights it loaded; start the engine again"
             )
+
+
+def _started_ns(config: VllmConfig) -> int:
+    # vLLM makes it from the clock, before it loads anything. Under Ray it has a suffix.
+    return int(config.instance_id.partition("_")[0])

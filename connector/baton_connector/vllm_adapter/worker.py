@@ -32,6 +32,7 @@ class WorkerSide:
         memory = open_memory(config, cache, tensors, rank, setup.settings.staging_mb, runtime)
         kernel = kernel_layout(config, cache, tensors, rank)
         self._memory = memory
+        self._rank = (stage, rank)
         self._sender = None
         if setup.prefills:
             address = setup.data_address(stage * parallel.tensor_parallel_size + rank)
@@ -47,6 +48,8 @@ class WorkerSide:
         )
 
     def apply(self, orders: Orders) -> None:
+        if orders.wants_handshake:
+            self._reports.handshakes[self._rank] = self.handshake
         if self._sender and orders.leases:
             self._sender.apply(orders.leases)
         if self._receiver:
@@ -70,7 +73,7 @@ class WorkerSide:
         return sent, set(outcomes), [load for load in ended if outcomes[load.request_id].error]
 
     def take_reports(self) -> Reports | None:
-        if not self._reports.outcomes and not self._reports.sent_bytes:
+        if not (self._reports.outcomes or self._reports.sent_bytes or self._reports.handshakes):
             return None
         reports, self._reports = self._reports, Reports()
         return reports

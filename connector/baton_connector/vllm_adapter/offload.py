@@ -1,0 +1,273 @@
+"""LMCache's multi-process connector, with guards where 0.5.7 would load wrong KV or stop an engine.
+
+It has the original's name, because `MultiConnector` finds a child's stats by that.
+"""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lmcache.integration.vllm import lmcache_mp_connector
+from lmcache.integration.vllm.lmcache_mp_metadata import (
+    LMCacheMPRequestState,
+    LMCacheMPRequestTracker,
+)
+from lmcache.integration.vllm.vllm_multi_process_adapter import (
+    LMCacheMPWorkerAdapter,
+    LoadStoreOp,
+    send_ping,
+)
+from lmcache.v1.multiprocess.futures import MessagingFuture
+from lmcache.v1.multiprocess.transfer_context.inline import EngineDrivenContextInline
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorRole
+from vllm.platforms import current_platform
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
+
+from baton_connector.layout.groups import Kind
+from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter.specs import layer_specs, read_groups
+from baton_connector.vllm_adapter.tags import SKIP_SAVE, TAG, short_hash, unique_tag
+from baton_connector.vllm_adapter.weights import identify_weights
+
+logger = logging.getLogger("vllm.baton")
+
+_DEFAULTS = {
+    "lmcache.mp.mp_transfer_mode": "engine_driven",  # the only one that RBLN has
+    "lmcache.mp.mq_timeout": 10.0,  # LMCache would hold the engine's thread for 300 s
+    "lmcache.mp.heartbeat_interval": 2.0,
+}
+_UNGUARDED = ("lmcache.mp.eager_prefetch", "lmcache.mp.lazy_offload")
+_LOOKUP_SECS = 30.0  # it includes reading the disk
+_PIECE_TOKENS = 1024
+_MAX_REPORTED_IDS = 1 << 16
+
+
+class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        assert vllm_config.kv_transfer_config is not None
+        settings = vllm_config.kv_transfer_config.kv_connector_extra_config
+        settings.update({**_DEFAULTS, **settings})
+        _check_engine(settings, kv_cache_config)
+        super().__init__(vllm_config, role, kv_cache_config)
+        is_worker = role == KVConnectorRole.WORKER
+        adapter = self.worker_adapter if is_worker else self.scheduler_adapter
+        adapter.model_name = _model_name(
+            vllm_config, kv_cache_config, settings.get("weights_id", "")
+        )
+        groups = read_groups(kv_cache_config)
+        self._has_window = any(group.kind is Kind.WINDOW for group in groups)
+        chunk_tokens = adapter.lmcache_tokens_per_chunk
+        if self._has_window and any(group.block_size != chunk_tokens for group in groups):
+            raise ValueError(
+                f"LMCache's chunks have {chunk_tokens} tokens, so it would store blocks that have "
+                f"left this model's sliding window; start it with --chunk-size "
+                f"{groups[0].block_size}, or the engines with --block-size {chunk_tokens}"
+            )
+        self._have_loaded: set[str] = set()
+
+    # In each rank
+
+    def create_lmcache_mp_worker_adapter(self, **adapter_kwargs: Any) -> LMCacheMPWorkerAdapter:
+        return _Rank(**adapter_kwargs)
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        if self._has_window and any(tensor.dim() == 6 for tensor in kv_caches.values()):
+            raise ValueError("LMCache cannot offload sliding windows on RBLN; turn offloading off")
+        super().register_kv_caches(kv_caches)
+
+    def wait_for_save(self) -> None:
+        # vLLM calls this from a `finally`, so also after a forward pass that an error or a signal
+        # has cut short. What that left in the blocks would outlive the engine.
+        if sys.exc_info()[1] is None:
+            super().wait_for_save()  # type: ignore[no-untyped-call]
+
+    # In the scheduler
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tracker = self._get_or_create_request_tracker(request)
+        began = tracker.lookup_started_at
+        if began is not None and time.monotonic() - began > _LOOKUP_SECS:
+            logger.warning("LMCache's lookup for request %r does not end", request.request_id)
+            self._drop_lookup(tracker)
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        if num_external_tokens:
+            self._have_loaded.add(request.request_id)
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
+        # LMCache adds a hit to the scheduled tokens even if its load failed, and would store
+        # blocks that are not computed yet. Without these it goes by vLLM's own count.
+        for request_id in scheduler_output.num_scheduled_tokens:
+            tracker = self.request_trackers[request_id]
+            tracker.num_lmcache_hit_tokens = tracker.num_vllm_hit_tokens = 0
+            tracker.num_scheduled_tokens = 0
+        return super().build_connector_meta(scheduler_output)
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        tracker = self._get_or_create_request_tracker(request)  # LMCache may assert that it exists
+        if tracker.lookup_started_at is not None or tracker.needs_retrieve():
+            self._drop_lookup(tracker)
+        self._have_loaded.discard(request.request_id)
+        return super().request_finished(request, block_ids)
+
+    def _get_or_create_request_tracker(self, request: Request) -> LMCacheMPRequestTracker:
+        """The salt is all of a request that reaches the server's keys, so the tag becomes that."""
+        known = self.request_trackers.get(request.request_id)
+        tracker = super()._get_or_create_request_tracker(request)
+        if tracker is not known:
+            given = tracker.request_configs or {}
+            # A preempted request is looked up afresh after each load, however often that fails.
+            shares = (
+                TAG in given
+                and SKIP_SAVE not in given
+                and request.request_id not in self._have_loaded
+            )
+            tracker.cache_salt = short_hash(given[TAG]) if shares else unique_tag()
+            tracker.max_offload_tokens = None if shares else 0
+            tracker.request_configs = None
+        return tracker
+
+    def _drop_lookup(self, tracker: LMCacheMPRequestTracker) -> None:
+        """Unlock what a lookup has found, which would stay in host memory for five minutes."""
+        adapter = self.scheduler_adapter
+        chunk_tokens = adapter.lmcache_tokens_per_chunk
+        adapter.cleanup_lookup_result(tracker.request_id)
+        adapter.free_lookup_locks(
+            tracker.packed_token_ids(),
+            start=0,
+            end=len(tracker.all_token_ids) // chunk_tokens * chunk_tokens,
+            request_id=tracker.request_id,
+            cache_salt=tracker.cache_salt,
+        )
+        tracker.state, tracker.lookup_started_at = LMCacheMPRequestState.BYPASS_LMCACHE, None
+
+
+class _Rank(LMCacheMPWorkerAdapter):
+    """Copies run on the engine's thread. No failure may leave them, or hold that thread long."""
+
+    def register_kv_caches(self, *arguments: Any, **options: Any) -> None:
+        super().register_kv_caches(*arguments, **options)
+        context = getattr(self.transfer_ctx, "engine_driven_context", None)
+        if not isinstance(context, EngineDrivenContextInline):
+            raise ValueError(
+                "Through shared memory, LMCache keeps what a killed engine has half written; start "
+                "its server without --shm-name, and leave lmcache.mp.mp_transfer_mode unset"
+            )
+        self._ensure_heartbeat_started()  # or a restart before the first request goes unnoticed
+
+    def submit_store_request(
+        self, request_id: str, op: LoadStoreOp, *arguments: Any, **options: Any
+    ) -> None:
+        submit = super().submit_store_request
+
+        def store(piece: LoadStoreOp) -> bool:
+            submit(request_id, piece, *arguments, **options)
+            future = self.store_futures.pop(request_id, None)
+            return future is None or future.result(self._mq_timeout)
+
+        if self.is_kv_writer:
+            self._copy("store", request_id, op, store)
+
+    def submit_retrieve_request(
+        self, request_id: str, op: LoadStoreOp, *arguments: Any, **options: Any
+    ) -> None:
+        submit = super().submit_retrieve_request
+
+        def load(piece: LoadStoreOp) -> bool:
+            submit(request_id, piece, *arguments, **options)
+            future, _ = self.retrieve_futures.pop(request_id, (None, None))
+            return future is not None and future.result(self._mq_timeout)
+
+        outcome: MessagingFuture[bool] = MessagingFuture()
+        outcome.set_result(self._copy("load", request_id, op, load))
+        # Skipped blocks are hits that other requests share, and no failure spoils them.
+        skipped = op.skip_first_n_tokens * self.blocks_in_chunk // self.lmcache_tokens_per_chunk
+        self.retrieve_futures[request_id] = (outcome, op.flat_block_ids[skipped:])
+
+    def get_finished(
+        self, finished_req_ids_from_engine: set[str]
+    ) -> tuple[set[str] | None, set[str] | None]:
+        # LMCache never forgets these. With copies that end at once, it needs only the last few.
+        if len(self._returned_finished) > _MAX_REPORTED_IDS:
+            self._returned_finished &= finished_req_ids_from_engine
+        sent, loaded = super().get_finished(finished_req_ids_from_engine)
+        return sent, loaded
+
+    def _copy(
+        self, verb: str, request_id: str, op: LoadStoreOp, copy: Callable[[LoadStoreOp], bool]
+    ) -> bool:
+        if not self.is_healthy:
+            return False
+        try:
+            # A dead server costs a ping less time than a copy.
+            if send_ping(self.req_client, self._heartbeat_interval) and all(
+                map(copy, self._pieces(op))
+            ):
+                return True
+            logger.warning("LMCache did not %s the KV of request %r", verb, request_id)
+        except Exception:
+            logger.exception("LMCache could not %s the KV of request %r", verb, request_id)
+        # The next heartbeat that is answered registers this rank again. A server that has
+        # forgotten it answers those, and no copy.
+        self._health_event.clear()
+        return False
+
+    def _pieces(self, op: LoadStoreOp) -> Iterator[LoadStoreOp]:
+        """LMCache sends a copy as one message, which it holds several times over at each end."""
+        if len(op.block_ids) > 1:  # it finds a sliding window from where the copy ends
+            yield op
+            return
+        chunk_tokens = self.lmcache_tokens_per_chunk
+        block_tokens = chunk_tokens // self.blocks_in_chunk
+        step = max(1, _PIECE_TOKENS // chunk_tokens) * chunk_tokens
+        for offset in range(0, op.end - op.start, step):
+            blocks = op.block_ids[0][offset // block_tokens : (offset + step) // block_tokens]
+            start, skip = op.start + offset, 0 if offset else op.skip_first_n_tokens
+            yield LoadStoreOp(op.token_bytes, [blocks], start, min(start + step, op.end), skip)
+
+
+def _check_engine(settings: dict[str, Any], cache: KVCacheConfig) -> None:
+    if name := next((name for name in _UNGUARDED if settings.get(name)), None):
+        raise ValueError(f"Baton's guards for LMCache do not cover {name}; leave it out")
+    if not releases.can_recompute():
+        raise ValueError(
+            f"vllm-rbln on vLLM {releases.VLLM} cannot go on with a prompt after a load from "
+            "LMCache's server; install lmcache-rbln, or vllm-rbln 0.11.2.post1 or later"
+        )
+    if kinds := {group.kind for group in read_groups(cache)} - {Kind.FULL, Kind.WINDOW}:
+        raise ValueError(
+            "Baton offloads full attention and sliding windows, and this model also has a cache of "
+            f"the kind {min(kinds).value!r}; turn offloading off"
+        )
+
+
+def _model_name(config: VllmConfig, cache: KVCacheConfig, weights_id: str) -> str:
+    """In place of the model's path. The server keeps one chunk shape for each name.
+
+    Every rank must arrive at it too, so it holds less than the fingerprint, which is in the tag.
+    """
+    parallel = config.parallel_config
+    _, _, spec = next(layer_specs(cache))
+    return "baton-" + short_hash(
+        identify_weights(config, weights_id).name,
+        (releases.VLLM, current_platform.device_name, getattr(spec, "dtype", None)),
+        (spec.block_size, parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
+        (len(cache.kv_cache_groups), config.num_speculative_tokens),
+    )

@@ -1,0 +1,51 @@
+"""In a rank: the other children of vLLM's `MultiConnector`, which tells a child nothing of them."""
+
+import logging
+from collections.abc import Iterator
+
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+logger = logging.getLogger("vllm.baton")
+
+_GUARDED_MODULE = "baton_connector.vllm_adapter.offload"
+
+
+class Siblings:
+    def __init__(self, own: KVConnectorBase_V1) -> None:
+        """vLLM knows the parent only once all of its children are built."""
+        family = list(_leaves(get_kv_transfer_group())) if has_kv_transfer_group() else []
+        self._others = [c for c in family if not isinstance(c, type(own))] if own in family else []
+        self._lmcaches = [
+            type(other)
+            for other in self._others
+            if any("lmcache" in kind.__name__.lower() for kind in type(other).__mro__)
+        ]
+        self.exist, self.have_lmcache = bool(self._others), bool(self._lmcaches)
+
+    def check(self, decodes: bool) -> None:
+        for kind in self._lmcaches:
+            if decodes:
+                raise ValueError(
+                    f"{kind.__name__} cannot run beside a BatonConnector that consumes KV, since "
+                    "two loaders would compete for one request; offload on prefill engines only, "
+                    'with "kv_role": "kv_producer" in BatonConnector\'s entry'
+                )
+            if kind.__name__ == "LMCacheMPConnector" and kind.__module__ != _GUARDED_MODULE:
+                logger.warning(
+                    "LMCache's own connector knows KV by the model's path alone, so it can load KV "
+                    'of other weights or adapters; set its "kv_connector_module_path" to "%s"',
+                    _GUARDED_MODULE,
+                )
+
+    def need_the_handshake(self) -> bool:
+        """`MultiConnector` carries one child's handshake, and gives it to all of them."""
+        return any(other.get_handshake_metadata() is not None for other in self._others)
+
+
+def _leaves(connector: KVConnectorBase_V1) -> Iterator[KVConnectorBase_V1]:
+    # Public only since vLLM 0.30, as `sub_connectors`.
+    if (children := getattr(connector, "_connectors", None)) is None:
+        yield connector
+    for child in children or ():
+        yield from _leaves(child)
