@@ -21,8 +21,8 @@ class PooledClient:
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         self._tls = tls or tls_context()
         self._open: defaultdict[Engine, set[Connection]] = defaultdict(set)
-        # For each engine, the idle connections and since when, oldest first.
-        self._idle: defaultdict[Engine, dict[Connection, float]] = defaultdict(dict)
+        # For each engine, the idle connections, since when and to which host, oldest first.
+        self._idle: defaultdict[Engine, dict[Connection, tuple[float, str]]] = defaultdict(dict)
 
     async def post(
         self,
@@ -70,17 +70,19 @@ class PooledClient:
     def _take_idle(self, engine: Engine) -> Connection | None:
         idle = self._idle[engine]
         while idle:
-            connection, since = idle.popitem()
-            if time.monotonic() - since < _MAX_IDLE_SECS and not connection.transport.is_closing():
+            connection, (since, host) = idle.popitem()
+            # One that was dialled by a name may lead to another server than the engine's address.
+            is_fresh = time.monotonic() - since < _MAX_IDLE_SECS and host == engine.host
+            if is_fresh and not connection.transport.is_closing():
                 return connection
             connection.transport.abort()
         return None
 
     async def _connect(self, engine: Engine) -> Connection:
-        idle, connections = self._idle[engine], self._open[engine]
+        idle, connections, host = self._idle[engine], self._open[engine], engine.host
 
         def on_idle(connection: Connection) -> None:
-            idle[connection] = time.monotonic()
+            idle[connection] = time.monotonic(), host
 
         def on_lost(connection: Connection) -> None:
             idle.pop(connection, None)
