@@ -196,7 +196,7 @@ class Link:
 
     async def _serve(self, from_proxy, to_proxy):
         self.connections += 1
-        with contextlib.closing(to_proxy), contextlib.suppress(OSError):
+        with contextlib.closing(to_proxy), contextlib.suppress(OSError, asyncio.CancelledError):
             if self.is_up:
                 self._writers.add(to_proxy)
                 from_server, to_server = await asyncio.open_connection(
