@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -18,7 +19,8 @@ from baton_proxy.api.keys import Keys
 from baton_proxy.api.limits import limited_protocol
 from baton_proxy.api.routes import find_route
 from baton_proxy.api.workers import add_worker_routes
-from baton_proxy.fleet.engine import Role, tls_context
+from baton_proxy.fleet.engine import Engine, Role, tls_context
+from baton_proxy.fleet.events import Subscriber, read_sources
 from baton_proxy.fleet.health import in_background
 from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.registry import Fleet
@@ -58,7 +60,12 @@ class Proxy:
             Role.PREFILL: make_policy(settings.prefill_policy or settings.policy),
             Role.DECODE: make_policy(settings.decode_policy or settings.policy),
         }
-        self._router = Router(self.fleet, policies)
+        self._router = Router(self.fleet, policies, settings.min_prefill_tokens)
+        self._kv_events = Subscriber(
+            read_sources(settings.kv_event_source),
+            settings.kv_events_port if settings.kv_events else None,
+            self._router.caches.blocks.apply,
+        )
         self._admin = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_admin_routes(
             self._admin,
@@ -68,7 +75,7 @@ class Proxy:
             self._can_serve,
             settings.public_metrics,
         )
-        add_worker_routes(self._admin, self.fleet, self.membership, self.keys, lambda _: {})
+        add_worker_routes(self._admin, self.fleet, self.membership, self.keys, self._facts)
         self._with_cors = CORSMiddleware(
             self._dispatch,
             allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_allowed_origins],
@@ -128,20 +135,35 @@ class Proxy:
         can_answer = any(map(fleet.has_healthy, self._services.answering_roles))
         return can_answer and not self.drain.has_begun and self._is_ready(fleet)
 
+    def _facts(self, engine: Engine) -> dict[str, Any]:
+        """What routing adds to an engine's entry in `/workers`."""
+        work = engine.work
+        return {
+            "other_load": work.others,
+            "slots": work.slots,
+            "kv_usage": work.report and work.report.kv_usage,
+            "follows_kv_events": self._router.caches.blocks.follows(engine),
+            "unpaired": self._router.pairs.reasons(engine),
+        }
+
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             leases = stack.enter_context(contextlib.closing(LeaseClient()))
+            asking = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             services = self._services = Services(
-                self.settings, self.keys, self._router, legs, leases, self.metrics, self.drain
+                *(self.settings, self.keys, self._router, legs, leases, self.metrics, self.drain),
+                asking_client=asking,
             )
             stack.push_async_callback(services.calls.aclose)
-            self.fleet.on_removed.append(legs.forget)
+            self.fleet.on_removed += [legs.forget, asking.forget]
             async with (
                 in_background(self.keys.follow_files(), self.membership.run()),
                 in_background(*(source() for source in self._sources)),
+                self.fleet.tending(self._kv_events.follow),
                 services.health.watching(self.fleet),
+                self.fleet.tending(services.readings.follow),
             ):
                 yield
 

@@ -157,6 +157,10 @@ class Settings:
             raise ValueError(f"--log-level is {self.log_level!r}; use {', '.join(_LOG_LEVELS)}")
 
     @property
+    def follows_kv_events(self) -> bool:
+        return self.kv_events or bool(self.kv_event_source)
+
+    @property
     def scheme(self) -> str:
         return "https" if self.ssl_certfile else "http"
 

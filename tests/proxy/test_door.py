@@ -31,6 +31,12 @@ async def test_workers_and_metrics_describe_the_fleet(serve):
         "load": 0,
         "models": ["model"],
         "problem": None,
+        "is_draining": False,
+        "other_load": 0,
+        "slots": None,
+        "kv_usage": None,
+        "follows_kv_events": False,
+        "unpaired": {},
     }
     metrics = await cluster.metrics()
     assert metrics("baton_engine_healthy", role="decode", url=cluster.decode.url) == 1

@@ -33,11 +33,11 @@ def _with_peers():
     return {"PYTHONPATH": str(_PEERS)}
 
 
-def vllm_router(log, prefill_url, decode_url, model=None):
+def vllm_router(log, prefill_url, decode_url, model=None, flags=()):
     command = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
     command += ["--prefill", prefill_url, "--decode", decode_url, "--log-level", "error"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-    command += ["--worker-startup-check-interval", "1"]
+    command += ["--worker-startup-check-interval", "1", *flags]
     return Server(command, log, model=model, variables=_with_peers())
 
 

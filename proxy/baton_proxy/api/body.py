@@ -44,9 +44,10 @@ def first_byte(value: Raw) -> bytes:
 
 
 class Body:
-    __slots__ = ("fields",)
+    __slots__ = ("fields", "num_bytes")
 
     def __init__(self, data: bytes) -> None:
+        self.num_bytes = len(data)
         try:
             self.fields = _decode_object(data.removeprefix(codecs.BOM_UTF8))
         except loose_json.NOT_STRICT:
@@ -109,7 +110,7 @@ class Form(Body):
         # Anywhere: vLLM reads `vllm_xargs` as JSON, and a part's name has spellings of its own.
         if _spells_ticket(data):
             raise errors.bad_request(f"A form may not hold {TICKET_KEY}.")
-        self.fields, self._data = {}, data
+        self.fields, self._data, self.num_bytes = {}, data, len(data)
 
     def model(self) -> str | None:
         found = _FORM_MODEL.search(self._data)

@@ -74,6 +74,11 @@ def quarantined(secs: int) -> ApiError:
     return ApiError(422, error_body(422, message), {"retry-after": str(secs)})
 
 
+def overloaded(retry_secs: int) -> ApiError:
+    message = f"The server is at capacity. Try again in {retry_secs} s."
+    return ApiError(429, error_body(429, message), {"retry-after": str(retry_secs)})
+
+
 def not_found() -> ApiError:
     return ApiError(404, b'{"detail":"Not Found"}')
 

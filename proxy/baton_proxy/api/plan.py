@@ -12,6 +12,11 @@ from msgspec import Raw
 from baton_proxy.api import errors, loose_json
 from baton_proxy.api.body import PROMPT_KEYS, Body, first_byte
 
+# The fields that `/tokenize` needs to come to a request's own tokens.
+RENDERING_KEYS = {
+    *("model", "prompt", "messages", "tools", "chat_template", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+}
 _BYTES_PER_TOKEN = 4
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
 _OWN_TOOLS = ("function", "custom", "namespace")  # the client runs these; the engine, all others
@@ -29,6 +34,8 @@ class Unsplit(str, Enum):
     BUILT_IN_TOOLS = "built_in_tools"  # each turn that the engine takes would reuse the ticket
     PASS_THROUGH = "pass_through"  # a route that is never split
     SHORT_PROMPT = "short_prompt"
+    CACHED_ON_DECODE = "cached_on_decode"
+    NO_MATCHING_ENGINE = "no_matching_engine"  # the decode engine is paired with no prefill engine
     NO_PREFILL_ENGINE = "no_prefill_engine"
     NO_DECODE_ENGINE = "no_decode_engine"
     PREFILL_REJECTED = "prefill_rejected"
@@ -82,6 +89,10 @@ def prompts(body: Body) -> list[Raw]:
     return _prompts(body.fields.get("prompt")) + _prompts(body.fields.get("prompt_embeds"))
 
 
+def is_token_ids(prompt: Raw) -> bool:
+    return _TOKEN_IDS.match(prompt) is not None
+
+
 def prompt_tokens(body: Body) -> int:
     """A rough count, from the prompt's size alone."""
     return sum(len(body.fields.get(key, b"")) for key in PROMPT_KEYS) // _BYTES_PER_TOKEN
@@ -108,7 +119,7 @@ def _prompts(field: Raw | None) -> list[Raw]:
     """A field holds one prompt (text, or a flat list of token ids) or a list of them."""
     if field is None or first_byte(field) == b"n":
         return []
-    if first_byte(field) == b"[" and not _TOKEN_IDS.match(field):
+    if first_byte(field) == b"[" and not is_token_ids(field):
         try:
             return _decode_list(field)
         except loose_json.NOT_STRICT:  # it is not strict JSON, so it may hold any number
@@ -117,6 +128,6 @@ def _prompts(field: Raw | None) -> list[Raw]:
 
 
 def _estimate_tokens(prompt: Raw) -> int:
-    if _TOKEN_IDS.match(prompt):
+    if is_token_ids(prompt):
         return bytes(prompt).count(b",") + 1
     return len(prompt) // _BYTES_PER_TOKEN

@@ -24,6 +24,12 @@ def cache_counts(usage: dict[str, Any]) -> CacheCounts:
     )
 
 
+def cached_count(usage: dict[str, Any]) -> int | None:
+    """None if the engine does not tell, as without --enable-prompt-tokens-details."""
+    count = _details(usage).get("cached_tokens", usage.get(_READ))
+    return count if isinstance(count, int) else None
+
+
 def prompt_count(usage: dict[str, Any]) -> int:
     """/v1/messages leaves what is cached out of `input_tokens`; the other routes do not."""
     return sum(_count(usage, key) for key in ("prompt_tokens", "input_tokens", _READ, _CREATED))

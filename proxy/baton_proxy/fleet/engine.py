@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from baton_connector.wire.address import Address
+from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Engine:
         self.load = 0  # the requests of this replica that hold a place on it
         self.leases = 0  # of those that have had their prefill here, the ones still loading it
         self.work = Workload()
+        self.backlog = Backlog()
         self.last_ticket: bytes | None = None  # None until it is known where to release leases
         # Where its tickets have pointed, oldest first. Each data-parallel rank has an address.
         self.control_addresses: dict[Address, None] = {}

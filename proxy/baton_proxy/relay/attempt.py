@@ -9,6 +9,7 @@ from baton_connector.wire.address import Address
 from baton_connector.wire.ticket import control_address, new_lease_id
 from baton_proxy.api import errors, legs, loose_json
 from baton_proxy.api.plan import Unsplit, prompt_tokens
+from baton_proxy.api.usage import cached_count, prompt_count
 from baton_proxy.fleet.engine import Engine, Role, Wait
 from baton_proxy.relay import headers
 from baton_proxy.relay.caller import Caller, CallerLeftError
@@ -18,7 +19,7 @@ from baton_proxy.relay.leg import Answer, LegError, read_all
 from baton_proxy.relay.request import Request
 from baton_proxy.relay.services import Services
 from baton_proxy.relay.shortcut import shortcut
-from baton_proxy.routing.router import Seat
+from baton_proxy.routing.seats import AnswerSeat, PrefillSeat, Seat
 from baton_proxy.streams.dialect import Kind, parse_event
 from baton_proxy.telemetry.access import Leg
 
@@ -36,9 +37,10 @@ class Attempt:
         self._caller = caller
         self._unsplit = unsplit
         self._tried: Container[Engine] = ()
-        self._prefill_seat: Seat | None = None
-        self._decode_seat: Seat | None = None
+        self._prefill_seat: PrefillSeat | None = None
+        self._decode_seat: AnswerSeat | None = None
         self._lease_id: str | None = None  # while it is for us to release
+        self._lender: Engine | None = None  # while KV may still be read from it
         self._lease_addresses: list[Address] | None = None  # once its ticket has come
         self._prefilled: legs.Prefilled | None = None
         self._answer: Answer | None = None
@@ -47,21 +49,21 @@ class Attempt:
         self._has_output = False
         self._phase_began = time.monotonic()
 
-    def admit(self, tried: Container[Engine]) -> None:
-        """Take both places at once, so that no ticket waits for a decode engine to be found."""
-        self._tried = tried
-        for role in self._services.answering_roles:
-            if (seat := self._seat(role)) is not None:
-                break
-        else:
+    def admit(self, tried: Container[Engine]) -> bool:
+        """Take places on the engines, or return false if they have no room yet."""
+        request, services = self._request, self._services
+        if not (answerers := services.answerers(request.demand, tried)):
             raise errors.no_engine()
-        self._decode_seat = seat
-        if role is Role.PREFILL:
-            self._unsplit = self._unsplit or Unsplit.NO_DECODE_ENGINE
-        elif self._unsplit is None:
-            self._prefill_seat = self._seat(Role.PREFILL)
-            if self._prefill_seat is None:
-                self._unsplit = Unsplit.NO_PREFILL_ENGINE
+        unsplit = self._unsplit
+        if answerers[0].role is Role.PREFILL:
+            unsplit = unsplit or Unsplit.NO_DECODE_ENGINE
+        demand = request.demand._replace(is_split=unsplit is None)
+        if (places := services.router.place(answerers, demand, tried, request.may_wait)) is None:
+            return False
+        self._decode_seat, self._prefill_seat, whole = places
+        self._unsplit = Unsplit[whole.name] if whole else unsplit
+        self._tried, self._phase_began = tried, time.monotonic()
+        return True
 
     async def prefill_leg(self) -> None:
         if self._prefill_seat is None:
@@ -125,6 +127,7 @@ class Attempt:
         for seat in (self._prefill_seat, self._decode_seat):
             if seat is not None:
                 self._leave(seat)
+        self._return_loan()
         if self._lease_id is not None and self._prefill_seat is not None:
             # Another connector's ticket has no address of ours; its lease has to expire.
             addresses = self._lease_addresses
@@ -135,22 +138,26 @@ class Attempt:
             if addresses:
                 self._services.metrics.releases.inc()
 
-    def _seat(self, role: Role) -> Seat | None:
-        return self._services.router.seat(role, self._request.demand, self._tried)
+    def _return_loan(self) -> None:
+        if self._lender is not None:
+            self._lender.leases -= 1
+            self._lender = None
 
     def _leave(self, seat: Seat) -> None:
         seat.leave()
         seat.engine.waits.pop(self, None)
 
     def _decode_engine(self) -> Engine:
-        """The one chosen at first, unless it has been put out since; the ticket suits any."""
+        """The one chosen at first, unless it has been put out since; the ticket suits its like."""
         assert self._decode_seat is not None
         engine = self._decode_seat.engine
         if not engine.is_healthy:
             self._leave(self._decode_seat)
-            if (seat := self._seat(Role.DECODE)) is None:
+            router, demand = self._services.router, self._request.demand
+            if (seat := router.seat(Role.DECODE, demand, self._tried, self._lender)) is None:
                 raise EngineFailedError(engine, sent=False)
             self._decode_seat = seat
+        self._decode_seat.send()
         return self._decode_seat.engine
 
     async def _post(self, engine: Engine, body: bytes) -> Answer:
@@ -193,6 +200,9 @@ class Attempt:
             return
         engine.note_answer()
         prefilled = legs.read_prefilled(data)
+        assert self._prefill_seat is not None
+        usage = prefilled.usage or {}
+        self._prefill_seat.note_answer(prompt_count(usage), cached_count(usage))
         if not prefilled.has_ticket:
             self._unsplit = Unsplit.NO_TICKET
             engine.note_ticket(b"", None)  # no leg on it is worth seeing through
@@ -205,6 +215,8 @@ class Attempt:
         address = control_address(loose_json.decode(prefilled.kv_transfer_params))
         engine.note_ticket(bytes(prefilled.kv_transfer_params), address)
         self._prefilled, self._lease_addresses = prefilled, [address] if address else []
+        self._lender = engine
+        engine.leases += 1
 
     async def _relay_events(self, engine: Engine, answer: Answer, events: WholeEvents) -> None:
         caller, stream, data = self._caller, self._request.stream, self._first
@@ -241,8 +253,12 @@ class Attempt:
         if self._request.route.needs_core:
             engine.note_answer()
         engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0)
-        if self._prefilled is not None:
+        assert self._decode_seat is not None
+        self._decode_seat.note_output()
+        if self._lender is not None:
+            self._services.router.pairs.note_output(self._lender, engine)
             self._lease_id = None
+            self._return_loan()
 
     def _broken(self, engine: Engine, error: LegError) -> EngineFailedError:
         is_streaming = self._events is not None
@@ -274,6 +290,7 @@ class Attempt:
         )
         failure.in_prefill_leg = bool(self._prefill_seat and engine is self._prefill_seat.engine)
         failure.was_loading = self._prefilled is not None and not self._has_output
+        failure.ticket_of = self._lender
         return failure
 
     def _end_phase(self, name: str) -> None:

@@ -31,6 +31,7 @@ class Caller:
         self.has_left = False
         self.has_started = False
         self.has_written = False  # since the last look at how quiet the stream is
+        self.is_queued = False  # it may yet get a 429
         self.interruptible = True  # whether leaving cancels the request's task
         self._receive = receive
         self._send = send
@@ -124,6 +125,8 @@ class Caller:
 
     async def _comment(self) -> None:
         """A long prefill is silence too. But status 200 has to go first, and it is final."""
+        if self.is_queued and not self.has_started:
+            return
         if not (self.has_started or self._holds_status) and self._expects_refusal is not None:
             self._holds_status = await self._expects_refusal()
         if self.has_started or not self._holds_status:

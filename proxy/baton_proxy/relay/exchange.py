@@ -1,10 +1,15 @@
 """One request's life, from its first header to its line in the access log."""
 
 import asyncio
+import time
+from functools import partial
 
 from baton_proxy.api import errors
 from baton_proxy.api.body import Body, Form
+from baton_proxy.api.plan import Unsplit
+from baton_proxy.api.prompt import read_prompt
 from baton_proxy.api.routes import Route
+from baton_proxy.fleet.engine import Role
 from baton_proxy.relay import headers
 from baton_proxy.relay.attempt import Attempt
 from baton_proxy.relay.caller import Caller, CallerLeftError
@@ -14,7 +19,9 @@ from baton_proxy.relay.recovery import Recovery
 from baton_proxy.relay.request import Request
 from baton_proxy.relay.resume import resume
 from baton_proxy.relay.services import Services
+from baton_proxy.relay.turn import take_turn
 from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.prompt import Prompt
 from baton_proxy.streams.stream import Stream
 from baton_proxy.telemetry.access import Record
 
@@ -59,11 +66,14 @@ class Exchange:
         services.budget.note_request()
         keep_alive_secs = settings.keep_alive_secs if request.stream.is_asked_for else 0
         self._caller.watch(keep_alive_secs, lambda: expects_refusal(services, request))
+        await self._size_up(request, unsplit)
         while True:
             recovery.check_quarantine()
             attempt = Attempt(services, request, self._caller, recovery.unsplit)
             try:
-                attempt.admit(recovery.tried)
+                await take_turn(
+                    services, request, self._caller, partial(attempt.admit, recovery.tried)
+                )
                 await attempt.prefill_leg()
                 await attempt.decode_leg()
                 self._record.status = await attempt.relay()
@@ -75,6 +85,31 @@ class Exchange:
             await recovery.judge(failure)
             if request.stream.has_begun:
                 await resume(services, request)
+
+    async def _size_up(self, request: Request, unsplit: Unsplit | None) -> None:
+        """Learn what routing needs to know of a request."""
+        services, demand = self._services, request.demand
+        # An engine's front end answers these by itself, one for an unknown model with its 404.
+        is_unknown = bool(demand.model) and not services.router.fleet.knows(demand.model)
+        if is_unknown or not self._route.needs_core:
+            request.may_wait = False
+        elif unsplit is not Unsplit.PASS_THROUGH:
+            prompt = read_prompt(request.body)
+            request.demand = demand._replace(prompt=prompt)
+            if unsplit is None and services.settings.follows_kv_events:
+                await self._tokenize(request, prompt)
+
+    async def _tokenize(self, request: Request, prompt: Prompt) -> None:
+        """KV events speak of tokens, which only an engine can make."""
+        services, router = self._services, self._services.router
+        engines = router.candidates(Role.PREFILL, request.demand) or services.answerers(
+            request.demand
+        )
+        willing = [engine for engine in engines if engine.shunned_until <= time.monotonic()]
+        is_followed = any(map(router.caches.blocks.follows, router.fleet))
+        if willing and is_followed and (ids := await services.asking.token_ids(request, willing)):
+            salt = request.body.value("cache_salt")
+            prompt.take_ids(ids, salt if isinstance(salt, str) else None)
 
     def _accept(self) -> None:
         caller, method = self._caller, self._route.method

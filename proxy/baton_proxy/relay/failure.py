@@ -36,3 +36,4 @@ class EngineFailedError(Exception):
         self.last_words = last_words  # what the client gets if nothing more is tried
         self.in_prefill_leg = False
         self.was_loading = False  # the leg had a ticket, and gave no output
+        self.ticket_of: Engine | None = None  # the prefill engine, in that case

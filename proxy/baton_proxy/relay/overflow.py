@@ -8,7 +8,7 @@ import random
 
 from baton_proxy.api import loose_json, routes
 from baton_proxy.api.body import PROMPT_KEYS
-from baton_proxy.api.plan import prompts
+from baton_proxy.api.plan import RENDERING_KEYS, prompts
 from baton_proxy.fleet.calls import CallError
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.relay.request import Request
@@ -17,10 +17,6 @@ from baton_proxy.streams.continuation import as_chat, is_text_only, token_limit
 
 _TEMPLATE_TOKENS = 256
 _COUNT_SECS = 2.0  # the first comment waits for it
-_RENDERING_KEYS = {
-    *("model", "prompt", "messages", "tools", "chat_template", "chat_template_kwargs"),
-    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
-}
 
 
 async def expects_refusal(services: Services, request: Request) -> bool:
@@ -41,7 +37,7 @@ async def expects_refusal(services: Services, request: Request) -> bool:
 
 async def _count(services: Services, engine: Engine, request: Request) -> int:
     route, body, path, key = request.route, request.body, "/tokenize", "count"
-    data = body.only(body.fields.keys() & _RENDERING_KEYS).splice({})
+    data = body.only(body.fields.keys() & RENDERING_KEYS).splice({})
     if route is routes.MESSAGES:
         path, key, data = "/v1/messages/count_tokens", "input_tokens", body.splice({})
     elif route is routes.RESPONSES:
@@ -51,5 +47,5 @@ async def _count(services: Services, engine: Engine, request: Request) -> int:
     elif len(given := prompts(body)) == 1:
         if isinstance(prompt := loose_json.decode(given[0]), list):
             return len(prompt)
-        data = body.only(body.fields.keys() & _RENDERING_KEYS).splice({"prompt": given[0]})
+        data = body.only(body.fields.keys() & RENDERING_KEYS).splice({"prompt": given[0]})
     return int(await services.calls.ask(engine, path, key, data, _COUNT_SECS))

@@ -86,6 +86,8 @@ class Recovery:
             if all(each.keeps_erring for each in self._candidates(engine.role)):
                 self._spend_budget(failure)
             self.unsplit = Unsplit.KV_LOAD_FAILED
+            if failure.ticket_of is not None:
+                self._services.router.pairs.note_failed_leg(failure.ticket_of, engine)
         elif failure.in_prefill_leg and not is_busy:
             self.unsplit = Unsplit.PREFILL_REJECTED
         else:

@@ -34,6 +34,8 @@ class Request:
         self.stream = Stream(route, body, may_resume)
         self.lost_legs = 0  # to engines that died or hung
         self.needs_new_connections = False
+        self.may_wait = True  # for room on the engines; not if it needs none
+        self.was_admitted = False
 
     def likeness(self) -> int:
         """Equal for requests that differ only in spacing, key order and incidentals."""

@@ -1,5 +1,6 @@
 """The long-lived parts that every request uses."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,11 +9,15 @@ from baton_proxy.api.keys import Keys
 from baton_proxy.fleet.calls import Calls
 from baton_proxy.fleet.engine import Engine, Role, tls_context
 from baton_proxy.fleet.health import Health
+from baton_proxy.fleet.readings import Readings
+from baton_proxy.relay.asking import Asking
+from baton_proxy.relay.client import PooledClient
 from baton_proxy.relay.drain import Drain
 from baton_proxy.relay.leg import LegClient
 from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.quarantine import Quarantine
+from baton_proxy.routing.queue import Queue
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry.metrics import Metrics
@@ -28,6 +33,8 @@ class Services:
     metrics: Metrics
     drain: Drain = field(default_factory=Drain)
     budget: RetryBudget = field(default_factory=RetryBudget)
+    # Apart from the legs', so that those are never sent on a connection that a call has spoilt.
+    asking_client: LegClient = field(default_factory=PooledClient)
 
     @cached_property
     def calls(self) -> Calls:
@@ -36,7 +43,25 @@ class Services:
     @cached_property
     def health(self) -> Health:
         interval_secs = self.settings.health_check_interval_secs
-        return Health(self.calls, interval_secs, self.settings.stall_secs, self.legs.cut)
+        stall_secs = self.settings.stall_secs
+        return Health(self.calls, interval_secs, stall_secs, self.legs.cut, self.readings.read)
+
+    @cached_property
+    def asking(self) -> Asking:
+        return Asking(self.asking_client, self.keys.for_engines)
+
+    @cached_property
+    def readings(self) -> Readings:
+        return Readings(self.router.fleet, self.calls, self.asking.metrics, self.router.note_report)
+
+    @cached_property
+    def queue(self) -> Queue:
+        queue = Queue(
+            self.settings.queue_size, self.settings.queue_timeout_secs, self.router.running
+        )
+        self.router.on_room = queue.wake
+        self.metrics.queued.set_function(queue.__len__)
+        return queue
 
     @cached_property
     def quarantine(self) -> Quarantine:
@@ -47,7 +72,7 @@ class Services:
         """The pools that may write an answer, in order of preference."""
         return (Role.DECODE,) if self.settings.no_prefill_fallback else (Role.DECODE, Role.PREFILL)
 
-    def answerers(self, demand: Demand) -> list[Engine]:
+    def answerers(self, demand: Demand, tried: Container[Engine] = ()) -> list[Engine]:
         """The engines that might answer a request now."""
-        pools = (self.router.candidates(role, demand) for role in self.answering_roles)
+        pools = (self.router.candidates(role, demand, tried) for role in self.answering_roles)
         return next(filter(None, pools), [])

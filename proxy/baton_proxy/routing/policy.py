@@ -2,11 +2,12 @@
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.routing import policies
+from baton_proxy.routing.prompt import Prompt
 
 
 class Demand(NamedTuple):
@@ -14,6 +15,15 @@ class Demand(NamedTuple):
 
     model: str | None
     session_id: bytes | None
+    prompt: Prompt | None = None  # on the routes that generate
+    is_split: bool = False
+    # The router fills in the rest.
+    now: float = 0.0
+    tokens: int = 0  # of the prompt; an estimate
+    missing: Mapping[Engine, int] = {}  # of those, for the engines that have any cached
+
+    def uncached(self, engine: Engine) -> int:
+        return self.missing.get(engine, self.tokens)
 
 
 class Policy(Protocol):

@@ -1,41 +1,142 @@
 """Gives a request its places on engines."""
 
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.routing.caches import Caches
+from baton_proxy.routing.pairs import Pairs
 from baton_proxy.routing.policy import Demand, Policy
+from baton_proxy.routing.seats import ANSWER_TOKENS, AnswerSeat, PrefillSeat, Seat
+
+__all__ = ["Places", "Router", "Seat", "Whole"]
+
+# Enough to fill a prefill engine's steps. More would only wait where clients do not take turns.
+_MIN_PREFILL_LEGS = 2
+_MAX_BACKLOG_SECS = 0.5
 
 
-class Seat:
-    """A place on an engine, which counts as its load until it is left."""
+class Whole(Enum):
+    """Why a request that could be split has no place on a prefill engine."""
 
-    __slots__ = ("_held", "engine")
+    NO_PREFILL_ENGINE = auto()
+    NO_MATCHING_ENGINE = auto()
+    CACHED_ON_DECODE = auto()
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._held = True
-        engine.load += 1
 
-    def leave(self) -> None:
-        if self._held:
-            self._held = False
-            self.engine.load -= 1
+class Places(NamedTuple):
+    answer: AnswerSeat
+    prefill: PrefillSeat | None = None
+    whole: Whole | None = None
 
 
 class Router:
-    def __init__(self, fleet: Fleet, policies: Mapping[Role, Policy]) -> None:
-        self._fleet = fleet
+    def __init__(
+        self,
+        fleet: Fleet,
+        policies: Mapping[Role, Policy],
+        min_prefill_tokens: int = 0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.fleet = fleet
+        self.caches = Caches()
+        self.pairs = Pairs(fleet)
+        self.on_room: Callable[[], None] = lambda: None
         self._policies = policies
-
-    def seat(self, role: Role, demand: Demand, tried: Container[Engine]) -> Seat | None:
-        engines = self._fleet.candidates(role, demand.model, tried)
-        if not engines:
-            return None
-        now = time.monotonic()
-        willing = [engine for engine in engines if engine.shunned_until <= now]
-        return Seat(self._policies[role].choose(willing or engines, demand))
+        self._min_prefill_tokens = min_prefill_tokens
+        self._clock = clock
+        fleet.on_lost += [self.caches.forget, self.pairs.forget]
 
     def candidates(self, role: Role, demand: Demand, tried: Container[Engine] = ()) -> list[Engine]:
-        return self._fleet.candidates(role, demand.model, tried)
+        return self.fleet.candidates(role, demand.model, tried)
+
+    def place(
+        self, answerers: Sequence[Engine], demand: Demand, tried: Container[Engine], may_wait: bool
+    ) -> Places | None:
+        """Take a place on one of `answerers` and, if `demand.is_split`, one for its prefill.
+
+        Both at once, so that no ticket waits for a decode engine. With `may_wait`, None means that
+        there is no room yet.
+        """
+        demand, answerers = self._sized(demand), self._willing(answerers)
+        if may_wait:
+            tokens = demand.tokens + ANSWER_TOKENS
+            answerers = [e for e in answerers if e.work.has_room(e.load, tokens)]
+            if not answerers:
+                return None
+        if not demand.is_split:
+            return Places(self._answer_seat(*self._choose(answerers, demand)))
+        prefills = self.candidates(Role.PREFILL, demand, tried)
+        free = [e for e in prefills if not may_wait or _takes_prefill(e, demand.now)]
+        decodes = self.pairs.partnered(answerers, free) or self.pairs.partnered(answerers, prefills)
+        decode, on_decode = self._choose(decodes or answerers, demand)
+        if decode in on_decode.missing and on_decode.missing[decode] < self._min_prefill_tokens:
+            return Places(self._answer_seat(decode, on_decode), whole=Whole.CACHED_ON_DECODE)
+        if not (partners := self._partners(decode, prefills, demand)):
+            whole = Whole.NO_MATCHING_ENGINE if prefills else Whole.NO_PREFILL_ENGINE
+            return Places(self._answer_seat(decode, on_decode), whole=whole)
+        if len(free) < len(prefills) and not self._partners(decode, free, demand):
+            return None
+        # Among all of them: a busy engine that has the prompt may still be the soonest.
+        prefill, on_prefill = self._choose(self._willing(partners), demand)
+        seat = PrefillSeat(prefill, on_prefill, self.caches, self.on_room, self._clock)
+        return Places(self._answer_seat(decode, on_decode), seat)
+
+    def seat(
+        self, role: Role, demand: Demand, tried: Container[Engine], ticket_of: Engine | None = None
+    ) -> AnswerSeat | None:
+        """A place for an answer at once, with room if there is any."""
+        engines: Sequence[Engine] = self.candidates(role, demand, tried)
+        if ticket_of is not None:
+            engines = self.pairs.partnered(engines, [ticket_of])
+        if not engines:
+            return None
+        demand, engines = self._sized(demand), self._willing(engines)
+        roomy = [e for e in engines if e.work.has_room(e.load, demand.tokens + ANSWER_TOKENS)]
+        return self._answer_seat(*self._choose(roomy or engines, demand))
+
+    def running(self, model: Hashable) -> int:
+        """This replica's requests on the engines that answer for a model."""
+        engines = self.fleet.candidates(Role.DECODE, model if isinstance(model, str) else None, ())
+        return sum(engine.load for engine in engines or self.fleet)
+
+    def note_report(self, engine: Engine) -> None:
+        self.pairs.note_report(engine)
+        self.on_room()
+
+    def _sized(self, demand: Demand) -> Demand:
+        if demand.prompt is None:
+            return demand._replace(now=self._clock())
+        self.caches.estimate(demand.prompt, demand.model)
+        return demand._replace(now=self._clock(), tokens=demand.prompt.tokens)
+
+    def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:
+        now = self._clock()
+        return [engine for engine in engines if engine.shunned_until <= now] or engines
+
+    def _partners(
+        self, decode: Engine, prefills: Sequence[Engine], demand: Demand
+    ) -> Sequence[Engine]:
+        if not demand.model:  # each engine would take that for its own first model
+            model = next(iter(decode.models), None)
+            prefills = [e for e in prefills if next(iter(e.models), None) == model]
+        return self.pairs.partners(decode, prefills)
+
+    def _choose(self, engines: Sequence[Engine], demand: Demand) -> tuple[Engine, Demand]:
+        if demand.prompt is not None:
+            missing = self.caches.missing(engines, demand.prompt, demand.model)
+            demand = demand._replace(missing=missing) if missing else demand
+        return self._policies[engines[0].role].choose(engines, demand), demand
+
+    def _answer_seat(self, engine: Engine, demand: Demand) -> AnswerSeat:
+        return AnswerSeat(engine, demand, self.caches, self.on_room)
+
+
+def _takes_prefill(engine: Engine, now: float) -> bool:
+    if engine.work.report is None or engine.load < _MIN_PREFILL_LEGS:
+        return True
+    tokens, secs = engine.backlog.pace(now)
+    return engine.backlog.tokens * secs <= _MAX_BACKLOG_SECS * tokens

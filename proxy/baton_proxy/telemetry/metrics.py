@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -39,6 +39,14 @@ class Metrics:
         self.releases = Counter(
             "baton_released_leases", "Releases sent for untaken leases.", registry=registry
         )
+        self.queued = Gauge(
+            "baton_queued_requests", "Requests that wait for room.", registry=registry
+        )
+        self.refusals = Counter(
+            "baton_queue_refusals", "Requests that got a 429.", ["reason"], registry=registry
+        )
+        for reason in ("full", "overload", "deadline"):
+            self.refusals.labels(reason)
         phases = Histogram(
             "baton_phase_seconds",
             "Time that requests spent in a phase.",
@@ -46,7 +54,8 @@ class Metrics:
             buckets=_BUCKETS_SECS,
             registry=registry,
         )
-        self.phases = {name: phases.labels(name) for name in ("prefill_leg", "decode_leg", "relay")}
+        names = ("queue", "prefill_leg", "decode_leg", "relay")
+        self.phases = {name: phases.labels(name) for name in names}
 
 
 class _EngineCollector(Collector):
@@ -60,7 +69,7 @@ class _EngineCollector(Collector):
         healthy = GaugeMetricFamily("baton_engine_healthy", "1 if it gets legs.", labels=labels)
         load = GaugeMetricFamily("baton_engine_load", "Requests placed on it.", labels=labels)
         for engine in self._fleet:
-            healthy.add_metric([engine.role.value, engine.url], engine.is_healthy)
+            healthy.add_metric([engine.role.value, engine.url], engine.takes_requests)
             load.add_metric([engine.role.value, engine.url], engine.load)
         yield healthy
         yield load

@@ -1,17 +1,63 @@
-"""The engine with the fewest requests in flight; equals take turns."""
+"""Prefill goes where the first token will come soonest, and decode where most KV memory is free."""
 
 from collections.abc import Sequence
 
-from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.policy import Demand
+
+# A token that is computed again delays its own request once, and those that queue behind it too.
+_MISS_WEIGHT = 4.0
+_FIRST_SECS_PER_TOKEN = 1e-4  # until any engine has answered
+_TRUST = 0.25  # an engine's own pace counts once it has read this share of what its peers have
+_PACE_NOISE = 1.5  # and once it differs from theirs by this factor
+_MEAN_WEIGHT = 0.02
+_OTHERS_ANSWER_TOKENS = 256
 
 
 class Policy:
     def __init__(self) -> None:
+        self._mean_tokens = 0.0  # other replicas' requests are taken to be like this one's
         self._turn = -1
 
     def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
-        least = min(engine.load for engine in engines)
-        equals = [engine for engine in engines if engine.load == least]
+        if len(engines) == 1:
+            return engines[0]
+        is_prefill = engines[0].role is Role.PREFILL and demand.is_split
+        self._mean_tokens = self._mean_tokens or demand.tokens
+        costs = self._secs(engines, demand) if is_prefill else self._kv_loads(engines, demand)
+        least = min(costs)
+        equals = [engine for engine, cost in zip(engines, costs, strict=True) if cost == least]
         self._turn += 1
-        return equals[self._turn % len(equals)]
+        chosen = equals[self._turn % len(equals)]
+        tokens = demand.uncached(chosen) if is_prefill else demand.tokens
+        self._mean_tokens += _MEAN_WEIGHT * (tokens - self._mean_tokens)
+        return chosen
+
+    def _secs(self, engines: Sequence[Engine], demand: Demand) -> list[float]:
+        now = demand.now
+        paces = [engine.backlog.pace(now) for engine in engines]
+        all_tokens, all_secs = map(sum, zip(*paces, strict=True))
+        usual = all_secs / all_tokens if all_secs > 1e-9 else _FIRST_SECS_PER_TOKEN
+        doubt = _TRUST * all_tokens / len(engines) + 1
+        costs = []
+        for engine, (tokens, secs) in zip(engines, paces, strict=True):
+            secs_per_token = (secs + doubt * usual) / (tokens + doubt)
+            if 1 / _PACE_NOISE < secs_per_token / usual < _PACE_NOISE:
+                secs_per_token = usual  # or an idle pool would fill only one engine's cache
+            others = engine.work.others * (self._mean_tokens + 1)
+            ahead = engine.backlog.secs_left(now, secs_per_token) + others * secs_per_token
+            costs.append(ahead + _MISS_WEIGHT * demand.uncached(engine) * secs_per_token)
+        return costs
+
+    def _kv_loads(self, engines: Sequence[Engine], demand: Demand) -> list[float]:
+        """The share of each engine's KV memory that would be in use. What it has need not cross."""
+        loads = []
+        for engine in engines:
+            work = engine.work
+            others = work.others * _OTHERS_ANSWER_TOKENS + max(0, work.surplus_tokens)
+            if work.report is not None:
+                # The requests whose KV is not in its report.
+                unseen = work.others if work.report.kv_usage is None else work.report.blocked
+                others += min(unseen, work.others) * self._mean_tokens
+            loads.append((work.tokens + others + demand.uncached(engine)) / work.cache_tokens)
+        return loads

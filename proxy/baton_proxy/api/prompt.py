@@ -1,0 +1,71 @@
+"""Reads a request's prompt for routing, alike on every route and however its JSON is spelt."""
+
+import msgspec
+import xxhash
+
+from baton_proxy.api.body import Body
+from baton_proxy.api.plan import is_token_ids, prompts
+from baton_proxy.routing.prompt import Prompt
+
+# With another value of any of these, an engine can reuse nothing. An adapter goes by `model`.
+_SPACE_KEYS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
+# An image's tokens have nothing to do with its bytes, so it counts as about 500 of them.
+_MEDIA_REPEATS = 128
+_MEDIA_KINDS = ("image", "audio", "video", "file", "document")
+_encode = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
+
+
+def read_prompt(body: Body) -> Prompt:
+    space = _spell([body.value(key) or None for key in _SPACE_KEYS]).encode()
+    if (
+        "messages" not in body.fields
+        and len(given := prompts(body)) == 1
+        and is_token_ids(given[0])
+    ):
+        ids = bytes(given[0]).translate(None, b" \t\r\n")
+        return Prompt(ids, space, tokens=ids.count(b",") + 1)
+    parts: list[str] = []
+    for key in ("tools", "documents"):
+        if value := body.value(key):
+            parts.append(_spell(value))
+    if system := body.value("system") or body.value("instructions"):
+        _add_turn(parts, {"role": "system", "content": system})
+    turns = body.value("messages") or body.value("input")
+    if isinstance(turns, list):
+        for turn in turns:
+            _add_turn(parts, turn)
+    elif turns:
+        _add_turn(parts, {"role": "user", "content": turns})
+    else:
+        _add_content(parts, body.value("prompt"))
+    return Prompt("".join(parts).encode(errors="replace"), space)
+
+
+def _add_turn(parts: list[str], turn: object) -> None:
+    if not isinstance(turn, dict) or "role" not in turn:  # such as a tool's output
+        parts.append(_spell(turn))
+        return
+    parts.append(f"\n<{turn['role']}>\n")
+    _add_content(parts, turn.get("content"))
+    if calls := turn.get("tool_calls"):
+        parts.append(_spell(calls))
+
+
+def _add_content(parts: list[str], content: object) -> None:
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case str(text) | {"text": str(text)}:
+                parts.append(text)
+            case {"type": str(kind)} if any(word in kind for word in _MEDIA_KINDS):
+                parts.append(xxhash.xxh3_64_hexdigest(_spell(part).encode()) * _MEDIA_REPEATS)
+            case None:
+                pass
+            case _:
+                parts.append(_spell(part))
+
+
+def _spell(value: object) -> str:
+    try:
+        return _encode(value).decode()
+    except UnicodeError:  # a lone surrogate
+        return ascii(value)

@@ -1,0 +1,46 @@
+"""The prompts that this replica has waiting on a prefill engine, and how fast it reads them."""
+
+_HALF_LIFE_SECS = 30.0  # so an engine that was slow once is soon tried again
+_LEG_TOKENS = 32  # what a leg costs besides its prompt
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.tokens = 0  # that it has yet to compute
+        self._legs: dict[object, int] = {}  # oldest first
+        self._head_since = 0.0
+        self._read_tokens = 0.0  # with `_read_secs`, its pace; older legs count for less
+        self._read_secs = 0.0
+        self._read_at = 0.0
+
+    def add(self, leg: object, tokens: int, now: float) -> None:
+        if not self._legs:
+            self._head_since = now
+        self._legs[leg] = tokens + _LEG_TOKENS
+        self.tokens += tokens + _LEG_TOKENS
+
+    def remove(self, leg: object, now: float, read_tokens: int | None = None) -> None:
+        """With `read_tokens` the leg was answered, and tells of the engine's pace."""
+        is_head = leg is next(iter(self._legs))
+        self.tokens -= self._legs.pop(leg)
+        if read_tokens is not None:
+            # The time since the last answer, so that legs which share a step are not timed twice.
+            tokens, secs = self.pace(now)
+            self._read_tokens = tokens + read_tokens + _LEG_TOKENS
+            self._read_secs = secs + now - self._head_since
+            self._read_at = now
+        if is_head or read_tokens is not None:
+            self._head_since = now
+
+    def pace(self, now: float) -> tuple[float, float]:
+        """Tokens that it has read lately, and the seconds that they took."""
+        weight = 0.5 ** ((now - self._read_at) / _HALF_LIFE_SECS)
+        return self._read_tokens * weight, self._read_secs * weight
+
+    def secs_left(self, now: float, secs_per_token: float) -> float:
+        if not self._legs:
+            return 0.0
+        head = next(iter(self._legs.values()))
+        # A leg that is overdue is taken to need as long again, so a stuck engine looks ever worse.
+        head_secs = abs(head * secs_per_token - (now - self._head_since))
+        return head_secs + (self.tokens - head) * secs_per_token

@@ -1,0 +1,80 @@
+"""The proxy's own calls that are too frequent for httpx: metrics pages, and a prompt's tokens."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Callable
+
+import msgspec
+
+from baton_proxy.api import errors, loose_json, routes
+from baton_proxy.api.plan import RENDERING_KEYS, is_token_ids, prompts
+from baton_proxy.fleet.calls import PROBE_SECS, CallError
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.relay import headers
+from baton_proxy.relay.leg import LegClient, LegError, read_all
+from baton_proxy.relay.request import Request
+from baton_proxy.streams.continuation import as_chat, is_text_only
+
+_TOKENIZE_SECS = 1.0
+_JSON = [(b"content-type", b"application/json")]
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class Asking:
+    def __init__(self, client: LegClient, engine_key: Callable[[], str]) -> None:
+        self._client = client
+        self._engine_key = engine_key
+
+    async def metrics(self, engine: Engine) -> bytes:
+        return await self._call(engine, "GET", "/metrics", b"", PROBE_SECS)
+
+    async def token_ids(self, request: Request, engines: list[Engine]) -> list[int] | None:
+        """As one of `engines` would make them. None for media, or if it cannot tell at once."""
+        body = request.body
+        with contextlib.suppress(CallError, msgspec.DecodeError):
+            if request.route is routes.COMPLETIONS:
+                if len(given := prompts(body)) != 1:
+                    return None
+                if is_token_ids(given[0]):
+                    return msgspec.json.decode(given[0], type=list[int])
+                data = body.only(body.fields.keys() & RENDERING_KEYS).splice({"prompt": given[0]})
+            elif not is_text_only(body):
+                return None
+            elif request.route is routes.CHAT:
+                data = body.only(body.fields.keys() & RENDERING_KEYS).splice({})
+            elif (chat := as_chat(body)) is not None:
+                data = loose_json.encode({"model": request.demand.model, **chat})
+            else:
+                return None
+            engine = random.choice(engines)
+            answer = await self._call(engine, "POST", "/tokenize", data, _TOKENIZE_SECS)
+            return msgspec.json.decode(answer, type=_Tokens).tokens
+        return None
+
+    async def _call(
+        self, engine: Engine, method: str, path: str, body: bytes, secs: float
+    ) -> bytes:
+        async def call() -> bytes:
+            lines = headers.to_engine(_JSON, self._engine_key(), needs_id=False)
+            with contextlib.closing(
+                await self._client.post(engine, path, lines, body, method)
+            ) as answer:
+                data = await read_all(answer)
+            if answer.status != 200:
+                raise CallError(f"{path} answered {answer.status}", answer.status)
+            return data
+
+        # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
+        task = asyncio.create_task(call())
+        try:
+            await asyncio.wait([task], timeout=secs)
+        finally:
+            is_late = task.cancel()
+            error = None if is_late else task.exception()
+        if is_late or isinstance(error, LegError | errors.ApiError):
+            raise CallError(f"no answer to {path}")
+        return task.result()

@@ -1,0 +1,82 @@
+"""All that is known of what the engines have cached, from either index."""
+
+from collections.abc import Sequence
+
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.routing.blocks import BlockIndex
+from baton_proxy.routing.prefixes import PrefixIndex
+from baton_proxy.routing.prompt import Prompt
+
+_FIRST_TOKENS_PER_BYTE = 0.25
+_FIRST_BYTES = 4096
+_MEMORY = 0.98  # for each prompt that is counted
+_TOKENS_PER_BYTE_RANGE = (1 / 16, 1.0)
+_MAX_MODELS = 1024
+# A decode engine that turns out to lack a prefix stalls its streams, so only a recent one counts:
+# within this share of its cache or, if it does not tell the size of that, within so many tokens.
+_SURE_SHARE = 0.5
+_SURE_TOKENS = 16_384
+
+
+class Caches:
+    def __init__(self) -> None:
+        self.prefixes = {role: PrefixIndex() for role in Role}
+        self.blocks = BlockIndex()
+        self.reading: dict[Engine, dict[Prompt, None]] = {}  # the prompts of open prefill legs
+        self._densities: dict[str | None, tuple[float, float]] = {}  # tokens and bytes, by model
+
+    def estimate(self, prompt: Prompt, model: str | None) -> None:
+        """Give a prompt its likely number of tokens, unless it has the true one."""
+        if not prompt.is_counted:
+            tokens, size = self._density(model)
+            prompt.tokens = max(1, round(prompt.size * tokens / size))
+
+    def count(self, prompt: Prompt, model: str | None, tokens: int) -> None:
+        """An engine has counted a prompt's tokens."""
+        least, most = (round(prompt.size * limit) for limit in _TOKENS_PER_BYTE_RANGE)
+        if not prompt.is_counted and least <= tokens <= most:
+            prompt.tokens, prompt.is_counted = tokens, True
+            all_tokens, size = self._density(model)
+            if model in self._densities or len(self._densities) < _MAX_MODELS:
+                self._densities[model] = (
+                    all_tokens * _MEMORY + tokens,
+                    size * _MEMORY + prompt.size,
+                )
+
+    def missing(
+        self, engines: Sequence[Engine], prompt: Prompt, model: str | None
+    ) -> dict[Engine, int]:
+        """The tokens of a prompt that engines of one pool lack, for those that have any."""
+        role = engines[0].role
+        hits = self.prefixes[role].find(prompt)
+        missing = {
+            engine: hit.missing
+            for engine, hit in hits.items()
+            if hit.cached and (role is Role.PREFILL or hit.age <= _sure_tokens(engine))
+        }
+        if (ids := prompt.token_ids) is not None:
+            for engine, cached in self.blocks.find(engines, ids, model, prompt.salt).items():
+                # Its events know better, except of the prompts that it has yet to read.
+                missing[engine] = min(len(ids) - cached, self._after_open_legs(engine, prompt))
+        return missing
+
+    def forget(self, engine: Engine) -> None:
+        self.prefixes[engine.role].forget(engine)
+        self.blocks.forget(engine)
+
+    def _after_open_legs(self, engine: Engine, prompt: Prompt) -> int:
+        coming = {key for other in self.reading.get(engine, ()) for key in other.keys}
+        cuts = (cut for key, cut in zip(prompt.keys, prompt.cuts, strict=True) if key in coming)
+        return prompt.tokens - prompt.tokens * max(cuts, default=0) // prompt.size
+
+    def _density(self, model: str | None) -> tuple[float, float]:
+        return self._densities.get(model) or (_FIRST_BYTES * _FIRST_TOKENS_PER_BYTE, _FIRST_BYTES)
+
+
+def _sure_tokens(engine: Engine) -> float:
+    report = engine.work.report
+    if report is None or report.cache_tokens is None:
+        return _SURE_TOKENS
+    if report.ranks > 1:  # another of its ranks may get the request
+        return -1
+    return report.cache_tokens * min(_SURE_SHARE, 1 - (report.kv_usage or 0))

@@ -1,0 +1,156 @@
+"""Which prefill engines a decode engine must not get tickets from, and why."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from baton_connector.wire.failure import Reason
+from baton_connector.wire.traits import Traits
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.registry import Fleet
+
+logger = logging.getLogger(__name__)
+
+_MAX_FAILURES = 3
+_FIRST_ASIDE_SECS = 10.0
+_MAX_ASIDE_SECS = 300.0
+_OK = "ok"
+_OF_THE_REQUEST = (Reason.NEEDS_LOGITS.value, Reason.UNHASHED_MEDIA.value)
+
+
+@dataclass
+class _Record:
+    failures: int = 0  # since a transfer last worked
+    cause: str = ""
+    aside_secs: float = 0.0
+    aside_until: float = 0.0
+
+
+class Pairs:
+    """An engine that publishes no traits matches any, until its transfers show otherwise."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._traits: dict[Engine, Traits] = {}
+        self._peer_loads: dict[Engine, Mapping[tuple[str, str], float]] = {}
+        # These two are by decode engine, then by prefill engine.
+        self._mismatches: dict[Engine, dict[Engine, str]] = {}
+        self._records: dict[Engine, dict[Engine, _Record]] = {}
+
+    def partners(self, decode: Engine, prefills: Sequence[Engine]) -> Sequence[Engine]:
+        apart = self._apart(decode)
+        return [engine for engine in prefills if engine not in apart] if apart else prefills
+
+    def partnered(self, decodes: Sequence[Engine], prefills: Sequence[Engine]) -> Sequence[Engine]:
+        """Those of `decodes` that can take a ticket from one of `prefills`."""
+        if not (prefills and (self._mismatches or self._records)):
+            return decodes if prefills else ()
+        aparts = zip(decodes, map(self._apart, decodes), strict=True)
+        return [each for each, apart in aparts if any(engine not in apart for engine in prefills)]
+
+    def reasons(self, engine: Engine) -> dict[str, str]:
+        """By URL, why it is not paired with engines of the other pool that serve its models."""
+        if engine.role is Role.DECODE:
+            apart = self._apart(engine)
+        else:
+            aparts = ((each, self._apart(each)) for each in self._fleet.pool(Role.DECODE))
+            apart = {decode: others[engine] for decode, others in aparts if engine in others}
+        return {e.url: why for e, why in apart.items() if e.models.keys() & engine.models.keys()}
+
+    def note_report(self, engine: Engine) -> None:
+        if (report := engine.work.report) is None:
+            return
+        if report.traits is not None and report.traits != self._traits.get(engine):
+            self.forget(engine)
+            self._traits[engine] = report.traits
+            self._match(engine, report.traits)
+        earlier = self._peer_loads.get(engine, report.peer_loads)
+        self._peer_loads[engine] = report.peer_loads
+        if engine.role is Role.DECODE and earlier != report.peer_loads:
+            self._note_loads(engine, earlier, report.peer_loads)
+
+    def note_failed_leg(self, prefill: Engine, decode: Engine) -> None:
+        """A decode leg failed before any output, as a failed load does under the `fail` policy."""
+        if not _counts_loads(decode):
+            self._note_failure(prefill, decode, "the decode leg failed")
+
+    def note_output(self, prefill: Engine, decode: Engine) -> None:
+        if self._records and not _counts_loads(decode):
+            _drop(self._records, decode, prefill)
+
+    def forget(self, engine: Engine) -> None:
+        self._traits.pop(engine, None)
+        self._peer_loads.pop(engine, None)
+        for table in (self._mismatches, self._records):
+            table.pop(engine, None)
+            for decode in list(table):
+                _drop(table, decode, engine)
+
+    def _apart(self, decode: Engine) -> Mapping[Engine, str]:
+        mismatches = self._mismatches.get(decode, {})
+        if (records := self._records.get(decode)) is None:
+            return mismatches
+        now = time.monotonic()
+        failing = {
+            prefill: f"the last {record.failures} transfers failed: {record.cause}"
+            for prefill, record in records.items()
+            if record.aside_until > now
+        }
+        return failing | mismatches
+
+    def _match(self, engine: Engine, traits: Traits) -> None:
+        for other, theirs in self._traits.items():
+            if other.role is not engine.role and theirs != traits:
+                prefill, decode = (
+                    (engine, other) if engine.role is Role.PREFILL else (other, engine)
+                )
+                if why := self._traits[decode].mismatch(self._traits[prefill]):
+                    self._mismatches.setdefault(decode, {})[prefill] = why
+
+    def _note_failure(self, prefill: Engine, decode: Engine, cause: str, count: int = 1) -> None:
+        record = self._records.setdefault(decode, {}).setdefault(prefill, _Record())
+        record.failures += count
+        record.cause = cause
+        if record.failures >= _MAX_FAILURES and record.aside_until <= (now := time.monotonic()):
+            record.aside_secs = min(2 * record.aside_secs or _FIRST_ASIDE_SECS, _MAX_ASIDE_SECS)
+            record.aside_until = now + record.aside_secs
+            logger.warning(
+                "transfers from %s to %s keep failing (%s); the pair is set aside for %g s",
+                *(prefill.url, decode.url, cause, record.aside_secs),
+            )
+
+    def _note_loads(
+        self,
+        decode: Engine,
+        earlier: Mapping[tuple[str, str], float],
+        loads: Mapping[tuple[str, str], float],
+    ) -> None:
+        """A recompute gives the right answer too, so only the decode engine's counts show it."""
+        rises: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for (peer, outcome), count in loads.items():
+            rise = round(count - earlier.get((peer, outcome), 0))
+            if rise > 0 and outcome not in _OF_THE_REQUEST:
+                rises[peer][outcome] = rise
+        for prefill in self._fleet.pool(Role.PREFILL):
+            for address in prefill.control_addresses:
+                outcomes = dict(rises.get(str(address), ()))
+                worked, failed = outcomes.pop(_OK, 0), sum(outcomes.values())
+                if failed > worked:
+                    cause = max(outcomes, key=outcomes.__getitem__)
+                    self._note_failure(prefill, decode, cause, failed - worked)
+                elif worked:
+                    _drop(self._records, decode, prefill)
+
+
+def _counts_loads(decode: Engine) -> bool:
+    return decode.work.report is not None and decode.work.report.traits is not None
+
+
+def _drop(table: dict[Engine, dict[Engine, Any]], decode: Engine, prefill: Engine) -> None:
+    if (row := table.get(decode)) is not None:
+        row.pop(prefill, None)
+        if not row:
+            del table[decode]
