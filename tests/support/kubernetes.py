@@ -58,6 +58,8 @@ class ApiServer(contextlib.ExitStack):
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster=default={peer_url}",
         )
+        for _ in range(3):  # so that the API server's memory begins well after version 1
+            until(self._write_to_etcd)
         self.revive()
 
     def kill(self):
@@ -89,6 +91,11 @@ class ApiServer(contextlib.ExitStack):
         response = self.http.request(method, path, json=body, headers={"content-type": kind})
         assert response.is_success, response.text
         return response.json()
+
+    def _write_to_etcd(self):
+        with contextlib.suppress(httpx.TransportError):
+            url = f"{self._etcd_url}/v3/kv/put"
+            return httpx.post(url, json={"key": "eA=="}, trust_env=False).is_success
 
     def _is_ready(self):
         assert self._process.poll() is None, (self.folder / "kube-apiserver.log").read_text()
