@@ -75,7 +75,7 @@ class StandIn:
 
 @contextlib.contextmanager
 def engines(count: int) -> Iterator[tuple[list[str], "multiprocessing.sharedctypes.Synchronized"]]:
-    """New ones for each run, in one process. Yields their URLs, and their count of reused blocks."""
+    """New for each run, in one process. Yields their URLs, and their count of reused blocks."""
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     reused = multiprocessing.Value("q", 0)
 

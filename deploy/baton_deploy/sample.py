@@ -15,6 +15,12 @@ from baton_proxy.app import Proxy
 from baton_proxy.fleet.engine import Role
 
 _QUESTION = "In one sentence, what do the runners in a relay race pass to each other?"
+# The question alone is so short that it would run whole on a decode engine.
+_BACKGROUND = (
+    "In a relay race, each of four runners covers one leg of the course. A runner carries a baton, "
+    "and hands it to the next one inside a marked zone. A team that drops it loses time, and one "
+    "that hands it over outside the zone is out of the race."
+)
 _TIMEOUT_SECS = 600.0
 
 Figures = defaultdict[str, float]
@@ -24,9 +30,10 @@ async def show_sample(proxy: Proxy, url: str) -> None:
     model, key = proxy.fleet.models()[0]["id"], proxy.keys.for_clients()
     url = url.replace("http://", f"{proxy.settings.scheme}://")
     decode_urls = [engine.url for engine in proxy.fleet if engine.role is Role.DECODE]
+    text = f"{_BACKGROUND} {_QUESTION}"
     requests: dict[str, dict[str, Any]] = {
-        "/v1/chat/completions": {"messages": [{"role": "user", "content": _QUESTION}]},
-        "/v1/completions": {"prompt": _QUESTION},  # for a model that has no chat template
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": text}]},
+        "/v1/completions": {"prompt": text},  # for a model that has no chat template
     }
     # The listener is this process's own, and its certificate is seldom made out to loopback.
     async with httpx.AsyncClient(timeout=_TIMEOUT_SECS, trust_env=False, verify=False) as client:
@@ -87,7 +94,7 @@ def _report(answer: dict[str, Any], figures: Figures) -> str:
     # A model's text could hold terminal escapes.
     shown = "".join(c if c.isprintable() else " " for c in text or "").strip()
     table = "".join(f"  {name:<9}{secs * 1000:>7,.0f} ms   {what}\n" for name, secs, what in rows)
-    return f"\n  Prompt: {_QUESTION}\n  Answer: {shown}\n\n{table}"
+    return f"\n  Prompt: ... {_QUESTION}\n  Answer: {shown}\n\n{table}"
 
 
 def _curl(url: str, body: dict[str, Any], needs_key: bool) -> str:

@@ -77,6 +77,7 @@ def python_3_10():
 async def check_that_it_serves(venv):
     prefill, decode, port = await StandIn().start(), await StandIn().start(), free_port()
     arguments = ["serve", "--port", str(port), "--prefill", prefill.url, "--decode", decode.url]
+    arguments += ["--min-prefill-tokens", "0"]
     process = await asyncio.create_subprocess_exec(venv / "bin/baton", *arguments, cwd="/")
     may_finish = asyncio.Event()
 

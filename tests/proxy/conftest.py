@@ -45,7 +45,11 @@ class Running:
         return next(engine for engine in self.proxy.fleet if engine.url == stand_in.url)
 
     async def settled(self):
-        await eventually(lambda: all(not (e.load or e.waits) for e in self.proxy.fleet))
+        def holds(engine):
+            work = engine.work
+            return engine.waits or work.tokens or work.sent_tokens or engine.backlog.tokens
+
+        await eventually(lambda: all(e.is_idle and not holds(e) for e in self.proxy.fleet))
 
 
 @pytest.fixture
@@ -59,8 +63,13 @@ async def serve():
                 stack.callback((await engine.start()).kill)
             return engines
 
-        async def start(prefill=1, decode=1, verify=True, **settings):
-            prefills, decodes = await pool(prefill), await pool(decode)
+        async def start_engine(engine):
+            return (await pool([engine]))[0]
+
+        async def start(prefill=1, decode=1, verify=True, like=None, **settings):
+            """With `like`, another replica in front of that one's engines."""
+            prefills = like.prefills if like else await pool(prefill)
+            decodes = like.decodes if like else await pool(decode)
             urls = {"prefill": [e.url for e in prefills], "decode": [e.url for e in decodes]}
             proxy = Proxy(Settings(**urls, **{**DEFAULTS, **settings}))
             server = Server(proxy.server_config())
@@ -79,7 +88,7 @@ async def serve():
                 httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False, verify=verify)
             )
             running = Running(proxy, http, prefills, decodes)
-            running.stop = stop
+            running.stop, running.start = stop, start_engine
             stack.push_async_callback(running.settled)  # no test may leave a count off
             return running
 

@@ -103,7 +103,8 @@ def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30):
 
 
 def proxy(log, prefill, decode, *flags):
-    command = [*BATON, "serve", "--prefill", prefill.url, "--decode", decode.url, *flags]
+    command = [*BATON, "serve", "--prefill", prefill.url, "--decode", decode.url]
+    command += ["--min-prefill-tokens", "0", *flags]
     return Server(command, log, ready_path="/readiness", model=decode.model)
 
 

@@ -1,7 +1,7 @@
 """The prompts that this replica has waiting on a prefill engine, and how fast it reads them."""
 
 _HALF_LIFE_SECS = 30.0  # so an engine that was slow once is soon tried again
-_LEG_TOKENS = 32  # what a leg costs besides its prompt
+LEG_TOKENS = 32  # what a leg costs besides its prompt
 
 
 class Backlog:
@@ -16,8 +16,8 @@ class Backlog:
     def add(self, leg: object, tokens: int, now: float) -> None:
         if not self._legs:
             self._head_since = now
-        self._legs[leg] = tokens + _LEG_TOKENS
-        self.tokens += tokens + _LEG_TOKENS
+        self._legs[leg] = tokens + LEG_TOKENS
+        self.tokens += tokens + LEG_TOKENS
 
     def remove(self, leg: object, now: float, read_tokens: int | None = None) -> None:
         """With `read_tokens` the leg was answered, and tells of the engine's pace."""
@@ -26,7 +26,7 @@ class Backlog:
         if read_tokens is not None:
             # The time since the last answer, so that legs which share a step are not timed twice.
             tokens, secs = self.pace(now)
-            self._read_tokens = tokens + read_tokens + _LEG_TOKENS
+            self._read_tokens = tokens + read_tokens + LEG_TOKENS
             self._read_secs = secs + now - self._head_since
             self._read_at = now
         if is_head or read_tokens is not None:

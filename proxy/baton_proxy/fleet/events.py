@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_args
 
@@ -14,8 +15,10 @@ from baton_proxy.fleet.engine import Engine, plain_url
 
 logger = logging.getLogger(__name__)
 
+_HOST = re.compile(r"[\w.-]+|\[[\da-fA-F:.]+\]")
 _MAX_BATCH_BYTES = 64 << 20
 _MAX_QUEUED_BATCHES = 1000
+_POLL_MS = 1000
 _HEARTBEAT_MS = 5000  # a subscriber sends nothing, so it would never notice a dead connection
 
 
@@ -69,7 +72,7 @@ def read_sources(texts: Iterable[str]) -> dict[str, str]:
         scheme, _, place = endpoint.rpartition("://")
         scheme = scheme.lower() or "tcp"
         host, _, port = place.rstrip("/").rpartition(":")
-        if scheme == "tcp" and host and "*" not in host and port.isdecimal() and int(port) < 65536:
+        if scheme == "tcp" and _HOST.fullmatch(host) and port.isdecimal() and int(port) < 65536:
             sources[plain_url(url)] = f"tcp://{host}:{port}"
         elif scheme == "ipc" and 0 < len(place.encode()) <= zmq.IPC_PATH_MAX_LEN:
             sources[plain_url(url)] = f"ipc://{place}"
@@ -94,26 +97,33 @@ class Subscriber:
         self._on_events = on_events
 
     async def follow(self, engine: Engine) -> None:
-        endpoint = self._sources.get(engine.url)
-        if endpoint is None and self._port is not None:
-            endpoint = f"tcp://{Address(engine.host, self._port)}"
-        if endpoint is None:
-            return
+        while (endpoint := self._endpoint(engine)) is not None:
+            try:
+                await self._subscribe(engine, endpoint)
+            except zmq.ZMQError as error:
+                logger.error("cannot follow the KV events at %s: %s", endpoint, error)
+                return
+            self._on_events(engine, [AllBlocksCleared()])
+
+    def _endpoint(self, engine: Engine) -> str | None:
+        usual = f"tcp://{Address(engine.host, self._port)}" if self._port else None
+        return self._sources.get(engine.url, usual)
+
+    async def _subscribe(self, engine: Engine, endpoint: str) -> None:
+        """Until the engine goes by another address."""
         with zmq.asyncio.Context.instance().socket(zmq.SUB) as socket:
             socket.linger, socket.ipv6 = 0, "[" in endpoint
             socket.maxmsgsize, socket.rcvhwm = _MAX_BATCH_BYTES, _MAX_QUEUED_BATCHES
             socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, 3 * _HEARTBEAT_MS
             socket.subscribe(b"")
-            try:
-                socket.connect(endpoint)
-            except zmq.ZMQError as error:
-                logger.error("cannot follow the KV events at %s: %s", endpoint, error)
-                return
+            socket.connect(endpoint)
             await self._listen(engine, socket)
 
     async def _listen(self, engine: Engine, socket: zmq.asyncio.Socket) -> None:
-        expected, has_warned = None, False
-        while True:
+        expected, has_warned, url = None, False, engine.url
+        while engine.url == url:
+            if not await socket.poll(_POLL_MS):
+                continue
             frames = await socket.recv_multipart()
             await asyncio.sleep(0)  # a socket that has more never yields
             try:

@@ -45,11 +45,13 @@ class BlockIndex:
         for event in events:
             cache = self._caches.get(engine)
             if isinstance(event, AllBlocksCleared):
-                self._caches[engine] = _Cache()
+                if cache is not None:
+                    self._caches[engine] = _Cache()
             elif event.medium not in _DEVICE:
                 continue
             elif isinstance(event, BlockStored):
-                self._store(cache or self._caches.setdefault(engine, _Cache()), event)
+                if _is_whole(event):
+                    self._store(cache or self._caches.setdefault(engine, _Cache()), event)
             elif cache is not None and (event.group_idx or 0) == cache.group:
                 _remove(cache, event)
 
@@ -71,13 +73,9 @@ class BlockIndex:
 
     def _store(self, cache: _Cache, event: BlockStored) -> None:
         size, hashes = event.block_size, event.block_hashes
-        # A window's group leaves blocks out, and a prompt's end can be stored as part of a block.
-        if size <= 0 or len(event.token_ids) != size * len(hashes):
-            return
-        if event.kv_cache_spec_kind not in (None, "full_attention", "mla_attention"):
-            return
         if cache.group is None:
             cache.group = event.group_idx or 0
+        # A prompt's end can be stored as a smaller block.
         if cache.group != (event.group_idx or 0) or size < cache.block_tokens:
             return
         cache.block_tokens = size
@@ -99,6 +97,12 @@ class BlockIndex:
             key = cache.keys.popitem()[1]  # the newest, as the others' chains run through the old
             del cache.copies[key]
             cache.orphans.discard(key)
+
+
+def _is_whole(event: BlockStored) -> bool:
+    """Whether its cache keeps every token. A window's or a state's leaves blocks out."""
+    is_full = event.kv_cache_spec_kind in (None, "full_attention", "mla_attention")
+    return is_full and 0 < len(event.token_ids) == event.block_size * len(event.block_hashes)
 
 
 def _remove(cache: _Cache, event: BlockRemoved) -> None:

@@ -24,6 +24,7 @@ class Hit(NamedTuple):
     cached: int  # tokens
     missing: int
     age: float  # tokens that the engine has stored since
+    cut: int  # where the prefix ends, in bytes
 
 
 class _Stamp(NamedTuple):
@@ -65,7 +66,7 @@ class _Shelf:
         missing = shared - cached + (prompt.size - cut) * prompt.tokens / prompt.size
         report = self.engine.work.report
         others = report.stored_tokens - stamp.reported if report else 0
-        return Hit(cached, round(missing), max(self.own - stamp.own, others))
+        return Hit(cached, round(missing), max(self.own - stamp.own, others), cut)
 
 
 class PrefixIndex:
@@ -122,11 +123,11 @@ class PrefixIndex:
         elif cached_tokens >= known.cached * _SHRINK and known.age * _GROW > shelf.reach:
             shelf.learnt_reach = known.age * _GROW
 
-    def withdraw(self, engine: Engine, prompt: Prompt, kept_tokens: int) -> None:
+    def withdraw(self, engine: Engine, prompt: Prompt, known: Hit | None) -> None:
         """An engine did not compute a prompt after all, so it has no more of it than before."""
         if (shelf := self._shelves.get(engine)) is not None:
             for key, cut in zip(prompt.keys, prompt.cuts, strict=True):
-                is_new = cut * prompt.tokens > (kept_tokens + shelf.block_tokens) * prompt.size
+                is_new = known is None or cut > known.cut
                 if is_new and shelf.entries.pop(key, None) is not None:
                     self._unhold(key, shelf)
 

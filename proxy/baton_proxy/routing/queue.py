@@ -70,9 +70,9 @@ class _Line:
                 self.overloaded_until = now + _CALM_SECS
         self.arrivals += 1
 
-    def greediest(self) -> deque[_Waiter] | None:
+    def greediest(self) -> deque[_Waiter]:
         lanes = (lane for client, lane in self.lanes.items() if client is not _RETRIES)
-        return max(lanes, key=len, default=None)
+        return max(lanes, key=len, default=deque())
 
 
 class Queue:
@@ -82,7 +82,8 @@ class Queue:
         self._timeout_secs = timeout_secs
         self._running = running
         self._lines: dict[Hashable, _Line] = {}  # by model, while in use
-        self._length = self._bytes = 0
+        self._length = 0
+        self._newcomers = self._bytes = 0  # retries are not bounded: they are in memory already
         self._alarm: asyncio.Handle | None = None
         self._is_woken = False
 
@@ -151,10 +152,9 @@ class Queue:
             while line.length > max(1, running * _OVERLOAD_SHARE) and (lane := line.greediest()):
                 line.overloaded_until = now + _CALM_SECS
                 self._refuse(line, lane[0], Refusal.OVERLOAD)  # the one that is late already
-        while self._length > self._size or (self._bytes > _MAX_BYTES and self._length > 1):
-            line = max(self._lines.values(), key=lambda each: each.length)
-            if (lane := line.greediest()) is None:
-                return
+        while self._newcomers > self._size or (self._bytes > _MAX_BYTES and self._newcomers > 1):
+            line = max(self._lines.values(), key=lambda each: len(each.greediest()))
+            lane = line.greediest()
             lanes = (each for client, each in line.lanes.items() if client is not _RETRIES)
             lasts = (each[-1] for each in lanes if len(each) == len(lane))
             self._refuse(line, max(lasts, key=lambda waiter: waiter.since), Refusal.FULL)
@@ -189,4 +189,6 @@ class Queue:
     def _count(self, line: _Line, waiter: _Waiter, sign: int) -> None:
         line.length += sign
         self._length += sign
-        self._bytes += sign * waiter.num_bytes
+        if waiter.lane is not _RETRIES:
+            self._newcomers += sign
+            self._bytes += sign * waiter.num_bytes

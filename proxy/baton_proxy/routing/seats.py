@@ -103,6 +103,5 @@ class PrefillSeat(Seat):
             if not caches.reading[engine]:
                 del caches.reading[engine]
             if self._read_tokens is None:
-                kept_tokens = demand.tokens - demand.uncached(engine)
-                caches.prefixes[engine.role].withdraw(engine, prompt, kept_tokens)
+                caches.prefixes[engine.role].withdraw(engine, prompt, self._known)
         self._on_leave()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from baton_proxy.fleet.backlog import LEG_TOKENS
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.policy import Demand
 
@@ -44,7 +45,7 @@ class Policy:
             secs_per_token = (secs + doubt * usual) / (tokens + doubt)
             if 1 / _PACE_NOISE < secs_per_token / usual < _PACE_NOISE:
                 secs_per_token = usual  # or an idle pool would fill only one engine's cache
-            others = engine.work.others * (self._mean_tokens + 1)
+            others = engine.work.others * (self._mean_tokens + LEG_TOKENS)
             ahead = engine.backlog.secs_left(now, secs_per_token) + others * secs_per_token
             costs.append(ahead + _MISS_WEIGHT * demand.uncached(engine) * secs_per_token)
         return costs

@@ -1,0 +1,161 @@
+"""What routing takes a prompt to be, and what it believes that engines have cached."""
+
+import json
+import random
+
+import pytest
+
+from baton_proxy.api.body import Body
+from baton_proxy.api.prompt import read_prompt
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.report import Report
+from baton_proxy.routing.prefixes import PrefixIndex
+from baton_proxy.routing.prompt import Prompt
+
+TEXT = "Ein langer Text über Flüsse. " * 400
+SYSTEM, USER = {"role": "system", "content": TEXT}, {"role": "user", "content": "Why?"}
+
+
+def keys(**fields):
+    return read_prompt(Body(json.dumps(fields).encode())).keys
+
+
+def prompt(seed, size=40_000, tail=b""):
+    text = random.Random(seed).randbytes(size) + tail
+    return Prompt(text, tokens=len(text) // 4)
+
+
+def engine(**report):
+    made = Engine("engine:8000", Role.PREFILL)
+    if report:
+        made.work.note(Report(**report), own_legs=0)
+    return made
+
+
+def test_one_conversation_is_one_prompt_on_every_route_and_in_every_spelling():
+    chat = keys(messages=[SYSTEM, USER])
+    parts = [{"text": "Why?", "type": "input_text"}]
+    assert keys(system=TEXT, messages=[USER]) == chat
+    assert keys(system=[{"type": "text", "text": TEXT}], messages=[USER], max_tokens=3) == chat
+    assert keys(instructions=TEXT, input="Why?") == chat
+    assert keys(input=[SYSTEM, {"content": parts, "role": "user"}]) == chat
+    spaced = json.dumps({"messages": [SYSTEM, USER]}, indent=2, ensure_ascii=False).encode()
+    assert read_prompt(Body(b"\xef\xbb\xbf" + spaced)).keys == chat
+    assert keys(prompt=[TEXT]) == keys(prompt=TEXT)
+    assert keys(prompt=[[5, 6, 7]]) == read_prompt(Body(b'{"prompt":[5,6,\n7]}')).keys
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"model": "adapter"},
+        {"cache_salt": "tenant"},
+        {"chat_template_kwargs": {"thinking": True}},
+        {"tools": [{"type": "function"}]},
+    ],
+)
+def test_prompts_that_an_engine_keeps_apart_share_no_key(other):
+    base = {"model": "base", "messages": [SYSTEM]}
+    assert not set(keys(**base)) & set(keys(**{**base, **other}))
+
+
+def test_an_image_counts_by_its_content_and_not_its_size():
+    def with_image(data):
+        image = {"type": "image_url", "image_url": {"url": data}}
+        body = {"messages": [{"role": "user", "content": [image]}]}
+        return read_prompt(Body(json.dumps(body).encode()))
+
+    assert with_image("a" * 10**6).size == with_image("b").size
+    assert with_image("a").keys == with_image("a").keys != with_image("b").keys
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"{}",
+        b'{"prompt": ""}',
+        b'{"prompt": [1, "a", null]}',
+        b'{"messages": 7, "system": {"a": NaN}}',
+        b'{"messages": [null, [], {"role": 1, "content": [3, {"type": 4}]}]}',
+        b'{"messages": [{"role": "\\ud800", "content": [{"x": "\\ud800"}]}], "model": "\\ud800"}',
+        b'{"input": {"a": 1e999, "b": 123456789012345678901234567890}, "cache_salt": []}',
+        b'{"tools": [%b]}' % (b"9" * 5000),
+    ],
+)
+def test_only_the_engine_judges_a_strange_prompt(data):
+    assert read_prompt(Body(data)).keys
+
+
+@pytest.mark.parametrize("size", [600, 3000, 40_000, 400_000])
+def test_another_question_about_the_same_text_lacks_little(size):
+    index, holder = PrefixIndex(), engine()
+    index.add(holder, prompt(0, size, b"Who?" * 20), size)
+    assert 15 <= index.find(prompt(0, size, b"Why?" * 15))[holder].missing <= 15 + 128 / 4 + 10
+    longer = index.find(prompt(0, size, bytes(50_000)))[holder]
+    assert size / 4 - 1100 <= longer.cached <= size / 4
+    assert index.find(prompt(1, size)) == {}
+
+
+def test_only_whole_blocks_count_as_cached():
+    index, holder = PrefixIndex(), engine(block_tokens=1024)
+    index.add(holder, prompt(0, 8000), 2000)
+    assert index.find(prompt(0, 8000))[holder][:2] == (1024, 976)
+
+
+def test_each_engine_is_found_with_its_own_longest_prefix():
+    index, short, long = PrefixIndex(), engine(), engine()
+    index.add(short, prompt(0, 8000, bytes(9000)), 0)
+    index.add(long, prompt(0, 8000, b"x" * 9000), 0)
+    hits = index.find(prompt(0, 8000, b"x" * 9000))
+    assert hits[short].cached <= 2000 < 4200 < hits[long].cached
+    index.forget(long)
+    assert list(index.find(prompt(0, 8000, b"x" * 9000))) == [short]
+
+
+def test_a_prefix_ages_out_of_a_cache_of_known_size_by_anyones_traffic():
+    index, holder = PrefixIndex(), engine(cache_tokens=35_000)
+    for seed in range(4):
+        index.add(holder, prompt(seed), 10_000)
+    assert [bool(index.find(prompt(seed))) for seed in range(4)] == [False, True, True, True]
+    holder.work.note(Report(cache_tokens=35_000, stored_tokens=36_000), own_legs=0)
+    assert not index.find(prompt(3))
+
+
+def test_an_engine_without_a_prefix_cache_has_nothing():
+    index, holder = PrefixIndex(), engine(caches_prefixes=False)
+    index.add(holder, prompt(0), 10_000)
+    assert not index.find(prompt(0))
+
+
+def test_cached_counts_teach_how_far_back_a_cache_reaches():
+    index, holder = PrefixIndex(), engine()
+    for seed in range(20):
+        index.add(holder, prompt(seed), 10_000)
+    assert index.find(prompt(0))
+    for seed in range(1, 9):  # it has lost these, and so all that are older
+        index.correct(holder, index.add(holder, prompt(seed), 0), cached_tokens=0)
+    assert not index.find(prompt(0))
+    assert index.find(prompt(19))
+    index.correct(holder, index.add(holder, prompt(0), 0), cached_tokens=9984)
+    assert index.find(prompt(9))
+
+
+def test_a_prompt_that_was_not_computed_is_taken_back():
+    index, holder, failed = PrefixIndex(), engine(), prompt(0, tail=bytes(40_000))
+    index.add(holder, prompt(0), 10_000)
+    before = index.find(failed)[holder]
+    index.withdraw(holder, failed, index.add(holder, failed, before.missing))
+    assert index.find(failed)[holder].cached == before.cached
+
+
+def test_the_index_is_bounded_and_a_busy_engine_takes_only_its_share():
+    index, quiet, busy = PrefixIndex(max_entries=500), engine(), engine()
+    index.add(quiet, prompt("kept"), 0)
+    for seed in range(200):
+        index.add(busy, prompt(seed), 0)
+    assert len(index) == len(index._holders) == 500
+    assert quiet in index.find(prompt("kept"))
+    assert busy in index.find(prompt(199))
+    index.forget(busy)
+    index.forget(quiet)
+    assert len(index) == len(index._holders) == 0
