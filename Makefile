@@ -70,6 +70,7 @@ test-full: lint peers
 bench: setup peers
 	$(BIN)/python bench/leg_client.py
 	$(BIN)/python -m bench.proxy_cpu
+	$(BIN)/python -m bench.offload
 
 clean:
 	rm -rf .venv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -3,15 +3,12 @@
 Their arithmetic model checks all the KV that each step attends to, so wrong KV fails any of them.
 """
 
-import itertools
 import random
 import time
 
 from vllm.v1.request import RequestStatus
 
-from tests.support.scheduled import run_until_idle
-
-_numbers = itertools.count()
+from tests.support.scheduled import run_until_idle, unique
 
 
 def fresh(length):
@@ -23,21 +20,26 @@ def fresh(length):
 def computed(engine, tokens, params=None, **inputs):
     """How many tokens the engine computes of a prompt that its own cache does not have."""
     assert engine.scheduler.reset_prefix_cache()
-    name, before = f"whole-{next(_numbers)}", engine.computed
+    name, before = unique("whole"), engine.computed
     engine.add(name, tokens, params, **inputs)
     run_until_idle(engine)
     assert str(engine.endings[name].finish_reason) == "length"
     return engine.computed - before
 
 
-def start_load(engine, name, tokens, params=None):
-    """Stop where a real engine takes aborts: its ranks have their orders, and have not reported."""
-    engine.add(name, tokens, params)
+def start_load(engine, tokens, params=None):
+    """Stop where a real engine takes aborts: its ranks have their orders, and have not reported.
+
+    Return the request's id, and a function that finishes the step.
+    """
+    engine.add(name := unique("loading"), tokens, params)
     request = engine.scheduler.requests[name]
     while True:
         plan = engine.scheduler.schedule()
         if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            return lambda: engine.scheduler.update_from_output(plan, engine._execute(plan))
+            return name, lambda plan=plan: engine.scheduler.update_from_output(
+                plan, engine._execute(plan)
+            )
         assert request.status == RequestStatus.WAITING
         engine.scheduler.update_from_output(plan, engine._execute(plan))
 
@@ -58,10 +60,10 @@ def random_prefills(prefill, decode, seed, lengths, count):
         decode.step()
         time.sleep(0.001)
 
-    for number in range(count):
-        asked[str(number)] = chance.choice(texts)[: chance.choice(lengths)]
+    for _ in range(count):
+        asked[name := unique("random")] = chance.choice(texts)[: chance.choice(lengths)]
         params = {"do_remote_decode": True}
-        prefill.add(str(number), asked[str(number)], params, priority=chance.randrange(3))
+        prefill.add(name, asked[name], params, priority=chance.randrange(3))
         for _ in range(chance.randrange(12)):
             step()
             live = [r for r in prefill.scheduler.requests.values() if not r.is_finished()]

@@ -17,22 +17,21 @@ STOCK = "lmcache.integration.vllm.lmcache_mp_connector"
 
 
 class CacheServer:
-    def __init__(self, logs, *flags, prefix=()):
+    def __init__(self, logs, *flags):
         self.address = Address("127.0.0.1", free_port())
         self.log = logs / f"lmcache-{self.address.port}.log"
-        command = [*prefix, *BATON, "offload-server", "--port", str(self.address.port)]
+        command = [*BATON, "offload-server", "--port", str(self.address.port)]
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, "--offload-gb", "0.25", *map(str, flags)], stdout=log, stderr=log
             )
 
     def wait_until_ready(self):
-        def listens():
+        def is_ready():
             assert self.process.poll() is None, self.log.read_text()[-3000:]
-            with contextlib.suppress(OSError), socket.create_connection(self.address):
-                return True
+            return listens(self.address)
 
-        until(listens, limit_secs=300)
+        until(is_ready, limit_secs=300)
         return self
 
     def entry(self, module=GUARDED, **settings):
@@ -47,6 +46,16 @@ class CacheServer:
     def close(self):
         self.process.terminate()
         self.process.wait()
+
+
+def listens(address):
+    with contextlib.suppress(OSError), socket.create_connection(address):
+        return True
+
+
+def forget_host_memory(engine):
+    """The server's, through a `ScheduledEngine`."""
+    assert engine.scheduler.connector.reset_cache()
 
 
 def lmcache_under(pid):

@@ -6,6 +6,8 @@ import signal
 
 import pytest
 import torch
+from lmcache.integration.vllm.utils import extract_request_configs_from_request
+from lmcache.utils import CacheEngineKey
 from vllm.lora.request import LoRARequest
 from vllm.v1.kv_cache_interface import (
     ChunkedLocalAttentionSpec,
@@ -15,7 +17,7 @@ from vllm.v1.kv_cache_interface import (
 
 from baton_connector.vllm_adapter import offload
 from tests.offload.scheduled import computed, fresh, random_prefills, start_load
-from tests.offload.server import GUARDED, STOCK, kv_files
+from tests.offload.server import GUARDED, STOCK, forget_host_memory, kv_files
 from tests.support import arithmetic
 from tests.support.models import save_adapter, save_model
 from tests.support.scheduled import (
@@ -55,10 +57,6 @@ def lmcache_of(connector):
     return child
 
 
-def forget_host_memory(engine):
-    assert lmcache_of(engine.scheduler.connector).reset_cache()
-
-
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_sibling_loads_a_prompt_and_hands_all_of_it_to_decode(engine, plain, order):
     first, second, decode = engine(order), engine(order), plain("kv_consumer")
@@ -87,8 +85,8 @@ def test_an_abort_during_a_load_stops_no_engine_and_leaks_no_block(engine, order
     prefill, tokens = engine(order, module), fresh(1000)
     computed(prefill, tokens)
     prefill.scheduler.reset_prefix_cache()
-    finish_step = start_load(prefill, "left", tokens, {"do_remote_decode": True})
-    prefill.abort("left")
+    name, finish_step = start_load(prefill, tokens, {"do_remote_decode": True})
+    prefill.abort(name)
     assert prefill.scheduler.kv_cache_manager.usage > 0
     finish_step()
     run_until_idle(prefill)
@@ -123,7 +121,7 @@ def test_lmcache_beside_a_consumer_is_refused(engine, order, role):
         engine(order, role=role)
 
 
-def test_what_the_guards_do_not_cover_is_refused(engine):
+def test_what_the_guards_do_not_cover_is_refused(engine, monkeypatch):
     with pytest.raises(ValueError, match="of the kind 'chunked'"):
         engine(specs=[FULL, ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=256)])
     with pytest.raises(ValueError, match=r"do not cover lmcache\.mp\.lazy_offload"):
@@ -131,6 +129,9 @@ def test_what_the_guards_do_not_cover_is_refused(engine):
     half = {**SHAPE, "block_size": BLOCK // 2}
     with pytest.raises(ValueError, match="--chunk-size 64"):
         engine(specs=[FullAttentionSpec(**half), SlidingWindowSpec(**half, sliding_window=256)])
+    monkeypatch.setenv("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "1")
+    with pytest.raises(ValueError, match="two requests with one id"):
+        engine()
 
 
 def test_kv_is_known_by_the_weights_and_not_by_their_path(engine, tmp_path):
@@ -174,13 +175,28 @@ def test_embeddings_and_prompt_logprobs_are_computed(engine):
     assert computed(prefill, tokens, logprobs=1) == 1000
 
 
-def test_a_clients_lmcache_settings_stop_no_engine(engine):
+def test_the_tag_is_in_the_keys_of_lmcaches_in_process_connectors(engine):
+    def key(name, **inputs):
+        prefill.add(name, [1, 2], None, **inputs)
+        configs = extract_request_configs_from_request(prefill.scheduler.requests[name])
+        return CacheEngineKey("model", 1, 0, 7, torch.float16, configs).to_string()
+
+    prefill = engine()
+    assert key("one") == key("two") != key("three", cache_salt="salt")
+
+
+def test_a_clients_lmcache_settings_stop_no_engine(engine, plain):
     prefill, tokens = engine(), fresh(1000)
     assert computed(prefill, tokens, {"lmcache.max_offload_tokens": "many"}) == 1000
     assert computed(prefill, tokens, {"lmcache.tag.baton": "mine"}) == REST
+    prefill.add("split", tokens, {"cached_token_stats": True, "do_remote_decode": True})
+    until(lambda: prefill.step() or "split" in prefill.endings)
+    ticket = prefill.endings["split"].kv_transfer_params
+    assert ticket.keys() == {"baton", "do_remote_prefill"}
+    (decode := plain("kv_consumer")).add("split", tokens, ticket)
     prefill.add("never looked up", tokens, {"cached_token_stats": True})
     prefill.abort("never looked up")
-    run_until_idle(prefill)
+    run_until_idle(prefill, decode)
 
 
 def test_a_forward_pass_that_is_cut_short_stores_nothing(engine, monkeypatch):
@@ -207,7 +223,8 @@ def test_a_load_that_fails_after_a_local_hit_stores_no_uncomputed_block(engine, 
     rank = lmcache_of(prefill.rank).worker_adapter
     with monkeypatch.context() as patch:
         patch.setattr(rank.transfer_ctx, "submit_retrieve", fail)
-        start_load(prefill, "failed", tokens)()
+        _, finish_step = start_load(prefill, tokens)
+        finish_step()
     until(lambda: rank.is_healthy)
     before = prefill.computed
     run_until_idle(prefill)
@@ -262,6 +279,7 @@ def test_a_damaged_file_costs_one_recompute(engine, folder, damage):
     assert from_disk() == 5
 
 
+@pytest.mark.full
 def test_a_frozen_or_killed_server_costs_recomputes_until_it_is_back(engine, server, folder):
     prefill = engine(lmcache={"heartbeat_interval": 0.5, "mq_timeout": 2})
     tokens, num_files = fresh(1000), len(kv_files(folder))
@@ -276,7 +294,7 @@ def test_a_frozen_or_killed_server_costs_recomputes_until_it_is_back(engine, ser
     until(lambda: computed(prefill, tokens) == REST)
 
     prefill.scheduler.reset_prefix_cache()
-    finish_step, before = start_load(prefill, "loading", tokens), prefill.computed
+    (_, finish_step), before = start_load(prefill, tokens), prefill.computed
     server.lmcache().kill()
     finish_step()
     run_until_idle(prefill)
@@ -284,6 +302,7 @@ def test_a_frozen_or_killed_server_costs_recomputes_until_it_is_back(engine, ser
     until(lambda: computed(prefill, tokens) == REST, limit_secs=300)  # from the disk
 
 
+@pytest.mark.full
 def test_a_server_that_has_forgotten_a_rank_is_told_of_it_again(engine):
     prefill = engine(lmcache={"heartbeat_interval": 0.5, "mq_timeout": 0.5})
     rank, tokens = lmcache_of(prefill.rank).worker_adapter, fresh(1000)

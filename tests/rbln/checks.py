@@ -3,13 +3,16 @@
 import contextlib
 import mmap
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from vllm.v1.kv_cache_interface import SlidingWindowSpec
 from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 
+from baton_connector.vllm_adapter import devices
 from baton_connector.vllm_adapter.admission import Admission
+from tests.connector.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
 from tests.support.scheduled import hand_over, prompt, random_traffic, run_until_idle
 from tests.support.waiting import until
@@ -189,6 +192,20 @@ def test_the_vendors_finalize_call_may_come_twice_or_not_at_all(engine):
     for _ in range(2):
         utils.finalize_kv_cache_registrations(prefill.rank)
     assert hand_over(prefill, decode, prompt(1, 200)) > 0
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_the_vendors_own_calls_reach_a_child_of_multi_connector(engine, order):
+    # On 0.11.0, meta tensors are out of reach unless `set_runtime_holder` has come.
+    options = {order: [GREETER], "meta": IS_0_11_0}
+    prefill, decode = engine("kv_producer", **options), engine("kv_consumer", **options)
+    if not IS_0_11_0:
+        from vllm_rbln.distributed.kv_transfer.kv_connector.v1 import utils
+
+        with mock.patch.object(devices.Runtime, "check") as check:
+            utils.finalize_kv_cache_registrations(prefill.rank)
+        check.assert_called_once()
+    assert hand_over(prefill, decode, prompt(1, 1500)) > 0
 
 
 @only(IS_0_11_0)

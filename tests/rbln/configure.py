@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from baton_deploy import engine, rbln
+from baton_deploy.offload import Offload
 from baton_proxy.fleet.engine import Role
 
 # The plug-in, unlike the rest of the vendor's code, also looks for these.
@@ -23,6 +24,8 @@ choices = rbln.find_npus().choose(Role.DECODE, folder, [], os.environ)
 os.environ.update(choices.environment)
 command = engine.vllm_command(Role.DECODE, folder, {}, ["--skip-tokenizer-init"], choices)
 
+from vllm.config import KVTransferConfig  # noqa: E402
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory  # noqa: E402
 from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
@@ -33,4 +36,5 @@ given, rest = parser.parse_known_args(command[3:])
 config = AsyncEngineArgs.from_cli_args(given).create_engine_config()
 scheduler = config.scheduler_config
 sizes = [config.cache_config.block_size, scheduler.max_num_batched_tokens, scheduler.max_num_seqs]
-print(json.dumps([scheduler.scheduler_cls, sizes, rest]))
+lmcache = KVConnectorFactory.get_connector_class(KVTransferConfig(**Offload().child(1024).entry))
+print(json.dumps([scheduler.scheduler_cls, sizes, rest, lmcache.__module__]))

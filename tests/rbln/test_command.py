@@ -2,8 +2,11 @@
 
 import json
 import os
+import socket
 import sys
 from importlib import metadata
+from unittest import mock
+from urllib.parse import urlsplit
 
 import pytest
 from click.testing import CliRunner
@@ -153,3 +156,35 @@ def test_a_window_that_no_sensible_block_holds_is_refused(baton, folder, window)
     assert not started
     assert f"windows of {window} tokens" in output
     assert "--disable-sliding-window" in output
+
+
+def connectors(command):
+    transfer = json.loads(value(command, "--kv-transfer-config"))
+    return [entry["kv_connector"] for entry in transfer["kv_connector_extra_config"]["connectors"]]
+
+
+@pytest.mark.parametrize("release", vendor.RELEASES)
+def test_the_vendors_lmcache_is_used_where_it_is_installed(baton, monkeypatch, folder, release):
+    monkeypatch.syspath_prepend(vendor.LMCACHE_STAND_IN)
+    flags = ("--role", "prefill", "--offload-gb", "0.5", "--offload-dir", str(folder))
+    output, (_, command, environment) = baton(release, [REBEL], "engine", *flags)
+    assert connectors(command) == ["BatonConnector", "RBLNLMCacheConnectorV1"]
+    assert "no checksums" in output
+    with mock.patch.dict(os.environ, environment):
+        from lmcache.inprocess.v1.config import LMCacheEngineConfig
+
+        config = LMCacheEngineConfig.from_env()
+    assert (config.max_local_cpu_size, config.chunk_size) == (0.5, 1024)
+    assert urlsplit(config.remote_url).path == str(folder / "lmcache-rbln-v1")
+    assert "cannot limit" in baton(release, [REBEL], "engine", *flags, "--offload-disk-gb", "1")[0]
+
+
+@pytest.mark.parametrize("release", vendor.RELEASES)
+def test_upstream_lmcache_is_used_otherwise_where_it_can_work(baton, release):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        flags = ("--role", "prefill", "--offload-server", f"127.0.0.1:{server.getsockname()[1]}")
+        output, started = baton(release, [REBEL], "engine", *flags)
+    if release == "0.11.0":
+        assert "install lmcache-rbln from the vendor's portal, or vllm-rbln 0.11.2.post1" in output
+    else:
+        assert connectors(started[1]) == ["BatonConnector", "LMCacheMPConnector"]

@@ -1,19 +1,24 @@
 """The connector under each vendor release's own code. Two releases cannot share a process."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
+from baton_deploy.offload import NO_USAGE_REPORTS
+from tests.offload.server import CacheServer
 from tests.support import vendor
 from tests.support.engines import MODEL, ROOT
 
 
-@pytest.mark.parametrize("release", vendor.RELEASES)
-def test_the_vendors_scheduler_allocation_and_hooks(release):
+def run_checks(release, file, **variables):
     # With no plug-in the platform stays the CPU.
-    environment = vendor.environment(release, VLLM_PLUGINS="", STAND_IN_NPUS="RBLN-CR03")
+    environment = vendor.environment(
+        release, VLLM_PLUGINS="", STAND_IN_NPUS="RBLN-CR03", **variables
+    )
     command = [
         sys.executable,
         "-m",
@@ -21,10 +26,23 @@ def test_the_vendors_scheduler_allocation_and_hooks(release):
         "-q",
         "--tb=short",
         "--show-capture=no",
-        "tests/rbln/checks.py",
+        f"tests/rbln/{file}",
     ]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("release", vendor.RELEASES)
+def test_the_vendors_scheduler_allocation_and_hooks(release):
+    run_checks(release, "checks.py")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("release", vendor.RELEASES)
+def test_lmcaches_rbln_back_end_under_the_vendors_code(release, tmp_path):
+    with contextlib.closing(CacheServer(tmp_path)) as server:
+        port = str(server.wait_until_ready().address.port)
+        run_checks(release, "offload_checks.py", LMCACHE_PORT=port, **NO_USAGE_REPORTS)
 
 
 @pytest.mark.full
@@ -34,9 +52,11 @@ def test_the_vendors_plug_in_takes_the_path_that_builds_connectors(release, tmp_
     environment = vendor.environment(
         release, STAND_IN_NPUS="RBLN-CR03", VLLM_CACHE_ROOT=str(tmp_path)
     )
+    environment["PYTHONPATH"] += f"{os.pathsep}{vendor.LMCACHE_STAND_IN}"
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-5000:]
     assert "is not stable" not in result.stdout + result.stderr
-    scheduler, sizes, unknown_flags = json.loads(result.stdout.splitlines()[-1])
+    scheduler, sizes, unknown_flags, lmcache = json.loads(result.stdout.splitlines()[-1])
+    assert lmcache == "lmcache_rbln.integration.vllm.connector"  # by the vendor's registry
     assert scheduler.startswith("vllm_rbln.v1.core.rbln_scheduler.")
     assert (sizes, unknown_flags) == ([1024, 128, 8], ["--enable-prompt-tokens-details"])

@@ -8,6 +8,7 @@ import functools
 import pickle
 import random
 import time
+import uuid
 from collections import deque
 from unittest import mock
 
@@ -51,6 +52,11 @@ def model_config(model=MODEL, dtype="float32", max_model_len=CONTEXT, **options)
 
 def prompt(first, length):
     return [first, *[5] * (length - 1)]
+
+
+def unique(name):
+    """As vLLM's request ids are. LMCache's server needs that, across all of its engines."""
+    return f"{name}-{uuid.uuid4().hex[:8]}"
 
 
 class ScheduledEngine:
@@ -118,7 +124,11 @@ class ScheduledEngine:
         self.rank = kv_transfer_state._KV_CONNECTOR_AGENT = connector(
             config, KVConnectorRole.WORKER, cache
         )
-        views = self._allocate(cache)
+        try:
+            views = self._allocate(cache)
+        except ValueError:
+            self.rank.shutdown()
+            raise
         self.layers = [
             self._layer(number, self.specs[name], views[name])
             for number, group in enumerate(cache.kv_cache_groups)
@@ -148,7 +158,7 @@ class ScheduledEngine:
         self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
 
     def ticket(self, prompt):
-        request_id = f"prefill-{len(self.endings)}"
+        request_id = unique("prefill")
         self.add(request_id, prompt, {"do_remote_decode": True})
         while request_id not in self.endings:
             self.step()

@@ -220,6 +220,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: Tensors) -> None:
         siblings = Siblings(self)
         siblings.check(self._setup.decodes)
+        siblings.survive_preemptions()
         self._worker = WorkerSide(self._setup, self._config, self._cache, kv_caches, self._runtime)
         self._worker.handshake.has_siblings = siblings.exist
         self._worker.handshake.has_lmcache = siblings.have_lmcache

@@ -22,6 +22,7 @@ from lmcache.integration.vllm.vllm_multi_process_adapter import (
 )
 from lmcache.v1.multiprocess.futures import MessagingFuture
 from lmcache.v1.multiprocess.transfer_context.inline import EngineDrivenContextInline
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorRole
 from vllm.platforms import current_platform
@@ -116,6 +117,11 @@ class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
             tracker = self.request_trackers[request_id]
             tracker.num_lmcache_hit_tokens = tracker.num_vllm_hit_tokens = 0
             tracker.num_scheduled_tokens = 0
+        # Before vLLM 0.30, a child of MultiConnector that does not load is shown no blocks, and
+        # LMCache would store a prompt's later blocks as its first.
+        for request_id, tables in _whole_tables(scheduler_output):
+            blocks = {group: list(table) for group, table in enumerate(tables)}
+            self.request_trackers[request_id].allocated_block_ids = blocks
         return super().build_connector_meta(scheduler_output)
 
     def request_finished(
@@ -125,7 +131,8 @@ class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
         if tracker.lookup_started_at is not None or tracker.needs_retrieve():
             self._drop_lookup(tracker)
         self._have_loaded.discard(request.request_id)
-        return super().request_finished(request, block_ids)
+        # The answer's parameters are the ticket's. Before vLLM 0.30, a second set stops the engine.
+        return super().request_finished(request, block_ids)[0], None
 
     def _get_or_create_request_tracker(self, request: Request) -> LMCacheMPRequestTracker:
         """The salt is all of a request that reaches the server's keys, so the tag becomes that."""
@@ -243,9 +250,24 @@ class _Rank(LMCacheMPWorkerAdapter):
             yield LoadStoreOp(op.token_bytes, [blocks], start, min(start + step, op.end), skip)
 
 
+def _whole_tables(step: SchedulerOutput) -> Iterator[tuple[str, tuple[list[int], ...]]]:
+    """Of the requests that begin to run, or run again. Of the others, vLLM gives what is new."""
+    for request in step.scheduled_new_reqs:
+        yield request.req_id, request.block_ids
+    known = step.scheduled_cached_reqs
+    for request_id, tables in zip(known.req_ids, known.new_block_ids, strict=True):
+        if request_id in known.resumed_req_ids:
+            yield request_id, tables or ()
+
+
 def _check_engine(settings: dict[str, Any], cache: KVCacheConfig) -> None:
     if name := next((name for name in _UNGUARDED if settings.get(name)), None):
         raise ValueError(f"Baton's guards for LMCache do not cover {name}; leave it out")
+    if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
+        raise ValueError(
+            "LMCache's server remembers a prompt by its request's id, so two requests with one id "
+            "could get each other's KV; unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"
+        )
     if not releases.can_recompute():
         raise ValueError(
             f"vllm-rbln on vLLM {releases.VLLM} cannot go on with a prompt after a load from "

@@ -63,3 +63,7 @@ def can_recompute() -> bool:
 def stats_need_a_carrier() -> bool:
     """vLLM 0.22 takes the scheduler side's stats only in a step in which a rank gives some."""
     return _VERSION < (0, 24)
+
+
+def preempts_by_id() -> bool:
+    return _VERSION < (0, 24)

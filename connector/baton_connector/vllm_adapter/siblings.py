@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+from baton_connector.vllm_adapter import releases
 
 logger = logging.getLogger("vllm.baton")
 
@@ -37,6 +40,21 @@ class Siblings:
                     'of other weights or adapters; set its "kv_connector_module_path" to "%s"',
                     _GUARDED_MODULE,
                 )
+
+    def survive_preemptions(self) -> None:
+        """vllm-rbln 0.11.0 passes request ids to a hook in which `MultiConnector` refuses them.
+
+        So each child is given what it would be given alone.
+        """
+        if not self.exist or not releases.preempts_by_id():
+            return
+        parent = get_kv_transfer_group()
+
+        def handle_preemptions(request_ids: Any) -> None:
+            for child in _leaves(parent):
+                child.handle_preemptions(request_ids)
+
+        parent.handle_preemptions = handle_preemptions  # type: ignore[method-assign,assignment]
 
     def need_the_handshake(self) -> bool:
         """`MultiConnector` carries one child's handshake, and gives it to all of them."""

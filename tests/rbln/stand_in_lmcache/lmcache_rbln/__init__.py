@@ -1,0 +1,1 @@
+"""Stands in for lmcache-rbln, which only the vendor's portal has."""

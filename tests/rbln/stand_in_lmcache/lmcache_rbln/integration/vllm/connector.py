@@ -1,0 +1,2 @@
+class RBLNLMCacheConnectorV1:
+    """Only its name and place are known: the vendor's registry imports it from here."""
