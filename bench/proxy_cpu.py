@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ WORKS = [
     Work("256 streams of 100 tokens", 4000, 100, 0.02, 256, 512),
     Work("128 KB, not streamed", 128_000, 0, 0, 32, 640),
 ]
+SERIALS = count()  # a prompt that came before could skip its prefill leg
 PATHS = (b"/v1/chat/completions", b"/v1/models", b"/health")
 HEAD = {"id": "chatcmpl-926bbd643fe74c80", "object": "chat.completion.chunk", "created": 1798219699}
 USAGE = {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 0}}
@@ -106,8 +108,8 @@ async def cpu_secs_per_request(server: Server, work: Work) -> float:
     process = psutil.Process(server.process.pid)
 
     async def user(session: aiohttp.ClientSession, numbers: Iterator[int]) -> None:
-        for number in numbers:
-            text = f"{number} " + "word " * (work.prompt_bytes // 5)
+        for _ in numbers:
+            text = f"{next(SERIALS)} " + "word " * (work.prompt_bytes // 5)
             body = {"model": "m", "messages": [{"role": "user", "content": text}]}
             asked = {"stream": work.tokens > 0, "max_tokens": work.tokens or 16}
             async with session.post(

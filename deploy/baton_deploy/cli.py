@@ -70,7 +70,7 @@ def serve(**values: Any) -> None:
 @option("decode_count", type=click.IntRange(min=1), default=1, help="Decode engines to start.")
 @_offload_options
 @_offload_server
-@proxy_options(*SOURCE_SETTINGS)
+@proxy_options(*SOURCE_SETTINGS, "kv_events_port", "kv_event_source")
 @_vllm_flags
 def up(
     model: str, prefill_count: int, decode_count: int, vllm_flags: tuple[str, ...], **values: Any

@@ -92,6 +92,8 @@ def vllm_command(
         *("--kv-transfer-config", json.dumps(transfer)),
         *choices.flags,
         "--enable-prompt-tokens-details",
+        # Each proxy replica reads the metrics several times a second.
+        *("--disable-access-log-for-endpoints", "/health,/metrics,/v1/models"),
         *vllm_flags,
     ]
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import secrets
@@ -124,8 +125,13 @@ class _Cluster:
         self.offload: Offload | None = None
         self.starts_lmcache = False
         self._lmcache: OwnServer | None = None
+        self._endpoints: dict[str, str] = {}  # of KV events, by URL
+        if settings.kv_events:  # in a folder that only this user can enter, as they hold prompts
+            self._sockets = tempfile.TemporaryDirectory(prefix="baton-")
+            self._endpoints = {e.url: f"ipc://{self._sockets.name}/{e.name}" for e in engines}
         settings = dataclasses.replace(
             settings,
+            kv_event_source=tuple(map("=".join, self._endpoints.items())),
             prefill=tuple(engine.url for engine in engines if engine.role is Role.PREFILL),
             decode=tuple(engine.url for engine in engines if engine.role is Role.DECODE),
             engine_api_key=engine_key,
@@ -173,7 +179,7 @@ class _Cluster:
         offload_flags = await self._start_offloading(logs / "lmcache.log")
         for engine in self._engines:
             engine.flags = offload_flags if engine.role is Role.PREFILL else ()
-            engine.start(model_name, vllm_flags, environment, logs)
+            engine.start(model_name, [*self._event_flags(engine), *vllm_flags], environment, logs)
         await self._wait_for_engines()
         host, port = self._listener.getsockname()[:2]
         url = f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"
@@ -186,6 +192,10 @@ class _Cluster:
         self._is_proven = True
         click.echo(f"Serving on {url}. Ctrl-C stops the proxy and every engine.")
         await self._watch_engines()
+
+    def _event_flags(self, engine: EngineProcess) -> list[str]:
+        events = {"enable_kv_cache_events": True, "endpoint": self._endpoints.get(engine.url)}
+        return ["--kv-events-config", json.dumps(events)] if self._endpoints else []
 
     async def _start_offloading(self, log: Path) -> list[str]:
         """Return the prefill engines' flags. They share one server."""

@@ -107,6 +107,9 @@ class Settings:
     queue_timeout_secs: float = field(
         default=30.0, metadata=_about("How long a request may wait for that room.", min=0)
     )
+    no_load_shedding: bool = field(
+        default=False, metadata=_about("Let the queue fill up under overload, as for batch jobs.")
+    )
     kv_events: bool = field(
         default=False, metadata=_about("Follow the engines' KV events to know what they cache.")
     )

@@ -203,7 +203,7 @@ def test_other_replicas_take_slots_but_cannot_keep_this_one_out():
 class Shop:
     """The real queue before eight slots, in simulated time. A request takes a second."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, **options):
         self.now, self.ends, self.waits, self.refusals, self.longest = (
             time.monotonic(),
             [],
@@ -212,7 +212,7 @@ class Shop:
             0,
         )
         monkeypatch.setattr(queue_module, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.queue = Queue(1024, timeout_secs=30, running=lambda _: len(self.ends))
+        self.queue = Queue(1024, timeout_secs=30, running=lambda _: len(self.ends), **options)
         self._tasks = []
 
     async def run(self, secs, arrivals):
@@ -253,6 +253,13 @@ async def test_at_three_times_capacity_accepted_requests_hardly_wait(monkeypatch
     shop.refusals, burst = [], iter([100])
     await shop.run(15, lambda _: next(burst, 0))
     assert (shop.refusals, len(shop.queue)) == ([], 0)
+
+
+async def test_without_shedding_overload_fills_the_queue(monkeypatch):
+    shop = Shop(monkeypatch, sheds=False)
+    await shop.run(10, lambda _: 1)
+    await shop.run(25, lambda _: 0)
+    assert (shop.refusals, len(shop.waits)) == ([], 240)
 
 
 async def test_a_fixed_number_of_busy_clients_is_never_refused(monkeypatch):

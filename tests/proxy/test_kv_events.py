@@ -9,6 +9,8 @@ import zmq
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.events import read_events, read_sources
 from baton_proxy.routing.blocks import BlockIndex
+from baton_proxy.routing.caches import Caches
+from baton_proxy.routing.prompt import Prompt
 from tests.support.reporting import Reporting
 from tests.support.waiting import eventually
 
@@ -91,6 +93,15 @@ def test_a_source_is_read_as_people_type_it(typed):
 def test_a_bad_source_is_refused(typed):
     with pytest.raises(ValueError, match="--kv-event-source"):
         read_sources([typed])
+
+
+def test_events_are_not_trusted_while_tokenize_renders_prompts_differently():
+    caches, engine, prompt = Caches(), Engine("e:1", Role.PREFILL), Prompt(b"text")
+    caches.blocks.apply(engine, read_events(batch(stored(0, 4))))
+    prompt.take_ids(IDS, salt=None)
+    for counted, missing in ((20, {engine: 1}), (20, {engine: 1}), (20, {}), (17, {engine: 1})):
+        caches.count(prompt, "m", counted)
+        assert caches.missing([engine], prompt, "m") == missing
 
 
 class Publishing(Reporting):

@@ -119,11 +119,12 @@ async def test_decode_goes_where_most_kv_memory_is_free(serve):
     assert counts(cluster.decodes) == [1, 1, 1]
 
 
+@pytest.mark.parametrize("policy", ["cache_aware", "least_load", "power_of_two"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-async def test_two_replicas_do_not_pile_onto_one_engine(serve, role):
+async def test_two_replicas_do_not_pile_onto_one_engine(serve, role, policy):
     pool = [Reporting(), Reporting()]
     first = await serve(**{role: pool}, policy="consistent_hash")
-    second = await serve(like=first)
+    second = await serve(like=first, policy=policy)
     for engine in pool:
         engine.gate.clear()
     asking = [first.ask(headers={"x-session-id": "one"}) for _ in range(6)]

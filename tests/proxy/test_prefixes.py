@@ -86,6 +86,14 @@ def test_only_the_engine_judges_a_strange_prompt(data):
     assert read_prompt(Body(data)).keys
 
 
+def test_a_body_of_countless_values_is_not_parsed(monkeypatch):
+    body = Body(b'{"chat_template_kwargs": [%b0], "messages": [%b0]}' % ((b"{}," * 200_000,) * 2))
+    parsed = set()
+    monkeypatch.setattr(Body, "value", lambda _, key: parsed.add(key))
+    assert read_prompt(body).size > 600_000
+    assert not parsed & body.fields.keys()
+
+
 @pytest.mark.parametrize("size", [600, 3000, 40_000, 400_000])
 def test_another_question_about_the_same_text_lacks_little(size):
     index, holder = PrefixIndex(), engine()

@@ -3,7 +3,7 @@
 import msgspec
 import xxhash
 
-from baton_proxy.api.body import Body
+from baton_proxy.api.body import PROMPT_KEYS, Body
 from baton_proxy.api.plan import is_token_ids, prompts
 from baton_proxy.routing.prompt import Prompt
 
@@ -12,11 +12,14 @@ _SPACE_KEYS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
 # An image's tokens have nothing to do with its bytes, so it counts as about 500 of them.
 _MEDIA_REPEATS = 128
 _MEDIA_KINDS = ("image", "audio", "video", "file", "document")
+# Each value of JSON needs a comma. To parse millions of them would hold up every stream.
+_MAX_COMMAS = 100_000
 _encode = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
 
 
 def read_prompt(body: Body) -> Prompt:
-    space = _spell([body.value(key) or None for key in _SPACE_KEYS]).encode()
+    values = (body.value(key) for key in _SPACE_KEYS if not _is_vast(body.fields.get(key, b"")))
+    space = _spell([value or None for value in values]).encode()
     if (
         "messages" not in body.fields
         and len(given := prompts(body)) == 1
@@ -24,6 +27,8 @@ def read_prompt(body: Body) -> Prompt:
     ):
         ids = bytes(given[0]).translate(None, b" \t\r\n")
         return Prompt(ids, space, tokens=ids.count(b",") + 1)
+    if any(_is_vast(body.fields.get(key, b"")) for key in PROMPT_KEYS):
+        return Prompt(b"".join(body.fields.get(key, b"") for key in PROMPT_KEYS), space)
     parts: list[str] = []
     for key in ("tools", "documents"):
         if value := body.value(key):
@@ -39,6 +44,10 @@ def read_prompt(body: Body) -> Prompt:
     else:
         _add_content(parts, body.value("prompt"))
     return Prompt("".join(parts).encode(errors="replace"), space)
+
+
+def _is_vast(value: bytes | msgspec.Raw) -> bool:
+    return len(value) > 2 * _MAX_COMMAS and bytes(value).count(b",") > _MAX_COMMAS
 
 
 def _add_turn(parts: list[str], turn: object) -> None:

@@ -72,6 +72,11 @@ class Engine:
         return self.is_healthy and not self.is_draining
 
     @property
+    def all_load(self) -> int:
+        """In requests, with those of other replicas that its metrics show."""
+        return self.load + self.work.others
+
+    @property
     def is_idle(self) -> bool:
         """Whether no request of this replica would notice if it stopped."""
         return not (self.load or self.leases)

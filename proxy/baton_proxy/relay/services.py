@@ -56,9 +56,9 @@ class Services:
 
     @cached_property
     def queue(self) -> Queue:
-        queue = Queue(
-            self.settings.queue_size, self.settings.queue_timeout_secs, self.router.running
-        )
+        settings, running = self.settings, self.router.running
+        sheds = not settings.no_load_shedding
+        queue = Queue(settings.queue_size, settings.queue_timeout_secs, running, sheds)
         self.router.on_room = queue.wake
         self.metrics.queued.set_function(queue.__len__)
         return queue

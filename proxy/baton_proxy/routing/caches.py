@@ -12,6 +12,7 @@ _FIRST_BYTES = 4096
 _MEMORY = 0.98  # for each prompt that is counted
 _TOKENS_PER_BYTE_RANGE = (1 / 16, 1.0)
 _MAX_MODELS = 1024
+_MAX_MISCOUNTS = 3
 # A decode engine that turns out to lack a prefix stalls its streams, so only a recent one counts:
 # within this share of its cache or, if it does not tell the size of that, within so many tokens.
 _SURE_SHARE = 0.5
@@ -24,6 +25,8 @@ class Caches:
         self.blocks = BlockIndex()
         self.reading: dict[Engine, dict[Prompt, None]] = {}  # the prompts of open prefill legs
         self._densities: dict[str | None, tuple[float, float]] = {}  # tokens and bytes, by model
+        # How often in a row `/tokenize` has not come to the tokens that a prompt really had.
+        self._miscounts: dict[str | None, int] = {}
 
     def estimate(self, prompt: Prompt, model: str | None) -> None:
         """Give a prompt its likely number of tokens, unless it has the true one."""
@@ -33,6 +36,10 @@ class Caches:
 
     def count(self, prompt: Prompt, model: str | None, tokens: int) -> None:
         """An engine has counted a prompt's tokens."""
+        if prompt.token_ids is not None:
+            miscounts = self._miscounts.pop(model, 0)
+            if tokens != len(prompt.token_ids) and len(self._miscounts) < _MAX_MODELS:
+                self._miscounts[model] = miscounts + 1
         least, most = (round(prompt.size * limit) for limit in _TOKENS_PER_BYTE_RANGE)
         if not prompt.is_counted and least <= tokens <= most:
             prompt.tokens, prompt.is_counted = tokens, True
@@ -54,7 +61,7 @@ class Caches:
             for engine, hit in hits.items()
             if hit.cached and (role is Role.PREFILL or hit.age <= _sure_tokens(engine))
         }
-        if (ids := prompt.token_ids) is not None:
+        if (ids := prompt.token_ids) and self._miscounts.get(model, 0) < _MAX_MISCOUNTS:
             for engine, cached in self.blocks.find(engines, ids, model, prompt.salt).items():
                 # Its events know better, except of the prompts that it has yet to read.
                 missing[engine] = min(len(ids) - cached, self._after_open_legs(engine, prompt))

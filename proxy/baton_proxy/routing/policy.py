@@ -23,7 +23,7 @@ class Demand(NamedTuple):
     missing: Mapping[Engine, int] = {}  # of those, for the engines that have any cached
 
     def uncached(self, engine: Engine) -> int:
-        return self.missing.get(engine, self.tokens)
+        return min(self.missing.get(engine, self.tokens), self.tokens)
 
 
 class Policy(Protocol):

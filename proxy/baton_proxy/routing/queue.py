@@ -44,7 +44,7 @@ class _Waiter:
     place: Callable[[], bool]
     num_bytes: int
     lane: Hashable
-    since: float = field(default_factory=time.monotonic)
+    since: float
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
@@ -76,11 +76,14 @@ class _Line:
 
 
 class Queue:
-    def __init__(self, size: int, timeout_secs: float, running: Callable[[Hashable], int]) -> None:
+    def __init__(
+        self, size: int, timeout_secs: float, running: Callable[[Hashable], int], sheds: bool = True
+    ) -> None:
         """`running` counts the requests of a model that are on engines."""
         self._size = size
         self._timeout_secs = timeout_secs
         self._running = running
+        self._sheds = sheds
         self._lines: dict[Hashable, _Line] = {}  # by model, while in use
         self._length = 0
         self._newcomers = self._bytes = 0  # retries are not bounded: they are in memory already
@@ -102,9 +105,10 @@ class Queue:
         Without a `client` the request is a retry, which goes first and is never refused.
         """
         line = self._lines.get(model) or self._lines.setdefault(model, _Line())
-        waiter = _Waiter(place, num_bytes, _RETRIES if client is None else client)
+        waiter = _Waiter(place, num_bytes, _RETRIES if client is None else client, time.monotonic())
         running = self._running(model)
-        line.note_arrival(running)
+        if self._sheds and client is not None:
+            line.note_arrival(running)
         line.lanes.setdefault(waiter.lane, deque()).append(waiter)
         self._count(line, waiter, 1)
         self._serve(line)

@@ -61,7 +61,7 @@ class Router:
         Both at once, so that no ticket waits for a decode engine. With `may_wait`, None means that
         there is no room yet.
         """
-        demand, answerers = self._sized(demand), self._willing(answerers)
+        demand, answerers = self._sized(demand, answerers[0]), self._willing(answerers)
         if may_wait:
             tokens = demand.tokens + ANSWER_TOKENS
             answerers = [e for e in answerers if e.work.has_room(e.load, tokens)]
@@ -94,7 +94,7 @@ class Router:
             engines = self.pairs.partnered(engines, [ticket_of])
         if not engines:
             return None
-        demand, engines = self._sized(demand), self._willing(engines)
+        demand, engines = self._sized(demand, engines[0]), self._willing(engines)
         roomy = [e for e in engines if e.work.has_room(e.load, demand.tokens + ANSWER_TOKENS)]
         return self._answer_seat(*self._choose(roomy or engines, demand))
 
@@ -107,11 +107,13 @@ class Router:
         self.pairs.note_report(engine)
         self.on_room()
 
-    def _sized(self, demand: Demand) -> Demand:
+    def _sized(self, demand: Demand, engine: Engine) -> Demand:
         if demand.prompt is None:
             return demand._replace(now=self._clock())
         self.caches.estimate(demand.prompt, demand.model)
-        return demand._replace(now=self._clock(), tokens=demand.prompt.tokens)
+        # Beyond the context it will be refused, and should not wait for more room than there is.
+        tokens = min(demand.prompt.tokens, engine.context_tokens or demand.prompt.tokens)
+        return demand._replace(now=self._clock(), tokens=tokens)
 
     def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:
         now = self._clock()

@@ -12,6 +12,6 @@ class Policy:
     def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
         session_id = demand.session_id
         if not session_id:
-            return min(engines, key=lambda engine: engine.load)
+            return min(engines, key=lambda engine: engine.all_load)
         # Rendezvous hashing: when an engine comes or goes, only its own sessions move.
         return max(engines, key=lambda e: xxhash.xxh3_64_intdigest(e.netloc + b" " + session_id))

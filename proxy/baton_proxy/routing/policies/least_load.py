@@ -11,7 +11,7 @@ class Policy:
         self._turn = -1
 
     def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
-        least = min(engine.load for engine in engines)
-        equals = [engine for engine in engines if engine.load == least]
+        least = min(engine.all_load for engine in engines)
+        equals = [engine for engine in engines if engine.all_load == least]
         self._turn += 1
         return equals[self._turn % len(equals)]

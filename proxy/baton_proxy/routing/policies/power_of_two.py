@@ -9,4 +9,4 @@ from baton_proxy.routing.policy import Demand
 
 class Policy:
     def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
-        return min(random.sample(engines, min(2, len(engines))), key=lambda engine: engine.load)
+        return min(random.sample(engines, min(2, len(engines))), key=lambda engine: engine.all_load)
