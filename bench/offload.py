@@ -75,8 +75,9 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        cluster = baton_up(folder, options.model, "--offload-dir", "kv", VLLM_SERVER_DEV_MODE="1")
-        with cluster as (_, proxy, engines):
+        flags = ("--offload-dir", "kv", "--min-prefill-tokens", "0")
+        variables = {"VLLM_SERVER_DEV_MODE": "1", "LMCACHE_LOG_LEVEL": "INFO"}
+        with baton_up(folder, options.model, *flags, **variables) as (_, proxy, engines):
             for length in options.tokens:
                 prompts = [
                     engines["decode-0"].tokens(f"{length} {n}", length)

@@ -10,7 +10,7 @@ import click
 
 from baton_deploy import machine, model, rbln
 from baton_deploy.choices import Choices
-from baton_deploy.offload import Child, Offload
+from baton_deploy.offload import QUIET, Child, Offload
 from baton_deploy.offload_server import OwnServer
 from baton_deploy.process import stop_with_parent as stop_with_parent
 from baton_proxy.fleet.engine import Role
@@ -48,7 +48,9 @@ def run(
         choices = _cpu_choices(model_name)
     lmcache = _start_offloading(offload, npus, choices, vllm_flags) if offload else None
     command = vllm_command(role, model_name, connector, vllm_flags, choices, lmcache)
-    environment = {**choices.environment, **os.environ, **(lmcache.environment if lmcache else {})}
+    environment = {**choices.environment, **os.environ}
+    if lmcache:
+        environment = {**QUIET, **environment, **lmcache.environment}
     os.execve(command[0], command, environment)
 
 

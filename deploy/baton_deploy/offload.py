@@ -21,6 +21,7 @@ from baton_deploy.rbln import Npus
 DEFAULT_GB = 2.0
 DEFAULT_PORT = 5555  # LMCache's
 NO_USAGE_REPORTS = {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
+QUIET = {"LMCACHE_LOG_LEVEL": "WARNING"}  # unless it is set. LMCache logs every chunk otherwise
 VARIABLE_PREFIX = "BATON_OFFLOAD_"
 
 _SERIES = (0, 5, 7), (0, 6)  # the first release that the guards know, and the first they do not

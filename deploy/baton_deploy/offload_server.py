@@ -16,7 +16,7 @@ import click
 
 from baton_connector.wire.address import Address
 from baton_deploy import machine
-from baton_deploy.offload import NO_USAGE_REPORTS, Offload
+from baton_deploy.offload import NO_USAGE_REPORTS, QUIET, Offload
 from baton_deploy.process import LOOPBACK, reserve_port, stop_with_parent
 
 _CHUNK_TOKENS = 128  # at least: LMCache rounds it up to the first engine's block size
@@ -28,6 +28,7 @@ _RESTART_SECS = 2.0
 def run(offload: Offload, address: Address) -> NoReturn:
     offload.check(None)
     environment = {
+        **QUIET,
         **os.environ,
         **NO_USAGE_REPORTS,
         "OMP_NUM_THREADS": "1",

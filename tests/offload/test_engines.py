@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -131,18 +132,23 @@ class TestTwoPrefillEngines:
         until(lambda: evict(pair.prefill) or split(pair, prompt) == STORED, limit_secs=300)
 
 
-def test_a_prompt_comes_back_from_disk_after_a_restart_unless_it_is_damaged(tmp_path, model, plain):
+def prefill_engine(log, model, *flags):
+    command = [*BATON, "engine", "--role", "prefill", "--model", model, *map(str, flags)]
+    return contextlib.closing(Server(command, log, model=model))
+
+
+def test_a_folder_outlives_the_cluster_but_not_damage_or_new_weights(tmp_path, model, plain):
     def ask(front, engines, prompt):
         cluster = Cluster(plain, engines["prefill-0"], engines["decode-0"], front)
         with cluster.watch() as work:
-            loaded = loaded_by(
-                cluster.prefill,
-                lambda: assert_same(complete(front, prompt), complete(plain, prompt)),
-            )
+            loaded = loaded_by(cluster.prefill, lambda: compare(front, plain, prompt))
         assert (work.loaded, work.recomputes()) == (1000, 0)
         return loaded
 
-    folder = tmp_path / "kv cache"
+    def compare(server, reference, prompt):
+        assert_same(complete(server, prompt), complete(reference, prompt))
+
+    folder, model = tmp_path / "kv cache", str(shutil.copytree(model, tmp_path / "model"))
     with baton_up(tmp_path, model, "--offload-dir", "kv cache/") as (_, *cluster):
         ready(plain)
         spoilt, kept = plain.tokens("spoilt", 1000), plain.tokens("kept", 1000)
@@ -155,31 +161,19 @@ def test_a_prompt_comes_back_from_disk_after_a_restart_unless_it_is_damaged(tmp_
             stream.write(bytes(4096))
     with baton_up(tmp_path, model, "--offload-dir", str(folder)) as (_, *cluster):
         assert [ask(*cluster, kept), ask(*cluster, spoilt)] == [STORED, 0]
+        until(lambda: len(kv_files(folder)) == 14)
 
-
-def prefill_engine(log, model, *flags):
-    command = [*BATON, "engine", "--role", "prefill", "--model", model, *map(str, flags)]
-    return Server(command, log, model=model)
-
-
-def test_new_weights_at_the_same_path_find_nothing_in_the_folder(tmp_path, stack):
-    flags = ("--offload-gb", 0.25, "--offload-dir", tmp_path, "--")
-    model, prompt = save_model(tmp_path / "model", "full"), list(range(1000))
-    with contextlib.closing(prefill_engine(tmp_path / "old.log", model, *flags)) as old:
-        complete(old.wait_until_ready(), prompt)
-        until(lambda: len(kv_files(tmp_path)) == 7)
-        family = psutil.Process(old.process.pid).children(recursive=True)
-        assert lmcache_under(old.process.pid) in family
-    until(lambda: all(_has_ended(process) for process in family))
     save_model(model, "full", seed=1)
-    new, plain = ready(
-        stack.enter_context(
-            contextlib.closing(prefill_engine(tmp_path / "new.log", model, *flags))
-        ),
-        stack.enter_context(contextlib.closing(plain_engine(tmp_path / "log", model, CONTEXT))),
-    )
-    assert loaded_by(new, lambda: assert_same(complete(new, prompt), complete(plain, prompt))) == 0
-    until(lambda: len(kv_files(tmp_path)) == 14)
+    with (
+        prefill_engine(tmp_path / "new.log", model, "--offload-dir", folder, "--") as new,
+        contextlib.closing(plain_engine(tmp_path / "plain.log", model, CONTEXT)) as new_plain,
+    ):
+        ready(new, new_plain)
+        assert loaded_by(new, lambda: compare(new, new_plain, kept)) == 0
+        until(lambda: len(kv_files(folder)) == 21)
+        family = psutil.Process(new.process.pid).children(recursive=True)
+        assert lmcache_under(new.process.pid) in family
+    until(lambda: all(_has_ended(process) for process in family))
 
 
 def _has_ended(process):
@@ -191,8 +185,7 @@ def _has_ended(process):
 def test_windows_on_two_ranks_and_images_share_one_running_server(tmp_path, stack):
     def start(name, model, *flags):
         flags = ("--offload-server", server.address, "--", *flags)
-        engine = prefill_engine(tmp_path / f"{name}.log", model, *flags)
-        return stack.enter_context(contextlib.closing(engine))
+        return stack.enter_context(prefill_engine(tmp_path / f"{name}.log", model, *flags))
 
     def twice(engine, ask):
         """The first answer is computed, so it is a plain engine's."""

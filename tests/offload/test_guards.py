@@ -27,6 +27,7 @@ from tests.support.scheduled import (
     hand_over,
     model_config,
     run_until_idle,
+    unique,
 )
 from tests.support.waiting import until
 
@@ -108,10 +109,16 @@ def test_random_traffic_in_a_tight_cache(engine, plain, monkeypatch, order, opti
     random_prefills(prefill, decode, 0, [1, 127, 128, 129, 511, 512, 639, 1000], count=40)
 
 
-def test_a_long_prompt_moves_in_pieces(engine, monkeypatch):
-    monkeypatch.setattr(offload, "_PIECE_TOKENS", 3 * BLOCK)
-    prefill, tokens = engine(), fresh(1000)
-    assert [computed(prefill, tokens) for _ in range(2)] == [1000, REST]
+def test_a_load_begins_in_the_middle_of_a_chunk_of_two_blocks(engine):
+    prefill = engine(specs=[FullAttentionSpec(**{**SHAPE, "block_size": BLOCK // 2})])
+    tokens = fresh(1000)
+    computed(prefill, tokens)
+    prefill.scheduler.reset_prefix_cache()
+    for length in (BLOCK // 2 + 1, 1000):
+        before = prefill.computed
+        prefill.add(unique("part"), tokens[:length], None)
+        run_until_idle(prefill)
+    assert prefill.computed - before == REST
 
 
 @pytest.mark.parametrize("order", ORDERS)

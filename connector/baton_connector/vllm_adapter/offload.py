@@ -46,7 +46,7 @@ _DEFAULTS = {
 }
 _UNGUARDED = ("lmcache.mp.eager_prefetch", "lmcache.mp.lazy_offload")
 _LOOKUP_SECS = 30.0  # it includes reading the disk
-_PIECE_TOKENS = 1024
+_PIECE_TOKENS = 128  # or one chunk. With 1,024, a prompt of 40 MB took three times as long
 _MAX_REPORTED_IDS = 1 << 16
 
 
