@@ -9,6 +9,7 @@ from baton_proxy.routing.prompt import Prompt
 
 # With another value of any of these, an engine can reuse nothing. An adapter goes by `model`.
 _SPACE_KEYS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
+_KEYS = {*_SPACE_KEYS, *PROMPT_KEYS}
 # An image's tokens have nothing to do with its bytes, so it counts as about 500 of them.
 _MEDIA_REPEATS = 128
 _MEDIA_KINDS = ("image", "audio", "video", "file", "document")
@@ -18,35 +19,31 @@ _encode = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
 
 
 def read_prompt(body: Body) -> Prompt:
-    values = (body.value(key) for key in _SPACE_KEYS if not _is_vast(body.fields.get(key, b"")))
-    space = _spell([value or None for value in values]).encode()
-    if (
-        "messages" not in body.fields
-        and len(given := prompts(body)) == 1
-        and is_token_ids(given[0])
-    ):
+    fields = {key: raw for key, raw in body.fields.items() if key in _KEYS}
+    if body.num_bytes > _MAX_COMMAS and any(map(_is_vast, fields.values())):
+        return Prompt(b"".join(fields.values()))
+    given = prompts(body) if "prompt" in fields else []
+    has_ids = len(given) == 1 and is_token_ids(given[0])
+    value = {key: body.value(key) for key in fields if not (has_ids and key == "prompt")}.get
+    space = _spell([value(key) or None for key in _SPACE_KEYS]).encode()
+    if has_ids:
         ids = bytes(given[0]).translate(None, b" \t\r\n")
         return Prompt(ids, space, tokens=ids.count(b",") + 1)
-    if any(_is_vast(body.fields.get(key, b"")) for key in PROMPT_KEYS):
-        return Prompt(b"".join(body.fields.get(key, b"") for key in PROMPT_KEYS), space)
-    parts: list[str] = []
-    for key in ("tools", "documents"):
-        if value := body.value(key):
-            parts.append(_spell(value))
-    if system := body.value("system") or body.value("instructions"):
+    parts = [_spell(each) for each in (value("tools"), value("documents")) if each]
+    if system := value("system") or value("instructions"):
         _add_turn(parts, {"role": "system", "content": system})
-    turns = body.value("messages") or body.value("input")
+    turns = value("messages") or value("input")
     if isinstance(turns, list):
         for turn in turns:
             _add_turn(parts, turn)
     elif turns:
         _add_turn(parts, {"role": "user", "content": turns})
     else:
-        _add_content(parts, body.value("prompt"))
+        _add_content(parts, value("prompt"))
     return Prompt("".join(parts).encode(errors="replace"), space)
 
 
-def _is_vast(value: bytes | msgspec.Raw) -> bool:
+def _is_vast(value: msgspec.Raw) -> bool:
     return len(value) > 2 * _MAX_COMMAS and bytes(value).count(b",") > _MAX_COMMAS
 
 

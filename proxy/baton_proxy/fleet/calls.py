@@ -3,7 +3,7 @@
 import json
 import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import httpx
@@ -33,7 +33,14 @@ class CallTimeoutError(CallError):
 
 
 class Calls:
-    def __init__(self, engine_key: Callable[[], str], tls: ssl.SSLContext) -> None:
+    def __init__(
+        self,
+        engine_key: Callable[[], str],
+        tls: ssl.SSLContext,
+        get: Callable[[Engine, str, float], Awaitable[tuple[int, bytes]]] | None = None,
+    ) -> None:
+        """`get` is a cheaper way than httpx to fetch a page, for the probes of a large fleet."""
+        self._get = get
         self._engine_key = engine_key
         self._client = httpx.AsyncClient(
             # A kept connection would idle for about as long as vLLM waits before closing it.
@@ -107,10 +114,23 @@ class Calls:
         timeout_secs: float | None = None,
         fails_from: int = 201,
     ) -> httpx.Response:
-        key, timeout_secs = self._engine_key(), timeout_secs or PROBE_SECS
-        headers = {**_JSON, "host": engine.authority.decode()}
+        timeout_secs = timeout_secs or PROBE_SECS
+        if body is None and self._get is not None:
+            status, page = await self._get(engine, path, timeout_secs)
+            response = httpx.Response(status, content=page)
+        else:
+            response = await self._request(engine, path, body, timeout_secs)
+        if (status := response.status_code) >= fails_from:
+            hint = "; check --engine-api-key" if status in (401, 403) else ""
+            raise CallError(f"{path} answered {status}{hint}", status)
+        return response
+
+    async def _request(
+        self, engine: Engine, path: str, body: bytes | None, timeout_secs: float
+    ) -> httpx.Response:
+        key, headers = self._engine_key(), {**_JSON, "host": engine.authority.decode()}
         try:
-            response = await self._client.request(
+            return await self._client.request(
                 "GET" if body is None else "POST",
                 engine.url + path,
                 content=body,
@@ -122,7 +142,3 @@ class Calls:
             raise CallTimeoutError(f"no answer to {path} in {timeout_secs:g} s") from None
         except httpx.HTTPError as error:
             raise CallError(f"cannot be reached: {str(error) or type(error).__name__}") from None
-        if (status := response.status_code) >= fails_from:
-            hint = "; check --engine-api-key" if status in (401, 403) else ""
-            raise CallError(f"{path} answered {status}{hint}", status)
-        return response

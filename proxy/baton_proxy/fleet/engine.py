@@ -42,7 +42,7 @@ class Engine:
         self.is_draining = False
         self.on_lost: Sequence[Callable[[Engine], None]] = ()
         self.problem: str | None = "not probed yet"
-        self.models: dict[str, dict[str, Any]] = {}  # its `/v1/models`, by id
+        self.models = {}
         self.load = 0  # the requests of this replica that hold a place on it
         self.leases = 0  # of those that have had their prefill here, the ones still loading it
         self.work = Workload()
@@ -86,10 +86,16 @@ class Engine:
         return self._errors_in_a_row >= _MAX_ERRORS_IN_A_ROW
 
     @property
-    def context_tokens(self) -> int | None:
-        """The most that a prompt and its answer may come to, if its model list says."""
-        sizes = (card.get("max_model_len") for card in self.models.values())
-        return max((size for size in sizes if isinstance(size, int)), default=None)
+    def models(self) -> dict[str, dict[str, Any]]:
+        """Its `/v1/models`, by id."""
+        return self._models
+
+    @models.setter
+    def models(self, cards: dict[str, dict[str, Any]]) -> None:
+        self._models = cards
+        sizes = (card.get("max_model_len") for card in cards.values())
+        # The most that a prompt and its answer may come to, if it says.
+        self.context_tokens = max((size for size in sizes if isinstance(size, int)), default=None)
 
     def note_progress(self) -> None:
         self.progress_at = time.monotonic()

@@ -2,7 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Container, Coroutine, Iterable, Iterator
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Container,
+    Coroutine,
+    Iterable,
+    Iterator,
+)
 from typing import Any
 
 from baton_proxy.fleet.engine import Engine, Role
@@ -30,7 +38,7 @@ class Fleet:
     def find(self, role: Role, url: str) -> Engine | None:
         return self._pools[role].get(url)
 
-    def pool(self, role: Role) -> Iterable[Engine]:
+    def pool(self, role: Role) -> Collection[Engine]:
         return self._pools[role].values()
 
     def add(self, engine: Engine) -> None:

@@ -1,4 +1,4 @@
-"""The proxy's own calls that are too frequent for httpx: metrics pages, and a prompt's tokens."""
+"""The proxy's own calls that are too frequent for httpx: probes, metrics, a prompt's tokens."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import msgspec
 
 from baton_proxy.api import errors, loose_json, routes
 from baton_proxy.api.plan import RENDERING_KEYS, is_token_ids, prompts
-from baton_proxy.fleet.calls import PROBE_SECS, CallError
+from baton_proxy.fleet.calls import PROBE_SECS, CallError, CallTimeoutError
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.relay import headers
 from baton_proxy.relay.leg import LegClient, LegError, read_all
@@ -30,7 +30,11 @@ class Asking:
         self._engine_key = engine_key
 
     async def metrics(self, engine: Engine) -> bytes:
-        return await self._call(engine, "GET", "/metrics", b"", PROBE_SECS)
+        return await self._page(engine, "/metrics", None, PROBE_SECS)
+
+    async def probe(self, engine: Engine, path: str, secs: float) -> tuple[int, bytes]:
+        """On a new connection, since an engine that has stopped listening must fail it."""
+        return await self._call(engine, path, None, secs, is_probe=True)
 
     async def token_ids(self, request: Request, engines: list[Engine]) -> list[int] | None:
         """As one of `engines` would make them. None for media, or if it cannot tell at once."""
@@ -51,22 +55,25 @@ class Asking:
             else:
                 return None
             engine = random.choice(engines)
-            answer = await self._call(engine, "POST", "/tokenize", data, _TOKENIZE_SECS)
+            answer = await self._page(engine, "/tokenize", data, _TOKENIZE_SECS)
             return msgspec.json.decode(answer, type=_Tokens).tokens
         return None
 
+    async def _page(self, engine: Engine, path: str, body: bytes | None, secs: float) -> bytes:
+        status, data = await self._call(engine, path, body, secs)
+        if status != 200:
+            raise CallError(f"{path} answered {status}", status)
+        return data
+
     async def _call(
-        self, engine: Engine, method: str, path: str, body: bytes, secs: float
-    ) -> bytes:
-        async def call() -> bytes:
+        self, engine: Engine, path: str, body: bytes | None, secs: float, is_probe: bool = False
+    ) -> tuple[int, bytes]:
+        async def call() -> tuple[int, bytes]:
             lines = headers.to_engine(_JSON, self._engine_key(), needs_id=False)
-            with contextlib.closing(
-                await self._client.post(engine, path, lines, body, method)
-            ) as answer:
-                data = await read_all(answer)
-            if answer.status != 200:
-                raise CallError(f"{path} answered {answer.status}", answer.status)
-            return data
+            method = "GET" if body is None else "POST"
+            answer = await self._client.post(engine, path, lines, body or b"", method, is_probe)
+            with contextlib.closing(answer):
+                return answer.status, await read_all(answer)
 
         # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
         task = asyncio.create_task(call())
@@ -75,6 +82,10 @@ class Asking:
         finally:
             is_late = task.cancel()
             error = None if is_late else task.exception()
-        if is_late or isinstance(error, LegError | errors.ApiError):
-            raise CallError(f"no answer to {path}")
+        if is_late:
+            raise CallTimeoutError(f"no answer to {path} in {secs:g} s")
+        if isinstance(error, LegError):
+            raise CallError(f"cannot be reached: {error}" if error.sent else str(error))
+        if isinstance(error, errors.ApiError):
+            raise CallError("cannot be reached: the proxy cannot open a connection")
         return task.result()

@@ -41,7 +41,8 @@ class PooledClient:
             headers,
         )
         kept = None if needs_new_connection else self._take_idle(engine)
-        answer = (kept or await self._connect(engine)).request(head, body)
+        connection = kept or await self._connect(engine, is_kept=not needs_new_connection)
+        answer = connection.request(head, body)
         try:
             await answer.head()
         except BaseException as error:
@@ -78,11 +79,14 @@ class PooledClient:
             connection.transport.abort()
         return None
 
-    async def _connect(self, engine: Engine) -> Connection:
+    async def _connect(self, engine: Engine, is_kept: bool) -> Connection:
         idle, connections, host = self._idle[engine], self._open[engine], engine.host
 
         def on_idle(connection: Connection) -> None:
-            idle[connection] = time.monotonic(), host
+            if is_kept:
+                idle[connection] = time.monotonic(), host
+            else:  # or callers that never take an idle one would pile them up
+                connection.transport.abort()
 
         def on_lost(connection: Connection) -> None:
             idle.pop(connection, None)

@@ -38,7 +38,8 @@ class Services:
 
     @cached_property
     def calls(self) -> Calls:
-        return Calls(self.keys.for_engines, tls_context(self.settings.engine_ca_file))
+        tls = tls_context(self.settings.engine_ca_file)
+        return Calls(self.keys.for_engines, tls, self.asking.probe)
 
     @cached_property
     def health(self) -> Health:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.blocks import BlockIndex
 from baton_proxy.routing.prefixes import PrefixIndex
-from baton_proxy.routing.prompt import Prompt
+from baton_proxy.routing.prompt import END_CUTS, Prompt
 
 _FIRST_TOKENS_PER_BYTE = 0.25
 _FIRST_BYTES = 4096
 _MEMORY = 0.98  # for each prompt that is counted
-_TOKENS_PER_BYTE_RANGE = (1 / 16, 1.0)
+_MAX_BYTES_PER_TOKEN = 16
 _MAX_MODELS = 1024
 _MAX_MISCOUNTS = 3
 # A decode engine that turns out to lack a prefix stalls its streams, so only a recent one counts:
@@ -21,7 +21,8 @@ _SURE_TOKENS = 16_384
 
 class Caches:
     def __init__(self) -> None:
-        self.prefixes = {role: PrefixIndex() for role in Role}
+        # On decode a prefix matters only where it is most of the prompt, or of its last turn's.
+        self.prefixes = {Role.PREFILL: PrefixIndex(), Role.DECODE: PrefixIndex(last_cuts=END_CUTS)}
         self.blocks = BlockIndex()
         self.reading: dict[Engine, dict[Prompt, None]] = {}  # the prompts of open prefill legs
         self._densities: dict[str | None, tuple[float, float]] = {}  # tokens and bytes, by model
@@ -40,8 +41,7 @@ class Caches:
             miscounts = self._miscounts.pop(model, 0)
             if tokens != len(prompt.token_ids) and len(self._miscounts) < _MAX_MODELS:
                 self._miscounts[model] = miscounts + 1
-        least, most = (round(prompt.size * limit) for limit in _TOKENS_PER_BYTE_RANGE)
-        if not prompt.is_counted and least <= tokens <= most:
+        if not prompt.is_counted and tokens <= prompt.size <= tokens * _MAX_BYTES_PER_TOKEN:
             prompt.tokens, prompt.is_counted = tokens, True
             all_tokens, size = self._density(model)
             if model in self._densities or len(self._densities) < _MAX_MODELS:

@@ -70,7 +70,9 @@ class _Shelf:
 
 
 class PrefixIndex:
-    def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
+    def __init__(self, max_entries: int = MAX_ENTRIES, last_cuts: int = 0) -> None:
+        """With `last_cuts`, only so many of each prompt's prefixes are kept."""
+        self._kept = slice(None, -last_cuts - 1 if last_cuts else None, -1)
         self._max_entries = max_entries
         self._shelves: dict[Engine, _Shelf] = {}
         self._holders: dict[int, tuple[_Shelf, ...]] = {}
@@ -82,6 +84,8 @@ class PrefixIndex:
     def find(self, prompt: Prompt) -> dict[Engine, Hit]:
         """The longest prefix that each engine should still have."""
         hits: dict[Engine, Hit] = {}
+        if self._holders.keys().isdisjoint(prompt.keys):
+            return hits
         for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
             # Whoever has a longer prefix has this one too, so no more holders means no new ones.
             if len(holders := self._holders.get(key, ())) > len(hits):
@@ -99,7 +103,7 @@ class PrefixIndex:
         entries, holders, known = shelf.entries, self._holders, None
         stamp = _Stamp(shelf.own, shelf.reported, prompt.tokens / prompt.size)
         # The end first, since that is what vLLM evicts first.
-        for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
+        for key, cut in zip(prompt.keys[self._kept], prompt.cuts[self._kept], strict=True):
             if key in entries:
                 known = known or shelf.hit(key, prompt, cut)
                 entries.move_to_end(key)
@@ -107,7 +111,7 @@ class PrefixIndex:
                 holders[key] = holders.get(key, ()) + shelf.alone
                 self._num_entries += 1
             entries[key] = stamp
-        shelf.own += -(-new_tokens // shelf.block_tokens) * shelf.block_tokens
+        shelf.own += new_tokens + -new_tokens % shelf.block_tokens
         self._trim(shelf)
         return known
 
@@ -137,7 +141,7 @@ class PrefixIndex:
                 self._unhold(key, shelf)
 
     def _trim(self, shelf: _Shelf) -> None:
-        while len(shelf.entries) > _MAX_ENGINE_ENTRIES:
+        for _ in range(len(shelf.entries) - _MAX_ENGINE_ENTRIES):
             self._unhold(shelf.entries.popitem(last=False)[0], shelf)
         while self._num_entries > self._max_entries:
             if len(shelf.entries) * len(self._shelves) < self._max_entries:  # within its share

@@ -8,8 +8,8 @@ question about the same text will part from this one. A hash covers all the text
 two prompts agree on it whichever other cuts they have.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import takewhile
 
 import xxhash
 
@@ -17,6 +17,8 @@ _MIN_STEP = 512
 _MAX_STEP = 4096
 _TAIL_STEP = 128
 _TAIL_BYTES = 512
+# The last cuts of a prompt: those that crowd, and one that its next turn will have too.
+END_CUTS = _TAIL_BYTES // _TAIL_STEP + 2
 _MAX_BYTES = 4 << 20  # about a million tokens
 
 
@@ -41,7 +43,7 @@ class Prompt:
         self.token_ids: Sequence[int] | None = None  # only to match KV events
         self.salt: str | None = None  # likewise
         tail = max(_TAIL_STEP, (size - _TAIL_BYTES) // _TAIL_STEP * _TAIL_STEP + _TAIL_STEP)
-        self.cuts = [*takewhile(tail.__gt__, _GRID), *range(tail, size, _TAIL_STEP), size]
+        self.cuts = [*_GRID[: bisect_left(_GRID, tail)], *range(tail, size, _TAIL_STEP), size]
         self.keys: list[int] = []
         state, view, start = xxhash.xxh3_64(xxhash.xxh3_64_digest(space)), memoryview(text), 0
         for cut in self.cuts:

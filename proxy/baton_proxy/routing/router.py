@@ -82,7 +82,8 @@ class Router:
             return None
         # Among all of them: a busy engine that has the prompt may still be the soonest.
         prefill, on_prefill = self._choose(self._willing(partners), demand)
-        seat = PrefillSeat(prefill, on_prefill, self.caches, self.on_room, self._clock)
+        has_choice = len(self.fleet.pool(Role.PREFILL)) > 1
+        seat = PrefillSeat(prefill, on_prefill, self.caches, self.on_room, self._clock, has_choice)
         return Places(self._answer_seat(decode, on_decode), seat)
 
     def seat(
@@ -108,12 +109,12 @@ class Router:
         self.on_room()
 
     def _sized(self, demand: Demand, engine: Engine) -> Demand:
-        if demand.prompt is None:
-            return demand._replace(now=self._clock())
-        self.caches.estimate(demand.prompt, demand.model)
-        # Beyond the context it will be refused, and should not wait for more room than there is.
-        tokens = min(demand.prompt.tokens, engine.context_tokens or demand.prompt.tokens)
-        return demand._replace(now=self._clock(), tokens=tokens)
+        model, session_id, prompt, is_split, _, tokens, _ = demand
+        if prompt is not None:
+            self.caches.estimate(prompt, model)
+            # Beyond the context it is refused, and should not wait for more room than there is.
+            tokens = min(prompt.tokens, engine.context_tokens or prompt.tokens)
+        return Demand(model, session_id, prompt, is_split, self._clock(), tokens)
 
     def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:
         now = self._clock()

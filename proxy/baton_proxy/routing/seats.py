@@ -63,7 +63,7 @@ class AnswerSeat(Seat):
 class PrefillSeat(Seat):
     """Its prompt counts as cached from the start, so that others like it follow it there."""
 
-    __slots__ = ("_caches", "_clock", "_demand", "_known", "_on_leave", "_read_tokens")
+    __slots__ = ("_caches", "_clock", "_demand", "_indexed", "_known", "_on_leave", "_read_tokens")
 
     def __init__(
         self,
@@ -72,13 +72,15 @@ class PrefillSeat(Seat):
         caches: Caches,
         on_leave: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
+        is_indexed: bool = True,
     ) -> None:
         super().__init__(engine)
         self._demand, self._caches, self._on_leave, self._clock = demand, caches, on_leave, clock
         self._read_tokens: int | None = None
         self._known = None
         engine.backlog.add(self, demand.uncached(engine), demand.now)
-        if (prompt := demand.prompt) is not None:
+        self._indexed = prompt = demand.prompt if is_indexed else None
+        if prompt is not None:
             self._known = caches.prefixes[engine.role].add(engine, prompt, demand.uncached(engine))
             caches.reading.setdefault(engine, {})[prompt] = None
 
@@ -96,9 +98,9 @@ class PrefillSeat(Seat):
                 self._caches.prefixes[engine.role].correct(engine, self._known, cached)
 
     def _give_back(self) -> None:
-        engine, demand, caches = self.engine, self._demand, self._caches
+        engine, caches = self.engine, self._caches
         engine.backlog.remove(self, self._clock(), self._read_tokens)
-        if (prompt := demand.prompt) is not None:
+        if (prompt := self._indexed) is not None:
             del caches.reading[engine][prompt]
             if not caches.reading[engine]:
                 del caches.reading[engine]
