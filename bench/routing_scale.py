@@ -127,8 +127,9 @@ def main() -> None:
     parser.add_argument("trace", type=Path, nargs="?", help="without one, chats are made up")
     parser.add_argument("--engines", type=int, nargs="+", default=[8, 64], help="in each pool")
     parser.add_argument("--replicas", type=int, default=1, help="of the proxy, taking turns")
+    parser.add_argument("--requests", type=int, help="how many of the trace's to take")
     options = parser.parse_args()
-    trace = load(options.trace)
+    trace = load(options.trace)[: options.requests]
     for num_engines in options.engines:
         print(f"{num_engines} engines\n  {'knowing all':<14}{knowing_all(trace, num_engines)}")
         for policy in ("cache_aware", "least_load"):
