@@ -30,20 +30,24 @@ class CheckedFolder(FSL2Adapter):
     def __init__(self, settings: dict[str, Any], **_: object) -> None:
         """`settings` has `folder`, and may have `max_bytes`: by default half of the free space."""
         self._folder = Path(settings["folder"], FORMAT_FOLDER)
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives its prompt away
+        self._make_folder()
         super().__init__(FSL2AdapterConfig(str(self._folder)))
         self._loads: dict[int, tuple[list[ObjectKey], list[MemoryObj]]] = {}
-        self._found = self._scan()
-        room = shutil.disk_usage(self._folder).free + sum(self._found.values())
+        self._sizes: dict[ObjectKey, int] = {}  # as they were counted
+        found = self._scan()
+        room = shutil.disk_usage(self._folder).free + sum(found.values())
         self._max_capacity_bytes = settings.get("max_bytes") or max(1, room // 2)
-        self._notify_keys_stored(list(self._found), list(self._found.values()))
+        self._notify_keys_stored(list(found), list(found.values()))
 
     def register_listener(self, listener: L2AdapterListener) -> None:
         """LMCache evicts only what it has heard of."""
         super().register_listener(listener)
-        listener.on_l2_keys_stored(list(self._found), list(self._found.values()))
+        known = dict(self._sizes)
+        listener.on_l2_keys_stored(list(known), list(known.values()))
 
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
+        with contextlib.suppress(OSError):  # the write then fails, and says why
+            self._make_folder()
         sealed: list[Any] = [_Sealed(*pair) for pair in zip(keys, objects, strict=True)]
         return super().submit_store_task(keys, sealed)
 
@@ -64,6 +68,23 @@ class CheckedFolder(FSL2Adapter):
             logger.warning("Dropping %d damaged or missing file(s) of KV", len(damaged))
             self.delete(damaged)  # so that the recomputed KV can take their place
         return loaded
+
+    def delete(self, keys: list[ObjectKey]) -> None:
+        super().delete(keys)
+        # Also those that someone else has deleted, or eviction would choose them for ever.
+        if missing := [key for key in keys if key in self._sizes]:
+            self._notify_keys_deleted(missing, [])
+
+    def _notify_keys_stored(self, keys: list[ObjectKey], sizes: list[int]) -> None:
+        added = [size - self._sizes.get(key, 0) for key, size in zip(keys, sizes, strict=True)]
+        self._sizes.update(zip(keys, sizes, strict=True))
+        super()._notify_keys_stored(keys, added)
+
+    def _notify_keys_deleted(self, keys: list[ObjectKey], sizes: list[int]) -> None:
+        super()._notify_keys_deleted(keys, [self._sizes.pop(key, 0) for key in keys])
+
+    def _make_folder(self) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives its prompt away
 
     def _is_intact(self, key: ObjectKey, kv: MemoryObj) -> bool:
         expected = _checksum(key, kv)

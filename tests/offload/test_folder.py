@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import stat
 import subprocess
 
@@ -60,7 +61,13 @@ def test_the_limit_also_counts_an_earlier_runs_files_and_spares_all_others(tmp_p
         new = until(lambda: len(files := set(kv_files(tmp_path)) - old) == 5 and files)
         until(lambda: len(kv_files(tmp_path)) <= 9)
         assert new < set(kv_files(tmp_path))
-    assert [file.name for file in folder.iterdir() if file.suffix != ".data"] == ["notes.txt"]
+        assert [file.name for file in folder.iterdir() if file.suffix != ".data"] == ["notes.txt"]
+
+        shutil.rmtree(folder)  # by hand, under the running server
+        computed(engine, fresh(7 * BLOCK))
+        first = until(lambda: len(files := kv_files(tmp_path)) == 7 and set(files))
+        computed(engine, fresh(7 * BLOCK))
+        until(lambda: len(files := set(kv_files(tmp_path))) <= 9 and len(files - first) == 7)
 
 
 def test_a_server_that_shares_its_memory_is_refused(stack):
