@@ -8,6 +8,7 @@ choice that knows every cache and queue. Only the cost of a decision is real tim
 import argparse
 import heapq
 import json
+import random
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -95,7 +96,8 @@ class Simulation:
         body = Body(json.dumps(chat).encode())
         began = time.process_time()
         demand = Demand("m", None, read_prompt(body), is_split=True)
-        places = router.place(router.candidates(Role.DECODE, demand), demand, (), may_wait=False)
+        may_wait = len(self._routers) == 1  # with reports, the proxy's queue would come into it
+        places = router.place(router.candidates(Role.DECODE, demand), demand, (), may_wait)
         self.deciding_secs += time.process_time() - began
         assert places is not None
         return places
@@ -129,6 +131,7 @@ def main() -> None:
     parser.add_argument("--replicas", type=int, default=1, help="of the proxy, taking turns")
     parser.add_argument("--requests", type=int, help="how many of the trace's to take")
     options = parser.parse_args()
+    random.seed(0)
     trace = load(options.trace)[: options.requests]
     for num_engines in options.engines:
         print(f"{num_engines} engines\n  {'knowing all':<14}{knowing_all(trace, num_engines)}")

@@ -1,13 +1,17 @@
 """Where the default policy sends requests."""
 
 import asyncio
+import random
 
 import pytest
 
 from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import read_report
 from baton_proxy.routing.policy import Demand, make_policy
+from baton_proxy.routing.prompt import Prompt
+from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
 from tests.support.engines import prose
 from tests.support.reporting import Reporting
@@ -66,6 +70,25 @@ def test_a_slow_engine_gets_less_until_that_is_long_ago():
         engine.backlog.remove("leg", now=secs, read_tokens=5000)
     assert choose(engines, now=10) == "p1"
     assert choose(engines, now=1000) == "p0"
+
+
+def test_a_large_pool_is_sampled_but_a_prompts_holder_is_always_found():
+    random.seed(0)
+    fleet = Fleet([*prefills(*[0] * 200), decode := Engine("d:8000", Role.DECODE)])
+    for engine in fleet:
+        engine.mark_healthy({"m": {}})
+    router = Router(fleet, {role: make_policy("cache_aware") for role in Role})
+
+    def place(chat, turn):
+        prompt = Prompt(f"{prose('system', 200)} {prose(chat, 2000 + 100 * turn)}".encode())
+        answer, prefill, _ = router.place([decode], Demand("m", None, prompt, True), (), True)
+        prefill.note_answer(0, None)
+        return answer, prefill
+
+    firsts = [place(chat, 0) for chat in range(100)]
+    homes = [prefill.engine for _, prefill in firsts]
+    assert len(set(homes)) == 100
+    assert [place(chat, 1)[1].engine for chat in range(100)] == homes
 
 
 def test_a_backlog_shrinks_as_time_passes_and_grows_once_it_is_overdue():

@@ -55,7 +55,7 @@ class Caches:
     ) -> dict[Engine, int]:
         """The tokens of a prompt that engines of one pool lack, for those that have any."""
         role = engines[0].role
-        hits = self.prefixes[role].find(prompt)
+        hits = self.prefixes[role].find(prompt, engines)
         missing = {
             engine: hit.missing
             for engine, hit in hits.items()

@@ -27,6 +27,8 @@ class Demand(NamedTuple):
 
 
 class Policy(Protocol):
+    """One that sets `takes_samples` is shown only the likeliest part of a large pool."""
+
     def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
         """Pick one of `engines`, which are healthy, of one pool, and at least one."""
 

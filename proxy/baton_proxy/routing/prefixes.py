@@ -7,7 +7,9 @@ a hit which was not expected can lengthen it again.
 """
 
 import math
+import random
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from baton_proxy.fleet.engine import Engine
@@ -81,20 +83,30 @@ class PrefixIndex:
     def __len__(self) -> int:
         return self._num_entries
 
-    def find(self, prompt: Prompt) -> dict[Engine, Hit]:
-        """The longest prefix that each engine should still have."""
+    def find(self, prompt: Prompt, among: Collection[Engine] | None = None) -> dict[Engine, Hit]:
+        """The longest prefix that each engine should still have. It may skip those not `among`."""
         hits: dict[Engine, Hit] = {}
         if self._holders.keys().isdisjoint(prompt.keys):
             return hits
+        asked = [self._shelves[e] for e in among or self._shelves if e in self._shelves]
         for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
-            # Whoever has a longer prefix has this one too, so no more holders means no new ones.
-            if len(holders := self._holders.get(key, ())) > len(hits):
-                for shelf in holders:
-                    if shelf.engine not in hits:
-                        hit = shelf.hit(key, prompt, cut)
-                        if hit.age <= shelf.reach:
-                            hits[shelf.engine] = hit
+            holders = self._holders.get(key, ())
+            for shelf in holders if len(holders) <= len(asked) else asked:
+                if shelf.engine not in hits and key in shelf.entries:
+                    hit = shelf.hit(key, prompt, cut)
+                    if hit.age <= shelf.reach:
+                        hits[shelf.engine] = hit
         return hits
+
+    def holders(self, prompt: Prompt, limit: int) -> set[Engine]:
+        """Up to `limit` engines that were sent the longest prefixes of a prompt."""
+        found: set[Engine] = set()
+        for key in reversed(prompt.keys):
+            holders = self._holders.get(key, ())
+            if len(holders) > (room := limit - len(found)):
+                return found | {shelf.engine for shelf in random.sample(holders, room)}
+            found.update(shelf.engine for shelf in holders)
+        return found
 
     def add(self, engine: Engine, prompt: Prompt, new_tokens: int) -> Hit | None:
         """Note that an engine has a prompt. Return its longest entry before, in reach or not."""

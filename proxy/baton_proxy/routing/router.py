@@ -1,5 +1,6 @@
 """Gives a request its places on engines."""
 
+import random
 import time
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from enum import Enum, auto
@@ -10,6 +11,7 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.caches import Caches
 from baton_proxy.routing.pairs import Pairs
 from baton_proxy.routing.policy import Demand, Policy
+from baton_proxy.routing.prompt import Prompt
 from baton_proxy.routing.seats import ANSWER_TOKENS, AnswerSeat, PrefillSeat, Seat
 
 __all__ = ["Places", "Router", "Seat", "Whole"]
@@ -17,6 +19,7 @@ __all__ = ["Places", "Router", "Seat", "Whole"]
 # Enough to fill a prefill engine's steps. More would only wait where clients do not take turns.
 _MIN_PREFILL_LEGS = 2
 _MAX_BACKLOG_SECS = 0.5
+_SAMPLE = 24
 
 
 class Whole(Enum):
@@ -129,10 +132,21 @@ class Router:
         return self.pairs.partners(decode, prefills)
 
     def _choose(self, engines: Sequence[Engine], demand: Demand) -> tuple[Engine, Demand]:
+        policy = self._policies[engines[0].role]
+        if len(engines) > 2 * _SAMPLE and getattr(policy, "takes_samples", False):
+            engines = self._sample(engines, demand.prompt)
         if demand.prompt is not None:
             missing = self.caches.missing(engines, demand.prompt, demand.model)
             demand = demand._replace(missing=missing) if missing else demand
-        return self._policies[engines[0].role].choose(engines, demand), demand
+        return policy.choose(engines, demand), demand
+
+    def _sample(self, engines: Sequence[Engine], prompt: Prompt | None) -> Sequence[Engine]:
+        """Those that have most of the prompt, and enough others that one is likely to be idle."""
+        if prompt is not None and prompt.token_ids is not None:
+            return engines  # KV events are kept by engine, so each must be asked
+        index = self.caches.prefixes[engines[0].role]
+        chosen = index.holders(prompt, _SAMPLE // 2) if prompt else set()
+        return list(chosen.intersection(engines).union(random.sample(engines, _SAMPLE)))
 
     def _answer_seat(self, engine: Engine, demand: Demand) -> AnswerSeat:
         return AnswerSeat(engine, demand, self.caches, self.on_room)

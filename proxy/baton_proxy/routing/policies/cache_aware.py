@@ -9,13 +9,16 @@ from baton_proxy.routing.policy import Demand
 # A token that is computed again delays its own request once, and those that queue behind it too.
 _MISS_WEIGHT = 4.0
 _FIRST_SECS_PER_TOKEN = 1e-4  # until any engine has answered
-_TRUST = 0.25  # an engine's own pace counts once it has read this share of what its peers have
-_PACE_NOISE = 1.5  # and once it differs from theirs by this factor
+# An engine's own pace counts once it has read this share of what its peers have, for this long, and
+# only if it differs from theirs by this factor.
+_TRUST_SHARE, _TRUST_SECS, _PACE_NOISE = 0.25, 1.0, 1.5
 _MEAN_WEIGHT = 0.02
 _OTHERS_ANSWER_TOKENS = 256
 
 
 class Policy:
+    takes_samples = True
+
     def __init__(self) -> None:
         self._mean_tokens = 0.0  # other replicas' requests are taken to be like this one's
         self._turn = -1
@@ -39,7 +42,7 @@ class Policy:
         paces = [engine.backlog.pace(now) for engine in engines]
         all_tokens, all_secs = map(sum, zip(*paces, strict=True))
         usual = all_secs / all_tokens if all_secs > 1e-9 else _FIRST_SECS_PER_TOKEN
-        doubt = _TRUST * all_tokens / len(engines) + 1
+        doubt = max(_TRUST_SHARE * all_tokens / len(engines), _TRUST_SECS / usual)
         costs = []
         for engine, (tokens, secs) in zip(engines, paces, strict=True):
             secs_per_token = (secs + doubt * usual) / (tokens + doubt)
