@@ -30,7 +30,8 @@ setup: .venv/.baton .venv/.lmcache
 # Its declared dependencies include CUDA libraries and cloud clients, and would lower vLLM's own.
 .venv/.lmcache: .venv/.vllm
 	@echo "  installing LMCache"
-	@$(PIP) install -c constraints.txt --no-deps lmcache aiofiles nvtx sortedcontainers
+	@$(PIP) install -c constraints.txt --no-deps lmcache aiofiles nvtx sortedcontainers \
+	    opentelemetry-exporter-prometheus
 	@touch $@
 
 # What the tests run Baton beside. The Python ones have a folder of their own, so that no engine
