@@ -59,4 +59,8 @@ def test_the_vendors_plug_in_takes_the_path_that_builds_connectors(release, tmp_
     scheduler, sizes, unknown_flags, lmcache = json.loads(result.stdout.splitlines()[-1])
     assert lmcache == "lmcache_rbln.integration.vllm.connector"  # by the vendor's registry
     assert scheduler.startswith("vllm_rbln.v1.core.rbln_scheduler.")
-    assert (sizes, unknown_flags) == ([1024, 128, 8], ["--enable-prompt-tokens-details"])
+    assert sizes == [1024, 128, 8]
+    assert [flag for flag in unknown_flags if flag.startswith("--")] == [  # the HTTP server's
+        "--enable-prompt-tokens-details",
+        "--disable-access-log-for-endpoints",
+    ]
