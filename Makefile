@@ -71,6 +71,9 @@ test-full: lint peers
 bench: setup peers
 	$(BIN)/python bench/leg_client.py
 	$(BIN)/python -m bench.proxy_cpu
+	$(BIN)/python -m bench.first_token $(TRACE)
+	$(BIN)/python -m bench.routing_scale $(TRACE)
+	$(BIN)/python -m bench.overload
 	$(BIN)/python -m bench.offload
 
 clean:

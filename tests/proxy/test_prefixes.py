@@ -156,6 +156,15 @@ def test_a_prompt_that_was_not_computed_is_taken_back():
     assert index.find(failed)[holder].cached == before.cached
 
 
+def test_old_entries_can_be_dropped():
+    index, holder = PrefixIndex(last_cuts=2), engine()
+    for seed in range(5):
+        index.add(holder, prompt(seed), 10_000)
+    index.expire(holder, age=25_000)
+    assert [bool(index.find(prompt(seed))) for seed in range(5)] == [False] * 3 + [True] * 2
+    assert len(index) == 4
+
+
 def test_the_index_is_bounded_and_a_busy_engine_takes_only_its_share():
     index, quiet, busy = PrefixIndex(max_entries=500), engine(), engine()
     index.add(quiet, prompt("kept"), 0)

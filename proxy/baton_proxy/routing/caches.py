@@ -67,6 +67,13 @@ class Caches:
                 missing[engine] = min(len(ids) - cached, self._after_open_legs(engine, prompt))
         return missing
 
+    def note_answering(self, engine: Engine, prompt: Prompt, new_tokens: int) -> None:
+        """An engine has a prompt's KV now, whether it loaded or computed it."""
+        index, report = self.prefixes[engine.role], engine.work.report
+        index.add(engine, prompt, new_tokens)
+        if engine.role is Role.DECODE:  # older ones could never be trusted, and slow look-ups down
+            index.expire(engine, (report and report.cache_tokens) or _SURE_TOKENS)
+
     def forget(self, engine: Engine) -> None:
         self.prefixes[engine.role].forget(engine)
         self.blocks.forget(engine)

@@ -147,6 +147,13 @@ class PrefixIndex:
                 if is_new and shelf.entries.pop(key, None) is not None:
                     self._unhold(key, shelf)
 
+    def expire(self, engine: Engine, age: float) -> None:
+        """Drop an engine's entries that more than `age` of this replica's tokens have followed."""
+        shelf = self._shelves[engine]
+        entries, oldest = shelf.entries, shelf.own - age
+        while entries and next(iter(entries.values())).own < oldest:
+            self._unhold(entries.popitem(last=False)[0], shelf)
+
     def forget(self, engine: Engine) -> None:
         if (shelf := self._shelves.pop(engine, None)) is not None:
             for key in shelf.entries:

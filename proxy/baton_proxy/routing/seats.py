@@ -49,10 +49,9 @@ class AnswerSeat(Seat):
         self.engine.work.sent_tokens += self._tokens
 
     def note_output(self) -> None:
-        """The engine has the prompt's KV now, whether it loaded or computed it."""
         engine, prompt = self.engine, self._demand.prompt
         if prompt is not None and engine.is_healthy:
-            self._caches.prefixes[engine.role].add(engine, prompt, self._demand.uncached(engine))
+            self._caches.note_answering(engine, prompt, self._demand.uncached(engine))
 
     def _give_back(self) -> None:
         self.engine.work.tokens -= self._tokens
