@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --quiet
 TORCH_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: setup peers demo lint test test-full bench clean
+.PHONY: setup peers demo lint test test-cluster test-vendor test-full bench clean
 
 setup: .venv/.baton .venv/.lmcache
 
@@ -62,8 +62,16 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-test: lint peers
-	$(BIN)/pytest -m 'not full'
+# The shared cluster keeps about one core busy, so the checks that wait on no clock get the other.
+test: setup peers
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync test-cluster test-vendor
+	$(BIN)/pytest -m 'not full' --ignore tests/cluster --ignore tests/rbln
+
+test-cluster: setup peers
+	$(BIN)/pytest -m 'not full' tests/cluster
+
+test-vendor: lint
+	$(BIN)/pytest -m 'not full' tests/rbln
 
 test-full: lint peers
 	$(BIN)/pytest

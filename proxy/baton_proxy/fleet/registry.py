@@ -91,7 +91,11 @@ class Fleet:
         return any(engine.takes_requests for engine in engines)
 
     def knows(self, model: str | None) -> bool:
-        return any(model in engine.models for engine in self)
+        for pool in self._pools.values():
+            for engine in pool.values():
+                if model in engine.models:
+                    return True
+        return False
 
     def candidates(self, role: Role, model: str | None, tried: Container[Engine]) -> list[Engine]:
         """The engines of a pool that take requests and serve `model`.

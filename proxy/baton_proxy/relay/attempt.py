@@ -19,6 +19,7 @@ from baton_proxy.relay.leg import Answer, LegError, read_all
 from baton_proxy.relay.request import Request
 from baton_proxy.relay.services import Services
 from baton_proxy.relay.shortcut import shortcut
+from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.seats import AnswerSeat, PrefillSeat, Seat
 from baton_proxy.streams.dialect import Kind, parse_event
 from baton_proxy.telemetry.access import Leg
@@ -57,7 +58,7 @@ class Attempt:
         unsplit = self._unsplit
         if answerers[0].role is Role.PREFILL:
             unsplit = unsplit or Unsplit.NO_DECODE_ENGINE
-        demand = request.demand._replace(is_split=unsplit is None)
+        demand = Demand(*request.demand[:3], is_split=unsplit is None)
         if (places := services.router.place(answerers, demand, tried, request.may_wait)) is None:
             return False
         self._decode_seat, self._prefill_seat, whole = places

@@ -95,7 +95,7 @@ class Exchange:
             request.may_wait = False
         elif unsplit is not Unsplit.PASS_THROUGH:
             prompt = read_prompt(request.body)
-            request.demand = demand._replace(prompt=prompt)
+            request.demand = Demand(demand.model, demand.session_id, prompt)
             if unsplit is None and services.settings.follows_kv_events:
                 await self._tokenize(request, prompt)
 

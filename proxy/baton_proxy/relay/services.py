@@ -75,5 +75,7 @@ class Services:
 
     def answerers(self, demand: Demand, tried: Container[Engine] = ()) -> list[Engine]:
         """The engines that might answer a request now."""
-        pools = (self.router.candidates(role, demand, tried) for role in self.answering_roles)
-        return next(filter(None, pools), [])
+        for role in self.answering_roles:
+            if engines := self.router.candidates(role, demand, tried):
+                return engines
+        return []

@@ -67,8 +67,10 @@ class Stream:
 
     def feed(self, data: bytes) -> bytes:
         """Take whole events from the leg, or nothing at its end. Return what the client gets."""
-        if self.dialect.notable is not None and not (self.is_plain and self.is_ordinary(data)):
-            data = self._join(self._sift(data))
+        if self.dialect.notable is not None:
+            skipped = self.dialect.ordinary_bytes(data) if self.is_plain else 0
+            if skipped < len(data) or not data:
+                data = data[:skipped] + self._join(self._sift(data[skipped:]))
         return self.pass_on(data)
 
     @property
