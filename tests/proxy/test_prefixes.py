@@ -166,13 +166,13 @@ def test_old_entries_can_be_dropped():
 
 
 def test_the_index_is_bounded_and_a_busy_engine_takes_only_its_share():
-    index, quiet, busy = PrefixIndex(max_entries=500), engine(), engine()
+    index, quiet, busy = PrefixIndex(), engine(), engine()
     index.add(quiet, prompt("kept"), 0)
-    for seed in range(200):
+    for seed in range(1000):
         index.add(busy, prompt(seed), 0)
-    assert len(index) == len(index._holders) == 500
+    assert len(index) == len(index._holders) == 16_384 + len(prompt("kept").keys)
     assert quiet in index.find(prompt("kept"))
-    assert busy in index.find(prompt(199))
+    assert busy in index.find(prompt(999))
     index.forget(busy)
     index.forget(quiet)
     assert len(index) == len(index._holders) == 0

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.routing.prompt import Prompt
 
-MAX_ENTRIES = 200_000  # in a pool; about 200 bytes each
-_MAX_ENGINE_ENTRIES = 16_384
+_POOL_ENTRIES = 200_000  # of about 200 bytes each, which its engines share equally
+_ENGINE_ENTRIES = (4096, 16_384)  # the least is about a million tokens of chats
 _TEMPLATE_TOKENS = 8  # follow a prompt's text, and are not there when the text goes on
 _SHRINK = 0.8  # at most, for one miss: it may have had another cause
 _GROW = 1.1
@@ -72,16 +72,14 @@ class _Shelf:
 
 
 class PrefixIndex:
-    def __init__(self, max_entries: int = MAX_ENTRIES, last_cuts: int = 0) -> None:
+    def __init__(self, last_cuts: int = 0) -> None:
         """With `last_cuts`, only so many of each prompt's prefixes are kept."""
         self._kept = slice(None, -last_cuts - 1 if last_cuts else None, -1)
-        self._max_entries = max_entries
         self._shelves: dict[Engine, _Shelf] = {}
         self._holders: dict[int, tuple[_Shelf, ...]] = {}
-        self._num_entries = 0
 
     def __len__(self) -> int:
-        return self._num_entries
+        return sum(len(shelf.entries) for shelf in self._shelves.values())
 
     def find(self, prompt: Prompt, among: Collection[Engine] | None = None) -> dict[Engine, Hit]:
         """The longest prefix that each engine should still have. It may skip those not `among`."""
@@ -121,7 +119,6 @@ class PrefixIndex:
                 entries.move_to_end(key)
             else:
                 holders[key] = holders.get(key, ()) + shelf.alone
-                self._num_entries += 1
             entries[key] = stamp
         shelf.own += new_tokens + -new_tokens % shelf.block_tokens
         self._trim(shelf)
@@ -160,15 +157,12 @@ class PrefixIndex:
                 self._unhold(key, shelf)
 
     def _trim(self, shelf: _Shelf) -> None:
-        for _ in range(len(shelf.entries) - _MAX_ENGINE_ENTRIES):
-            self._unhold(shelf.entries.popitem(last=False)[0], shelf)
-        while self._num_entries > self._max_entries:
-            if len(shelf.entries) * len(self._shelves) < self._max_entries:  # within its share
-                shelf = max(self._shelves.values(), key=lambda each: len(each.entries))
+        least, most = _ENGINE_ENTRIES
+        share = min(max(least, _POOL_ENTRIES // len(self._shelves)), most)
+        for _ in range(len(shelf.entries) - share):
             self._unhold(shelf.entries.popitem(last=False)[0], shelf)
 
     def _unhold(self, key: int, shelf: _Shelf) -> None:
-        self._num_entries -= 1
         holders = self._holders.pop(key)
         if len(holders) > 1:
             self._holders[key] = tuple(each for each in holders if each is not shelf)
