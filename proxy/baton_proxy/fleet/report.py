@@ -48,7 +48,7 @@ def read_report(page: bytes) -> Report | None:
         try:
             if math.isfinite(value := float(text)) and value >= 0:
                 samples[name.decode()].append((_labels(labels), value))
-        except ValueError:
+        except (ValueError, IndexError):  # the second is the library's, for broken labels
             continue
     if not samples.keys() & {"num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"}:
         return None
