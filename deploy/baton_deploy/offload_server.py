@@ -73,7 +73,7 @@ def lmcache_command(offload: Offload, address: Address) -> list[str]:
         return command
     disk = {
         "type": "plugin",
-        "module_path": "baton_connector.disk",
+        "module_path": "baton_connector.vllm_adapter.disk",
         "class_name": "CheckedFolder",
         "adapter_params": {
             "folder": str(offload.folder),

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -190,8 +191,16 @@ def test_up_from_the_wheel_shows_a_transfer_and_stops_at_ctrl_c(installs, tmp_pa
 @pytest.mark.full
 def test_up_from_git_honours_variables_outlives_an_engine_and_stops_at_sigterm(installs, tmp_path):
     keys = {"BATON_API_KEY": "client", "BATON_ENGINE_API_KEY": "engine"}
-    with serving(installs["git"], tmp_path, **keys) as up:
+    with (
+        tempfile.TemporaryDirectory() as short,  # for the events' sockets
+        serving(installs["git"], tmp_path, BATON_KV_EVENTS="1", TMPDIR=short, **keys) as up,
+    ):
         assert "bytes of KV" in up.output
+        long = {"prompt": [7] * 200, "max_tokens": 1}
+        up.http.post("/v1/completions", json=long, headers={"authorization": "Bearer client"})
+        until(
+            lambda: all(w["follows_kv_events"] for w in up.http.get("/workers").json()["workers"])
+        )
         body, key = {"prompt": "Hello", "max_tokens": 2}, {"authorization": "Bearer client"}
         assert up.http.post("/v1/completions", json=body).status_code == 401
         up.engine("kv_producer").kill()
