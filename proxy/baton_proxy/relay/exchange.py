@@ -42,7 +42,8 @@ class Exchange:
             self._accept()
             await self._serve(await self._read())
         except errors.ApiError as error:
-            refusal = error
+            # With its traceback it would keep this frame, and the body, for the collector.
+            refusal = error.with_traceback(None)
         except CallerLeftError:
             pass
         except asyncio.CancelledError:

@@ -119,6 +119,7 @@ class Queue:
         finally:
             if waiter in line.lanes.get(waiter.lane, ()):  # its client has left
                 self._take(line, waiter)
+            del waiter  # it holds the refusal, which holds this frame, and so the request's body
 
     def wake(self) -> None:
         """There may be room now. Never calls `place` at once, since its caller is mid-change."""
