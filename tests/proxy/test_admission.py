@@ -1,6 +1,7 @@
 """The queue ahead of the prefill leg."""
 
 import asyncio
+import gc
 import json
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton_proxy.api.body import Body
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.routing import queue as queue_module
@@ -62,6 +64,21 @@ async def test_a_full_queue_refuses_with_the_time_to_come_back(serve):
     assert int(refused.headers["retry-after"]) >= 1
     assert (await cluster.metrics())("baton_queue_refusals_total", reason="full") == 1
     assert await statuses(cluster) == {200: 3}
+
+
+async def test_a_refused_request_is_freed_without_the_collector(serve):
+    cluster = await full_cluster(serve, queue_size=0)
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(5):
+            assert (await cluster.ask(user="refused")).status_code == 429
+        await cluster.http.get("/health")
+        bodies = [each for each in gc.get_objects() if type(each) is Body]
+    finally:
+        gc.enable()
+    assert [body.value("user") for body in bodies].count("refused") == 0
+    assert await statuses(cluster) == {200: 2}
 
 
 async def test_a_stream_that_waits_past_the_deadline_gets_429_and_not_200(serve):
