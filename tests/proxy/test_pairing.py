@@ -77,6 +77,17 @@ async def test_a_pair_whose_transfers_fail_is_set_aside_and_tried_again(serve, m
     await eventually(lambda: not cluster.proxy._router.pairs._records)
 
 
+async def test_bad_tickets_from_other_callers_set_no_pair_aside(serve):
+    cluster = await introduced(serve, prefill="a", decode="a")
+    decode = cluster.decode
+    await cluster.ask()
+    decode.peer_loads[f"127.0.0.1:{cluster.prefill.control.port}", "other_prompt"] += 50
+    wanted = decode.scrapes + 2
+    await eventually(lambda: decode.scrapes >= wanted)
+    await cluster.ask()
+    assert len(decode.tickets) == 2
+
+
 async def test_failed_legs_set_a_pair_aside_where_no_metrics_tell(serve):
     cluster = await serve(prefill=2)
     bad_port = cluster.prefill.control.port

@@ -159,6 +159,8 @@ class Attempt:
                 raise EngineFailedError(engine, sent=False)
             self._decode_seat = seat
         self._decode_seat.send()
+        if self._lender is not None:
+            self._services.router.pairs.note_ticket(self._lender, self._decode_seat.engine)
         return self._decode_seat.engine
 
     async def _post(self, engine: Engine, body: bytes) -> Answer:

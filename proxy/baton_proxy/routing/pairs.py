@@ -36,7 +36,9 @@ class Pairs:
         self._fleet = fleet
         self._traits: dict[Engine, Traits] = {}
         self._peer_loads: dict[Engine, Mapping[tuple[str, str], float]] = {}
-        # These two are by decode engine, then by prefill engine.
+        self._quiet: set[Engine] = set()  # had no request of this replica's at their last report
+        # These three are by decode engine, then by prefill engine.
+        self._handed: dict[Engine, dict[Engine, int]] = {}  # tickets whose outcome is not known
         self._mismatches: dict[Engine, dict[Engine, str]] = {}
         self._records: dict[Engine, dict[Engine, _Record]] = {}
 
@@ -71,6 +73,16 @@ class Pairs:
         self._peer_loads[engine] = report.peer_loads
         if engine.role is Role.DECODE and earlier != report.peer_loads:
             self._note_loads(engine, earlier, report.peer_loads)
+        if engine in self._quiet:  # what is still open had no outcome, as when nothing crosses
+            self._handed.pop(engine, None)
+        elif not engine.load:
+            self._quiet.add(engine)
+
+    def note_ticket(self, prefill: Engine, decode: Engine) -> None:
+        if _counts_loads(decode):
+            handed = self._handed.setdefault(decode, {})
+            handed[prefill] = handed.get(prefill, 0) + 1
+            self._quiet.discard(decode)
 
     def note_failed_leg(self, prefill: Engine, decode: Engine) -> None:
         """A decode leg failed before any output, as a failed load does under the `fail` policy."""
@@ -84,7 +96,8 @@ class Pairs:
     def forget(self, engine: Engine) -> None:
         self._traits.pop(engine, None)
         self._peer_loads.pop(engine, None)
-        for table in (self._mismatches, self._records):
+        self._quiet.discard(engine)
+        for table in (self._handed, self._mismatches, self._records):
             table.pop(engine, None)
             for decode in list(table):
                 _drop(table, decode, engine)
@@ -134,15 +147,18 @@ class Pairs:
             rise = round(count - earlier.get((peer, outcome), 0))
             if rise > 0 and outcome not in _OF_THE_REQUEST:
                 rises[peer][outcome] = rise
-        for prefill in self._fleet.pool(Role.PREFILL):
+        handed = self._handed.get(decode, {})
+        for prefill in handed:
             for address in prefill.control_addresses:
                 outcomes = dict(rises.get(str(address), ()))
                 worked, failed = outcomes.pop(_OK, 0), sum(outcomes.values())
-                if failed > worked:
+                # The counts are of all its callers, and another's bad tickets are not the pair's.
+                if (own := min(failed - worked, handed[prefill])) > 0:
                     cause = max(outcomes, key=outcomes.__getitem__)
-                    self._note_failure(prefill, decode, cause, failed - worked)
-                elif worked:
+                    self._note_failure(prefill, decode, cause, own)
+                elif worked >= max(1, failed):
                     _drop(self._records, decode, prefill)
+                handed[prefill] = max(0, handed[prefill] - worked - failed)
 
 
 def _counts_loads(decode: Engine) -> bool:
