@@ -86,19 +86,20 @@ def test_an_engine_that_cannot_recompute_gets_the_request_again_whole(small, tmp
     with contextlib.ExitStack() as stack:
         log, model = tmp_path / "decode.log", small.plain.model
         decode = started(stack, baton_engine(log, "decode", *flags, model=model))
-        front = started(stack, proxy(tmp_path / "proxy.log", small.prefill, decode))
-        strict = small._replace(decode=decode, proxy=front)
         small.prefill.sabotage("flip_a_bit")
         stack.callback(small.prefill.sabotage, "behave")
-        with strict.watch():
-            for path in SPLIT_ROUTES:
-                bodies = [
-                    request_for(path, model, prose(f"fail {path}{s}", 20), stream=s)
-                    for s in (False, True)
-                ]
+        for path in SPLIT_ROUTES:  # with a new proxy, as a third failure would set the pair aside
+            front = started(stack, proxy(tmp_path / "proxy.log", small.prefill, decode))
+            strict = small._replace(decode=decode, proxy=front)
+            bodies = [
+                request_for(path, model, prose(f"fail {path}{s}", 20), stream=s)
+                for s in (False, True)
+            ]
+            with strict.watch():
                 assert compare(strict, path, bodies) == [200, 200]
-        assert front.metrics()("baton_unsplit_requests_total", reason="kv_load_failed") == 8
-        assert " is out: " not in front.log.read_text()
+            assert front.metrics()("baton_unsplit_requests_total", reason="kv_load_failed") == 2
+            assert " is out: " not in front.log.read_text()
+            front.close()
 
 
 def test_embeddings_pass_through_to_their_engine(small, tmp_path):

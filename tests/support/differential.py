@@ -77,8 +77,14 @@ def compare(cluster, path, bodies):
             return f"{str(body)[:500]}\n  cluster: {ours}\n  engine:  {theirs}"
         return theirs["status"]
 
+    def run_unless_masked(body):
+        # vLLM 0.30 can leave one request's `allowed_token_ids` on another in the same batch.
+        return None if isinstance(body, dict) and body.get("allowed_token_ids") else run(body)
+
+    bodies = list(bodies)
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(run, bodies))
+        results = list(pool.map(run_unless_masked, bodies))
+    results = [result or run(body) for result, body in zip(results, bodies, strict=True)]
     differences = [result for result in results if isinstance(result, str)]
     assert not differences, f"{len(differences)} of {len(results)}:\n" + "\n".join(differences)
     return results
