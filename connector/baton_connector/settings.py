@@ -10,6 +10,8 @@ import msgspec
 from baton_connector.wire.address import is_loopback
 from baton_connector.wire.signing import SECRET_FILE_VARIABLE, SECRET_VARIABLE, Signer
 
+Transport = Literal["auto", "tcp", "shm"]
+
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 
 
@@ -18,7 +20,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0
     lease_secs: Annotated[float, msgspec.Meta(ge=0.1, le=86400)] = 30.0
     staging_mb: Annotated[int, msgspec.Meta(gt=0)] | None = None
-    transport: Literal["auto", "tcp", "shm"] = "auto"
+    transport: Transport = "auto"
     weights_id: str = ""
 
     def hosts(self, signer: Signer, own_address: Callable[[], str]) -> tuple[str, str]:
@@ -45,15 +47,12 @@ def read_settings(extra_config: Mapping[str, object]) -> Settings:
         if isinstance(value := typed.get(name), str):
             typed[name] = value.strip().strip("[]").lower()
     try:
-        settings = msgspec.convert(typed, Settings, strict=False)
+        return msgspec.convert(typed, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(
             f"BatonConnector cannot use its kv_connector_extra_config: {error}. "
             f"The settings are {', '.join(Settings.__struct_fields__)}"
         ) from None
-    if settings.transport == "shm":
-        raise ValueError('BatonConnector moves KV over TCP only; set transport to "auto" or "tcp"')
-    return settings
 
 
 def read_signer() -> Signer:

@@ -93,6 +93,11 @@ def up(
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
 @option("lease_secs", type=click.FloatRange(0.1, 86400), help="How long unclaimed KV is held.")
 @option("staging_mb", type=click.IntRange(min=1), help="Host memory that a rank stages KV in.")
+@option(
+    "kv_transport",
+    type=click.Choice(["auto", "tcp", "shm"], case_sensitive=False),
+    help="How KV crosses. The default, auto, is shared memory on one host and else TCP.",
+)
 @_offload_options
 @_offload_server
 @click.option("--stop-with-parent", type=int, hidden=True)
@@ -106,10 +111,12 @@ def engine(
     stop_with_parent: int | None,
     vllm_flags: tuple[str, ...],
     staging_mb: int | None = None,
+    kv_transport: str | None = None,
     **values: Any,
 ) -> None:
     """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
     given = {"host": kv_host, "port": kv_port, "lease_secs": lease_secs, "staging_mb": staging_mb}
+    given["transport"] = kv_transport
     connector = {name: value for name, value in given.items() if value is not None}
     if stop_with_parent is not None:
         engine_command.stop_with_parent(stop_with_parent)

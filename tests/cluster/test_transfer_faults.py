@@ -7,12 +7,32 @@ from tests.support.cluster import assert_same, complete
 pytestmark = pytest.mark.engines
 
 
+@pytest.mark.parametrize("host", ["one", "another"])
+def test_kv_crosses_by_shared_memory_on_one_host_and_else_by_tcp(sabotaged, host):
+    prompt = sabotaged.plain.tokens(f"{host} host", 140)
+    if host == "another":
+        sabotaged.prefill.sabotage("move_to_another_host")
+    with sabotaged.watch() as work:
+        answer = complete(sabotaged.proxy, prompt)
+    assert_same(answer, complete(sabotaged.plain, prompt))
+    assert (work.loaded, work.recomputes()) == (140, 0)
+    assert work.shm_bytes == (work.received_bytes if host == "one" else 0)
+
+
 @pytest.mark.parametrize(
-    ("fault", "reason"),
-    [("flip_a_bit", "checksum"), ("cut_connections", "cut"), ("stall_connections", "stalled")],
+    ("host", "fault", "reason"),
+    [
+        ("one", "flip_a_bit", "checksum"),
+        ("one", "cut_connections", "cut"),
+        ("another", "flip_a_bit", "checksum"),
+        ("another", "cut_connections", "cut"),
+        ("another", "stall_connections", "stalled"),
+    ],
 )
-def test_a_fault_on_the_wire_costs_a_recompute(sabotaged, fault, reason):
-    prompt = sabotaged.plain.tokens(fault, 140)
+def test_a_fault_on_the_wire_costs_a_recompute(sabotaged, host, fault, reason):
+    prompt = sabotaged.plain.tokens(f"{fault} {host}", 140)
+    if host == "another":
+        sabotaged.prefill.sabotage("move_to_another_host")
     sabotaged.prefill.sabotage(fault)
     with sabotaged.watch() as work:
         answer = complete(sabotaged.proxy, prompt)

@@ -40,7 +40,9 @@ def read_ticket(data):
 
 
 def serve_read(frame):
-    selection = _select(read := wire.READ.signed(frame, NO_SECRET, b""), LEASE)
+    if not isinstance(read := wire.READ.signed(frame, NO_SECRET, b""), wire.Read):
+        return
+    selection = _select(read, LEASE)
     num_bytes = MEMORY.measure(selection)
     chunks = MEMORY.read(selection, read.chunk_bytes)
     assert num_bytes == sum(len(view) for chunk in chunks for view in chunk)
@@ -64,6 +66,7 @@ def seeds():
         wire.Read(nonce, LEASE.lease_id, LEASE.digest, pieces, ((1, 3),), 4096, 40),
         wire.Description("engine", (wire.RankInfo("rank", "::1", 1, MEMORY.layers),)),
         wire.Hello("rank", nonce),
+        wire.Share(nonce, "ab" * 16, 4, 4096),
         wire.Refuse("cut", "detail"),
         wire.Renew(LEASE.lease_id),
     ):

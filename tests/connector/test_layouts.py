@@ -117,8 +117,8 @@ def cases(draw):
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(cases())
-def test_just_the_prompts_values_cross_between_any_two_layouts(case):
+@given(cases(), st.sampled_from(["tcp", "shm"]))
+def test_just_the_prompts_values_cross_between_any_two_layouts(case, transport):
     model, theirs, ours, firsts, num_tokens = case
     sources = []
     for rank in range(theirs.num_ranks):  # ranks that share a head hold the same values
@@ -134,7 +134,7 @@ def test_just_the_prompts_values_cross_between_any_two_layouts(case):
             target, expected = Rank(model, ours, rank, 99), Rank(model, ours, rank, 99)
             num_bytes = expect(model, sources, expected, held, ours.tables, firsts, num_tokens)
             receiver = stack.enter_context(
-                contextlib.closing(Receiver(target.memory, rank, NO_SECRET))
+                contextlib.closing(Receiver(target.memory, rank, NO_SECRET, transport=transport))
             )
             receiver.apply([Start("request", ticket, firsts, wanted, num_tokens)])
             while not (outcomes := receiver.take_finished()):

@@ -23,7 +23,6 @@ def test_settings_are_read_as_people_type_them():
         ({"lease_secs": 0}, "lease_secs"),
         ({"port": 70000}, "port"),
         ({"transport": "rdma"}, "rdma"),
-        ({"transport": "shm"}, "TCP only"),
     ],
 )
 def test_a_bad_setting_is_named(config, named):

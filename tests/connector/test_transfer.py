@@ -10,22 +10,16 @@ import msgspec
 import pytest
 import zmq
 
-from baton_connector.ledger.loads import Cancel, Start
+from baton_connector.ledger.loads import Cancel
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.signing import NO_SECRET, Signer
-from tests.support.caches import Cache, Prefill
+from tests.support.caches import Cache, Prefill, load, start
 from tests.support.waiting import until
 
 SIGNER = Signer("secret")
 BLOCK_BYTES = 3 * 4 * 40_000
-
-
-@pytest.fixture
-def closing():
-    with contextlib.ExitStack() as stack:
-        yield lambda thing: stack.enter_context(contextlib.closing(thing))
 
 
 @pytest.fixture
@@ -46,15 +40,6 @@ def receiver(closing, cache):
 @pytest.fixture
 def leases(closing):
     return closing(LeaseClient())
-
-
-def start(receiver, ticket, block_ids=(1, 2, 3), first=0, request_id="request"):
-    receiver.apply([Start(request_id, ticket, (first,), (tuple(block_ids),))])
-
-
-def load(receiver, ticket, block_ids=(1, 2, 3), first=0):
-    start(receiver, ticket, block_ids, first)
-    return until(receiver.take_finished)["request"]
 
 
 class Wire:
@@ -105,12 +90,13 @@ class Wire:
                 sink.sendall(data)
 
 
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
 @pytest.mark.parametrize("padding", [0, 24])
 @pytest.mark.parametrize(
     ("prefill_ranks", "decode_ranks"), [(1, 1), (2, 2), (2, 1), (1, 2), (8, 2), (4, 8)]
 )
 def test_each_rank_gets_its_heads_and_nothing_else_changes(
-    closing, prefill_ranks, decode_ranks, padding
+    closing, prefill_ranks, decode_ranks, padding, transport
 ):
     sources = [Cache(1, rank, prefill_ranks, padding=padding) for rank in range(prefill_ranks)]
     for rank, source in enumerate(sources):  # ranks that share a head hold the same bytes
@@ -119,7 +105,7 @@ def test_each_rank_gets_its_heads_and_nothing_else_changes(
     for rank in range(decode_ranks):
         cache = Cache(99, rank, decode_ranks, blocks=12)
         expected = cache.after_load(sources, [(2, 11), (5, 1), (3, 6)])
-        receiver = closing(Receiver(cache.memory, rank, SIGNER))
+        receiver = closing(Receiver(cache.memory, rank, SIGNER, transport=transport))
         outcome = load(receiver, ticket, [11, 1, 6], first=1)
         assert outcome.error is None
         assert outcome.num_bytes == 3 * 3 * len(cache.heads) * 40_000
@@ -144,11 +130,12 @@ def test_other_ways_to_name_loopback(closing, cache, leases, host, signer):
     assert until(lambda: prefill.step()[0]) == {"request"}
 
 
-def test_many_loads_at_once_are_each_reported_once(closing):
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+def test_many_loads_at_once_are_each_reported_once(closing, transport):
     source, cache = Cache(1, blocks=41, head_bytes=9000), Cache(2, blocks=41, head_bytes=9000)
     prefill, receiver = (
         closing(Prefill([source], SIGNER)),
-        closing(Receiver(cache.memory, 0, SIGNER)),
+        closing(Receiver(cache.memory, 0, SIGNER, transport=transport)),
     )
     expected = cache.after_load([source], [(block, 41 - block) for block in range(1, 41)])
     for block in range(1, 41):
@@ -166,6 +153,18 @@ def test_a_read_that_comes_before_its_lease_waits_for_it(prefill, receiver):
     assert receiver.take_finished() == {}
     prefill.step()
     assert until(receiver.take_finished)["request"].num_bytes == 3 * BLOCK_BYTES
+
+
+def test_a_step_can_wait_for_a_load_but_never_for_nothing(prefill, receiver):
+    (sender,) = prefill.senders
+    assert not receiver.linger(600)
+    assert not sender.linger(600)
+    start(receiver, prefill.lease([1, 2, 3], step=False))
+    assert receiver.linger(0.05)
+    assert receiver.take_finished() == {}
+    prefill.step()
+    assert receiver.linger(600)
+    assert receiver.take_finished()["request"].error is None
 
 
 def test_a_read_for_a_lease_that_never_comes_is_refused(closing, receiver):
@@ -331,7 +330,8 @@ def test_a_peer_that_sends_without_end_is_dropped(prefill, receiver, port, frame
     assert load(receiver, ticket).error is None
 
 
-def test_idle_threads_never_wake_and_all_end_at_shutdown(cache):
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+def test_idle_threads_never_wake_and_all_end_at_shutdown(cache, transport):
     earlier = set(threading.enumerate())
 
     def baton_threads():
@@ -342,7 +342,7 @@ def test_idle_threads_never_wake_and_all_end_at_shutdown(cache):
         return [line for path in paths for line in path.read_text().split("\n") if "ctxt" in line]
 
     prefill, leases = Prefill([Cache(1)], SIGNER), LeaseClient()
-    receiver = Receiver(cache.memory, 0, SIGNER)
+    receiver = Receiver(cache.memory, 0, SIGNER, transport=transport)
     ticket = prefill.lease([1, 2, 3])
     leases.keep(ticket.address, ticket.lease_id, 0.3)
     assert load(receiver, ticket).error is None

@@ -5,12 +5,14 @@ import random
 from baton_connector.layout.pages import Pages
 from baton_connector.layout.plan import first_head
 from baton_connector.ledger.leases import Open
+from baton_connector.ledger.loads import Start
 from baton_connector.memory.host import HostMemory
 from baton_connector.transfer.control import ControlServer
 from baton_connector.transfer.sender import Sender
 from baton_connector.wire.address import Address
 from baton_connector.wire.messages import LayerInfo
 from baton_connector.wire.ticket import Ticket, new_lease_id
+from tests.support.waiting import until
 
 LAYERS = ("layer.0", "layer.1", "layer.2")
 
@@ -65,10 +67,20 @@ class Cache:
 class Prefill:
     """A prefill engine's connector without the engine: `step` does what a vLLM step would."""
 
-    def __init__(self, caches, signer, host="127.0.0.1", port=0, lease_secs=600, stall_secs=10):
+    def __init__(
+        self,
+        caches,
+        signer,
+        host="127.0.0.1",
+        port=0,
+        lease_secs=600,
+        stall_secs=10,
+        transport="auto",
+    ):
         self.host, self._lease_secs = host, lease_secs
         self.senders = [
-            Sender(cache.memory, Address(host, 0), host, signer, stall_secs) for cache in caches
+            Sender(cache.memory, Address(host, 0), host, signer, stall_secs, transport)
+            for cache in caches
         ]
         self.ranks = [sender.info for sender in self.senders]
         self._start = lambda: ControlServer(Address(host, port), self.ranks, signer, lease_secs)
@@ -99,3 +111,12 @@ class Prefill:
         for sender in self.senders:
             sender.close()
         self.control.close()
+
+
+def start(receiver, ticket, block_ids=(1, 2, 3), first=0, request_id="request"):
+    receiver.apply([Start(request_id, ticket, (first,), (tuple(block_ids),))])
+
+
+def load(receiver, ticket, block_ids=(1, 2, 3), first=0):
+    start(receiver, ticket, block_ids, first)
+    return until(receiver.take_finished)["request"]

@@ -1,12 +1,16 @@
 """Runs in a real engine's ranks as vLLM's `--worker-extension-cls`: the product has no hooks."""
 
+import gc
 import threading
 
 from baton_connector.memory.host import HostMemory
+from baton_connector.transport import shm
+from baton_connector.transport.shm import Ring
 from baton_connector.transport.tcp import Connection
 from baton_connector.vllm_adapter.worker import WorkerSide
 
-_read, _write, _apply, _send = HostMemory.read, HostMemory.write, WorkerSide.apply, Connection.send
+_read, _write, _apply = HostMemory.read, HostMemory.write, WorkerSide.apply
+_SENDS, _SHM_FOLDER = {Connection: Connection.send, Ring: Ring.send}, shm.FOLDER
 _may_read = threading.Event()
 _steps = []
 
@@ -31,30 +35,45 @@ def _count_then_apply(self, orders):
 
 
 def _on_the_wire(fault):
-    """Have `fault` send each chunk of KV. Frames, which are one buffer each, pass."""
+    """Have `fault` send each chunk of KV. Frames and signals, which are one buffer each, pass."""
 
     def send(self, buffers):
         if len(buffers) == 1:
-            return _send(self, buffers)
+            return _SENDS[type(self)](self, buffers)
         return fault(self, bytearray(b"".join(buffers)))
 
-    Connection.send = send
+    Connection.send = Ring.send = send
 
 
-def _flip(connection, data):
+def _flip(link, data):
     data[len(data) // 2] ^= 1
-    _send(connection, [memoryview(data)])
+    _SENDS[type(link)](link, [memoryview(data)])
 
 
-def _cut(connection, data):
-    _send(connection, [memoryview(data)[:1000]])
-    connection.cut()
+def _send_part(link, data):
+    """Return the link's connection. Of a ring's slot, no part shows before its signal."""
+    if isinstance(link, Ring):
+        return link._connection
+    link.send([memoryview(data)[:1000]])
+    return link
 
 
-def _stall(connection, data):
-    _send(connection, [memoryview(data)[:1000]])
+def _cut(link, data):
+    _send_part(link, data).cut()
+
+
+def _stall(link, data):
+    connection = _send_part(link, data)
     connection.set_limit(120)
     connection.receive(1)  # until the reader gives up
+
+
+def _share_memory_in(folder):
+    if folder != shm.FOLDER:
+        shm.FOLDER = folder
+        for thing in gc.get_objects():
+            if type(thing) is Connection:
+                thing.cut()
 
 
 class Saboteur:
@@ -66,6 +85,10 @@ class Saboteur:
         """Serve 2 MiB of KV a second: slow, yet never stalled."""
         _may_read.clear()
         HostMemory.read = _wait_then_read
+
+    def move_to_another_host(self):
+        """Connections end, and peers' rings are no longer to be found."""
+        _share_memory_in(_SHM_FOLDER / "of another host")
 
     def flip_a_bit(self):
         _on_the_wire(_flip)
@@ -86,5 +109,6 @@ class Saboteur:
 
     def behave(self):
         HostMemory.read, HostMemory.write, WorkerSide.apply = _read, _write, _apply
-        Connection.send = _send
+        Connection.send, Ring.send = _SENDS[Connection], _SENDS[Ring]
+        _share_memory_in(_SHM_FOLDER)
         _may_read.set()

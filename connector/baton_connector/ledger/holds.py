@@ -29,6 +29,10 @@ class Holds(Generic[Reader]):
         self._closed = RecentIds()
         self._finished: set[str] = set()
 
+    @property
+    def has_readers(self) -> bool:
+        return bool(self._reading)
+
     def knows(self, lease_id: str) -> bool:
         """False while a lease's `Open` may still be on its way from the scheduler."""
         return lease_id in self._open or lease_id in self._closed

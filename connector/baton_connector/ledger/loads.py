@@ -36,10 +36,14 @@ class Outcome:
     num_bytes: int = 0
     secs: float = 0.0
     error: TransferError | None = None
+    shared_bytes: int = 0  # those of `num_bytes` that came through shared memory
 
     def merged(self, other: "Outcome") -> "Outcome":
         return Outcome(
-            self.num_bytes + other.num_bytes, max(self.secs, other.secs), self.error or other.error
+            self.num_bytes + other.num_bytes,
+            max(self.secs, other.secs),
+            self.error or other.error,
+            self.shared_bytes + other.shared_bytes,
         )
 
 

@@ -12,6 +12,8 @@ Chunks = Generator[Chunk, None, None]
 class KVMemory(ABC):
     """Network threads, several at once, read and write it. The engine's thread `pump`s it."""
 
+    needs_pumping = True
+
     def __init__(self, layers: Iterable[Pages]) -> None:
         self.pages = {pages.info.name: pages for pages in layers}
         self.layers = tuple(pages.info for pages in self.pages.values())

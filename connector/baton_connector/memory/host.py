@@ -8,6 +8,8 @@ from baton_connector.transport.chunks import cut_into_chunks
 
 
 class HostMemory(KVMemory):
+    needs_pumping = False
+
     def __init__(self, layers: Sequence[tuple[Pages, memoryview]]) -> None:
         """Each layer comes with the flat byte buffer that its offsets count from."""
         super().__init__(pages for pages, _ in layers)

@@ -1,32 +1,55 @@
 """What a decode rank keeps about one run of one prefill engine."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from baton_connector.layout.plan import Plan, plan_reads
+from baton_connector.settings import Transport
+from baton_connector.transfer.sharing import HOW_TO_SHARE, offer_ring
+from baton_connector.transport.chunks import CHUNK_BYTES
+from baton_connector.transport.shm import Ring
 from baton_connector.transport.tcp import Connection, dial
 from baton_connector.wire.address import Address
 from baton_connector.wire.client import describe
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import HELLO, LayerInfo, RankInfo
+from baton_connector.wire.messages import HELLO, Hello, LayerInfo, RankInfo
 from baton_connector.wire.signing import Signer
 
+logger = logging.getLogger("vllm.baton")
+
 _MAX_PULLS = 4
+_SLOT_BYTES = CHUNK_BYTES + 4096  # with its checksum, in whole pages
 
 
 class Channel(NamedTuple):
     connection: Connection
     nonce: bytes  # the prefill rank's, which reads are signed under
+    ring: Ring | None = None
+
+    def close(self) -> None:
+        self.connection.close()
+        if self.ring:
+            self.ring.close()
 
 
 class Peer:
-    def __init__(self, engine_id: str, address: Address, signer: Signer, stall_secs: float) -> None:
+    def __init__(
+        self,
+        engine_id: str,
+        address: Address,
+        signer: Signer,
+        stall_secs: float,
+        transport: Transport = "tcp",
+    ) -> None:
         self._engine_id = engine_id
         self._address = address
         self._signer = signer
         self._stall_secs = stall_secs
+        self._transport = transport
+        self._logged_way = ""
         self._turns = threading.Semaphore(_MAX_PULLS)
         self._silence: TransferError | None = None
         self._plan: Plan | None = None
@@ -73,17 +96,25 @@ class Peer:
             hello = HELLO.unsigned(connection.receive_frame())
             if hello.rank_id != rank.rank_id:
                 raise self._restarted()
-        except TransferError:
+            return Channel(connection, hello.nonce, self._share(connection, hello))
+        except BaseException:
             connection.close()
             raise
-        return Channel(connection, hello.nonce)
 
     def put_idle(self, rank: RankInfo, channel: Channel) -> None:
         with self._lock:
             if self._closed:
-                channel.connection.close()
+                channel.close()
             else:
                 self._idle.setdefault(rank.rank_id, []).append(channel)
+
+    def drop_ended(self) -> None:
+        """Free the rings of idle connections that the other end has closed."""
+        with self._lock:
+            for channels in self._idle.values():
+                for channel in [each for each in channels if each.connection.has_ended()]:
+                    channels.remove(channel)
+                    channel.close()
 
     def close(self) -> None:
         """Close the idle connections. Pulls in progress finish, and then close their own."""
@@ -91,8 +122,24 @@ class Peer:
             self._closed = True
             for channels in self._idle.values():
                 for channel in channels:
-                    channel.connection.close()
+                    channel.close()
             self._idle.clear()
+
+    def _share(self, connection: Connection, hello: Hello) -> Ring | None:
+        if self._transport == "tcp":
+            return None
+        try:
+            ring, way = offer_ring(connection, hello, self._signer, _SLOT_BYTES), "shared memory"
+        except TransferError as error:
+            if error.reason is not Reason.NO_SHARED_MEMORY:
+                raise
+            if self._transport == "shm":
+                raise TransferError(error.reason, f"{error.detail}; {HOW_TO_SHARE}") from None
+            ring, way = None, f"TCP ({error.detail})"
+        if way != self._logged_way:
+            self._logged_way = way
+            logger.info("KV from %s comes by %s", self._address, way)
+        return ring
 
     def _restarted(self) -> TransferError:
         return TransferError(

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from baton_connector.layout.pages import Selection
 from baton_connector.ledger.loads import Cancel, Outcome, Start
 from baton_connector.memory.base import KVMemory
+from baton_connector.settings import Transport
 from baton_connector.transfer.peer import Channel, Peer
 from baton_connector.transfer.sender import STALL_SECS
-from baton_connector.transport.chunks import receive_chunks
+from baton_connector.transport.chunks import CHUNK_BYTES, receive_chunks
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import VERDICT, Piece, RankInfo, Read, Refuse, new_nonce, seal
@@ -21,15 +22,19 @@ from baton_connector.wire.ticket import Ticket
 
 logger = logging.getLogger("vllm.baton")
 
-# Small enough to be still in the processor's cache when its checksum is taken.
-_CHUNK_BYTES = 1 << 20
 _MAX_PEERS = 256
 
 
 class Receiver:
     def __init__(
-        self, memory: KVMemory, rank: int, signer: Signer, stall_secs: float = STALL_SECS
+        self,
+        memory: KVMemory,
+        rank: int,
+        signer: Signer,
+        stall_secs: float = STALL_SECS,
+        transport: Transport = "tcp",
     ) -> None:
+        self._transport = transport
         self._memory = memory
         self._rank = rank
         self._signer = signer
@@ -45,6 +50,12 @@ class Receiver:
                 self._start(order)
             elif (pull := self._pulls.get(order.request_id)) is not None:
                 pull.cancel()
+
+    def linger(self, secs: float) -> bool:
+        """Wait so long for a load to end. False if none is in progress or yet to be reported."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._finished or not self._pulls, secs)
+            return bool(self._pulls or self._finished)
 
     def take_finished(self) -> dict[str, Outcome]:
         """Each started load appears exactly once, after its last write to the cache."""
@@ -81,8 +92,10 @@ class Receiver:
     def _peer(self, ticket: Ticket) -> Peer:
         key = f"{ticket.engine_id}@{ticket.address}"
         if key not in self._peers:
+            for peer in self._peers.values():  # the new one may replace any of them
+                peer.drop_ended()
             self._peers[key] = Peer(
-                ticket.engine_id, ticket.address, self._signer, self._stall_secs
+                ticket.engine_id, ticket.address, self._signer, self._stall_secs, self._transport
             )
             if len(self._peers) > _MAX_PEERS:
                 self._peers.popitem(last=False)[1].close()
@@ -105,6 +118,7 @@ class _Pull:
         self._cancelled = False
         self._connection: Connection | None = None
         self._accepted = False
+        self._shared_bytes = 0
 
     def cancel(self) -> None:
         with self._lock:
@@ -124,7 +138,7 @@ class _Pull:
         except Exception as error:  # unreported, the request would wait for ever
             logger.exception("a KV load failed unexpectedly")
             return Outcome(error=TransferError(Reason.INTERNAL, repr(error)))
-        return Outcome(num_bytes, time.monotonic() - started)
+        return Outcome(num_bytes, time.monotonic() - started, shared_bytes=self._shared_bytes)
 
     def _read_rank(self, rank: RankInfo, pieces: tuple[Piece, ...]) -> int:
         while (idle := self._peer.take_idle(rank)) is not None:
@@ -142,14 +156,15 @@ class _Pull:
             num_bytes = self._read(channel, pieces)
             self._use(None)
         except BaseException:
-            channel.connection.close()
+            channel.close()
             raise
+        self._shared_bytes += num_bytes if channel.ring else 0
         self._peer.put_idle(rank, channel)
         return num_bytes
 
     def _read(self, channel: Channel, pieces: tuple[Piece, ...]) -> int:
         self._accepted = False
-        order, (connection, their_nonce) = self._order, channel
+        order, (connection, their_nonce, ring) = self._order, channel
         selection = Selection(pieces, order.block_ids, order.num_tokens)
         num_bytes = self._memory.measure(selection)
         positions = tuple(
@@ -158,7 +173,14 @@ class _Pull:
         )
         ticket, nonce = order.ticket, new_nonce()
         read = Read(
-            nonce, ticket.lease_id, ticket.digest, pieces, positions, _CHUNK_BYTES, order.num_tokens
+            nonce,
+            ticket.lease_id,
+            ticket.digest,
+            pieces,
+            positions,
+            CHUNK_BYTES,
+            order.num_tokens,
+            by_ring=ring is not None,
         )
         connection.send_frame(seal(read, self._signer, their_nonce))
         verdict = VERDICT.signed(connection.receive_frame(), self._signer, nonce)
@@ -170,8 +192,8 @@ class _Pull:
             )
         self._accepted = True
         try:
-            with contextlib.closing(self._memory.write(selection, _CHUNK_BYTES)) as chunks:
-                receive_chunks(connection, chunks, nonce)
+            with contextlib.closing(self._memory.write(selection, CHUNK_BYTES)) as chunks:
+                receive_chunks(ring or connection, chunks, nonce)
         except BaseException:
             self._memory.erase_unchecked(selection)
             raise

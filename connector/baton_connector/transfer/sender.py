@@ -10,7 +10,10 @@ from baton_connector.layout.pages import Selection
 from baton_connector.ledger.holds import Holds
 from baton_connector.ledger.leases import Close, Open
 from baton_connector.memory.base import KVMemory
+from baton_connector.settings import Transport
+from baton_connector.transfer.sharing import HOW_TO_SHARE, join_ring
 from baton_connector.transport.chunks import send_chunks
+from baton_connector.transport.shm import Ring
 from baton_connector.transport.tcp import Connection, Listener
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
@@ -40,7 +43,9 @@ class Sender:
         advertised_host: str,
         signer: Signer,
         stall_secs: float = STALL_SECS,
+        transport: Transport = "tcp",
     ) -> None:
+        self._transport = transport
         self._memory = memory
         self._signer = signer
         self._stall_secs = stall_secs
@@ -62,6 +67,13 @@ class Sender:
                     for reader in self._holds.close(order.lease_id):
                         reader.cut()
 
+    def linger(self, secs: float) -> bool:
+        """Wait so long for the reads in progress to end. False if there are none."""
+        with self._changed:
+            was_reading = self._holds.has_readers
+            self._changed.wait_for(lambda: not self._holds.has_readers, secs)
+            return was_reading
+
     def take_finished(self) -> tuple[set[str], int]:
         """The requests whose blocks may be freed, and the bytes sent, since the last call."""
         with self._changed:
@@ -75,19 +87,33 @@ class Sender:
         self._listener.close()
 
     def _serve(self, connection: Connection) -> None:
-        nonce = new_nonce()
+        hello, ring = Hello(self._rank_id, new_nonce(), self._transport != "tcp"), None
         try:
-            connection.send_frame(seal(Hello(self._rank_id, nonce)))
+            connection.send_frame(seal(hello))
             while True:
-                read = READ.signed(connection.receive_frame(), self._signer, nonce)
+                request = READ.signed(connection.receive_frame(), self._signer, hello.nonce)
                 connection.set_limit(self._stall_secs)
-                self._answer(connection, read)
+                if isinstance(request, Read):
+                    self._answer(connection, request, ring if request.by_ring else None)
+                elif hello.shares_memory and ring is None:
+                    ring = join_ring(connection, hello, self._signer, request)
+                else:
+                    raise TransferError(Reason.MALFORMED, "a ring was not asked for")
                 # Only a peer that has proved itself may keep a connection idle for long.
                 connection.set_limit(_IDLE_SECS)
+                if ring:
+                    ring.settle()
         except TransferError as error:
             logger.debug("a KV connection ended: %s", error)
+        finally:
+            if ring:
+                ring.close()
 
-    def _answer(self, connection: Connection, read: Read) -> None:
+    def _answer(self, connection: Connection, read: Read, ring: Ring | None) -> None:
+        if ring is None and (read.by_ring or self._transport == "shm"):
+            detail = f"the prefill engine needs a ring for this read; {HOW_TO_SHARE}"
+            self._refuse(connection, read, TransferError(Reason.NO_SHARED_MEMORY, detail))
+            return
         with self._changed:
             # A ticket leaves with a step's output and its lease comes with the next step's input,
             # so a quick reader can be early. It must hear a verdict before it gives up.
@@ -101,13 +127,14 @@ class Sender:
             return
         sent_bytes = 0
         try:
-            sent_bytes = self._send(connection, read, lease)
+            sent_bytes = self._send(connection, read, lease, ring)
         finally:
             with self._changed:
                 self._holds.end_read(connection)
                 self._sent_bytes += sent_bytes
+                self._changed.notify_all()
 
-    def _send(self, connection: Connection, read: Read, lease: Open) -> int:
+    def _send(self, connection: Connection, read: Read, lease: Open, ring: Ring | None) -> int:
         try:
             selection = _select(read, lease)
             num_bytes = self._memory.measure(selection)
@@ -116,7 +143,7 @@ class Sender:
             return 0
         connection.send_frame(seal(Accept(num_bytes), self._signer, read.nonce))
         with contextlib.closing(self._memory.read(selection, read.chunk_bytes)) as chunks:
-            send_chunks(connection, chunks, read.nonce)
+            send_chunks(ring or connection, chunks, read.nonce)
         return num_bytes
 
     def _refuse(self, connection: Connection, read: Read, error: TransferError) -> None:

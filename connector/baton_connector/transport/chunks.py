@@ -6,13 +6,15 @@ Each checksum is seeded with the read's nonce and the chunk's number, so intact 
 read, or from another place in this one, fail too.
 """
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 import xxhash
 
-from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import Reason, TransferError
+
+# Small enough to be still in the processor's cache when its checksum is taken.
+CHUNK_BYTES = 1 << 20
 
 Chunk = list[memoryview]
 
@@ -23,6 +25,14 @@ class _Sliceable(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self: _Bytes, part: slice, /) -> _Bytes: ...
+
+
+class Link(Protocol):
+    """A TCP connection, or a ring beside one. Each `send` meets one `receive_into` of its size."""
+
+    def send(self, buffers: Sequence[memoryview]) -> None: ...
+
+    def receive_into(self, buffers: Sequence[memoryview]) -> None: ...
 
 
 def cut_into_chunks(
@@ -42,12 +52,12 @@ def cut_into_chunks(
         yield chunk
 
 
-def send_chunks(connection: Connection, chunks: Iterable[Chunk], nonce: bytes) -> None:
+def send_chunks(connection: Link, chunks: Iterable[Chunk], nonce: bytes) -> None:
     for number, chunk in enumerate(chunks):
         connection.send([*chunk, memoryview(_checksum(chunk, nonce, number))])
 
 
-def receive_chunks(connection: Connection, chunks: Iterable[Chunk], nonce: bytes) -> None:
+def receive_chunks(connection: Link, chunks: Iterable[Chunk], nonce: bytes) -> None:
     """Fill each chunk, and check it where it lies before asking for the next."""
     expected = bytearray(8)
     for number, chunk in enumerate(chunks):

@@ -65,6 +65,13 @@ class Connection:
             )
         return self.receive(length)
 
+    def has_ended(self) -> bool:
+        """Whether the peer has closed an idle connection. It does not wait."""
+        try:
+            return not self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
     def cut(self) -> None:
         """Make the call in progress, and every later one, fail."""
         with self._closing, contextlib.suppress(OSError):

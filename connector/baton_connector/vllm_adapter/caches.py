@@ -47,7 +47,8 @@ def open_memory(
         return HostMemory([(pages, _bytes_of(tensor)) for pages, tensor in parts])
     is_meta = any(tensor.is_meta for _, tensor in parts)
     device = RuntimeDevice(parts, runtime or Runtime()) if is_meta else TensorDevice(parts)
-    sizes = _staging_sizes(config, read_groups(cache), parts, staging_mb)
+    chunk_tokens = config.scheduler_config.max_num_batched_tokens
+    sizes = staging_sizes(chunk_tokens, read_groups(cache), parts, staging_mb)
     return StagedMemory([pages for pages, _ in parts], device, *sizes)
 
 
@@ -134,11 +135,11 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data
 
 
-def _staging_sizes(
-    config: VllmConfig, groups: Sequence[Group], parts: Sequence[Part], staging_mb: int | None
+def staging_sizes(
+    chunk_tokens: int, groups: Sequence[Group], parts: Sequence[Part], staging_mb: int | None = None
 ) -> tuple[int, int]:
     """The pool's size and a step's budget. A busy prefill engine copies once a forward pass."""
-    chunk_tokens, made_bytes = config.scheduler_config.max_num_batched_tokens, 0
+    made_bytes = 0
     for pages, _ in parts:
         group, page_bytes = groups[pages.info.group], pages.info.num_heads * pages.info.head_bytes
         is_state = group.kind is Kind.STATE

@@ -169,6 +169,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             leases=self._prefill.take_orders() if self._prefill else [],
             loads=self._decode.take_orders() if self._decode else [],
             wants_handshake=self._late is not None,
+            computes=scheduler_output.total_num_scheduled_tokens > 0,
         )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:

@@ -112,11 +112,12 @@ class DecodeSide:
             if (load := self._loads.finish(request_id)) is None:
                 continue
             self._release(load.ticket)
-            if load.outcome.error is None:
-                self._tally.transfer(load.outcome.num_bytes, load.outcome.secs)
+            outcome = load.outcome
+            if outcome.error is None:
+                self._tally.transfer(outcome.num_bytes, outcome.secs, outcome.shared_bytes)
                 self._tally.peer(load.ticket.address, "ok")
             elif not load.cancelled:
-                self._recompute(request_id, load.outcome.error, load.ticket.address)
+                self._recompute(request_id, outcome.error, load.ticket.address)
 
     def close(self) -> None:
         self._leases.close()

@@ -34,6 +34,7 @@ class Orders(KVConnectorMetadata):
     leases: list[Open | Close] = field(default_factory=list)
     loads: list[Start | Cancel] = field(default_factory=list)
     wants_handshake: bool = False
+    computes: bool = True  # the step has a forward pass
 
 
 @dataclass

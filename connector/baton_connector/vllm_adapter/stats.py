@@ -52,8 +52,10 @@ class Tally:
     def __init__(self) -> None:
         self._data: defaultdict[str, list[Any]] = defaultdict(list)
 
-    def transfer(self, num_bytes: int, secs: float) -> None:
+    def transfer(self, num_bytes: int, secs: float, shared_bytes: int = 0) -> None:
         self._data["received_bytes"].append(num_bytes)
+        if shared_bytes:
+            self._data["shm_bytes"].append(shared_bytes)
         self._data["transfer_secs"].append(secs)
 
     def sent(self, num_bytes: int) -> None:
@@ -100,6 +102,7 @@ class Metrics(KVConnectorPromMetrics):
 
         self._counters = {
             "received_bytes": make(Counter, "received_bytes", "KV loaded by complete transfers."),
+            "shm_bytes": make(Counter, "shm_bytes", "KV loaded through shared memory."),
             "sent_bytes": make(Counter, "sent_bytes", "KV served by complete reads."),
             "expired_leases": make(Counter, "expired_leases", "Leases that nobody released."),
         }

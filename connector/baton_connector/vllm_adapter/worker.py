@@ -15,6 +15,10 @@ from baton_connector.vllm_adapter.devices import Runtime
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
 from baton_connector.vllm_adapter.setup import Setup
 
+# With nothing to compute, vLLM steps every millisecond while KV moves, and each step takes the GIL
+# and a core from the transfer. Such a step waits this long for it; so may a new request.
+_LINGER_SECS = 0.005
+
 
 class WorkerSide:
     def __init__(
@@ -33,11 +37,17 @@ class WorkerSide:
         kernel = kernel_layout(config, cache, tensors, rank)
         self._memory = memory
         self._rank = (stage, rank)
-        self._sender = None
+        self._sender = self._receiver = None
+        transport = setup.settings.transport
         if setup.prefills:
             address = setup.data_address(stage * parallel.tensor_parallel_size + rank)
-            self._sender = Sender(memory, *address, setup.signer)
-        self._receiver = Receiver(memory, rank, setup.signer) if setup.decodes else None
+            self._sender = Sender(memory, *address, setup.signer, transport=transport)
+        if setup.decodes:
+            self._receiver = Receiver(memory, rank, setup.signer, transport=transport)
+        # Other stages and data-parallel ranks can be computing, and would wait too.
+        is_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
+        self._may_linger = is_alone and not memory.needs_pumping
+        self._empty_steps = 0
         self._loading: dict[str, Start] = {}
         self._reports = Reports()
         self.handshake = Handshake(
@@ -56,6 +66,10 @@ class WorkerSide:
             self._loading |= {o.request_id: o for o in orders.loads if isinstance(o, Start)}
             self._receiver.apply(orders.loads)
         self._memory.pump(ends_step=False)
+        self._empty_steps = 0 if orders.computes else self._empty_steps + 1
+        # Under asynchronous scheduling, one empty step can lie between two forward passes.
+        if self._may_linger and self._empty_steps > 1:
+            any(end.linger(_LINGER_SECS) for end in (self._receiver, self._sender) if end)
 
     def take_results(self) -> "base.KVConnectorTransferResults":
         """`take_ended`, as vLLM 0.30 wants it."""

@@ -19,6 +19,7 @@ class Reason(str, Enum):
     CHECKSUM = "checksum"
     CUT = "cut"
     STALLED = "stalled"
+    NO_SHARED_MEMORY = "no_shared_memory"
     INTERNAL = "internal"
 
 

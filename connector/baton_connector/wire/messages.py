@@ -86,6 +86,20 @@ class Hello(Message, frozen=True):
 
     rank_id: str
     nonce: Nonce
+    shares_memory: bool = False  # it takes a `Share`
+
+
+class Share(Message, frozen=True):
+    """Names a ring in shared memory that begins with `nonce`, for this connection's reads."""
+
+    nonce: Nonce
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    num_slots: Annotated[int, msgspec.Meta(ge=2, le=64, multiple_of=2)]
+    slot_bytes: Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 27)]
+
+    @property
+    def num_bytes(self) -> int:
+        return self.num_slots * self.slot_bytes
 
 
 class Read(Message, frozen=True):
@@ -98,10 +112,11 @@ class Read(Message, frozen=True):
     positions: tuple[tuple[Count, Count], ...]  # for each cache group: first block, and last + 1
     chunk_bytes: Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 26)]
     num_tokens: Count = 0  # where the last blocks end; 0 asks for them whole
+    by_ring: bool = False
 
 
 class Accept(Message, frozen=True):
-    """`num_bytes` of KV follow, in checksummed chunks."""
+    """`num_bytes` of KV follow, in checksummed chunks. None follow a `Share`."""
 
     num_bytes: int
 
@@ -149,7 +164,7 @@ CONTROL = FrameReader[Renew | Release | Describe](
 )
 DESCRIPTION = FrameReader(msgspec.msgpack.Decoder(Description))
 HELLO = FrameReader(msgspec.msgpack.Decoder(Hello))
-READ = FrameReader(msgspec.msgpack.Decoder(Read))
+READ = FrameReader[Read | Share](msgspec.msgpack.Decoder(Read | Share))
 VERDICT = FrameReader[Accept | Refuse](msgspec.msgpack.Decoder(Accept | Refuse))
 
 
