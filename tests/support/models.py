@@ -24,6 +24,16 @@ _COMMON = {
 _ATTENTION = {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 _KINDS = {
     "full": ("Llama", {**_ATTENTION, "head_dim": 32}),
+    "wide": (  # 256 KiB of KV a token, for little compute
+        "Llama",
+        {
+            "intermediate_size": 128,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+        },
+    ),
     "sliding": (
         "Gemma3Text",
         {

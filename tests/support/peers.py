@@ -41,16 +41,16 @@ def vllm_router(log, prefill_url, decode_url, model=None, flags=()):
     return Server(command, log, model=model, variables=_with_peers())
 
 
-def nixl_engine(log, kv_role, model):
+def nixl_engine(log, kv_role, model, ucx_transports="tcp,self", context=4096):
     transfer = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
     variables = {
         "UCX_NET_DEVICES": "lo",
-        "UCX_TLS": "tcp,self",
+        "UCX_TLS": ucx_transports,
         "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
     }
     flags = ("--kv-transfer-config", json.dumps(transfer))
-    return plain_engine(log, model, flags=flags, variables=variables | _with_peers())
+    return plain_engine(log, model, context, flags=flags, variables=variables | _with_peers())
 
 
 @contextlib.contextmanager

@@ -1,0 +1,60 @@
+"""What KV transfers are measured against: a bare socket between two processes, and memcpy."""
+
+import contextlib
+import multiprocessing
+import socket
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+
+def noise(num_bytes: int) -> np.ndarray:
+    """In huge pages where the system allows them, which is the best case for a copy."""
+    return np.random.default_rng(0).integers(256, size=num_bytes, dtype=np.uint8)
+
+
+def _serve(port: int, num_bytes: int) -> None:
+    data = noise(num_bytes)
+    with socket.create_connection(("127.0.0.1", port)) as sock:
+        while sock.recv(1):
+            sock.sendall(data.data)
+
+
+@contextlib.contextmanager
+def bare_socket(num_bytes: int) -> Iterator[Callable[[], float]]:
+    """Yield what times one move: one call on each side, over an open connection, no checksum."""
+    target = noise(num_bytes)
+
+    def secs() -> float:
+        began = time.perf_counter()
+        sock.sendall(b"?")
+        assert sock.recv_into(target.data, 0, socket.MSG_WAITALL) == num_bytes
+        return time.perf_counter() - began
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        arguments = (listener.getsockname()[1], num_bytes)
+        sender = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
+        sender.start()
+        with listener.accept()[0] as sock:
+            secs()
+            yield secs
+        sender.join()
+
+
+def memcpy(num_bytes: int) -> Callable[[], float]:
+    source, target = noise(num_bytes), noise(num_bytes)
+
+    def secs() -> float:
+        began = time.perf_counter()
+        np.copyto(target, source)
+        return time.perf_counter() - began
+
+    return secs
+
+
+def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> str:
+    """The median of each round's own ratio, and their range."""
+    ratios = sorted(top / bottom for top, bottom in zip(tops, bottoms, strict=True))
+    return f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
