@@ -105,6 +105,8 @@ def start(stack: contextlib.ExitStack, folder: Path, model: str, transport: str)
         stack.callback(pair.signal, signal.SIGCONT)
         with pair.thawed():
             for server in pair:
+                # A thawed engine closes its idle connections, just as they are used again.
+                server.http.headers["connection"] = "close"
                 server.wait_until_ready()
             pair.hand_over_secs(TOKENS)  # shakes hands and connects
         pairs[name] = pair

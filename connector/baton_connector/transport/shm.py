@@ -121,8 +121,10 @@ def _copy(target: memoryview, source: memoryview) -> None:
     if len(source) < _LONG_COPY_BYTES or source.readonly:
         target[:] = source
     else:  # ctypes gives up the GIL for a call
-        first_bytes = (ctypes.c_char.from_buffer(view) for view in (target, source))
-        ctypes.memmove(*map(ctypes.byref, first_bytes), len(source))
+        first_byte = ctypes.c_char.from_buffer
+        ctypes.memmove(
+            ctypes.byref(first_byte(target)), ctypes.byref(first_byte(source)), len(source)
+        )
 
 
 def _path(share: Share) -> Path:
