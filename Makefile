@@ -83,6 +83,8 @@ bench: setup peers
 	$(BIN)/python -m bench.routing_scale $(TRACE)
 	$(BIN)/python -m bench.overload
 	$(BIN)/python -m bench.offload
+	$(BIN)/python -m bench.kv_speed
+	$(BIN)/python -m bench.kv_staged
 
 clean:
 	rm -rf .venv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

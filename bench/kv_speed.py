@@ -3,7 +3,7 @@
 The model has random weights and 256 KiB of KV a token. Both connectors are timed by vLLM's own
 clock: how long the decode engine kept the request in its queue, which takes in the steps that start
 and report the load. Rounds are interleaved, and engines are frozen outside their turn, since NIXL's
-spin while idle. Needs `make peers`.
+spin while idle. Each engine has one core, as has each end of the bare socket. Needs `make peers`.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.yardsticks import bare_socket, memcpy, ratio
+from bench.yardsticks import ANY_CORES, OWN_CORES, Cores, bare_socket, memcpy, on_core, ratio
 from tests.support.engines import Server, baton_engine
 from tests.support.models import save_model
 from tests.support.peers import nixl_engine
@@ -88,7 +88,9 @@ class Pair(NamedTuple):
         return statistics.median(gaps[:11]), max(gaps[11:])
 
 
-def start(stack: contextlib.ExitStack, folder: Path, model: str, transport: str) -> dict[str, Pair]:
+def start(
+    stack: contextlib.ExitStack, folder: Path, model: str, transport: str, cores: Cores
+) -> dict[str, Pair]:
     def baton(role: str) -> Server:
         config = {"kv_connector": "BatonConnector", "kv_role": ROLES[role]}
         config["kv_connector_extra_config"] = {"transport": transport}
@@ -101,7 +103,11 @@ def start(stack: contextlib.ExitStack, folder: Path, model: str, transport: str)
 
     pairs = {}
     for name, engine in {"Baton": baton, "NIXL": nixl}.items():
-        pair = Pair(*(stack.enter_context(contextlib.closing(engine(role))) for role in ROLES))
+        servers = []
+        for role, core in zip(ROLES, cores, strict=True):
+            with on_core(core):
+                servers.append(stack.enter_context(contextlib.closing(engine(role))))
+        pair = Pair(*servers)
         stack.callback(pair.signal, signal.SIGCONT)
         with pair.thawed():
             for server in pair:
@@ -113,9 +119,9 @@ def start(stack: contextlib.ExitStack, folder: Path, model: str, transport: str)
     return pairs
 
 
-def measure(pairs: dict[str, Pair], rounds: int) -> dict[str, list[float]]:
+def measure(pairs: dict[str, Pair], rounds: int, cores: Cores) -> dict[str, list[float]]:
     secs, copy = defaultdict(list), memcpy(NUM_BYTES)
-    with bare_socket(NUM_BYTES) as socket_secs:
+    with bare_socket(NUM_BYTES, cores) as socket_secs:
         for _ in range(rounds):
             secs["bare socket"].append(socket_secs())
             secs["memcpy"].append(copy())
@@ -152,13 +158,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--transports", nargs="+", choices=UCX_TRANSPORTS, default=UCX_TRANSPORTS)
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--any-cores", action="store_true", help="let processes share all cores")
     options = parser.parse_args()
+    cores = ANY_CORES if options.any_cores else OWN_CORES
     with tempfile.TemporaryDirectory() as name:
         model = save_model(Path(name, "model"), "wide", context=CONTEXT)
         for transport in options.transports:
             with contextlib.ExitStack() as stack:
-                pairs = start(stack, Path(name), model, transport)
-                report(transport, measure(pairs, options.rounds))
+                pairs = start(stack, Path(name), model, transport, cores)
+                report(transport, measure(pairs, options.rounds, cores))
 
 
 if __name__ == "__main__":

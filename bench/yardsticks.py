@@ -2,12 +2,27 @@
 
 import contextlib
 import multiprocessing
+import os
 import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+
+Cores = tuple[int | None, int | None]  # the sender's and the receiver's
+ANY_CORES, OWN_CORES = (None, None), (0, 1)
+
+
+@contextlib.contextmanager
+def on_core(index: int | None) -> Iterator[None]:
+    """Keep this thread, and the processes that it starts, to one core. None leaves them free."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, allowed if index is None else {sorted(allowed)[index]})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def noise(num_bytes: int) -> np.ndarray:
@@ -23,20 +38,22 @@ def _serve(port: int, num_bytes: int) -> None:
 
 
 @contextlib.contextmanager
-def bare_socket(num_bytes: int) -> Iterator[Callable[[], float]]:
+def bare_socket(num_bytes: int, cores: Cores = ANY_CORES) -> Iterator[Callable[[], float]]:
     """Yield what times one move: one call on each side, over an open connection, no checksum."""
     target = noise(num_bytes)
 
     def secs() -> float:
-        began = time.perf_counter()
-        sock.sendall(b"?")
-        assert sock.recv_into(target.data, 0, socket.MSG_WAITALL) == num_bytes
-        return time.perf_counter() - began
+        with on_core(cores[1]):
+            began = time.perf_counter()
+            sock.sendall(b"?")
+            assert sock.recv_into(target.data, 0, socket.MSG_WAITALL) == num_bytes
+            return time.perf_counter() - began
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         arguments = (listener.getsockname()[1], num_bytes)
         sender = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
-        sender.start()
+        with on_core(cores[0]):
+            sender.start()
         with listener.accept()[0] as sock:
             secs()
             yield secs
