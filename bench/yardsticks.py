@@ -46,7 +46,11 @@ def bare_socket(num_bytes: int, cores: Cores = ANY_CORES) -> Iterator[Callable[[
         with on_core(cores[1]):
             began = time.perf_counter()
             sock.sendall(b"?")
-            assert sock.recv_into(target.data, 0, socket.MSG_WAITALL) == num_bytes
+            left = target.data
+            while left:  # one call moves at most 2 GiB
+                moved = sock.recv_into(left, 0, socket.MSG_WAITALL)
+                assert moved, "the sender has gone"
+                left = left[moved:]
             return time.perf_counter() - began
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -13,7 +13,7 @@ from baton_deploy import offload_server as server_command
 from baton_deploy import serve as serve_command
 from baton_deploy import up as up_command
 from baton_deploy.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
-from baton_deploy.options import ServeCommand, Text, option, proxy_options, read_settings
+from baton_deploy.options import ServeCommand, Text, Word, option, proxy_options, read_settings
 from baton_proxy.discovery import SOURCE_SETTINGS, can_find_engines
 from baton_proxy.fleet.engine import Role
 
@@ -84,7 +84,7 @@ def up(
 @main.command()
 @option(
     "role",
-    type=click.Choice([role.value for role in Role], case_sensitive=False),
+    type=Word([role.value for role in Role]),
     required=True,
     help="The pool that the engine belongs to.",
 )
@@ -95,7 +95,7 @@ def up(
 @option("staging_mb", type=click.IntRange(min=1), help="Host memory that a rank stages KV in.")
 @option(
     "kv_transport",
-    type=click.Choice(["auto", "tcp", "shm"], case_sensitive=False),
+    type=Word(["auto", "tcp", "shm"]),
     help="How KV crosses. The default, auto, is shared memory on one host and else TCP.",
 )
 @_offload_options

@@ -1,6 +1,6 @@
 """Turns the proxy's settings into flags and variables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -21,6 +21,16 @@ class Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
     def split_envvar_value(self, rv: str) -> list[str]:
         return rv.replace(",", " ").split() or [""]
+
+
+class Word(click.Choice):  # type: ignore[type-arg,unused-ignore]
+    """One of a few words, in any case, and trimmed as `Text` is."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        super().__init__(words, case_sensitive=False)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(Text().convert(value, param, ctx), param, ctx)
 
 
 class ServeCommand(click.Command):

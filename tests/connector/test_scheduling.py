@@ -19,6 +19,7 @@ from vllm.v1.kv_cache_interface import (
 )
 
 from baton_connector.layout.groups import Group
+from baton_connector.transfer.receiver import Receiver
 from baton_connector.vllm_adapter import decode as decode_side
 from baton_connector.vllm_adapter.headroom import Headroom
 from baton_deploy.model import fetch
@@ -64,6 +65,22 @@ LENGTHS = [1, 2, 120, 128, 129, 250, 256, 327, 383, 384, 512, 600]
 def test_random_traffic_with_aborts_replays_and_a_tight_cache(engine, seed, options):
     prefill, decode = engine("kv_producer", blocks=512), engine("kv_consumer", blocks=10, **options)
     random_traffic(prefill, decode, seed, LENGTHS)
+
+
+def test_steps_wait_for_a_load_only_when_there_is_nothing_to_compute(engine, monkeypatch):
+    prefill, decode, waits = engine("kv_producer"), engine("kv_consumer"), []
+    monkeypatch.setattr(Receiver, "linger", lambda receiver, secs: waits.append(secs))
+    decode.add("stream", prompt(1, 5), None, max_tokens=20)
+    # The prefill engine takes no further step, so its rank has yet to hear of the lease.
+    decode.add("loading", prompt(2, 300), prefill.ticket(prompt(2, 300)))
+    while "stream" not in decode.endings:
+        decode.step()
+    assert not waits
+    for _ in range(3):
+        decode.step()
+    assert waits
+    run_until_idle(prefill, decode)
+    assert (decode.transfers, decode.recomputes) == (1, [])
 
 
 @pytest.mark.parametrize("model", list(MODELS)[1:])

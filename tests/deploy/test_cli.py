@@ -120,6 +120,17 @@ def test_an_engine_gets_its_role_a_context_that_fits_and_the_users_flags_last(tm
     }
 
 
+@pytest.mark.parametrize(
+    ("flags", "variable"), [(["--kv-transport", "SHM"], "tcp"), ([], " Shm\r\n")]
+)
+def test_an_engine_gets_its_transport_however_it_is_typed(monkeypatch, flags, variable):
+    given = []
+    monkeypatch.setattr(engine, "run", lambda role, model, connector, *_: given.append(connector))
+    arguments = ["engine", "--role", "Decode\n", "--model", "model", *flags]
+    result = CliRunner().invoke(cli.main, arguments, env={"BATON_KV_TRANSPORT": variable})
+    assert given == [{"transport": "shm"}], result.output
+
+
 def test_an_engine_whose_parent_has_gone_already_does_not_start(tmp_path):
     arguments = ["engine", "--role", "decode", "--model", tmp_path, "--stop-with-parent", "0"]
     assert refusal(*arguments) == ""
