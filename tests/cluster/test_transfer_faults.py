@@ -35,7 +35,10 @@ def test_a_fault_on_the_wire_costs_a_recompute(sabotaged, host, fault, reason):
         sabotaged.prefill.sabotage("move_to_another_host")
     sabotaged.prefill.sabotage(fault)
     with sabotaged.watch() as work:
-        answer = complete(sabotaged.proxy, prompt)
+        if host == "one":
+            answer = complete(sabotaged.proxy, prompt)
+        else:  # after a third failure of its own tickets, the proxy would set the pair aside
+            answer = complete(sabotaged.decode, prompt, kv_transfer_params=sabotaged.ticket(prompt))
     assert_same(answer, complete(sabotaged.plain, prompt))
     assert (work.computed, work.received_bytes, work.recomputes(reason=reason)) == (140, 0, 1)
 
