@@ -147,8 +147,7 @@ class Sender:
         return num_bytes
 
     def _refuse(self, connection: Connection, read: Read, error: TransferError) -> None:
-        refusal = Refuse(error.reason.value, error.detail)
-        connection.send_frame(seal(refusal, self._signer, read.nonce))
+        connection.send_frame(seal(Refuse.of(error), self._signer, read.nonce))
 
 
 def _select(read: Read, lease: Open) -> Selection:

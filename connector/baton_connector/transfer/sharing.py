@@ -36,7 +36,7 @@ def join_ring(connection: Connection, hello: Hello, signer: Signer, share: Share
     try:
         ring = attach_ring(connection, share)
     except TransferError as error:
-        connection.send_frame(seal(Refuse(error.reason.value, error.detail), signer, share.nonce))
+        connection.send_frame(seal(Refuse.of(error), signer, share.nonce))
         return None
     ring.mark(hello.nonce)
     connection.send_frame(seal(Accept(0), signer, share.nonce))

@@ -69,7 +69,9 @@ class WorkerSide:
         self._empty_steps = 0 if orders.computes else self._empty_steps + 1
         # Under asynchronous scheduling, one empty step can lie between two forward passes.
         if self._may_linger and self._empty_steps > 1:
-            any(end.linger(_LINGER_SECS) for end in (self._receiver, self._sender) if end)
+            is_loading = self._receiver and self._receiver.linger(_LINGER_SECS)
+            if self._sender and not is_loading:
+                self._sender.linger(_LINGER_SECS)
 
     def take_results(self) -> "base.KVConnectorTransferResults":
         """`take_ended`, as vLLM 0.30 wants it."""

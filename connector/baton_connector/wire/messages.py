@@ -125,6 +125,10 @@ class Refuse(Message, frozen=True):
     reason: str
     detail: str
 
+    @classmethod
+    def of(cls, error: TransferError) -> "Refuse":
+        return cls(error.reason.value, error.detail)
+
     def as_error(self) -> TransferError:
         known = {reason.value: reason for reason in Reason}
         return TransferError(known.get(self.reason, Reason.INTERNAL), self.detail)
