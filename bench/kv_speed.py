@@ -8,7 +8,6 @@ spin while idle. Each engine has one core, as has each end of the bare socket. N
 
 import argparse
 import contextlib
-import json
 import os
 import signal
 import statistics
@@ -51,10 +50,9 @@ class Pair(NamedTuple):
         for engine in self:
             until(lambda engine=engine: engine.metrics()("vllm:kv_cache_usage_perc") == 0)
         self.decode.http.post("/reset_prefix_cache").raise_for_status()
-        body = {"prompt": list(range(1000, 1000 + num_tokens)), "max_tokens": 1}
-        leg = {**body, "kv_transfer_params": {"do_remote_decode": True}}
-        answer = self.prefill.http.post("/v1/completions", json=leg).raise_for_status().json()
-        return {**body, "kv_transfer_params": answer["kv_transfer_params"]}
+        prompt = list(range(1000, 1000 + num_tokens))
+        ticket = self.prefill.ticket(prompt)
+        return {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": ticket}
 
     def hand_over_secs(self, num_tokens: int) -> float:
         leg, before = self.ticket(num_tokens), self.decode.metrics()
@@ -92,10 +90,8 @@ def start(
     stack: contextlib.ExitStack, folder: Path, model: str, transport: str, cores: Cores
 ) -> dict[str, Pair]:
     def baton(role: str) -> Server:
-        config = {"kv_connector": "BatonConnector", "kv_role": ROLES[role]}
-        config["kv_connector_extra_config"] = {"transport": transport}
-        flags = ("--kv-transfer-config", json.dumps(config))
-        return baton_engine(folder / f"baton-{role}.log", role, *flags, model=model)
+        log = folder / f"baton-{role}.log"
+        return baton_engine(log, role, model=model, flags=("--kv-transport", transport))
 
     def nixl(role: str) -> Server:
         log = folder / f"nixl-{role}.log"

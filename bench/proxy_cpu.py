@@ -25,6 +25,7 @@ import uvloop
 
 from baton_connector.wire.signing import NO_SECRET
 from baton_connector.wire.ticket import Ticket, write_ticket
+from bench.yardsticks import ratio
 from tests.support.engines import Server
 from tests.support.peers import vllm_router
 from tests.support.waiting import free_port
@@ -149,12 +150,9 @@ def main() -> None:
                 [uvloop.run(cpu_secs_per_request(s, work)) for s in servers]
                 for _ in range(rounds + 1)
             ][1:]
-            ours, theirs = (statistics.median(secs) * 1e6 for secs in zip(*costs, strict=True))
-            ratios = [a / b for a, b in costs]
-            print(
-                f"{work.name:<30}{ours:>7,.0f} µs{theirs:>11,.0f} µs   "
-                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            )
+            columns = list(zip(*costs, strict=True))
+            ours, theirs = (statistics.median(secs) * 1e6 for secs in columns)
+            print(f"{work.name:<30}{ours:>7,.0f} µs{theirs:>11,.0f} µs   {ratio(*columns)}")
 
 
 if __name__ == "__main__":

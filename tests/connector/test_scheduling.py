@@ -1,6 +1,5 @@
 """The connector under vLLM's real scheduler: never wrong, never stuck, no block lost."""
 
-import contextlib
 import copy
 import json
 import shutil
@@ -38,11 +37,8 @@ from tests.support.scheduled import (
 
 
 @pytest.fixture
-def engine():
-    with contextlib.ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(
-            contextlib.closing(ScheduledEngine(*args, **options))
-        )
+def engine(closing):
+    return lambda *args, **options: closing(ScheduledEngine(*args, **options))
 
 
 FULL = FullAttentionSpec(**SHAPE)

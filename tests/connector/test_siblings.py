@@ -1,6 +1,5 @@
 """BatonConnector under `MultiConnector`, beside a child that has a handshake of its own."""
 
-import contextlib
 from dataclasses import dataclass
 
 import pytest
@@ -47,14 +46,11 @@ GREETER = {"kv_connector": "Greeter", "kv_connector_module_path": __name__, "kv_
 
 
 @pytest.fixture(params=["before", "after"])
-def pair(request):
-    with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                contextlib.closing(ScheduledEngine(role, **{request.param: [GREETER]}))
-            )
-            for role in ("kv_producer", "kv_consumer")
-        ]
+def pair(request, closing):
+    return [
+        closing(ScheduledEngine(role, **{request.param: [GREETER]}))
+        for role in ("kv_producer", "kv_consumer")
+    ]
 
 
 def test_requests_that_come_before_the_first_step_still_cross(pair):

@@ -73,10 +73,7 @@ class Cluster(NamedTuple):
         assert work.expired == expired
 
     def ticket(self, prompt):
-        """Drive the prefill leg as another router would: with no lease id."""
-        body = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        answer = self.prefill.http.post("/v1/completions", json=body).raise_for_status()
-        return answer.json()["kv_transfer_params"]
+        return self.prefill.ticket(prompt)
 
     def _scrape(self):
         return {"prefill": self.prefill.metrics(), "decode": self.decode.metrics()}

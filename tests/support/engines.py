@@ -60,6 +60,12 @@ class Server:
         until(is_ready, limit_secs=800)
         return self
 
+    def ticket(self, prompt):
+        """Drive a prefill leg as another router would: with no lease id."""
+        body = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        answer = self.http.post("/v1/completions", json=body).raise_for_status()
+        return answer.json()["kv_transfer_params"]
+
     def metrics(self):
         return Scrape(self.http.get("/metrics").text)
 
@@ -96,8 +102,9 @@ def plain_engine(log, model=MODEL, context=4096, flags=(), variables=()):
     return Server(command, log, model=model, variables=variables)
 
 
-def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30):
+def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30, flags=()):
     command = [*BATON, "engine", "--role", role, "--model", model, "--lease-secs", str(lease_secs)]
+    command += flags
     command += ["--", "--worker-extension-cls", "tests.support.saboteur.Saboteur", *vllm_flags]
     return Server(command, log, model=model)
 
