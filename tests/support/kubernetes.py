@@ -3,26 +3,17 @@
 import asyncio
 import contextlib
 import json
-import os
-import shutil
 import ssl
 import subprocess
-import sys
 import uuid
 
 import httpx
 import trustme
 
+from tests.support.programs import program
 from tests.support.waiting import free_port, until
 
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
-
-
-def _program(name):
-    path = os.pathsep.join([f"{sys.prefix}/kubernetes/bin", os.environ["PATH"]])
-    program = shutil.which(name, path=path)
-    assert program, f"{name} is not installed; run `make peers`"
-    return program
 
 
 class ApiServer(contextlib.ExitStack):
@@ -104,7 +95,7 @@ class ApiServer(contextlib.ExitStack):
 
     def _run(self, name, *flags):
         with (self.folder / f"{name}.log").open("a") as log:
-            process = subprocess.Popen([_program(name), *flags], stdout=log, stderr=log)
+            process = subprocess.Popen([program(name), *flags], stdout=log, stderr=log)
         self.enter_context(process)
         self.callback(process.kill)
         return process
