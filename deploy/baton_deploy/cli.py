@@ -19,6 +19,7 @@ from baton_proxy.fleet.engine import Role
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_DAY_SECS = 86400
 _MODEL_HELP = "A model on the Hugging Face hub, or a folder."
 _vllm_flags = click.argument("vllm_flags", nargs=-1, metavar="[-- VLLM_FLAGS]")
 
@@ -26,6 +27,12 @@ _vllm_flags = click.argument("vllm_flags", nargs=-1, metavar="[-- VLLM_FLAGS]")
 def _gib(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
     if value is not None and not (math.isfinite(value) and value >= 0):
         raise click.BadParameter(f"{value} is not a number of GiB.")
+    return value
+
+
+def _secs(context: click.Context, option: click.Parameter, value: float) -> float:
+    if not 0 <= value <= _DAY_SECS:  # unlike click's range, this refuses NaN
+        raise click.BadParameter(f"{value:g} is not a number of seconds from 0 to {_DAY_SECS}.")
     return value
 
 
@@ -98,6 +105,13 @@ def up(
     type=Word(["auto", "tcp", "shm"]),
     help="How KV crosses. The default, auto, is shared memory on one host and else TCP.",
 )
+@option(
+    "drain_secs",
+    type=float,
+    default=0.0,
+    callback=_secs,
+    help="How long requests and leases may run on after SIGTERM. 0 aborts them.",
+)
 @_offload_options
 @_offload_server
 @click.option("--stop-with-parent", type=int, hidden=True)
@@ -112,6 +126,7 @@ def engine(
     vllm_flags: tuple[str, ...],
     staging_mb: int | None = None,
     kv_transport: str | None = None,
+    drain_secs: float = 0.0,
     **values: Any,
 ) -> None:
     """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
@@ -120,6 +135,7 @@ def engine(
     connector = {name: value for name, value in given.items() if value is not None}
     if stop_with_parent is not None:
         engine_command.stop_with_parent(stop_with_parent)
+    vllm_flags = (*engine_command.drain_flags(drain_secs), *vllm_flags)
     engine_command.run(Role(role), _model_name(model), connector, vllm_flags, read_offload(values))
 
 

@@ -1,6 +1,7 @@
 """`baton engine`: chooses vLLM's flags and environment for a role, then becomes vLLM."""
 
 import json
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -52,6 +53,11 @@ def run(
     if lmcache:
         environment = {**QUIET, **environment, **lmcache.environment}
     os.execve(command[0], command, environment)
+
+
+def drain_flags(drain_secs: float) -> list[str]:
+    """From 0.22 on, vLLM steps for this long while it has a request, or blocks under a lease."""
+    return ["--shutdown-timeout", str(math.ceil(drain_secs))] if drain_secs else []
 
 
 def _start_offloading(

@@ -34,6 +34,10 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
 
 _POLL_SECS = 0.25
+_NOT_FOR_ENGINES = (
+    VARIABLE_PREFIX,  # a decode engine would refuse these; a prefill engine gets flags instead
+    "BATON_DRAIN_SECS",  # the proxy's: by the time that the engines stop, it has drained
+)
 
 
 def run(
@@ -81,8 +85,7 @@ def _engine_environment(engine_key: str) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         SECRET_VARIABLE: secrets.token_hex(32),
-        # A decode engine would refuse these; a prefill engine gets flags in their place.
-        **{k: v for k, v in os.environ.items() if not k.startswith(VARIABLE_PREFIX)},
+        **{k: v for k, v in os.environ.items() if not k.startswith(_NOT_FOR_ENGINES)},
         **({"VLLM_API_KEY": engine_key} if engine_key else {}),
     }
 
