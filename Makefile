@@ -24,7 +24,7 @@ setup: .venv/.baton .venv/.lmcache
 
 .venv/.baton: .venv/.vllm pyproject.toml
 	@echo "  installing Baton and its test tools"
-	@$(PIP) install -c constraints.txt --no-warn-conflicts --editable '.[dev]'
+	@$(PIP) install -c constraints.txt --no-warn-conflicts --editable '.[dev,tracing]'
 	@touch $@
 
 # Its declared dependencies include CUDA libraries and cloud clients, and would lower vLLM's own.
@@ -36,7 +36,34 @@ setup: .venv/.baton .venv/.lmcache
 
 # What the tests run Baton beside. The Python ones have a folder of their own, so that no engine
 # finds NIXL unasked.
-peers: .venv/.peers .venv/.kubernetes
+peers: .venv/.peers .venv/.kubernetes .venv/.tools .venv/.prometheus .venv/.chromium
+
+# $(call has,a b): whether those programs are on the PATH or among the fetched ones.
+has = PATH="$$PATH:.venv/tools/bin"; $(foreach name,$(1),command -v $(name) >/dev/null &&) true
+
+.venv/.tools: | .venv/.vllm
+	@$(call has,helm kubectl docker-compose) \
+	    || micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" --override-channels \
+	        -c conda-forge kubernetes-helm kubernetes-client docker-compose \
+	    || { echo "The tests need helm, kubectl and docker-compose, or micromamba."; exit 1; }
+	@touch $@
+
+# Unpacked and not installed, which would start a service. conda-forge's build lacks promtool.
+.venv/.prometheus: | .venv/.tools
+	@$(call has,prometheus promtool) \
+	    || (mkdir -p .venv/debs .venv/tools/bin && cd .venv/debs \
+	        && { [ "$$(id -u)" != 0 ] || apt-get -qq update; } \
+	        && apt-get -qq download prometheus \
+	        && dpkg --extract prometheus_*.deb . \
+	        && mv usr/bin/prometheus usr/bin/promtool ../tools/bin) \
+	    || { echo "The tests need prometheus and promtool: install them."; exit 1; }
+	@touch $@
+
+.venv/.chromium: | .venv/.prometheus
+	@$(call has,chromium) \
+	    || { apt-get -qq update && apt-get -qq install --no-install-recommends chromium >/dev/null; } \
+	    || { echo "The tests need chromium on the PATH: install it."; exit 1; }
+	@touch $@
 
 .venv/.kubernetes: | .venv/.vllm
 	@PATH="$$PATH:.venv/kubernetes/bin"; { command -v kube-apiserver && command -v etcd; } >/dev/null \

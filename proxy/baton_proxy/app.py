@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -17,8 +17,10 @@ from baton_proxy.api import errors
 from baton_proxy.api.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.api.keys import Keys
 from baton_proxy.api.limits import limited_protocol
-from baton_proxy.api.routes import find_route
-from baton_proxy.api.workers import add_worker_routes
+from baton_proxy.api.plan import Unsplit
+from baton_proxy.api.routes import ROUTES, find_route
+from baton_proxy.api.status import add_status_routes
+from baton_proxy.api.workers import add_worker_routes, describe_worker
 from baton_proxy.fleet.engine import Engine, Role, tls_context
 from baton_proxy.fleet.events import Subscriber, read_sources
 from baton_proxy.fleet.health import in_background
@@ -33,6 +35,10 @@ from baton_proxy.routing.policy import make_policy
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry.metrics import Metrics
+from baton_proxy.telemetry.status import Status
+
+if TYPE_CHECKING:
+    from baton_proxy.telemetry.tracing import Tracing
 
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close
 # it, and never send a request into one that is closing.
@@ -51,6 +57,9 @@ class Proxy:
         self.membership = Membership(self.fleet)
         self._sources = discovery.sources(settings, self.membership)
         self.metrics = Metrics(self.fleet)
+        split_paths = (route.path for route in ROUTES.values() if route.limit_keys)
+        self.metrics.begin_at_zero(split_paths, (reason.value for reason in Unsplit))
+        self.status = Status(self.metrics)
         self.keys = Keys(settings)
         self.drain = Drain()
         self._is_ready = is_ready
@@ -76,6 +85,8 @@ class Proxy:
             settings.public_metrics,
         )
         add_worker_routes(self._admin, self.fleet, self.membership, self.keys, self._facts)
+        add_status_routes(self._admin, self.keys, self._describe)
+        self._tracing = _tracing(settings.otlp_traces_endpoint)
         self._with_cors = CORSMiddleware(
             self._dispatch,
             allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_allowed_origins],
@@ -146,6 +157,14 @@ class Proxy:
             "unpaired": self._router.pairs.reasons(engine),
         }
 
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "ready": self._can_serve(self.fleet),
+            "workers": [describe_worker(engine) | self._facts(engine) for engine in self.fleet],
+            "problems": self.membership.problems,
+            **self.status.describe(),
+        }
+
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
@@ -155,17 +174,37 @@ class Proxy:
             services = self._services = Services(
                 *(self.settings, self.keys, self._router, legs, leases, self.metrics, self.drain),
                 asking_client=asking,
+                start_trace=self._tracing.start if self._tracing else None,
+                on_record=self.status.requests.append,
             )
+            if self._tracing:
+                stack.push_async_callback(asyncio.to_thread, self._tracing.close)
             stack.push_async_callback(services.calls.aclose)
             self.fleet.on_removed += [legs.forget, asking.forget]
             async with (
-                in_background(self.keys.follow_files(), self.membership.run()),
+                in_background(
+                    self.keys.follow_files(), self.membership.run(), self.status.follow()
+                ),
                 in_background(*(source() for source in self._sources)),
                 self.fleet.tending(self._kv_events.follow),
                 services.health.watching(self.fleet),
                 self.fleet.tending(services.readings.follow),
             ):
                 yield
+
+
+def _tracing(endpoint: str) -> "Tracing | None":
+    if not endpoint:
+        return None
+    try:
+        from baton_proxy.telemetry.tracing import Tracing
+
+        return Tracing(endpoint)
+    except ImportError as error:
+        raise ValueError(
+            f"--otlp-traces-endpoint needs OpenTelemetry ({error}); install Baton with its "
+            "`tracing` extra"
+        ) from None
 
 
 def _check_certificate(settings: Settings) -> None:

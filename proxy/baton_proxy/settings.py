@@ -138,6 +138,10 @@ class Settings:
     service_discovery_namespace: str = field(
         default="", metadata=_about("Namespace of those pods, if not the proxy's own.")
     )
+    # Telemetry
+    otlp_traces_endpoint: str = field(
+        default="", metadata=_about("OpenTelemetry collector to send spans to.")
+    )
 
     def __post_init__(self) -> None:
         for name in ("api_key", "engine_api_key", "admin_key"):

@@ -13,7 +13,7 @@ from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.telemetry.metrics import Metrics
 
-ADMIN_PATHS = ("/workers", "/metrics")  # these move to --admin-port
+ADMIN_PATHS = ("/workers", "/metrics", "/status", "/")  # these move to --admin-port
 PROBE_PATHS = ("/health", "/readiness")  # these are on both ports
 
 

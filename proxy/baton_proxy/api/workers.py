@@ -15,6 +15,18 @@ from baton_proxy.fleet.registry import Fleet
 _MAX_BODY_BYTES = 1 << 16
 
 
+def describe_worker(engine: Engine) -> dict[str, Any]:
+    return {
+        "url": engine.url,
+        "worker_type": engine.role.value,
+        "is_healthy": engine.takes_requests,
+        "is_draining": engine.is_draining,
+        "load": engine.load,
+        "models": list(engine.models),
+        "problem": engine.problem,
+    }
+
+
 def add_worker_routes(
     app: FastAPI,
     fleet: Fleet,
@@ -23,16 +35,7 @@ def add_worker_routes(
     routing_facts: Callable[[Engine], dict[str, Any]],
 ) -> None:
     def describe(engine: Engine) -> dict[str, Any]:
-        return {
-            "url": engine.url,
-            "worker_type": engine.role.value,
-            "is_healthy": engine.takes_requests,
-            "is_draining": engine.is_draining,
-            "load": engine.load,
-            "models": list(engine.models),
-            "problem": engine.problem,
-            **routing_facts(engine),
-        }
+        return describe_worker(engine) | routing_facts(engine)
 
     def check_admin(request: Request) -> None:
         keys.check_admin(request.client.host if request.client else "", request.headers)

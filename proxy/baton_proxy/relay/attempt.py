@@ -48,7 +48,7 @@ class Attempt:
         self._events: WholeEvents | None = None
         self._first = b""
         self._has_output = False
-        self._phase_began = time.monotonic()
+        self._ticket_at = 0.0
 
     def admit(self, tried: Container[Engine]) -> bool:
         """Take places on the engines, or return false if they have no room yet."""
@@ -63,13 +63,14 @@ class Attempt:
             return False
         self._decode_seat, self._prefill_seat, whole = places
         self._unsplit = Unsplit[whole.name] if whole else unsplit
-        self._tried, self._phase_began = tried, time.monotonic()
+        self._tried = tried
         return True
 
     async def prefill_leg(self) -> None:
         if self._prefill_seat is None:
             return
         engine, request = self._prefill_seat.engine, self._request
+        request.timeline.begin("prefill_leg")
         self._lease_id = new_lease_id()
         # Only a ticket says where a lease is released, so an engine's first leg is seen through.
         self._caller.interruptible = engine.last_ticket is not None
@@ -87,6 +88,7 @@ class Attempt:
     async def decode_leg(self) -> None:
         """Wait for all of an answer or, of a stream, the first event."""
         engine, stream = self._decode_engine(), self._request.stream
+        self._request.timeline.begin("decode_leg")
         try:
             body = legs.decode_body(stream.leg_body, self._prefilled, **stream.additions)
             answer = await self._post(engine, body)
@@ -108,6 +110,7 @@ class Attempt:
         assert self._answer is not None and self._decode_seat is not None
         answer, engine = self._answer, self._decode_seat.engine
         if self._events is not None:
+            self._request.timeline.begin("relay")
             await self._relay_events(engine, answer, self._events)
             self._end_phase("relay")
         elif answer.status >= 400:
@@ -123,6 +126,7 @@ class Attempt:
 
     def settle(self) -> None:
         """Give back all that the attempt holds. Runs once on every path, and never waits."""
+        self._request.timeline.end(is_cut=not self._request.stream.is_over)
         if self._answer is not None:
             self._answer.close()
         for seat in (self._prefill_seat, self._decode_seat):
@@ -171,10 +175,11 @@ class Attempt:
         engine.waits[self] = Wait(
             time.monotonic(), prompt_tokens(request.body), request.lost_legs > 0
         )
+        trace = request.timeline.trace
         self._answer = await self._services.legs.post(
             engine,
             request.route.path,
-            request.headers,
+            request.headers + trace.header_lines() if trace else request.headers,
             body,
             self._caller.method,
             request.needs_new_connections,
@@ -205,7 +210,9 @@ class Attempt:
         prefilled = legs.read_prefilled(data)
         assert self._prefill_seat is not None
         usage = prefilled.usage or {}
-        self._prefill_seat.note_answer(prompt_count(usage), cached_count(usage))
+        tokens, cached = prompt_count(usage), cached_count(usage)
+        self._prefill_seat.note_answer(tokens, cached)
+        self._count_prompt(tokens, cached)
         if not prefilled.has_ticket:
             self._unsplit = Unsplit.NO_TICKET
             engine.note_ticket(b"", None)  # no leg on it is worth seeing through
@@ -218,22 +225,34 @@ class Attempt:
         address = control_address(loose_json.decode(prefilled.kv_transfer_params))
         engine.note_ticket(bytes(prefilled.kv_transfer_params), address)
         self._prefilled, self._lease_addresses = prefilled, [address] if address else []
-        self._lender = engine
+        self._lender, self._ticket_at = engine, time.monotonic()
         engine.leases += 1
+
+    def _count_prompt(self, tokens: int, cached: int | None) -> None:
+        record, metrics = self._request.record, self._services.metrics
+        record.prompt_tokens, record.cached_tokens = tokens or None, cached
+        if cached is not None and 0 <= cached <= tokens:
+            metrics.cached_tokens.inc(cached)
+            metrics.computed_tokens.inc(tokens - cached)
 
     async def _relay_events(self, engine: Engine, answer: Answer, events: WholeEvents) -> None:
         caller, stream, data = self._caller, self._request.stream, self._first
         stream.begin_leg(self._prefilled.cache_counts if self._prefilled else None)
         await caller.start_stream(headers.to_client(answer.headers))
-        take = shortcut(engine, stream, caller)
+        timeline, gaps = self._request.timeline, self._services.metrics.token_gap
+        take = shortcut(engine, stream, caller, timeline, gaps)
         try:
             while True:
+                has_tokens = stream.dialect.output.search(data) is not None
                 if self._has_output:
                     if not data.startswith(b":"):  # a hung engine still sends its comments
                         engine.note_progress()
-                elif stream.dialect.output.search(data):
+                elif has_tokens:
                     self._note_output(engine)
                 passed = stream.feed(data)
+                # A replay's tokens are not the client's, who waits until it has caught up.
+                if has_tokens and (passed or not timeline.output_at):
+                    self._time_tokens()
                 if stream.is_over and answer.has_ended:
                     await caller.end_stream(passed)  # in one write
                     return
@@ -249,6 +268,16 @@ class Attempt:
         with contextlib.suppress(LegError):
             await read_all(answer)  # its last bytes, so that the connection can be kept
         await caller.end_stream()
+
+    def _time_tokens(self) -> None:
+        timeline, metrics, now = self._request.timeline, self._services.metrics, time.monotonic()
+        if timeline.output_at:
+            metrics.token_gap.observe(now - timeline.output_at)
+            timeline.output_at = now
+        else:
+            metrics.first_token.observe(timeline.note_first_token(now))
+            if self._ticket_at:
+                metrics.handover.observe(now - self._ticket_at)
 
     def _note_output(self, engine: Engine) -> None:
         """Output, unlike a preamble, shows that the core works and the ticket is spent."""
@@ -297,9 +326,7 @@ class Attempt:
         return failure
 
     def _end_phase(self, name: str) -> None:
-        now = time.monotonic()
-        self._services.metrics.phases[name].observe(now - self._phase_began)
-        self._phase_began = now
+        self._services.metrics.phases[name].observe(self._request.timeline.end())
 
 
 def _as_error(engine: Engine, answer: Answer, data: bytes) -> errors.ApiError:

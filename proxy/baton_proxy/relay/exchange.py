@@ -24,6 +24,7 @@ from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.prompt import Prompt
 from baton_proxy.streams.stream import Stream
 from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.timeline import Timeline
 
 _MAX_LOGGED_ID_CHARS = 256
 
@@ -34,6 +35,9 @@ class Exchange:
         self._route = route
         self._caller = caller
         self._record = Record(route.path, caller.host)
+        start = services.start_trace
+        trace = start(caller.method, route.path, caller.headers) if start else None
+        self._timeline = Timeline(self._record, trace)
         self._stream: Stream | None = None
 
     async def run(self) -> None:
@@ -136,13 +140,15 @@ class Exchange:
             self._name(own_id)
             caller.request_id, needs_id = b"", False
         engine_key = self._services.keys.for_engines()
+        passed = headers.without_trace(caller.headers) if self._timeline.trace else caller.headers
         request = Request(
             route,
-            headers.to_engine(caller.headers, engine_key, needs_id, caller.request_id),
+            headers.to_engine(passed, engine_key, needs_id, caller.request_id),
             body,
             Demand(body.model(), caller.header(b"x-session-id")),
             self._record,
             may_resume=not settings.no_stream_resume,
+            timeline=self._timeline,
         )
         self._stream = request.stream
         return request
@@ -165,7 +171,9 @@ class Exchange:
         metrics.requests.labels(record.route, record.outcome).inc()
         if record.unsplit is not None:
             metrics.unsplit.labels(record.unsplit).inc()
+        metrics.request.observe(self._timeline.close())
         record.write()
+        self._services.on_record(record)
 
 
 def _outcome(status: int) -> str:

@@ -51,6 +51,10 @@ def to_engine(headers: Headers, engine_key: str, needs_id: bool, new_id: bytes =
     return b"".join(lines)
 
 
+def without_trace(headers: Headers) -> Headers:
+    return [header for header in headers if header[0] not in (b"traceparent", b"tracestate")]
+
+
 def to_client(headers: Headers) -> Headers:
     return [header for header in headers if header[0] not in _NOT_TO_CLIENTS]
 

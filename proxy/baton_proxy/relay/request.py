@@ -7,6 +7,7 @@ from baton_proxy.api.routes import Route
 from baton_proxy.routing.policy import Demand
 from baton_proxy.streams.stream import Stream
 from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.timeline import Timeline
 
 # What a client varies when it tries the same thing again.
 _INCIDENTAL_KEYS = {
@@ -25,12 +26,14 @@ class Request:
         demand: Demand,
         record: Record | None = None,
         may_resume: bool = True,
+        timeline: Timeline | None = None,
     ) -> None:
         self.route = route
         self.headers = headers
         self.body = body
         self.demand = demand
         self.record = record or Record(route.path, client="")
+        self.timeline = timeline or Timeline(self.record)
         self.stream = Stream(route, body, may_resume)
         self.lost_legs = 0  # to engines that died or hung
         self.needs_new_connections = False

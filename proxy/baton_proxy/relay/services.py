@@ -1,6 +1,6 @@
 """The long-lived parts that every request uses."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,14 +13,16 @@ from baton_proxy.fleet.readings import Readings
 from baton_proxy.relay.asking import Asking
 from baton_proxy.relay.client import PooledClient
 from baton_proxy.relay.drain import Drain
-from baton_proxy.relay.leg import LegClient
+from baton_proxy.relay.leg import Headers, LegClient
 from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.quarantine import Quarantine
 from baton_proxy.routing.queue import Queue
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
+from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.metrics import Metrics
+from baton_proxy.telemetry.timeline import Trace
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Services:
     budget: RetryBudget = field(default_factory=RetryBudget)
     # Apart from the legs', so that those are never sent on a connection that a call has spoilt.
     asking_client: LegClient = field(default_factory=PooledClient)
+    start_trace: Callable[[str, str, Headers], Trace] | None = None  # by method and route
+    on_record: Callable[[Record], None] = lambda record: None
 
     @cached_property
     def calls(self) -> Calls:
@@ -62,6 +66,7 @@ class Services:
         queue = Queue(settings.queue_size, settings.queue_timeout_secs, running, sheds)
         self.router.on_room = queue.wake
         self.metrics.queued.set_function(queue.__len__)
+        self.metrics.queued_for = lambda role: len(queue) * (role is self.router.lacks_room)
         return queue
 
     @cached_property

@@ -1,6 +1,5 @@
 """Holds a request back until the engines have room for it."""
 
-import time
 from collections.abc import Callable
 
 from baton_proxy.api import errors
@@ -14,7 +13,8 @@ async def take_turn(
     services: Services, request: Request, caller: Caller, place: Callable[[], bool]
 ) -> None:
     """Return once `place` has found room, or raise a 429."""
-    queue, model, began = services.queue, request.demand.model or None, time.monotonic()
+    queue, model = services.queue, request.demand.model or None
+    request.timeline.begin("queue")
     is_retry, request.was_admitted = request.was_admitted, True
     if not ((queue.is_clear(model) or not request.may_wait) and place()):
         client = None if is_retry else _client(services, caller)
@@ -26,7 +26,7 @@ async def take_turn(
             raise errors.overloaded(error.retry_secs) from None
         finally:
             caller.is_queued = False
-    services.metrics.phases["queue"].observe(time.monotonic() - began)
+    services.metrics.phases["queue"].observe(request.timeline.end())
 
 
 def _client(services: Services, caller: Caller) -> tuple[bytes, str]:

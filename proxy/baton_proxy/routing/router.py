@@ -48,6 +48,7 @@ class Router:
         self.caches = Caches()
         self.pairs = Pairs(fleet)
         self.on_room: Callable[[], None] = lambda: None
+        self.lacks_room = Role.DECODE  # the pool that last made a request wait
         self._policies = policies
         self._min_prefill_tokens = min_prefill_tokens
         self._clock = clock
@@ -64,11 +65,13 @@ class Router:
         Both at once, so that no ticket waits for a decode engine. With `may_wait`, None means that
         there is no room yet.
         """
-        demand, answerers = self._sized(demand, answerers[0]), self._willing(answerers)
+        first = answerers[0]
+        demand, answerers = self._sized(demand, first), self._willing(answerers)
         if may_wait:
             tokens = demand.tokens + ANSWER_TOKENS
             answerers = [e for e in answerers if e.work.has_room(e.load, tokens)]
             if not answerers:
+                self.lacks_room = first.role
                 return None
         if not demand.is_split:
             return Places(self._answer_seat(*self._choose(answerers, demand)))
@@ -82,6 +85,7 @@ class Router:
             whole = Whole.NO_MATCHING_ENGINE if prefills else Whole.NO_PREFILL_ENGINE
             return Places(self._answer_seat(decode, on_decode), whole=whole)
         if len(free) < len(prefills) and not self._partners(decode, free, demand):
+            self.lacks_room = Role.PREFILL
             return None
         # Among all of them: a busy engine that has the prompt may still be the soonest.
         prefill, on_prefill = self._choose(self._willing(partners), demand)

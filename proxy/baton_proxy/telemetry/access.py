@@ -16,6 +16,13 @@ class Leg(msgspec.Struct, omit_defaults=True):
     problem: str | None = None
 
 
+class Phase(msgspec.Struct, omit_defaults=True):
+    name: str
+    start: float  # in seconds after the request came
+    secs: float
+    cut: bool = False  # by a failure, a refusal, or the client's leaving
+
+
 class Record(msgspec.Struct):
     """What became of one request."""
 
@@ -29,10 +36,15 @@ class Record(msgspec.Struct):
     unsplit: str | None = None
     resumed: str | None = None
     legs: list[Leg] = []
+    phases: list[Phase] = []
+    first_token_secs: float | None = None
+    prompt_tokens: int | None = None  # these two are the prefill engine's counts
+    cached_tokens: int | None = None
+    trace_id: str | None = None
 
     def write(self) -> None:
         if logger.isEnabledFor(logging.INFO):
-            self.secs = round(time.time() - self.time, 6)
+            self.secs = self.secs or round(time.time() - self.time, 6)
             line = msgspec.json.encode(self).decode()
             # Some readers break a line at U+2028 and its kin, which a client's id may hold.
             logger.info(line if line.isascii() else json.dumps(json.loads(line)))

@@ -1,21 +1,31 @@
 """The proxy's Prometheus metrics. No label holds text that a client chose."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.pressure import Pressure, pressure
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.telemetry.histogram import Histogram, Histograms
 
 _BUCKETS_SECS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+# Finer, for the times that people set objectives on.
+_FINE_BUCKETS_SECS = (
+    *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2),
+    *(0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3, 4, 5, 7.5, 10, 15, 20, 30, 60, 120),
+)
 
 
 class Metrics:
     def __init__(self, fleet: Fleet) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_EngineCollector(fleet))
+        self._fleet = fleet
+        self.queued_for: Callable[[Role], int] = lambda role: 0
+        registry.register(_EngineCollector(fleet, self.pressures))
         self.requests = Counter(
             "baton_requests", "Requests that ended.", ["route", "outcome"], registry=registry
         )
@@ -32,7 +42,7 @@ class Metrics:
             "baton_stream_resumes", "Streams that lost their engine.", ["how"], registry=registry
         )
         for how in ("replayed", "continued", "failed"):
-            self.resumes.labels(how)  # `rate` misses the first count of a series that was absent
+            self.resumes.labels(how)
         self.quarantined = Counter(
             "baton_quarantined_requests", "Requests refused as fatal to engines.", registry=registry
         )
@@ -47,22 +57,45 @@ class Metrics:
         )
         for reason in ("full", "overload", "deadline"):
             self.refusals.labels(reason)
-        phases = Histogram(
-            "baton_phase_seconds",
-            "Time that requests spent in a phase.",
-            ["phase"],
-            buckets=_BUCKETS_SECS,
-            registry=registry,
+        prefill_tokens = Counter(
+            "baton_prefill_tokens", "Prompt tokens of prefill legs.", ["source"], registry=registry
         )
+        self.cached_tokens = prefill_tokens.labels("cached")
+        self.computed_tokens = prefill_tokens.labels("computed")
         names = ("queue", "prefill_leg", "decode_leg", "relay")
-        self.phases = {name: phases.labels(name) for name in names}
+        self.phases = {name: Histogram(_BUCKETS_SECS) for name in names}
+        text = "Time that requests spent in a phase."
+        registry.register(Histograms("baton_phase_seconds", text, self.phases, "phase"))
+        self.request = self._timing("request", "A request's whole time.", _BUCKETS_SECS)
+        self.first_token = self._timing("first_token", "From a request to its first token.")
+        self.handover = self._timing("handover", "From a stream's ticket to its first token.")
+        self.token_gap = self._timing("token_gap", "Between a stream's tokens.")
+
+    def begin_at_zero(self, routes: Iterable[str], reasons: Iterable[str]) -> None:
+        """`rate` misses the first count of a series that was absent, and so would an alert."""
+        for route in routes:
+            for outcome in ("ok", "client_error", "server_error", "client_left"):
+                self.requests.labels(route, outcome)
+        for reason in reasons:
+            self.unsplit.labels(reason)
+
+    def pressures(self) -> dict[Role, Pressure]:
+        return {role: pressure(self._fleet, role, self.queued_for(role)) for role in Role}
+
+    def _timing(
+        self, name: str, text: str, bounds: Sequence[float] = _FINE_BUCKETS_SECS
+    ) -> Histogram:
+        histogram = Histogram(bounds)
+        self.registry.register(Histograms(f"baton_{name}_seconds", text, {"": histogram}))
+        return histogram
 
 
 class _EngineCollector(Collector):
     """Reads the fleet at each scrape, so that requests pay nothing for these series."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, pressures: Callable[[], Mapping[Role, Pressure]]) -> None:
         self._fleet = fleet
+        self._pressures = pressures
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["role", "url"]
@@ -73,3 +106,12 @@ class _EngineCollector(Collector):
             load.add_metric([engine.role.value, engine.url], engine.load)
         yield healthy
         yield load
+        for field, name, text in (
+            ("engines", "engines", "Engines that take requests."),
+            ("busy", "busy_ratio", "The share of a pool that is in use."),
+            ("waiting", "waiting_requests", "Requests that more engines would start sooner."),
+        ):
+            family = GaugeMetricFamily(f"baton_pool_{name}", text, labels=["role"])
+            for role, pool in self._pressures().items():
+                family.add_metric([role.value], getattr(pool, field))
+            yield family
