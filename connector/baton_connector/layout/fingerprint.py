@@ -12,23 +12,8 @@ import xxhash
 
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import LayerInfo
+from baton_connector.wire.traits import what_to_match
 
-_FIXES = {
-    "weights": "the same model and revision",
-    "overrides": "the same --hf-overrides",
-    "config": "the same --hf-config-path",
-    "quantization": "the same quantization flags",
-    "rope": "the same RoPE settings",
-    "window": "the same --disable-sliding-window",
-    "dtype": "the same --dtype",
-    "kv_dtype": "the same --kv-cache-dtype",
-    "block_size": "the same --block-size",
-    "kernel": "the same attention back end or vllm-rbln release, on the same kind of processor",
-    "layers": "the same model, speculative decoding and hybrid cache manager flags",
-    "groups": "the same prefix caching and hybrid cache manager flags, on the same kind of NPU",
-    "pages": "the same cache layout and kernel flags",
-    "ranks": "the same --tensor-parallel-size, since this cache cannot be split by head",
-}
 _MAX_VALUE_CHARS = 80
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -50,7 +35,7 @@ def make_fingerprint(**values: object) -> dict[str, str]:
 def check_fingerprint(ours: Mapping[str, str], theirs: Mapping[str, str]) -> None:
     differences = [
         f"{name!r} is {ours.get(name)!r} here and {theirs.get(name)!r} on the prefill engine "
-        f"(start both with {_FIXES.get(name, 'the same release of Baton')})"
+        f"(start both with {what_to_match(name)})"
         for name in sorted({*ours, *theirs})
         if ours.get(name) != theirs.get(name)
     ]

@@ -95,9 +95,14 @@ def read_ticket(params: object, signer: Signer) -> Ticket:
 def control_address(params: object) -> Address | None:
     """The address in a ticket that came straight from its engine. None if it is not Baton's."""
     try:
-        return _parse(params)[0].address
+        return unverified_ticket(params).address
     except TransferError:
         return None
+
+
+def unverified_ticket(params: object) -> Ticket:
+    """A ticket that came straight from its engine, for a caller that has no secret."""
+    return _parse(params)[0]
 
 
 def _parse(params: object) -> tuple[Ticket, dict[str, Any]]:

@@ -7,6 +7,23 @@ import msgspec
 from baton_connector.wire.messages import WIRE_VERSION
 from baton_connector.wire.ticket import TICKET_VERSION
 
+_FIXES = {
+    "weights": "the same model and revision",
+    "overrides": "the same --hf-overrides",
+    "config": "the same --hf-config-path",
+    "quantization": "the same quantization flags",
+    "rope": "the same RoPE settings",
+    "window": "the same --disable-sliding-window",
+    "dtype": "the same --dtype",
+    "kv_dtype": "the same --kv-cache-dtype",
+    "block_size": "the same --block-size",
+    "kernel": "the same attention back end or vllm-rbln release, on the same kind of processor",
+    "layers": "the same model, speculative decoding and hybrid cache manager flags",
+    "groups": "the same prefix caching and hybrid cache manager flags, on the same kind of NPU",
+    "pages": "the same cache layout and kernel flags",
+    "ranks": "the same --tensor-parallel-size, since this cache cannot be split by head",
+}
+
 
 class Traits(msgspec.Struct, frozen=True):
     """Travels as JSON. Readers ignore fields that they do not know."""
@@ -18,17 +35,29 @@ class Traits(msgspec.Struct, frozen=True):
 
     def mismatch(self, prefill: "Traits") -> str | None:
         """Why a decode engine with these traits would refuse that prefill engine's tickets."""
-        theirs = comparable(self, prefill.fingerprint, prefill.weights_digest)
-        ours, theirs = {**self.fingerprint, **self._versions()}, {**theirs, **prefill._versions()}
         differences = [
-            f"{name} is {theirs.get(name)!r} on prefill and {ours.get(name)!r} on decode"
-            for name in sorted({*ours, *theirs})
-            if ours.get(name) != theirs.get(name)
+            f"{name} is {theirs!r} on prefill and {ours!r} on decode"
+            for name, (theirs, ours) in self.differences(prefill).items()
         ]
         return "; ".join(differences) or None
 
+    def differences(self, prefill: "Traits") -> dict[str, tuple[str | None, str | None]]:
+        """By name, that prefill engine's value and this decode engine's, where they differ."""
+        theirs = comparable(self, prefill.fingerprint, prefill.weights_digest)
+        ours, theirs = {**self.fingerprint, **self._versions()}, {**theirs, **prefill._versions()}
+        return {
+            name: (theirs.get(name), ours.get(name))
+            for name in sorted({*ours, *theirs})
+            if ours.get(name) != theirs.get(name)
+        }
+
     def _versions(self) -> dict[str, str]:
         return {"ticket version": str(self.ticket_version), "wire version": str(self.wire_version)}
+
+
+def what_to_match(name: str) -> str:
+    """What to start two engines with, if their traits differ in this."""
+    return _FIXES.get(name, "the same release of Baton")
 
 
 def comparable(
