@@ -1,0 +1,84 @@
+"""What one engine answers, and how far another answer is from that.
+
+Text is a poor witness: rounding flips a near tie, and wrong KV often flips nothing. So the
+likeliest tokens' log-probabilities are compared, for as long as both answers have the same past.
+"""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from baton_deploy.check.engine import COMPLETIONS, Completion, Engine, Logprobs
+from baton_deploy.check.prompts import Prompt
+
+ANSWER_TOKENS = 4
+WITH_LOGPROBS = {"logprobs": 5, "return_tokens_as_token_ids": True}
+
+# In nats. docs/check.md has the measurements behind them.
+EXACT = 0.001
+_ROUNDING = 0.1  # what 16-bit arithmetic may do, even if no sample of noise shows it
+_NOISE_MARGIN = 2
+TOO_FAR = 0.5  # no rounding explains this
+
+
+class Reference(NamedTuple):
+    """Two answers of one engine to one prompt, with no transfer."""
+
+    tokens: list[int]
+    stepped: Logprobs  # it took the last token in a decoding step, as a decode engine does
+    whole: Logprobs  # it took that with the rest, in another kernel or shape of batch
+
+    @property
+    def noise(self) -> float:
+        return gap(self.stepped, self.whole)
+
+    def gap_to(self, answer: Logprobs) -> float:
+        return min(gap(self.stepped, answer), gap(self.whole, answer))
+
+
+async def make_reference(engine: Engine, model: str, length: int) -> Reference:
+    """The prompt's last token is the engine's own choice, so that it can take it in a step."""
+    start = await engine.tokens(model, length - 1)
+    longer = await ask_whole(engine, Prompt.cold(model, start), 1 + ANSWER_TOKENS)
+    if not (chosen := longer.tokens[0].removeprefix("token_id:")).isdecimal():
+        raise engine.server.misread(COMPLETIONS, "it names no token ids")
+    tokens = [*start, int(chosen)]
+    stepped = Logprobs(longer.tokens[1:], longer.top_logprobs[1:])
+    return Reference(tokens, stepped, await ask_whole(engine, Prompt.cold(model, tokens)))
+
+
+async def ask_whole(engine: Engine, prompt: Prompt, count: int = ANSWER_TOKENS) -> Logprobs:
+    return logprobs_of(engine, await engine.complete(prompt, count, WITH_LOGPROBS), count)
+
+
+def logprobs_of(engine: Engine, answer: Completion, count: int = ANSWER_TOKENS) -> Logprobs:
+    found = answer.choices[0].logprobs
+    if found is None or not len(found.tokens) == len(found.top_logprobs) == count:
+        raise engine.server.misread(COMPLETIONS, f"it lacks {count} tokens' log-probabilities")
+    return found
+
+
+def gap(one: Logprobs, other: Logprobs) -> float:
+    """The mean difference, up to and with the first token in which the answers part."""
+    steps = []
+    for place, tops in enumerate(zip(one.top_logprobs, other.top_logprobs, strict=True)):
+        steps.append(_step_gap(*tops))
+        if one.tokens[place] != other.tokens[place]:
+            break
+    return fmean(steps)
+
+
+def tolerance(noise: float, is_float32: bool) -> float:
+    """An NPU can compute in 16 bits whatever the dtype is called, and its noise then shows it."""
+    floor = EXACT if is_float32 and noise <= EXACT else _ROUNDING
+    return max(floor, _NOISE_MARGIN * noise)
+
+
+def _step_gap(one: dict[str, float], other: dict[str, float]) -> float:
+    def difference(token: str) -> float:
+        if token in one and token in other:
+            return abs(one[token] - other[token])
+        # A token that a list lacks is at most as likely as the last that it has.
+        has, lacks = (one, other) if token in one else (other, one)
+        return max(0.0, has[token] - min(lacks.values()))
+
+    return fmean(map(difference, one.keys() | other.keys()))

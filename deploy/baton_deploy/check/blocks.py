@@ -1,0 +1,92 @@
+"""Whether a pair gives its blocks back, also while other clients hold some."""
+
+import asyncio
+import time
+
+from baton_connector.wire.failure import Reason
+from baton_deploy.check.engine import Engine
+from baton_deploy.check.findings import Fault, Status
+from baton_deploy.check.handover import Handover, Lease
+from baton_deploy.check.prompts import Prompt
+from baton_deploy.check.reading import Reading
+
+_PROMPT_TOKENS = 7  # less than any block, so that the decode engine caches none of it
+_TRIES = 3
+_PAUSE_SECS = 0.2
+# What a second load of one ticket can end in, if the lease is gone and the reason is not counted.
+_NO_REASON = ("not_crossed", "refused")
+
+
+async def check_blocks(pair: Handover, at_start: dict[Engine, Reading | None]) -> str:
+    """`at_start` is from before the pair's first request."""
+    before, started = await pair.prefill.read(), time.monotonic()
+    async with pair.lease(await pair.new_prompt(_PROMPT_TOKENS)) as lease:
+        await pair.load(lease, 1)
+        if await _no_lease_is_left(pair.prefill, lease, before):
+            proof = "no lease is left"
+        else:
+            await _check_spent(pair, lease)
+            proof = "a used ticket's lease is gone"
+            await _check_not_expired(pair.prefill, lease, before, time.monotonic() - started)
+    are_back = [await _check_memory(engine, reading) for engine, reading in at_start.items()]
+    return f"{proof}, and KV memory is as it was" if all(are_back) else proof
+
+
+async def _no_lease_is_left(prefill: Engine, lease: Lease, before: Reading | None) -> bool:
+    for _ in range(_TRIES):
+        await asyncio.sleep(_PAUSE_SECS)
+        # Its ranks and its metrics hear of a release with its next step, however long that takes.
+        await prefill.complete(Prompt.cold(lease.prompt.model, lease.prompt.tokens[:2]), 1)
+        now = await prefill.read()
+        if before and now and not now.live_leases and now.expired_leases == before.expired_leases:
+            return True
+    return False
+
+
+async def _check_spent(pair: Handover, lease: Lease) -> None:
+    """Counts cannot tell whose leases are left, but a ticket works only while its own lives."""
+    try:
+        await pair.load(lease, 1)
+    except Fault as fault:
+        if fault.cause in (Reason.LEASE_GONE, *_NO_REASON):
+            return
+        raise
+    raise Fault(
+        "lease_not_released",
+        "the prefill engine still held a prompt's blocks after the decode engine had answered",
+        f"let decode engines open new connections to the control port {lease.ticket.address}, "
+        "and look for `could not send Release` in this one's log",
+    )
+
+
+async def _check_not_expired(
+    prefill: Engine, lease: Lease, before: Reading | None, age_secs: float
+) -> None:
+    if age_secs < (lease_secs := lease.ticket.lease_ms / 1000):
+        return
+    now = await prefill.read()
+    if not (before and now) or now.expired_leases > before.expired_leases:
+        raise Fault(
+            "undecided",
+            f"the lease is gone, but may have run out: it lasts {lease_secs:g} s, and the check "
+            f"took {age_secs:.1f} s",
+            "check again when the engines are less busy, or raise --lease-secs",
+            Status.WARN,
+        )
+
+
+async def _check_memory(engine: Engine, before: Reading | None) -> bool:
+    """False if other clients' requests, or a lack of metrics, hide the answer."""
+    if before is None or not before.is_idle or (was := before.report.kv_usage) is None:
+        return False
+    now = await engine.read_until(lambda now: not now.is_idle or (now.report.kv_usage or 0) <= was)
+    if now is None or not now.is_idle:
+        return False
+    if (usage := now.report.kv_usage or 0) > was:
+        raise Fault(
+            "blocks_leaked",
+            f"the {engine.role.value} engine has no request and no lease, but {usage:.2%} of its "
+            f"KV memory is in use, against {was:.2%} before the check",
+            "restart it to get the memory back, and report this with its log and its flags",
+        )
+    return True

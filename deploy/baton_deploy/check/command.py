@@ -1,0 +1,149 @@
+"""The flags of `baton check`. Those that `baton serve` has too keep their variables."""
+
+import asyncio
+import math
+import sys
+from typing import Any
+
+import click
+import httpx
+from click.core import ParameterSource
+
+from baton_deploy.check import output
+from baton_deploy.check.run import run_checks
+from baton_deploy.check.sizing import DEFAULT_CONCURRENCY, Workload
+from baton_deploy.check.targets import Targets
+from baton_deploy.options import Text, option, read_settings
+from baton_proxy.api.keys import Keys
+from baton_proxy.fleet.engine import Role, plain_url, tls_context
+from baton_proxy.settings import flag
+
+_EVERY_INTERFACE = ("0.0.0.0", "::")
+_SIZE_FLAGS = ("prompt_tokens", "answer_tokens", "concurrency")
+
+
+def _secs(context: click.Context, option: click.Parameter, value: float) -> float:
+    if not (math.isfinite(value) and value > 0):
+        raise click.BadParameter(f"{value:g} is not a number of seconds above 0.")
+    return value
+
+
+@click.command()
+@click.argument("proxy_url", type=Text(), required=False)
+@option("prefill", type=Text(), multiple=True, help="Or a prefill engine's URL. Repeat it.")
+@option("decode", type=Text(), multiple=True, help="And a decode engine's URL. Repeat it.")
+@click.option("--model", type=Text(), default="", help="Check this one, not each pair's first.")
+@option("api_key", type=Text(), multiple=True, help="Key for requests through the proxy.")
+@option("api_key_file", type=Text(), default="", help="File whose first key is that.")
+@option("admin_key", type=Text(), default="", help="Key for the proxy's admin routes.")
+@option("admin_key_file", type=Text(), default="", help="File whose first key is that.")
+@option("admin_port", type=click.IntRange(0, 65535), help="Port of those routes, if their own.")
+@option("admin_host", type=Text(), default="", help="Their address, if not the proxy's.")
+@option("engine_api_key", type=Text(), default="", help="Key sent to engines.")
+@option("engine_api_key_file", type=Text(), default="", help="File whose first key is that.")
+@option("engine_ca_file", type=Text(), default="", help="PEM authorities of https engines.")
+@click.option(
+    "--timeout-secs",
+    "--timeout",
+    type=float,
+    default=120.0,
+    callback=_secs,
+    show_default=True,
+    help="How long one request may take.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+@click.option("--size", is_flag=True, help="Also time both roles under load, and advise a ratio.")
+@click.option(
+    "--prompt-tokens",
+    type=click.IntRange(4, 1 << 24),
+    default=1000,
+    show_default=True,
+    help="A typical prompt's length, for --size.",
+)
+@click.option(
+    "--answer-tokens",
+    type=click.IntRange(1, 1 << 24),
+    default=200,
+    show_default=True,
+    help="A typical answer's length, for --size.",
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 4096),
+    default=DEFAULT_CONCURRENCY,
+    show_default=True,
+    help="The most requests that --size decodes at once.",
+)
+def check(model: str, as_json: bool, size: bool, **values: Any) -> None:
+    """Prove that KV crosses between every pair of engines, and that the answers are right.
+
+    Give a proxy's URL, or engines with --prefill and --decode. Exits with 1 if a check fails.
+    """
+    if not size and (stray := [name for name in _SIZE_FLAGS if _is_typed(name)]):
+        raise click.UsageError(f"{flag(stray[0])} is for --size; add that")
+    work = Workload(*(values[name] for name in _SIZE_FLAGS)) if size else None
+    try:
+        targets = _read_targets(values)
+    except ValueError as error:
+        raise click.UsageError(output.printable(str(error))) from None
+    results = asyncio.run(run_checks(targets, model, work, _tell))
+    click.echo(output.as_json(results) if as_json else output.as_text(results))
+    sys.exit(0 if results.is_ok else 1)
+
+
+def _tell(progress: str) -> None:
+    if sys.stderr.isatty():
+        click.echo(f"{output.printable(progress)} ...", err=True)
+
+
+def _is_typed(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
+def _read_targets(values: dict[str, Any]) -> Targets:
+    has_proxy = values["proxy_url"] is not None
+    # In the proxy's container the variables are set in any case.
+    if has_proxy and any(_is_typed(role.value) for role in Role):
+        raise ValueError("give a proxy's URL, or --prefill and --decode, but not both")
+    engines = [(role, plain_url(url)) for role in Role for url in values[role.value] if url]
+    if not has_proxy and len({role for role, _ in engines}) < len(Role):
+        raise ValueError(
+            "give a proxy's URL, as in `baton check localhost:8000`, or engines of both pools "
+            "with --prefill URL and --decode URL"
+        )
+    proxy_url = _proxy_url(values["proxy_url"]) if has_proxy else ""
+    keys = Keys(read_settings({name: value for name, value in values.items() if "_key" in name}))
+    # The proxy has no use for an admin key of its own, so the file's is read as a client's.
+    admin = {"api_key_file": values["admin_key_file"]}
+    return Targets(
+        proxy_url=proxy_url,
+        admin_url=proxy_url and _admin_url(proxy_url, values["admin_host"], values["admin_port"]),
+        engines=engines,
+        client_key=keys.for_clients(),
+        admin_key=values["admin_key"] or Keys(read_settings(admin)).for_clients(),
+        engine_key=keys.for_engines(),
+        engine_trust=tls_context(values["engine_ca_file"]),
+        timeout_secs=values["timeout_secs"],
+    )
+
+
+def _proxy_url(typed: str) -> str:
+    if "@" in typed:  # not repeated, since it may hold a password
+        raise ValueError("the proxy's URL holds a user or password; use --api-key and --admin-key")
+    try:
+        return plain_url(typed)
+    except ValueError:
+        raise ValueError(
+            f"{typed!r} is not a proxy's URL; write it like http://10.0.0.5:8000, with no path"
+        ) from None
+
+
+def _admin_url(proxy_url: str, host: str, port: int | None) -> str:
+    if not port:
+        return proxy_url
+    url = httpx.URL(proxy_url)
+    host = url.host if host in ("", *_EVERY_INTERFACE) else host
+    try:
+        return plain_url(str(url.copy_with(host=host, port=port)))
+    except (httpx.InvalidURL, ValueError):
+        raise ValueError(f"--admin-host {host!r} is not an address or a host name") from None

@@ -1,0 +1,137 @@
+"""One engine: the calls that it takes, and the checks that need no second engine."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+import msgspec
+
+from baton_connector.wire.traits import Traits
+from baton_deploy.check import causes
+from baton_deploy.check.findings import EngineResult, Fault, Status
+from baton_deploy.check.prompts import Prompt, words
+from baton_deploy.check.reading import Reading, read_metrics
+from baton_deploy.check.server import Refusal, Server
+from baton_proxy.fleet.engine import Role
+
+COMPLETIONS = "/v1/completions"
+
+Fields = Mapping[str, object]
+
+# An engine's metrics follow its steps, and can trail an answer.
+_POLLS = 20
+_POLL_SECS = 0.15
+
+
+class _Card(msgspec.Struct):
+    id: str
+    parent: str | None = None  # an adapter's model
+    max_model_len: int | None = None
+
+
+class _Models(msgspec.Struct):
+    data: Annotated[list[_Card], msgspec.Meta(min_length=1)]
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class Logprobs(msgspec.Struct):
+    tokens: list[str]
+    top_logprobs: list[Annotated[dict[str, float], msgspec.Meta(min_length=1)]]
+
+
+class _Choice(msgspec.Struct):
+    logprobs: Logprobs | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: int
+    prompt_tokens_details: _Details | None = None
+
+
+class Completion(msgspec.Struct):
+    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
+    usage: _Usage
+    kv_transfer_params: dict[str, Any] | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """None without --enable-prompt-tokens-details, and on older vLLMs in place of 0."""
+        return (self.usage.prompt_tokens_details or _Details()).cached_tokens
+
+
+class Engine:
+    def __init__(self, server: Server, role: Role) -> None:
+        self.server, self.role, self.url = server, role, server.url
+        self.result = EngineResult(server.url, role.value)
+        self.models: dict[str, _Card] = {}
+        self.traits: Traits | None = None
+        self.block_tokens: int | None = None
+        self.turn = asyncio.Lock()  # one pair at a time, so that its metrics speak of that pair
+
+    async def check_reach(self) -> str:
+        await self.server.fetch("/health")
+        cards = (await self.server.ask("/v1/models", _Models)).data
+        self.models = {card.id: card for card in cards}
+        return f"serves {', '.join(self.models)}"
+
+    async def check_connector(self, model: str) -> str:
+        # The connector shows itself with the engine's first step.
+        await self.complete(Prompt.cold(model, await self.tokens(model, 2)), 1)
+        reading = await self.read_until(lambda reading: not reading.report.owes_traits)
+        if reading is None:
+            raise Fault(
+                "no_metrics",
+                "it publishes no metrics, so its layout, speed and reasons for failing are unknown",
+                "start it without --disable-log-stats",
+                Status.WARN,
+            )
+        if not reading.has_connector:
+            raise causes.no_connector()
+        if reading.report.owes_traits:
+            raise causes.never_built()
+        self.traits, self.block_tokens = reading.report.traits, reading.report.block_tokens
+        return "BatonConnector is running"
+
+    def context_tokens(self, model: str) -> int | None:
+        card = self.models[model]
+        return self.models.get(card.parent or model, card).max_model_len
+
+    async def tokens(self, model: str, count: int) -> list[int]:
+        """A new prompt of exactly so many tokens."""
+        body = {"model": model, "prompt": words(count)}
+        tokens = (await self.server.ask("/tokenize", _Tokens, body)).tokens
+        if len(tokens) < count:
+            raise self.server.misread("/tokenize", f"{count} words are {len(tokens)} tokens")
+        return tokens[:count]
+
+    async def complete(
+        self, prompt: Prompt, answer_tokens: int, fields: Fields | None = None, patience: int = 1
+    ) -> Completion:
+        """`patience` is the number of time limits that it may take."""
+        server = replace(self.server, timeout_secs=self.server.timeout_secs * patience)
+        body = {**prompt.body(answer_tokens), **(fields or {})}
+        return await server.ask(COMPLETIONS, Completion, body)
+
+    async def read(self) -> Reading | None:
+        try:
+            return read_metrics(await self.server.fetch("/metrics"))
+        except Refusal as refusal:
+            if refusal.code == 404:
+                return None
+            raise
+
+    async def read_until(self, is_final: Callable[[Reading], bool]) -> Reading | None:
+        """The first reading that is final, or else the last of a few seconds."""
+        for _ in range(_POLLS):
+            if (reading := await self.read()) is None or is_final(reading):
+                break
+            await asyncio.sleep(_POLL_SECS)
+        return reading

@@ -1,0 +1,134 @@
+"""Takes one prompt from a prefill engine to a decode engine, and finds out whether its KV came too.
+
+Metrics count every client's requests, so the proof is in the decode leg's own usage: under a new
+salt, only a load can make tokens count as cached. Metrics must agree, and give a failure's reason.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from baton_connector.wire.client import LeaseClient
+from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.ticket import Ticket, ask_for_ticket, new_lease_id, unverified_ticket
+from baton_deploy.check import causes
+from baton_deploy.check.engine import Completion, Engine, Fields
+from baton_deploy.check.findings import Fault, Speed
+from baton_deploy.check.prompts import Prompt
+from baton_deploy.check.reading import Reading
+from baton_deploy.check.server import Refusal
+
+_OK = "ok"
+_OF_OTHER_CLIENTS = (Reason.NEEDS_LOGITS.value, Reason.UNHASHED_MEDIA.value)
+
+
+class Lease(NamedTuple):
+    prompt: Prompt
+    params: dict[str, Any]  # as they came, since they are signed
+    ticket: Ticket
+
+    def fields(self, others: Fields | None = None) -> Fields:
+        return {**(others or {}), "kv_transfer_params": self.params}
+
+
+class Load(NamedTuple):
+    completion: Completion
+    speed: Speed | None
+
+
+class Handover:
+    def __init__(self, prefill: Engine, decode: Engine, model: str, leases: LeaseClient) -> None:
+        self.prefill, self.decode, self.model = prefill, decode, model
+        self.leases = leases
+
+    @property
+    def context_tokens(self) -> int | None:
+        sizes = (engine.context_tokens(self.model) for engine in (self.prefill, self.decode))
+        return min(filter(None, sizes), default=None)
+
+    async def new_prompt(self, length: int) -> Prompt:
+        return Prompt.cold(self.model, await self.prefill.tokens(self.model, length))
+
+    @contextlib.asynccontextmanager
+    async def lease(self, prompt: Prompt) -> AsyncIterator[Lease]:
+        wish = ask_for_ticket(new_lease_id())
+        answer = await self.prefill.complete(prompt, 1, {"kv_transfer_params": wish})
+        if not (params := answer.kv_transfer_params):
+            raise causes.idle_connector("prefill", self.prefill.traits is not None)
+        try:
+            ticket = unverified_ticket(params)
+        except TransferError as error:
+            detail = "the prefill engine's ticket is not one that this command can read"
+            raise Fault(error.reason.value, detail, error.detail) from None
+        try:
+            yield Lease(prompt, params, ticket)
+        finally:
+            # A decode engine leaves a ticket that it distrusts alone. If the control port is closed
+            # to this host, such a lease runs out by itself.
+            self.leases.release(ticket.address, ticket.lease_id)
+
+    async def load(self, lease: Lease, answer_tokens: int, fields: Fields | None = None) -> Load:
+        """Run the decode leg. Raises unless the KV crossed."""
+        decode, peer = self.decode, str(lease.ticket.address)
+        before = await decode.read() if decode.traits else None
+        answer: Completion | Refusal
+        try:
+            answer = await decode.complete(lease.prompt, answer_tokens, lease.fields(fields))
+        except Refusal as refusal:
+            if refusal.code < 500:
+                raise
+            answer = refusal  # how a load fails under kv_load_failure_policy "fail"
+        has_loaded = False if isinstance(answer, Refusal) else shows_load(answer, lease.prompt)
+
+        def has_news(reading: Reading) -> bool:
+            assert before is not None
+            outcomes = reading.loads_since(before, peer)
+            return any(has_loaded in (None, outcome == _OK) for outcome in outcomes)
+
+        after = await decode.read_until(has_news) if before else None
+        outcomes = after.loads_since(before, peer) if before and after else None
+        reasons = [
+            reason
+            for reason, _ in (outcomes.most_common() if outcomes else ())
+            if reason not in (_OK, *_OF_OTHER_CLIENTS)
+        ]
+        is_counted = outcomes is not None and _OK in outcomes
+        if isinstance(answer, Completion):
+            if has_loaded and (is_counted or outcomes is None):
+                return Load(answer, _speed(before, after))
+            if has_loaded is None and is_counted and not reasons:
+                return Load(answer, _speed(before, after))
+            if has_loaded is None and (is_counted or outcomes is None):
+                raise _unproven()
+        if reasons:
+            raise causes.recomputed(reasons[0], lease.ticket, self.prefill.url, decode.url)
+        if isinstance(answer, Refusal):
+            raise answer
+        raise causes.idle_connector("decode", decode.traits is not None)
+
+
+def shows_load(answer: Completion, prompt: Prompt) -> bool | None:
+    """None if its usage does not tell. With some caches the last token never crosses."""
+    cached = answer.cached_tokens
+    return None if cached is None else cached >= len(prompt.tokens) - 1
+
+
+def _unproven() -> Fault:
+    return Fault(
+        "unproven",
+        "neither the decode engine's usage nor its metrics show whether this request loaded KV",
+        "start it with --enable-prompt-tokens-details, as `baton engine` does",
+    )
+
+
+def _speed(before: Reading | None, after: Reading | None) -> Speed | None:
+    if before is None or after is None or after.transfer_secs <= before.transfer_secs:
+        return None
+    num_bytes = round(after.received_bytes - before.received_bytes)
+    shared_bytes = round(after.shm_bytes - before.shm_bytes)
+    return Speed(
+        gb_per_sec=num_bytes / (after.transfer_secs - before.transfer_secs) / 1e9,
+        num_bytes=num_bytes,
+        transport={num_bytes: "shm", 0: "tcp"}.get(shared_bytes, "both"),
+        is_mixed=after.transfers - before.transfers > 1,
+    )

@@ -1,0 +1,65 @@
+"""What an engine's `/metrics` says about transfers and blocks."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton_proxy.fleet.report import Report, read_report
+
+# The library's parser is slow over vLLM's whole page.
+_WANTED = re.compile(rb"^vllm:(?:baton_|generation_tokens_total).*", re.MULTILINE)
+
+
+class Reading(NamedTuple):
+    """Sums over an engine's data-parallel ranks, and over all its clients."""
+
+    report: Report
+    has_connector: bool  # its flags name BatonConnector, which need not have been built
+    transfers: float
+    transfer_secs: float
+    received_bytes: float
+    shm_bytes: float
+    live_leases: float
+    expired_leases: float
+    generated_tokens: float
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.report.running or self.report.waiting or self.live_leases)
+
+    def loads_since(self, earlier: "Reading", peer: str) -> Counter[str]:
+        """By outcome, the tickets of one prefill engine that this decode engine has had."""
+        rises = {
+            outcome: round(count - earlier.report.peer_loads.get((address, outcome), 0))
+            for (address, outcome), count in self.report.peer_loads.items()
+            if address == peer
+        }
+        return +Counter(rises)
+
+
+def read_metrics(page: bytes) -> Reading | None:
+    """None if the page has none of vLLM's figures, as under --disable-log-stats."""
+    if (report := read_report(page)) is None:
+        return None
+    sums: defaultdict[str, float] = defaultdict(float)
+    for line in _WANTED.findall(page):
+        try:
+            (family,) = text_string_to_metric_families(line.decode())
+            if math.isfinite((sample := family.samples[0]).value):
+                sums[sample.name.removeprefix("vllm:")] += sample.value
+        except (ValueError, IndexError):  # the second is the library's, for broken labels
+            continue
+    return Reading(
+        report,
+        has_connector=any(name.startswith("baton_") for name in sums),
+        transfers=sums["baton_transfer_seconds_count"],
+        transfer_secs=sums["baton_transfer_seconds_sum"],
+        received_bytes=sums["baton_received_bytes_total"],
+        shm_bytes=sums["baton_shm_bytes_total"],
+        live_leases=sums["baton_live_leases"],
+        expired_leases=sums["baton_expired_leases_total"],
+        generated_tokens=sums["generation_tokens_total"],
+    )

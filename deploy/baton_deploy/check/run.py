@@ -1,0 +1,133 @@
+"""A whole check: the proxy, each engine, each pair, and then the sizing."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+from baton_connector.wire.client import LeaseClient
+from baton_deploy.check import sizing
+from baton_deploy.check.engine import Engine
+from baton_deploy.check.findings import Fault, Results, SizeResult, Status
+from baton_deploy.check.handover import Handover
+from baton_deploy.check.pair import Pair, References
+from baton_deploy.check.proxy import Proxy
+from baton_deploy.check.server import new_client
+from baton_deploy.check.targets import Targets
+from baton_proxy.fleet.engine import Role
+
+Match = tuple[Engine, Engine, str]  # a prefill engine, a decode engine, and a model of both
+
+
+async def run_checks(
+    targets: Targets, model: str, work: sizing.Workload | None, tell: Callable[[str], None]
+) -> Results:
+    results, proxy = Results(), None
+    async with contextlib.AsyncExitStack() as stack:
+        if targets.proxy_url:
+            client = await stack.enter_async_context(new_client(targets.proxy_trust))
+            proxy = Proxy(targets.door(client))
+            results.proxy = proxy.result
+            if not await proxy.result.run("reach", proxy.check_reach()):
+                return results
+            await proxy.result.run("pools", proxy.check_pools())
+
+        client = await stack.enter_async_context(new_client(targets.engine_trust))
+        engines = await targets.find_engines(client, proxy.workers if proxy else None)
+        results.engines = [engine.result for engine in engines]
+        tell(f"Checking {len(engines)} engines")
+        matches = await _check_engines(engines, model)
+
+        leases = stack.enter_context(contextlib.closing(LeaseClient()))
+        references: References = {}
+        pairs = [Pair(Handover(*match, leases), references) for match in matches]
+        results.pairs = [pair.result for pair in pairs]
+        await _check_pairs(pairs, tell)
+
+        if proxy:
+            for engine in engines:
+                proxy.explain(engine)
+            # Through a pair that fails, a request proves nothing, and can get the pair set aside.
+            if good := [pair for pair in pairs if not pair.result.has_failed]:
+                await proxy.result.run("split", proxy.check_split(good[0].handover))
+        if work:
+            results.size = await _size(pairs, work, tell)
+    return results
+
+
+async def _check_engines(engines: list[Engine], wanted: str) -> list[Match]:
+    """Return the pairs whose engines both passed."""
+    await asyncio.gather(*(each.result.run("reach", each.check_reach()) for each in engines))
+    reached = [engine for engine in engines if not engine.result.has_failed]
+    matches = list(_match(reached, wanted))
+    models = {engine: model for *both, model in matches for engine in both}
+    for engine in reached:
+        if engine not in models and len(reached) == len(engines):
+            _note_no_partner(engine, wanted, others_have_one=bool(matches))
+        # Its partner may be one of those that are down, and its own faults are still of use.
+        elif engine not in models and (model := _choose_model([engine], wanted)):
+            models[engine] = model
+    await asyncio.gather(
+        *(each.result.run("connector", each.check_connector(name)) for each, name in models.items())
+    )
+    return [match for match in matches if not any(each.result.has_failed for each in match[:2])]
+
+
+def _match(engines: list[Engine], wanted: str) -> Iterator[Match]:
+    for prefill in (engine for engine in engines if engine.role is Role.PREFILL):
+        for decode in (engine for engine in engines if engine.role is Role.DECODE):
+            # One server in both pools would find the prompt in its own cache.
+            if prefill.url != decode.url and (model := _choose_model([prefill, decode], wanted)):
+                yield prefill, decode, model
+
+
+def _choose_model(engines: list[Engine], wanted: str) -> str | None:
+    """vLLM lists a model before its adapters."""
+    names = [wanted] if wanted else engines[0].models
+    return next((name for name in names if all(name in each.models for each in engines)), None)
+
+
+def _note_no_partner(engine: Engine, wanted: str, others_have_one: bool) -> None:
+    served = ", ".join(engine.models)
+    if wanted and wanted not in engine.models:
+        if not others_have_one:
+            detail = f"it does not serve {wanted}, but {served}"
+            engine.result.note("partner", Fault("no_model", detail, "give --model as it is listed"))
+        return
+    # A decode engine runs requests whole without one, and an embedding engine always does.
+    is_of_use = others_have_one and engine.role is Role.DECODE
+    fault = Fault(
+        "no_partner",
+        f"no other engine of the other pool serves {wanted or served}, so it was not checked",
+        "give both pools an engine with the same --model, or the same --served-model-name",
+        Status.WARN if is_of_use else Status.FAIL,
+    )
+    engine.result.note("partner", fault)
+
+
+async def _check_pairs(pairs: list[Pair], tell: Callable[[str], None]) -> None:
+    """An engine is in one pair at a time. Each prefill engine begins at another decode engine."""
+    rows: dict[Engine, list[Pair]] = {}
+    for pair in pairs:
+        rows.setdefault(pair.handover.prefill, []).append(pair)
+
+    async def check_row(first: int, row: list[Pair]) -> None:
+        for pair in row[first:] + row[:first]:
+            tell(f"Checking {pair.result.prefill} -> {pair.result.decode}")
+            await pair.check()
+
+    await asyncio.gather(*(check_row(n % len(row), row) for n, row in enumerate(rows.values())))
+
+
+async def _size(
+    pairs: list[Pair], work: sizing.Workload, tell: Callable[[str], None]
+) -> SizeResult | None:
+    """None if no pair passed, which has been reported."""
+    pair = next((pair.handover for pair in pairs if not pair.result.has_failed), None)
+    if pair is None:
+        return None
+    alike = [each.handover for each in pairs if each.handover.model == pair.model]
+    engines = len({each.prefill for each in alike}), len({each.decode for each in alike})
+    result = SizeResult(pair.prefill.url, pair.decode.url, work.prompt_tokens, work.answer_tokens)
+    tell(f"Timing {result.prefill} and {result.decode}")
+    await result.run("size", sizing.measure(pair, work, engines, result))
+    return result

@@ -1,0 +1,126 @@
+"""HTTP calls to an engine or the proxy. Whatever goes wrong with one becomes a `Fault`."""
+
+import asyncio
+import ssl
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+
+from baton_deploy.check.findings import Fault
+
+_T = TypeVar("_T")
+_CONNECT_SECS = 10.0
+_MAX_QUOTED_CHARS = 300
+
+
+class Refusal(Fault):
+    """An answer with a status other than 200."""
+
+    def __init__(self, code: int, cause: str, detail: str, fix: str) -> None:
+        super().__init__(cause, detail, fix)
+        self.code = code
+
+
+def new_client(trust: ssl.SSLContext | bool) -> httpx.AsyncClient:
+    # As the proxy dials: past any HTTP_PROXY, and on no connection that vLLM is about to close.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.AsyncClient(verify=trust, trust_env=False, limits=limits)
+
+
+@dataclass(frozen=True)
+class Server:
+    client: httpx.AsyncClient
+    url: str
+    timeout_secs: float
+    key: str
+    key_flag: str
+    trust_fix: str  # how to make its certificate trusted
+    name: str = ""  # the host name that `url` is one address of
+
+    async def ask(self, path: str, shape: type[_T], body: dict[str, Any] | None = None) -> _T:
+        data = await self.fetch(path, body)
+        try:
+            return msgspec.json.decode(data, type=shape)
+        except (ValueError, RecursionError) as error:
+            raise self.misread(path, str(error)) from None
+
+    async def fetch(
+        self, path: str, body: dict[str, Any] | None = None, request_id: str = ""
+    ) -> bytes:
+        try:
+            # httpx's own limits are for each read, so a server could trickle for ever.
+            call = self._call(path, body, request_id)
+            response = await asyncio.wait_for(call, self.timeout_secs)
+        except asyncio.TimeoutError:
+            raise Fault(
+                "timeout",
+                f"{self.url} gave no answer to {path} in {self.timeout_secs:g} s",
+                "if it is busy or compiling, raise --timeout-secs; if not, it hangs: see its log",
+            ) from None
+        except httpx.HTTPError as error:
+            raise self._unreachable(error) from None
+        if response.status_code != 200:
+            raise self._refusal(path, response)
+        return response.content
+
+    def misread(self, path: str, why: str) -> Fault:
+        return Fault(
+            "unreadable_answer",
+            f"the answer of {self.url} to {path} cannot be used: {why[:_MAX_QUOTED_CHARS]}",
+            "check that the URL is the right server's, and see its log",
+        )
+
+    async def _call(
+        self, path: str, body: dict[str, Any] | None, request_id: str
+    ) -> httpx.Response:
+        url = httpx.URL(self.url)
+        named = url.copy_with(host=self.name) if self.name else url
+        headers = {
+            "host": named.netloc.decode(),
+            "authorization": self.key and f"Bearer {self.key}",
+            "x-request-id": request_id,
+        }
+        return await self.client.request(
+            "GET" if body is None else "POST",
+            self.url + path,
+            json=body,
+            headers={name: value for name, value in headers.items() if value},
+            extensions={"sni_hostname": named.raw_host.decode()},
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECS),
+        )
+
+    def _unreachable(self, error: httpx.HTTPError) -> Fault:
+        root: BaseException = error
+        while not isinstance(root, ssl.SSLError) and (inner := root.__cause__ or root.__context__):
+            root = inner
+        is_late = isinstance(error, httpx.TimeoutException)
+        why = f"no connection in {_CONNECT_SECS:g} s" if is_late else str(root) or repr(error)
+        detail = f"{self.url} cannot be reached: {why[:_MAX_QUOTED_CHARS]}"
+        if isinstance(root, ssl.SSLCertVerificationError):
+            return Fault("untrusted", detail, self.trust_fix)
+        if isinstance(root, ssl.SSLError):
+            return Fault("no_connection", detail, "if it does not serve TLS, write http://")
+        fix = "check the URL, that the server has started, and that its port is open to this host"
+        if not is_late and not isinstance(error, httpx.ConnectError):
+            fix = "see whether it has died; if it serves TLS, write https://"
+        return Fault("no_connection", detail, fix)
+
+    def _refusal(self, path: str, response: httpx.Response) -> Refusal:
+        code = response.status_code
+        detail = f"{self.url} answered {path} with {code}"
+        if code in (401, 403):  # not quoted, since some servers repeat the key
+            fix = f"give the {'right ' if self.key else ''}key with {self.key_flag}"
+            return Refusal(code, "wrong_key", detail, fix)
+        if message := _message(response)[:_MAX_QUOTED_CHARS]:
+            detail += f": {message}"
+        fix = "see its log" if code >= 500 else "check that the URL is the right server's"
+        return Refusal(code, "refused", detail, fix)
+
+
+def _message(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return response.text.strip()

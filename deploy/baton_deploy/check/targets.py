@@ -1,0 +1,69 @@
+"""What is to be checked, and how each server is dialled."""
+
+import asyncio
+import contextlib
+import ssl
+from dataclasses import dataclass
+
+import httpx
+
+from baton_connector.wire.address import is_loopback
+from baton_deploy.check.engine import Engine
+from baton_deploy.check.proxy import Door, Worker
+from baton_deploy.check.server import Server
+from baton_proxy.fleet.discovery.dns import _look_up, is_named
+from baton_proxy.fleet.engine import Role
+
+
+@dataclass(frozen=True)
+class Targets:
+    """With a proxy, `engines` only lends the host names that its engines' certificates bear."""
+
+    proxy_url: str
+    admin_url: str
+    engines: list[tuple[Role, str]]
+    client_key: str
+    admin_key: str
+    engine_key: str
+    engine_trust: ssl.SSLContext
+    timeout_secs: float
+
+    @property
+    def proxy_trust(self) -> ssl.SSLContext | bool:
+        # A proxy's certificate is seldom made out to loopback, where nobody else can listen in.
+        hosts = (httpx.URL(url).host for url in (self.proxy_url, self.admin_url))
+        return False if all(map(is_loopback, hosts)) else ssl.create_default_context()
+
+    def door(self, client: httpx.AsyncClient) -> Door:
+        fix = "use a name that its certificate bears, and name its authority in SSL_CERT_FILE"
+        return Door(
+            Server(client, self.proxy_url, self.timeout_secs, self.client_key, "--api-key", fix),
+            Server(client, self.admin_url, self.timeout_secs, self.admin_key, "--admin-key", fix),
+        )
+
+    async def find_engines(
+        self, client: httpx.AsyncClient, workers: list[Worker] | None
+    ) -> list[Engine]:
+        """The proxy's workers if there is one, and else the engines that were named."""
+        names: dict[tuple[Role, str], str] = {}
+        for role, url in self.engines:
+            if workers is None or url.startswith("https://"):
+                names |= {(role, each): name for each, name in (await _addresses(url)).items()}
+        found = names if workers is None else [(each.worker_type, each.url) for each in workers]
+        fix = "name its certificate's authority with --engine-ca-file, and use a name that it bears"
+        shared = (self.timeout_secs, self.engine_key, "--engine-api-key", fix)
+        return [
+            Engine(Server(client, url, *shared, names.get((role, url), "")), role)
+            for role in Role
+            for url in dict.fromkeys(url for its_role, url in found if its_role is role)
+        ]
+
+
+async def _addresses(url: str) -> dict[str, str]:
+    """As for the proxy, a host name stands for each of its addresses. By URL, that name if so."""
+    parsed = httpx.URL(url)
+    name = parsed.raw_host.decode()
+    with contextlib.suppress(OSError, UnicodeError):  # dialling it then tells what is wrong
+        if is_named(url) and len(addresses := await asyncio.to_thread(_look_up, name)) > 1:
+            return {str(parsed.copy_with(host=address)): name for address in sorted(addresses)}
+    return {url: ""}
