@@ -12,6 +12,7 @@ from baton_deploy import engine as engine_command
 from baton_deploy import offload_server as server_command
 from baton_deploy import serve as serve_command
 from baton_deploy import up as up_command
+from baton_deploy.check.command import check
 from baton_deploy.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
 from baton_deploy.options import ServeCommand, Text, Word, option, proxy_options, read_settings
 from baton_proxy.discovery import SOURCE_SETTINGS, can_find_engines
@@ -149,6 +150,9 @@ def offload_server(host: str, port: int, stop_with_parent: int | None, **values:
     if stop_with_parent is not None:
         engine_command.stop_with_parent(stop_with_parent)
     server_command.run(read_offload(values) or Offload(), Address(host, port))
+
+
+main.add_command(check)
 
 
 def _model_name(typed: str) -> str:
