@@ -1,0 +1,22 @@
+global:
+  scrape_interval: 10s
+  evaluation_interval: 10s
+
+rule_files: [alerts.yaml]
+
+# The dashboard and the alerts tell targets apart by `role`. Some of the proxy's series have a role
+# of their own, that of the pool that they describe, which honor_labels keeps.
+scrape_configs:
+  - job_name: baton-proxy
+    honor_labels: true
+    authorization: {credentials_file: admin-key}
+    # Not by DNS, or a proxy that has stopped would vanish and never count as down.
+    static_configs:
+      - {targets: ["proxy:8000"], labels: {role: proxy}}
+
+  - job_name: baton-engines
+    honor_labels: true
+    dns_sd_configs:
+      - {names: [prefill, decode], type: A, port: 8000, refresh_interval: 10s}
+    relabel_configs:
+      - {source_labels: [__meta_dns_name], target_label: role}

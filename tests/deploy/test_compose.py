@@ -1,0 +1,307 @@
+"""The Compose files, as `docker-compose config` reads them. No engine and no Docker runs."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import textwrap
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from baton_deploy import cli, engine, offload_server, serve
+from baton_proxy.fleet.engine import Role
+from tests.support.compose import CPU, FOLDER, RBLN, SECRET, Stack, config, run_config, seconds
+from tests.support.engines import ROOT
+from tests.support.fleets import Host
+from tests.support.networks import Loopback
+from tests.support.programs import program
+from tests.support.waiting import until
+
+EVERY_PROFILE = ["*"]
+both = pytest.mark.parametrize("files", [CPU, RBLN], ids=["cpu", "rbln"])
+
+
+def services(files=CPU, profiles=EVERY_PROFILE, **variables):
+    return config(files, profiles, **variables)["services"]
+
+
+def engines(services):
+    return {name: each for name, each in services.items() if "--role" in (each["command"] or ())}
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """What the real command line hands on, for a service's command and environment."""
+    calls = []
+    for module in (engine, offload_server, serve):
+        monkeypatch.setattr(module, "run", lambda *arguments: calls.append(arguments))
+
+    def parse(service):
+        result = CliRunner().invoke(cli.main, service["command"], env=service["environment"])
+        assert result.exit_code == 0, result.output
+        return calls.pop()
+
+    return parse
+
+
+@pytest.fixture
+def stack(tmp_path):
+    with (
+        Loopback(tmp_path) as network,
+        Stack(config(CPU, EVERY_PROFILE), network, tmp_path) as stack,
+    ):
+        yield stack
+
+
+@both
+@pytest.mark.parametrize(
+    ("profiles", "added"),
+    [([], []), (["lmcache"], ["lmcache"]), (["monitoring"], ["prometheus", "grafana"])],
+)
+def test_the_secret_is_all_that_it_needs(files, profiles, added):
+    assert set(services(files, profiles)) == {"proxy", "prefill", "decode", *added}
+
+
+@both
+@pytest.mark.parametrize("variables", [{}, {"BATON_KV_SECRET": ""}])
+def test_a_missing_secret_is_named(files, variables):
+    result = run_config(files, **variables)
+    assert result.returncode != 0
+    assert re.search("BATON_KV_SECRET .* openssl rand", result.stderr)
+
+
+@both
+def test_only_engines_get_the_secret(files):
+    found = services(files)
+    holders = {name for name in found if SECRET["BATON_KV_SECRET"] in json.dumps(found[name])}
+    assert holders == set(engines(found))
+
+
+@both
+def test_only_the_proxy_can_be_published_beyond_loopback(files):
+    def published(profiles, **variables):
+        return {
+            name: [(port["host_ip"], port["published"], port["target"]) for port in each["ports"]]
+            for name, each in services(files, profiles, **variables).items()
+            if "ports" in each
+        }
+
+    assert published([]) == {"proxy": [("127.0.0.1", "8000", 8000)]}
+    assert published(EVERY_PROFILE, BATON_PUBLISH="0.0.0.0:80") == {
+        "proxy": [("0.0.0.0", "80", 8000)],
+        "grafana": [("127.0.0.1", "3000", 3000)],
+    }
+
+
+@both
+def test_only_prefill_engines_can_reach_lmcache(files):
+    project = config(files, EVERY_PROFILE)
+    found = project["services"]
+    (network,) = found.pop("lmcache")["networks"]
+    assert project["networks"][network]["internal"]
+    neighbours = {name for name in found if network in found[name]["networks"]}
+    assert neighbours == {name for name in found if name.startswith("prefill")}
+
+
+@both
+def test_each_image_is_built_once_under_this_release_s_tag(files):
+    found = services(files).values()
+    built = [each for each in found if "build" in each]
+    version, suffix = metadata.version("baton-pd"), "-rbln" * (files == RBLN)
+    tags = [f"baton-engine:{version}{suffix}", f"baton-proxy:{version}"]
+    assert sorted(each["image"] for each in built) == tags
+    assert {each["image"] for each in found if "baton" in each["image"]} == set(tags)
+    for each in built:
+        assert each["build"]["context"] == str(ROOT)
+        dockerfile = (ROOT / each["build"]["dockerfile"]).read_text()
+        assert all(f"ARG {name}=" in dockerfile for name in each["build"].get("args", ()))
+
+
+@both
+def test_every_command_and_environment_parses(files, parse):
+    found = services(files, BATON_OFFLOAD_SERVER="lmcache:5555")
+    (settings,) = parse(found["proxy"])
+    urls = {(each.role, each.url) for each in serve.build_proxy(settings).fleet}
+    assert (settings.api_key, settings.admin_key, settings.otlp_traces_endpoint) == ((), "", "")
+    _, listens_on = parse(found["lmcache"])
+    for name, service in engines(found).items():
+        role, _, _, flags, offload = parse(service)
+        port = flags[flags.index("--port") + 1]
+        names = [name, *(service["networks"]["default"] or {}).get("aliases", ())]
+        assert urls & {(role, f"http://{each}:{port}") for each in names}
+        if role is Role.PREFILL:
+            assert offload.server == ("lmcache", listens_on.port)
+        else:
+            assert offload is None
+
+
+def test_an_operator_s_flags_reach_their_own_pool(parse):
+    found = services(
+        BATON_MODEL="/models/mine",
+        BATON_MODELS_DIR="/data",
+        BATON_VLLM_FLAGS="--max-model-len 8192",
+        BATON_DECODE_FLAGS="""--hf-overrides '{"a": 1}'""",
+        BATON_PROXY_FLAGS="--policy random",
+        BATON_API_KEY="one,two",
+    )
+    (settings,) = parse(found["proxy"])
+    assert (settings.policy, settings.api_key) == ("random", ("one", "two"))
+    for name, own in {"prefill": (), "decode": ("--hf-overrides", '{"a": 1}')}.items():
+        _, model, _, flags, offload = parse(found[name])
+        assert flags[flags.index("--max-model-len") + 1 :] == ("8192", *own)
+        assert (model, offload) == ("/models/mine", None)
+        assert ("/data", "/models") in [(v["source"], v["target"]) for v in found[name]["volumes"]]
+
+
+@both
+@pytest.mark.parametrize(("variables", "secs"), [({}, 60), ({"BATON_DRAIN_SECS": "900"}, 900)])
+def test_one_value_sets_the_drain_and_docker_s_patience(files, variables, secs, parse):
+    found = services(files, **variables)
+    assert parse(found["proxy"])[0].drain_secs == secs
+    for service in engines(found).values():
+        flags = parse(service)[3]
+        assert flags[flags.index("--shutdown-timeout") + 1] == str(secs)
+    for service in (found["proxy"], *engines(found).values()):
+        assert seconds(service["stop_grace_period"]) == secs + 60
+
+
+@both
+def test_weights_and_compiled_models_are_on_volumes(files):
+    for service in engines(services(files)).values():
+        kept = [each["target"] for each in service["volumes"] if each["type"] == "volume"]
+        for name in ("HF_HOME", "VLLM_CACHE_ROOT"):
+            assert any(Path(service["environment"][name]).is_relative_to(each) for each in kept)
+
+
+def test_each_rbln_engine_has_its_own_npu_and_time_to_compile():
+    found = engines(services(RBLN))
+    devices = sorted(device["source"] for each in found.values() for device in each["devices"])
+    assert devices == [f"rebellions.ai/npu={number}" for number in range(len(found))]
+    for service in found.values():
+        assert seconds(service["healthcheck"]["start_period"]) >= 2 * 3600
+        assert service["healthcheck"]["test"]
+        assert "OMP_NUM_THREADS" not in service["environment"]
+    (device,) = services(RBLN, BATON_DECODE_NPU="rsd1")["decode"]["devices"]
+    assert device["source"] == "rebellions.ai/npu=rsd1"
+
+
+@pytest.mark.parametrize("name", ["prefill", "decode", "prefill-2", "decode-2"])
+def test_compose_refuses_to_put_two_engines_on_one_npu(tmp_path, name):
+    (scaled := tmp_path / "scaled.yaml").write_text(json.dumps({"services": {name: {"scale": 2}}}))
+    result = run_config([*RBLN, scaled], EVERY_PROFILE, **SECRET)
+    assert (result.returncode, "must be unique" in result.stderr) == (1, True)
+    if "-" not in name:
+        assert services([*CPU, scaled])[name]["scale"] == 2
+
+
+def test_the_lmcache_profile_says_when_no_engine_would_use_it(stack):
+    lmcache = stack.start("lmcache")
+    assert lmcache.process.wait(60) != 0
+    assert "set BATON_OFFLOAD_SERVER=lmcache:5555" in lmcache.log.read_text()
+    assert not lmcache.is_healthy()
+
+
+def test_prometheus_accepts_its_files_where_they_are_mounted(tmp_path):
+    project = config(CPU, ["monitoring"])
+    service = project["services"]["prometheus"]
+    for volume in service["volumes"]:
+        if volume["type"] == "bind":
+            (tmp_path / Path(volume["target"]).name).symlink_to(volume["source"])
+    for each in service["configs"]:
+        content = project["configs"][each["source"]]["content"]
+        (tmp_path / Path(each["target"]).name).write_text(content)
+    command = [program("promtool"), "check", "config", tmp_path / "prometheus.yaml"]
+    assert re.search(r"SUCCESS: [1-9]\d* rules", subprocess.check_output(command, text=True))
+
+
+def test_grafana_is_given_the_dashboard_and_this_prometheus():
+    found = services()
+    grafana, prometheus = found["grafana"], found["prometheus"]
+    mounted = {Path(each["target"]): Path(each["source"]) for each in grafana["volumes"]}
+
+    def provisioned(kind):
+        (path,) = (path for path in mounted if path.match(f"/etc/grafana/provisioning/{kind}/*"))
+        return yaml.safe_load(mounted[path].read_text())
+
+    (source,) = provisioned("datasources")["datasources"]
+    port = source["url"].removeprefix("http://prometheus:")
+    assert f"--web.listen-address=0.0.0.0:{port}" in prometheus["command"]
+    assert set(grafana["networks"]) <= set(prometheus["networks"])
+    scraping = yaml.safe_load((FOLDER / "prometheus.yaml").read_text())["global"]
+    assert source["jsonData"]["timeInterval"] == scraping["scrape_interval"]
+    (provider,) = provisioned("dashboards")["providers"]
+    home = Path(grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"])
+    assert str(home.parent) == provider["options"]["path"]
+    assert json.loads(mounted[home].read_text())["panels"]
+
+
+async def test_the_proxy_s_command_follows_a_scaled_service(stack):
+    async def start(name):
+        host = await Host(stack.network.join(name), 8000).start()
+        stack.callback(host.control.close)
+        stack.callback(host.kill)
+        return host
+
+    def answerers():
+        with contextlib.suppress(KeyError):  # of an error, while no engine serves
+            answers = [proxy.http.post("/v1/completions", json={"prompt": "a"}) for _ in range(6)]
+            return {answer.json()["choices"][0]["text"] for answer in answers}
+
+    async def until_served_by(*hosts):
+        await asyncio.to_thread(until, lambda: answerers() == {host.url for host in hosts}, 60)
+
+    stack.project = config(BATON_PROXY_FLAGS="--policy round_robin --no-prefill-fallback")
+    _, first = await start("prefill"), await start("decode")
+    proxy = await asyncio.to_thread(stack.start("proxy").wait_until_healthy)
+    await until_served_by(first)
+    second = await start("decode")
+    await until_served_by(first, second)
+    stack.network.leave(first.address)
+    await until_served_by(second)
+    proxy.stop()
+    assert not proxy.is_healthy()
+
+
+@pytest.mark.parametrize(("status", "exit_status"), [(200, 0), (503, 1)])
+async def test_an_engine_s_health_check_reads_the_status(stack, status, exit_status):
+    host = await Host(stack.network.join("decode"), 8000).start()
+    stack.callback(host.control.close)
+    stack.callback(host.kill)
+    host.health = status
+    words = stack.project["services"]["decode"]["healthcheck"]["test"][1:]
+    variables = stack.variables | {"http_proxy": f"http://{host.address}:1"}
+    command = stack.network.command(host.address, words)
+    check = await asyncio.create_subprocess_exec(*command, env=variables)
+    assert await check.wait() == exit_status
+
+
+def test_the_manual_lists_every_variable():
+    text = "".join(file.read_text() for file in RBLN)
+    used = set(re.findall(r"(?<!\$)\$\{(\w+):", text))
+    table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`((?:BATON|HF)_\w+)`", " ".join(table))) == used
+
+
+def test_the_manual_s_settings_are_read_as_they_are_meant(tmp_path, parse):
+    manual = (ROOT / "docs/deployment.md").read_text()
+    script = textwrap.dedent(
+        re.search(r" +cd deploy/compose\n +\(umask.*?END\n +```", manual, re.S)[0]
+    )
+    shutil.copytree(FOLDER, tmp_path / "deploy/compose", ignore=shutil.ignore_patterns(".env"))
+    script = script.replace("```", f"{program('docker-compose')} config --format json")
+    path = {"PATH": os.environ["PATH"]}
+    output = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=path)
+    found = json.loads(output)["services"]
+    assert {"grafana", "prometheus"} < set(found)
+    assert found["decode"]["devices"]
+    assert parse(found["decode"])[3][-2:] == ("--max-model-len", "8192")
+    (settings,) = parse(found["proxy"])
+    assert (len(settings.admin_key), settings.public_metrics) == (64, False)
+    assert (tmp_path / "deploy/compose/.env").stat().st_mode & 0o077 == 0
