@@ -10,6 +10,7 @@ import click
 from baton_connector.wire.address import Address
 from baton_deploy import engine as engine_command
 from baton_deploy import offload_server as server_command
+from baton_deploy import probe as probe_command
 from baton_deploy import serve as serve_command
 from baton_deploy import up as up_command
 from baton_deploy.check.command import check
@@ -138,6 +139,29 @@ def engine(
         engine_command.stop_with_parent(stop_with_parent)
     vllm_flags = (*engine_command.drain_flags(drain_secs), *vllm_flags)
     engine_command.run(Role(role), _model_name(model), connector, vllm_flags, read_offload(values))
+
+
+@main.command()
+@click.option(
+    "--host",
+    type=Text(),
+    default="127.0.0.1",
+    envvar="VLLM_HOST_IP",
+    show_default=True,
+    show_envvar=True,
+    help="The engine's address.",
+)
+@click.option("--port", type=click.IntRange(1, 65535), default=8000, show_default=True)
+@click.option(
+    "--patience-secs",
+    type=click.IntRange(1, _DAY_SECS),
+    default=100,
+    show_default=True,
+    help="How long the engine may go without progress.",
+)
+def probe(host: str, port: int, patience_secs: int) -> None:
+    """Exit with 1 if an engine is down or hung. It signs in with VLLM_API_KEY."""
+    probe_command.run(Address(host.strip("[]"), port), patience_secs)
 
 
 @main.command("offload-server")
