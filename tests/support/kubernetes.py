@@ -10,6 +10,7 @@ import uuid
 import httpx
 import trustme
 
+from tests.support.chart import CHART, Objects, tool
 from tests.support.programs import program
 from tests.support.waiting import free_port, until
 
@@ -83,6 +84,21 @@ class ApiServer(contextlib.ExitStack):
         assert response.is_success, response.text
         return response.json()
 
+    def kubeconfig(self, port, user, namespace):
+        cluster = {
+            "server": f"https://127.0.0.1:{port}",
+            "certificate-authority": str(self.authority),
+        }
+        context = {"cluster": "test", "user": "test", "namespace": namespace}
+        return json.dumps(
+            {
+                "current-context": "test",
+                "clusters": [{"name": "test", "cluster": cluster}],
+                "users": [{"name": "test", "user": user}],
+                "contexts": [{"name": "test", "context": context}],
+            }
+        )
+
     def _write_to_etcd(self):
         with contextlib.suppress(httpx.TransportError):
             url = f"{self._etcd_url}/v3/kv/put"
@@ -112,7 +128,7 @@ class Namespace:
         self._call("POST", "/api/v1/namespaces", {"metadata": {"name": self.name}})
         self._call("POST", f"{self._path}/serviceaccounts", named)
         self._call("POST", f"{self._rbac}/roles", named)
-        self.allow("get", "list", "watch")
+        self.allow("list", "watch")
         binding = {
             "roleRef": {"kind": "Role", "name": "baton"},
             "subjects": [{"kind": "ServiceAccount", "name": "baton", "namespace": self.name}],
@@ -133,19 +149,7 @@ class Namespace:
         self._call("POST", f"{self._path}/serviceaccounts", {"metadata": {"name": "baton"}})
 
     def kubeconfig(self, port, user=None, namespace=None):
-        cluster = {
-            "server": f"https://127.0.0.1:{port}",
-            "certificate-authority": str(self.server.authority),
-        }
-        context = {"cluster": "test", "user": "test", "namespace": namespace or self.name}
-        return json.dumps(
-            {
-                "current-context": "test",
-                "clusters": [{"name": "test", "cluster": cluster}],
-                "users": [{"name": "test", "user": user or {"token": self.token()}}],
-                "contexts": [{"name": "test", "context": context}],
-            }
-        )
+        return self.server.kubeconfig(port, user or {"token": self.token()}, namespace or self.name)
 
     def add_pod(self, name, address, role, is_ready=True, app="llm"):
         metadata = {"name": name, "labels": {"app": app, "role": role}}
@@ -163,6 +167,50 @@ class Namespace:
 
     def delete(self, name, grace_secs):
         self._call("DELETE", f"{self._path}/pods/{name}?gracePeriodSeconds={grace_secs}")
+
+
+class Release:
+    """The chart, installed by Helm in a namespace of its own."""
+
+    def __init__(self, server, name="baton"):
+        self.server, self.name, self.namespace = server, name, f"test-{uuid.uuid4().hex[:8]}"
+        self.path = f"/api/v1/namespaces/{self.namespace}"
+        server.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
+        self._admin = self._kubeconfig("admin", "root")
+
+    def tool(self, name, *arguments, given=""):
+        return tool(name, *arguments, given=given, KUBECONFIG=str(self._admin))
+
+    def install(self, values):
+        """Or upgrade. Returns the notes."""
+        command = ["upgrade", "--install", self.name, CHART, "--values", "-"]
+        result = self.tool("helm", *command, given=json.dumps(values))
+        assert (result.returncode, result.stderr) == (0, "")
+        self.objects = Objects(self.tool("helm", "get", "manifest", self.name))
+        return result.stdout
+
+    def proxy_kubeconfig(self):
+        """With the rights of the proxy's pods."""
+        account = self.objects.pod("proxy")["spec"]["serviceAccountName"]
+        answer = self.server.call("POST", f"{self.path}/serviceaccounts/{account}/token", {})
+        return self._kubeconfig("proxy", answer["status"]["token"])
+
+    def add_pod(self, component, address):
+        """As a Deployment and a kubelet would. Returns its path."""
+        pod = self.objects.pod(component)
+        metadata = pod["metadata"] | {"generateName": f"{component}-"}
+        body = {"metadata": metadata, "spec": pod["spec"] | {"nodeName": "node"}}
+        name = self.server.call("POST", f"{self.path}/pods", body)["metadata"]["name"]
+        ready = [{"type": "Ready", "status": "True"}]
+        status = {"phase": "Running", "conditions": ready, "podIP": address}
+        self.server.call("PATCH", f"{self.path}/pods/{name}/status", {"status": status})
+        return f"{self.path}/pods/{name}"
+
+    def _kubeconfig(self, name, token):
+        path = self.server.folder / f"{self.namespace}-{name}.json"
+        path.touch(0o600)
+        path.write_text(self.server.kubeconfig(self.server.port, {"token": token}, self.namespace))
+        return path
 
 
 class Link:

@@ -1,0 +1,69 @@
+{{/* Takes (list $ role): the pool's settings as JSON, with `ranks` and `copies` from its flags. */}}
+{{- define "baton.pool" -}}
+{{- $values := (first .).Values -}}
+{{- $role := last . -}}
+{{- $pool := deepCopy $values.engines -}}
+{{- range $key, $value := get $values $role }}
+{{- if eq $key "vllmFlags" }}
+{{- $_ := set $pool $key (concat $pool.vllmFlags $value) }}
+{{- else if eq $key "env" }}
+{{- range $name, $text := $value }}
+{{- $_ := set $pool.env $name $text }}
+{{- end }}
+{{- else }}
+{{- $_ := set $pool $key $value }}
+{{- end }}
+{{- end }}
+
+{{- include "baton.refuse" (list (printf "the %s pool's vllmFlags" $role) $pool.vllmFlags (dict
+  "--host" "an engine listens on its pod's address"
+  "--port" "the probes, the proxy and the NetworkPolicy expect 8000"
+  "--model" "set model"
+  "--api-key" "put it in the Secret, and set secret.engineKeyKey"
+  "--shutdown-timeout" "set drainSecs"
+  "--kv-transfer-config" "it would replace Baton's connector"
+  "--kv-events-config" "set kvEvents"
+)) }}
+{{- include "baton.refuse" (list (printf "the %s pool's env" $role) (keys $pool.env | sortAlpha) (dict
+  "TZ" "both pools need the same one; set timeZone"
+  "VLLM_HOST_IP" "it is the pod's address"
+  "VLLM_API_KEY" "put it in the Secret, and set secret.engineKeyKey"
+  "BATON_KV_SECRET" "put it in the Secret"
+  "BATON_MODEL" "set model"
+  "BATON_KV_PORT" "the NetworkPolicy expects 5600"
+  "BATON_DRAIN_SECS" "set drainSecs"
+  "BATON_OFFLOAD_GB" "set lmcache.memoryGb"
+  "BATON_OFFLOAD_DIR" "set lmcache.disk"
+  "BATON_OFFLOAD_DISK_GB" "set lmcache.disk.gb"
+)) }}
+{{- if and (hasKey $pool.env "BATON_OFFLOAD_SERVER") (or $values.lmcache.enabled (eq $role "decode")) }}
+{{- fail "BATON_OFFLOAD_SERVER belongs in prefill.env alone, and without lmcache.enabled" }}
+{{- end }}
+
+{{- $sizes := dict }}
+{{- range $kind := list "tensor" "pipeline" "data" }}
+{{- $pattern := printf " (--%s[-_]parallel[-_]size|-%sp)[ =][0-9]+" $kind (trunc 1 $kind) }}
+{{- $found := regexFindAll $pattern (printf " %s" (join " " $pool.vllmFlags)) -1 }}
+{{- $_ := set $sizes $kind (last $found | default "1" | regexFind "[0-9]+$" | atoi) }}
+{{- end }}
+{{- $_ := set $pool "ranks" (mul $sizes.tensor $sizes.pipeline) }}
+{{- $_ := set $pool "copies" $sizes.data }}
+{{- $needed := mul $pool.ranks $pool.copies }}
+{{- if and $pool.npus (not $pool.npuClaimTemplate) (lt (int $pool.npus) $needed) }}
+{{- fail (printf "the %s pool's vllmFlags ask for %d ranks, and its npus is %d; each rank needs an NPU" $role $needed (int $pool.npus)) }}
+{{- end }}
+{{- toJson $pool }}
+{{- end }}
+
+{{/* LMCache's size and folder, as `baton engine` and `baton offload-server` both take them. */}}
+{{- define "baton.offloadFlags" -}}
+- --offload-gb={{ toJson .memoryGb }}
+{{- if or .disk.claim .disk.hostPath }}
+- --offload-dir=/kv
+{{- with .disk.gb }}
+- --offload-disk-gb={{ toJson . }}
+{{- end }}
+{{- else if .disk.gb }}
+{{- fail "lmcache.disk.gb limits a folder; set lmcache.disk.claim or lmcache.disk.hostPath" }}
+{{- end }}
+{{- end }}

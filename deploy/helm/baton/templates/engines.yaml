@@ -1,0 +1,169 @@
+{{- $values := .Values }}
+{{- $stopping := include "baton.stopping" . | fromYaml }}
+{{- if and $values.weights.readOnly (not (or $values.weights.claim $values.weights.hostPath)) }}
+{{- fail "weights.readOnly needs weights.claim or weights.hostPath" }}
+{{- end }}
+{{- range $role := list "prefill" "decode" }}
+{{- $pool := include "baton.pool" (list $ $role) | fromJson }}
+{{- $hasNpus := or $pool.npus $pool.npuClaimTemplate }}
+{{- $offloads := and $values.lmcache.enabled (eq $role "prefill") }}
+{{- $hasFolder := and $offloads (not $values.lmcache.shared) (or $values.lmcache.disk.claim $values.lmcache.disk.hostPath) }}
+
+{{- $resources := $pool.resources }}
+{{- if $pool.npuClaimTemplate }}
+{{- $_ := set $resources "claims" (append ($resources.claims | default list) (dict "name" "npus")) }}
+{{- else if $pool.npus }}
+{{- $_ := set $resources "limits" (set ($resources.limits | default dict) $pool.npuResource (int $pool.npus)) }}
+{{- end }}
+
+{{- $env := dict
+  "BATON_MODEL" $values.model
+  "BATON_KV_SECRET_FILE" "/run/secrets/baton/kv-secret"
+  "TZ" $values.timeZone
+  "VLLM_HOST_IP" (dict "fieldRef" (dict "fieldPath" "status.podIP"))
+  "VLLM_ENGINE_READY_TIMEOUT_S" $pool.startupSecs
+  "VLLM_NO_USAGE_STATS" "1"
+  "VLLM_CACHE_ROOT" "/cache/vllm"
+  "HF_HOME" "/cache/huggingface"
+  "HF_HUB_CACHE" "/models/hub"
+}}
+{{- if $values.weights.readOnly }}
+{{- $_ := set $env "HF_HUB_OFFLINE" "1" }}
+{{- end }}
+{{- with $values.secret.hubTokenKey }}
+{{- $_ := set $env "HF_TOKEN" (dict "secretKeyRef" (dict "name" $values.secret.name "key" . "optional" true)) }}
+{{- end }}
+{{- with $values.secret.engineKeyKey }}
+{{- $_ := set $env "VLLM_API_KEY" (dict "secretKeyRef" (dict "name" $values.secret.name "key" .)) }}
+{{- end }}
+{{- if and (not $hasNpus) (dig "requests" "cpu" "" $resources) }}
+{{- /* Or it would start a thread for each of the node's cores. */}}
+{{- $_ := set $env "OMP_NUM_THREADS" (dict "resourceFieldRef" (dict "resource" "requests.cpu")) }}
+{{- end }}
+{{- range $name, $value := $pool.env }}
+{{- $_ := set $env $name $value }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+spec:
+  {{- if not (get $values.autoscaling $role).maxReplicas }}
+  replicas: {{ int $pool.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $pool.startupSecs $stopping.grace 600 }}
+  strategy:
+    type: RollingUpdate
+    {{- if $hasNpus }}
+    {{- /* A surge pod would wait for ever for the NPUs that the old one holds. */}}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ toJson $pool.maxUnavailable }}}
+    {{- else }}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- end }}
+  selector:
+    matchLabels: {{- include "baton.selector" (list $ $role) | nindent 6 }}
+  template:
+    metadata: {{- include "baton.podMetadata" (list $ $role $pool) | nindent 6 }}
+    spec:
+      {{- include "baton.podSpec" (list $ $pool) | nindent 6 }}
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ int $stopping.grace }}
+      {{- with $pool.npuClaimTemplate }}
+      resourceClaims:
+        - {name: npus, resourceClaimTemplateName: {{ quote . }}}
+      {{- end }}
+      containers:
+        - name: engine
+          image: {{ quote $pool.image }}
+          imagePullPolicy: {{ $values.imagePullPolicy }}
+          args:
+            - engine
+            - --role={{ $role }}
+            - --drain-secs={{ int $stopping.drain }}
+            {{- if eq $role "prefill" }}
+            - --kv-port=5600
+            {{- end }}
+            {{- if and $offloads $values.lmcache.shared }}
+            - --offload-server={{ include "baton.name" $ }}-lmcache:5555
+            {{- else if $offloads }}
+            {{- include "baton.offloadFlags" $values.lmcache | nindent 12 }}
+            {{- end }}
+            - --
+            - --host=$(VLLM_HOST_IP)
+            - --port=8000
+            {{- if $values.kvEvents }}
+            - '--kv-events-config={"enable_kv_cache_events": true, "endpoint": "tcp://*:5557"}'
+            {{- end }}
+            {{- with $values.otlpTracesEndpoint }}
+            - {{ include "baton.text" (printf "--otlp-traces-endpoint=%s" .) }}
+            {{- end }}
+            {{- range $pool.vllmFlags }}
+            - {{ include "baton.text" . }}
+            {{- end }}
+          env: {{- include "baton.env" $env | trim | nindent 12 }}
+          {{- with $pool.envFrom }}
+          envFrom: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          ports:
+            - {name: engine, containerPort: 8000}
+          startupProbe:
+            httpGet: {path: /health, port: engine}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: {{ div (add $pool.startupSecs 9) 10 }}
+          readinessProbe:
+            httpGet: {path: /health, port: engine}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          {{- /* /health passes a frozen core. Failing probes run back to back, so three cover hungSecs. */}}
+          {{- $patience := div (add $pool.hungSecs 2) 3 }}
+          livenessProbe:
+            exec:
+              command: [baton, probe, --patience-secs={{ $patience }}]
+            periodSeconds: {{ min 30 $patience }}
+            timeoutSeconds: {{ add $patience 30 }}
+            failureThreshold: 3
+            {{- /* A hung engine has nothing to drain. */}}
+            terminationGracePeriodSeconds: 5
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ int $stopping.notice | quote }}]
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{- toYaml $resources | nindent 12 }}
+          {{- with $pool.securityContext }}
+          securityContext: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          volumeMounts:
+            - {name: secrets, mountPath: /run/secrets/baton, readOnly: true}
+            - {name: weights, mountPath: /models, readOnly: {{ $values.weights.readOnly }}}
+            - {name: compile-cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
+            {{- if $hasFolder }}
+            - {name: kv, mountPath: /kv}
+            {{- end }}
+            {{- with $pool.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        {{- /* A file, since engines read it again when the secret is rotated. */}}
+        - name: secrets
+          secret:
+            secretName: {{ quote $values.secret.name }}
+            items:
+              - {key: {{ quote $values.secret.kvSecretKey }}, path: kv-secret}
+        - name: weights
+          {{ include "baton.volumeSource" $values.weights }}
+        - name: compile-cache
+          {{ include "baton.volumeSource" $values.compileCache }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote $pool.shmSize }}}
+        {{- if $hasFolder }}
+        - name: kv
+          {{ include "baton.volumeSource" $values.lmcache.disk }}
+        {{- end }}
+        {{- with $pool.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}

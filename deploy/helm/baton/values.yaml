@@ -1,0 +1,159 @@
+# These defaults run a small model on CPUs. For NPUs, add values-rbln.yaml.
+# docs/kubernetes.md is the manual.
+
+# A model on the Hugging Face hub, or a folder under /models.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# A Secret that you create; the chart never does. An empty key turns its feature off.
+secret:
+  name: baton
+  kvSecretKey: kv-secret     # signs tickets and transfers; it cannot be turned off
+  apiKeyKey: api-key         # what clients must send
+  adminKeyKey: ""            # opens /workers and /status to other pods
+  engineKeyKey: ""           # what the proxy sends to the engines
+  hubTokenKey: hub-token     # the only one that the Secret may lack
+
+# How long requests may run on once their pod is told to stop. The preStop wait and the grace
+# period follow from it.
+drainSecs: 120
+
+# Chat templates write the date into prompts, and KV crosses only if both pools write the same one.
+timeZone: UTC
+
+# Mounted at /models in every engine. With neither a claim nor a path, each pod downloads its own.
+weights:
+  claim: ""
+  hostPath: ""
+  readOnly: false
+
+# Mounted at /cache. With neither a claim nor a path, each new pod compiles.
+compileCache:
+  claim: ""
+  hostPath: ""
+
+# Route by the engines' own reports of what they cache. The reports hold prompts.
+kvEvents: false
+
+# An OpenTelemetry collector for the proxy and the engines, such as http://collector:4317.
+otlpTracesEndpoint: ""
+
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []  # names
+
+# For both pools. `prefill` and `decode` take the same keys, and each that they set replaces the one
+# here, except that their vllmFlags and env add to these.
+engines:
+  image: baton-engine:0.1.0
+  replicas: 1
+  vllmFlags: []
+  env: {}
+  envFrom: []
+  npus: 0  # a pod
+  npuResource: rebellions.ai/npu
+  npuClaimTemplate: ""  # a DRA ResourceClaimTemplate, asked for in place of npuResource
+  resources:
+    requests: {cpu: 2, memory: 6Gi}
+  shmSize: 1Gi
+  startupSecs: 7200  # to download and compile
+  hungSecs: 300      # without progress, before a restart
+  maxUnavailable: 1  # in a rollout on NPUs, and in a node drain
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext:
+    seccompProfile: {type: RuntimeDefault}
+  securityContext:
+    allowPrivilegeEscalation: false
+  volumes: []
+  volumeMounts: []
+
+prefill: {}
+decode: {}
+
+proxy:
+  image: baton-proxy:0.1.0
+  replicas: 2
+  host: 0.0.0.0  # "::" where pods have IPv6 addresses
+  flags: []      # more for `baton serve`
+  env: {}
+  envFrom: []
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 2Gi}
+  maxUnavailable: 1  # in a node drain
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []  # by default, across nodes where it can
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 10001
+    runAsGroup: 10001
+    seccompProfile: {type: RuntimeDefault}
+  securityContext:
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+  volumes: []
+  volumeMounts: []
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+# Keeps the prefill engines' KV in host memory, and in a folder if there is a claim or a path.
+lmcache:
+  enabled: false
+  shared: true  # one server for the pool; false: one in each prefill pod
+  memoryGb: 8
+  disk:
+    claim: ""
+    hostPath: ""
+    gb: 0  # 0: half of the free space
+  # The rest is for the shared server, which runs the prefill engines' image.
+  resources: {}  # by default, memoryGb and 2 GiB more
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+
+networkPolicy:
+  enabled: true
+  clients: []  # peers that may call the proxy; empty: anyone
+  # Peers that may read metrics; empty: no one. An engine serves them on the port that it infers on.
+  monitoring:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+# Needs the Prometheus Operator.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+# Needs KEDA, and a Prometheus that scrapes the proxy. A pool with maxReplicas is scaled, from its
+# `replicas` up to that.
+autoscaling:
+  prometheusUrl: ""
+  authenticationRef: ""  # a KEDA TriggerAuthentication
+  authModes: bearer      # of that
+  scaleDownSecs: 1800    # an engine takes long to come back
+  prefill: {maxReplicas: 0, targetBusy: 0.7, waitingPerEngine: 2}
+  decode: {maxReplicas: 0, targetBusy: 0.8, waitingPerEngine: 8}

@@ -1,0 +1,120 @@
+"""Every container's arguments and variables, read by the real command and by vLLM's parser."""
+
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from baton_connector.wire.address import Address
+from baton_connector.wire.signing import SECRET_FILE_VARIABLE
+from baton_deploy import cli, engine, offload_server, probe, serve
+from baton_deploy.choices import Choices
+from baton_deploy.offload import Offload
+from tests.support.chart import AWKWARD, VALUES, as_started, render
+
+POOLS = ("prefill", "decode")
+ADDRESS = "127.0.0.9"
+
+
+@pytest.fixture(scope="module")
+def vllm_parser():
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser())
+
+
+@pytest.fixture(scope="module", params=VALUES)
+def case(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def objects(case):
+    return render(VALUES[case])
+
+
+@pytest.fixture
+def run(objects, tmp_path, monkeypatch):
+    """Returns what the command hands to `module.run`, and the container's variables."""
+
+    def invoke(component, module, arguments=None):
+        calls, start = [], as_started(objects.pod(component), tmp_path, ADDRESS)
+        monkeypatch.setattr(module, "run", lambda *given: calls.append(given))
+        result = CliRunner().invoke(cli.main, arguments or start.args, env=start.env)
+        assert result.exit_code == 0, result.output
+        # A misspelt variable would be ignored.
+        known = {option.envvar for option in cli.main.commands[start.args[0]].params}
+        assert {name for name in start.env if name.startswith("BATON_")} <= known | {
+            SECRET_FILE_VARIABLE
+        }
+        return calls[0], start.env
+
+    return invoke
+
+
+@pytest.mark.parametrize("role", POOLS)
+def test_an_engine_starts_as_its_pod_expects(case, objects, run, vllm_parser, tmp_path, role):
+    from vllm import envs
+
+    (its_role, model, connector, flags, offload), env = run(role, engine)
+    choices = Choices([], {})  # the others would look the model up
+    command = engine.vllm_command(its_role, model, connector, flags, choices)
+    vllm, container = vllm_parser.parse_args(command[3:]), objects.container(role)
+    assert {name for name in env if name.startswith("VLLM_")} <= envs.environment_variables.keys()
+    assert (its_role.value, vllm.host, vllm.port) == (role, ADDRESS, 8000)
+    assert container["ports"] == [{"name": "engine", "containerPort": vllm.port}]
+    assert connector.get("port") == (5600 if role == "prefill" else None)
+    assert Path(env[SECRET_FILE_VARIABLE]).read_text() == "kv"
+    assert env["TZ"] == VALUES[case].get("timeZone", "UTC")
+
+    assert vllm.shutdown_timeout == VALUES[case].get("drainSecs", 120)
+    program, notice = container["lifecycle"]["preStop"]["exec"]["command"]
+    grace = objects.pod(role)["spec"]["terminationGracePeriodSeconds"]
+    assert (program, grace > int(notice) + vllm.shutdown_timeout) == ("sleep", True)
+
+    offloads = {
+        ("everything", "prefill"): Offload(server=Address("baton-lmcache", 5555)),
+        ("otherwise", "prefill"): Offload(8, tmp_path / "kv"),
+    }
+    assert offload == offloads.get((case, role))
+    if case == "everything":
+        assert (env["NOTE"], env["COUNT"], vllm.max_model_len) == (AWKWARD, "1000000", 1000000)
+        assert (env["VLLM_API_KEY"], vllm.model) == ("engine", f"{tmp_path}/models/a model")
+        assert vllm.kv_events_config.endpoint == "tcp://*:5557"
+        assert vllm.otlp_traces_endpoint == VALUES[case]["otlpTracesEndpoint"]
+        own = (vllm.tensor_parallel_size, vllm.chat_template, connector.get("lease_secs"))
+        assert own == ((2, AWKWARD, 45.5) if role == "prefill" else (1, None, None))
+
+
+@pytest.mark.parametrize("role", POOLS)
+def test_the_liveness_probe_finds_its_engine_and_gives_it_its_time(case, objects, run, role):
+    liveness = objects.container(role)["livenessProbe"]
+    program, *arguments = liveness["exec"]["command"]
+    (address, patience_secs), _ = run(role, probe, arguments)
+    assert (program, address) == ("baton", (ADDRESS, 8000))
+    assert liveness["periodSeconds"] <= patience_secs < liveness["timeoutSeconds"]
+    hung_secs = VALUES[case].get("engines", {}).get("hungSecs", 300)
+    assert patience_secs * liveness["failureThreshold"] == hung_secs
+
+
+def test_the_proxy_starts_as_its_pod_expects(case, objects, run):
+    (settings,), _ = run("proxy", serve)
+    ports = {each["name"]: each["containerPort"] for each in objects.container("proxy")["ports"]}
+    assert ports == {"http": settings.port, "admin": settings.admin_port}
+    assert (settings.service_discovery_port, settings.kv_events_port) == (8000, 5557)
+    assert settings.drain_secs == VALUES[case].get("drainSecs", 120)
+    grace = objects.pod("proxy")["spec"]["terminationGracePeriodSeconds"]
+    assert grace > settings.shutdown_delay_secs + settings.drain_secs > settings.drain_secs
+    files = (settings.api_key_file, settings.admin_key_file, settings.engine_api_key_file)
+    keys = {"everything": ["client", "admin", "engine"], "otherwise": ["", "", ""]}
+    assert [path and Path(path).read_text() for path in files] == keys.get(case, ["client", "", ""])
+    assert settings.kv_events is (case == "everything")
+    assert settings.otlp_traces_endpoint == VALUES[case].get("otlpTracesEndpoint", "")
+
+
+def test_lmcaches_server_runs_only_when_it_is_shared(case, objects, run, tmp_path):
+    assert (("Service", "baton-lmcache") in objects) is (case == "everything")
+    if case == "everything":
+        (offload, address), _ = run("lmcache", offload_server)
+        assert (offload, address) == (Offload(0.5, tmp_path / "kv", 100), ("0.0.0.0", 5555))
