@@ -6,15 +6,13 @@ import time
 from baton_connector.wire.failure import Reason
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.findings import Fault, Status
-from baton_deploy.check.handover import Handover, Lease
+from baton_deploy.check.handover import Handover, Lease, NotLoaded
 from baton_deploy.check.prompts import Prompt
 from baton_deploy.check.reading import Reading
 
 _PROMPT_TOKENS = 7  # less than any block, so that the decode engine caches none of it
 _TRIES = 3
 _PAUSE_SECS = 0.2
-# What a second load of one ticket can end in, if the lease is gone and the reason is not counted.
-_NO_REASON = ("not_crossed", "refused")
 
 
 async def check_blocks(pair: Handover, at_start: dict[Engine, Reading | None]) -> str:
@@ -47,8 +45,8 @@ async def _check_spent(pair: Handover, lease: Lease) -> None:
     """Counts cannot tell whose leases are left, but a ticket works only while its own lives."""
     try:
         await pair.load(lease, 1)
-    except Fault as fault:
-        if fault.cause in (Reason.LEASE_GONE, *_NO_REASON):
+    except NotLoaded as fault:
+        if Reason.LEASE_GONE in fault.reasons or not fault.reasons:
             return
         raise
     raise Fault(

@@ -99,6 +99,14 @@ def idle_connector(role: str, is_running: bool) -> Fault:
     )
 
 
+def unproven() -> Fault:
+    return Fault(
+        "unproven",
+        "neither the decode engine's usage nor its metrics show that this request loaded KV",
+        "start it with --enable-prompt-tokens-details, as `baton engine` does",
+    )
+
+
 def recomputed(reason: str, ticket: Ticket, prefill_url: str, decode_url: str) -> Fault:
     """`reason` is the decode engine's, and may be of a later release."""
     hosts = {httpx.URL(url).host for url in (prefill_url, decode_url)}

@@ -18,7 +18,7 @@ from baton_proxy.api.keys import Keys
 from baton_proxy.fleet.engine import Role, plain_url, tls_context
 from baton_proxy.settings import flag
 
-_EVERY_INTERFACE = ("0.0.0.0", "::")
+_ANY_HOST = ("", "0.0.0.0", "::")
 _SIZE_FLAGS = ("prompt_tokens", "answer_tokens", "concurrency")
 
 
@@ -39,6 +39,7 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
 @option("admin_key_file", type=Text(), default="", help="File whose first key is that.")
 @option("admin_port", type=click.IntRange(0, 65535), help="Port of those routes, if their own.")
 @option("admin_host", type=Text(), default="", help="Their address, if not the proxy's.")
+@option("port", type=Text(), default="8000", help="The clients' port, if the URL has the admin's.")
 @option("engine_api_key", type=Text(), default="", help="Key sent to engines.")
 @option("engine_api_key_file", type=Text(), default="", help="File whose first key is that.")
 @option("engine_ca_file", type=Text(), default="", help="PEM authorities of https engines.")
@@ -111,13 +112,13 @@ def _read_targets(values: dict[str, Any]) -> Targets:
             "give a proxy's URL, as in `baton check localhost:8000`, or engines of both pools "
             "with --prefill URL and --decode URL"
         )
-    proxy_url = _proxy_url(values["proxy_url"]) if has_proxy else ""
+    proxy_url, admin_url = _proxy_urls(values) if has_proxy else ("", "")
     keys = Keys(read_settings({name: value for name, value in values.items() if "_key" in name}))
     # The proxy has no use for an admin key of its own, so the file's is read as a client's.
     admin = {"api_key_file": values["admin_key_file"]}
     return Targets(
         proxy_url=proxy_url,
-        admin_url=proxy_url and _admin_url(proxy_url, values["admin_host"], values["admin_port"]),
+        admin_url=admin_url,
         engines=engines,
         client_key=keys.for_clients(),
         admin_key=values["admin_key"] or Keys(read_settings(admin)).for_clients(),
@@ -127,23 +128,29 @@ def _read_targets(values: dict[str, Any]) -> Targets:
     )
 
 
-def _proxy_url(typed: str) -> str:
+def _proxy_urls(values: dict[str, Any]) -> tuple[str, str]:
+    """Where its clients go, and where its admins. The URL may be either."""
+    typed, admin_port = values["proxy_url"], values["admin_port"]
     if "@" in typed:  # not repeated, since it may hold a password
         raise ValueError("the proxy's URL holds a user or password; use --api-key and --admin-key")
     try:
-        return plain_url(typed)
+        url = plain_url(typed)
     except ValueError:
         raise ValueError(
             f"{typed!r} is not a proxy's URL; write it like http://10.0.0.5:8000, with no path"
         ) from None
+    if not admin_port:
+        return url, url
+    if httpx.URL(url).port == admin_port:
+        # Read only here: Kubernetes sets BATON_PORT to a URL beside a Service named baton.
+        return _moved(url, "", values["port"], "--port"), url
+    return url, _moved(url, values["admin_host"], str(admin_port), "--admin-host")
 
 
-def _admin_url(proxy_url: str, host: str, port: int | None) -> str:
-    if not port:
-        return proxy_url
-    url = httpx.URL(proxy_url)
-    host = url.host if host in ("", *_EVERY_INTERFACE) else host
+def _moved(url: str, host: str, port: str, blamed_flag: str) -> str:
+    old = httpx.URL(url)
     try:
-        return plain_url(str(url.copy_with(host=host, port=port)))
+        new = old.copy_with(host=old.host if host in _ANY_HOST else host, port=int(port))
+        return plain_url(str(new))
     except (httpx.InvalidURL, ValueError):
-        raise ValueError(f"--admin-host {host!r} is not an address or a host name") from None
+        raise ValueError(f"{blamed_flag} cannot be {host or port!r}") from None

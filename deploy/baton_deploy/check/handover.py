@@ -36,6 +36,18 @@ class Load(NamedTuple):
     speed: Speed | None
 
 
+class NotLoaded(Fault):
+    def __init__(self, fault: Fault, reasons: list[str]) -> None:
+        """`reasons` are of all this pair's tickets that failed meanwhile, the commonest first."""
+        detail = fault.detail
+        if others := [reason for reason in reasons if reason != fault.cause]:
+            detail += (
+                f"; tickets of this pair, perhaps other clients', also met {', '.join(others)}"
+            )
+        super().__init__(fault.cause, detail, fault.fix)
+        self.reasons = reasons
+
+
 class Handover:
     def __init__(self, prefill: Engine, decode: Engine, model: str, leases: LeaseClient) -> None:
         self.prefill, self.decode, self.model = prefill, decode, model
@@ -68,7 +80,7 @@ class Handover:
             self.leases.release(ticket.address, ticket.lease_id)
 
     async def load(self, lease: Lease, answer_tokens: int, fields: Fields | None = None) -> Load:
-        """Run the decode leg. Raises unless the KV crossed."""
+        """Run the decode leg. Raises `NotLoaded` unless the KV is known to have crossed."""
         decode, peer = self.decode, str(lease.ticket.address)
         before = await decode.read() if decode.traits else None
         answer: Completion | Refusal
@@ -78,47 +90,37 @@ class Handover:
             if refusal.code < 500:
                 raise
             answer = refusal  # how a load fails under kv_load_failure_policy "fail"
-        has_loaded = False if isinstance(answer, Refusal) else shows_load(answer, lease.prompt)
+        has_loaded = isinstance(answer, Completion) and shows_load(answer, lease.prompt)
 
-        def has_news(reading: Reading) -> bool:
-            assert before is not None
-            outcomes = reading.loads_since(before, peer)
-            return any(has_loaded in (None, outcome == _OK) for outcome in outcomes)
+        def outcomes(now: Reading | None) -> list[str]:
+            counts = now.loads_since(before, peer).most_common() if before and now else []
+            return [outcome for outcome, _ in counts if outcome not in _OF_OTHER_CLIENTS]
 
-        after = await decode.read_until(has_news) if before else None
-        outcomes = after.loads_since(before, peer) if before and after else None
-        reasons = [
-            reason
-            for reason, _ in (outcomes.most_common() if outcomes else ())
-            if reason not in (_OK, *_OF_OTHER_CLIENTS)
-        ]
-        is_counted = outcomes is not None and _OK in outcomes
-        if isinstance(answer, Completion):
-            if has_loaded and (is_counted or outcomes is None):
+        def has_counted_it(now: Reading) -> bool:
+            return any(has_loaded in (None, outcome == _OK) for outcome in outcomes(now))
+
+        after = await decode.read_until(has_counted_it) if before else None
+        reasons = [outcome for outcome in outcomes(after) if outcome != _OK]
+        metrics_allow_it = after is None or _OK in outcomes(after)
+        if isinstance(answer, Completion) and metrics_allow_it:
+            # Where usage is silent, it is enough that all this pair's tickets brought KV.
+            if has_loaded or (has_loaded is None and outcomes(after) == [_OK]):
                 return Load(answer, _speed(before, after))
-            if has_loaded is None and is_counted and not reasons:
-                return Load(answer, _speed(before, after))
-            if has_loaded is None and (is_counted or outcomes is None):
-                raise _unproven()
+            if has_loaded is None:
+                raise NotLoaded(causes.unproven(), reasons)
         if reasons:
-            raise causes.recomputed(reasons[0], lease.ticket, self.prefill.url, decode.url)
-        if isinstance(answer, Refusal):
-            raise answer
-        raise causes.idle_connector("decode", decode.traits is not None)
+            fault = causes.recomputed(reasons[0], lease.ticket, self.prefill.url, decode.url)
+        elif isinstance(answer, Refusal):
+            fault = answer
+        else:
+            fault = causes.idle_connector("decode", decode.traits is not None)
+        raise NotLoaded(fault, reasons)
 
 
 def shows_load(answer: Completion, prompt: Prompt) -> bool | None:
     """None if its usage does not tell. With some caches the last token never crosses."""
     cached = answer.cached_tokens
     return None if cached is None else cached >= len(prompt.tokens) - 1
-
-
-def _unproven() -> Fault:
-    return Fault(
-        "unproven",
-        "neither the decode engine's usage nor its metrics show whether this request loaded KV",
-        "start it with --enable-prompt-tokens-details, as `baton engine` does",
-    )
 
 
 def _speed(before: Reading | None, after: Reading | None) -> Speed | None:

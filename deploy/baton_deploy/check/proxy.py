@@ -124,6 +124,8 @@ class Proxy:
             try:
                 await self._door.clients.fetch(COMPLETIONS, prompt.body(2), request_id)
             except Refusal as refusal:
+                if refusal.code == 404:
+                    refusal.fix = "give the clients' port in the URL, and any other as --admin-port"
                 if refusal.code != 429:
                     raise
                 why = "it is overloaded, and refused the request"
