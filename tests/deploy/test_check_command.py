@@ -266,6 +266,16 @@ def test_a_name_stands_for_all_its_engines_and_their_certificates_bear_it(
     assert [each["decode"] for each in report(front.url, env=env)["pairs"]] == [second.url]
 
 
+def test_tls_that_cannot_work_is_named(new, prefill):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    for url in (new(tls=tls).url, prefill.url.replace("http", "https")):
+        only_failure(report(url), "reach", "no_connection")
+    plain = new(tls=tls).url.replace("https", "http")
+    assert "write https://" in only_failure(report(plain), "reach", "no_connection")["fix"]
+
+
 def test_it_runs_with_the_variables_of_a_real_proxy(stack, prefill, decode, tmp_path):
     prefill.key = decode.key = "engine"
     for name in ("engine", "admin"):

@@ -1,5 +1,6 @@
 """An engine's HTTP face, for what `baton check` makes of servers that are odd or misconfigured."""
 
+import contextlib
 import json
 import threading
 from collections import Counter
@@ -108,8 +109,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)
+        with contextlib.suppress(ConnectionError):  # the caller has given up
+            self.end_headers()
+            self.wfile.write(data)
 
     do_POST = do_GET
 

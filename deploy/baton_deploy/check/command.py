@@ -30,18 +30,22 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
 
 @click.command()
 @click.argument("proxy_url", type=Text(), required=False)
-@option("prefill", type=Text(), multiple=True, help="Or a prefill engine's URL. Repeat it.")
-@option("decode", type=Text(), multiple=True, help="And a decode engine's URL. Repeat it.")
-@click.option("--model", type=Text(), default="", help="Check this one, not each pair's first.")
+@option(
+    "prefill", type=Text(), multiple=True, help="A prefill engine's URL. Repeat it for several."
+)
+@option("decode", type=Text(), multiple=True, help="A decode engine's URL. Repeat it for several.")
+@click.option("--model", type=Text(), default="", help="The model; by default each pair's first.")
 @option("api_key", type=Text(), multiple=True, help="Key for requests through the proxy.")
-@option("api_key_file", type=Text(), default="", help="File whose first key is that.")
+@option("api_key_file", type=Text(), default="", help="File whose first key is sent to the proxy.")
 @option("admin_key", type=Text(), default="", help="Key for the proxy's admin routes.")
-@option("admin_key_file", type=Text(), default="", help="File whose first key is that.")
-@option("admin_port", type=click.IntRange(0, 65535), help="Port of those routes, if their own.")
-@option("admin_host", type=Text(), default="", help="Their address, if not the proxy's.")
+@option("admin_key_file", type=Text(), default="", help="File whose first key opens those routes.")
+@option("admin_port", type=click.IntRange(0, 65535), help="Port of the admin routes, if another.")
+@option("admin_host", type=Text(), default="", help="Address of the admin routes, if another.")
 @option("port", type=Text(), default="8000", help="The clients' port, if the URL has the admin's.")
 @option("engine_api_key", type=Text(), default="", help="Key sent to engines.")
-@option("engine_api_key_file", type=Text(), default="", help="File whose first key is that.")
+@option(
+    "engine_api_key_file", type=Text(), default="", help="File whose first key is sent to engines."
+)
 @option("engine_ca_file", type=Text(), default="", help="PEM authorities of https engines.")
 @click.option(
     "--timeout-secs",

@@ -59,7 +59,7 @@ class Server:
                 f"{self.url} gave no answer to {path} in {self.timeout_secs:g} s",
                 "if it is busy or compiling, raise --timeout-secs; if not, it hangs: see its log",
             ) from None
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, OSError, UnicodeError) as error:  # httpx lets TLS alerts through
             raise self._unreachable(error) from None
         if response.status_code != 200:
             raise self._refusal(path, response)
@@ -91,7 +91,7 @@ class Server:
             timeout=httpx.Timeout(None, connect=_CONNECT_SECS),
         )
 
-    def _unreachable(self, error: httpx.HTTPError) -> Fault:
+    def _unreachable(self, error: Exception) -> Fault:
         root: BaseException = error
         while not isinstance(root, ssl.SSLError) and (inner := root.__cause__ or root.__context__):
             root = inner
@@ -101,7 +101,10 @@ class Server:
         if isinstance(root, ssl.SSLCertVerificationError):
             return Fault("untrusted", detail, self.trust_fix)
         if isinstance(root, ssl.SSLError):
-            return Fault("no_connection", detail, "if it does not serve TLS, write http://")
+            fix = (
+                "if it does not serve TLS, write http://; it must not ask for a client certificate"
+            )
+            return Fault("no_connection", detail, fix)
         fix = "check the URL, that the server has started, and that its port is open to this host"
         if not is_late and not isinstance(error, httpx.ConnectError):
             fix = "see whether it has died; if it serves TLS, write https://"
