@@ -66,6 +66,8 @@ def test_an_engine_starts_as_its_pod_expects(case, objects, run, vllm_parser, tm
     assert container["ports"] == [{"name": "engine", "containerPort": vllm.port}]
     assert connector.get("port") == (5600 if role == "prefill" else None)
     assert Path(env[SECRET_FILE_VARIABLE]).read_text() == "kv"
+    assert vllm.otlp_traces_endpoint == VALUES[case].get("otlpTracesEndpoint")
+    assert ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL" in env) is (case == "otherwise")
     assert env["TZ"] == VALUES[case].get("timeZone", "UTC")
 
     assert vllm.shutdown_timeout == VALUES[case].get("drainSecs", 120)
@@ -82,7 +84,6 @@ def test_an_engine_starts_as_its_pod_expects(case, objects, run, vllm_parser, tm
         assert (env["NOTE"], env["COUNT"], vllm.max_model_len) == (AWKWARD, "1000000", 1000000)
         assert (env["VLLM_API_KEY"], vllm.model) == ("engine", f"{tmp_path}/models/a model")
         assert vllm.kv_events_config.endpoint == "tcp://*:5557"
-        assert vllm.otlp_traces_endpoint == VALUES[case]["otlpTracesEndpoint"]
         own = (vllm.tensor_parallel_size, vllm.chat_template, connector.get("lease_secs"))
         assert own == ((2, AWKWARD, 45.5) if role == "prefill" else (1, None, None))
 

@@ -82,6 +82,7 @@ EVERYTHING = {
 OTHERWISE = {
     "secret": {"apiKeyKey": "", "hubTokenKey": ""},
     "drainSecs": 1,
+    "otlpTracesEndpoint": "http://127.0.0.1:4318/v1/traces",
     "weights": {"hostPath": "/data/models"},
     "compileCache": {"claim": "compiled"},
     "engines": {"startupSecs": 60, "hungSecs": 30},

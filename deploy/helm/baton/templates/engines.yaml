@@ -30,6 +30,10 @@
 {{- if $values.weights.readOnly }}
 {{- $_ := set $env "HF_HUB_OFFLINE" "1" }}
 {{- end }}
+{{- if regexMatch "://[^/]+/." $values.otlpTracesEndpoint }}
+{{- /* The proxy takes a path to mean OTLP over HTTP. vLLM has to be told. */}}
+{{- $_ := set $env "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL" "http/protobuf" }}
+{{- end }}
 {{- with $values.secret.hubTokenKey }}
 {{- $_ := set $env "HF_TOKEN" (dict "secretKeyRef" (dict "name" $values.secret.name "key" . "optional" true)) }}
 {{- end }}
