@@ -110,6 +110,9 @@ def test_it_answers_rightly_scales_offloads_is_watched_and_drains(stack):
     check_transfers([prose("one", 150)], [first])
     until(lambda: list((stack.folder / "volumes/offloaded").glob("*/*")), 60)
 
+    checked = proxy.exec("baton", "check", "http://127.0.0.1:8000")  # as the manual has it
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+
     # --scale decode=2. The name has the new address long before the engine listens there.
     second = stack.start("decode")
     prometheus = stack.network.client(f"http://{stack.start('prometheus').address}:9090")
