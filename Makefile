@@ -106,12 +106,14 @@ test-full: lint peers
 bench: setup peers
 	$(BIN)/python bench/leg_client.py
 	$(BIN)/python -m bench.proxy_cpu
+	$(BIN)/python -m bench.proxy_memory
 	$(BIN)/python -m bench.first_token $(TRACE)
 	$(BIN)/python -m bench.routing_scale $(TRACE)
 	$(BIN)/python -m bench.overload
 	$(BIN)/python -m bench.offload
 	$(BIN)/python -m bench.kv_speed
 	$(BIN)/python -m bench.kv_staged
+	$(BIN)/python -m bench.splitting --chart docs/splitting.png
 
 clean:
 	rm -rf .venv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -88,7 +88,7 @@ def prepare_process(log_level: int) -> None:
     logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs every probe
     logging.getLogger("httpcore").setLevel(logging.WARNING)
     # The access log has standard output to itself, so that all of that is JSON.
-    access.logger.handlers, access.logger.propagate = [logging.StreamHandler(sys.stdout)], False
+    access.logger.handlers, access.logger.propagate = [access.Lines(sys.stdout)], False
     # By default the collector walks all that the imports made, and every open stream, several times
     # a second under load, and finds next to nothing: requests are freed as they end.
     gc.freeze()

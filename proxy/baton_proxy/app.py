@@ -34,6 +34,7 @@ from baton_proxy.relay.services import Services
 from baton_proxy.routing.policy import make_policy
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
+from baton_proxy.telemetry import access
 from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.status import Status
 
@@ -168,6 +169,7 @@ class Proxy:
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
+            stack.callback(access.flush)  # uvicorn then raises the signal again, which is fatal
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             leases = stack.enter_context(contextlib.closing(LeaseClient()))
             asking = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import socket
@@ -9,7 +10,8 @@ from click.testing import CliRunner
 from baton_deploy import cli, engine, machine, serve
 from baton_proxy.fleet.engine import Role
 from baton_proxy.settings import SETTINGS, Settings, flag
-from tests.support.engines import BATON, ROOT
+from tests.support.engines import BATON, ROOT, Server
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -134,3 +136,21 @@ def test_an_engine_gets_its_transport_however_it_is_typed(monkeypatch, flags, va
 def test_an_engine_whose_parent_has_gone_already_does_not_start(tmp_path):
     arguments = ["engine", "--role", "decode", "--model", tmp_path, "--stop-with-parent", "0"]
     assert refusal(*arguments) == ""
+
+
+def test_the_access_log_reaches_standard_output_while_it_runs_and_as_it_stops(tmp_path):
+    log = tmp_path / "log"
+
+    def logged_ids():
+        lines = (line for line in log.read_text().splitlines() if line.startswith("{"))
+        return [json.loads(line)["request_id"] for line in lines]
+
+    def ask(name):
+        proxy.http.post("/v1/completions", json={"request_id": name})
+
+    with contextlib.closing(Server([*BATON, "serve", "--admin-key", "key"], log)) as proxy:
+        proxy.wait_until_ready()
+        ask("first")
+        until(lambda: logged_ids() == ["first"])
+        ask("last")
+    assert logged_ids() == ["first", "last"]

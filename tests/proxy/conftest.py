@@ -66,13 +66,18 @@ async def serve():
         async def start_engine(engine):
             return (await pool([engine]))[0]
 
-        async def start(prefill=1, decode=1, verify=True, like=None, **settings):
-            """With `like`, another replica in front of that one's engines."""
+        async def start(prefill=1, decode=1, verify=True, like=None, http=None, **settings):
+            """With `like`, another replica in front of that one's engines.
+
+            `http` replaces the proxy's own protocol with one of uvicorn's.
+            """
             prefills = like.prefills if like else await pool(prefill)
             decodes = like.decodes if like else await pool(decode)
             urls = {"prefill": [e.url for e in prefills], "decode": [e.url for e in decodes]}
             proxy = Proxy(Settings(**urls, **{**DEFAULTS, **settings}))
-            server = Server(proxy.server_config())
+            config = proxy.server_config()
+            config.http = http or config.http
+            server = Server(config)
             listener = socket.create_server(("127.0.0.1", 0))
             base_url = f"{proxy.settings.scheme}://127.0.0.1:{listener.getsockname()[1]}"
             task = asyncio.create_task(server.serve([listener]))

@@ -184,6 +184,25 @@ async def test_a_client_that_leaves_stops_the_decode_leg(serve, sent):
     await eventually(lambda: cluster.prefill.live_leases == (sent == TOKEN))
 
 
+@pytest.mark.parametrize("http", [None, "h11"], ids=["our protocol", "another server"])
+async def test_a_client_is_seen_to_leave_after_a_large_body_and_an_earlier_request(serve, http):
+    cluster, stopped = await serve(http=http), asyncio.Event()
+    reader, writer = await cluster.ask_raw(stream=True)
+    await reader.readuntil(b"[DONE]\n\n\r\n0\r\n\r\n")
+
+    async def hang(seen, reply):
+        await reply.until_caller_leaves()
+        stopped.set()
+
+    cluster.decode.behave = hang
+    body = json.dumps({"prompt": "a" * 100_000}).encode()  # enough to pause uvicorn's reading
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: test\r\n")
+    writer.write(b"content-length: %d\r\n\r\n%b" % (len(body), body))
+    await eventually(lambda: len(cluster.decode.seen) == 2)
+    writer.close()
+    await eventually(stopped.is_set)
+
+
 async def test_a_client_that_leaves_stops_the_prefill_leg_and_frees_a_lease_unseen(serve):
     cluster, stopped = await serve(), asyncio.Event()
     await cluster.ask()

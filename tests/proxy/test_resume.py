@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import random
+import tracemalloc
 
 import pytest
 
@@ -304,3 +305,19 @@ def test_a_transcript_gives_up_rather_than_grow_without_bound():
     for _ in range(100):
         transcript.add(b"data: %b\n\n" % base64.b64encode(chance.randbytes(50_000)))
     assert (transcript.is_whole, list(transcript.take())) == (False, [])
+
+
+def test_many_transcripts_are_packed_sooner_and_lose_nothing():
+    events = [event({"choices": [{"text": f"{n:200}"}]}) for n in range(100)]
+
+    def bytes_held(num_streams):
+        transcripts = [Transcript() for _ in range(num_streams)]
+        tracemalloc.start()
+        for each in events:
+            transcripts[0].add(each)
+        size, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert list(transcripts[0].take()) == events
+        return size
+
+    assert bytes_held(5000) < 10_000 < 20_000 < bytes_held(1)

@@ -34,8 +34,17 @@ def _with_peers():
 
 
 def vllm_router(log, prefill_url, decode_url, model=None, flags=()):
-    command = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
-    command += ["--prefill", prefill_url, "--decode", decode_url, "--log-level", "error"]
+    pools = ["--vllm-pd-disaggregation", "--prefill", prefill_url, "--decode", decode_url]
+    return _router(log, model, [*pools, *flags])
+
+
+def round_robin(log, urls, model=None):
+    """vllm-router as a plain load balancer."""
+    return _router(log, model, ["--worker-urls", *urls, "--policy", "round_robin"])
+
+
+def _router(log, model, flags):
+    command = [sys.executable, "-m", "vllm_router.launch_router", "--log-level", "error"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
     command += ["--worker-startup-check-interval", "1", *flags]
     return Server(command, log, model=model, variables=_with_peers())

@@ -55,7 +55,8 @@ class Body:
         except RecursionError:
             raise errors.too_deep(MAX_NESTING) from None
         for key, raw in list(self.fields.items()):
-            self._screen(key, raw)
+            if memoryview(raw)[0] in b"[{" or key.lower() == TICKET_KEY:
+                self._screen(key, raw)
 
     def value(self, key: str) -> Any:
         """One field, parsed. None if it is absent."""
@@ -91,11 +92,10 @@ class Body:
         """
         if key.lower() == TICKET_KEY:
             del self.fields[key]
-        elif first_byte(raw) in b"[{":
-            if _nests_too_deep(data := bytes(raw)):
-                raise errors.too_deep(MAX_NESTING)
-            if key not in _CONTENT_KEYS and _spells_ticket(data):
-                self.fields[key] = _raw(_loads(data, object_hook=_without_ticket))
+        elif _nests_too_deep(data := bytes(raw)):
+            raise errors.too_deep(MAX_NESTING)
+        elif key not in _CONTENT_KEYS and _spells_ticket(data):
+            self.fields[key] = _raw(_loads(data, object_hook=_without_ticket))
 
 
 class Form(Body):
@@ -158,7 +158,9 @@ def _without_ticket(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _nests_too_deep(value: bytes) -> bool:
     """Of a field, which is one level down already. Every pass over the bytes runs in C."""
-    if value.count(b"[") + value.count(b"{") < MAX_NESTING:
+    # `replace` finds a rare byte many times faster than `count`.
+    rest = value.replace(b"[", b"", MAX_NESTING).replace(b"{", b"", MAX_NESTING)
+    if len(value) - len(rest) < MAX_NESTING:
         return False
     marks = value.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # those outside strings

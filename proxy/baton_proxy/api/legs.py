@@ -18,7 +18,7 @@ _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
 
 _TICKET = re.compile(rb'"kv_transfer_params": ?(?=\{)')
 # How vLLM answers, with status 200, the requests that it drops when it is told to stop.
-_ABORTED = (b'"finish_reason":"abort"', b'"status":"cancelled","text"')
+_ABORTED, _CANCELLED = b'"finish_reason":"abort"', b'"status":"cancelled","text"'
 
 
 class Prefilled(msgspec.Struct):
@@ -76,7 +76,7 @@ def decode_body(body: Body, prefilled: Prefilled | None, **additions: object) ->
 
 
 def was_aborted(answer: bytes) -> bool:
-    if not any(sign in answer for sign in _ABORTED):
+    if _ABORTED not in answer and _CANCELLED not in answer:
         return False
     # The sign may be in what an answer repeats of its request, such as `metadata`.
     match loose_json.decode(answer):

@@ -1,7 +1,11 @@
-"""uvicorn's HTTP protocol, with the limits on a head's size and a sender's pace that it lacks."""
+"""uvicorn's HTTP protocol, with the limits on a head's size and a sender's pace that it lacks.
+
+It also tells of a client's leaving by callback. ASGI's own way costs each request a second task.
+"""
 
 import asyncio
 import functools
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -9,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from baton_proxy.api.errors import error_body
 
+ON_LEAVING = "baton.on_leaving"  # in a request's scope: takes the callback, or None for no more
 MIN_BYTES_PER_SEC = 8 << 10
 # Closed with unread input, a socket is reset, and its client may never see the error.
 _LINGER_SECS = 1.0
@@ -35,6 +40,7 @@ class _Limited(HttpToolsProtocol):
         self._has_advanced = False
         self._unparsed_bytes = 0  # of a head, of trailers, or of chunk extensions
         self._is_refused = False
+        self._on_leaving: Callable[[], None] | None = None  # one request is answered at a time
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -45,6 +51,8 @@ class _Limited(HttpToolsProtocol):
         if self._alarm is not None:
             self._alarm.cancel()
         super().connection_lost(exc)
+        if self._on_leaving is not None:
+            self._on_leaving()
 
     def data_received(self, data: bytes) -> None:
         if self._is_refused:
@@ -61,6 +69,7 @@ class _Limited(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope[ON_LEAVING] = self._call_on_leaving  # type: ignore[literal-required]
         self._deadline = self._deadline or self.loop.time() + self._timeout_secs
 
     def on_headers_complete(self) -> None:
@@ -84,6 +93,11 @@ class _Limited(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(400, "The request is not valid HTTP/1.1.")
+
+    def _call_on_leaving(self, callback: Callable[[], None] | None) -> None:
+        self._on_leaving = callback
+        if callback is not None:
+            self.flow.resume_reading()  # a large body pauses it, and the close would go unseen
 
     def _set_alarm(self) -> None:
         self._alarm = None

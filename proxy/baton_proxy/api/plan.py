@@ -86,6 +86,8 @@ def plan_pass_through(body: Body, min_tokens: int) -> Unsplit | None:
 
 def prompts(body: Body) -> list[Raw]:
     """Those of a completion request."""
+    if body.fields.keys().isdisjoint(("prompt", "prompt_embeds")):
+        return []
     return _prompts(body.fields.get("prompt")) + _prompts(body.fields.get("prompt_embeds"))
 
 
@@ -95,7 +97,10 @@ def is_token_ids(prompt: Raw) -> bool:
 
 def prompt_tokens(body: Body) -> int:
     """A rough count, from the prompt's size alone."""
-    return sum(len(body.fields.get(key, b"")) for key in PROMPT_KEYS) // _BYTES_PER_TOKEN
+    size = 0
+    for key in body.fields.keys() & PROMPT_KEYS:
+        size += len(body.fields[key])
+    return size // _BYTES_PER_TOKEN
 
 
 def _plan_sampling(body: Body) -> Unsplit | None:

@@ -26,7 +26,7 @@ class Route(NamedTuple):
     @property
     def needs_core(self) -> bool:
         """Whether an answer proves that the engine's core works; its front end tokenises alone."""
-        return not any(word in self.path for word in ("token", "render", "version"))
+        return not ("token" in self.path or "render" in self.path or "version" in self.path)
 
 
 def _refuse_stored(body: Body, min_tokens: int) -> Unsplit | None:

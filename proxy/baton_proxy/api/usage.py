@@ -18,10 +18,11 @@ class CacheCounts(NamedTuple):
 
 def cache_counts(usage: dict[str, Any]) -> CacheCounts:
     details = _details(usage)
-    return CacheCounts(
-        _count(details, "cached_tokens") or _count(usage, _READ),
-        _count(details, "created_cache_tokens") or _count(usage, _CREATED),
-    )
+    if details:
+        return CacheCounts(
+            _count(details, "cached_tokens"), _count(details, "created_cache_tokens")
+        )
+    return CacheCounts(_count(usage, _READ), _count(usage, _CREATED))
 
 
 def cached_count(usage: dict[str, Any]) -> int | None:
@@ -32,7 +33,7 @@ def cached_count(usage: dict[str, Any]) -> int | None:
 
 def prompt_count(usage: dict[str, Any]) -> int:
     """/v1/messages leaves what is cached out of `input_tokens`; the other routes do not."""
-    return sum(_count(usage, key) for key in ("prompt_tokens", "input_tokens", _READ, _CREATED))
+    return _count(usage, "prompt_tokens", "input_tokens", _READ, _CREATED)
 
 
 def correct_usage(answer: bytes, counts: CacheCounts | None, carried: int = 0) -> bytes:
@@ -63,26 +64,33 @@ def _mend(usage: dict[str, Any], counts: CacheCounts, carried: int) -> None:
         cached = min(cached, prompt)
         created = min(created, prompt - cached)
     details = _details(usage)
-    _replace(details, cached_tokens=cached, created_cache_tokens=created)
+    _replace(details, {"cached_tokens": cached, "created_cache_tokens": created})
     if details.get("cached_tokens_per_turn"):
         details["cached_tokens_per_turn"][0] = cached
-    _replace(usage, **{_READ: cached, _CREATED: created})
-    output = _count(usage, "completion_tokens") + _count(usage, "output_tokens") + carried
-    uncached = max(0, prompt - _count(usage, _READ) - _count(usage, _CREATED))
-    _replace(usage, prompt_tokens=prompt, input_tokens=uncached)
-    _replace(usage, completion_tokens=output, output_tokens=output)
+    if carried or _READ in usage or _CREATED in usage:  # or the other counts are right as they are
+        _replace(usage, {_READ: cached, _CREATED: created})
+        output = _count(usage, "completion_tokens", "output_tokens") + carried
+        uncached = max(0, prompt - _count(usage, _READ, _CREATED))
+        _replace(usage, {"prompt_tokens": prompt, "input_tokens": uncached})
+        _replace(usage, {"completion_tokens": output, "output_tokens": output})
 
 
 def _details(usage: dict[str, Any]) -> dict[str, Any]:
-    return next((usage[key] for key in _DETAILS_KEYS if isinstance(usage.get(key), dict)), {})
+    for key in _DETAILS_KEYS:
+        if isinstance(details := usage.get(key), dict):
+            return details
+    return {}
 
 
-def _count(fields: dict[str, Any], key: str) -> int:
-    value = fields.get(key)
-    return value if isinstance(value, int) else 0
+def _count(fields: dict[str, Any], *keys: str) -> int:
+    total = 0
+    for key in keys:
+        if key in fields and isinstance(value := fields[key], int):
+            total += value
+    return total
 
 
-def _replace(fields: dict[str, Any], **counts: int) -> None:
+def _replace(fields: dict[str, Any], counts: dict[str, int]) -> None:
     """Only counts that the engine gave: it adds or omits them according to its own flags."""
     for key, count in counts.items():
         if isinstance(fields.get(key), int):

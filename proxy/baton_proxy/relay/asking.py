@@ -24,6 +24,23 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
+def for_tokenizing(request: Request) -> bytes | list[int]:
+    """A prompt as a body for `/tokenize`, or as the ids that it is. Raises `CallError`."""
+    route, body = request.route, request.body
+    rendering = body.only(body.fields.keys() & RENDERING_KEYS)
+    if route is routes.CHAT:
+        return rendering.splice({})
+    if route is not routes.COMPLETIONS:
+        if is_text_only(body) and (chat := as_chat(body)) is not None:
+            return loose_json.encode({"model": request.demand.model, **chat})
+    elif len(given := prompts(body)) == 1:
+        if not is_token_ids(given[0]):
+            return rendering.splice({"prompt": given[0]})
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.json.decode(given[0], type=list[int])
+    raise CallError("the prompt cannot be rendered")
+
+
 class Asking:
     def __init__(self, client: LegClient, engine_key: Callable[[], str]) -> None:
         self._client = client
@@ -38,24 +55,12 @@ class Asking:
 
     async def token_ids(self, request: Request, engines: list[Engine]) -> list[int] | None:
         """As one of `engines` would make them. None for media, or if it cannot tell at once."""
-        body = request.body
+        if request.route is routes.CHAT and not is_text_only(request.body):
+            return None
         with contextlib.suppress(CallError, msgspec.DecodeError):
-            if request.route is routes.COMPLETIONS:
-                if len(given := prompts(body)) != 1:
-                    return None
-                if is_token_ids(given[0]):
-                    return msgspec.json.decode(given[0], type=list[int])
-                data = body.only(body.fields.keys() & RENDERING_KEYS).splice({"prompt": given[0]})
-            elif not is_text_only(body):
-                return None
-            elif request.route is routes.CHAT:
-                data = body.only(body.fields.keys() & RENDERING_KEYS).splice({})
-            elif (chat := as_chat(body)) is not None:
-                data = loose_json.encode({"model": request.demand.model, **chat})
-            else:
-                return None
-            engine = random.choice(engines)
-            answer = await self._page(engine, "/tokenize", data, _TOKENIZE_SECS)
+            if isinstance(prompt := for_tokenizing(request), list):
+                return prompt
+            answer = await self._page(random.choice(engines), "/tokenize", prompt, _TOKENIZE_SECS)
             return msgspec.json.decode(answer, type=_Tokens).tokens
         return None
 

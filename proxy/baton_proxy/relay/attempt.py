@@ -237,10 +237,11 @@ class Attempt:
 
     async def _relay_events(self, engine: Engine, answer: Answer, events: WholeEvents) -> None:
         caller, stream, data = self._caller, self._request.stream, self._first
+        self._first = b""  # it holds the prompt's ids
         stream.begin_leg(self._prefilled.cache_counts if self._prefilled else None)
         await caller.start_stream(headers.to_client(answer.headers))
         timeline, gaps = self._request.timeline, self._services.metrics.token_gap
-        take = shortcut(engine, stream, caller, timeline, gaps)
+        take = None
         try:
             while True:
                 has_tokens = stream.dialect.output.search(data) is not None
@@ -256,13 +257,18 @@ class Attempt:
                 if stream.is_over and answer.has_ended:
                     await caller.end_stream(passed)  # in one write
                     return
-                if passed:
+                if passed or not caller.has_body:  # the head goes with the first
                     await caller.write(passed, more=True)
                 if stream.fault is not None:
                     raise self._stream_failure(engine)
                 if stream.is_over or not data:
                     break
-                data = await events.read(take if self._has_output and stream.is_plain else None)
+                data = passed = b""  # not to be kept while the stream lasts
+                if self._has_output and stream.is_plain:
+                    take = take or shortcut(engine, stream, caller, timeline, gaps)
+                    data = await events.read(take)
+                else:
+                    data = await events.read()
         except LegError as error:
             raise self._broken(engine, error) from None
         with contextlib.suppress(LegError):

@@ -7,9 +7,10 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from baton_proxy.api import errors
+from baton_proxy.api.limits import ON_LEAVING
 from baton_proxy.relay.headers import new_request_id
 from baton_proxy.relay.leg import Headers
-from baton_proxy.relay.outlet import Outlet
+from baton_proxy.relay.outlet import Outlet, hold_head
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 # nginx holds an answer back until its buffer is full, unless it is told not to.
@@ -30,11 +31,14 @@ class Caller:
         self.request_id = self.header(b"x-request-id") or new_request_id()
         self.has_left = False
         self.has_started = False
+        self.has_body = False
         self.has_written = False  # since the last look at how quiet the stream is
         self.is_queued = False  # it may yet get a 429
         self.interruptible = True  # whether leaving cancels the request's task
         self._receive = receive
         self._send = send
+        self._on_leaving = scope.get(ON_LEAVING)  # None under another server
+        self._task: asyncio.Task[Any] | None = None  # while it is watched
         self._watcher: asyncio.Task[None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._commenting: asyncio.Task[None] | None = None
@@ -64,23 +68,31 @@ class Caller:
     ) -> None:
         """From now on, cancel the current task if the client leaves, and fill long silences."""
         self._expects_refusal = expects_refusal
-        task = asyncio.current_task()
+        task = self._task = asyncio.current_task()
         assert task is not None
-        self._watcher = asyncio.create_task(self._watch(task))
+        if self._on_leaving is not None:
+            self._on_leaving(self._note_leaving)
+        else:
+            self._watcher = asyncio.create_task(self._watch())
         if keep_alive_secs:
             self._alarm = task.get_loop().call_later(keep_alive_secs, self._look, keep_alive_secs)
 
     def stop_watching(self) -> None:
+        if self._task is None:
+            return
+        if self._on_leaving is not None:
+            self._on_leaving(None)
         for job in (self._watcher, self._alarm, self._commenting):
             if job is not None:
                 job.cancel()
         # Each refers back to us, and the cycle would keep the request's body for the collector.
-        self._watcher = self._alarm = self._commenting = None
+        self._task = self._watcher = self._alarm = self._commenting = None
 
     async def start(self, status: int, headers: Headers) -> None:
         self.has_started = True
         if self.request_id:
             headers = [*headers, (b"x-request-id", self.request_id)]
+        hold_head(self._send)
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def start_stream(self, headers: Headers) -> None:
@@ -91,7 +103,7 @@ class Caller:
         return Outlet.behind(self._send)
 
     async def write(self, data: bytes, more: bool) -> None:
-        self.has_written = True
+        self.has_body = self.has_written = True
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def end_stream(self, last: bytes = b"") -> None:
@@ -108,12 +120,15 @@ class Caller:
         headers = [(name.encode(), value.encode("latin-1")) for name, value in named.items()]
         await self.respond(error.status, headers, error.body)
 
-    async def _watch(self, task: "asyncio.Task[Any]") -> None:
+    async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        self._note_leaving()
+
+    def _note_leaving(self) -> None:
         self.has_left = True
-        if self.interruptible:
-            task.cancel()
+        if self.interruptible and self._task is not None:
+            self._task.cancel()
 
     def _look(self, keep_alive_secs: float) -> None:
         """Runs twice an interval, so that a write costs a flag and not a new timer."""

@@ -6,14 +6,14 @@ keep-alive comments would have sent status 200, and clients act on this error by
 
 import random
 
-from baton_proxy.api import loose_json, routes
+from baton_proxy.api import routes
 from baton_proxy.api.body import PROMPT_KEYS
-from baton_proxy.api.plan import RENDERING_KEYS, prompts
 from baton_proxy.fleet.calls import CallError
 from baton_proxy.fleet.engine import Engine
+from baton_proxy.relay.asking import for_tokenizing
 from baton_proxy.relay.request import Request
 from baton_proxy.relay.services import Services
-from baton_proxy.streams.continuation import as_chat, is_text_only, token_limit
+from baton_proxy.streams.continuation import token_limit
 
 _TEMPLATE_TOKENS = 256
 _COUNT_SECS = 2.0  # the first comment waits for it
@@ -36,16 +36,10 @@ async def expects_refusal(services: Services, request: Request) -> bool:
 
 
 async def _count(services: Services, engine: Engine, request: Request) -> int:
-    route, body, path, key = request.route, request.body, "/tokenize", "count"
-    data = body.only(body.fields.keys() & RENDERING_KEYS).splice({})
-    if route is routes.MESSAGES:
-        path, key, data = "/v1/messages/count_tokens", "input_tokens", body.splice({})
-    elif route is routes.RESPONSES:
-        if not is_text_only(body) or (chat := as_chat(body)) is None:
-            raise CallError("the prompt cannot be rendered")
-        data = loose_json.encode({"model": request.demand.model, **chat})
-    elif len(given := prompts(body)) == 1:
-        if isinstance(prompt := loose_json.decode(given[0]), list):
-            return len(prompt)
-        data = body.only(body.fields.keys() & RENDERING_KEYS).splice({"prompt": given[0]})
+    if request.route is routes.MESSAGES:
+        path, key, data = "/v1/messages/count_tokens", "input_tokens", request.body.splice({})
+    elif isinstance(prompt := for_tokenizing(request), list):
+        return len(prompt)
+    else:
+        path, key, data = "/tokenize", "count", prompt
     return int(await services.calls.ask(engine, path, key, data, _COUNT_SECS))

@@ -23,6 +23,7 @@ _DIALECTS: dict[str, type[Dialect]] = {
     "/inference/v1/generate": PassedChoices,
 }
 _IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')  # the prompt's too
+_COMMENT = ord(":")
 
 
 class Stream:
@@ -80,6 +81,12 @@ class Stream:
 
     def is_ordinary(self, data: bytes) -> bool:
         return data.endswith(EVENT_END) and not self.dialect.is_notable(data)
+
+    def pass_token(self, data: bytes) -> bytes:
+        """What the client gets for ordinary events. For any others nothing, and they are left."""
+        if data[-2:] != EVENT_END or data[0] == _COMMENT or self.dialect.is_notable(data):
+            return b""
+        return self.pass_on(data)
 
     def pass_on(self, data: bytes) -> bytes:
         if data:

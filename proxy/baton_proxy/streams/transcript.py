@@ -5,24 +5,34 @@ from collections.abc import Iterator
 
 from baton_proxy.streams.dialect import split_events
 
-_LOOSE_BYTES = 32 << 10
+# Packing costs CPU time, so it is done in larger lots, or never, while memory is cheap.
+_LEAST_LOOSE_BYTES, _MOST_LOOSE_BYTES = 8 << 10, 32 << 10
+_ALL_LOOSE_BYTES = 32 << 20  # shared among the process's streams, within those bounds
 _MAX_PACKED_BYTES = 4 << 20  # events repeat themselves, so this is some 300,000 tokens
 
 
 class Transcript:
+    __slots__ = ("_loose", "_packed", "_packed_bytes", "is_whole")
+    _alive = 0
+
     def __init__(self) -> None:
+        Transcript._alive += 1
         self.is_whole = True
-        self._loose: list[bytes] = []
-        self._loose_bytes = 0
+        self._loose = bytearray()
         self._packed: list[bytes] = []
         self._packed_bytes = 0
+
+    def __del__(self) -> None:
+        Transcript._alive -= 1
 
     def add(self, events: bytes) -> None:
         if not self.is_whole:
             return
-        self._loose.append(events)
-        self._loose_bytes += len(events)
-        if self._loose_bytes > _LOOSE_BYTES:
+        self._loose += events
+        size = len(self._loose)
+        if size > _LEAST_LOOSE_BYTES and (
+            size > _MOST_LOOSE_BYTES or size * self._alive > _ALL_LOOSE_BYTES
+        ):
             self._packed.append(zlib.compress(self._take_loose(), 1))
             self._packed_bytes += len(self._packed[-1])
             if self._packed_bytes > _MAX_PACKED_BYTES:
@@ -36,5 +46,5 @@ class Transcript:
         yield from split_events(self._take_loose())
 
     def _take_loose(self) -> bytes:
-        events, self._loose, self._loose_bytes = b"".join(self._loose), [], 0
+        events, self._loose = bytes(self._loose), bytearray()
         return events

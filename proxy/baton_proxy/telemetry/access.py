@@ -1,12 +1,44 @@
 """The access log: one line of JSON a request. It holds no prompt and no key."""
 
+import asyncio
+import contextlib
 import json
 import logging
 import time
+from typing import TextIO
 
 import msgspec
 
 logger = logging.getLogger("baton.access")
+
+_FLUSH_SECS = 0.01
+
+
+class Lines(logging.StreamHandler):  # type: ignore[type-arg]
+    """As the logger's only handler it is given each line directly, and writes several at once.
+
+    Making a `LogRecord` and flushing it took a twentieth of a request's CPU time.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(stream)
+        self._lines: list[str] = []
+
+    def add(self, line: str) -> None:
+        if not self._lines:
+            asyncio.get_running_loop().call_later(_FLUSH_SECS, self.flush)
+        self._lines.append(line)
+
+    def flush(self) -> None:
+        text, self._lines = "\n".join([*self._lines, ""]), []
+        with contextlib.suppress(OSError, ValueError):  # nobody reads the log any longer
+            self.stream.write(text)
+            self.stream.flush()
+
+
+def flush() -> None:
+    for handler in logger.handlers:
+        handler.flush()
 
 
 class Leg(msgspec.Struct, omit_defaults=True):
@@ -47,4 +79,9 @@ class Record(msgspec.Struct):
             self.secs = self.secs or round(time.time() - self.time, 6)
             line = msgspec.json.encode(self).decode()
             # Some readers break a line at U+2028 and its kin, which a client's id may hold.
-            logger.info(line if line.isascii() else json.dumps(json.loads(line)))
+            line = line if line.isascii() else json.dumps(json.loads(line))
+            match logger.handlers:
+                case [Lines() as lines] if not (logger.propagate or logger.filters):
+                    lines.add(line)
+                case _:
+                    logger.info(line)

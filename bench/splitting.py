@@ -1,0 +1,221 @@
+"""What splitting is for, and where it loses: two real engines, a core each, used in three ways.
+
+Rounds are interleaved, and a set-up is frozen outside its turn. It takes 20 GiB of memory and
+about half an hour. Needs `make peers`.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import random
+import signal
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+import numpy as np
+
+from bench.chart import draw_gaps
+from bench.yardsticks import OWN_CORES, on_core, ratio
+from tests.support.engines import BATON, MODEL, Server, baton_engine, plain_engine
+from tests.support.peers import nixl_engine, round_robin, vllm_router
+
+SHORT, LONG = 100, 1024  # tokens of a prompt
+STREAMS, STREAM_TOKENS = 4, 64
+LONG_PROMPTS, LONG_EVERY_SECS = 4, 12.0
+# Twice what a long prompt alone takes on one core, and a pause that a reader would notice.
+FIRST_TOKEN_LIMIT_SECS, GAP_LIMIT_SECS = 10.0, 1.0
+
+
+class Timed(NamedTuple):
+    """One request."""
+
+    began: float
+    times: list[float]  # of its events
+
+    @property
+    def first_token(self) -> float:
+        return self.times[0] - self.began
+
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.times)]
+
+
+Ask = Callable[[int, int], Awaitable[None]]  # by the tokens of the prompt and of the answer
+
+
+async def mixed(ask: Ask) -> None:
+    """Steady streams while long prompts arrive."""
+
+    async def long_prompt(number: int) -> None:
+        await asyncio.sleep((number + 0.5) * LONG_EVERY_SECS)
+        await ask(LONG, 8)
+
+    async def reader(number: int) -> None:
+        await asyncio.sleep(number)
+        while not long_prompts.done():
+            await ask(SHORT, STREAM_TOKENS)
+
+    long_prompts = asyncio.gather(*map(long_prompt, range(LONG_PROMPTS)))
+    await asyncio.gather(long_prompts, *map(reader, range(STREAMS)))
+
+
+async def only_prompts(ask: Ask) -> None:
+    """Four long prompts at once, with short answers."""
+    await asyncio.gather(*(ask(LONG, 2) for _ in range(4)))
+
+
+async def only_answers(ask: Ask) -> None:
+    """Sixteen tiny prompts at once, with longer answers."""
+    await asyncio.gather(*(ask(8, 32) for _ in range(16)))
+
+
+async def warm_up(ask: Ask) -> None:
+    await asyncio.gather(*(ask(SHORT, 4) for _ in range(4)))
+
+
+async def run(front: Server, work: Callable[[Ask], Awaitable[None]], seed: str) -> list[Timed]:
+    requests, chance = [], random.Random(seed)
+
+    async def ask(prompt_tokens: int, max_tokens: int) -> None:
+        prompt = [chance.randrange(1000, 40_000) for _ in range(prompt_tokens)]  # never cached
+        body = {"model": MODEL, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        timed, line = Timed(time.monotonic(), []), b""
+        async with session.post(
+            "/v1/completions", json={**body, "stream": True, "ignore_eos": True}
+        ) as response:
+            async for each in response.content:
+                if b'"text":' in each:
+                    timed.times.append(time.monotonic())
+                    line = each
+        assert b'"finish_reason":"length"' in line, (response.status, line)
+        requests.append(timed)
+
+    async with aiohttp.ClientSession(front.url) as session:
+        await work(ask)
+    return requests
+
+
+class Setup(NamedTuple):
+    front: Server
+    engines: list[Server]
+
+    def signal(self, number: int) -> None:
+        # The front first to stop and last to go on, or it would find its engines frozen.
+        servers = [self.front, *self.engines]
+        for server in servers if number == signal.SIGSTOP else reversed(servers):
+            os.killpg(server.process.pid, number)
+
+    @contextlib.contextmanager
+    def thawed(self) -> Iterator[None]:
+        self.signal(signal.SIGCONT)
+        time.sleep(3)  # for the timers that ran out meanwhile
+        yield
+        self.signal(signal.SIGSTOP)
+
+    def crossed_tokens(self) -> float:
+        by_source = "vllm:prompt_tokens_by_source_total"
+        return self.engines[1].metrics()(by_source, source="external_kv_transfer")
+
+
+def start(stack: contextlib.ExitStack, logs: Path) -> dict[str, Setup]:
+    def baton(log: Path, prefill: str, decode: str) -> Server:
+        return Server([*BATON, "serve", "--prefill", prefill, "--decode", decode], log)
+
+    kinds = {
+        "two plain engines": (
+            lambda log, at: plain_engine(log),
+            lambda log, *urls: round_robin(log, urls),
+        ),
+        "vllm-router with NIXL": (
+            lambda log, at: nixl_engine(
+                log, ("kv_producer", "kv_consumer")[at], MODEL, "sm,tcp,self"
+            ),
+            vllm_router,
+        ),
+        "Baton": (lambda log, at: baton_engine(log, ("prefill", "decode")[at]), baton),
+    }
+    setups = {}
+    for name, (make_engine, make_front) in kinds.items():
+        engines = []
+        for at, core in enumerate(OWN_CORES):
+            with on_core(core):
+                engine = make_engine(logs / f"{name} {at}.log", at)
+            engine.http.headers["connection"] = "close"  # a thawed engine closes idle ones
+            engines.append(stack.enter_context(contextlib.closing(engine)))
+        front = make_front(logs / f"{name}.log", *(e.wait_until_ready().url for e in engines))
+        stack.enter_context(contextlib.closing(front)).wait_until_ready("/readiness")
+        setup = setups[name] = Setup(front, engines)
+        stack.callback(setup.signal, signal.SIGCONT)
+        with setup.thawed():
+            asyncio.run(run(front, warm_up, "warm"))
+    return setups
+
+
+def figures(requests: list[Timed]) -> dict[str, float]:
+    gaps = [gap for each in requests for gap in each.gaps]
+    firsts = [each.first_token for each in requests]
+    within = [
+        each.first_token <= FIRST_TOKEN_LIMIT_SECS and max(each.gaps, default=0) <= GAP_LIMIT_SECS
+        for each in requests
+    ]
+    return {
+        "median first token, s": statistics.median(firsts),
+        "longest first token, s": max(firsts),
+        "median token gap, s": statistics.median(gaps),
+        "p99 token gap, s": float(np.quantile(gaps, 0.99)),
+        "within both limits": statistics.mean(within),
+        "tokens a second": sum(len(each.times) for each in requests) / secs_taken(requests),
+    }
+
+
+def secs_taken(requests: list[Timed]) -> float:
+    return max(each.times[-1] for each in requests) - min(each.began for each in requests)
+
+
+def report(results: dict[str, dict[str, list[float]]]) -> None:
+    for figure, by_setup in results.items():
+        print(figure)
+        for name, values in by_setup.items():
+            line = f"  {name:<24}{statistics.median(values):8.3f}"
+            if name != "Baton" and all(values):
+                line += f"   Baton's over it: {ratio(by_setup['Baton'], values)}"
+            print(line)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="draw the last round's token gaps to this file")
+    options = parser.parse_args()
+    results, last = defaultdict(lambda: defaultdict(list)), {}
+    with contextlib.ExitStack() as stack:
+        setups = start(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        for number in range(options.rounds):
+            for name, setup in setups.items():
+                with setup.thawed():
+                    crossed = setup.crossed_tokens()
+                    last[name] = asyncio.run(run(setup.front, mixed, f"mixed {number}"))
+                    crossed = setup.crossed_tokens() - crossed
+                    assert (crossed >= LONG_PROMPTS * (LONG - 1)) == ("plain" not in name), name
+                    for figure, value in figures(last[name]).items():
+                        results[figure][name].append(value)
+                    for work in (only_prompts, only_answers):
+                        seed = f"{work.__name__} {number}"
+                        secs = secs_taken(asyncio.run(run(setup.front, work, seed)))
+                        results[f"{work.__doc__} Seconds until all are done"][name].append(secs)
+    report(results)
+    if options.chart:
+        draw_gaps({name: [each.times for each in run] for name, run in last.items()}, options.chart)
+
+
+if __name__ == "__main__":
+    main()
