@@ -333,6 +333,14 @@ def test_a_proxy_whose_only_decode_engine_drains_has_an_empty_pool(front):
     assert problems(report(front.url))[0]["cause"] == "empty_pool"
 
 
+def test_an_engine_that_the_proxy_had_yet_to_probe_is_no_failure(front):
+    early = [{**each, "is_healthy": False, "problem": "not probed yet"} for each in front.workers]
+    lists = iter((early, front.workers, early, early))
+    front.pages["/workers"] = lambda: (200, {"workers": next(lists)})
+    assert statuses(report(front.url)["proxy"])["pools"] == "pass"
+    assert problems(report(front.url))[0]["cause"] == "engine_out"
+
+
 def test_an_engine_that_only_the_proxy_reaches_gets_that_said(front):
     front.workers[1]["url"] = f"http://127.0.0.1:{free_port()}"
     assert (

@@ -57,6 +57,10 @@ class Proxy:
         self.workers: list[Worker] = []
 
     async def check_reach(self) -> str:
+        await self._list_workers()
+        return f"lists {len(self.workers)} engines that are not draining"
+
+    async def _list_workers(self) -> None:
         try:
             listed = await self._door.admin.ask("/workers", _Workers)
         except Refusal as refusal:
@@ -73,9 +77,10 @@ class Proxy:
             raise self._door.admin.misread("/workers", str(error)) from None
         self.workers = [worker for worker in listed.workers if not worker.is_draining]
         self._problems = listed.problems
-        return f"lists {len(self.workers)} engines that are not draining"
 
     async def check_pools(self) -> str:
+        # Asked again, since a proxy that has just started is ready before it has probed them all.
+        await self._list_workers()
         problems = [f"{source}: {problem}" for source, problem in self._problems.items()]
         for role in Role:
             if not any(worker.worker_type is role for worker in self.workers):

@@ -1,4 +1,4 @@
-"""A whole check: the proxy, each engine, each pair, and then the sizing."""
+"""A whole check: each engine, each pair, the proxy, and then the sizing."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,6 @@ async def run_checks(
             results.proxy = proxy.result
             if not await proxy.result.run("reach", proxy.check_reach()):
                 return results
-            await proxy.result.run("pools", proxy.check_pools())
 
         client = await stack.enter_async_context(new_client(targets.engine_trust))
         engines = await targets.find_engines(client, proxy.workers if proxy else None)
@@ -44,6 +43,7 @@ async def run_checks(
         await _check_pairs(pairs, tell)
 
         if proxy:
+            await proxy.result.run("pools", proxy.check_pools())
             for engine in engines:
                 proxy.explain(engine)
             # Through a pair that fails, a request proves nothing, and can get the pair set aside.

@@ -1,0 +1,39 @@
+"""`baton check` on the shared cluster. Engines that are broken for good are in `tests/models`."""
+
+import pytest
+
+from tests.support.checking import between, only_failure, problems, report, statuses
+
+pytestmark = pytest.mark.engines
+
+
+def test_a_healthy_cluster_passes_and_is_left_as_it_was(cluster):
+    lengths = ("--prompt-tokens", "40", "--answer-tokens", "4", "--concurrency", "2")
+    with cluster.watch() as work:
+        found = report(f"{cluster.proxy.url.upper()}/v1/\n", "--size", *lengths)
+    assert not problems(found)
+    assert list(statuses(found["proxy"])) == ["reach", "pools", "split"]
+    assert [each["url"] for each in found["engines"]] == [cluster.prefill.url, cluster.decode.url]
+    (pair,) = found["pairs"]
+    assert list(statuses(pair)) == ["layout", "kv", "answers", "blocks"]
+    assert pair["lengths"] == [127, 128, 129, 257]
+    assert pair["gap"] <= pair["tolerance"] == 0.001
+    assert pair["speed"]["transport"] == "shm"
+    assert not pair["speed"]["is_mixed"]
+    assert 257 * 46080 <= pair["speed"]["num_bytes"] <= 384 * 46080  # its bytes for a token
+    assert found["size"]["advice"]["engines"] == [1, 1]
+    # The decode engine found nothing in its cache, and read no prompt but one of two tokens.
+    assert work.loaded >= sum(pair["lengths"]) + 2 * 40
+    assert (work.cached, work.recomputes()) == (0, 0)
+    assert work.computed < 16
+
+
+def test_an_engine_without_the_connector_is_named(cluster):
+    found = report(*between(cluster.plain, cluster.decode))
+    assert "baton engine" in only_failure(found, "connector", "no_connector")["fix"]
+
+
+def test_swapped_pools_are_named(cluster):
+    with cluster.watch():
+        found = report(*between(cluster.decode, cluster.prefill))
+    assert "swapped" in only_failure(found, "kv", "wrong_role")["fix"]
