@@ -88,6 +88,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	$(BIN)/mypy deploy/docker/add_to_base.py deploy/kubernetes/generate.py
 
 # The shared cluster keeps about one core busy, so the checks that wait on no clock get the other.
 test: setup peers

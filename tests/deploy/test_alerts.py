@@ -26,7 +26,10 @@ TROUBLES = {
         'baton_pool_engines{role="prefill"}': "2+0x30",
     },
     "BatonNotSplitting": {'baton_unsplit_requests_total{reason="no_ticket"}': RISING},
-    "BatonTransfersFailing": {'vllm:baton_recomputes_total{reason="lease_gone"}': RISING, **TICKETS},
+    "BatonTransfersFailing": {
+        'vllm:baton_recomputes_total{reason="lease_gone"}': RISING,
+        **TICKETS,
+    },
     "BatonDamagedKV": {'vllm:baton_recomputes_total{reason="checksum"}': "0+0x5 1+0x24"},
     "BatonLeasesExpiring": {"vllm:baton_expired_leases_total": RISING},
     "BatonProxyBusy": {'process_cpu_seconds_total{role="proxy"}': "0+45x30"},

@@ -114,7 +114,7 @@ async def test_a_name_for_one_server_stays_a_name(resolver, hosts, name, follow,
 )
 def test_only_one_ip_family_counts(resolver, addresses, engines):
     resolver.addresses, proxy = addresses, Proxy(Settings())
-    dns.NameWatch(proxy.membership, Role.DECODE, "pool:1")._take(dns._look_up("pool"))
+    dns.NameWatch(proxy.membership, Role.DECODE, "pool:1")._take(dns.look_up("pool"))
     assert [(engine.url, engine.authority) for engine in proxy.fleet] == [
         (f"http://{host}:1", b"pool:1") for host in engines
     ]

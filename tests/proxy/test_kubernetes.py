@@ -226,7 +226,7 @@ async def test_a_role_that_forbids_is_named_and_leaves_the_fleet_be(swap, pods, 
     link.drop()
     link.is_up = True
     await until_problem(swap.running, 'cannot list resource "pods"')
-    await until_problem(swap.running, "get, list and watch")
+    await until_problem(swap.running, "list and watch")
     swap.make()
     assert serving(swap.running) == {swap.old.url}
     pods.allow("list")  # the lists are used, and the missing verb is logged just once a pool

@@ -118,14 +118,12 @@ def _read_targets(values: dict[str, Any]) -> Targets:
         )
     proxy_url, admin_url = _proxy_urls(values) if has_proxy else ("", "")
     keys = Keys(read_settings({name: value for name, value in values.items() if "_key" in name}))
-    # The proxy has no use for an admin key of its own, so the file's is read as a client's.
-    admin = {"api_key_file": values["admin_key_file"]}
     return Targets(
         proxy_url=proxy_url,
         admin_url=admin_url,
         engines=engines,
         client_key=keys.for_clients(),
-        admin_key=values["admin_key"] or Keys(read_settings(admin)).for_clients(),
+        admin_key=keys.for_admins(),
         engine_key=keys.for_engines(),
         engine_trust=tls_context(values["engine_ca_file"]),
         timeout_secs=values["timeout_secs"],

@@ -11,7 +11,7 @@ from baton_connector.wire.address import is_loopback
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.proxy import Door, Worker
 from baton_deploy.check.server import Server
-from baton_proxy.fleet.discovery.dns import _look_up, is_named
+from baton_proxy.fleet.discovery.dns import is_named, look_up
 from baton_proxy.fleet.engine import Role
 
 
@@ -64,6 +64,6 @@ async def _addresses(url: str) -> dict[str, str]:
     parsed = httpx.URL(url)
     name = parsed.raw_host.decode()
     with contextlib.suppress(OSError, UnicodeError):  # dialling it then tells what is wrong
-        if is_named(url) and len(addresses := await asyncio.to_thread(_look_up, name)) > 1:
+        if is_named(url) and len(addresses := await asyncio.to_thread(look_up, name)) > 1:
             return {str(parsed.copy_with(host=address)): name for address in sorted(addresses)}
     return {url: ""}

@@ -48,6 +48,9 @@ class Keys:
     def for_clients(self) -> str:
         return self._client.keys[0].decode() if self._client.keys else ""
 
+    def for_admins(self) -> str:
+        return self._admin.keys[0].decode() if self._admin.keys else ""
+
     def check_client(self, authorization: bytes, api_key: bytes = b"") -> None:
         """`api_key` is the `X-Api-Key` header, which Anthropic's clients send."""
         keys = self._client.keys

@@ -85,13 +85,13 @@ class NameWatch:
 def _keep_looking_up(name: str, tell: Callable[[_Answer], None], stop: threading.Event) -> None:
     while not stop.is_set():
         try:
-            tell(_look_up(name))
+            tell(look_up(name))
         except (OSError, UnicodeError) as error:
             tell(error)
         stop.wait(_INTERVAL_SECS)
 
 
-def _look_up(name: str) -> list[str]:
+def look_up(name: str) -> list[str]:
     """Of one family, or a server with both would count twice. vLLM listens on IPv4 by default."""
     found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     ipv4 = [where[0] for family, *_, where in found if family == socket.AF_INET]

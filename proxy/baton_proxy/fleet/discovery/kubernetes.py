@@ -83,7 +83,7 @@ class _RefusedError(Exception):
             status, message = fields["code"], fields["message"]
         except (msgspec.DecodeError, KeyError, TypeError):  # from something in between
             message = body[:200].decode(errors="replace")
-        hint = "; the proxy needs a Role with get, list and watch on pods" if status == 403 else ""
+        hint = "; the proxy needs a Role with list and watch on pods" if status == 403 else ""
         super().__init__(f"the API server answered {status}: {message}{hint}")
 
 
