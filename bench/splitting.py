@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,8 +29,7 @@ from tests.support.peers import nixl_engine, round_robin, vllm_router
 
 SHORT, LONG = 100, 1024  # tokens of a prompt
 STREAMS, STREAM_TOKENS = 4, 64
-LONG_PROMPTS, LONG_EVERY_SECS = 4, 12.0
-# Twice what a long prompt alone takes on one core, and a pause that a reader would notice.
+# About three times what a long prompt alone takes on one core, and a pause that a reader would notice.
 FIRST_TOKEN_LIMIT_SECS, GAP_LIMIT_SECS = 10.0, 1.0
 
 
@@ -52,20 +51,25 @@ class Timed(NamedTuple):
 Ask = Callable[[int, int], Awaitable[None]]  # by the tokens of the prompt and of the answer
 
 
-async def mixed(ask: Ask) -> None:
+class Mix(NamedTuple):
     """Steady streams while long prompts arrive."""
 
-    async def long_prompt(number: int) -> None:
-        await asyncio.sleep((number + 0.5) * LONG_EVERY_SECS)
-        await ask(LONG, 8)
+    prompts: int
+    tokens: int
+    every_secs: float
 
-    async def reader(number: int) -> None:
-        await asyncio.sleep(number)
-        while not long_prompts.done():
-            await ask(SHORT, STREAM_TOKENS)
+    async def __call__(self, ask: Ask) -> None:
+        async def long_prompt(number: int) -> None:
+            await asyncio.sleep((number + 0.5) * self.every_secs)
+            await ask(self.tokens, 8)
 
-    long_prompts = asyncio.gather(*map(long_prompt, range(LONG_PROMPTS)))
-    await asyncio.gather(long_prompts, *map(reader, range(STREAMS)))
+        async def reader(number: int) -> None:
+            await asyncio.sleep(number)
+            while not long_prompts.done():
+                await ask(SHORT, STREAM_TOKENS)
+
+        long_prompts = asyncio.gather(*map(long_prompt, range(self.prompts)))
+        await asyncio.gather(long_prompts, *map(reader, range(STREAMS)))
 
 
 async def only_prompts(ask: Ask) -> None:
@@ -80,6 +84,14 @@ async def only_answers(ask: Ask) -> None:
 
 async def warm_up(ask: Ask) -> None:
     await asyncio.gather(*(ask(SHORT, 4) for _ in range(4)))
+
+
+WORKS: dict[str, Callable[[Ask], Awaitable[None]]] = {
+    "frequent": Mix(10, LONG // 2, 3.0),
+    "rare": Mix(4, LONG, 12.0),
+    "only-prompts": only_prompts,
+    "only-answers": only_answers,
+}
 
 
 async def run(front: Server, work: Callable[[Ask], Awaitable[None]], seed: str) -> list[Timed]:
@@ -172,6 +184,7 @@ def figures(requests: list[Timed]) -> dict[str, float]:
         "longest first token, s": max(firsts),
         "median token gap, s": statistics.median(gaps),
         "p99 token gap, s": float(np.quantile(gaps, 0.99)),
+        "longest token gap, s": max(gaps),
         "within both limits": statistics.mean(within),
         "tokens a second": sum(len(each.times) for each in requests) / secs_taken(requests),
     }
@@ -191,30 +204,36 @@ def report(results: dict[str, dict[str, list[float]]]) -> None:
             print(line)
 
 
+def measure(name: str, setup: Setup, work_name: str, number: int) -> list[Timed]:
+    work, before = WORKS[work_name], setup.crossed_tokens()
+    requests = asyncio.run(run(setup.front, work, f"{work_name} {number}"))
+    if isinstance(work, Mix):  # a recompute would answer too
+        has_crossed = setup.crossed_tokens() - before >= work.prompts * (work.tokens - 1)
+        assert has_crossed == ("plain" not in name), name
+    return requests
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", type=Path, help="draw the last round's token gaps to this file")
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--chart", type=Path, help="draw the first work's last round to this file")
     options = parser.parse_args()
-    results, last = defaultdict(lambda: defaultdict(list)), {}
+    results, drawn = defaultdict(lambda: defaultdict(list)), {}
     with contextlib.ExitStack() as stack:
         setups = start(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        for number in range(options.rounds):
-            for name, setup in setups.items():
-                with setup.thawed():
-                    crossed = setup.crossed_tokens()
-                    last[name] = asyncio.run(run(setup.front, mixed, f"mixed {number}"))
-                    crossed = setup.crossed_tokens() - crossed
-                    assert (crossed >= LONG_PROMPTS * (LONG - 1)) == ("plain" not in name), name
-                    for figure, value in figures(last[name]).items():
-                        results[figure][name].append(value)
-                    for work in (only_prompts, only_answers):
-                        seed = f"{work.__name__} {number}"
-                        secs = secs_taken(asyncio.run(run(setup.front, work, seed)))
-                        results[f"{work.__doc__} Seconds until all are done"][name].append(secs)
+        for number, work, name in product(range(options.rounds), options.works, setups):
+            with setups[name].thawed():
+                requests = measure(name, setups[name], work, number)
+            is_mix = isinstance(WORKS[work], Mix)
+            found = figures(requests) if is_mix else {"until all are done, s": secs_taken(requests)}
+            for figure, value in found.items():
+                results[f"{work}: {figure}"][name].append(value)
+            if work == options.works[0]:
+                drawn[name] = [each.times for each in requests]
     report(results)
     if options.chart:
-        draw_gaps({name: [each.times for each in run] for name, run in last.items()}, options.chart)
+        draw_gaps(drawn, options.chart)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from baton_proxy.fleet.report import read_report
 from tests.support.answers import COMPLETIONS, SPLIT_ROUTES, request_for
 from tests.support.cluster import Cluster, assert_same, complete
 from tests.support.differential import compare
@@ -35,6 +36,7 @@ def test_the_proxy_serves_nixl_engines(tmp_path):
         for engine in engines:
             stack.callback(engine.close)
         _, prefill, decode = (engine.wait_until_ready() for engine in engines)
+        assert read_report(decode.http.get("/metrics").content).connectors == {"NixlConnector"}
         front = stack.enter_context(contextlib.closing(proxy(tmp_path / "log", prefill, decode)))
         cluster = Cluster(*engines, front.wait_until_ready())
         for path in SPLIT_ROUTES:

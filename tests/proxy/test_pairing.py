@@ -44,6 +44,19 @@ async def test_tickets_stay_among_equal_weights_from_the_first_request(serve):
     assert workers[cluster.prefills[2].url]["unpaired"] == {cluster.decode.url: why}
 
 
+async def test_a_ticket_never_goes_to_another_connector(serve):
+    prefills, decodes = ([Reporting(weights="a"), Reporting()] for _ in range(2))
+    for engine in (prefills[1], decodes[1]):
+        engine.more_metrics = ["nixl_num_failed_transfers_total 0.0"]
+    cluster = await serve(prefills, decodes, policy="round_robin")
+    for _ in range(8):
+        await cluster.ask()
+    for prefill, decode in zip(prefills, decodes, strict=True):
+        assert [ticket["port"] for ticket in decode.tickets] == [prefill.control.port] * 4
+    why = "the connector is BatonConnector on prefill and NixlConnector on decode"
+    assert (await cluster.workers())[decodes[1].url]["unpaired"] == {prefills[0].url: why}
+
+
 async def test_a_decode_engine_without_a_partner_is_the_last_choice_and_runs_whole(serve):
     cluster = await introduced(serve, prefill="a", decode="ab")
     for _ in range(4):

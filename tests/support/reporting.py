@@ -22,6 +22,7 @@ class Reporting(StandIn):
         self.running = self.waiting = self.most_waiting = self.stored_tokens = self.scrapes = 0
         self.kv_usage, self.peer_loads = 0, Counter()
         self.has_stepped = True
+        self.more_metrics = []
         self.peers = {}  # by control port: the prefill engines whose KV it can judge
         self.unreachable = set()
 
@@ -35,6 +36,7 @@ class Reporting(StandIn):
             f'kv_cache_usage_perc{{engine="0"}} {self.kv_usage}',
             f"cache_config_info{{{cache}}} 1.0",
             f"generation_tokens_total {self.stored_tokens}",
+            *self.more_metrics,
         ]
         if self.weights is not None:
             lines.append(f"baton_slots {self.slots}")

@@ -20,6 +20,7 @@ _SAMPLE = re.compile(
     rb"|generation_tokens_total|baton_slots|baton_traits|baton_peer_loads_total)"
     rb"(\{.*\})? +(\S+)"
 )
+_CONNECTORS = {b"\nvllm:baton_": "BatonConnector", b"\nvllm:nixl_": "NixlConnector"}
 _Samples = list[tuple[Mapping[str, str], float]]
 
 
@@ -39,12 +40,14 @@ class Report(NamedTuple):
     traits: Traits | None = None
     owes_traits: bool = False  # it will publish them with its first step
     peer_loads: Mapping[tuple[str, str], float] = {}  # by prefill engine's address and outcome
+    connectors: frozenset[str] = frozenset()  # those that show in its metrics
 
 
 def read_report(page: bytes) -> Report | None:
     """None if the page has none of vLLM's load figures."""
     samples: defaultdict[str, _Samples] = defaultdict(list)
-    for name, labels, text in _SAMPLE.findall(b"\n" + page):
+    page = b"\n" + page
+    for name, labels, text in _SAMPLE.findall(page):
         try:
             if math.isfinite(value := float(text)) and value >= 0:
                 samples[name.decode()].append((_labels(labels), value))
@@ -80,6 +83,7 @@ def read_report(page: bytes) -> Report | None:
         traits=next(iter(traits), None),
         owes_traits=bool(samples["baton_slots"]) and not traits,
         peer_loads=dict(peer_loads),
+        connectors=frozenset(name for sign, name in _CONNECTORS.items() if sign in page),
     )
 
 

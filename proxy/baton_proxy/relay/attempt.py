@@ -212,7 +212,7 @@ class Attempt:
         usage = prefilled.usage or {}
         tokens, cached = prompt_count(usage), cached_count(usage)
         self._prefill_seat.note_answer(tokens, cached)
-        self._count_prompt(tokens, cached)
+        self._services.metrics.note_prompt(self._request.record, tokens, cached)
         if not prefilled.has_ticket:
             self._unsplit = Unsplit.NO_TICKET
             engine.note_ticket(b"", None)  # no leg on it is worth seeing through
@@ -228,19 +228,12 @@ class Attempt:
         self._lender, self._ticket_at = engine, time.monotonic()
         engine.leases += 1
 
-    def _count_prompt(self, tokens: int, cached: int | None) -> None:
-        record, metrics = self._request.record, self._services.metrics
-        record.prompt_tokens, record.cached_tokens = tokens or None, cached
-        if cached is not None and 0 <= cached <= tokens:
-            metrics.cached_tokens.inc(cached)
-            metrics.computed_tokens.inc(tokens - cached)
-
     async def _relay_events(self, engine: Engine, answer: Answer, events: WholeEvents) -> None:
         caller, stream, data = self._caller, self._request.stream, self._first
         self._first = b""  # it holds the prompt's ids
         stream.begin_leg(self._prefilled.cache_counts if self._prefilled else None)
         await caller.start_stream(headers.to_client(answer.headers))
-        timeline, gaps = self._request.timeline, self._services.metrics.token_gap
+        timeline, metrics = self._request.timeline, self._services.metrics
         take = None
         try:
             while True:
@@ -253,7 +246,7 @@ class Attempt:
                 passed = stream.feed(data)
                 # A replay's tokens are not the client's, who waits until it has caught up.
                 if has_tokens and (passed or not timeline.output_at):
-                    self._time_tokens()
+                    metrics.note_tokens(timeline, self._ticket_at)
                 if stream.is_over and answer.has_ended:
                     await caller.end_stream(passed)  # in one write
                     return
@@ -265,7 +258,7 @@ class Attempt:
                     break
                 data = passed = b""  # not to be kept while the stream lasts
                 if self._has_output and stream.is_plain:
-                    take = take or shortcut(engine, stream, caller, timeline, gaps)
+                    take = take or shortcut(engine, stream, caller, timeline, metrics.token_gap)
                     data = await events.read(take)
                 else:
                     data = await events.read()
@@ -274,16 +267,6 @@ class Attempt:
         with contextlib.suppress(LegError):
             await read_all(answer)  # its last bytes, so that the connection can be kept
         await caller.end_stream()
-
-    def _time_tokens(self) -> None:
-        timeline, metrics, now = self._request.timeline, self._services.metrics, time.monotonic()
-        if timeline.output_at:
-            metrics.token_gap.observe(now - timeline.output_at)
-            timeline.output_at = now
-        else:
-            metrics.first_token.observe(timeline.note_first_token(now))
-            if self._ticket_at:
-                metrics.handover.observe(now - self._ticket_at)
 
     def _note_output(self, engine: Engine) -> None:
         """Output, unlike a preamble, shows that the core works and the ticket is spent."""

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.traits import Traits
@@ -29,12 +29,24 @@ class _Record:
     aside_until: float = 0.0
 
 
+class _Kind(NamedTuple):
+    connectors: frozenset[str]
+    traits: Traits | None
+
+    def mismatch(self, prefill: "_Kind") -> str | None:
+        # NixlConnector's scheduler fails an assertion on a ticket of ours, and its engine dies.
+        if self.connectors and prefill.connectors and not self.connectors & prefill.connectors:
+            theirs, ours = (" and ".join(sorted(each.connectors)) for each in (prefill, self))
+            return f"the connector is {theirs} on prefill and {ours} on decode"
+        return self.traits.mismatch(prefill.traits) if self.traits and prefill.traits else None
+
+
 class Pairs:
-    """An engine that publishes no traits matches any, until its transfers show otherwise."""
+    """An engine that tells nothing of itself matches any, until its transfers show otherwise."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._traits: dict[Engine, Traits] = {}
+        self._kinds: dict[Engine, _Kind] = {}
         self._peer_loads: dict[Engine, Mapping[tuple[str, str], float]] = {}
         self._quiet: set[Engine] = set()  # had no request of this replica's at their last report
         # These three are by decode engine, then by prefill engine.
@@ -65,10 +77,11 @@ class Pairs:
     def note_report(self, engine: Engine) -> None:
         if (report := engine.work.report) is None:
             return
-        if report.traits is not None and report.traits != self._traits.get(engine):
+        kind = _Kind(report.connectors, report.traits)
+        if (report.connectors or report.traits) and kind != self._kinds.get(engine):
             self.forget(engine)
-            self._traits[engine] = report.traits
-            self._match(engine, report.traits)
+            self._kinds[engine] = kind
+            self._match(engine, kind)
         earlier = self._peer_loads.get(engine, report.peer_loads)
         self._peer_loads[engine] = report.peer_loads
         if engine.role is Role.DECODE and earlier != report.peer_loads:
@@ -94,7 +107,7 @@ class Pairs:
             _drop(self._records, decode, prefill)
 
     def forget(self, engine: Engine) -> None:
-        self._traits.pop(engine, None)
+        self._kinds.pop(engine, None)
         self._peer_loads.pop(engine, None)
         self._quiet.discard(engine)
         for table in (self._handed, self._mismatches, self._records):
@@ -114,13 +127,13 @@ class Pairs:
         }
         return failing | mismatches
 
-    def _match(self, engine: Engine, traits: Traits) -> None:
-        for other, theirs in self._traits.items():
-            if other.role is not engine.role and theirs != traits:
+    def _match(self, engine: Engine, kind: _Kind) -> None:
+        for other, theirs in self._kinds.items():
+            if other.role is not engine.role and theirs != kind:
                 prefill, decode = (
                     (engine, other) if engine.role is Role.PREFILL else (other, engine)
                 )
-                if why := self._traits[decode].mismatch(self._traits[prefill]):
+                if why := self._kinds[decode].mismatch(self._kinds[prefill]):
                     self._mismatches.setdefault(decode, {})[prefill] = why
 
     def _note_failure(self, prefill: Engine, decode: Engine, cause: str, count: int = 1) -> None:

@@ -1,5 +1,6 @@
 """The proxy's Prometheus metrics. No label holds text that a client chose."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
@@ -9,7 +10,9 @@ from prometheus_client.registry import Collector
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.pressure import Pressure, pressure
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.histogram import Histogram, Histograms
+from baton_proxy.telemetry.timeline import Timeline
 
 _BUCKETS_SECS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 # Finer, for the times that people set objectives on.
@@ -60,8 +63,8 @@ class Metrics:
         prefill_tokens = Counter(
             "baton_prefill_tokens", "Prompt tokens of prefill legs.", ["source"], registry=registry
         )
-        self.cached_tokens = prefill_tokens.labels("cached")
-        self.computed_tokens = prefill_tokens.labels("computed")
+        self._cached_tokens = prefill_tokens.labels("cached")
+        self._computed_tokens = prefill_tokens.labels("computed")
         names = ("queue", "prefill_leg", "decode_leg", "relay")
         self.phases = {name: Histogram(_BUCKETS_SECS) for name in names}
         text = "Time that requests spent in a phase."
@@ -78,6 +81,24 @@ class Metrics:
                 self.requests.labels(route, outcome)
         for reason in reasons:
             self.unsplit.labels(reason)
+
+    def note_prompt(self, record: Record, tokens: int, cached: int | None) -> None:
+        """A prefill engine's own counts: 0 and None for those that it does not give."""
+        record.prompt_tokens, record.cached_tokens = tokens or None, cached
+        if cached is not None and 0 <= cached <= tokens:
+            self._cached_tokens.inc(cached)
+            self._computed_tokens.inc(tokens - cached)
+
+    def note_tokens(self, timeline: Timeline, ticket_at: float) -> None:
+        """A stream has output for its client. `ticket_at` is 0 if it runs whole."""
+        now = time.monotonic()
+        if timeline.output_at:
+            self.token_gap.observe(now - timeline.output_at)
+            timeline.output_at = now
+        else:
+            self.first_token.observe(timeline.note_first_token(now))
+            if ticket_at:
+                self.handover.observe(now - ticket_at)
 
     def pressures(self) -> dict[Role, Pressure]:
         return {role: pressure(self._fleet, role, self.queued_for(role)) for role in Role}
