@@ -17,7 +17,7 @@ def draw_gaps(runs: Mapping[str, Sequence[Sequence[float]]], path: Path) -> None
         began = min(times[0] for times in streams)
         gaps = [(now - began, now - then) for times in streams for then, now in pairwise(times)]
         plot.vlines([at for at, _ in gaps], 0, [gap for _, gap in gaps], colour, linewidth=1)
-        plot.set(title=name[0].upper() + name[1:], xlabel="Seconds")
+        plot.set(title=name, xlabel="Seconds")
         plot.spines[["top", "right"]].set_visible(False)
     plots[0].set(ylabel="Wait for a token, s", ylim=(0, None))
     figure.savefig(path, dpi=150)

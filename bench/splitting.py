@@ -29,7 +29,7 @@ from tests.support.peers import nixl_engine, round_robin, vllm_router
 
 SHORT, LONG = 100, 1024  # tokens of a prompt
 STREAMS, STREAM_TOKENS = 4, 64
-# About three times what a long prompt alone takes on one core, and a pause that a reader would notice.
+# About three times what a long prompt takes alone, and a pause that a reader would notice.
 FIRST_TOKEN_LIMIT_SECS, GAP_LIMIT_SECS = 10.0, 1.0
 
 
@@ -143,7 +143,7 @@ def start(stack: contextlib.ExitStack, logs: Path) -> dict[str, Setup]:
         return Server([*BATON, "serve", "--prefill", prefill, "--decode", decode], log)
 
     kinds = {
-        "two plain engines": (
+        "Two plain engines": (
             lambda log, at: plain_engine(log),
             lambda log, *urls: round_robin(log, urls),
         ),
