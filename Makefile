@@ -36,7 +36,11 @@ setup: .venv/.baton .venv/.lmcache
 
 # What the tests run Baton beside. The Python ones have a folder of their own, so that no engine
 # finds NIXL unasked.
-peers: .venv/.peers .venv/.kubernetes .venv/.tools .venv/.prometheus .venv/.chromium
+peers: .venv/.peers .venv/.kubernetes .venv/.tools .venv/.prometheus .venv/.chromium .venv/.model
+
+.venv/.model: | .venv/.baton
+	@HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/python -m tests.support.download
+	@touch $@
 
 # $(call has,a b): whether those programs are on the PATH or among the fetched ones.
 has = PATH="$$PATH:.venv/tools/bin"; $(foreach name,$(1),command -v $(name) >/dev/null &&) true
