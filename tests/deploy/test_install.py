@@ -114,7 +114,7 @@ def test_the_wheel_declares_its_extras_and_needs_no_engine(wheel):
             archive.read(next(name for name in names if name.endswith("/METADATA")))
         )
     assert (metadata["Name"], metadata["Requires-Python"]) == ("baton-pd", ">=3.10")
-    assert {"vllm", "lmcache", "rbln"} <= set(metadata.get_all("Provides-Extra"))
+    assert {"vllm", "lmcache", "rbln", "tracing"} <= set(metadata.get_all("Provides-Extra"))
     always = [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line]
     assert not [line for line in always if re.match("torch|vllm|rebel|lmcache", line)]
     packages = {name.split("/")[0] for name in names if ".dist-info/" not in name}
@@ -150,7 +150,7 @@ for package in ("baton_proxy", "baton_connector", "baton_deploy"):
 
 
 async def test_the_wheel_imports_and_serves_on_python_3_10(wheel, tmp_path):
-    venv = install(python_3_10(), wheel, tmp_path / "venv")
+    venv = install(python_3_10(), f"{wheel}[tracing]", tmp_path / "venv")
     assert "baton_connector.transfer.receiver" in run(venv / "bin/python", "-c", IMPORT_EVERYTHING)
     await check_that_it_serves(venv)
 
