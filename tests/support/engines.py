@@ -53,11 +53,15 @@ class Server:
 
     def wait_until_ready(self, path=None):
         def is_ready():
-            assert self.process.poll() is None, self.log.read_text()[-6000:]
+            assert self.process.poll() is None, "it has exited"
             with contextlib.suppress(httpx.TransportError):
                 return self.http.get(path or self._ready_path).status_code == 200
 
-        until(is_ready, limit_secs=800)
+        try:
+            until(is_ready, limit_secs=800)
+        except AssertionError as error:  # the log's folder may be gone by the time it is reported
+            tail = self.log.read_text()[-6000:]
+            raise AssertionError(f"{self.log.name} is not ready: {error}\n{tail}") from None
         return self
 
     def ticket(self, prompt):
