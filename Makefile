@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --quiet
 TORCH_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: setup peers demo lint test test-cluster test-vendor test-full bench clean
+.PHONY: setup peers demo lint test test-cluster test-vendor test-deploy test-full bench clean
 
 setup: .venv/.baton .venv/.lmcache
 
@@ -96,14 +96,18 @@ lint: setup
 
 # The shared cluster keeps about one core busy, so the checks that wait on no clock get the other.
 test: setup peers
-	@$(MAKE) --no-print-directory --jobs 2 --output-sync test-cluster test-vendor
-	$(BIN)/pytest -m 'not full' --ignore tests/cluster --ignore tests/rbln
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync test-cluster test-deploy
+	$(BIN)/pytest -m 'not full' --ignore tests/cluster --ignore tests/rbln --ignore tests/deploy
+	$(BIN)/pytest -m 'engines and not full' tests/deploy
 
 test-cluster: setup peers
 	$(BIN)/pytest -m 'not full' tests/cluster
 
 test-vendor: lint
 	$(BIN)/pytest -m 'not full' tests/rbln
+
+test-deploy: test-vendor peers
+	$(BIN)/pytest -m 'not engines and not full' tests/deploy
 
 test-full: lint peers
 	$(BIN)/pytest

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import email
+import functools
 import os
 import re
 import shlex
@@ -61,10 +62,9 @@ def install(python, source, folder):
 @pytest.fixture(scope="session")
 def installs(wheel, repository, tmp_path_factory):
     sources = {"wheel": wheel, "git": f"git+{repository.as_uri()}"}
-    return {
-        name: install(sys.executable, source, tmp_path_factory.mktemp(name))
-        for name, source in sources.items()
-    }
+    return functools.cache(
+        lambda name: install(sys.executable, sources[name], tmp_path_factory.mktemp(name))
+    )
 
 
 def python_3_10():
@@ -123,13 +123,13 @@ def test_the_wheel_declares_its_extras_and_needs_no_engine(wheel):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 async def test_serve_runs_with_neither_torch_nor_vllm(installs, source):
-    assert not re.search("torch|vllm", run(installs[source] / "bin/pip", "list"))
-    await check_that_it_serves(installs[source])
+    assert not re.search("torch|vllm", run(installs(source) / "bin/pip", "list"))
+    await check_that_it_serves(installs(source))
 
 
 @pytest.mark.parametrize("command", ["up --port 0", "engine --role decode --model m"])
 def test_a_missing_vllm_gets_one_sentence(installs, command):
-    baton = installs["wheel"] / "bin/baton"
+    baton = installs("wheel") / "bin/baton"
     result = subprocess.run([baton, *command.split()], capture_output=True, text=True)
     (line,) = result.stderr.splitlines()
     assert (result.returncode, "vLLM is not installed" in line) == (1, True)
@@ -173,7 +173,7 @@ def serving(venv, folder, **variables):
 
 @pytest.mark.engines
 def test_up_from_the_wheel_shows_a_transfer_and_stops_at_ctrl_c(installs, tmp_path):
-    with serving(installs["wheel"], tmp_path) as up:
+    with serving(installs("wheel"), tmp_path) as up:
         assert re.search(r"waiting for .*prefill-0 is ready.*Answer: \w", up.output, re.DOTALL)
         read = re.search(r"prefill +[\d,]+ ms +read (\d+) prompt tokens", up.output)[1]
         assert f" ms   {read} tokens crossed as 5,898,240 bytes of KV" in up.output
@@ -193,7 +193,7 @@ def test_up_from_git_honours_variables_outlives_an_engine_and_stops_at_sigterm(i
     keys = {"BATON_API_KEY": "client", "BATON_ENGINE_API_KEY": "engine"}
     with (
         tempfile.TemporaryDirectory() as short,  # for the events' sockets
-        serving(installs["git"], tmp_path, BATON_KV_EVENTS="1", TMPDIR=short, **keys) as up,
+        serving(installs("git"), tmp_path, BATON_KV_EVENTS="1", TMPDIR=short, **keys) as up,
     ):
         assert "bytes of KV" in up.output
         long = {"prompt": [7] * 200, "max_tokens": 1}
