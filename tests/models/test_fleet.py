@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.cluster import assert_same, complete
-from tests.support.engines import BATON, Server, prose
+from tests.support.engines import BATON, NEVER_REFUSE, Server, prose
 from tests.support.models import save_adapter, save_model
 from tests.support.pools import Engines, ready
 from tests.support.waiting import until
@@ -57,7 +57,7 @@ def replica(fleet):
     def start(*flags):
         command = [*BATON, "serve", "--decode", fleet.decode.url, "--admin-key", "admin"]
         command += [word for engine in fleet.prefills for word in ("--prefill", engine.url)]
-        command += ["--min-prefill-tokens", "0", "--stall-secs", "600", *flags]
+        command += ["--min-prefill-tokens", "0", "--stall-secs", "600", *NEVER_REFUSE, *flags]
         server = Server(command, fleet.folder / f"proxy-{next(_seeds)}.log", model=MODEL)
         stack.enter_context(contextlib.closing(server)).wait_until_ready()
         until(lambda: all(each["is_healthy"] for each in workers(server).values()))

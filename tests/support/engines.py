@@ -19,6 +19,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = "Write a long story that begins: Once upon a time there was a"  # it goes on on any route
 ROOT = Path(__file__).parents[2]
 BATON = (sys.executable, "-m", "baton_deploy")
+# For a proxy: how long CPU engines keep a request waiting depends on the machine.
+NEVER_REFUSE = ("--queue-timeout-secs", "3600", "--no-load-shedding")
 
 _ENVIRONMENT = {
     **CPU_ENVIRONMENT,
@@ -115,7 +117,7 @@ def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30, flags=()):
 
 def proxy(log, prefill, decode, *flags):
     command = [*BATON, "serve", "--prefill", prefill.url, "--decode", decode.url]
-    command += ["--min-prefill-tokens", "0", *flags]
+    command += ["--min-prefill-tokens", "0", *NEVER_REFUSE, *flags]
     return Server(command, log, ready_path="/readiness", model=decode.model)
 
 
