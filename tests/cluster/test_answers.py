@@ -55,7 +55,7 @@ def test_only_the_blocks_that_decode_lacks_cross(cluster, known, length, cached,
 
 
 def test_sixteen_requests_at_once(cluster):
-    prompts = [cluster.plain.tokens(f"many {n}", 60 + 30 * n) for n in range(16)]
+    prompts = [cluster.plain.tokens(f"many {n}", 20 + 16 * n) for n in range(16)]
     with ThreadPoolExecutor(16) as pool:
         with cluster.watch() as work:
             answers = list(pool.map(lambda prompt: complete(cluster.proxy, prompt), prompts))

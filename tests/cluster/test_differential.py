@@ -154,6 +154,7 @@ serve.main(parser.parse_args(sys.argv[1:]))
 """
 
 
+@pytest.mark.full
 def test_vllm_bench_serve_runs_unchanged(cluster, tmp_path):
     flags = ["--base-url", cluster.proxy.url, "--dataset-name", "random", "--num-prompts", "4"]
     flags += ["--random-input-len", "16", "--random-output-len", "4", "--ignore-eos"]

@@ -55,7 +55,7 @@ def wheel(repository, tmp_path_factory):
 
 def install(python, source, folder):
     run(python, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", source)
+    run(folder / "bin/pip", "install", "--no-compile", source)
     return folder
 
 
@@ -121,7 +121,7 @@ def test_the_wheel_declares_its_extras_and_needs_no_engine(wheel):
     assert packages == {"baton_proxy", "baton_connector", "baton_deploy"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 async def test_serve_runs_with_neither_torch_nor_vllm(installs, source):
     assert not re.search("torch|vllm", run(installs(source) / "bin/pip", "list"))
     await check_that_it_serves(installs(source))

@@ -14,7 +14,7 @@ from tests.support import vendor
 from tests.support.engines import MODEL, ROOT
 
 
-def run_checks(release, file, **variables):
+def run_checks(release, file, *flags, **variables):
     # With no plug-in the platform stays the CPU.
     environment = vendor.environment(
         release, VLLM_PLUGINS="", STAND_IN_NPUS="RBLN-CR03", **variables
@@ -27,14 +27,16 @@ def run_checks(release, file, **variables):
         "--tb=short",
         "--show-capture=no",
         f"tests/rbln/{file}",
+        *flags,
     ]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-2000:]
 
 
 @pytest.mark.parametrize("release", vendor.RELEASES)
-def test_the_vendors_scheduler_allocation_and_hooks(release):
-    run_checks(release, "checks.py")
+@pytest.mark.parametrize("marks", ["not full", pytest.param("full", marks=pytest.mark.full)])
+def test_the_vendors_scheduler_allocation_and_hooks(release, marks):
+    run_checks(release, "checks.py", "-m", marks)
 
 
 @pytest.mark.full

@@ -24,7 +24,7 @@ def install(release):
     if not (done := folder / "installed").exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--no-deps"]
         packages = [f"vllm-rbln=={release}", *RELEASES[release]]
-        subprocess.run([*pip, "--target", folder, *packages], check=True)
+        subprocess.run([*pip, "--no-compile", "--target", folder, *packages], check=True)
         for library in folder.glob("vllm/*.so"):  # built for another torch
             library.unlink()
         done.touch()
