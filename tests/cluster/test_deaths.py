@@ -37,6 +37,7 @@ def stream_through(server, path, body, on_output):
     return httpx.Response(response.status_code, headers=response.headers, content=data)
 
 
+@pytest.mark.full
 def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
     with contextlib.ExitStack() as stack:
         # It is the only decode engine, so the prefill engine must finish its streams.

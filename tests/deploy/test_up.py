@@ -10,7 +10,7 @@ from tests.support.engines import BATON
 from tests.support.up import Up
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.full]
 
 
 def test_an_engine_that_cannot_start_is_named_with_its_reason(tmp_path):
@@ -42,7 +42,6 @@ def test_no_engine_outlives_a_start_that_is_cut_short(tmp_path, number):
         assert "Traceback" not in up.output
 
 
-@pytest.mark.full
 def test_engines_that_refuse_the_proxy_are_not_waited_for_and_nohup_is_obeyed(tmp_path):
     with contextlib.closing(Up(("nohup", *BATON), tmp_path, "--", "--api-key", "unknown")) as up:
         up.wait_for("waiting for")

@@ -92,7 +92,7 @@ def test_the_prompts_bytes_cross_and_no_other_byte_changes(engine, layout, lengt
     assert decode.received_bytes == length * sum(layer.kv[0, 0].nbytes for layer in decode.layers)
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("load", LOADS)
 def test_random_traffic_never_deadlocks_and_leaks_no_block(engine, load, seed):
     options = LOADS[load]

@@ -13,8 +13,10 @@ from tests.offload.server import CacheServer
 from tests.support import vendor
 from tests.support.engines import MODEL, ROOT
 
+NEWEST, *OLDER = vendor.RELEASES
 
-def run_checks(release, file, *flags, **variables):
+
+def run_checks(release, file, **variables):
     # With no plug-in the platform stays the CPU.
     environment = vendor.environment(
         release, VLLM_PLUGINS="", STAND_IN_NPUS="RBLN-CR03", **variables
@@ -27,16 +29,16 @@ def run_checks(release, file, *flags, **variables):
         "--tb=short",
         "--show-capture=no",
         f"tests/rbln/{file}",
-        *flags,
     ]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-2000:]
 
 
-@pytest.mark.parametrize("release", vendor.RELEASES)
-@pytest.mark.parametrize("marks", ["not full", pytest.param("full", marks=pytest.mark.full)])
-def test_the_vendors_scheduler_allocation_and_hooks(release, marks):
-    run_checks(release, "checks.py", "-m", marks)
+@pytest.mark.parametrize(
+    "release", [NEWEST, *(pytest.param(each, marks=pytest.mark.full) for each in OLDER)]
+)
+def test_the_vendors_scheduler_allocation_and_hooks(release):
+    run_checks(release, "checks.py")
 
 
 @pytest.mark.full
