@@ -111,13 +111,12 @@ test:
 	@$(AT_ONCE) setup peers
 	@$(AT_ONCE) test-cluster test-deploy
 	@$(AT_ONCE) test-proxy test-connector
-	$(BIN)/pytest -m 'engines and not full' tests/deploy
 
 test-cluster: setup peers
 	$(BIN)/pytest -m 'not full' tests/cluster
 
 test-deploy: lint peers
-	$(BIN)/pytest -m 'not engines and not full' tests/rbln tests/deploy
+	$(BIN)/pytest -m 'not full' tests/rbln tests/deploy
 
 test-proxy: setup peers
 	$(BIN)/pytest -m 'not full' tests/proxy

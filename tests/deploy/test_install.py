@@ -172,6 +172,7 @@ def serving(venv, folder, **variables):
 
 
 @pytest.mark.engines
+@pytest.mark.full
 def test_up_from_the_wheel_shows_a_transfer_and_stops_at_ctrl_c(installs, tmp_path):
     with serving(installs("wheel"), tmp_path) as up:
         assert re.search(r"waiting for .*prefill-0 is ready.*Answer: \w", up.output, re.DOTALL)
