@@ -22,9 +22,9 @@ from baton_connector.ledger.loads import Start
 from baton_connector.memory.staged import StagedMemory
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.transport.tcp import Connection
-from baton_connector.vllm_adapter.caches import staging_sizes
-from baton_connector.vllm_adapter.devices import TensorDevice
-from baton_connector.vllm_adapter.geometry import Layer, describe
+from baton_connector.vllm_adapter.rank.caches import staging_sizes
+from baton_connector.vllm_adapter.rank.devices import TensorDevice
+from baton_connector.vllm_adapter.rank.geometry import Layer, describe
 from baton_connector.wire.signing import Signer
 from baton_connector.wire.ticket import Ticket, new_lease_id
 from bench.yardsticks import bare_socket, ratio

@@ -22,8 +22,8 @@ from vllm.v1.request import Request
 
 from baton_connector import vllm_adapter
 from baton_connector.layout.pages import Selection
-from baton_connector.vllm_adapter.caches import kernel_layout, open_memory
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
+from baton_connector.vllm_adapter.rank.caches import kernel_layout, open_memory
 from baton_connector.vllm_adapter.weights import Adapters
 from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import Piece

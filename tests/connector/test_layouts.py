@@ -17,8 +17,8 @@ from baton_connector.ledger.loads import Start
 from baton_connector.memory.host import HostMemory
 from baton_connector.memory.staged import StagedMemory
 from baton_connector.transfer.receiver import Receiver
-from baton_connector.vllm_adapter.devices import TensorDevice
-from baton_connector.vllm_adapter.geometry import Layer, describe
+from baton_connector.vllm_adapter.rank.devices import TensorDevice
+from baton_connector.vllm_adapter.rank.geometry import Layer, describe
 from baton_connector.wire.signing import NO_SECRET
 from tests.support.caches import Prefill
 

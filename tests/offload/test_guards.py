@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
 )
 
-from baton_connector.vllm_adapter import offload
+from baton_connector.vllm_adapter.lmcache import guard as offload
 from tests.offload.scheduled import computed, fresh, random_prefills, start_load
 from tests.offload.server import GUARDED, STOCK, forget_host_memory, kv_files
 from tests.support import arithmetic

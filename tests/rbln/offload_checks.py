@@ -6,7 +6,7 @@ import pytest
 from lmcache.v1.multiprocess.transfer_context import base
 from lmcache.v1.platform.devices.rbln.device_ops import RblnDeviceOps
 
-from baton_connector.vllm_adapter.admission import Admission
+from baton_connector.ledger.admission import Admission
 from baton_connector.wire.address import Address
 from baton_deploy.offload import Offload
 from tests.offload.scheduled import computed, fresh, random_prefills, start_load

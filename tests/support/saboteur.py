@@ -7,7 +7,7 @@ from baton_connector.memory.host import HostMemory
 from baton_connector.transport import shm
 from baton_connector.transport.shm import Ring
 from baton_connector.transport.tcp import Connection
-from baton_connector.vllm_adapter.worker import WorkerSide
+from baton_connector.vllm_adapter.rank.worker import WorkerSide
 
 _read, _write, _apply = HostMemory.read, HostMemory.write, WorkerSide.apply
 _SENDS, _SHM_FOLDER = {Connection: Connection.send, Ring: Ring.send}, shm.FOLDER

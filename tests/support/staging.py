@@ -1,6 +1,6 @@
 """As `--worker-extension-cls`, makes a real CPU engine stage its KV as one on a device would."""
 
-from baton_connector.vllm_adapter import caches
+from baton_connector.vllm_adapter.rank import caches
 from tests.support.saboteur import Saboteur
 
 __all__ = ["Saboteur"]

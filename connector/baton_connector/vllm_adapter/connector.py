@@ -24,21 +24,21 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from baton_connector.ledger.admission import Admission
 from baton_connector.vllm_adapter import releases
-from baton_connector.vllm_adapter.admission import Admission
-from baton_connector.vllm_adapter.caches import Tensors
-from baton_connector.vllm_adapter.decode import DecodeSide
-from baton_connector.vllm_adapter.devices import CopyOp, Runtime
 from baton_connector.vllm_adapter.identity import identify_engine
-from baton_connector.vllm_adapter.late_handshake import LateHandshake
+from baton_connector.vllm_adapter.lmcache.tags import Tags
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Rank, Reports
-from baton_connector.vllm_adapter.prefill import PrefillSide
+from baton_connector.vllm_adapter.multi.late_handshake import LateHandshake
+from baton_connector.vllm_adapter.multi.shared_loads import SharedLoads
+from baton_connector.vllm_adapter.multi.siblings import Siblings
+from baton_connector.vllm_adapter.rank.caches import Tensors
+from baton_connector.vllm_adapter.rank.devices import CopyOp, Runtime
+from baton_connector.vllm_adapter.rank.worker import WorkerSide
+from baton_connector.vllm_adapter.scheduler.decode import DecodeSide
+from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
 from baton_connector.vllm_adapter.setup import Setup
-from baton_connector.vllm_adapter.shared_loads import SharedLoads
-from baton_connector.vllm_adapter.siblings import Siblings
 from baton_connector.vllm_adapter.stats import Metrics, Stats, Tally
-from baton_connector.vllm_adapter.tags import Tags
-from baton_connector.vllm_adapter.worker import WorkerSide
 from baton_connector.wire.failure import Reason
 
 logger = logging.getLogger("vllm.baton")

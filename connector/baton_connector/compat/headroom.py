@@ -5,7 +5,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
 from baton_connector.layout.groups import Group, Kind
-from baton_connector.vllm_adapter.admission import Admission
+from baton_connector.ledger.admission import Admission
 
 
 class Headroom:

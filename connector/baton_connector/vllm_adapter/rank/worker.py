@@ -10,9 +10,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from baton_connector.ledger.loads import Start
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.transfer.sender import Sender
-from baton_connector.vllm_adapter.caches import Tensors, kernel_layout, open_memory
-from baton_connector.vllm_adapter.devices import Runtime
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
+from baton_connector.vllm_adapter.rank.caches import Tensors, kernel_layout, open_memory
+from baton_connector.vllm_adapter.rank.devices import Runtime
 from baton_connector.vllm_adapter.setup import Setup
 
 # With nothing to compute, vLLM steps every millisecond while KV moves, and each step takes the GIL

@@ -1,7 +1,7 @@
 """Tells LMCache whose KV a request may share.
 
 LMCache knows KV by the model's path and the tokens. All else that KV depends on goes into one tag
-on the request, which LMCache's in-process connectors put into their keys, and `offload.py` too.
+on the request, which LMCache's in-process connectors put into their keys, and `guard.py` too.
 """
 
 import hashlib

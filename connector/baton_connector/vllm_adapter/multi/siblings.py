@@ -11,7 +11,8 @@ from baton_connector.vllm_adapter import releases
 
 logger = logging.getLogger("vllm.baton")
 
-_GUARDED_MODULE = "baton_connector.vllm_adapter.offload"
+_GUARDED_MODULE = "baton_connector.vllm_adapter.offload"  # as configurations name it
+_GUARDS = "baton_connector.vllm_adapter.lmcache."  # where that class is defined
 
 
 class Siblings:
@@ -34,7 +35,7 @@ class Siblings:
                     "two loaders would compete for one request; offload on prefill engines only, "
                     'with "kv_role": "kv_producer" in BatonConnector\'s entry'
                 )
-            if kind.__name__ == "LMCacheMPConnector" and kind.__module__ != _GUARDED_MODULE:
+            if kind.__name__ == "LMCacheMPConnector" and not kind.__module__.startswith(_GUARDS):
                 logger.warning(
                     "LMCache's own connector knows KV by the model's path alone, so it can load KV "
                     'of other weights or adapters; set its "kv_connector_module_path" to "%s"',

@@ -20,8 +20,8 @@ from baton_connector.memory.base import KVMemory
 from baton_connector.memory.host import HostMemory
 from baton_connector.memory.staged import StagedMemory
 from baton_connector.vllm_adapter import releases
-from baton_connector.vllm_adapter.devices import Part, Runtime, RuntimeDevice, TensorDevice
-from baton_connector.vllm_adapter.geometry import Layer, describe, has_vendor_shape
+from baton_connector.vllm_adapter.rank.devices import Part, Runtime, RuntimeDevice, TensorDevice
+from baton_connector.vllm_adapter.rank.geometry import Layer, describe, has_vendor_shape
 from baton_connector.vllm_adapter.specs import layer_specs, read_groups
 
 logger = logging.getLogger("vllm.baton")

@@ -33,8 +33,8 @@ from vllm.v1.request import Request
 
 from baton_connector.layout.groups import Kind
 from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter.lmcache.tags import SKIP_SAVE, TAG, short_hash, unique_tag
 from baton_connector.vllm_adapter.specs import layer_specs, read_groups
-from baton_connector.vllm_adapter.tags import SKIP_SAVE, TAG, short_hash, unique_tag
 from baton_connector.vllm_adapter.weights import identify_weights
 
 logger = logging.getLogger("vllm.baton")

@@ -1,0 +1,1 @@
+"""Living beside other connectors, under vLLM's `MultiConnector`."""
