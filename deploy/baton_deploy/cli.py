@@ -8,14 +8,21 @@ from typing import Any
 import click
 
 from baton_connector.wire.address import Address
-from baton_deploy import engine as engine_command
-from baton_deploy import offload_server as server_command
-from baton_deploy import probe as probe_command
-from baton_deploy import serve as serve_command
-from baton_deploy import up as up_command
-from baton_deploy.check.command import check
-from baton_deploy.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
-from baton_deploy.options import ServeCommand, Text, Word, option, proxy_options, read_settings
+from baton_deploy.commands import engine as engine_command
+from baton_deploy.commands import offload_server as server_command
+from baton_deploy.commands import probe as probe_command
+from baton_deploy.commands import serve as serve_command
+from baton_deploy.commands import up as up_command
+from baton_deploy.commands.check import check
+from baton_deploy.commands.options import (
+    ServeCommand,
+    Text,
+    Word,
+    option,
+    proxy_options,
+    read_settings,
+)
+from baton_deploy.launch.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
 from baton_proxy.discovery import SOURCE_SETTINGS, can_find_engines
 from baton_proxy.fleet.engine import Role
 

@@ -21,7 +21,7 @@ from baton_connector.compat.headroom import Headroom
 from baton_connector.layout.groups import Group
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.vllm_adapter.scheduler import decode as decode_side
-from baton_deploy.model import fetch
+from baton_deploy.launch.model import fetch
 from tests.support.engines import MODEL
 from tests.support.scheduled import (
     BLOCK,

@@ -7,9 +7,10 @@ from click.testing import CliRunner
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.signing import SECRET_FILE_VARIABLE
-from baton_deploy import cli, engine, offload_server, probe, serve
-from baton_deploy.choices import Choices
-from baton_deploy.offload import Offload
+from baton_deploy import cli
+from baton_deploy.commands import engine, offload_server, probe, serve
+from baton_deploy.launch.choices import Choices
+from baton_deploy.launch.offload import Offload
 from tests.support.chart import AWKWARD, VALUES, as_started, render
 
 POOLS = ("prefill", "decode")

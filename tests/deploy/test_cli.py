@@ -7,7 +7,9 @@ import subprocess
 import pytest
 from click.testing import CliRunner
 
-from baton_deploy import cli, engine, machine, serve
+from baton_deploy import cli
+from baton_deploy.commands import engine, serve
+from baton_deploy.launch import machine
 from baton_proxy.fleet.engine import Role
 from baton_proxy.settings import SETTINGS, Settings, flag
 from tests.support.engines import BATON, ROOT, Server

@@ -15,7 +15,8 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from baton_deploy import cli, engine, offload_server, serve
+from baton_deploy import cli
+from baton_deploy.commands import engine, offload_server, serve
 from baton_proxy.fleet.engine import Role
 from tests.support.compose import CPU, FOLDER, RBLN, SECRET, Stack, config, run_config, seconds
 from tests.support.engines import ROOT

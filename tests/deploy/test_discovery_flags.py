@@ -6,7 +6,8 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from baton_deploy import cli, serve
+from baton_deploy import cli
+from baton_deploy.commands import serve
 from baton_proxy.fleet.discovery import credentials
 from baton_proxy.fleet.discovery.selectors import read_selector
 
@@ -124,7 +125,7 @@ def test_up_offers_no_discovery():
 
 def test_the_kubernetes_library_is_imported_only_when_asked_for():
     script = (
-        "import sys; from baton_deploy import cli, serve;"
+        "import sys; from baton_deploy import cli; from baton_deploy.commands import serve;"
         "serve.build_proxy(serve.Settings(decode=('d',)));"
         "assert not {'kubernetes_asyncio', 'aiohttp'} & set(sys.modules)"
     )

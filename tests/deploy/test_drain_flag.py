@@ -3,7 +3,8 @@
 import pytest
 from click.testing import CliRunner
 
-from baton_deploy import cli, engine, up
+from baton_deploy import cli
+from baton_deploy.commands import engine, up
 
 
 @pytest.fixture

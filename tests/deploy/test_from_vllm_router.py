@@ -13,7 +13,8 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
-from baton_deploy import cli, serve
+from baton_deploy import cli
+from baton_deploy.commands import serve
 from baton_proxy.routing.policy import policy_names
 from tests.support.engines import ROOT, proxy
 from tests.support.peers import vllm_router

@@ -6,7 +6,8 @@ import contextlib
 import pytest
 from click.testing import CliRunner
 
-from baton_deploy import cli, probe
+from baton_deploy import cli
+from baton_deploy.commands import probe
 from tests.support.stand_in import StandIn
 
 WORK = "vllm:generation_tokens_total %d\n"

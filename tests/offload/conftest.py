@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from baton_deploy.offload import NO_USAGE_REPORTS
+from baton_deploy.launch.offload import NO_USAGE_REPORTS
 from tests.offload.server import CacheServer
 from tests.support.engines import started
 

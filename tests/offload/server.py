@@ -8,7 +8,7 @@ import psutil
 
 from baton_connector.vllm_adapter.lmcache.disk import FORMAT_FOLDER
 from baton_connector.wire.address import Address
-from baton_deploy.offload import Offload
+from baton_deploy.launch.offload import Offload
 from tests.support.engines import BATON
 from tests.support.waiting import free_port, until
 

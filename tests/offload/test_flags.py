@@ -11,8 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 from baton_connector.wire.address import Address
-from baton_deploy import cli, engine, up
-from baton_deploy.offload import Offload, read_offload
+from baton_deploy import cli
+from baton_deploy.commands import engine, up
+from baton_deploy.launch.offload import Offload, read_offload
 
 
 @pytest.fixture

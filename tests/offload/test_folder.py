@@ -10,8 +10,8 @@ import pytest
 
 from baton_connector.vllm_adapter.lmcache.disk import FORMAT_FOLDER
 from baton_connector.wire.address import Address
-from baton_deploy.offload import Offload
-from baton_deploy.offload_server import lmcache_command
+from baton_deploy.commands.offload_server import lmcache_command
+from baton_deploy.launch.offload import Offload
 from tests.offload.scheduled import computed, fresh
 from tests.offload.server import CacheServer, forget_host_memory, kv_files, listens
 from tests.support.engines import started

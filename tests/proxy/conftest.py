@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 
-from baton_deploy.serve import Server
+from baton_deploy.commands.serve import Server
 from baton_proxy.app import Proxy
 from baton_proxy.settings import Settings
 from tests.support.metrics import Scrape

@@ -8,8 +8,9 @@ from unittest import mock
 
 import torch
 
-from baton_deploy import engine, rbln
-from baton_deploy.offload import Offload
+from baton_deploy.commands import engine
+from baton_deploy.launch import rbln
+from baton_deploy.launch.offload import Offload
 from baton_proxy.fleet.engine import Role
 
 # The plug-in, unlike the rest of the vendor's code, also looks for these.

@@ -8,7 +8,7 @@ from lmcache.v1.platform.devices.rbln.device_ops import RblnDeviceOps
 
 from baton_connector.ledger.admission import Admission
 from baton_connector.wire.address import Address
-from baton_deploy.offload import Offload
+from baton_deploy.launch.offload import Offload
 from tests.offload.scheduled import computed, fresh, random_prefills, start_load
 from tests.rbln import checks
 from tests.rbln.checks import LAYOUTS, only

@@ -11,7 +11,9 @@ from urllib.parse import urlsplit
 import pytest
 from click.testing import CliRunner
 
-from baton_deploy import cli, model, up
+from baton_deploy import cli
+from baton_deploy.commands import up
+from baton_deploy.launch import model
 from tests.support import vendor
 
 REBEL, ATOM = "RBLN-CR03", "RBLN-CA22"

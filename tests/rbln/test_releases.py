@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from baton_deploy.offload import NO_USAGE_REPORTS
+from baton_deploy.launch.offload import NO_USAGE_REPORTS
 from tests.offload.server import CacheServer
 from tests.support import vendor
 from tests.support.engines import MODEL, ROOT

@@ -9,10 +9,10 @@ import msgspec
 
 from baton_connector.wire.traits import Traits
 from baton_deploy.check import causes
+from baton_deploy.check.calls import Refusal, Server
 from baton_deploy.check.findings import EngineResult, Fault, Status
 from baton_deploy.check.prompts import Prompt, words
 from baton_deploy.check.reading import Reading, read_metrics
-from baton_deploy.check.server import Refusal, Server
 from baton_proxy.fleet.engine import Role
 
 COMPLETIONS = "/v1/completions"

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from baton_deploy.check.calls import Refusal, Server
 from baton_deploy.check.engine import COMPLETIONS, Engine
 from baton_deploy.check.findings import Fault, ProxyResult, Status
-from baton_deploy.check.handover import Handover
-from baton_deploy.check.server import Refusal, Server
+from baton_deploy.check.pairs.handover import Handover
 from baton_proxy.api.plan import Unsplit
 from baton_proxy.fleet.engine import Role, plain_url
 

@@ -5,13 +5,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from baton_connector.wire.client import LeaseClient
-from baton_deploy.check import sizing
+from baton_deploy.check.calls import new_client
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.findings import Fault, Results, SizeResult, Status
-from baton_deploy.check.handover import Handover
-from baton_deploy.check.pair import Pair, References
+from baton_deploy.check.pairs import sizing
+from baton_deploy.check.pairs.handover import Handover
+from baton_deploy.check.pairs.pair import Pair, References
 from baton_deploy.check.proxy import Proxy
-from baton_deploy.check.server import new_client
 from baton_deploy.check.targets import Targets
 from baton_proxy.fleet.engine import Role
 

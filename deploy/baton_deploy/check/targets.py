@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import httpx
 
 from baton_connector.wire.address import is_loopback
+from baton_deploy.check.calls import Server
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.proxy import Door, Worker
-from baton_deploy.check.server import Server
 from baton_proxy.fleet.discovery.dns import is_named, look_up
 from baton_proxy.fleet.engine import Role
 

@@ -6,7 +6,7 @@ import time
 from baton_connector.wire.failure import Reason
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.findings import Fault, Status
-from baton_deploy.check.handover import Handover, Lease, NotLoaded
+from baton_deploy.check.pairs.handover import Handover, Lease, NotLoaded
 from baton_deploy.check.prompts import Prompt
 from baton_deploy.check.reading import Reading
 

@@ -15,9 +15,9 @@ from typing import NoReturn
 import click
 
 from baton_connector.wire.address import Address
-from baton_deploy import machine
-from baton_deploy.offload import NO_USAGE_REPORTS, QUIET, Offload
-from baton_deploy.process import LOOPBACK, reserve_port, stop_with_parent
+from baton_deploy.launch import machine
+from baton_deploy.launch.offload import NO_USAGE_REPORTS, QUIET, Offload
+from baton_deploy.launch.process import LOOPBACK, reserve_port, stop_with_parent
 
 _CHUNK_TOKENS = 128  # at least: LMCache rounds it up to the first engine's block size
 _START_SECS = 300.0

@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 import click
 
 from baton_connector.wire.address import Address
-from baton_deploy import machine
-from baton_deploy.rbln import Npus
+from baton_deploy.launch import machine
+from baton_deploy.launch.rbln import Npus
 
 DEFAULT_GB = 2.0
 DEFAULT_PORT = 5555  # LMCache's

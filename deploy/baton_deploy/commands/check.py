@@ -10,10 +10,10 @@ import httpx
 from click.core import ParameterSource
 
 from baton_deploy.check import output
+from baton_deploy.check.pairs.sizing import DEFAULT_CONCURRENCY, Workload
 from baton_deploy.check.run import run_checks
-from baton_deploy.check.sizing import DEFAULT_CONCURRENCY, Workload
 from baton_deploy.check.targets import Targets
-from baton_deploy.options import Text, option, read_settings
+from baton_deploy.commands.options import Text, option, read_settings
 from baton_proxy.api.keys import Keys
 from baton_proxy.fleet.engine import Role, plain_url, tls_context
 from baton_proxy.settings import flag

@@ -1,7 +1,6 @@
 """`baton up`: both pools and the proxy on one machine, until a signal stops them."""
 
 import asyncio
-import contextlib
 import dataclasses
 import json
 import logging
@@ -12,23 +11,28 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
 import httpx
-import uvicorn
 import uvloop
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.signing import SECRET_VARIABLE
-from baton_deploy import machine, model, rbln
-from baton_deploy.engine import CPU_ENVIRONMENT
-from baton_deploy.offload import VARIABLE_PREFIX, Offload
-from baton_deploy.offload_server import OwnServer
-from baton_deploy.process import EngineProcess, log_end, stop_all
-from baton_deploy.sample import show_sample
-from baton_deploy.serve import build_proxy, check_started, listen, prepare_process
+from baton_deploy.commands.engine import CPU_ENVIRONMENT
+from baton_deploy.commands.offload_server import OwnServer
+from baton_deploy.commands.sample import show_sample
+from baton_deploy.commands.serve import (
+    GuestServer,
+    build_proxy,
+    check_started,
+    listen,
+    prepare_process,
+)
+from baton_deploy.launch import machine, model, rbln
+from baton_deploy.launch.offload import VARIABLE_PREFIX, Offload
+from baton_deploy.launch.process import EngineProcess, log_end, stop_all
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
@@ -108,12 +112,6 @@ def _start_failure(engine: EngineProcess, problem: str | None) -> str | None:
     return None
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the cluster takes them, since it has engines to stop too
-
-
 class _Cluster:
     def __init__(
         self,
@@ -140,7 +138,7 @@ class _Cluster:
             engine_api_key=engine_key,
         )
         self._proxy = build_proxy(settings, self._is_ready)
-        self._server = _Server(self._proxy.server_config())
+        self._server = GuestServer(self._proxy.server_config())
 
     async def run(
         self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str], where: str
@@ -152,7 +150,7 @@ class _Cluster:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, living)
         try:
             await asyncio.wait([serving, living], return_when=asyncio.FIRST_COMPLETED)
-            self._server.should_exit = True
+            self._server.stop()
             await serving
         finally:
             stop_all(self._engines)
@@ -166,7 +164,7 @@ class _Cluster:
 
     def _on_signal(self, living: "asyncio.Task[None]") -> None:
         # A second signal gives up on the requests that are still running.
-        self._server.force_exit = self._server.should_exit
+        self._server.hurry_if_stopping()
         living.cancel()
 
     def _is_ready(self, fleet: Fleet) -> bool:

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 from baton_deploy.check.findings import Advice, Fault, SizeResult, Status
-from baton_deploy.check.handover import Handover, Lease, shows_load
+from baton_deploy.check.pairs.handover import Handover, Lease, shows_load
 from baton_deploy.check.prompts import Prompt
 from baton_deploy.check.reading import Reading
 from baton_proxy.fleet.engine import Role

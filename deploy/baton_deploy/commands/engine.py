@@ -9,11 +9,11 @@ from typing import NoReturn
 
 import click
 
-from baton_deploy import machine, model, rbln
-from baton_deploy.choices import Choices
-from baton_deploy.offload import QUIET, Child, Offload
-from baton_deploy.offload_server import OwnServer
-from baton_deploy.process import stop_with_parent as stop_with_parent
+from baton_deploy.commands.offload_server import OwnServer
+from baton_deploy.launch import machine, model, rbln
+from baton_deploy.launch.choices import Choices
+from baton_deploy.launch.offload import QUIET, Child, Offload
+from baton_deploy.launch.process import stop_with_parent as stop_with_parent
 from baton_proxy.fleet.engine import Role
 
 _KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer"}

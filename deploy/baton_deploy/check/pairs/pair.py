@@ -2,12 +2,12 @@
 
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.traits import what_to_match
-from baton_deploy.check import answers
-from baton_deploy.check.answers import Reference
-from baton_deploy.check.blocks import check_blocks
 from baton_deploy.check.engine import Engine, Logprobs
 from baton_deploy.check.findings import Fault, PairResult, Status
-from baton_deploy.check.handover import Handover
+from baton_deploy.check.pairs import answers
+from baton_deploy.check.pairs.answers import Reference
+from baton_deploy.check.pairs.blocks import check_blocks
+from baton_deploy.check.pairs.handover import Handover
 from baton_deploy.check.prompts import Prompt, lengths_around
 from baton_deploy.check.reading import Reading
 

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 
 import click
 
-from baton_deploy import model
-from baton_deploy.choices import Choices
+from baton_deploy.launch import model
+from baton_deploy.launch.choices import Choices
 from baton_proxy.fleet.engine import Role
 
 _ATOM_PREFIX = "RBLN-CA"

@@ -1,4 +1,4 @@
-"""`baton serve`: the proxy alone."""
+"""`baton serve`: the proxy alone. No other file of this package touches uvicorn."""
 
 import contextlib
 import errno
@@ -7,7 +7,7 @@ import logging
 import resource
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import click
 import uvicorn
@@ -48,6 +48,20 @@ class Server(uvicorn.Server):
         )
         self.config.timeout_graceful_shutdown = _LAST_WORDS_SECS
         await super().shutdown(sockets)
+
+
+class GuestServer(uvicorn.Server):
+    """Leaves the signals to its caller, which has engines to stop too."""
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    def stop(self) -> None:
+        self.should_exit = True
+
+    def hurry_if_stopping(self) -> None:
+        self.force_exit = self.should_exit
 
 
 def run(settings: Settings) -> None:

@@ -12,11 +12,11 @@ from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.ticket import Ticket, ask_for_ticket, new_lease_id, unverified_ticket
 from baton_deploy.check import causes
+from baton_deploy.check.calls import Refusal
 from baton_deploy.check.engine import Completion, Engine, Fields
 from baton_deploy.check.findings import Fault, Speed
 from baton_deploy.check.prompts import Prompt
 from baton_deploy.check.reading import Reading
-from baton_deploy.check.server import Refusal
 
 _OK = "ok"
 _OF_OTHER_CLIENTS = (Reason.NEEDS_LOGITS.value, Reason.UNHASHED_MEDIA.value)

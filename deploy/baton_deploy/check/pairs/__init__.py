@@ -1,0 +1,1 @@
+"""The checks that need a prefill engine and a decode engine."""

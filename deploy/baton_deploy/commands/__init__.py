@@ -1,0 +1,1 @@
+"""What each `baton` command does, one file a command."""

@@ -1,0 +1,1 @@
+"""What starting an engine takes: its hardware, model, flags and processes."""
