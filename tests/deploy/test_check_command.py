@@ -11,8 +11,7 @@ import click
 import pytest
 import trustme
 
-from baton_deploy.check import engine
-from baton_deploy.check import proxy
+from baton_deploy.check import engine, proxy
 from baton_deploy.check.pairs import blocks
 from tests.support.checking import between, check, only_failure, problems, report, statuses
 from tests.support.engines import BATON, Server, started
