@@ -41,7 +41,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Streams lost their engine and could not be resumed.
-          description: docs/faults.md says which streams cannot be.
+          description: docs/troubleshooting.md says which streams cannot be.
 
       - alert: BatonRefusingRequests
         expr: sum by (namespace) (rate(baton_queue_refusals_total[5m])) > 0

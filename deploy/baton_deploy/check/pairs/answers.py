@@ -13,7 +13,7 @@ from baton_deploy.check.prompts import Prompt
 ANSWER_TOKENS = 4
 WITH_LOGPROBS = {"logprobs": 5, "return_tokens_as_token_ids": True}
 
-# In nats. docs/check.md has the measurements behind them.
+# In nats. docs/troubleshooting.md has the measurements behind them.
 EXACT = 0.001
 _ROUNDING = 0.1  # what 16-bit arithmetic may do, even if no sample of noise shows it
 _NOISE_MARGIN = 2
