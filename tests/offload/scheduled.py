@@ -8,6 +8,7 @@ import time
 
 from vllm.v1.request import RequestStatus
 
+from baton_connector.vllm_adapter.lmcache.guard import LMCacheMPConnector
 from tests.support.scheduled import run_until_idle, unique
 
 
@@ -15,6 +16,11 @@ def fresh(length):
     """A prompt that no server has seen, also from another process."""
     chance = random.Random()
     return [chance.randrange(2000) for _ in range(length)]
+
+
+def lmcache_of(connector):
+    (child,) = (c for c in connector.sub_connectors if isinstance(c, LMCacheMPConnector))
+    return child
 
 
 def computed(engine, tokens, params=None, **inputs):

@@ -1,6 +1,5 @@
 """Real LMCache beside BatonConnector, under vLLM's real scheduler and `MultiConnector`."""
 
-import contextlib
 import shutil
 import signal
 
@@ -15,8 +14,8 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
 )
 
-from baton_connector.vllm_adapter.lmcache import guard as offload
-from tests.offload.scheduled import computed, fresh, random_prefills, start_load
+from baton_connector.vllm_adapter.lmcache import guard
+from tests.offload.scheduled import computed, fresh, lmcache_of, random_prefills, start_load
 from tests.offload.server import GUARDED, STOCK, forget_host_memory, kv_files
 from tests.support import arithmetic
 from tests.support.models import save_adapter, save_model
@@ -35,27 +34,6 @@ FULL = FullAttentionSpec(**SHAPE)
 WINDOW = SlidingWindowSpec(**SHAPE, sliding_window=256)
 ORDERS = ["after", "before"]
 REST = 1000 % BLOCK  # of a 1,000-token prompt, after its whole chunks
-
-
-@pytest.fixture
-def plain(stack):
-    return lambda *args, **options: stack.enter_context(
-        contextlib.closing(ScheduledEngine(*args, **options))
-    )
-
-
-@pytest.fixture
-def engine(plain, server):
-    def start(order="after", module=GUARDED, lmcache=(), role="kv_producer", **options):
-        entry = server.entry(module, **dict(lmcache))
-        return plain(role, **{order: [entry]}, **options)
-
-    return start
-
-
-def lmcache_of(connector):
-    (child,) = (c for c in connector.sub_connectors if isinstance(c, offload.LMCacheMPConnector))
-    return child
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -133,6 +111,8 @@ def test_what_the_guards_do_not_cover_is_refused(engine, monkeypatch):
         engine(specs=[FULL, ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=256)])
     with pytest.raises(ValueError, match=r"do not cover lmcache\.mp\.lazy_offload"):
         engine(lmcache={"lazy_offload": True})
+    with pytest.raises(ValueError, match=r"do not cover lmcache\.mp\.transfer_intermediate"):
+        engine(lmcache={"transfer_intermediate_tensors": True})
     half = {**SHAPE, "block_size": BLOCK // 2}
     with pytest.raises(ValueError, match="--chunk-size 64"):
         engine(specs=[FullAttentionSpec(**half), SlidingWindowSpec(**half, sliding_window=256)])
@@ -244,7 +224,7 @@ def test_a_lookup_that_never_ends_is_given_up(engine, monkeypatch):
     computed(prefill, tokens)
     adapter = lmcache_of(prefill.scheduler.connector).scheduler_adapter
     monkeypatch.setattr(adapter, "check_lookup_result", lambda _: None)  # as for a disk that hangs
-    monkeypatch.setattr(offload, "_LOOKUP_SECS", 0.2)
+    monkeypatch.setattr(guard, "_LOOKUP_SECS", 0.2)
     assert computed(prefill, tokens) == 1000
 
 

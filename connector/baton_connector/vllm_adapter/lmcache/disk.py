@@ -19,6 +19,8 @@ from lmcache.v1.distributed.key_codec import decode_fs_filename, encode_fs_filen
 from lmcache.v1.distributed.l2_adapters.fs_l2_adapter import FSL2Adapter, FSL2AdapterConfig
 from lmcache.v1.memory_management import MemoryObj
 
+from baton_connector.vllm_adapter.lmcache import private
+
 logger = init_logger(__name__)
 
 FORMAT_FOLDER = "baton-kv-v1"
@@ -26,23 +28,22 @@ FORMAT_FOLDER = "baton-kv-v1"
 _ABANDONED_SECS = 600  # a younger temporary file may be another server's
 
 
-class CheckedFolder(FSL2Adapter):
+class CheckedFolder(private.Folder, FSL2Adapter):
     def __init__(self, settings: dict[str, Any], **_: object) -> None:
         """`settings` has `folder`, and may have `max_bytes`: by default half of the free space."""
         self._folder = Path(settings["folder"], FORMAT_FOLDER)
         self._make_folder()
         super().__init__(FSL2AdapterConfig(str(self._folder)))
+        private.require(self, "submit_store_task", "submit_load_task", "query_load_result")
         self._loads: dict[int, tuple[list[ObjectKey], list[MemoryObj]]] = {}
-        self._sizes: dict[ObjectKey, int] = {}  # as they were counted
         found = self._scan()
         room = shutil.disk_usage(self._folder).free + sum(found.values())
-        self._max_capacity_bytes = settings.get("max_bytes") or max(1, room // 2)
-        self._notify_keys_stored(list(found), list(found.values()))
+        self.start_counting(found, settings.get("max_bytes") or max(1, room // 2))
 
     def register_listener(self, listener: L2AdapterListener) -> None:
         """LMCache evicts only what it has heard of."""
         super().register_listener(listener)
-        known = dict(self._sizes)
+        known = dict(self.counted)
         listener.on_l2_keys_stored(list(known), list(known.values()))
 
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
@@ -72,16 +73,8 @@ class CheckedFolder(FSL2Adapter):
     def delete(self, keys: list[ObjectKey]) -> None:
         super().delete(keys)
         # Also those that someone else has deleted, or eviction would choose them for ever.
-        if missing := [key for key in keys if key in self._sizes]:
-            self._notify_keys_deleted(missing, [])
-
-    def _notify_keys_stored(self, keys: list[ObjectKey], sizes: list[int]) -> None:
-        added = [size - self._sizes.get(key, 0) for key, size in zip(keys, sizes, strict=True)]
-        self._sizes.update(zip(keys, sizes, strict=True))
-        super()._notify_keys_stored(keys, added)
-
-    def _notify_keys_deleted(self, keys: list[ObjectKey], sizes: list[int]) -> None:
-        super()._notify_keys_deleted(keys, [self._sizes.pop(key, 0) for key in keys])
+        if missing := [key for key in keys if key in self.counted]:
+            self.discount(missing)
 
     def _make_folder(self) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives its prompt away

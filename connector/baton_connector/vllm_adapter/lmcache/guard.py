@@ -6,7 +6,7 @@ It has the original's name, because `MultiConnector` finds a child's stats by th
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,13 +15,7 @@ from lmcache.integration.vllm.lmcache_mp_metadata import (
     LMCacheMPRequestState,
     LMCacheMPRequestTracker,
 )
-from lmcache.integration.vllm.vllm_multi_process_adapter import (
-    LMCacheMPWorkerAdapter,
-    LoadStoreOp,
-    send_ping,
-)
-from lmcache.v1.multiprocess.futures import MessagingFuture
-from lmcache.v1.multiprocess.transfer_context.inline import EngineDrivenContextInline
+from lmcache.integration.vllm.vllm_multi_process_adapter import LMCacheMPWorkerAdapter
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorRole
@@ -33,6 +27,8 @@ from vllm.v1.request import Request
 
 from baton_connector.layout.groups import Kind
 from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter.lmcache import private
+from baton_connector.vllm_adapter.lmcache.copies import Copier
 from baton_connector.vllm_adapter.lmcache.tags import SKIP_SAVE, TAG, short_hash, unique_tag
 from baton_connector.vllm_adapter.specs import layer_specs, read_groups
 from baton_connector.vllm_adapter.weights import identify_weights
@@ -40,17 +36,29 @@ from baton_connector.vllm_adapter.weights import identify_weights
 logger = logging.getLogger("vllm.baton")
 
 _DEFAULTS = {
-    "lmcache.mp.mp_transfer_mode": "engine_driven",  # the only one that RBLN has
     "lmcache.mp.mq_timeout": 10.0,  # LMCache would hold the engine's thread for 300 s
     "lmcache.mp.heartbeat_interval": 2.0,
 }
-_UNGUARDED = ("lmcache.mp.eager_prefetch", "lmcache.mp.lazy_offload")
+_UNGUARDED = (
+    "lmcache.mp.eager_prefetch",
+    "lmcache.mp.lazy_offload",
+    "lmcache.mp.transfer_intermediate_tensors",
+)
+_TRACKER_FIELDS = (  # that the guards set
+    "allocated_block_ids",
+    "cache_salt",
+    "lookup_started_at",
+    "max_offload_tokens",
+    "num_lmcache_hit_tokens",
+    "num_scheduled_tokens",
+    "num_vllm_hit_tokens",
+    "request_configs",
+    "state",
+)
 _LOOKUP_SECS = 30.0  # it includes reading the disk
-_PIECE_TOKENS = 128  # or one chunk. With 1,024, a prompt of 40 MB took three times as long
-_MAX_REPORTED_IDS = 1 << 16
 
 
-class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
+class LMCacheMPConnector(private.Connector, lmcache_mp_connector.LMCacheMPConnector):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -61,6 +69,9 @@ class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
         super().__init__(vllm_config, role, kv_cache_config)
         is_worker = role == KVConnectorRole.WORKER
         adapter = self.worker_adapter if is_worker else self.scheduler_adapter
+        private.require(self, "create_lmcache_mp_worker_adapter")
+        private.require(adapter, "model_name")
+        private.require(LMCacheMPRequestTracker, *_TRACKER_FIELDS)
         adapter.model_name = _model_name(
             vllm_config, kv_cache_config, settings.get("weights_id", "")
         )
@@ -78,7 +89,7 @@ class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
     # In each rank
 
     def create_lmcache_mp_worker_adapter(self, **adapter_kwargs: Any) -> LMCacheMPWorkerAdapter:
-        return _Rank(**adapter_kwargs)
+        return Copier(**adapter_kwargs)
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if self._has_window and any(tensor.dim() == 6 for tensor in kv_caches.values()):
@@ -96,7 +107,7 @@ class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tracker = self._get_or_create_request_tracker(request)
+        tracker = self.tracker_of(request)
         began = tracker.lookup_started_at
         if began is not None and time.monotonic() - began > _LOOKUP_SECS:
             logger.warning("LMCache's lookup for request %r does not end", request.request_id)
@@ -127,29 +138,22 @@ class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
     def request_finished(
         self, request: Request, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
-        tracker = self._get_or_create_request_tracker(request)  # LMCache may assert that it exists
+        tracker = self.tracker_of(request)  # LMCache may assert that it exists
         if tracker.lookup_started_at is not None or tracker.needs_retrieve():
             self._drop_lookup(tracker)
         self._have_loaded.discard(request.request_id)
         # The answer's parameters are the ticket's. Before vLLM 0.30, a second set stops the engine.
         return super().request_finished(request, block_ids)[0], None
 
-    def _get_or_create_request_tracker(self, request: Request) -> LMCacheMPRequestTracker:
+    def prepare_tracker(self, tracker: LMCacheMPRequestTracker) -> None:
         """The salt is all of a request that reaches the server's keys, so the tag becomes that."""
-        known = self.request_trackers.get(request.request_id)
-        tracker = super()._get_or_create_request_tracker(request)
-        if tracker is not known:
-            given = tracker.request_configs or {}
-            # A preempted request is looked up afresh after each load, however often that fails.
-            shares = (
-                TAG in given
-                and SKIP_SAVE not in given
-                and request.request_id not in self._have_loaded
-            )
-            tracker.cache_salt = short_hash(given[TAG]) if shares else unique_tag()
-            tracker.max_offload_tokens = None if shares else 0
-            tracker.request_configs = None
-        return tracker
+        given = tracker.request_configs or {}
+        # A preempted request is looked up afresh after each load, however often that fails.
+        has_loaded = tracker.request_id in self._have_loaded
+        shares = TAG in given and SKIP_SAVE not in given and not has_loaded
+        tracker.cache_salt = short_hash(given[TAG]) if shares else unique_tag()
+        tracker.max_offload_tokens = None if shares else 0
+        tracker.request_configs = None
 
     def _drop_lookup(self, tracker: LMCacheMPRequestTracker) -> None:
         """Unlock what a lookup has found, which would stay in host memory for five minutes."""
@@ -164,90 +168,6 @@ class LMCacheMPConnector(lmcache_mp_connector.LMCacheMPConnector):
             cache_salt=tracker.cache_salt,
         )
         tracker.state, tracker.lookup_started_at = LMCacheMPRequestState.BYPASS_LMCACHE, None
-
-
-class _Rank(LMCacheMPWorkerAdapter):
-    """Copies run on the engine's thread. No failure may leave them, or hold that thread long."""
-
-    def register_kv_caches(self, *arguments: Any, **options: Any) -> None:
-        super().register_kv_caches(*arguments, **options)
-        context = getattr(self.transfer_ctx, "engine_driven_context", None)
-        if not isinstance(context, EngineDrivenContextInline):
-            raise ValueError(
-                "Through shared memory, LMCache keeps what a killed engine has half written; start "
-                "its server without --shm-name, and leave lmcache.mp.mp_transfer_mode unset"
-            )
-        self._ensure_heartbeat_started()  # or a restart before the first request goes unnoticed
-
-    def submit_store_request(
-        self, request_id: str, op: LoadStoreOp, *arguments: Any, **options: Any
-    ) -> None:
-        submit = super().submit_store_request
-
-        def store(piece: LoadStoreOp) -> bool:
-            submit(request_id, piece, *arguments, **options)
-            future = self.store_futures.pop(request_id, None)
-            return future is None or future.result(self._mq_timeout)
-
-        if self.is_kv_writer:
-            self._copy("store", request_id, op, store)
-
-    def submit_retrieve_request(
-        self, request_id: str, op: LoadStoreOp, *arguments: Any, **options: Any
-    ) -> None:
-        submit = super().submit_retrieve_request
-
-        def load(piece: LoadStoreOp) -> bool:
-            submit(request_id, piece, *arguments, **options)
-            future, _ = self.retrieve_futures.pop(request_id, (None, None))
-            return future is not None and future.result(self._mq_timeout)
-
-        outcome: MessagingFuture[bool] = MessagingFuture()
-        outcome.set_result(self._copy("load", request_id, op, load))
-        # Skipped blocks are hits that other requests share, and no failure spoils them.
-        skipped = op.skip_first_n_tokens * self.blocks_in_chunk // self.lmcache_tokens_per_chunk
-        self.retrieve_futures[request_id] = (outcome, op.flat_block_ids[skipped:])
-
-    def get_finished(
-        self, finished_req_ids_from_engine: set[str]
-    ) -> tuple[set[str] | None, set[str] | None]:
-        # LMCache never forgets these. With copies that end at once, it needs only the last few.
-        if len(self._returned_finished) > _MAX_REPORTED_IDS:
-            self._returned_finished &= finished_req_ids_from_engine
-        sent, loaded = super().get_finished(finished_req_ids_from_engine)
-        return sent, loaded
-
-    def _copy(
-        self, verb: str, request_id: str, op: LoadStoreOp, copy: Callable[[LoadStoreOp], bool]
-    ) -> bool:
-        if not self.is_healthy:
-            return False
-        try:
-            # A dead server costs a ping less time than a copy.
-            if send_ping(self.req_client, self._heartbeat_interval) and all(
-                map(copy, self._pieces(op))
-            ):
-                return True
-            logger.warning("LMCache did not %s the KV of request %r", verb, request_id)
-        except Exception:
-            logger.exception("LMCache could not %s the KV of request %r", verb, request_id)
-        # The next heartbeat that is answered registers this rank again. A server that has
-        # forgotten it answers those, and no copy.
-        self._health_event.clear()
-        return False
-
-    def _pieces(self, op: LoadStoreOp) -> Iterator[LoadStoreOp]:
-        """LMCache sends a copy as one message, which it holds several times over at each end."""
-        if len(op.block_ids) > 1:  # it finds a sliding window from where the copy ends
-            yield op
-            return
-        chunk_tokens = self.lmcache_tokens_per_chunk
-        block_tokens = chunk_tokens // self.blocks_in_chunk
-        step = max(1, _PIECE_TOKENS // chunk_tokens) * chunk_tokens
-        for offset in range(0, op.end - op.start, step):
-            blocks = op.block_ids[0][offset // block_tokens : (offset + step) // block_tokens]
-            start, skip = op.start + offset, 0 if offset else op.skip_first_n_tokens
-            yield LoadStoreOp(op.token_bytes, [blocks], start, min(start + step, op.end), skip)
 
 
 def _whole_tables(step: SchedulerOutput) -> Iterator[tuple[str, tuple[list[int], ...]]]:
