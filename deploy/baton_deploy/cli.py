@@ -29,7 +29,7 @@ from baton_proxy.fleet.engine import Role
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DAY_SECS = 86400
-_MODEL_HELP = "A model on the Hugging Face hub, or a folder."
+_MODEL_HELP = "A model on the Hugging Face hub, a folder, or a URL such as s3://bucket/model."
 _vllm_flags = click.argument("vllm_flags", nargs=-1, metavar="[-- VLLM_FLAGS]")
 
 
@@ -45,6 +45,12 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
     return value
 
 
+def _ms(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value > 0):
+        raise click.BadParameter(f"{value:g} is not a number of milliseconds above 0.")
+    return value
+
+
 def _offload_options(command: Callable[..., None]) -> Callable[..., None]:
     size = {"type": float, "callback": _gib, "metavar": "GIB"}
     memory = (
@@ -56,6 +62,9 @@ def _offload_options(command: Callable[..., None]) -> Callable[..., None]:
     return option("offload_gb", help=memory, **size)(command)
 
 
+_weights_id = option(
+    "weights_id", type=Text(), help="Names the weights, alike on every engine. A URL needs it."
+)
 _offload_server = option(
     "offload_server", type=Text(), help="Or keep it in the running LMCache server at HOST:PORT."
 )
@@ -82,6 +91,7 @@ def serve(**values: Any) -> None:
 
 @main.command()
 @option("model", type=Text(), default=DEFAULT_MODEL, help=_MODEL_HELP)
+@_weights_id
 @option("prefill_count", type=click.IntRange(min=1), default=1, help="Prefill engines to start.")
 @option("decode_count", type=click.IntRange(min=1), default=1, help="Decode engines to start.")
 @_offload_options
@@ -93,8 +103,9 @@ def up(
 ) -> None:
     """Run a whole cluster on this machine: both pools and the proxy."""
     counts = {Role.PREFILL: prefill_count, Role.DECODE: decode_count}
-    offload = read_offload(values)
-    up_command.run(read_settings(values), _model_name(model), counts, vllm_flags, offload)
+    offload, weights_id = read_offload(values), values.pop("weights_id", None) or ""
+    settings = read_settings(values)
+    up_command.run(settings, _model_name(model), counts, vllm_flags, offload, weights_id)
 
 
 @main.command()
@@ -105,10 +116,17 @@ def up(
     help="The pool that the engine belongs to.",
 )
 @option("model", type=Text(), required=True, help=_MODEL_HELP)
+@_weights_id
 @option("kv_host", type=Text(), help="Address that a prefill engine serves KV on.")
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
 @option("lease_secs", type=click.FloatRange(0.1, 86400), help="How long unclaimed KV is held.")
 @option("staging_mb", type=click.IntRange(min=1), help="Host memory that a rank stages KV in.")
+@option(
+    "copy_stall_ms",
+    type=float,
+    callback=_ms,
+    help="How long copies of KV may hold up the engine's streams in one step; by default 20.",
+)
 @option(
     "kv_transport",
     type=Word(["auto", "tcp", "shm"]),
@@ -141,6 +159,8 @@ def engine(
     """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
     given = {"host": kv_host, "port": kv_port, "lease_secs": lease_secs, "staging_mb": staging_mb}
     given["transport"] = kv_transport
+    given["copy_stall_ms"] = values.get("copy_stall_ms")
+    given["weights_id"] = values.get("weights_id") or None
     connector = {name: value for name, value in given.items() if value is not None}
     if stop_with_parent is not None:
         engine_command.stop_with_parent(stop_with_parent)

@@ -160,6 +160,16 @@ def test_a_window_that_no_sensible_block_holds_is_refused(baton, folder, window)
     assert "--disable-sliding-window" in output
 
 
+@pytest.mark.parametrize("command", [("engine", "--role", "prefill"), ("up",)])
+def test_a_model_in_an_object_store_needs_only_a_name_for_its_weights(baton, command):
+    arguments = ("0.12.0", [REBEL] * 2, *command, "--model", "s3://bucket/model")
+    output, started = baton(*arguments)
+    assert (started, "--weights-id NAME" in output) == ([], True)
+    output, started = baton(*arguments, "--weights-id", "v1")
+    assert started
+    assert "block size 1024, chunk size 512" in output
+
+
 def connectors(command):
     transfer = json.loads(value(command, "--kv-transfer-config"))
     return [entry["kv_connector"] for entry in transfer["kv_connector_extra_config"]["connectors"]]

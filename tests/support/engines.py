@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import openai
 
-from baton_deploy.commands.engine import CPU_ENVIRONMENT
+from baton_deploy.launch.cpu import CPU_ENVIRONMENT
 from tests.support.metrics import Scrape
 from tests.support.waiting import free_port, until
 

@@ -10,23 +10,13 @@ from typing import NoReturn
 import click
 
 from baton_deploy.commands.offload_server import OwnServer
-from baton_deploy.launch import machine, model, rbln
+from baton_deploy.launch import cpu, gpus, machine, model, rbln, releases
 from baton_deploy.launch.choices import Choices
 from baton_deploy.launch.offload import QUIET, Child, Offload
 from baton_deploy.launch.process import stop_with_parent as stop_with_parent
 from baton_proxy.fleet.engine import Role
 
 _KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer"}
-_CPU_CONTEXT_TOKENS = 4096
-
-CPU_ENVIRONMENT = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB. Unset, one engine takes most of the machine's memory
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every engine on the machine binds the same cores
-    # Even an eager engine compiles two sampling helpers on first use, which stalls it for half a
-    # minute and needs a C++ compiler.
-    "TORCHDYNAMO_DISABLE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-}
 
 
 def run(
@@ -41,13 +31,19 @@ def run(
             "only prefill engines offload: on a decode engine, LMCache and BatonConnector would "
             "compete to load one request. Leave out the --offload flags and their variables"
         )
+    weights_id = str(connector.get("weights_id", ""))
+    model.check_identity(model_name, weights_id, vllm_flags)
     machine.check_vllm()
     if npus := rbln.find_npus():
         choices = npus.choose(role, model_name, vllm_flags, os.environ)
         click.echo(f"Starting a {role.value} engine on {npus}: {choices.summary}", err=True)
+    elif found := gpus.find_gpus():
+        choices = Choices(flags=(), environment={})
+        click.echo(f"Starting a {role.value} engine on {found}, with vLLM's defaults", err=True)
     else:
-        choices = _cpu_choices(model_name)
-    lmcache = _start_offloading(offload, npus, choices, vllm_flags) if offload else None
+        choices = cpu.choose(model_name)
+    offload = _start_offloading(offload, npus, vllm_flags) if offload else None
+    lmcache = offload.child(choices.block_tokens, weights_id) if offload else None
     command = vllm_command(role, model_name, connector, vllm_flags, choices, lmcache)
     environment = {**choices.environment, **os.environ}
     if lmcache:
@@ -61,15 +57,15 @@ def drain_flags(drain_secs: float) -> list[str]:
 
 
 def _start_offloading(
-    offload: Offload, npus: rbln.Npus | None, choices: Choices, vllm_flags: Sequence[str]
-) -> Child:
+    offload: Offload, npus: rbln.Npus | None, vllm_flags: Sequence[str]
+) -> Offload:
     offload.check(npus, vllm_flags)
     if offload.needs_server(npus):
         server = OwnServer(offload)  # it stays this process's child when this becomes vLLM
         if not server.has_started():
             raise click.ClickException("The engine was not started, since LMCache's server failed.")
-        offload = server.offload
-    return offload.child(choices.block_tokens)
+        return server.offload
+    return offload
 
 
 def vllm_command(
@@ -80,7 +76,7 @@ def vllm_command(
     choices: Choices | None = None,
     lmcache: Child | None = None,
 ) -> list[str]:
-    choices = choices or _cpu_choices(model_name)
+    choices = choices or cpu.choose(model_name)
     transfer = {
         "kv_connector": "BatonConnector",
         "kv_role": _KV_ROLES[role],
@@ -94,8 +90,7 @@ def vllm_command(
             "kv_connector_extra_config": {"connectors": [transfer, lmcache.entry]},
         }
     return [
-        # Not `vllm serve`, which fails with the community CPU build.
-        *(sys.executable, "-m", "vllm.entrypoints.openai.api_server"),
+        *(sys.executable, "-m", releases.server_module()),
         *("--model", model_name),
         *("--kv-transfer-config", json.dumps(transfer)),
         *choices.flags,
@@ -104,9 +99,3 @@ def vllm_command(
         *("--disable-access-log-for-endpoints", "/health,/metrics,/v1/models"),
         *vllm_flags,
     ]
-
-
-def _cpu_choices(model_name: str) -> Choices:
-    context = min(_CPU_CONTEXT_TOKENS, model.context_tokens(model_name) or _CPU_CONTEXT_TOKENS)
-    flags = ("--dtype", "float32", "--max-model-len", str(context), "--enforce-eager")
-    return Choices(flags, CPU_ENVIRONMENT)

@@ -11,7 +11,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -20,7 +20,6 @@ import uvloop
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.signing import SECRET_VARIABLE
-from baton_deploy.commands.engine import CPU_ENVIRONMENT
 from baton_deploy.commands.offload_server import OwnServer
 from baton_deploy.commands.sample import show_sample
 from baton_deploy.commands.serve import (
@@ -30,7 +29,7 @@ from baton_deploy.commands.serve import (
     listen,
     prepare_process,
 )
-from baton_deploy.launch import machine, model, rbln
+from baton_deploy.launch import cpu, gpus, machine, model, rbln
 from baton_deploy.launch.offload import VARIABLE_PREFIX, Offload
 from baton_deploy.launch.process import EngineProcess, log_end, stop_all
 from baton_proxy.fleet.engine import Role
@@ -50,38 +49,49 @@ def run(
     counts: Mapping[Role, int],
     vllm_flags: Sequence[str],
     offload: Offload | None = None,
+    weights_id: str = "",
 ) -> None:
+    model.check_identity(model_name, weights_id, vllm_flags)
     prepare_process(logging.WARNING)
     # No engine runs yet, so Ctrl-C need not wait for a download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with listen(settings) as listener:
         machine.check_vllm()
         npus, num_engines = rbln.find_npus(), sum(counts.values())
+        hardware = npus or gpus.find_gpus()
         environment = _engine_environment(settings.engine_api_key)
+        if weights_id:
+            environment["BATON_WEIGHTS_ID"] = weights_id
         if offload:
             offload.check(npus, vllm_flags)
         own_server = offload if offload and offload.needs_server(npus) else None
-        if npus:
-            shares = npus.share_out(num_engines, vllm_flags, environment)
-        else:
-            threads = str(max(1, machine.cores() // num_engines))
-            environment = {**CPU_ENVIRONMENT, "OMP_NUM_THREADS": threads, **environment}
-            cache_bytes = _cache_bytes(environment["VLLM_CPU_KVCACHE_SPACE"])
-            machine.check_memory(num_engines, cache_bytes, weights_bytes=0)
+        offload_gb, cache_bytes = own_server.gb if own_server else 0, 0
+        if not hardware:
+            environment = cpu.share_out(num_engines, environment)
+            cache_bytes = cpu.cache_bytes(environment)
+        if not npus:
+            machine.check_memory(num_engines, cache_bytes, 0, offload_gb)
+        shares: Sequence[gpus.Share | Mapping[str, str]] = ()
+        if hardware:
+            shares = hardware.share_out(num_engines, vllm_flags, environment)
         engines = [EngineProcess(role, i) for role, count in counts.items() for i in range(count)]
         cluster = _Cluster(settings, engines, environment.get("VLLM_API_KEY", ""), listener)
         cluster.offload, cluster.starts_lmcache = offload, own_server is not None
-        click.echo(f"Fetching {model_name}")
-        folder = model.fetch(model_name)
-        if npus:
-            for engine, share in zip(engines, shares, strict=True):
+        if not model.is_in_store(model_name):
+            click.echo(f"Fetching {model_name}")
+            folder = model.fetch(model_name)
+            if not hardware:
+                weights_bytes = model.float32_bytes(folder)
+                machine.check_memory(num_engines, cache_bytes, weights_bytes, offload_gb)
+        for engine, share in zip(engines, shares, strict=False):  # none on CPUs
+            if isinstance(share, gpus.Share):
+                engine.gpus = share
+                click.echo(f"  {engine.name} gets {share}")
+            elif npus:
                 engine.npus = share
                 summary = npus.choose(engine.role, model_name, vllm_flags, environment).summary
                 click.echo(f"  {engine.name} gets NPU {', '.join(share.values())}: {summary}")
-        else:
-            offload_gb = own_server.gb if own_server else 0
-            machine.check_memory(num_engines, cache_bytes, model.float32_bytes(folder), offload_gb)
-        uvloop.run(cluster.run(model_name, vllm_flags, environment, str(npus or "CPU")))
+        uvloop.run(cluster.run(model_name, vllm_flags, environment, str(hardware or "CPU")))
 
 
 def _engine_environment(engine_key: str) -> dict[str, str]:
@@ -92,15 +102,6 @@ def _engine_environment(engine_key: str) -> dict[str, str]:
         **{k: v for k, v in os.environ.items() if not k.startswith(_NOT_FOR_ENGINES)},
         **({"VLLM_API_KEY": engine_key} if engine_key else {}),
     }
-
-
-def _cache_bytes(gib: str) -> int:
-    try:
-        return int(gib) * machine.GIB
-    except ValueError:
-        raise click.ClickException(
-            f"VLLM_CPU_KVCACHE_SPACE is {gib!r}, and vLLM needs a whole number of GiB."
-        ) from None
 
 
 def _start_failure(engine: EngineProcess, problem: str | None) -> str | None:
@@ -178,10 +179,12 @@ class _Cluster:
             f"Starting {len(self._engines)} vLLM engines on {where}; their logs are in {logs}"
         )
         offload_flags = await self._start_offloading(logs / "lmcache.log")
-        for engine in self._engines:
+
+        def start(engine: EngineProcess) -> None:
             engine.flags = offload_flags if engine.role is Role.PREFILL else ()
             engine.start(model_name, [*self._event_flags(engine), *vllm_flags], environment, logs)
-        await self._wait_for_engines()
+
+        await self._start_engines(start)
         host, port = self._listener.getsockname()[:2]
         url = f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"
         try:
@@ -208,16 +211,23 @@ class _Cluster:
         click.echo(f"  LMCache is ready at {self._lmcache.address}")
         return self._lmcache.offload.flags()
 
-    async def _wait_for_engines(self) -> None:
+    async def _start_engines(self, start: Callable[[EngineProcess], None]) -> None:
         began, shown = time.monotonic(), 0
         is_terminal = sys.stdout.isatty()
         erase = "\r\x1b[K" if is_terminal else ""
         probed = {engine.url: engine for engine in self._proxy.fleet}
         waiting = list(self._engines)
+        started: list[EngineProcess] = []
         while waiting:
+            # vLLM sizes its cache by how a GPU's free memory changes while it starts, so engines
+            # that share one start in turn.
+            for place, engine in enumerate(waiting):
+                if engine not in started and not any(map(engine.shares_gpus_with, waiting[:place])):
+                    start(engine)
+                    started.append(engine)
             await asyncio.sleep(_POLL_SECS)
             secs = int(time.monotonic() - began)
-            for engine in self._engines:
+            for engine in started:
                 if failure := _start_failure(engine, probed[engine.url].problem):
                     click.echo(erase, nl=False)
                     raise click.ClickException(f"Engine {engine.name} {failure}")

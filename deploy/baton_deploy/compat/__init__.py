@@ -9,6 +9,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "check.server": ("check.calls",),
     "check.sizing": ("check.pairs.sizing",),
     "choices": ("launch.choices",),
+    "commands.engine": ("launch.cpu",),
     "engine": ("commands.engine",),
     "machine": ("launch.machine",),
     "model": ("launch.model",),

@@ -1,15 +1,16 @@
 """Checks that this machine can run engines, before minutes are spent finding out."""
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
 import psutil
 
+from baton_deploy.launch import releases
+
 GIB = 1 << 30
 
-# The three processes of a CPU engine, less weights and KV cache.
+# The three processes of an engine, less weights and KV cache.
 _ENGINE_BASE_BYTES = 2 * GIB
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -18,23 +19,20 @@ _CGROUP_LIMITS = (
 
 
 def check_vllm() -> None:
-    if find_spec("vllm") is None:
-        raise click.ClickException(
-            "vLLM is not installed in this Python environment; `make setup` in Baton's checkout "
-            "builds one with a CPU vLLM."
-        )
+    releases.server_module()
 
 
 def check_memory(
     num_engines: int, cache_bytes: int, weights_bytes: int, offload_gb: float = 0
 ) -> None:
+    """Of the host. On a GPU, the KV cache and the weights take none."""
     needed = num_engines * (_ENGINE_BASE_BYTES + cache_bytes + weights_bytes) + offload_gb * GIB
     available = _available_bytes()
     if needed > available:
         raise click.ClickException(
             f"{num_engines} engines{' and offloading' if offload_gb else ''} need about "
             f"{needed / GIB:.1f} GiB of memory and {available / GIB:.1f} GiB is available; free "
-            "some, or use fewer engines or a smaller model."
+            f"some, or use fewer engines{' or a smaller model' if weights_bytes else ''}."
         )
 
 

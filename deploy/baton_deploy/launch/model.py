@@ -2,14 +2,46 @@
 
 import functools
 import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
+from baton_deploy.launch.flags import read_flags, replaces_connector
+
 # What vLLM loads. Hub repositories often hold the same weights in other formats too.
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _NOT_FILES = ["*/*", "consolidated*"]
+# vLLM takes s3://, gs:// and az://, in any case. It takes no web address, and says so.
+_STORE_URL = re.compile(r"(?!https?:)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+
+
+def is_in_store(name: str) -> bool:
+    """Whether it lies in an object store, from which only vLLM reads."""
+    return _STORE_URL.match(name) is not None
+
+
+def check_identity(name: str, weights_id: str, vllm_flags: Sequence[str]) -> None:
+    """The connector would say the same, but only once vLLM has started."""
+    given = read_flags(vllm_flags)
+    name = given.model or name
+    if not is_in_store(name) or given.load_format == "dummy":
+        return
+    fix = "--weights-id NAME or BATON_WEIGHTS_ID"
+    if replaces_connector(vllm_flags):
+        text = " ".join(vllm_flags)
+        is_named = "weights_id" in text or "BatonConnector" not in text
+        fix = "weights_id in the kv_connector_extra_config of your --kv-transfer-config"
+    else:
+        is_named = bool(weights_id)
+    if not is_named:
+        raise click.UsageError(
+            f"Baton cannot tell which weights {name} holds, so it cannot check that two engines "
+            f"agree. Set the connector's weights_id, with {fix}: the same name on every engine, "
+            "and a new one whenever the weights change."
+        )
 
 
 def fetch(name: str) -> Path:
@@ -45,6 +77,8 @@ def context_tokens(name: str) -> int | None:
 @functools.cache
 def text_config(name: str) -> dict[str, Any]:
     """The language model's part of `config.json`. Empty if that cannot be had."""
+    if is_in_store(name):
+        return {}
     path = Path(name) / "config.json"
     if not Path(name).exists():
         from huggingface_hub import hf_hub_download

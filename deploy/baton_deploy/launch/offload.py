@@ -16,6 +16,7 @@ import click
 
 from baton_connector.wire.address import Address
 from baton_deploy.launch import machine
+from baton_deploy.launch.flags import replaces_connector
 from baton_deploy.launch.rbln import Npus
 
 DEFAULT_GB = 2.0
@@ -59,7 +60,7 @@ class Offload:
 
     def check(self, npus: Npus | None, vllm_flags: Sequence[str] = ()) -> None:
         """Raise unless it can work here, before minutes are spent finding out."""
-        if any(re.match(r"--kv[-_]transfer[-_]config\b", flag) for flag in vllm_flags):
+        if replaces_connector(vllm_flags):
             raise click.UsageError(
                 "--kv-transfer-config would replace the connectors that offloading needs; leave "
                 "out one or the other"
@@ -75,7 +76,7 @@ class Offload:
         if self.folder:
             _check_folder(self.folder)
 
-    def child(self, block_tokens: int) -> Child:
+    def child(self, block_tokens: int, weights_id: str = "") -> Child:
         """With a server, LMCache's own connector. Without one, the vendor's."""
         if self.server:
             entry = {
@@ -85,6 +86,7 @@ class Offload:
                 "kv_connector_extra_config": {
                     "lmcache.mp.host": f"tcp://{self.server.host}",
                     "lmcache.mp.port": self.server.port,
+                    **({"weights_id": weights_id} if weights_id else {}),
                 },
             }
             return Child(entry, NO_USAGE_REPORTS)

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from baton_connector.wire.address import Address
+from baton_deploy.launch.gpus import Share
 from baton_proxy.fleet.engine import Role
 
 LOOPBACK = "127.0.0.1"
@@ -35,6 +36,7 @@ class EngineProcess:
         self._port: int = self._reservation.getsockname()[1]
         self.url = f"http://{LOOPBACK}:{self._port}"
         self.npus: Mapping[str, str] = {}  # the variable that names its own
+        self.gpus: Share | None = None
         self.flags: Sequence[str] = ()  # more for `baton engine`
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -42,6 +44,9 @@ class EngineProcess:
         self, model: str, vllm_flags: Sequence[str], environment: Mapping[str, str], logs: Path
     ) -> None:
         self.log = logs / f"{self.name}.log"
+        if self.gpus:
+            vllm_flags = [*self.gpus.flags(), *vllm_flags]
+            environment = {**environment, **self.gpus.variables}
         command = [
             *(sys.executable, "-m", "baton_deploy", "engine"),
             *("--stop-with-parent", str(os.getpid())),
@@ -59,6 +64,9 @@ class EngineProcess:
                 env={**environment, **self.npus},
                 start_new_session=True,
             )
+
+    def shares_gpus_with(self, other: "EngineProcess") -> bool:
+        return bool(self.gpus and other.gpus and self.gpus.devices == other.gpus.devices)
 
     def has_exited(self) -> bool:
         return self._process is None or self._process.poll() is not None

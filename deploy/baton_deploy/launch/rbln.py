@@ -13,6 +13,7 @@ import click
 
 from baton_deploy.launch import model
 from baton_deploy.launch.choices import Choices
+from baton_deploy.launch.flags import num_ranks, read_flags
 from baton_proxy.fleet.engine import Role
 
 _ATOM_PREFIX = "RBLN-CA"
@@ -22,7 +23,8 @@ _DEVICE_TENSORS = "VLLM_RBLN_USE_DEVICE_TENSOR"
 _NPUS_PER_RANK = ("VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK", "VLLM_RBLN_TP_SIZE")  # and its old name
 
 _BLOCK_TOKENS = 1024
-# A decode engine reads a prompt only after a fault, and all its streams wait for each chunk.
+# Streams wait for a whole prompt whatever its chunks, since no decode step runs between them. But a
+# chunk is padded to its full size, and but for faults a decode engine reads only short prompts.
 _CHUNK_TOKENS = {Role.PREFILL: 512, Role.DECODE: 128}
 # A prefill engine reads one prompt at a time, and needs more only to stand in for decode.
 _MAX_SEQS = {Role.PREFILL: 4, Role.DECODE: 8}
@@ -39,13 +41,13 @@ class Npus:
     def choose(
         self, role: Role, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
     ) -> Choices:
-        given = _read_flags(vllm_flags)
+        given = read_flags(vllm_flags)
         block = given.block_size or _block_tokens(model_name, given)
         chunk = given.max_num_batched_tokens or min(_CHUNK_TOKENS[role], block)
         seqs = given.max_num_seqs or max(_MAX_SEQS[role], given.pipeline_parallel_size)
         flags = ["--block-size", block, "--max-num-batched-tokens", chunk, "--max-num-seqs", seqs]
         environment = {"VLLM_ENGINE_READY_TIMEOUT_S": "9600"}  # the model compiles first
-        if _num_ranks(given) > 1:  # where they meet
+        if num_ranks(given) > 1:  # where they meet
             environment |= dict.fromkeys(("RBLN_ROOT_IP", "RBLN_LOCAL_IP"), "127.0.0.1")
         # On the vendor's default path the connector is never built, and nothing says so.
         _check_on(variables, _MODEL_PATH, "no KV connector is built")
@@ -79,13 +81,13 @@ class Npus:
         self, num_engines: int, vllm_flags: Sequence[str], variables: Mapping[str, str]
     ) -> list[dict[str, str]]:
         """For each engine, the variable that gives it NPUs of its own."""
-        given = _read_flags(vllm_flags)
+        given = read_flags(vllm_flags)
         per_rank = given.rbln_num_devices_per_local_rank or _npus_per_rank(variables)
         # Before 0.12 an entry names a rank's whole group: entry 1 is NPUs 4 to 7, at 4 a rank.
         names, per_entry = ["RBLN_DEVICES"], per_rank
         if self._is_from(0, 12):
             names, per_entry = ["RBLN_VISIBLE_DEVICES", "RBLN_DEVICES"], 1
-        each = _num_ranks(given) * per_rank // per_entry
+        each = num_ranks(given) * per_rank // per_entry
         needed = num_engines * each
         if name := next((name for name in names if variables.get(name, "").strip()), None):
             entries, source = _read_entries(name, variables[name]), f"{name} names"
@@ -154,35 +156,9 @@ def _block_tokens(model_name: str, given: argparse.Namespace) -> int:
     return block
 
 
-def _read_flags(vllm_flags: Sequence[str]) -> argparse.Namespace:
-    """The few of vLLM's flags that the choices depend on, in either of vLLM's spellings."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-
-    def add(name: str, *short: str, kind: type = int, default: object = None) -> None:
-        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}", *short))
-        parser.add_argument(*spellings, type=kind, default=default)
-
-    for name in ("block-size", "max-num-seqs", "rbln-num-devices-per-local-rank"):
-        add(name)
-    for name in ("tensor", "pipeline", "data"):
-        add(f"{name}-parallel-size", f"-{name[0]}p", default=1)
-    add("max-num-batched-tokens", kind=str)  # vLLM also reads "1K"
-    add("max-model-len", kind=str, default="")
-    add("model-impl", kind=str.lower)  # type: ignore[arg-type]
-    parser.add_argument("--disable-sliding-window", "--disable_sliding_window", action="store_true")
-    try:
-        return parser.parse_known_args(vllm_flags)[0]
-    except argparse.ArgumentError as error:
-        raise click.UsageError(f"among vLLM's flags, {error}") from None
-
-
 def _check_on(variables: Mapping[str, str], name: str, otherwise: str) -> None:
     if variables.get(name, "1").lower() not in ("1", "true"):  # as the vendor reads it
         raise click.ClickException(f"With {name}={variables[name]!r}, {otherwise}; unset it.")
-
-
-def _num_ranks(given: argparse.Namespace) -> int:
-    return int(given.tensor_parallel_size * given.pipeline_parallel_size * given.data_parallel_size)
 
 
 def _npus_per_rank(variables: Mapping[str, str]) -> int:

@@ -1,0 +1,53 @@
+"""Reads the few of the user's vLLM flags that Baton's choices depend on."""
+
+import argparse
+from collections.abc import Callable, Sequence
+
+import click
+
+_PARALLELISMS = {"tensor": "-tp", "pipeline": "-pp", "data": "-dp", "prefill-context": "-pcp"}
+
+
+def read_flags(vllm_flags: Sequence[str]) -> argparse.Namespace:
+    """In either of vLLM's spellings. As for vLLM, the last of two wins."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+
+    def add(name: str, *more: str, kind: Callable[[str], object], default: object = None) -> None:
+        spellings = (f"--{name}", *more)
+        underscored = (each[:2] + each[2:].replace("-", "_") for each in spellings)
+        parser.add_argument(*dict.fromkeys((*spellings, *underscored)), type=kind, default=default)
+
+    for name in ("block-size", "max-num-seqs", "rbln-num-devices-per-local-rank"):
+        add(name, kind=int)
+    for name, short in _PARALLELISMS.items():
+        add(f"{name}-parallel-size", short, kind=size, default=1)
+    add("data-parallel-size-local", "-dpl", kind=int)
+    add("gpu-memory-utilization", "--device-memory-utilization", kind=float)
+    add("max-num-batched-tokens", kind=str)  # vLLM also reads "1K"
+    for name in ("max-model-len", "model", "device-ids"):
+        add(name, kind=str, default="")
+    for name in ("model-impl", "load-format"):
+        add(name, kind=str.lower)
+    parser.add_argument("--disable-sliding-window", "--disable_sliding_window", action="store_true")
+    try:
+        return parser.parse_known_args(vllm_flags)[0]
+    except argparse.ArgumentError as error:
+        raise click.UsageError(f"among vLLM's flags, {error}") from None
+
+
+def size(text: str) -> int:
+    """argparse names this function in its error."""
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def num_ranks(given: argparse.Namespace) -> int:
+    """Of one engine, on this machine."""
+    replicas = given.data_parallel_size_local or given.data_parallel_size
+    each = given.tensor_parallel_size * given.pipeline_parallel_size
+    return int(replicas * each * given.prefill_context_parallel_size)
+
+
+def replaces_connector(vllm_flags: Sequence[str]) -> bool:
+    return any(flag.replace("_", "-").startswith("--kv-transfer-config") for flag in vllm_flags)
