@@ -19,8 +19,8 @@ import httpx
 import uvloop
 
 from baton_proxy.fleet.engine import Engine, Role
-from baton_proxy.relay.client import PooledClient
-from baton_proxy.relay.leg import read_all
+from baton_proxy.upstream.connection import read_all
+from baton_proxy.upstream.connection_pool import PooledClient
 
 BODY = json.dumps({"messages": [{"role": "user", "content": "x" * 4000}]}).encode()
 EVENT = b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": "x" * 200}}]}).encode()

@@ -13,11 +13,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from baton_proxy.api.body import Body
-from baton_proxy.api.prompt import read_prompt
+from baton_proxy.dialects.turns import read_prompt
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import Report
+from baton_proxy.formats.body import Body
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.routing.router import Places, Router
 from bench.workload import BLOCK_SECS, BLOCK_TOKENS, Arrival, Cache, Result, load
@@ -86,7 +86,9 @@ class Simulation:
         return Result.of(secs, all_cached / blocks)
 
     def _router(self, policy: str) -> Router:
-        fleet = Fleet(Engine(url, role) for role in Role for url in self._prefills)
+        fleet = Fleet(Engine(url, Role.PREFILL) for url in self._prefills)
+        for number in range(len(self._prefills)):
+            fleet.add(Engine(f"decode-{number}:8000", Role.DECODE))
         for engine in fleet:
             engine.mark_healthy({"m": {}})
         return Router(fleet, {role: make_policy(policy) for role in Role}, clock=lambda: self.now)

@@ -23,7 +23,7 @@ from baton_deploy.commands.options import (
     read_settings,
 )
 from baton_deploy.launch.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
-from baton_proxy.discovery import SOURCE_SETTINGS, can_find_engines
+from baton_proxy.fleet.discovery.sources import SOURCE_SETTINGS, can_find_engines
 from baton_proxy.fleet.engine import Role
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

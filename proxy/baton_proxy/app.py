@@ -12,31 +12,37 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from baton_connector.wire.client import LeaseClient
-from baton_proxy import discovery
-from baton_proxy.api import errors
-from baton_proxy.api.admin import PROBE_PATHS, add_admin_routes, is_admin_path
-from baton_proxy.api.keys import Keys
-from baton_proxy.api.limits import limited_protocol
-from baton_proxy.api.plan import Unsplit
-from baton_proxy.api.routes import ROUTES, find_route
-from baton_proxy.api.status import add_status_routes
-from baton_proxy.api.workers import add_worker_routes, describe_worker
-from baton_proxy.fleet.engine import Engine, Role, tls_context
-from baton_proxy.fleet.events import Subscriber, read_sources
-from baton_proxy.fleet.health import in_background
+from baton_proxy.dialects.plan import Unsplit
+from baton_proxy.dialects.table import ROUTES, find_route
+from baton_proxy.fleet.discovery.sources import sources
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.health import Health, in_background
+from baton_proxy.fleet.kv_events import Subscriber, read_sources
 from baton_proxy.fleet.membership import Membership
+from baton_proxy.fleet.readings import Readings
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.relay.caller import Caller
-from baton_proxy.relay.client import PooledClient
-from baton_proxy.relay.drain import Drain
-from baton_proxy.relay.exchange import Exchange
-from baton_proxy.relay.services import Services
+from baton_proxy.formats import errors
+from baton_proxy.request.exchange import Exchange
+from baton_proxy.request.services import Services
+from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import make_policy
+from baton_proxy.routing.quarantine import Quarantine
+from baton_proxy.routing.queue import Queue
 from baton_proxy.routing.router import Router
+from baton_proxy.server.admin import PROBE_PATHS, add_admin_routes, is_admin_path
+from baton_proxy.server.caller import SERVER_SEND, Caller
+from baton_proxy.server.drain import Drain
+from baton_proxy.server.keys import Keys
+from baton_proxy.server.page import add_status_routes
+from baton_proxy.server.uvicorn_parts import limited_protocol
+from baton_proxy.server.workers import add_worker_routes, describe_worker
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry import access
 from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.status import Status
+from baton_proxy.upstream.calls import Calls
+from baton_proxy.upstream.connection_pool import PooledClient
+from baton_proxy.upstream.endpoint import tls_context
 
 if TYPE_CHECKING:
     from baton_proxy.telemetry.tracing import Tracing
@@ -56,7 +62,7 @@ class Proxy:
         self.settings = settings
         self.fleet = Fleet()
         self.membership = Membership(self.fleet)
-        self._sources = discovery.sources(settings, self.membership)
+        self._sources = sources(settings, self.membership)
         self.metrics = Metrics(self.fleet)
         split_paths = (route.path for route in ROUTES.values() if route.limit_keys)
         self.metrics.begin_at_zero(split_paths, (reason.value for reason in Unsplit))
@@ -110,7 +116,7 @@ class Proxy:
             await Caller(scope, receive, send).refuse(errors.not_found())
         # Loopback opens the admin routes, so no web page may read them.
         elif not is_admin and b"origin" in dict(scope["headers"]):
-            await self._with_cors(scope, receive, send)
+            await self._with_cors({**scope, SERVER_SEND: send}, receive, send)
         else:
             await self._dispatch(scope, receive, send)
 
@@ -147,7 +153,7 @@ class Proxy:
         can_answer = any(map(fleet.has_healthy, self._services.answering_roles))
         return can_answer and not self.drain.has_begun and self._is_ready(fleet)
 
-    def _facts(self, engine: Engine) -> dict[str, Any]:
+    def _facts(self, role: Role, engine: Engine) -> dict[str, Any]:
         """What routing adds to an engine's entry in `/workers`."""
         work = engine.work
         return {
@@ -155,13 +161,13 @@ class Proxy:
             "slots": work.slots,
             "kv_usage": work.report and work.report.kv_usage,
             "follows_kv_events": self._router.caches.blocks.follows(engine),
-            "unpaired": self._router.pairs.reasons(engine),
+            "unpaired": self._router.pairs.reasons(engine, role),
         }
 
     def _describe(self) -> dict[str, Any]:
         return {
             "ready": self._can_serve(self.fleet),
-            "workers": [describe_worker(engine) | self._facts(engine) for engine in self.fleet],
+            "workers": [describe_worker(*row) | self._facts(*row) for row in self.fleet.members()],
             "problems": self.membership.problems,
             **self.status.describe(),
         }
@@ -172,27 +178,56 @@ class Proxy:
             stack.callback(access.flush)  # uvicorn then raises the signal again, which is fatal
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             leases = stack.enter_context(contextlib.closing(LeaseClient()))
-            asking = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
-            services = self._services = Services(
-                *(self.settings, self.keys, self._router, legs, leases, self.metrics, self.drain),
-                asking_client=asking,
-                start_trace=self._tracing.start if self._tracing else None,
-                on_record=self.status.requests.append,
-            )
+            calls = Calls(self.keys.for_engines, self._engine_tls)
+            stack.push_async_callback(calls.aclose)
             if self._tracing:
                 stack.push_async_callback(asyncio.to_thread, self._tracing.close)
-            stack.push_async_callback(services.calls.aclose)
-            self.fleet.on_removed += [legs.forget, asking.forget]
+            self.fleet.on_removed += [legs.forget, calls.forget]
+            readings = Readings(self.fleet, calls, self._router.note_report)
+            self._services = self._make_services(legs, calls, leases, readings)
             async with (
                 in_background(
                     self.keys.follow_files(), self.membership.run(), self.status.follow()
                 ),
                 in_background(*(source() for source in self._sources)),
                 self.fleet.tending(self._kv_events.follow),
-                services.health.watching(self.fleet),
-                self.fleet.tending(services.readings.follow),
+                self._services.health.watching(self.fleet),
+                self.fleet.tending(readings.follow),
             ):
                 yield
+
+    def _make_services(
+        self, legs: PooledClient, calls: Calls, leases: LeaseClient, readings: Readings
+    ) -> Services:
+        settings = self.settings
+        interval_secs = settings.health_check_interval_secs
+        fallback = () if settings.no_prefill_fallback else (Role.PREFILL,)
+        return Services(
+            settings=settings,
+            keys=self.keys,
+            drain=self.drain,
+            router=self._router,
+            queue=self._make_queue(),
+            answering_roles=(Role.DECODE, *fallback),
+            legs=legs,
+            calls=calls,
+            leases=leases,
+            health=Health(calls, interval_secs, settings.stall_secs, legs.cut, readings.read),
+            budget=RetryBudget(),
+            quarantine=Quarantine(settings.quarantine_secs),
+            metrics=self.metrics,
+            start_trace=self._tracing.start if self._tracing else None,
+            on_record=self.status.requests.append,
+        )
+
+    def _make_queue(self) -> Queue:
+        settings, router = self.settings, self._router
+        sheds = not settings.no_load_shedding
+        queue = Queue(settings.queue_size, settings.queue_timeout_secs, router.running, sheds)
+        router.on_room = queue.wake
+        self.metrics.queued.set_function(queue.__len__)
+        self.metrics.queued_for = lambda role: len(queue) * (role is router.lacks_room)
+        return queue
 
 
 def _tracing(endpoint: str) -> "Tracing | None":

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton_proxy.api.body import Body
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
+from baton_proxy.formats.body import Body
 from baton_proxy.routing import queue as queue_module
 from baton_proxy.routing.queue import Queue, RefusedError
 from tests.support.reporting import Reporting

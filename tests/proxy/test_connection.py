@@ -3,8 +3,7 @@
 import h11
 import pytest
 
-from baton_proxy.relay.connection import Connection
-from baton_proxy.relay.leg import LegError, read_all
+from baton_proxy.upstream.connection import Connection, LegError, read_all
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"

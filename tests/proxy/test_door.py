@@ -9,10 +9,10 @@ import httpx
 import pytest
 import trustme
 
-from baton_proxy.api.body import Body
-from baton_proxy.api.errors import ApiError
-from baton_proxy.api.keys import Keys
 from baton_proxy.app import Proxy
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.errors import ApiError
+from baton_proxy.server.keys import Keys
 from baton_proxy.settings import Settings
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually, free_port

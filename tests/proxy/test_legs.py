@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from baton_proxy.api.routes import ROUTES
+from baton_proxy.dialects.table import ROUTES
 from tests.support.answers import CHAT, MESSAGES, RESPONSES
 from tests.support.stand_in import StandIn, event, usage
 from tests.support.writer import DONE

@@ -116,7 +116,7 @@ async def test_a_hung_core_is_not_hidden_by_what_its_front_end_still_does(serve)
 
 
 async def test_a_frozen_engine_is_found_by_probes_however_long_its_prompt(serve, monkeypatch):
-    monkeypatch.setattr("baton_proxy.fleet.calls.PROBE_SECS", 1)
+    monkeypatch.setattr("baton_proxy.upstream.calls.PROBE_SECS", 1)
     cluster = await serve(health_check_interval_secs=0.1, stall_secs=600)
     freeze(cluster.prefill)
     assert (await cluster.ask()).status_code == 200

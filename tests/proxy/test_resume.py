@@ -8,9 +8,9 @@ import tracemalloc
 
 import pytest
 
-from baton_proxy.api.body import Body
-from baton_proxy.api.errors import engine_lost
-from baton_proxy.api.routes import ROUTES
+from baton_proxy.dialects.table import ROUTES
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.errors import engine_lost
 from baton_proxy.streams.stream import Stream
 from baton_proxy.streams.transcript import Transcript
 from tests.support.answers import (

@@ -14,9 +14,10 @@ from baton_deploy.check.pairs.sizing import DEFAULT_CONCURRENCY, Workload
 from baton_deploy.check.run import run_checks
 from baton_deploy.check.targets import Targets
 from baton_deploy.commands.options import Text, option, read_settings
-from baton_proxy.api.keys import Keys
-from baton_proxy.fleet.engine import Role, plain_url, tls_context
+from baton_proxy.fleet.engine import Role
+from baton_proxy.server.keys import Keys
 from baton_proxy.settings import flag
+from baton_proxy.upstream.endpoint import plain_url, tls_context
 
 _ANY_HOST = ("", "0.0.0.0", "::")
 _SIZE_FLAGS = ("prompt_tokens", "answer_tokens", "concurrency")

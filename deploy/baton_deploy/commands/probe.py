@@ -11,8 +11,9 @@ import os
 import click
 
 from baton_connector.wire.address import Address
-from baton_proxy.fleet.calls import CallError, Calls, CallTimeoutError
-from baton_proxy.fleet.engine import Engine, Role, tls_context
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.upstream.calls import CallError, Calls, CallTimeoutError
+from baton_proxy.upstream.endpoint import tls_context
 
 _POLL_SECS = 1.0
 _QUIET_SECS = 2.5  # of metrics that stand still, before it is asked for a token

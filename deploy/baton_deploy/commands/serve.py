@@ -13,9 +13,9 @@ import click
 import uvicorn
 
 from baton_connector.wire.address import Address
-from baton_proxy.api.keys import Keys
 from baton_proxy.app import Proxy
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.server.keys import Keys
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry import access
 

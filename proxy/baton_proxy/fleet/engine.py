@@ -1,18 +1,15 @@
 """One vLLM server, as this proxy replica sees it."""
 
-import functools
 import logging
-import ssl
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-import httpx
-
 from baton_connector.wire.address import Address
 from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.workload import Workload
+from baton_proxy.upstream.endpoint import Endpoint
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +31,19 @@ class Wait(NamedTuple):
     is_last_chance: bool = False  # its request has lost a leg already
 
 
-class Engine:
+class Engine(Endpoint):
+    """Known by its URL. What it does for a request is that request's seat's to say."""
+
     def __init__(self, url: str, role: Role, name: str = "") -> None:
-        self.role = role
-        self.move(url, name)
+        super().__init__(url, name)
+        self.roles = {role}  # what it can do: the pools that it is in
+        self.draining: set[Role] = set()  # of those, the ones that it is leaving
         self.is_healthy = False
-        self.is_draining = False
         self.on_lost: Sequence[Callable[[Engine], None]] = ()
         self.problem: str | None = "not probed yet"
         self.models = {}
-        self.load = 0  # the requests of this replica that hold a place on it
+        self.load = 0  # the requests of this replica that hold a seat on it
+        self.loads = dict.fromkeys(Role, 0)  # the same, by the seats' roles
         self.leases = 0  # of those that have had their prefill here, the ones still loading it
         self.work = Workload()
         self.backlog = Backlog()
@@ -51,21 +51,21 @@ class Engine:
         # Where its tickets have pointed, oldest first. Each data-parallel rank has an address.
         self.control_addresses: dict[Address, None] = {}
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
-        self.progress_at = 0.0  # when it was last seen to do work
         self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
         self._errors_in_a_row = 0  # of legs without a ticket
 
-    def move(self, url: str, name: str = "") -> None:
-        """`name` is the host name that `url` is one address of, if it was found by one."""
-        parsed = _parse_url(url)
-        self.tls = parsed.scheme == "https"
-        self.host = parsed.raw_host.decode()
-        self.port = parsed.port or (443 if self.tls else 80)
-        self.netloc = parsed.netloc
-        self.url = plain_url(url)
-        named = parsed.copy_with(host=name) if name else parsed
-        self.server_name = named.raw_host.decode()  # what its certificate must be made out to
-        self.authority = named.netloc  # its Host header
+    def __str__(self) -> str:
+        roles = " and ".join(role.value for role in Role if role in self.roles)
+        return f"{roles} engine {self.url}"
+
+    @property
+    def role(self) -> Role:
+        """For a policy whose `Demand` names none. An engine that can do both counts as decode."""
+        return Role.DECODE if Role.DECODE in self.roles else Role.PREFILL
+
+    @property
+    def is_draining(self) -> bool:
+        return self.draining >= self.roles
 
     @property
     def takes_requests(self) -> bool:
@@ -97,8 +97,14 @@ class Engine:
         # The most that a prompt and its answer may come to, if it says.
         self.context_tokens = max((size for size in sizes if isinstance(size, int)), default=None)
 
-    def note_progress(self) -> None:
-        self.progress_at = time.monotonic()
+    def takes(self, role: Role) -> bool:
+        return self.is_healthy and role in self.roles and role not in self.draining
+
+    def is_done_with(self, role: Role) -> bool:
+        """Whether no request of this replica would notice if it left that pool."""
+        if self.roles == {role}:
+            return self.is_idle
+        return not (self.loads[role] or (role is Role.PREFILL and self.leases))
 
     def note_answer(self) -> None:
         self._errors_in_a_row = 0
@@ -122,52 +128,16 @@ class Engine:
 
     def mark_healthy(self, models: dict[str, dict[str, Any]]) -> None:
         if not self.is_healthy:
-            logger.info("%s engine %s is ready", self.role.value, self.url)
+            logger.info("%s is ready", self)
         self.is_healthy, self.problem, self.models = True, None, models
 
     def mark_unhealthy(self, problem: str) -> None:
         if problem != self.problem:
             level = logging.WARNING if self.is_healthy else logging.INFO
-            logger.log(level, "%s engine %s is out: %s", self.role.value, self.url, problem)
+            logger.log(level, "%s is out: %s", self, problem)
         # It may come back as a new process, with a new control port, cache and weights.
         was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.last_ticket = False, problem, None
         self.work.reset()
         for listener in self.on_lost if was_healthy else ():
             listener(self)
-
-
-@functools.cache
-def tls_context(ca_file: str = "") -> ssl.SSLContext:
-    """For `https` engines. Without a file: the system's trust store, or `SSL_CERT_FILE`."""
-    try:
-        return ssl.create_default_context(cafile=ca_file or None)
-    except OSError as error:
-        raise ValueError(f"cannot use --engine-ca-file {ca_file}: {error}") from None
-
-
-@functools.lru_cache(maxsize=4096)
-def plain_url(text: str) -> str:
-    """The one spelling of an engine's URL. Raises `ValueError` if it is none."""
-    url = _parse_url(text)
-    return f"{url.scheme}://{url.netloc.decode()}"
-
-
-def _parse_url(text: str) -> httpx.URL:
-    """Accept what people paste: no scheme, capitals, a trailing slash, an OpenAI base URL."""
-    text = text.strip()
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL as error:
-        raise ValueError(f"{text!r} is not an engine URL: {error}") from None
-    if url.userinfo:
-        raise ValueError(f"the URL of engine {url.host} holds a password; use --engine-api-key")
-    if (
-        url.scheme not in ("http", "https")
-        or not url.host
-        or "%" in url.host
-        or not 0 < (80 if url.port is None else url.port) < 65536
-        or url.raw_path.rstrip(b"/") not in (b"", b"/v1")
-    ):
-        raise ValueError(f"{text!r} is not an engine URL; write it like http://10.0.0.5:8000")
-    return url

@@ -6,10 +6,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
-from baton_proxy.fleet.calls import CallError, Calls, CallTimeoutError
-from baton_proxy.fleet.engine import Engine, tls_context
+from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.stalls import StallWatch
+from baton_proxy.upstream.calls import CallError, Calls, CallTimeoutError
 
 # A busy engine can be slow once; a refused connection or an error status needs no second opinion.
 _MAX_TIMEOUTS = 2
@@ -84,16 +84,6 @@ class Health:
         probe.wake.set()
         await asyncio.wait([verdict], timeout=_VERDICT_SECS)
         return not verdict.done() or verdict.result()
-
-
-@contextlib.asynccontextmanager
-async def watch_health(fleet: Fleet, engine_key: str, interval_secs: float) -> AsyncIterator[None]:
-    """Probe every engine for as long as the context lasts, for a caller that sends no legs."""
-    async with (
-        contextlib.aclosing(Calls(lambda: engine_key, tls_context())) as calls,
-        Health(calls, interval_secs, stall_secs=60, cut=lambda *_: None).watching(fleet),
-    ):
-        yield
 
 
 @contextlib.asynccontextmanager

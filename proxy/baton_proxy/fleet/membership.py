@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from itertools import product
 from typing import NamedTuple
 
-from baton_proxy.fleet.engine import Engine, Role, plain_url
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.upstream.endpoint import plain_url
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class Membership:
         self._fleet = fleet
         self._seen: dict[str, dict[_Key, Sighting]] = {}  # by source
         self._dismissed: set[_Key] = set()  # by hand, though a source still sees them
-        self._draining: set[Engine] = set()
+        self._draining: list[tuple[Role, Engine]] = []
         self.problems: dict[str, str] = {}  # by source, while it cannot tell what there is
 
     def report(self, source: str, sightings: Iterable[Sighting], problem: str = "") -> None:
@@ -64,10 +66,11 @@ class Membership:
         assert engine is not None
         return engine
 
-    def dismiss(self, engine: Engine) -> None:
-        """It stays away until it is added again, or its source loses it and finds it anew."""
-        self._seen.get(_BY_HAND, {}).pop((engine.role, engine.url), None)
-        self._dismissed.add((engine.role, engine.url))
+    def dismiss(self, engine: Engine, role: Role | None = None) -> None:
+        """From one pool, or from all. It stays away until it is added, or lost and found anew."""
+        for each in [role] if role else engine.roles:
+            self._seen.get(_BY_HAND, {}).pop((each, engine.url), None)
+            self._dismissed.add((each, engine.url))
         self._reconcile()
 
     async def run(self) -> None:
@@ -79,13 +82,19 @@ class Membership:
         return any(key in seen for seen in self._seen.values())
 
     def _rename(self, old: _Key, url: str, name: str) -> None:
-        role, _ = old
         if old in self._dismissed:
-            self._dismissed.add((role, url))
+            self._dismissed.add((old[0], url))
         engine = self._fleet.find(*old)
-        if engine and not self._is_seen(old) and not self._fleet.find(role, url):
-            logger.info("%s engine %s is now %s", role.value, engine.url, url)
-            self._fleet.move(engine, url, name)
+        if engine is None or self._is_seen(old) or self._fleet.get(url):
+            return
+        logger.info("%s is now %s", engine, url)
+        # Its other pool's source will find the same, and must not lose it meanwhile.
+        for role, seen in product(engine.roles, self._seen.values()):
+            if seen.pop((role, engine.url), None):
+                seen[role, url] = Sighting(role, url, name)
+                if (role, engine.url) in self._dismissed:
+                    self._dismissed.add((role, url))
+        self._fleet.move(engine, url, name)
 
     def _reconcile(self) -> None:
         fleet = self._fleet
@@ -96,17 +105,20 @@ class Membership:
         for (role, url), each in wanted.items():
             if fleet.find(role, url) is None:
                 fleet.add(Engine(url, role, each.name))
-        for engine in fleet:
-            is_draining = (engine.role, engine.url) not in wanted
-            if is_draining != engine.is_draining:
+        self._draining = []
+        for role, engine in fleet.members():
+            is_draining = (role, engine.url) not in wanted
+            if is_draining != (role in engine.draining):
                 news = "is draining" if is_draining else "drains no longer"
-                logger.info("%s engine %s %s", engine.role.value, engine.url, news)
-            engine.is_draining = is_draining
-        self._draining = {engine for engine in fleet if engine.is_draining}
+                logger.info("%s engine %s %s", role.value, engine.url, news)
+                engine.draining ^= {role}
+            if is_draining:
+                self._draining.append((role, engine))
         self._sweep()
 
     def _sweep(self) -> None:
-        for engine in [engine for engine in self._draining if engine.is_idle]:
-            logger.info("%s engine %s has left", engine.role.value, engine.url)
-            self._draining.remove(engine)
-            self._fleet.remove(engine)
+        for role, engine in self._draining.copy():
+            if engine.is_done_with(role):
+                logger.info("%s engine %s has left", role.value, engine.url)
+                self._draining.remove((role, engine))
+                self._fleet.leave(engine, role)

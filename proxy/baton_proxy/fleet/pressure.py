@@ -14,21 +14,21 @@ class Pressure(NamedTuple):
 
 def pressure(fleet: Fleet, role: Role, queued: int) -> Pressure:
     """`queued` requests wait in the proxy for room in this pool."""
-    engines = [engine for engine in fleet.pool(role) if engine.takes_requests]
-    busy = sum(map(busy_share, engines)) / len(engines) if engines else 0.0
-    return Pressure(len(engines), busy, queued + sum(map(_waiting, engines)))
+    engines = [engine for engine in fleet.pool(role) if engine.takes(role)]
+    busy = sum(busy_share(each, role) for each in engines) / len(engines) if engines else 0.0
+    return Pressure(len(engines), busy, queued + sum(_waiting(each, role) for each in engines))
 
 
-def busy_share(engine: Engine) -> float:
+def busy_share(engine: Engine, role: Role) -> float:
     """One prompt takes all of a prefill engine. A decode engine runs out of slots or of memory."""
-    if engine.role is Role.PREFILL:
+    if role is Role.PREFILL:
         return float(engine.all_load > 0)
     work = engine.work
     slots = engine.all_load / work.slots if work.slots else 0.0
     return min(1.0, max(slots, (work.report and work.report.kv_usage) or 0.0))
 
 
-def _waiting(engine: Engine) -> int:
-    if engine.role is Role.PREFILL:  # its own count misses those that came during a step
+def _waiting(engine: Engine, role: Role) -> int:
+    if role is Role.PREFILL:  # its own count misses those that came during a step
         return max(0, engine.all_load - 1)
     return engine.work.report.blocked if engine.work.report else 0

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
-from baton_proxy.fleet.calls import CallError, Calls
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import read_report
+from baton_proxy.upstream.calls import CallError, Calls
 
 _INTERVAL_SECS = 0.25
 _MAX_READINGS_PER_SEC = 100  # in all, which slows those of a large fleet
@@ -18,17 +18,9 @@ _TRAITS_SECS = 15.0
 
 
 class Readings:
-    def __init__(
-        self,
-        fleet: Fleet,
-        calls: Calls,
-        fetch: Callable[[Engine], Awaitable[bytes]],
-        on_report: Callable[[Engine], None],
-    ) -> None:
-        """`fetch` gets an engine's metrics page, or raises `CallError`."""
+    def __init__(self, fleet: Fleet, calls: Calls, on_report: Callable[[Engine], None]) -> None:
         self._fleet = fleet
         self._calls = calls
-        self._fetch = fetch
         self._on_report = on_report
 
     async def follow(self, engine: Engine) -> None:
@@ -56,7 +48,7 @@ class Readings:
     async def _read(self, engine: Engine) -> bool:
         own_legs = len(engine.waits)
         try:
-            report = read_report(await self._fetch(engine))
+            report = read_report(await self._calls.metrics(engine))
         except CallError:
             return False
         if report is None:

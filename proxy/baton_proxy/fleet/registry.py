@@ -1,4 +1,4 @@
-"""The two pools."""
+"""The engines, by URL, and the pools that each is in."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,7 @@ Listener = Callable[[Engine], None]
 
 class Fleet:
     def __init__(self, engines: Iterable[Engine] = ()) -> None:
+        self._engines: dict[str, Engine] = {}
         self._pools: dict[Role, dict[str, Engine]] = {role: {} for role in Role}
         self.on_added: list[Listener] = []
         self.on_removed: list[Listener] = []
@@ -29,11 +30,20 @@ class Fleet:
             self.add(engine)
 
     def __iter__(self) -> Iterator[Engine]:
-        for pool in self._pools.values():
-            yield from pool.values()
+        """Each engine once, those that can prefill first."""
+        return iter({**self._pools[Role.PREFILL], **self._pools[Role.DECODE]}.values())
 
     def __len__(self) -> int:
-        return sum(map(len, self._pools.values()))
+        return len(self._engines)
+
+    def members(self) -> Iterator[tuple[Role, Engine]]:
+        """Each engine once for each pool that it is in."""
+        for role, pool in self._pools.items():
+            for engine in pool.values():
+                yield role, engine
+
+    def get(self, url: str) -> Engine | None:
+        return self._engines.get(url)
 
     def find(self, role: Role, url: str) -> Engine | None:
         return self._pools[role].get(url)
@@ -42,22 +52,38 @@ class Fleet:
         return self._pools[role].values()
 
     def add(self, engine: Engine) -> None:
-        if self._pools[engine.role].setdefault(engine.url, engine) is engine:
+        """If its URL is known already, that engine gains its roles."""
+        known = self._engines.setdefault(engine.url, engine)
+        is_new = not any(known.url in pool for pool in self._pools.values())
+        known.roles |= engine.roles
+        for role in engine.roles:
+            self._pools[role][known.url] = known
+        if is_new:
             engine.on_lost = self.on_lost
             for listener in self.on_added:
                 listener(engine)
 
+    def leave(self, engine: Engine, role: Role) -> None:
+        """Take an engine out of one pool, and out of the fleet if that was its last."""
+        if engine.roles == {role}:
+            self.remove(engine)
+        else:
+            del self._pools[role][engine.url]
+            engine.roles.remove(role)
+            engine.draining.discard(role)
+
     def remove(self, engine: Engine) -> None:
-        del self._pools[engine.role][engine.url]
+        for index in self._indexes(engine):
+            del index[engine.url]
         for listener in (*self.on_lost, *self.on_removed):
             listener(engine)
 
     def move(self, engine: Engine, url: str, name: str) -> None:
         """The same server goes by another URL from now on."""
-        pool = self._pools[engine.role]
-        del pool[engine.url]
+        old = engine.url
         engine.move(url, name)
-        pool[engine.url] = engine
+        for index in self._indexes(engine):
+            index[engine.url] = index.pop(old)
 
     @contextlib.asynccontextmanager
     async def tending(
@@ -87,15 +113,12 @@ class Fleet:
 
     def has_healthy(self, role: Role | None = None) -> bool:
         """In one pool or, without a role, in either. One that is draining does not count."""
-        engines = self if role is None else self._pools[role].values()
-        return any(engine.takes_requests for engine in engines)
+        if role is None:
+            return any(engine.takes_requests for engine in self._engines.values())
+        return any(engine.takes(role) for engine in self.pool(role))
 
     def knows(self, model: str | None) -> bool:
-        for pool in self._pools.values():
-            for engine in pool.values():
-                if model in engine.models:
-                    return True
-        return False
+        return any(model in engine.models for engine in self._engines.values())
 
     def candidates(self, role: Role, model: str | None, tried: Container[Engine]) -> list[Engine]:
         """The engines of a pool that take requests and serve `model`.
@@ -103,14 +126,17 @@ class Fleet:
         A model that no engine is known to serve rules none out, so the client gets vLLM's own 404.
         """
         pool = self._pools[role].values()
-        usable = [e for e in pool if e.is_healthy and not e.is_draining and e not in tried]
+        usable = [e for e in pool if e.is_healthy and role not in e.draining and e not in tried]
         serving = [engine for engine in usable if model in engine.models]
         return serving if serving or self.knows(model) else usable
 
     def models(self) -> list[dict[str, Any]]:
         """The healthy engines' model cards. A decode engine's card wins, as it sets the limits."""
         cards: dict[str, dict[str, Any]] = {}
-        for engine in self:
-            if engine.takes_requests:
+        for role, engine in self.members():
+            if engine.takes(role):
                 cards.update(engine.models)
         return list(cards.values())
+
+    def _indexes(self, engine: Engine) -> list[dict[str, Engine]]:
+        return [self._engines, *(self._pools[role] for role in engine.roles)]

@@ -10,8 +10,8 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from baton_proxy.fleet.calls import CallError, Calls
 from baton_proxy.fleet.engine import Engine
+from baton_proxy.upstream.calls import CallError, Calls
 
 _TICKS = 15  # in --stall-secs
 _QUIET_TICKS = 3  # silence that is not worth a call

@@ -65,13 +65,14 @@ class Pairs:
         aparts = zip(decodes, map(self._apart, decodes), strict=True)
         return [each for each, apart in aparts if any(engine not in apart for engine in prefills)]
 
-    def reasons(self, engine: Engine) -> dict[str, str]:
+    def reasons(self, engine: Engine, role: Role | None = None) -> dict[str, str]:
         """By URL, why it is not paired with engines of the other pool that serve its models."""
-        if engine.role is Role.DECODE:
-            apart = self._apart(engine)
-        else:
+        roles, apart = {role} if role else engine.roles, dict[Engine, str]()
+        if Role.DECODE in roles:
+            apart |= {e: why for e, why in self._apart(engine).items() if Role.PREFILL in e.roles}
+        if Role.PREFILL in roles:
             aparts = ((each, self._apart(each)) for each in self._fleet.pool(Role.DECODE))
-            apart = {decode: others[engine] for decode, others in aparts if engine in others}
+            apart |= {decode: others[engine] for decode, others in aparts if engine in others}
         return {e.url: why for e, why in apart.items() if e.models.keys() & engine.models.keys()}
 
     def note_report(self, engine: Engine) -> None:
@@ -84,7 +85,7 @@ class Pairs:
             self._match(engine, kind)
         earlier = self._peer_loads.get(engine, report.peer_loads)
         self._peer_loads[engine] = report.peer_loads
-        if engine.role is Role.DECODE and earlier != report.peer_loads:
+        if earlier != report.peer_loads:
             self._note_loads(engine, earlier, report.peer_loads)
         if engine in self._quiet:  # what is still open had no outcome, as when nothing crosses
             self._handed.pop(engine, None)
@@ -128,11 +129,9 @@ class Pairs:
         return failing | mismatches
 
     def _match(self, engine: Engine, kind: _Kind) -> None:
-        for other, theirs in self._kinds.items():
-            if other.role is not engine.role and theirs != kind:
-                prefill, decode = (
-                    (engine, other) if engine.role is Role.PREFILL else (other, engine)
-                )
+        """Both ways and whatever their pools, since an engine can gain a role at any time."""
+        for other in [other for other, theirs in self._kinds.items() if theirs != kind]:
+            for prefill, decode in ((engine, other), (other, engine)):
                 if why := self._kinds[decode].mismatch(self._kinds[prefill]):
                     self._mismatches.setdefault(decode, {})[prefill] = why
 

@@ -5,9 +5,9 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing import policies
-from baton_proxy.routing.prompt import Prompt
+from baton_proxy.routing.cache.prompt import Prompt
 
 
 class Demand(NamedTuple):
@@ -21,6 +21,7 @@ class Demand(NamedTuple):
     now: float = 0.0
     tokens: int = 0  # of the prompt; an estimate
     missing: Mapping[Engine, int] = {}  # of those, for the engines that have any cached
+    role: Role | None = None  # of the seat that an engine is chosen for
 
     def uncached(self, engine: Engine) -> int:
         return min(self.missing.get(engine, self.tokens), self.tokens)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.routing.caches import Caches
+from baton_proxy.routing.cache.caches import Caches
+from baton_proxy.routing.cache.prompt import Prompt
 from baton_proxy.routing.pairs import Pairs
 from baton_proxy.routing.policy import Demand, Policy
-from baton_proxy.routing.prompt import Prompt
 from baton_proxy.routing.seats import ANSWER_TOKENS, AnswerSeat, PrefillSeat, Seat
 
 __all__ = ["Places", "Router", "Seat", "Whole"]
@@ -63,22 +63,22 @@ class Router:
         """Take a place on one of `answerers` and, if `demand.is_split`, one for its prefill.
 
         Both at once, so that no ticket waits for a decode engine. With `may_wait`, None means that
-        there is no room yet.
+        there is no room yet. `demand.role` is their pool, and `tried` get no prefill.
         """
-        first = answerers[0]
-        demand, answerers = self._sized(demand, first), self._willing(answerers)
+        role = demand.role or Role.DECODE
+        demand, answerers = self._sized(demand, answerers[0], role), self._willing(answerers)
         if may_wait:
             tokens = demand.tokens + ANSWER_TOKENS
             answerers = [e for e in answerers if e.work.has_room(e.load, tokens)]
             if not answerers:
-                self.lacks_room = first.role
+                self.lacks_room = role
                 return None
         if not demand.is_split:
-            return Places(self._answer_seat(*self._choose(answerers, demand)))
+            return Places(self._answer_seat(*self._choose(role, answerers, demand)))
         prefills = self.candidates(Role.PREFILL, demand, tried)
         free = [e for e in prefills if not may_wait or _takes_prefill(e, demand.now)]
         decodes = self.pairs.partnered(answerers, free) or self.pairs.partnered(answerers, prefills)
-        decode, on_decode = self._choose(decodes or answerers, demand)
+        decode, on_decode = self._choose(role, decodes or answerers, demand)
         if decode in on_decode.missing and on_decode.missing[decode] < self._min_prefill_tokens:
             return Places(self._answer_seat(decode, on_decode), whole=Whole.CACHED_ON_DECODE)
         if not (partners := self._partners(decode, prefills, demand)):
@@ -88,7 +88,7 @@ class Router:
             self.lacks_room = Role.PREFILL
             return None
         # Among all of them: a busy engine that has the prompt may still be the soonest.
-        prefill, on_prefill = self._choose(self._willing(partners), demand)
+        prefill, on_prefill = self._choose(Role.PREFILL, self._willing(partners), demand)
         has_choice = len(self.fleet.pool(Role.PREFILL)) > 1
         seat = PrefillSeat(prefill, on_prefill, self.caches, self.on_room, self._clock, has_choice)
         return Places(self._answer_seat(decode, on_decode), seat)
@@ -102,26 +102,28 @@ class Router:
             engines = self.pairs.partnered(engines, [ticket_of])
         if not engines:
             return None
-        demand, engines = self._sized(demand, engines[0]), self._willing(engines)
+        demand, engines = self._sized(demand, engines[0], role), self._willing(engines)
         roomy = [e for e in engines if e.work.has_room(e.load, demand.tokens + ANSWER_TOKENS)]
-        return self._answer_seat(*self._choose(roomy or engines, demand))
+        return self._answer_seat(*self._choose(role, roomy or engines, demand))
 
     def running(self, model: Hashable) -> int:
         """This replica's requests on the engines that answer for a model."""
         engines = self.fleet.candidates(Role.DECODE, model if isinstance(model, str) else None, ())
-        return sum(engine.load for engine in engines or self.fleet)
+        if not engines:
+            return sum(engine.load for engine in self.fleet)
+        return sum(engine.loads[Role.DECODE] for engine in engines)
 
     def note_report(self, engine: Engine) -> None:
         self.pairs.note_report(engine)
         self.on_room()
 
-    def _sized(self, demand: Demand, engine: Engine) -> Demand:
-        model, session_id, prompt, is_split, _, tokens, _ = demand
+    def _sized(self, demand: Demand, engine: Engine, role: Role) -> Demand:
+        model, session_id, prompt, is_split, _, tokens, _, _ = demand
         if prompt is not None:
             self.caches.estimate(prompt, model)
             # Beyond the context it is refused, and should not wait for more room than there is.
             tokens = min(prompt.tokens, engine.context_tokens or prompt.tokens)
-        return Demand(model, session_id, prompt, is_split, self._clock(), tokens)
+        return Demand(model, session_id, prompt, is_split, self._clock(), tokens, {}, role)
 
     def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:
         now = self._clock()
@@ -135,20 +137,25 @@ class Router:
             prefills = [e for e in prefills if next(iter(e.models), None) == model]
         return self.pairs.partners(decode, prefills)
 
-    def _choose(self, engines: Sequence[Engine], demand: Demand) -> tuple[Engine, Demand]:
-        policy = self._policies[engines[0].role]
+    def _choose(
+        self, role: Role, engines: Sequence[Engine], demand: Demand
+    ) -> tuple[Engine, Demand]:
+        policy = self._policies[role]
         if len(engines) > 2 * _SAMPLE and getattr(policy, "takes_samples", False):
-            engines = self._sample(engines, demand.prompt)
-        if demand.prompt is not None:
-            missing = self.caches.missing(engines, demand.prompt, demand.model)
-            demand = demand._replace(missing=missing) if missing else demand
+            engines = self._sample(role, engines, demand.prompt)
+        prompt = demand.prompt
+        missing = self.caches.missing(engines, prompt, demand.model, role) if prompt else {}
+        if missing or demand.role is not role:
+            demand = Demand(*demand[:6], missing, role)
         return policy.choose(engines, demand), demand
 
-    def _sample(self, engines: Sequence[Engine], prompt: Prompt | None) -> Sequence[Engine]:
+    def _sample(
+        self, role: Role, engines: Sequence[Engine], prompt: Prompt | None
+    ) -> Sequence[Engine]:
         """Those that have most of the prompt, and enough others that one is likely to be idle."""
         if prompt is not None and prompt.token_ids is not None:
             return engines  # KV events are kept by engine, so each must be asked
-        index = self.caches.prefixes[engines[0].role]
+        index = self.caches.prefixes[role]
         chosen = index.holders(prompt, _SAMPLE // 2) if prompt else set()
         return list(chosen.intersection(engines).union(random.sample(engines, _SAMPLE)))
 
@@ -157,7 +164,7 @@ class Router:
 
 
 def _takes_prefill(engine: Engine, now: float) -> bool:
-    if engine.work.report is None or engine.load < _MIN_PREFILL_LEGS:
+    if engine.work.report is None or engine.loads[Role.PREFILL] < _MIN_PREFILL_LEGS:
         return True
     tokens, secs = engine.backlog.pace(now)
     return engine.backlog.tokens * secs <= _MAX_BACKLOG_SECS * tokens

@@ -3,27 +3,33 @@
 import time
 from collections.abc import Callable
 
-from baton_proxy.fleet.engine import Engine
-from baton_proxy.routing.caches import Caches
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.routing.cache.caches import Caches
 from baton_proxy.routing.policy import Demand
 
 ANSWER_TOKENS = 256  # assumed of each answer, until its engine reports what it holds
 
 
 class Seat:
-    """A place on an engine, which counts as its load until it is left."""
+    """A place on an engine, which counts as its load until it is left.
 
-    __slots__ = ("_held", "engine")
+    Its role is the pool that the engine was taken from.
+    """
 
-    def __init__(self, engine: Engine) -> None:
+    __slots__ = ("_held", "engine", "role")
+
+    def __init__(self, engine: Engine, role: Role) -> None:
         self.engine = engine
+        self.role = role
         self._held = True
         engine.load += 1
+        engine.loads[role] += 1
 
     def leave(self) -> None:
         if self._held:
             self._held = False
             self.engine.load -= 1
+            self.engine.loads[self.role] -= 1
             self._give_back()
 
     def _give_back(self) -> None:
@@ -38,7 +44,7 @@ class AnswerSeat(Seat):
     def __init__(
         self, engine: Engine, demand: Demand, caches: Caches, on_leave: Callable[[], None]
     ) -> None:
-        super().__init__(engine)
+        super().__init__(engine, demand.role or Role.DECODE)
         self._demand, self._caches, self._on_leave = demand, caches, on_leave
         self._tokens = min(demand.tokens + ANSWER_TOKENS, engine.work.cache_tokens)
         self._is_sent = False
@@ -51,7 +57,7 @@ class AnswerSeat(Seat):
     def note_output(self) -> None:
         engine, prompt = self.engine, self._demand.prompt
         if prompt is not None and engine.is_healthy:
-            self._caches.note_answering(engine, prompt, self._demand.uncached(engine))
+            self._caches.note_answering(engine, self.role, prompt, self._demand.uncached(engine))
 
     def _give_back(self) -> None:
         self.engine.work.tokens -= self._tokens
@@ -73,14 +79,14 @@ class PrefillSeat(Seat):
         clock: Callable[[], float] = time.monotonic,
         is_indexed: bool = True,
     ) -> None:
-        super().__init__(engine)
+        super().__init__(engine, Role.PREFILL)
         self._demand, self._caches, self._on_leave, self._clock = demand, caches, on_leave, clock
         self._read_tokens: int | None = None
         self._known = None
         engine.backlog.add(self, demand.uncached(engine), demand.now)
         self._indexed = prompt = demand.prompt if is_indexed else None
         if prompt is not None:
-            self._known = caches.prefixes[engine.role].add(engine, prompt, demand.uncached(engine))
+            self._known = caches.prefixes[self.role].add(engine, prompt, demand.uncached(engine))
             caches.reading.setdefault(engine, {})[prompt] = None
 
     def note_answer(self, prompt_tokens: int, cached_tokens: int | None) -> None:
@@ -94,7 +100,7 @@ class PrefillSeat(Seat):
             self._read_tokens = max(0, prompt_tokens - cached_tokens)
             if self._known is not None:
                 cached = cached_tokens * demand.tokens // prompt_tokens  # in the estimate's scale
-                self._caches.prefixes[engine.role].correct(engine, self._known, cached)
+                self._caches.prefixes[self.role].correct(engine, self._known, cached)
 
     def _give_back(self) -> None:
         engine, caches = self.engine, self._caches
@@ -104,5 +110,5 @@ class PrefillSeat(Seat):
             if not caches.reading[engine]:
                 del caches.reading[engine]
             if self._read_tokens is None:
-                caches.prefixes[engine.role].withdraw(engine, prompt, self._known)
+                caches.prefixes[self.role].withdraw(engine, prompt, self._known)
         self._on_leave()

@@ -1,1 +1,1 @@
-"""What a stream of events means, and how it goes on after its engine has died. No I/O."""
+"""A client's stream: bytes in, bytes out, and how it goes on after its engine has died."""

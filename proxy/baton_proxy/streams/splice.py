@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from baton_proxy.streams.dialect import Dialect, Json, Mark, Run, parse_event
+from baton_proxy.dialects.dialect import Dialect, Mark, Run
+from baton_proxy.formats.events import Json, parse_event
 
 _Key = tuple[int, Hashable]
 

@@ -2,33 +2,24 @@
 
 import re
 
-from baton_proxy.api import errors, routes
-from baton_proxy.api.body import Body
-from baton_proxy.api.legs import without_ticket
-from baton_proxy.api.usage import CacheCounts, correct_usage
+from baton_proxy.dialects.dialect import Emitted, Kind
+from baton_proxy.dialects.route import Route
+from baton_proxy.dialects.turns import is_text_only
+from baton_proxy.formats import errors
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.events import EVENT_END, split_events
+from baton_proxy.formats.tickets import without_ticket
+from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.streams import continuation
-from baton_proxy.streams.choices import Choices, Completions, PassedChoices
-from baton_proxy.streams.dialect import EVENT_END, Dialect, Emitted, Kind, split_events
-from baton_proxy.streams.messages import Messages
-from baton_proxy.streams.responses import Responses
 from baton_proxy.streams.splice import DivergedError, Splice
 from baton_proxy.streams.transcript import Transcript
 
-_DIALECTS: dict[str, type[Dialect]] = {
-    routes.CHAT.path: Choices,
-    routes.COMPLETIONS.path: Completions,
-    routes.MESSAGES.path: Messages,
-    routes.RESPONSES.path: Responses,
-    "/invocations": PassedChoices,
-    "/inference/v1/generate": PassedChoices,
-}
 _IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')  # the prompt's too
-_COMMENT = ord(":")
 
 
 class Stream:
-    def __init__(self, route: routes.Route, body: Body, may_resume: bool) -> None:
-        self.dialect = dialect = _DIALECTS.get(route.path, Dialect)(body)
+    def __init__(self, route: Route, body: Body, may_resume: bool) -> None:
+        self.dialect = dialect = route.dialect(body)
         self.is_asked_for = body.value("stream") is True
         self.has_begun = False
         self.is_over = False
@@ -69,24 +60,14 @@ class Stream:
     def feed(self, data: bytes) -> bytes:
         """Take whole events from the leg, or nothing at its end. Return what the client gets."""
         if self.dialect.notable is not None:
-            skipped = self.dialect.ordinary_bytes(data) if self.is_plain else 0
+            skipped = self.dialect.ordinary_bytes(data) if not (self._held or self._splice) else 0
             if skipped < len(data) or not data:
                 data = data[:skipped] + self._join(self._sift(data[skipped:]))
         return self.pass_on(data)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether `feed` would only pass ordinary events on. Nothing else in a leg changes this."""
-        return not (self._held or self._splice)
-
-    def is_ordinary(self, data: bytes) -> bool:
-        return data.endswith(EVENT_END) and not self.dialect.is_notable(data)
-
-    def pass_token(self, data: bytes) -> bytes:
-        """What the client gets for ordinary events. For any others nothing, and they are left."""
-        if data[-2:] != EVENT_END or data[0] == _COMMENT or self.dialect.is_notable(data):
-            return b""
-        return self.pass_on(data)
+    def is_ordinary(self, events: bytes) -> bool:
+        """Whether `feed` would do no more with them than `pass_on`."""
+        return not (self._held or self._splice or self.dialect.is_notable(events))
 
     def pass_on(self, data: bytes) -> bytes:
         if data:
@@ -112,18 +93,16 @@ class Stream:
     def emitted(self) -> Emitted | None:
         body = self._body
         if self._resumable() and continuation.holds_no_state(body):
-            return self.dialect.emitted() if continuation.is_text_only(body) else None
+            return self.dialect.emitted() if is_text_only(body) else None
         return None
 
     def carry_on(self, prompt_ids: list[int], token_ids: list[int]) -> None:
         assert self._splice is not None
-        limit = continuation.token_limit(self._route, self._body) or self.dialect.default_limit
+        limit = self._route.token_limit(self._body) or self._route.default_limit
         # Text that was tokenised anew can come to more tokens than made it.
         carried = len(token_ids) if limit is None else min(len(token_ids), limit - 1)
         left = None if limit is None else limit - carried
-        self.leg_body = continuation.continue_from(
-            self._route, self._body, prompt_ids + token_ids, carried, left
-        )
+        self.leg_body = self._route.continue_from(self._body, prompt_ids + token_ids, carried, left)
         self._carried = carried
         self._splice.begin_leg(is_continued=True)
 
@@ -132,7 +111,9 @@ class Stream:
         for event in split_events(data) or [b""]:
             if self.dialect.is_notable(event):
                 kind = self.dialect.classify(event)
-                event = without_ticket(correct_usage(event, self._counts, self._carried))
+                event = without_ticket(
+                    self._route.correct_usage(event, self._counts, self._carried)
+                )
             else:
                 kind = Kind.ORDINARY
             if kind is not Kind.LAST and not event.endswith(EVENT_END):  # the leg has ended

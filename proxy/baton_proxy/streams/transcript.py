@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 
-from baton_proxy.streams.dialect import split_events
+from baton_proxy.formats.events import split_events
 
 # Packing costs CPU time, so it is done in larger lots, or never, while memory is cheap.
 _LEAST_LOOSE_BYTES, _MOST_LOOSE_BYTES = 8 << 10, 32 << 10

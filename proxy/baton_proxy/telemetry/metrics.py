@@ -89,16 +89,12 @@ class Metrics:
             self._cached_tokens.inc(cached)
             self._computed_tokens.inc(tokens - cached)
 
-    def note_tokens(self, timeline: Timeline, ticket_at: float) -> None:
-        """A stream has output for its client. `ticket_at` is 0 if it runs whole."""
+    def note_first_token(self, timeline: Timeline, ticket_at: float) -> None:
+        """`ticket_at` is 0 for a stream that runs whole."""
         now = time.monotonic()
-        if timeline.output_at:
-            self.token_gap.observe(now - timeline.output_at)
-            timeline.output_at = now
-        else:
-            self.first_token.observe(timeline.note_first_token(now))
-            if ticket_at:
-                self.handover.observe(now - ticket_at)
+        self.first_token.observe(timeline.note_first_token(now))
+        if ticket_at:
+            self.handover.observe(now - ticket_at)
 
     def pressures(self) -> dict[Role, Pressure]:
         return {role: pressure(self._fleet, role, self.queued_for(role)) for role in Role}
@@ -122,9 +118,9 @@ class _EngineCollector(Collector):
         labels = ["role", "url"]
         healthy = GaugeMetricFamily("baton_engine_healthy", "1 if it gets legs.", labels=labels)
         load = GaugeMetricFamily("baton_engine_load", "Requests placed on it.", labels=labels)
-        for engine in self._fleet:
-            healthy.add_metric([engine.role.value, engine.url], engine.takes_requests)
-            load.add_metric([engine.role.value, engine.url], engine.load)
+        for role, engine in self._fleet.members():
+            healthy.add_metric([role.value, engine.url], engine.takes(role))
+            load.add_metric([role.value, engine.url], engine.loads[role])
         yield healthy
         yield load
         for field, name, text in (

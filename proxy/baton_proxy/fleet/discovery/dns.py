@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 import httpx
 
-from baton_proxy.fleet.engine import Role, plain_url
+from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.membership import Membership, Sighting
+from baton_proxy.upstream.endpoint import plain_url
 
 _INTERVAL_SECS = 1.0
 _SLOW_SECS = 5.0

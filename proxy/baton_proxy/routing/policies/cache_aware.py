@@ -26,7 +26,7 @@ class Policy:
     def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
         if len(engines) == 1:
             return engines[0]
-        is_prefill = engines[0].role is Role.PREFILL and demand.is_split
+        is_prefill = (demand.role or engines[0].role) is Role.PREFILL and demand.is_split
         self._mean_tokens = self._mean_tokens or demand.tokens
         costs = self._secs(engines, demand) if is_prefill else self._kv_loads(engines, demand)
         least = min(costs)

@@ -1,1 +1,0 @@
-"""The routes, and what a request body means: whether it splits, and how each leg is written."""

@@ -1,0 +1,110 @@
+"""What the proxy must know of a route's events. This base class knows nothing, and passes all."""
+
+import re
+from collections.abc import Hashable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from baton_proxy.formats import loose_json
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.events import DONE, EVENT_END, Json
+
+
+class Kind(Enum):
+    ORDINARY = auto()
+    # Says that the answer, or a part of it, is over. It is held until the next event bears it out,
+    # so that the client never has an ending that a resumed stream would have to take back.
+    CLOSING = auto()
+    LAST = auto()
+    ERROR = auto()  # the engine's own report of its failure
+    CUT_SHORT = auto()  # an ending that no finish reason came before
+    DIVERGED = auto()  # of a replay: not what the client was sent
+
+
+class Run(NamedTuple):
+    """A stretch of something that grows from event to event: `holder[field]`, text or a list."""
+
+    choice: int
+    name: Hashable
+    holder: Json
+    field: str
+    is_exact: bool = True  # whether a replay must repeat it; log-probabilities wobble
+
+
+class Mark(NamedTuple):
+    """Something that a stream says once. A replay must say the same, and `fields` are left out."""
+
+    choice: int
+    name: Hashable
+    value: object = None
+    holder: Json | None = None
+    fields: tuple[str, ...] = ()
+
+
+class Emitted(NamedTuple):
+    """What a stream has given its client. Without token ids, the text has to be tokenised."""
+
+    text: str
+    prompt_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    prompt_count: int | None = None
+    last_event_tokens: int = 0
+
+
+class Dialect:
+    """One instance follows one client's stream, through all of its legs."""
+
+    # A chunk without a match, or `[DONE]`, is all ordinary events, and is passed on unparsed. All
+    # branches should begin alike: `re` is then several times faster.
+    notable: re.Pattern[bytes] | None = None
+    # A match shows that the model has begun to answer, and so that the ticket is spent.
+    output = re.compile(rb"^data:", re.MULTILINE)
+    can_resume = False
+    gives_token_ids = False
+    drops_on_error = False  # whether a live engine breaks the connection when a request fails
+
+    def __init__(self, body: Body) -> None:
+        self.is_finished = False
+
+    def begin_leg(self) -> None:
+        self.is_finished = False
+
+    def is_notable(self, data: bytes) -> bool:
+        notable = self.notable
+        return notable is not None and (bool(notable.search(data)) or data.rfind(b"[DONE]") >= 0)
+
+    def ordinary_bytes(self, data: bytes) -> int:
+        """The size of the whole events that come before the first notable one."""
+        found = self.notable.search(data) if self.notable else None
+        end = found.start() if found else len(data)
+        done = data.find(b"[DONE]", 0, end)
+        last = data.rfind(EVENT_END, 0, end if done < 0 else done)
+        return last + len(EVENT_END) if last >= 0 else 0
+
+    def classify(self, event: bytes) -> Kind:
+        return Kind.ORDINARY
+
+    def error_event(self, error: bytes) -> bytes:
+        """How vLLM itself ends a stream that fails after its status has gone out."""
+        return b"data: %b\n\n%b" % (error, DONE)
+
+    # The rest is used only after an engine has died.
+
+    def parts(self, event: Json) -> Iterator[Run | Mark]:
+        yield from ()
+
+    def remember(self, event: Json) -> None:
+        """Take note of an event that the client has been sent."""
+
+    def adopt(self, event: Json, is_continued: bool) -> list[Json]:
+        """Make a later leg's event one of the client's stream, with any that must come first."""
+        return [event]
+
+    def stamp(self, event: Json) -> bytes:
+        """Write out an event that is about to be sent."""
+        name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
+        return b"%bdata: %b\n\n" % (name, loose_json.encode(event))
+
+    def emitted(self) -> Emitted | None:
+        """None unless all that was remembered is plain text."""
+        return None

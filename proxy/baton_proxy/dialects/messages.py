@@ -1,0 +1,86 @@
+"""/v1/messages."""
+
+import re
+from collections.abc import Iterator
+
+from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run
+from baton_proxy.dialects.plan import Unsplit, plan_length
+from baton_proxy.dialects.route import Question, Route
+from baton_proxy.formats import loose_json
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.events import Json, parse_event
+from baton_proxy.formats.usage import prompt_count
+
+
+class MessagesRoute(Route):
+    limit_keys = ("max_tokens",)
+
+    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
+        return plan_length(self.prompt_tokens(body), min_tokens)
+
+    def for_counting(self, body: Body) -> Question:
+        return Question("/v1/messages/count_tokens", "input_tokens", body.splice({}))
+
+
+class Messages(Dialect):
+    notable = re.compile(rb'"(?:message_\w+|content_block_stop|signature_delta|error)"')
+    output = re.compile(rb'"content_block_')
+    can_resume = True
+
+    def __init__(self, body: Body) -> None:
+        super().__init__(body)
+        self._texts: list[str] = []
+        self._prompt_count: int | None = None
+        self._is_plain = True
+        self._has_block = False  # in the leg that continues the stream
+
+    def classify(self, event: bytes) -> Kind:
+        fields = parse_event(event) or {}
+        delta = fields.get("delta") or {}
+        match fields.get("type"):
+            case "error":
+                return Kind.ERROR
+            case "message_delta":
+                # vLLM calls a request that failed before its first token an "end_turn".
+                has_output = (fields.get("usage") or {}).get("output_tokens") != 0
+                self.is_finished = has_output and delta.get("stop_reason") is not None
+                return Kind.CLOSING if self.is_finished else Kind.CUT_SHORT
+            case "message_stop":
+                return Kind.LAST if self.is_finished else Kind.CUT_SHORT
+            case "content_block_stop":
+                return Kind.CLOSING
+        return Kind.CLOSING if "signature" in delta else Kind.ORDINARY
+
+    def error_event(self, error: bytes) -> bytes:
+        return self.stamp({"type": "error", **loose_json.decode(error)})
+
+    def parts(self, event: Json) -> Iterator[Run | Mark]:
+        kind, index, delta = event.get("type"), event.get("index"), event.get("delta") or {}
+        if kind == "content_block_delta" and "signature" not in delta:
+            for field in ("text", "thinking", "partial_json"):
+                if delta.get(field):
+                    yield Run(0, (index, field), delta, field)
+        else:
+            block = event.get("content_block") or {}
+            yield Mark(0, (kind, index), (block.get("type"), block.get("name")))
+
+    def remember(self, event: Json) -> None:
+        if event.get("type") == "message_start":
+            self._prompt_count = prompt_count(event["message"].get("usage") or {})
+        elif block := event.get("content_block"):
+            self._is_plain &= block.get("type") == "text"
+        self._texts.append((event.get("delta") or {}).get("text") or "")
+
+    def adopt(self, event: Json, is_continued: bool) -> list[Json]:
+        if is_continued:
+            self._has_block |= event.get("type") == "content_block_start"
+            if event.get("type") == "message_delta" and not self._has_block:
+                return [{"type": "content_block_stop", "index": 0}, event]
+        return [event]
+
+    def emitted(self) -> Emitted | None:
+        text = "".join(self._texts)
+        return Emitted(text, prompt_count=self._prompt_count) if self._is_plain else None
+
+
+ROUTES = [MessagesRoute("/v1/messages", Messages)]

@@ -1,0 +1,38 @@
+"""The routes that are never split, and go to one engine as they are."""
+
+from baton_proxy.dialects.choices import Choices
+from baton_proxy.dialects.route import Route
+
+_SCORING = (
+    *("/v1/embeddings", "/v2/embed", "/pooling", "/classify"),
+    *("/score", "/v1/score", "/generative_scoring", "/rerank", "/v1/rerank", "/v2/rerank"),
+)
+_OF_THE_FRONT_END = (
+    *("/tokenize", "/detokenize", "/v1/messages/count_tokens"),
+    *(
+        f"/v1/{name}/render"
+        for name in ("chat/completions", "completions", "messages", "responses")
+    ),
+    *(f"/v1/{name}/derender" for name in ("chat/completions", "completions")),
+)
+
+
+class PassedChoices(Choices):
+    """Such a stream must finish too, but the proxy cannot write its legs."""
+
+    can_resume = False
+    gives_token_ids = False
+
+
+ROUTES = [
+    *map(Route, _SCORING),
+    *(Route(path, needs_core=False) for path in _OF_THE_FRONT_END),
+    Route("/v1/chat/completions/batch"),
+    Route("/cohere/v2/chat"),
+    Route("/inference/v1/generate", PassedChoices),
+    Route("/invocations", PassedChoices),
+    Route("/v1/audio/transcriptions", takes_json=False),
+    Route("/v1/audio/translations", takes_json=False),
+    Route("/version", method="GET", takes_json=False, needs_core=False),
+    Route("/tokenizer_info", method="GET", takes_json=False, needs_core=False),
+]

@@ -1,0 +1,159 @@
+"""/v1/responses."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
+
+from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run
+from baton_proxy.dialects.plan import Unsplit, plan_length
+from baton_proxy.dialects.route import Route
+from baton_proxy.formats import errors, loose_json
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.events import Json, parse_event
+
+_ENDINGS = ("response.completed", "response.incomplete")
+_ID_FIELDS = ("id", "item_id", "call_id")
+_OWN_TOOLS = ("function", "custom", "namespace")  # the client runs these; the engine, all others
+_STORED_PATH = re.compile(r"/v1/responses/[^/]+(/cancel|/input_items)?")
+
+
+class ResponsesRoute(Route):
+    limit_keys = ("max_output_tokens",)
+    prefill_changes: ClassVar[Mapping[str, object]] = {"store": False}
+
+    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
+        if body.value("previous_response_id") is not None:
+            raise errors.not_stored(404, "response_id")
+        if body.value("background"):
+            raise errors.not_stored(400, "background")
+        if body.value("truncation") not in (None, "disabled"):
+            return Unsplit.TRUNCATION
+        tools = body.value("tools")
+        if isinstance(tools, list) and any(
+            isinstance(tool, dict) and tool.get("type") not in _OWN_TOOLS for tool in tools
+        ):
+            return Unsplit.BUILT_IN_TOOLS
+        return plan_length(self.prompt_tokens(body), min_tokens)
+
+
+class StoredRoute(Route):
+    def matches(self, path: str) -> bool:
+        return _STORED_PATH.fullmatch(path) is not None
+
+    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
+        raise errors.not_stored(404, "response_id")
+
+
+class Responses(Dialect):
+    notable = re.compile(rb'"(?:response[\w.]*\.(?:done|completed|incomplete|failed)|error)"')
+    output = re.compile(rb'"output_index"')
+    can_resume = True
+    drops_on_error = True
+
+    def __init__(self, body: Body) -> None:
+        super().__init__(body)
+        self._identity: Json = {}
+        self._items: dict[int, Json] = {}  # as the client first saw them, by `output_index`
+        self._renamed: dict[str, str] = {}
+        self._next_number = 0
+        self._texts: list[str] = []
+        self._carried_text = ""
+        self._has_item = False  # in the leg that continues the stream
+
+    def classify(self, event: bytes) -> Kind:
+        fields = parse_event(event) or {}
+        kind = fields.get("type", "error" if fields.get("error") else "")
+        if kind in _ENDINGS:
+            self.is_finished = (fields.get("response") or {}).get("status") != "cancelled"
+            return Kind.LAST if self.is_finished else Kind.CUT_SHORT
+        if kind in ("error", "response.failed"):
+            return Kind.ERROR
+        return Kind.CLOSING if kind.endswith(".done") else Kind.ORDINARY
+
+    def error_event(self, error: bytes) -> bytes:
+        # OpenAI's own event is flat, but its clients raise only for one that has an `error`.
+        nested = loose_json.decode(error)
+        flat = {"code": "server_error", "message": nested["error"]["message"], "param": None}
+        return self.stamp({"type": "error", **flat, **nested})
+
+    def parts(self, event: Json) -> Iterator[Run | Mark]:
+        name = (event.get("type"), event.get("output_index"), event.get("content_index"))
+        if isinstance(event.get("delta"), str):
+            yield Run(0, name, event, "delta")
+            if event.get("logprobs"):
+                yield Run(0, (name, "logprobs"), event, "logprobs", is_exact=False)
+        else:
+            item = event.get("item") or {}
+            yield Mark(0, name, (item.get("type"), item.get("name")))
+
+    def remember(self, event: Json) -> None:
+        self._next_number = event.get("sequence_number", self._next_number) + 1
+        if event.get("type") == "response.created":
+            kept = ("id", "created_at", "max_output_tokens")
+            self._identity = {k: v for k, v in event["response"].items() if k in kept}
+        elif event.get("type") == "response.output_item.added":
+            self._items[event["output_index"]] = event["item"]
+        elif event.get("type") == "response.output_text.delta":
+            self._texts.append(event["delta"])
+
+    def adopt(self, event: Json, is_continued: bool) -> list[Json]:
+        if event.get("type") == "response.output_item.added":
+            self._has_item = is_continued
+            new, first = event["item"], self._items.get(event["output_index"], {})
+            self._renamed.update((new[f], first[f]) for f in _ID_FIELDS if f in new and f in first)
+        closers = []
+        if response := event.get("response"):
+            response.update(self._identity)
+            if is_continued and event["type"] in _ENDINGS and not self._has_item and self._items:
+                closers = self._close_item(response)
+        for each in (*closers, event):
+            self._rewrite(each, self._carried_text if is_continued else "")
+        return [*closers, event]
+
+    def stamp(self, event: Json) -> bytes:
+        event["sequence_number"] = self._next_number
+        self._next_number += 1
+        return super().stamp(event)
+
+    def emitted(self) -> Emitted | None:
+        if any(item.get("type") != "message" for item in self._items.values()):
+            return None
+        self._carried_text = "".join(self._texts)
+        return Emitted(self._carried_text)
+
+    def _close_item(self, response: Json) -> list[Json]:
+        """For a continuation that ended at once, and so knows nothing of the client's open item."""
+
+        def part() -> Json:
+            return {"annotations": [], "text": "", "type": "output_text", "logprobs": None}
+
+        def item() -> Json:
+            return {**self._items[0], "content": [part()], "status": "completed"}
+
+        response["output"] = [item()]
+        place = {"content_index": 0, "item_id": self._items[0]["id"], "output_index": 0}
+        return [
+            {**place, "logprobs": [], "text": "", "type": "response.output_text.done"},
+            {**place, "part": part(), "type": "response.content_part.done"},
+            {"item": item(), "output_index": 0, "type": "response.output_item.done"},
+        ]
+
+    def _rewrite(self, node: object, carried_text: str) -> None:
+        """Give items the ids that the client knows, and whole texts their beginning."""
+        if isinstance(node, list):
+            for child in node:
+                self._rewrite(child, carried_text)
+        elif isinstance(node, dict):
+            for field in _ID_FIELDS:
+                if isinstance(node.get(field), str):
+                    node[field] = self._renamed.get(node[field], node[field])
+            if node.get("type") in ("output_text", "response.output_text.done"):
+                node["text"] = carried_text + node["text"]
+            for field in ("response", "output", "item", "content", "part"):
+                self._rewrite(node.get(field), carried_text)
+
+
+ROUTES = [
+    ResponsesRoute("/v1/responses", Responses),
+    StoredRoute("/v1/responses/{id}", method=None, takes_json=False),
+]

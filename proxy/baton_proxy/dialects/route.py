@@ -1,0 +1,121 @@
+"""What the proxy must know of a route."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from baton_connector.wire.ticket import ask_for_ticket
+from baton_proxy.dialects import turns
+from baton_proxy.dialects.dialect import Dialect
+from baton_proxy.dialects.plan import Unsplit
+from baton_proxy.formats import loose_json, usage
+from baton_proxy.formats.body import TICKET_KEY, Body
+from baton_proxy.formats.usage import CacheCounts, PromptUsage
+from baton_proxy.routing.cache.prompt import Prompt
+
+# vLLM rejects the first without streaming, and the second above the token limit.
+_NOT_FOR_PREFILL = ("stream_options", "min_tokens")
+
+
+class Question(NamedTuple):
+    """A call to an engine, and the field of its answer that is wanted."""
+
+    path: str
+    key: str
+    body: bytes
+
+
+class Route:
+    """As it is, a route that passes through. One that splits has `limit_keys` and a `plan`.
+
+    The other defaults suit vLLM's routes that generate, and a route replaces those that do not.
+    """
+
+    limit_keys: ClassVar[tuple[str, ...]] = ()  # they bound the answer's length; the last wins
+    default_limit: ClassVar[int | None] = None
+    prefill_changes: ClassVar[Mapping[str, object]] = {}  # beyond the limit and the ticket
+    # Whether a continued stream's ids go where an engine may ignore them without a word.
+    may_ignore_ids: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        path: str,
+        dialect: type[Dialect] = Dialect,
+        method: str | None = "POST",
+        takes_json: bool = True,
+        needs_core: bool = True,
+    ) -> None:
+        self.path = path
+        self.dialect = dialect  # of its events
+        self.method = method  # None takes any
+        self.takes_json = takes_json
+        # Whether an answer proves that the engine's core works; its front end tokenises alone.
+        self.needs_core = needs_core
+
+    def matches(self, path: str) -> bool:
+        """For a route whose path has a variable part."""
+        return False
+
+    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
+        """Why a request must run whole, if it must. Raises `ApiError` to refuse it."""
+        return Unsplit.PASS_THROUGH
+
+    # Its legs
+
+    def token_limit(self, body: Body) -> int | None:
+        limits = (_number(body, key) for key in reversed(self.limit_keys))
+        return next((limit for limit in limits if limit is not None), None)
+
+    def prefill_body(self, body: Body, lease_id: str) -> bytes:
+        changes = {**dict.fromkeys(self.limit_keys, 1), "stream": False, **self.prefill_changes}
+        # Only the proxy can have put anything under this key: a continued stream's prompt.
+        changes[TICKET_KEY] = {**ask_for_ticket(lease_id), **(body.value(TICKET_KEY) or {})}
+        return body.splice(changes, drop=_NOT_FOR_PREFILL)
+
+    def continue_from(self, body: Body, ids: list[int], carried: int, left: int | None) -> Body:
+        """`ids` are the prompt's and then `carried` of the answer, which has `left` to go."""
+        changes: dict[str, object] = {} if left is None else dict.fromkeys(self.limit_keys, left)
+        if min_tokens := _number(body, "min_tokens"):
+            changes["min_tokens"] = max(0, min_tokens - carried)
+        return body.changed(changes | self.prompt_of_ids(ids), drop=("truncate_prompt_tokens",))
+
+    # Its prompt
+
+    def prompt_tokens(self, body: Body) -> int:
+        """A rough count, from the prompt's size alone."""
+        return turns.prompt_tokens(body)
+
+    def read_prompt(self, body: Body) -> Prompt:
+        return turns.read_prompt(body)
+
+    def prompt_of_ids(self, ids: list[int]) -> dict[str, object]:
+        """The fields that make an engine read `ids` instead of the request's own prompt."""
+        return {TICKET_KEY: {"prompt_token_ids": ids}}
+
+    def for_tokenizing(self, body: Body) -> bytes | list[int] | None:
+        """The prompt as a body for `/tokenize`, or as the ids that it is. None if neither."""
+        if turns.is_text_only(body) and (chat := turns.as_chat(body)) is not None:
+            return loose_json.encode({"model": body.model(), **chat})
+        return None
+
+    def for_counting(self, body: Body) -> Question | int | None:
+        """The number of the prompt's tokens, or how to ask for it."""
+        if isinstance(prompt := self.for_tokenizing(body), bytes):
+            return Question("/tokenize", "count", prompt)
+        return None if prompt is None else len(prompt)
+
+    # Its usage
+
+    def read_usage(self, fields: dict[str, Any]) -> PromptUsage:
+        return usage.read_usage(fields)
+
+    def correct_usage(self, answer: bytes, counts: CacheCounts | None, carried: int = 0) -> bytes:
+        """Make one JSON answer or event count as a single engine would have."""
+        return usage.correct_usage(answer, counts, carried)
+
+
+def _number(body: Body, key: str) -> int | None:
+    """vLLM also takes 3.0 and "3"."""
+    try:
+        return int(float(body.value(key)))
+    except (TypeError, ValueError, OverflowError):
+        return None

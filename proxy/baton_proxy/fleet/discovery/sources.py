@@ -1,0 +1,91 @@
+"""Which sources of engines the settings ask for."""
+
+import re
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from baton_proxy.fleet.discovery.dns import NameWatch, is_named
+from baton_proxy.fleet.discovery.selectors import read_selector
+from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.membership import Membership, Sighting
+from baton_proxy.settings import Settings, flag
+from baton_proxy.upstream.endpoint import plain_url
+
+Job = Callable[[], Coroutine[Any, Any, None]]
+
+_POD_SETTINGS = (
+    "prefill_selector",
+    "decode_selector",
+    "service_discovery_port",
+    "service_discovery_namespace",
+)
+# All that say where engines are, which a caller that starts its own has no use for.
+SOURCE_SETTINGS = ("prefill", "decode", "service_discovery", *_POD_SETTINGS)
+
+_NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
+
+def can_find_engines(settings: Settings) -> bool:
+    """Now or later. Half a set of flags counts, so that `sources` gets to say what is missing."""
+    names = (*SOURCE_SETTINGS, "admin_key", "admin_key_file")
+    return any(_is_given(settings, name) for name in names)
+
+
+def sources(settings: Settings, membership: Membership) -> list[Job]:
+    """Report the engines that are named outright, and return the jobs that find the others.
+
+    Raises `ValueError` for a setting that cannot work.
+    """
+    jobs: list[Job] = []
+    for role, urls in ((Role.PREFILL, settings.prefill), (Role.DECODE, settings.decode)):
+        for url in dict.fromkeys(map(plain_url, urls)):
+            if is_named(url):
+                jobs.append(NameWatch(membership, role, url).run)
+            else:
+                membership.report(f"--{role.value} {url}", [Sighting(role, url)])
+    if settings.service_discovery:
+        return jobs + _pod_watches(settings, membership)
+    for name in _POD_SETTINGS:
+        if _is_given(settings, name):
+            raise ValueError(f"{flag(name)} needs --service-discovery")
+    return jobs
+
+
+def _pod_watches(settings: Settings, membership: Membership) -> list[Job]:
+    selectors = _selectors(settings)
+    namespace = settings.service_discovery_namespace.lower()
+    if namespace and not _NAMESPACE.fullmatch(namespace):
+        raise ValueError(f"--service-discovery-namespace {namespace!r} is not a namespace's name")
+    # Only now, since the library takes half a second to import, and 45 MB.
+    from baton_proxy.fleet.discovery.credentials import Credentials
+    from baton_proxy.fleet.discovery.kubernetes import PodWatch
+
+    credentials, port = Credentials(), settings.service_discovery_port
+    namespace = namespace or credentials.namespace
+    return [
+        PodWatch(membership, credentials, namespace, role, selector, port).run
+        for role, selector in selectors.items()
+    ]
+
+
+def _selectors(settings: Settings) -> dict[Role, str]:
+    given = {Role.PREFILL: settings.prefill_selector, Role.DECODE: settings.decode_selector}
+    selectors = {}
+    for role, parts in given.items():
+        try:
+            if parts:
+                selectors[role] = read_selector(parts)
+        except ValueError as error:
+            raise ValueError(f"--{role.value}-selector: {error}") from None
+    if not selectors:
+        raise ValueError("--service-discovery needs --prefill-selector, --decode-selector or both")
+    if len(set(selectors.values())) < len(selectors):
+        raise ValueError(
+            f"--prefill-selector and --decode-selector are both {selectors[Role.DECODE]}; "
+            "add a label that tells the pools apart"
+        )
+    return selectors
+
+
+def _is_given(settings: Settings, name: str) -> bool:
+    return bool(getattr(settings, name) != getattr(Settings, name))

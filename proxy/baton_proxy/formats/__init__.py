@@ -1,0 +1,1 @@
+"""What crosses the wire on any route: bodies, headers, errors, events, usage, tickets. No I/O."""

@@ -1,0 +1,122 @@
+"""The errors that the proxy itself gives, in vLLM's shape. An engine's errors pass untouched."""
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from baton_proxy.formats import loose_json
+
+_MAX_QUOTED_CHARS = 200
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(status, body)
+        self.status = status
+        self.body = body
+        self.headers = dict(headers or {})
+
+
+def error_body(status: int, message: str, param: str | None = None, kind: str = "") -> bytes:
+    kind = kind or HTTPStatus(status).phrase
+    return loose_json.encode(
+        {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    )
+
+
+def as_json(error: ApiError) -> bytes:
+    """On one line and in OpenAI's shape, whatever an engine sent, to go into an event."""
+    match fields := loose_json.decode(error.body):
+        case {"error": {"message": str()}}:
+            return loose_json.encode(fields)
+    return error_body(502, f"The engine failed with status {error.status}.")
+
+
+def bad_request(message: str) -> ApiError:
+    return ApiError(400, error_body(400, message))
+
+
+def broken_json(error: json.JSONDecodeError) -> ApiError:
+    where, context = f"body.{error.pos}", {"error": error.msg}
+    return _invalid("json_invalid", where, "JSON decode error", "<dict of 0 items>", ctx=context)
+
+
+def not_an_object(value: object) -> ApiError:
+    if value is None:
+        return _invalid("missing", "body", "Field required", "None")
+    shown = f"<list of {len(value)} items>" if isinstance(value, list) else str(value)
+    if len(shown) > _MAX_QUOTED_CHARS:
+        shown = f"{shown[:_MAX_QUOTED_CHARS]}...[truncated]"
+    cause = "Input should be a valid dictionary or object to extract fields from"
+    return _invalid("model_attributes_type", "body", cause, shown)
+
+
+def _invalid(kind: str, where: str, cause: str, shown: str, **more: object) -> ApiError:
+    """In vLLM's words, since a body that cannot be screened must not be sent to it."""
+    details = {"type": kind, "loc": where, "msg": cause, "input": shown, **more}
+    return ApiError(400, error_body(400, f"1 validation error:\n  {details}", where))
+
+
+def too_deep(limit: int) -> ApiError:
+    return bad_request(f"The request body is nested too deep: over {limit} levels of JSON.")
+
+
+def not_stored(status: int, param: str) -> ApiError:
+    message = (
+        "Stored responses are not available here, as each would live in one engine's memory. Send "
+        "the whole conversation in `input`, without `previous_response_id` or `background`."
+    )
+    return ApiError(status, error_body(status, message, param, "invalid_request_error"))
+
+
+def quarantined(secs: int) -> ApiError:
+    message = f"Two engines failed under a request like this one; it is refused for {secs} s more."
+    return ApiError(422, error_body(422, message), {"retry-after": str(secs)})
+
+
+def overloaded(retry_secs: int) -> ApiError:
+    message = f"The server is at capacity. Try again in {retry_secs} s."
+    return ApiError(429, error_body(429, message), {"retry-after": str(retry_secs)})
+
+
+def not_found() -> ApiError:
+    return ApiError(404, b'{"detail":"Not Found"}')
+
+
+def unauthorized() -> ApiError:
+    return ApiError(401, b'{"error":"Unauthorized"}')
+
+
+def not_admin() -> ApiError:
+    message = "From another machine this route needs the proxy's --admin-key as a bearer token."
+    return ApiError(401, error_body(401, message))
+
+
+def method_not_allowed(allowed: str = "POST") -> ApiError:
+    return ApiError(405, b'{"detail":"Method Not Allowed"}', {"allow": allowed})
+
+
+def too_large(limit_bytes: int) -> ApiError:
+    return ApiError(413, error_body(413, f"The request body is over {limit_bytes} bytes."))
+
+
+def engines_failed() -> ApiError:
+    return ApiError(502, error_body(502, "Two engines failed while they ran this request."))
+
+
+def unavailable(cause: str) -> ApiError:
+    return ApiError(503, error_body(503, f"{cause} Try again."), {"retry-after": "1"})
+
+
+def no_engine() -> ApiError:
+    return unavailable("No engine is ready.")
+
+
+def shutting_down() -> ApiError:
+    error = unavailable("The proxy is shutting down.")
+    error.headers["connection"] = "close"
+    return error
+
+
+def engine_lost() -> ApiError:
+    return ApiError(502, error_body(502, "The engine failed before the answer was complete."))

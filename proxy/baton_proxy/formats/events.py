@@ -1,0 +1,24 @@
+"""Server-sent events."""
+
+import re
+from typing import Any
+
+from baton_proxy.formats import loose_json
+
+Json = dict[str, Any]
+
+EVENT_END = b"\n\n"  # vLLM never writes the CRLF form
+DONE = b"data: [DONE]\n\n"
+_DATA = re.compile(rb"^data: ?(.*)", re.MULTILINE)
+
+
+def split_events(data: bytes) -> list[bytes]:
+    *events, rest = data.split(EVENT_END)
+    return [event + EVENT_END for event in events] + ([rest] if rest else [])
+
+
+def parse_event(event: bytes) -> Json | None:
+    """None for a comment, `[DONE]`, or anything else that is not a JSON object."""
+    data = _DATA.search(event)
+    value = loose_json.decode(data[1]) if data and data[1].startswith(b"{") else None
+    return value if isinstance(value, dict) else None

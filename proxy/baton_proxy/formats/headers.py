@@ -1,0 +1,63 @@
+"""Which headers cross the proxy, in each direction."""
+
+import secrets
+
+Headers = list[tuple[bytes, bytes]]
+
+_HOP_BY_HOP = {
+    b"connection",
+    b"content-length",
+    b"keep-alive",
+    b"proxy-authenticate",
+    b"proxy-authorization",
+    b"proxy-connection",
+    b"te",
+    b"trailer",
+    b"transfer-encoding",
+    b"upgrade",
+}
+# The client's keys are for the proxy alone, and the proxy must be able to read the answers.
+_NOT_TO_ENGINES = _HOP_BY_HOP | {
+    b"accept-encoding",
+    b"authorization",
+    b"expect",
+    b"host",
+    b"origin",
+    b"x-api-key",
+}
+# The proxy writes its own of these, and a `location` would name the engine.
+_NOT_TO_CLIENTS = _HOP_BY_HOP | {
+    b"cache-control",
+    b"date",
+    b"location",
+    b"server",
+    b"x-accel-buffering",
+    b"x-request-id",
+}
+
+
+def new_request_id() -> bytes:
+    """Shaped like the id that vLLM would make up."""
+    return secrets.token_hex(8).encode()
+
+
+def to_engine(headers: Headers, engine_key: str, needs_id: bool, new_id: bytes = b"") -> bytes:
+    """The header lines of both legs. uvicorn's parser has already refused any line break."""
+    lines = [b"%b: %b\r\n" % header for header in headers if header[0] not in _NOT_TO_ENGINES]
+    if engine_key:
+        lines.append(b"authorization: Bearer %b\r\n" % engine_key.encode())
+    if needs_id:  # first, since vLLM would take an empty header of the client's otherwise
+        lines.insert(0, b"x-request-id: %b\r\n" % (new_id or new_request_id()))
+    return b"".join(lines)
+
+
+def without_trace(headers: Headers) -> Headers:
+    return [header for header in headers if header[0] not in (b"traceparent", b"tracestate")]
+
+
+def to_client(headers: Headers) -> Headers:
+    return [header for header in headers if header[0] not in _NOT_TO_CLIENTS]
+
+
+def is_event_stream(headers: Headers) -> bool:
+    return any(n == b"content-type" and v.startswith(b"text/event-stream") for n, v in headers)

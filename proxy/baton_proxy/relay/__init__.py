@@ -1,1 +1,0 @@
-"""One request's life, and the HTTP client that carries its legs."""

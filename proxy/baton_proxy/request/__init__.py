@@ -1,0 +1,1 @@
+"""One request's life. `exchange.py` is the place to start reading."""

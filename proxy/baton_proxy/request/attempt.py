@@ -1,0 +1,180 @@
+"""One try at a request: take seats, have the prompt read, have the answer written, settle."""
+
+import logging
+
+from baton_proxy.dialects.plan import Unsplit
+from baton_proxy.fleet.engine import Role
+from baton_proxy.formats import errors, headers, tickets
+from baton_proxy.request.failure import Fault
+from baton_proxy.request.lease import Lease
+from baton_proxy.request.leg import Leg
+from baton_proxy.request.request import Request
+from baton_proxy.request.services import Services
+from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.seats import AnswerSeat, PrefillSeat
+from baton_proxy.server.caller import Caller, CallerLeftError
+from baton_proxy.streams.pump import Pump
+from baton_proxy.upstream.connection import LegError
+
+logger = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(
+        self, services: Services, request: Request, caller: Caller, unsplit: Unsplit | None
+    ) -> None:
+        self._services = services
+        self._request = request
+        self._caller = caller
+        self._unsplit = unsplit
+        self._prefill: Leg[PrefillSeat] | None = None
+        self._decode: Leg[AnswerSeat] | None = None
+        self._lease: Lease | None = None
+
+    def admit(self) -> bool:
+        """Take seats on the engines, or return false if they have no room yet."""
+        request, services = self._request, self._services
+        role, answerers = services.answering_pool(request.demand, request.tried)
+        if not answerers:
+            raise errors.no_engine()
+        unsplit = self._unsplit or (Unsplit.NO_DECODE_ENGINE if role is Role.PREFILL else None)
+        demand = Demand(*request.demand[:3], is_split=unsplit is None, role=role)
+        tried = request.tried[Role.PREFILL]
+        if (places := services.router.place(answerers, demand, tried, request.may_wait)) is None:
+            return False
+        self._decode = Leg(request, places.answer)
+        self._prefill = Leg(request, places.prefill) if places.prefill else None
+        self._unsplit = Unsplit[places.whole.name] if places.whole else unsplit
+        return True
+
+    async def prefill_leg(self) -> None:
+        if (leg := self._prefill) is None:
+            return
+        request = self._request
+        request.timeline.begin("prefill_leg")
+        lease = self._lease = Lease(leg.engine)
+        # Only a ticket says where a lease is released, so an engine's first leg is seen through.
+        self._caller.interruptible = leg.engine.last_ticket is not None
+        try:
+            await self._send(leg, request.route.prefill_body(request.stream.leg_body, lease.id))
+            self._take_ticket(leg, lease)
+        finally:
+            self._caller.interruptible = True
+            leg.close()
+        self._end_phase("prefill_leg")
+
+    async def decode_leg(self) -> None:
+        request, stream = self._request, self._request.stream
+        lease = self._lease if self._lease and self._lease.is_lent else None
+        leg = self._healthy_decode_leg(lease)
+        leg.seat.send()
+        if lease is not None:
+            leg.loads = lease
+            self._services.router.pairs.note_ticket(lease.engine, leg.engine)
+        request.timeline.begin("decode_leg")
+        ticket = lease.ticket if lease else None
+        await self._send(leg, tickets.decode_body(stream.leg_body, ticket, **stream.additions))
+        is_altered = lease is not None or stream.hides_ids
+        if leg.answer.status == 400 and is_altered and tickets.quotes_the_body(leg.data):
+            raise leg.failure(Fault.QUOTED, "its error quotes the leg")
+        request.record.unsplit = self._unsplit.value if self._unsplit else None
+        self._end_phase("decode_leg")
+
+    async def relay(self) -> int:
+        """Pass the answer on, and return its status."""
+        leg = self._decode
+        assert leg is not None
+        answer, counts = leg.answer, leg.loads.counts if leg.loads else None
+        if leg.is_stream:
+            self._request.stream.begin_leg(counts)
+            await self._relay_stream(leg)
+        elif answer.status >= 400:
+            raise leg.as_error()
+        elif self._caller.has_started:
+            raise errors.engine_lost()  # it was asked for a stream
+        else:
+            self._note_output(leg)
+            data = self._request.route.correct_usage(tickets.without_ticket(leg.data), counts)
+            await self._caller.respond(answer.status, headers.to_client(answer.headers), data)
+        return answer.status
+
+    def settle(self) -> None:
+        """Give back all that the attempt holds. Runs once on every path, and never waits."""
+        self._request.timeline.end(is_cut=not self._request.stream.is_over)
+        for leg in (self._prefill, self._decode):
+            if leg is not None:
+                leg.close()
+        if self._lease is not None:
+            self._lease.settle(self._services)
+
+    async def _send(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: bytes) -> None:
+        if self._caller.has_left:  # during a leg that was seen through
+            raise CallerLeftError
+        await leg.send(self._services.legs, self._caller.method, body)
+
+    def _take_ticket(self, leg: Leg[PrefillSeat], lease: Lease) -> None:
+        if leg.answer.status != 200:
+            # Its error would quote the leg's limit of one token. Run whole, the request gets the
+            # error that one engine would give, or an answer.
+            self._unsplit = Unsplit.PREFILL_REJECTED
+            return
+        leg.engine.note_answer()
+        prefilled = tickets.read_prefilled(leg.data)
+        tokens, cached, counts = self._request.route.read_usage(prefilled.usage or {})
+        leg.seat.note_answer(tokens, cached)
+        self._services.metrics.note_prompt(self._request.record, tokens, cached)
+        if prefilled.has_ticket:
+            lease.lend(prefilled, counts)
+            return
+        self._unsplit = Unsplit.NO_TICKET
+        leg.engine.note_ticket(b"", None)  # no leg on it is worth seeing through
+        logger.error(
+            "prefill engine %s gave no ticket, so the prompt is computed twice; start it with "
+            "`baton engine --role prefill`, or with a kv_producer connector",
+            leg.engine.url,
+        )
+
+    def _healthy_decode_leg(self, lease: Lease | None) -> Leg[AnswerSeat]:
+        """On the engine chosen at first or, if that is out by now, on one that suits the ticket."""
+        request, leg = self._request, self._decode
+        assert leg is not None
+        if not leg.engine.is_healthy:
+            leg.close()
+            tried, ticket_of = request.tried[Role.DECODE], lease.engine if lease else None
+            seat = self._services.router.seat(Role.DECODE, request.demand, tried, ticket_of)
+            if seat is None:
+                raise leg.failure(Fault.UNREACHED, "")
+            leg = self._decode = Leg(request, seat)
+        return leg
+
+    async def _relay_stream(self, leg: Leg[AnswerSeat]) -> None:
+        request, caller = self._request, self._caller
+        timeline, gaps = request.timeline, self._services.metrics.token_gap
+        timeline.begin("relay")
+        await caller.start_stream(headers.to_client(leg.answer.headers))
+        pump = Pump(leg.engine, request.stream, caller, timeline, gaps, self._note_first_tokens)
+        try:
+            await pump.run(leg.answer)
+        except LegError as error:
+            raise leg.broken(error) from None
+        if request.stream.fault is not None:
+            raise leg.stream_failure()
+        self._end_phase("relay")
+
+    def _note_first_tokens(self) -> None:
+        leg = self._decode
+        assert leg is not None
+        self._note_output(leg)
+        if not (timeline := self._request.timeline).output_at:  # or an earlier leg had the first
+            ticket_at = leg.loads.ticket_at if leg.loads else 0.0
+            self._services.metrics.note_first_token(timeline, ticket_at)
+
+    def _note_output(self, leg: Leg[AnswerSeat]) -> None:
+        leg.note_output()
+        leg.seat.note_output()
+        if (lease := leg.loads) is not None:
+            self._services.router.pairs.note_output(lease.engine, leg.engine)
+            lease.note_taken()
+
+    def _end_phase(self, name: str) -> None:
+        self._services.metrics.phases[name].observe(self._request.timeline.end())

@@ -1,0 +1,162 @@
+"""One request's life, from its first header to its line in the access log."""
+
+import asyncio
+
+from baton_proxy.dialects.plan import Unsplit
+from baton_proxy.dialects.route import Route
+from baton_proxy.formats import errors, headers
+from baton_proxy.formats.body import Body, Form
+from baton_proxy.request.attempt import Attempt
+from baton_proxy.request.failure import EngineFailedError
+from baton_proxy.request.recovery import Recovery
+from baton_proxy.request.request import Request
+from baton_proxy.request.resume import resume
+from baton_proxy.request.services import Services
+from baton_proxy.request.tokens import expects_refusal, token_ids
+from baton_proxy.request.waiting import take_turn
+from baton_proxy.routing.policy import Demand
+from baton_proxy.server.caller import Caller, CallerLeftError
+from baton_proxy.streams.stream import Stream
+from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.timeline import Timeline
+
+_MAX_LOGGED_ID_CHARS = 256
+
+
+class Exchange:
+    def __init__(self, services: Services, route: Route, caller: Caller) -> None:
+        self._services = services
+        self._route = route
+        self._caller = caller
+        self._record = Record(route.path, caller.host)
+        start = services.start_trace
+        trace = start(caller.method, route.path, caller.headers) if start else None
+        self._timeline = Timeline(self._record, trace)
+        self._stream: Stream | None = None
+
+    async def run(self) -> None:
+        refusal = None
+        try:
+            self._accept()
+            await self._serve(await self._read())
+        except errors.ApiError as error:
+            # With its traceback it would keep this frame, and the body, for the collector.
+            refusal = error.with_traceback(None)
+        except CallerLeftError:
+            pass
+        except asyncio.CancelledError:
+            # The task ends here either way; raised further, this would be logged as a crash.
+            if not self._caller.has_left:
+                refusal = errors.shutting_down()
+        finally:
+            self._caller.stop_watching()
+            self._settle(refusal)
+        if refusal is None:
+            return
+        if self._stream is not None and self._caller.has_started:
+            await self._caller.end_stream(self._stream.ending_for(refusal))
+        else:
+            await self._caller.refuse(refusal)
+
+    async def _serve(self, request: Request) -> None:
+        services, settings = self._services, self._services.settings
+        unsplit = self._route.plan(request.body, settings.min_prefill_tokens)
+        recovery = Recovery(services, request, unsplit)
+        services.budget.note_request()
+        keep_alive_secs = settings.keep_alive_secs if request.stream.is_asked_for else 0
+        self._caller.watch(keep_alive_secs, lambda: expects_refusal(services, request))
+        await self._size_up(request, unsplit)
+        while True:
+            recovery.check_quarantine()
+            attempt = Attempt(services, request, self._caller, recovery.unsplit)
+            try:
+                await take_turn(services, request, self._caller, attempt.admit)
+                await attempt.prefill_leg()
+                await attempt.decode_leg()
+                self._record.status = await attempt.relay()
+                return
+            except EngineFailedError as error:
+                failure = error
+            finally:
+                attempt.settle()
+            await recovery.judge(failure)
+            if request.stream.has_begun:
+                await resume(services, request)
+
+    async def _size_up(self, request: Request, unsplit: Unsplit | None) -> None:
+        """Learn what routing needs to know of a request."""
+        services, demand = self._services, request.demand
+        # An engine's front end answers these by itself, one for an unknown model with its 404.
+        is_unknown = bool(demand.model) and not services.router.fleet.knows(demand.model)
+        if is_unknown or not self._route.needs_core:
+            request.may_wait = False
+        elif unsplit is not Unsplit.PASS_THROUGH:
+            prompt = self._route.read_prompt(request.body)
+            request.demand = Demand(demand.model, demand.session_id, prompt)
+            needs_ids = unsplit is None and services.settings.follows_kv_events
+            if needs_ids and (ids := await token_ids(services, request)):
+                salt = request.body.value("cache_salt")
+                prompt.take_ids(ids, salt if isinstance(salt, str) else None)
+
+    def _accept(self) -> None:
+        caller, method = self._caller, self._route.method
+        self._name(caller.request_id.decode("latin-1"))
+        self._services.keys.check_client(
+            caller.header(b"authorization", b""), caller.header(b"x-api-key", b"")
+        )
+        if method not in (None, caller.method):
+            raise errors.method_not_allowed(method or "")
+        if self._services.drain.refuses_requests:
+            raise errors.shutting_down()
+
+    async def _read(self) -> Request:
+        caller, route, settings = self._caller, self._route, self._services.settings
+        data = await caller.read_body(settings.max_payload_size)
+        if route.takes_json:
+            body = Body(data)
+        else:
+            body = Form(data if route.method else b"", caller.header(b"content-type", b""))
+        # The header would win over an id in the body, which vLLM makes the answer's id from.
+        needs_id = not caller.header(b"x-request-id")
+        if needs_id and isinstance(own_id := body.value("request_id"), str):
+            self._name(own_id)
+            caller.request_id, needs_id = b"", False
+        engine_key = self._services.keys.for_engines()
+        passed = headers.without_trace(caller.headers) if self._timeline.trace else caller.headers
+        request = Request(
+            route,
+            headers.to_engine(passed, engine_key, needs_id, caller.request_id),
+            body,
+            Demand(body.model(), caller.header(b"x-session-id")),
+            self._record,
+            may_resume=not settings.no_stream_resume,
+            timeline=self._timeline,
+        )
+        self._stream = request.stream
+        return request
+
+    def _name(self, request_id: str) -> None:
+        self._record.request_id = (
+            request_id[:_MAX_LOGGED_ID_CHARS].encode(errors="replace").decode()
+        )
+
+    def _settle(self, refusal: errors.ApiError | None) -> None:
+        record, metrics = self._record, self._services.metrics
+        if self._stream is not None and self._stream.is_over:
+            record.status = 200  # clients often hang up as soon as they have the last event
+        elif refusal is not None:
+            record.status = refusal.status
+        if record.status is not None:
+            record.outcome = _outcome(record.status)
+        elif self._caller.has_left:
+            record.outcome = "client_left"
+        metrics.requests.labels(record.route, record.outcome).inc()
+        if record.unsplit is not None:
+            metrics.unsplit.labels(record.unsplit).inc()
+        metrics.request.observe(self._timeline.close())
+        record.write()
+        self._services.on_record(record)
+
+
+def _outcome(status: int) -> str:
+    return "ok" if status < 400 else "client_error" if status < 500 else "server_error"

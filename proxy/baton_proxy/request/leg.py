@@ -1,0 +1,135 @@
+"""One call to an engine for a client's request: its seat, its answer, and what its failure is."""
+
+import logging
+import time
+from typing import Generic, TypeVar
+
+from baton_proxy.dialects.dialect import Kind
+from baton_proxy.fleet.engine import Wait
+from baton_proxy.formats import headers, loose_json
+from baton_proxy.formats.errors import ApiError
+from baton_proxy.formats.events import EVENT_END, parse_event
+from baton_proxy.formats.tickets import was_aborted
+from baton_proxy.request.failure import EngineFailedError, Fault
+from baton_proxy.request.lease import Lease
+from baton_proxy.request.request import Request
+from baton_proxy.routing.seats import PrefillSeat, Seat
+from baton_proxy.telemetry import access
+from baton_proxy.upstream.connection import Answer, LegError, read_all
+from baton_proxy.upstream.connection_pool import PooledClient
+
+logger = logging.getLogger(__name__)
+
+_NOT_IMPLEMENTED = 501  # a verdict on the request, though it is numbered as the server's
+
+SeatT = TypeVar("SeatT", bound=Seat)
+
+
+class Leg(Generic[SeatT]):
+    """It shares nothing with its request's other legs, so several can be open at once."""
+
+    def __init__(self, request: Request, seat: SeatT) -> None:
+        self.seat = seat
+        self.engine = seat.engine
+        self.loads: Lease | None = None  # whose ticket it carries
+        self.is_stream = False
+        self.data = b""  # all of an answer that is no stream
+        self._request = request
+        self._entry = access.Leg(seat.role.value, seat.engine.url)
+        self._answer: Answer | None = None
+
+    @property
+    def answer(self) -> Answer:
+        assert self._answer is not None
+        return self._answer
+
+    async def send(self, client: PooledClient, method: str, body: bytes) -> None:
+        """Wait for a whole answer, or a stream's first event. Raises `EngineFailedError`."""
+        request, engine = self._request, self.engine
+        request.record.legs.append(self._entry)
+        engine.waits[self] = Wait(
+            time.monotonic(), request.route.prompt_tokens(request.body), request.lost_legs > 0
+        )
+        trace = request.timeline.trace
+        lines = request.headers + trace.header_lines() if trace else request.headers
+        try:
+            answer = self._answer = await client.post(
+                engine, request.route.path, lines, body, method, request.needs_new_connections
+            )
+            self._entry.status = answer.status
+            may_stream = answer.status == 200 and not isinstance(self.seat, PrefillSeat)
+            self.is_stream = may_stream and headers.is_event_stream(answer.headers)
+            if self.is_stream:
+                await answer.wait_for(EVENT_END)
+            else:
+                self.data = await read_all(answer)
+                self._check(answer.status)
+        except LegError as error:
+            raise self.broken(error) from None
+
+    def note_output(self) -> None:
+        """Output, unlike a preamble, shows that the engine's core works and has read the prompt."""
+        engine = self.engine
+        if self._request.route.needs_core:
+            engine.note_answer()
+        engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0)
+
+    def close(self) -> None:
+        """Give back the seat and the connection. An engine that is still at work stops."""
+        if self._answer is not None:
+            self._answer.close()
+        self.seat.leave()
+        self.engine.waits.pop(self, None)
+
+    def as_error(self) -> ApiError:
+        """Its answer, for the client."""
+        passed = headers.to_client(self.answer.headers)
+        named = {name.decode("latin-1"): value.decode("latin-1") for name, value in passed}
+        return ApiError(self.answer.status, self._masked(self.data), named)
+
+    # What went wrong. `recovery.py` decides who is to blame.
+
+    def broken(self, error: LegError) -> EngineFailedError:
+        drops_on_error = self.is_stream and self._request.stream.dialect.drops_on_error
+        if drops_on_error and self.engine.is_healthy:
+            return self.failure(Fault.ERRED, str(error))  # it may be the request's fault
+        fault = Fault.STALE if error.is_stale else Fault.DROPPED
+        return self.failure(fault if error.sent else Fault.UNREACHED, str(error))
+
+    def stream_failure(self) -> EngineFailedError:
+        stream = self._request.stream
+        if stream.fault is Kind.DIVERGED:
+            return self.failure(Fault.DIVERGED, "its replay diverged")
+        if (event := parse_event(stream.error_event)) is None:
+            return self.failure(Fault.ERRED, "its stream had no finish reason")
+        match event:
+            case {"error": {"code": 503}}:  # its queue filled between the status and the stream
+                fault, status = Fault.BUSY, 503
+            case _:
+                fault, status = Fault.ERRED, 500
+        last_words = ApiError(status, self._masked(loose_json.encode(event)))
+        return self.failure(fault, "its stream had an error", last_words)
+
+    def failure(
+        self, fault: Fault, problem: str, last_words: ApiError | None = None
+    ) -> EngineFailedError:
+        self._entry.problem = problem
+        failure = EngineFailedError(self.engine, self.seat.role, fault, problem, last_words)
+        failure.in_prefill_leg = isinstance(self.seat, PrefillSeat)
+        if self.loads is not None and self.loads.is_lent:
+            failure.ticket_of = self.loads.engine
+        return failure
+
+    def _check(self, status: int) -> None:
+        if status >= 500 and status != _NOT_IMPLEMENTED:
+            logger.warning("%s engine %s answered %d", self._entry.role, self.engine.url, status)
+            fault = Fault.BUSY if status == 503 else Fault.ERRED
+            raise self.failure(fault, f"status {status}", self.as_error())
+        if status == 401:
+            raise self.failure(Fault.LOCKED, "status 401", self.as_error())
+        if status == 200 and was_aborted(self.data):
+            raise self.failure(Fault.ERRED, "it aborted the request")
+
+    def _masked(self, error: bytes) -> bytes:
+        netloc = self.engine.netloc
+        return error.replace(netloc, b"engine") if b":" in netloc else error

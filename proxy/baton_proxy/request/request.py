@@ -1,0 +1,50 @@
+"""A request that has been read: what all of its attempts share."""
+
+import xxhash
+
+from baton_proxy.dialects.route import Route
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.formats.body import Body
+from baton_proxy.routing.policy import Demand
+from baton_proxy.streams.stream import Stream
+from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.timeline import Timeline
+
+# What a client varies when it tries the same thing again.
+_INCIDENTAL_KEYS = {
+    *("request_id", "session_id", "user", "metadata", "priority", "stream", "stream_options"),
+    *("seed", "temperature", "max_tokens", "max_completion_tokens", "max_output_tokens"),
+}
+_SPACING = b" \t\r\n"
+
+
+class Request:
+    def __init__(
+        self,
+        route: Route,
+        headers: bytes,
+        body: Body,
+        demand: Demand,
+        record: Record | None = None,
+        may_resume: bool = True,
+        timeline: Timeline | None = None,
+    ) -> None:
+        self.route = route
+        self.headers = headers
+        self.body = body
+        self.demand = demand
+        self.record = record or Record(route.path, client="")
+        self.timeline = timeline or Timeline(self.record)
+        self.stream = Stream(route, body, may_resume)
+        # By role, since an engine that has refused to read a prompt may still answer it.
+        self.tried: dict[Role, set[Engine]] = {Role.PREFILL: set(), Role.DECODE: set()}
+        self.lost_legs = 0  # to engines that died or hung
+        self.needs_new_connections = False
+        self.may_wait = True  # for room on the engines; not if it needs none
+        self.was_admitted = False
+
+    def likeness(self) -> int:
+        """Equal for requests that differ only in spacing, key order and incidentals."""
+        keys = sorted(self.body.fields.keys() - _INCIDENTAL_KEYS)
+        data = self.body.only(keys).splice({}).translate(None, _SPACING)
+        return xxhash.xxh3_64_intdigest(self.route.path.encode() + data)

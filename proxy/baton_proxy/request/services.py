@@ -1,0 +1,53 @@
+"""The long-lived parts that every request uses. `app.py` builds them."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+
+from baton_connector.wire.client import LeaseClient
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.health import Health
+from baton_proxy.formats.headers import Headers
+from baton_proxy.routing.budget import RetryBudget
+from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.quarantine import Quarantine
+from baton_proxy.routing.queue import Queue
+from baton_proxy.routing.router import Router
+from baton_proxy.server.drain import Drain
+from baton_proxy.server.keys import Keys
+from baton_proxy.settings import Settings
+from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.metrics import Metrics
+from baton_proxy.telemetry.timeline import Trace
+from baton_proxy.upstream.calls import Calls
+from baton_proxy.upstream.connection_pool import PooledClient
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    settings: Settings
+    keys: Keys
+    drain: Drain
+    router: Router
+    queue: Queue
+    answering_roles: tuple[Role, ...]  # the pools that may write an answer, the preferred first
+    legs: PooledClient
+    calls: Calls
+    leases: LeaseClient
+    health: Health
+    budget: RetryBudget
+    quarantine: Quarantine
+    metrics: Metrics
+    start_trace: Callable[[str, str, Headers], Trace] | None  # by method and route
+    on_record: Callable[[Record], None]
+
+    def answering_pool(
+        self, demand: Demand, tried: Mapping[Role, Container[Engine]]
+    ) -> tuple[Role, list[Engine]]:
+        """The engines that might answer a request now, and the pool that they are taken from."""
+        for role in self.answering_roles:
+            if engines := self.router.candidates(role, demand, tried.get(role, ())):
+                break
+        return role, engines
+
+    def answerers(self, demand: Demand) -> list[Engine]:
+        return self.answering_pool(demand, {})[1]

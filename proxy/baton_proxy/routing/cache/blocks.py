@@ -1,0 +1,133 @@
+"""Which blocks each engine has cached, as its KV events tell.
+
+vLLM's own block hashes depend on its settings, so they only name the blocks. A block's key here is
+a hash of its tokens and its parent's key. A block whose parent was stored before the proxy listened
+starts a chain of its own, an *orphan*: without those, nothing behind a system prompt that never
+leaves the cache would be known. vLLM evicts children first, so such a parent is still there.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, Event
+
+MAX_BLOCKS = 500_000  # in all; about 300 bytes each
+_DEVICE = (None, "GPU")  # as vLLM calls any accelerator's memory
+_ORPHAN = "orphan"
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.block_tokens = 0
+        self.group: int | None = None  # the one cache group that is followed
+        self.keys: dict[int | bytes, int] = {}  # by vLLM's hash
+        self.copies: Counter[int] = Counter()  # by key: vLLM does not merge equal blocks
+        self.orphans: set[int] = set()
+
+
+class BlockIndex:
+    def __init__(self, max_blocks: int = MAX_BLOCKS) -> None:
+        self._max_blocks = max_blocks
+        self._caches: dict[Engine, _Cache] = {}
+
+    def __len__(self) -> int:
+        return sum(len(cache.keys) for cache in self._caches.values())
+
+    def follows(self, engine: Engine) -> bool:
+        """Only once it has told of a block, since it may not publish at all."""
+        return engine in self._caches
+
+    def forget(self, engine: Engine) -> None:
+        self._caches.pop(engine, None)
+
+    def apply(self, engine: Engine, events: Iterable[Event]) -> None:
+        for event in events:
+            cache = self._caches.get(engine)
+            if isinstance(event, AllBlocksCleared):
+                if cache is not None:
+                    self._caches[engine] = _Cache()
+            elif event.medium not in _DEVICE:
+                continue
+            elif isinstance(event, BlockStored):
+                if _is_whole(event):
+                    self._store(cache or self._caches.setdefault(engine, _Cache()), event)
+            elif cache is not None and (event.group_idx or 0) == cache.group:
+                _remove(cache, event)
+
+    def find(
+        self, engines: Iterable[Engine], ids: Sequence[int], model: str | None, salt: str | None
+    ) -> dict[Engine, int]:
+        """How many of a prompt's tokens are cached, for each of `engines` that is followed."""
+        found: dict[Engine, int] = {}
+        contents: dict[int, list[int]] = {}  # by block size
+        for engine in engines:
+            if (cache := self._caches.get(engine)) is not None:
+                size = cache.block_tokens or len(ids) + 1
+                if size not in contents:  # vLLM computes the last token in any case
+                    contents[size] = _contents(ids[: len(ids) - 1], size)
+                # Only an adapter's card names a parent.
+                adapter = model if engine.models.get(model or "", {}).get("parent") else None
+                found[engine] = size * _depth(cache, contents[size], adapter, salt)
+        return found
+
+    def _store(self, cache: _Cache, event: BlockStored) -> None:
+        size, hashes = event.block_size, event.block_hashes
+        if cache.group is None:
+            cache.group = event.group_idx or 0
+        # A prompt's end can be stored as a smaller block.
+        if cache.group != (event.group_idx or 0) or size < cache.block_tokens:
+            return
+        cache.block_tokens = size
+        is_orphan = (
+            event.parent_block_hash is not None and event.parent_block_hash not in cache.keys
+        )
+        if event.parent_block_hash is None:
+            extras = next(iter(event.extra_keys or ()), None) or ()
+            key = hash((event.lora_name, repr(extras[1:] if event.lora_name else extras)))
+        else:
+            key = cache.keys.get(event.parent_block_hash, hash((_ORPHAN, event.lora_name)))
+        for name, content in zip(hashes, _contents(event.token_ids, size), strict=True):
+            key = cache.keys.setdefault(name, hash((key, content)))
+            cache.copies[key] += 1
+            if is_orphan:
+                cache.orphans.add(key)
+                is_orphan = False
+        while len(cache.keys) * len(self._caches) > self._max_blocks:
+            key = cache.keys.popitem()[1]  # the newest, as the others' chains run through the old
+            del cache.copies[key]
+            cache.orphans.discard(key)
+
+
+def _is_whole(event: BlockStored) -> bool:
+    """Whether its cache keeps every token. A window's or a state's leaves blocks out."""
+    is_full = event.kv_cache_spec_kind in (None, "full_attention", "mla_attention")
+    return is_full and 0 < len(event.token_ids) == event.block_size * len(event.block_hashes)
+
+
+def _remove(cache: _Cache, event: BlockRemoved) -> None:
+    for name in event.block_hashes:
+        if (key := cache.keys.get(name)) is not None:
+            cache.copies[key] -= 1
+            if cache.copies[key] <= 0:
+                del cache.keys[name], cache.copies[key]
+                cache.orphans.discard(key)
+
+
+def _contents(ids: Sequence[int], size: int) -> list[int]:
+    return [hash(tuple(ids[at - size : at])) for at in range(size, len(ids) + 1, size)]
+
+
+def _depth(cache: _Cache, contents: Sequence[int], adapter: str | None, salt: str | None) -> int:
+    """In blocks. Only a first block shows its salt, so a salted prompt is matched to no orphan."""
+    key, depth = hash((adapter, repr((salt,) if salt else ()))), 0
+    adopts, orphan_root = bool(cache.orphans) and not salt, hash((_ORPHAN, adapter))
+    for number, content in enumerate(contents, 1):
+        key = hash((key, content))
+        if key not in cache.copies:
+            if not adopts:
+                break
+            if (key := hash((orphan_root, content))) not in cache.orphans:
+                continue
+        depth = number
+    return depth

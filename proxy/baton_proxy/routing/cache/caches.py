@@ -1,0 +1,100 @@
+"""All that is known of what the engines have cached, from either index."""
+
+from collections.abc import Sequence
+
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.routing.cache.blocks import BlockIndex
+from baton_proxy.routing.cache.prefixes import PrefixIndex
+from baton_proxy.routing.cache.prompt import END_CUTS, Prompt
+
+_FIRST_TOKENS_PER_BYTE = 0.25
+_FIRST_BYTES = 4096
+_MEMORY = 0.98  # for each prompt that is counted
+_MAX_BYTES_PER_TOKEN = 16
+_MAX_MODELS = 1024
+_MAX_MISCOUNTS = 3
+# A decode engine that turns out to lack a prefix stalls its streams, so only a recent one counts:
+# within this share of its cache or, if it does not tell the size of that, within so many tokens.
+_SURE_SHARE = 0.5
+_SURE_TOKENS = 16_384
+
+
+class Caches:
+    def __init__(self) -> None:
+        # On decode a prefix matters only where it is most of the prompt, or of its last turn's.
+        self.prefixes = {Role.PREFILL: PrefixIndex(), Role.DECODE: PrefixIndex(last_cuts=END_CUTS)}
+        self.blocks = BlockIndex()
+        self.reading: dict[Engine, dict[Prompt, None]] = {}  # the prompts of open prefill legs
+        self._densities: dict[str | None, tuple[float, float]] = {}  # tokens and bytes, by model
+        # How often in a row `/tokenize` has not come to the tokens that a prompt really had.
+        self._miscounts: dict[str | None, int] = {}
+
+    def estimate(self, prompt: Prompt, model: str | None) -> None:
+        """Give a prompt its likely number of tokens, unless it has the true one."""
+        if not prompt.is_counted:
+            tokens, size = self._density(model)
+            prompt.tokens = max(1, round(prompt.size * tokens / size))
+
+    def count(self, prompt: Prompt, model: str | None, tokens: int) -> None:
+        """An engine has counted a prompt's tokens."""
+        if prompt.token_ids is not None:
+            miscounts = self._miscounts.pop(model, 0)
+            if tokens != len(prompt.token_ids) and len(self._miscounts) < _MAX_MODELS:
+                self._miscounts[model] = miscounts + 1
+        if not prompt.is_counted and tokens <= prompt.size <= tokens * _MAX_BYTES_PER_TOKEN:
+            prompt.tokens, prompt.is_counted = tokens, True
+            all_tokens, size = self._density(model)
+            if model in self._densities or len(self._densities) < _MAX_MODELS:
+                self._densities[model] = (
+                    all_tokens * _MEMORY + tokens,
+                    size * _MEMORY + prompt.size,
+                )
+
+    def missing(
+        self,
+        engines: Sequence[Engine],
+        prompt: Prompt,
+        model: str | None,
+        role: Role = Role.PREFILL,
+    ) -> dict[Engine, int]:
+        """The tokens of a prompt that engines of one pool lack, for those that have any."""
+        hits = self.prefixes[role].find(prompt, engines)
+        missing = {
+            engine: hit.missing
+            for engine, hit in hits.items()
+            if hit.cached and (role is Role.PREFILL or hit.age <= _sure_tokens(engine))
+        }
+        if (ids := prompt.token_ids) and self._miscounts.get(model, 0) < _MAX_MISCOUNTS:
+            for engine, cached in self.blocks.find(engines, ids, model, prompt.salt).items():
+                # Its events know better, except of the prompts that it has yet to read.
+                missing[engine] = min(len(ids) - cached, self._after_open_legs(engine, prompt))
+        return missing
+
+    def note_answering(self, engine: Engine, role: Role, prompt: Prompt, new_tokens: int) -> None:
+        """An engine has a prompt's KV now, whether it loaded or computed it."""
+        index, report = self.prefixes[role], engine.work.report
+        index.add(engine, prompt, new_tokens)
+        if role is Role.DECODE:  # older ones could never be trusted, and slow look-ups down
+            index.expire(engine, (report and report.cache_tokens) or _SURE_TOKENS)
+
+    def forget(self, engine: Engine) -> None:
+        for index in self.prefixes.values():
+            index.forget(engine)
+        self.blocks.forget(engine)
+
+    def _after_open_legs(self, engine: Engine, prompt: Prompt) -> int:
+        coming = {key for other in self.reading.get(engine, ()) for key in other.keys}
+        cuts = (cut for key, cut in zip(prompt.keys, prompt.cuts, strict=True) if key in coming)
+        return prompt.tokens - prompt.tokens * max(cuts, default=0) // prompt.size
+
+    def _density(self, model: str | None) -> tuple[float, float]:
+        return self._densities.get(model) or (_FIRST_BYTES * _FIRST_TOKENS_PER_BYTE, _FIRST_BYTES)
+
+
+def _sure_tokens(engine: Engine) -> float:
+    report = engine.work.report
+    if report is None or report.cache_tokens is None:
+        return _SURE_TOKENS
+    if report.ranks > 1:  # another of its ranks may get the request
+        return -1
+    return report.cache_tokens * min(_SURE_SHARE, 1 - (report.kv_usage or 0))

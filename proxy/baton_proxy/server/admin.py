@@ -1,0 +1,62 @@
+"""The routes that the proxy answers itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.formats import errors
+from baton_proxy.server.keys import Keys
+from baton_proxy.telemetry.metrics import Metrics
+
+ADMIN_PATHS = ("/workers", "/metrics", "/status", "/")  # these move to --admin-port
+PROBE_PATHS = ("/health", "/readiness")  # these are on both ports
+
+
+def is_admin_path(path: str) -> bool:
+    return path in ADMIN_PATHS or path.startswith("/workers/")
+
+
+def add_admin_routes(
+    app: FastAPI,
+    fleet: Fleet,
+    keys: Keys,
+    metrics: Metrics,
+    is_ready: Callable[[Fleet], bool],
+    public_metrics: bool,
+) -> None:
+    def check_admin(request: Request) -> None:
+        keys.check_admin(request.client.host if request.client else "", request.headers)
+
+    @app.exception_handler(errors.ApiError)
+    async def refuse(request: Request, error: errors.ApiError) -> Response:
+        return Response(error.body, error.status, error.headers, "application/json")
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response()
+
+    @app.get("/readiness")
+    @app.api_route("/ping", methods=["GET", "POST"])
+    async def readiness() -> Response:
+        ready = is_ready(fleet)
+        pools = {role.value: fleet.has_healthy(role) for role in Role}
+        return JSONResponse({"ready": ready, **pools}, 200 if ready else 503)
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> dict[str, Any]:
+        header = dict(request.headers.raw).get
+        keys.check_client(header(b"authorization", b""), header(b"x-api-key", b""))
+        if not fleet.has_healthy():
+            raise errors.no_engine()
+        return {"object": "list", "data": fleet.models()}
+
+    @app.get("/metrics")
+    async def scrape(request: Request) -> Response:
+        if not public_metrics:
+            check_admin(request)
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)

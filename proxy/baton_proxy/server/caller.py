@@ -1,0 +1,150 @@
+"""The client's end of a request, over raw ASGI."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+
+from baton_proxy.formats import errors
+from baton_proxy.formats.headers import Headers, new_request_id
+from baton_proxy.server.uvicorn_parts import ON_LEAVING, Outlet, hold_head
+
+# In a scope: the server's own `send`, past a middleware that leaves bodies as they are.
+SERVER_SEND = "baton.server_send"
+_EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
+# nginx holds an answer back until its buffer is full, unless it is told not to.
+_UNBUFFERED = [(b"x-accel-buffering", b"no"), (b"cache-control", b"no-cache")]
+_COMMENT = b": keep-alive\n\n"
+
+
+class CallerLeftError(Exception):
+    pass
+
+
+class Caller:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.host: str = (scope.get("client") or ("",))[0]
+        self.headers: Headers = scope["headers"]
+        self.header = dict(reversed(self.headers)).get  # of a repeated one the first, as in vLLM
+        self.request_id = self.header(b"x-request-id") or new_request_id()
+        self.has_left = False
+        self.has_started = False
+        self.has_body = False
+        self.has_written = False  # since the last look at how quiet the stream is
+        self.is_queued = False  # it may yet get a 429
+        self.interruptible = True  # whether leaving cancels the request's task
+        self._receive = receive
+        self._send = send
+        self._server_send: Send = scope.get(SERVER_SEND, send)
+        self._on_leaving = scope.get(ON_LEAVING)  # None under another server
+        self._task: asyncio.Task[Any] | None = None  # while it is watched
+        self._watcher: asyncio.Task[None] | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._commenting: asyncio.Task[None] | None = None
+        self._expects_refusal: Callable[[], Awaitable[bool]] | None = None
+        self._holds_status = False
+
+    async def read_body(self, limit_bytes: int) -> bytes:
+        if int(self.header(b"content-length", b"0")) > limit_bytes:
+            raise errors.too_large(limit_bytes)
+        parts, size = [], 0
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                self.has_left = True
+                raise CallerLeftError
+            parts.append(message.get("body", b""))
+            size += len(parts[-1])
+            if size > limit_bytes:
+                raise errors.too_large(limit_bytes)
+            if not message.get("more_body"):
+                return b"".join(parts)
+
+    def watch(
+        self,
+        keep_alive_secs: float = 0,
+        expects_refusal: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
+        """From now on, cancel the current task if the client leaves, and fill long silences."""
+        self._expects_refusal = expects_refusal
+        task = self._task = asyncio.current_task()
+        assert task is not None
+        if self._on_leaving is not None:
+            self._on_leaving(self._note_leaving)
+        else:
+            self._watcher = asyncio.create_task(self._watch())
+        if keep_alive_secs:
+            self._alarm = task.get_loop().call_later(keep_alive_secs, self._look, keep_alive_secs)
+
+    def stop_watching(self) -> None:
+        if self._task is None:
+            return
+        if self._on_leaving is not None:
+            self._on_leaving(None)
+        for job in (self._watcher, self._alarm, self._commenting):
+            if job is not None:
+                job.cancel()
+        # Each refers back to us, and the cycle would keep the request's body for the collector.
+        self._task = self._watcher = self._alarm = self._commenting = None
+
+    async def start(self, status: int, headers: Headers) -> None:
+        self.has_started = True
+        if self.request_id:
+            headers = [*headers, (b"x-request-id", self.request_id)]
+        hold_head(self._server_send)
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def start_stream(self, headers: Headers) -> None:
+        if not self.has_started:
+            await self.start(200, headers + _UNBUFFERED)
+
+    def outlet(self) -> Outlet | None:
+        return Outlet.behind(self._server_send)
+
+    async def write(self, data: bytes, more: bool) -> None:
+        self.has_body = self.has_written = True
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def end_stream(self, last: bytes = b"") -> None:
+        self.stop_watching()
+        await self.write(last, more=False)
+
+    async def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        self.stop_watching()
+        await self.start(status, [(b"content-length", b"%d" % len(body)), *headers])
+        await self.write(body, more=False)
+
+    async def refuse(self, error: errors.ApiError) -> None:
+        named = {"content-type": "application/json", **error.headers}
+        headers = [(name.encode(), value.encode("latin-1")) for name, value in named.items()]
+        await self.respond(error.status, headers, error.body)
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._note_leaving()
+
+    def _note_leaving(self) -> None:
+        self.has_left = True
+        if self.interruptible and self._task is not None:
+            self._task.cancel()
+
+    def _look(self, keep_alive_secs: float) -> None:
+        """Runs twice an interval, so that a write costs a flag and not a new timer."""
+        if not self.has_written and (self._commenting is None or self._commenting.done()):
+            self._commenting = asyncio.create_task(self._comment())
+        self.has_written = False
+        loop = asyncio.get_running_loop()
+        self._alarm = loop.call_later(keep_alive_secs / 2, self._look, keep_alive_secs)
+
+    async def _comment(self) -> None:
+        """A long prefill is silence too. But status 200 has to go first, and it is final."""
+        if self.is_queued and not self.has_started:
+            return
+        if not (self.has_started or self._holds_status) and self._expects_refusal is not None:
+            self._holds_status = await self._expects_refusal()
+        if self.has_started or not self._holds_status:
+            await self.start_stream(_EVENT_STREAM)
+            await self.write(_COMMENT, more=True)

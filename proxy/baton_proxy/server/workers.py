@@ -1,0 +1,120 @@
+"""`/workers`: the engines, as this replica sees them. The shapes are vllm-router's."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request
+
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.membership import Membership
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.formats import errors
+from baton_proxy.server.keys import Keys
+from baton_proxy.upstream.endpoint import plain_url
+
+_MAX_BODY_BYTES = 1 << 16
+
+
+def describe_worker(role: Role, engine: Engine) -> dict[str, Any]:
+    """An engine has a row for each pool that it is in."""
+    return {
+        "url": engine.url,
+        "worker_type": role.value,
+        "is_healthy": engine.takes(role),
+        "is_draining": role in engine.draining,
+        "load": engine.loads[role],
+        "models": list(engine.models),
+        "problem": engine.problem,
+    }
+
+
+def add_worker_routes(
+    app: FastAPI,
+    fleet: Fleet,
+    membership: Membership,
+    keys: Keys,
+    routing_facts: Callable[[Role, Engine], dict[str, Any]],
+) -> None:
+    def describe(role: Role, engine: Engine) -> dict[str, Any]:
+        return describe_worker(role, engine) | routing_facts(role, engine)
+
+    def check_admin(request: Request) -> None:
+        keys.check_admin(request.client.host if request.client else "", request.headers)
+
+    def find(fields: dict[str, Any]) -> list[tuple[Role, Engine]]:
+        """One server can be in both pools, and without `worker_type` both are meant."""
+        url = _url(fields)
+        roles = list(Role) if fields.get("worker_type") is None else [_role(fields)]
+        if rows := [(role, engine) for role in roles if (engine := fleet.find(role, url))]:
+            return rows
+        pools = " or ".join(role.value for role in roles)
+        message = f"{url} is no {pools} engine of this proxy; GET /workers lists them."
+        raise errors.ApiError(404, errors.error_body(404, message, "url"))
+
+    @app.get("/workers")
+    async def workers(request: Request) -> dict[str, Any]:
+        check_admin(request)
+        rows = [describe(*member) for member in fleet.members()]
+        return {"workers": rows, "problems": membership.problems}
+
+    @app.get("/workers/{url:path}")
+    async def worker(request: Request) -> dict[str, Any]:
+        check_admin(request)
+        return describe(*find(await _read_fields(request))[0])
+
+    @app.post("/workers")
+    async def add(request: Request) -> dict[str, Any]:
+        keys.check_admin_key(request.headers)
+        fields = await _read_fields(request)
+        url, role = _url(fields), _role(fields)
+        engine = membership.add(role, url)
+        message = f"{url} gets requests whenever it is healthy."
+        return {"success": True, "message": message, "worker": describe(role, engine)}
+
+    @app.delete("/workers")
+    @app.delete("/workers/{url:path}")
+    async def remove(request: Request) -> dict[str, Any]:
+        keys.check_admin_key(request.headers)
+        rows = find(await _read_fields(request))
+        # Described first: nothing may be noted about an engine once it has left.
+        worker = describe(*rows[0]) | {"is_healthy": False, "is_draining": True}
+        for role, engine in rows:
+            membership.dismiss(engine, role)
+        is_gone = not any(fleet.find(role, engine.url) for role, engine in rows)
+        news = "has left" if is_gone else "gets no new requests, and leaves once its last has ended"
+        return {"success": True, "message": f"{worker['url']} {news}.", "worker": worker}
+
+
+async def _read_fields(request: Request) -> dict[str, Any]:
+    """From the body, the query and the path. `curl -d` calls JSON a form, so no type is checked."""
+    body = b""
+    async for part in request.stream():
+        body += part
+        if len(body) > _MAX_BODY_BYTES:
+            raise errors.too_large(_MAX_BODY_BYTES)
+    try:
+        fields = json.loads(body) if body.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise errors.bad_request(f"The request body is not JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise errors.bad_request("The request body must be a JSON object with a `url`.")
+    return {**fields, **request.query_params, **request.path_params}
+
+
+def _url(fields: dict[str, Any]) -> str:
+    if not isinstance(url := fields.get("url"), str):
+        raise errors.bad_request("Give the engine's `url`, like http://10.0.0.5:8000.")
+    try:
+        return plain_url(url)
+    except ValueError as error:
+        raise errors.bad_request(f"Bad `url`: {error}.") from None
+
+
+def _role(fields: dict[str, Any]) -> Role:
+    given = fields.get("worker_type")
+    try:
+        return Role(str(given).strip().lower())
+    except ValueError:
+        shown = "missing" if given is None else repr(given)
+        raise errors.bad_request(f"`worker_type` is {shown}; use prefill or decode.") from None

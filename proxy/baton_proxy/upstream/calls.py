@@ -1,0 +1,159 @@
+"""The calls that the proxy makes to engines on its own account."""
+
+import asyncio
+import contextlib
+import json
+import re
+import ssl
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from baton_proxy.formats import headers
+from baton_proxy.formats.errors import ApiError
+from baton_proxy.upstream.connection import LegError, read_all
+from baton_proxy.upstream.connection_pool import PooledClient
+from baton_proxy.upstream.endpoint import Endpoint
+
+PROBE_SECS = 5.0
+_TOKENIZE_SECS = 1.0
+_VERSION = re.compile(r"(?!0\.1\.dev)(\d+)\.(\d+)")  # a build without git tags says 0.1.dev
+_JSON = [(b"content-type", b"application/json")]
+
+# The series that move only when an engine steps. The last moves during a chunked prefill.
+_WORK = re.compile(
+    r"^vllm:(?:generation_tokens_total|prompt_tokens_total|iteration_tokens_total_count"
+    r"|kv_cache_usage_perc)\b.*",
+    re.MULTILINE,
+)
+
+
+class CallError(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class CallTimeoutError(CallError):
+    pass
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class Calls:
+    def __init__(self, engine_key: Callable[[], str], tls: ssl.SSLContext) -> None:
+        self._engine_key = engine_key
+        # Apart from the legs', so that those are never sent on a connection that a call has spoilt.
+        self._client = PooledClient(tls)
+        self.forget = self._client.forget
+
+    async def aclose(self) -> None:
+        self._client.close()
+
+    async def health(self, engine: Endpoint) -> None:
+        await self._call(engine, "/health")
+
+    async def models(self, engine: Endpoint) -> dict[str, dict[str, Any]]:
+        page = await self._call(engine, "/v1/models")
+        try:
+            return {card["id"]: card for card in json.loads(page)["data"]}
+        except (ValueError, KeyError, TypeError):
+            raise CallError("/v1/models is not an OpenAI model list") from None
+
+    async def metrics(self, engine: Endpoint) -> bytes:
+        return await self._call(engine, "/metrics", is_frequent=True)
+
+    async def tokenize(self, engine: Endpoint, body: bytes) -> list[int]:
+        """For a request that waits, so the engine has little time."""
+        page = await self._call(engine, "/tokenize", body, _TOKENIZE_SECS, is_frequent=True)
+        try:
+            return msgspec.json.decode(page, type=_Tokens).tokens
+        except msgspec.DecodeError:
+            raise CallError("/tokenize answered without `tokens`") from None
+
+    async def work_done(self, engine: Endpoint) -> list[str]:
+        """A reading that changes as the engine works. Empty if it reports no metrics."""
+        try:
+            return _WORK.findall((await self._call(engine, "/metrics")).decode(errors="replace"))
+        except CallError:
+            return []
+
+    async def generate(self, engine: Endpoint, model: str | None, timeout_secs: float) -> None:
+        """Have the engine's core produce one token: the only proof that it works."""
+        try:
+            body = json.dumps({"model": model, "prompt": "Hi", "max_tokens": 1}).encode()
+            await self._call(engine, "/v1/completions", body, timeout_secs)
+        except CallError as error:
+            if error.status not in (400, 404, 501):
+                raise
+            # It serves a model that does not generate, such as one for embeddings.
+            body = json.dumps({"model": model, "input": "Hi"}).encode()
+            await self._call(engine, "/pooling", body, timeout_secs, fails_from=500)
+        engine.note_progress()
+
+    async def version(self, engine: Endpoint) -> tuple[int, ...] | None:
+        """The first two numbers of its vLLM's version. None if it does not tell."""
+        try:
+            found = _VERSION.match(str(await self.ask(engine, "/version", "version")))
+        except CallError:
+            return None
+        return tuple(map(int, found.groups())) if found else None
+
+    async def ask(
+        self,
+        engine: Endpoint,
+        path: str,
+        key: str,
+        body: bytes | None = None,
+        timeout_secs: float | None = None,
+    ) -> Any:
+        """One field of an answer."""
+        page = await self._call(engine, path, body, timeout_secs)
+        try:
+            return json.loads(page)[key]
+        except (ValueError, KeyError, TypeError):
+            raise CallError(f"{path} answered without `{key}`") from None
+
+    async def _call(
+        self,
+        engine: Endpoint,
+        path: str,
+        body: bytes | None = None,
+        timeout_secs: float | None = None,
+        fails_from: int = 201,
+        is_frequent: bool = False,
+    ) -> bytes:
+        """A rare call has a new connection, so an engine that has stopped listening fails it."""
+        timeout_secs = timeout_secs or PROBE_SECS
+        # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
+        task = asyncio.create_task(self._fetch(engine, path, body, not is_frequent))
+        try:
+            await asyncio.wait([task], timeout=timeout_secs)
+        finally:
+            is_late = task.cancel()
+            error = None if is_late else task.exception()
+        if is_late:
+            raise CallTimeoutError(f"no answer to {path} in {timeout_secs:g} s")
+        if isinstance(error, LegError):
+            raise CallError(f"cannot be reached: {error}" if error.sent else str(error))
+        if isinstance(error, ApiError):
+            raise CallError("cannot be reached: the proxy cannot open a connection")
+        status, page = task.result()
+        if status >= fails_from:
+            hint = "; check --engine-api-key" if status in (401, 403) else ""
+            raise CallError(f"{path} answered {status}{hint}", status)
+        return page
+
+    async def _fetch(
+        self, engine: Endpoint, path: str, body: bytes | None, needs_new_connection: bool
+    ) -> tuple[int, bytes]:
+        lines = headers.to_engine(_JSON, self._engine_key(), needs_id=False)
+        method = "GET" if body is None else "POST"
+        answer = await self._client.post(
+            engine, path, lines, body or b"", method, needs_new_connection
+        )
+        with contextlib.closing(answer):
+            return answer.status, await read_all(answer)

@@ -1,0 +1,232 @@
+"""One HTTP/1.1 connection to an engine: httptools parses, and this file only buffers and wakes."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+import httptools
+
+from baton_proxy.formats.headers import Headers
+
+# Past this much unread body the socket is left alone, so a slow client slows only its own stream.
+_HIGH_WATER_BYTES = 1 << 16
+
+
+class LegError(Exception):
+    """The engine gave no whole answer. Unless `sent`, it certainly never saw the request."""
+
+    def __init__(self, message: str, sent: bool = True) -> None:
+        super().__init__(message)
+        self.sent = sent
+        self.is_stale = False  # a kept connection closed before a byte of the answer
+
+
+class Answer:
+    """The answer to one request. It outlives its connection's use, which ends with the body."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.status = 0
+        self.headers: Headers = []  # names in lower case
+        self.began = False
+        self.has_ended = False
+        self.sink: Callable[[bytes], bool] | None = None  # while `pour` waits
+        self._transport = transport
+        self._parts: list[bytes] = []
+        self._unread_bytes = 0
+        self._paused = False
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def head(self) -> None:
+        while not self.status:
+            await self._more()
+
+    async def read(self) -> bytes:
+        """All of the body that has come since the last call; empty only at its end."""
+        while not self._parts and not self.has_ended:
+            await self._more()
+        data = b"".join(self._parts)
+        self._parts.clear()
+        self._unread_bytes = 0
+        if self._paused:
+            self._resume()
+        return data
+
+    async def wait_for(self, mark: bytes) -> None:
+        """Until the unread body holds `mark`, or has ended. It all stays to be read."""
+        seen, searched = bytearray(), 0
+        while not self.has_ended:
+            seen += await self.read()
+            if seen.find(mark, searched) >= 0:
+                break
+            searched = max(0, len(seen) - len(mark))
+        if seen:
+            self._parts.insert(0, bytes(seen))
+
+    async def pour(self, sink: Callable[[bytes], bool]) -> None:
+        """Give `sink` each piece as it comes, with no task woken, for as long as it returns true.
+
+        It also returns as soon as `read` has something to tell, which includes the last piece.
+        """
+        if not self._parts and not self.has_ended:
+            self.sink = sink
+            try:
+                await self._more()
+            finally:
+                self.sink = None
+
+    def close(self) -> None:
+        """Be done with the answer. If it has not ended, the engine sees its client leave."""
+        if not self.has_ended:
+            self._transport.abort()
+
+    def feed(self, data: bytes) -> None:
+        self._parts.append(data)
+        self._unread_bytes += len(data)
+        if self._unread_bytes > _HIGH_WATER_BYTES and not self._paused:
+            self._paused = True
+            self._transport.pause_reading()
+
+    def end(self) -> None:
+        self.has_ended = True
+        if self._paused:
+            self._resume()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+
+    def wake(self) -> None:
+        self.sink = None
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _resume(self) -> None:
+        self._paused = False
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _more(self) -> asyncio.Future[None]:
+        if self._error is not None:
+            raise self._error
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+
+async def read_all(answer: Answer) -> bytes:
+    parts = []
+    while part := await answer.read():
+        parts.append(part)
+    return b"".join(parts)
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(
+        self, on_idle: Callable[["Connection"], None], on_lost: Callable[["Connection"], None]
+    ) -> None:
+        self._on_idle = on_idle
+        self._on_lost = on_lost
+        self._body: list[bytes] = []  # of one read from the socket
+        self.on_body = self._body.append
+        self._parser = httptools.HttpResponseParser(self)
+        self._answer: Answer | None = None
+
+    def request(self, head: bytes, body: bytes) -> Answer:
+        answer = Answer(self.transport)
+        if self.transport.is_closing():
+            answer.fail(LegError("the engine closed the connection", sent=False))
+        else:
+            self._answer = answer
+            self.transport.writelines((head, body))
+        return answer
+
+    def cut(self, problem: str) -> None:
+        if (answer := self._answer) is not None:
+            self._fail(problem)
+            answer.wake()
+        self.transport.abort()
+
+    # Called by asyncio
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        answer = self._answer
+        if answer is None:
+            self.transport.abort()
+            return
+        answer.began = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(f"the engine's answer is not HTTP/1.1: {error}")
+            self.transport.abort()
+        if self._body:
+            body = self._take_body()
+            if (sink := answer.sink) is None or self._answer is None:
+                answer.feed(body)
+            else:
+                try:
+                    if sink(body):
+                        return
+                except Exception as error:  # it is the reader's, and must not pass for the engine's
+                    answer.fail(error)
+                    self._answer = None
+                    self.transport.abort()
+        elif answer.sink is not None and self._answer is not None:
+            return  # only framing has come
+        answer.wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._on_lost(self)
+        if (answer := self._answer) is not None:
+            framed = any(n in (b"content-length", b"transfer-encoding") for n, _ in answer.headers)
+            if answer.status and not framed and exc is None:
+                answer.end()  # a body without a length ends with its connection
+            else:
+                self._fail(f"the engine closed the connection{f': {exc}' if exc else ''}")
+            answer.wake()
+        del self._parser  # it refers back to us, and the cycle would wait for the collector
+
+    # Called by httptools. An exception here, such as for bytes after the answer, is a parse error.
+
+    def on_message_begin(self) -> None:
+        assert self._answer is not None
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self._answer is not None
+        if not self._answer.status:  # or it is a trailer
+            self._answer.headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        assert self._answer is not None
+        if (status := self._parser.get_status_code()) >= 200:
+            self._answer.status = status
+        else:
+            self._answer.headers.clear()
+
+    def on_message_complete(self) -> None:
+        assert self._answer is not None
+        if not self._answer.status:  # a 1xx: the real answer follows
+            return
+        if self._body:
+            self._answer.feed(self._take_body())
+        self._answer.end()
+        self._answer = None
+        # An engine can answer before it has read a large request; the rest would be in the way.
+        if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
+            self._on_idle(self)
+        else:
+            self.transport.abort()
+
+    def _take_body(self) -> bytes:
+        body = b"".join(self._body)
+        self._body.clear()
+        return body
+
+    def _fail(self, message: str) -> None:
+        if self._answer is not None:
+            self._answer.fail(LegError(message))
+            self._answer = None
