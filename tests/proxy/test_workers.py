@@ -146,6 +146,58 @@ async def test_a_server_in_both_pools_leaves_one_or_both(start):
     assert len(running.proxy.fleet) == 0
 
 
+async def test_a_server_in_both_pools_is_one_engine_with_a_row_for_each(start, hosts):
+    (host,) = await hosts.start(1)
+    running = await start(0, 0)
+
+    async def rows():
+        workers = (await running.http.get("/workers")).json()["workers"]
+        assert workers == (await running.http.get("/status")).json()["workers"]
+        return [(w["worker_type"], w["is_healthy"], w["is_draining"], w["load"]) for w in workers]
+
+    await add(running, host)
+    await add(running, host, "prefill")
+    await until_serving(running, host)
+    (engine,) = running.proxy.fleet
+    async with stream_held_on(running, host):
+        assert await rows() == [("prefill", True, False, 0), ("decode", True, False, 1)]
+        metrics = await running.metrics()
+        assert [metrics("baton_engine_load", role=role.value) for role in Role] == [0, 1]
+        assert [metrics("baton_pool_engines", role=role.value) for role in Role] == [1, 1]
+        await delete(running, host, worker_type="decode")
+        assert await rows() == [("prefill", True, False, 0), ("decode", False, True, 1)]
+        assert await readiness(running) == (200, ["prefill"])
+    await eventually(lambda: engine.roles == {Role.PREFILL})
+    assert await rows() == [("prefill", True, False, 0)]
+    assert [leg.role for leg in running.proxy.status.requests[-1].legs] == ["prefill", "decode"]
+
+
+async def test_a_server_in_both_pools_that_refuses_a_prefill_leg_still_answers(start):
+    running = await start(0, 1)
+
+    async def behave(seen, reply):
+        if seen.body.get("max_tokens") == 1:
+            await reply.json({}, 503)
+        else:
+            await running.decode.answer(seen, reply)
+
+    running.decode.behave = behave
+    await add(running, running.decode, "prefill")
+    assert (await running.ask()).status_code == 200
+    assert len(running.decode.seen) == 2
+
+
+def test_a_name_in_both_pools_moves_to_its_address_as_one_engine():
+    membership, name, url = Membership(fleet := Fleet()), "http://pool:1", "http://10.0.0.1:1"
+    for role in Role:
+        membership.report(role.value, [Sighting(role, name)])
+    (engine,) = fleet
+    for role in Role:
+        membership.report(role.value, [Sighting(role, url, "pool", was=name)])
+        assert list(fleet.members()) == [(each, engine) for each in Role]
+        assert (engine.url, engine.draining) == (url, set())
+
+
 async def test_a_bad_request_is_told_its_fault_and_changes_nothing(start):
     running = await start(0, 0)
     for body, status, cause in [

@@ -62,6 +62,9 @@ async def stream_held_on(running, engine):
     has_begun, may_end = asyncio.Event(), asyncio.Event()
 
     async def hold(seen, reply):
+        if not seen.body.get("stream"):  # the prefill leg, on an engine of both pools
+            await engine.answer(seen, reply)
+            return
         engine.behave = engine.answer
         await reply.start_stream()
         await reply.chunk(event({"choices": [{"index": 0, "text": "first"}]}))
