@@ -12,6 +12,7 @@ import httpx
 import openai
 
 from baton_deploy.launch.cpu import CPU_ENVIRONMENT
+from baton_deploy.launch.releases import server_module
 from tests.support.metrics import Scrape
 from tests.support.waiting import free_port, until
 
@@ -102,7 +103,7 @@ def prose(seed, num_words):
 
 def plain_engine(log, model=MODEL, context=4096, flags=(), variables=()):
     """One vLLM server with nothing of Baton's: the reference for every answer."""
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command = [sys.executable, "-m", server_module(), "--model", model]
     command += ["--dtype", "float32", "--max-model-len", str(context), "--enforce-eager"]
     command += ["--enable-prompt-tokens-details", *flags]
     return Server(command, log, model=model, variables=variables)
