@@ -23,8 +23,8 @@ _DEVICE_TENSORS = "VLLM_RBLN_USE_DEVICE_TENSOR"
 _NPUS_PER_RANK = ("VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK", "VLLM_RBLN_TP_SIZE")  # and its old name
 
 _BLOCK_TOKENS = 1024
-# Streams wait for a whole prompt whatever its chunks, since no decode step runs between them. But a
-# chunk is padded to its full size, and but for faults a decode engine reads only short prompts.
+# A chunk is padded to its full size, and a decode engine mostly reads short prompts. Small chunks
+# do not shorten a stall: no decode step runs until every waiting prompt has been read.
 _CHUNK_TOKENS = {Role.PREFILL: 512, Role.DECODE: 128}
 # A prefill engine reads one prompt at a time, and needs more only to stand in for decode.
 _MAX_SEQS = {Role.PREFILL: 4, Role.DECODE: 8}
