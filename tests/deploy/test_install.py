@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import email
 import functools
-import os
 import re
 import shlex
 import shutil
@@ -67,12 +66,11 @@ def installs(wheel, repository, tmp_path_factory):
     )
 
 
+@pytest.fixture
 def python_3_10():
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    for python in (shutil.which("python3.10"), *pyenv.glob("versions/3.10*/bin/python")):
-        if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
-            return python
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)("Python 3.10 is not installed")
+    python = Path(sys.prefix, "python3.10/bin/python3.10")
+    assert python.exists(), "run `make programs`"
+    return python
 
 
 async def check_that_it_serves(venv):
@@ -149,8 +147,8 @@ for package in ("baton_proxy", "baton_connector", "baton_deploy"):
 """
 
 
-async def test_the_wheel_imports_and_serves_on_python_3_10(wheel, tmp_path):
-    venv = install(python_3_10(), f"{wheel}[tracing]", tmp_path / "venv")
+async def test_the_wheel_imports_and_serves_on_python_3_10(python_3_10, wheel, tmp_path):
+    venv = install(python_3_10, f"{wheel}[tracing]", tmp_path / "venv")
     assert "baton_connector.transfer.receiver" in run(venv / "bin/python", "-c", IMPORT_EVERYTHING)
     await check_that_it_serves(venv)
 
@@ -172,7 +170,6 @@ def serving(venv, folder, **variables):
 
 
 @pytest.mark.engines
-@pytest.mark.full
 def test_up_from_the_wheel_shows_a_transfer_and_stops_at_ctrl_c(installs, tmp_path):
     with serving(installs("wheel"), tmp_path) as up:
         assert re.search(r"waiting for .*prefill-0 is ready.*Answer: \w", up.output, re.DOTALL)

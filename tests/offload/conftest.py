@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def server(folder):
+def cache_server(folder):
     with contextlib.ExitStack() as stack:
         yield started(stack, CacheServer(folder, "--offload-dir", folder))
 
@@ -36,9 +36,9 @@ def plain(stack):
 
 
 @pytest.fixture
-def engine(plain, server):
+def engine(plain, cache_server):
     def start(order="after", module=GUARDED, lmcache=(), role="kv_producer", **options):
-        entry = server.entry(module, **dict(lmcache))
+        entry = cache_server.entry(module, **dict(lmcache))
         return plain(role, **{order: [entry]}, **options)
 
     return start

@@ -267,12 +267,12 @@ def test_a_damaged_file_costs_one_recompute(engine, folder, damage):
 
 
 @pytest.mark.full
-def test_a_frozen_or_killed_server_costs_recomputes_until_it_is_back(engine, server, folder):
+def test_a_frozen_or_killed_server_costs_recomputes_until_it_is_back(engine, cache_server, folder):
     prefill = engine(lmcache={"heartbeat_interval": 0.5, "mq_timeout": 2})
     tokens, num_files = fresh(1000), len(kv_files(folder))
     computed(prefill, tokens)
     until(lambda: len(kv_files(folder)) >= num_files + 7)
-    frozen = server.lmcache()
+    frozen = cache_server.lmcache()
     frozen.send_signal(signal.SIGSTOP)
     try:
         assert computed(prefill, tokens) == 1000
@@ -282,7 +282,7 @@ def test_a_frozen_or_killed_server_costs_recomputes_until_it_is_back(engine, ser
 
     prefill.scheduler.reset_prefix_cache()
     (_, finish_step), before = start_load(prefill, tokens), prefill.computed
-    server.lmcache().kill()
+    cache_server.lmcache().kill()
     finish_step()
     run_until_idle(prefill)
     assert prefill.computed - before == 1000

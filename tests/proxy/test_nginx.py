@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 
-from tests.support.peers import nginx
+from tests.support.nginx import nginx
 from tests.support.stand_in import event
 from tests.support.writer import DONE
 

@@ -28,7 +28,6 @@ _ENVIRONMENT = {
     "BATON_KV_SECRET": "a secret for tests",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(ROOT),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc, which reaches `Saboteur`
 }
@@ -36,6 +35,11 @@ _WORDS = (
     "the river ran past an old mill where seven workers sang about bread and rain while "
     "children counted boats under a yellow moon near their quiet village school"
 )
+
+
+def on_path(folder):
+    """The variable that puts a folder before the rest of Python's path."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
 class Server:
@@ -46,7 +50,7 @@ class Server:
         with log.open("wb") as stream:
             self.process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],
-                env={**os.environ, **_ENVIRONMENT, **dict(variables)},
+                env={**os.environ, **_ENVIRONMENT, **on_path(ROOT), **dict(variables)},
                 stdout=stream,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

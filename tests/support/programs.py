@@ -1,13 +1,14 @@
-"""The programs that `make peers` installs, or that the machine has."""
+"""The programs that `make programs` installs, or that the machine has."""
 
 import os
 import shutil
 import sys
 
-_FOLDERS = (f"{sys.prefix}/kubernetes/bin", f"{sys.prefix}/tools/bin", os.environ["PATH"])
+_FETCHED = ("kubernetes/bin", "nginx/sbin", "tools/bin")
+_FOLDERS = (*(f"{sys.prefix}/{folder}" for folder in _FETCHED), os.environ["PATH"], "/usr/sbin")
 
 
 def program(name):
     path = shutil.which(name, path=os.pathsep.join(_FOLDERS))
-    assert path, f"{name} is not installed; run `make peers`"
+    assert path, f"{name} is not installed; run `make programs`"
     return path

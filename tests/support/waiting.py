@@ -1,8 +1,12 @@
 """Waits for a condition. The limit only ends a test that has failed; nothing is timed."""
 
 import asyncio
+import errno
+import random
 import socket
 import time
+
+_claims = []
 
 
 def until(condition, limit_secs=30):
@@ -22,5 +26,24 @@ async def eventually(condition, limit_secs=30):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """The first of eight that are free, as an engine takes one for each rank.
+
+    An engine binds it much later, so it lies below those that Linux hands out, and is claimed
+    against other test processes by a name that only one socket can have.
+    """
+    while True:
+        first = random.SystemRandom().randrange(20_000, 32_000, 8)
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0baton-test-port-{first}")
+            for port in range(first, first + 8):
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            claim.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            _claims.append(claim)
+            if len(_claims) > 64:
+                _claims.pop(0).close()
+            return first

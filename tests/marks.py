@@ -1,0 +1,85 @@
+"""Which `make` target runs a test, judged by what its file imports. `make quick` is the default."""
+
+import ast
+import fnmatch
+import functools
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+# Directly, or through other modules of the tests.
+_BY_IMPORT = {
+    "tests.offload.server": "slow",
+    "tests.support.peers": "slow",
+    "tests.support.programs": "programs",
+    "tests.support.vendor": "slow",
+}
+# Each keeps a core busy for several seconds.
+_SLOW_NAMES = (
+    "test_just_the_prompts_values_cross_between_any_two_layouts",
+    "test_no_value_in_any_field_raises_anything_but_a_refusal",
+    "test_random_traffic_*",
+    "test_up_starts_engines_that_share_a_gpu_in_turn",
+    "test_where_vllm_finds_cuda_an_engine_keeps_vllms_defaults",
+)
+_VLLM = ("baton_connector.vllm_adapter", "lmcache", "torch", "transformers", "vllm.")
+
+
+def imports_vllm(path):
+    """Or torch. That takes ten seconds, in each process that collects the file."""
+    return path.name == "test_released.py" or any(n.startswith(_VLLM) for n in _imports(path))
+
+
+def marks_of(item):
+    marks = {mark for module, mark in _BY_IMPORT.items() if module in _imports(item.path)}
+    if imports_vllm(item.path):
+        marks.add("vllm")
+    if "python_3_10" in item.fixturenames:
+        marks.add("programs")
+    if (
+        item.get_closest_marker("engines")
+        or "wheel" in item.fixturenames
+        or any(fnmatch.fnmatch(item.originalname, pattern) for pattern in _SLOW_NAMES)
+    ):
+        marks.add("slow")
+    return marks
+
+
+def uses_shared_cluster(item):
+    return item.path.parent.name == "cluster" and "cluster" in item.fixturenames
+
+
+def group_of(item):
+    """The tests of one group run in one process, one after another. None may run anywhere."""
+    modules = _imports(item.path)
+    if uses_shared_cluster(item):
+        return "cluster"
+    if item.get_closest_marker("engines") and "tests.support.compose" in modules:
+        return "cluster"  # the two do not fit in memory together
+    if "tests.support.vendor" in modules:
+        return "vendor"  # whose releases are installed on first use
+    if item.get_closest_marker("slow") or item.get_closest_marker("programs"):
+        return f"{item.path.parent.name}.{item.path.stem}"  # they share servers
+    return None
+
+
+@functools.cache
+def _imports(path):
+    found, files = set(), [path, *path.parent.glob("conftest.py")]
+    while files:
+        for name in _named_in(files.pop()) - found:
+            found.add(name)
+            if (file := ROOT / f"{name.replace('.', '/')}.py").is_file():
+                files.append(file)
+    return found
+
+
+@functools.cache
+def _named_in(path):
+    names = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names.update([node.module], (f"{node.module}.{alias.name}" for alias in node.names))
+    return names
