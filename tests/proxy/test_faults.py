@@ -10,6 +10,7 @@ import pytest
 
 from baton_connector.ledger.leases import Open
 from baton_connector.wire.ticket import requested_lease_id
+from tests.support.fleets import stream_held_on
 from tests.support.stand_in import StandIn, event
 from tests.support.waiting import eventually
 
@@ -179,9 +180,25 @@ async def test_a_client_that_leaves_stops_the_decode_leg(serve, sent):
     await eventually(stopped.is_set)
     metrics = await cluster.metrics()
     assert metrics("baton_requests_total", outcome="client_left") == 1
-    # After a token, the decode engine has released the lease itself.
+    # After a token the lease was taken, though this decode engine has not released it.
     assert metrics("baton_released_leases_total") == (sent != TOKEN)
-    await eventually(lambda: cluster.prefill.live_leases == (sent == TOKEN))
+    await eventually(lambda: cluster.prefill.live_leases == 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_leases_that_decode_cannot_release_do_not_wait_for_their_expiry(serve, stream):
+    """As with another secret, a newer ticket or no connector, where it answers all the same."""
+    cluster = await serve()
+    for _ in range(2):
+        answers = await asyncio.gather(*(cluster.ask(stream=stream) for _ in range(20)))
+        assert {answer.status_code for answer in answers} == {200}
+        await eventually(lambda: cluster.prefill.live_leases == 0)
+
+
+async def test_a_lease_is_released_while_its_long_answer_is_still_being_written(serve):
+    cluster = await serve()
+    async with stream_held_on(cluster, cluster.decode):
+        await eventually(lambda: cluster.prefill.live_leases == 0)
 
 
 @pytest.mark.parametrize("http", [None, "h11"], ids=["our protocol", "another server"])
@@ -330,7 +347,7 @@ async def test_requests_that_outlast_the_drain_get_an_error_and_free_their_lease
     assert (whole.status_code, whole.headers["retry-after"]) == (503, "1")
     assert stream.content == TOKEN + b"data: %b\n\ndata: [DONE]\n\n" % whole.content
     assert "Traceback" not in caplog.text
-    await eventually(lambda: cluster.prefill.live_leases == 1)  # the stream's ticket was spent
+    await eventually(lambda: cluster.prefill.live_leases == 0)
 
 
 @pytest.mark.parametrize("delay_secs", [0, 2])

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 # ZMQ redials a dead peer for as long as its socket is open, so unused sockets are closed.
 _IDLE_SECS = 10.0
 _FLUSH_MS = 500
+_SOON_SECS = 1.0
+_MAX_QUEUED = 1 << 14  # messages for one engine; a second's releases go out at once
 _MAX_DESCRIPTION_BYTES = 16 << 20
 
 
@@ -62,6 +64,8 @@ class LeaseClient:
         self._max_renewal_secs = max_renewal_secs
         self._changed = threading.Condition()
         self._releases: list[tuple[Address, str]] = []
+        self._soon: list[tuple[Address, str]] = []
+        self._soon_at = math.inf
         self._renewals: dict[tuple[Address, str], _Renewal] = {}
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="baton-leases", daemon=True)
@@ -82,12 +86,20 @@ class LeaseClient:
             self._releases.append((address, lease_id))
             self._changed.notify()
 
+    def release_soon(self, address: Address, lease_id: str) -> None:
+        """For a lease that has most likely been released already. These go out in cheap batches."""
+        with self._changed:
+            self._soon.append((address, lease_id))
+            if len(self._soon) == 1:
+                self._soon_at = time.monotonic() + _SOON_SECS
+                self._changed.notify()
+
     def close(self) -> None:
         """Release the leases that are still kept, send what is queued, and stop."""
         with self._changed:
             self._releases.extend(self._renewals)
             self._renewals.clear()
-            self._closed = True
+            self._closed, self._soon_at = True, 0.0
             self._changed.notify()
         self._thread.join()
 
@@ -98,17 +110,21 @@ class LeaseClient:
             with self._changed:
                 if not self._releases and not self._closed:
                     wake_times = [renewal.due for renewal in self._renewals.values()]
-                    wake_times += sockets.idle_times()
+                    wake_times += sockets.idle_times() + ([self._soon_at] if self._soon else [])
                     self._changed.wait(min(wake_times) - time.monotonic() if wake_times else None)
                 now = time.monotonic()
                 outbox = self._take_due(now)
                 closed = self._closed
-            for address, message in outbox:
-                sockets.send(address, message, now)
+            errors = {a: error for a, message in outbox if (error := sockets.send(a, message, now))}
+            for address, error in errors.items():
+                logger.warning("could not renew or release leases at %s: %s", address, error)
             sockets.close_idle(now)
         sockets.close()
 
     def _take_due(self, now: float) -> list[tuple[Address, Message]]:
+        if self._soon_at <= now:
+            self._releases += self._soon
+            self._soon, self._soon_at = [], math.inf
         outbox: list[tuple[Address, Message]] = [
             (address, Release(lease_id)) for address, lease_id in self._releases
         ]
@@ -128,14 +144,16 @@ class _Sockets:
         self._context = zmq.Context()
         self._open: dict[Address, tuple[zmq.Socket[bytes], float]] = {}
 
-    def send(self, address: Address, message: Message, now: float) -> None:
+    def send(self, address: Address, message: Message, now: float) -> str | None:
+        """Return why it failed, if it did."""
         try:
             known = self._open.get(address)
             socket = known[0] if known else _dial(self._context, address, _FLUSH_MS)
             self._open[address] = (socket, now + _IDLE_SECS)
             socket.send(seal(message), zmq.NOBLOCK)
         except zmq.ZMQError as error:
-            logger.warning("could not send %s to %s: %s", type(message).__name__, address, error)
+            return str(error)
+        return None
 
     def idle_times(self) -> list[float]:
         return [idle_at for _, idle_at in self._open.values()]
@@ -153,6 +171,7 @@ def _dial(
 ) -> "zmq.Socket[bytes]":
     socket = context.socket(zmq.DEALER)
     socket.linger = linger_ms
+    socket.sndhwm = _MAX_QUEUED
     socket.ipv6 = address.is_ipv6
     socket.maxmsgsize = _MAX_DESCRIPTION_BYTES
     try:

@@ -33,10 +33,15 @@ class Lease:
         self.is_lent = True
         self.engine.leases += 1
 
-    def note_taken(self) -> None:
-        """The decode engine has given output, so it is done with the KV and releases it itself."""
+    def note_taken(self, services: Services) -> None:
+        """The decode engine has given output, so it is done with the KV.
+
+        It has released the lease too, unless it could not read the ticket or trust its address.
+        """
         self._is_taken = True
         self._end_loan()
+        for address in self._addresses or ():
+            services.leases.release_soon(address, self.id)
 
     def settle(self, services: Services) -> None:
         self._end_loan()
