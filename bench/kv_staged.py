@@ -22,7 +22,7 @@ from baton_connector.ledger.loads import Start
 from baton_connector.memory.staged import StagedMemory
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.transport.tcp import Connection
-from baton_connector.vllm_adapter.rank.caches import staging_sizes
+from baton_connector.vllm_adapter.rank.caches import pool_bytes
 from baton_connector.vllm_adapter.rank.devices import TensorDevice
 from baton_connector.vllm_adapter.rank.geometry import Layer, describe
 from baton_connector.wire.signing import Signer
@@ -48,8 +48,8 @@ def open_cache(num_tokens: int, chunk_tokens: int) -> StagedMemory:
         tensor = torch.ones(num_blocks, 2, HEADS, 1, BLOCK_TOKENS, HEAD_SIZE, dtype=torch.float16)
         layer = Layer(str(number), 0, BLOCK_TOKENS, range(HEADS))
         parts.append((describe(layer, tensor, num_blocks, 0), tensor))
-    sizes = staging_sizes(chunk_tokens, [Group(Kind.FULL, BLOCK_TOKENS)], parts)
-    return StagedMemory([pages for pages, _ in parts], TensorDevice(parts), *sizes)
+    num_bytes = pool_bytes(chunk_tokens, [Group(Kind.FULL, BLOCK_TOKENS)], parts)
+    return StagedMemory([pages for pages, _ in parts], TensorDevice(parts), num_bytes)
 
 
 def step(memory: StagedMemory, forward_secs: float = 0) -> None:

@@ -171,9 +171,12 @@ def test_a_cache_that_cannot_be_moved_is_refused_at_start_up(spec, tensors, caus
 
 
 @pytest.mark.parametrize("num_blocks", [4, 4000])
-@pytest.mark.parametrize(("staging_mb", "sizes_mb"), [(None, (160, 128)), (16, (16, 16))])
+@pytest.mark.parametrize(
+    ("chunk_tokens", "staging_mb", "pool_mb"),
+    [(128, None, 160), (512, None, 160), (1024, None, 320), (512, 16, 16)],
+)
 def test_staging_holds_two_chunks_of_a_real_model_whatever_the_caches_size(
-    num_blocks, staging_mb, sizes_mb
+    num_blocks, chunk_tokens, staging_mb, pool_mb
 ):
     """A rank of Llama-3.1-8B in RBLN's layout makes 64 MiB of KV in a chunk of 512 tokens."""
     spec = FullAttentionSpec(block_size=1024, num_kv_heads=8, head_size=128, dtype=torch.float16)
@@ -182,11 +185,11 @@ def test_staging_holds_two_chunks_of_a_real_model_whatever_the_caches_size(
     config = SimpleNamespace(
         parallel_config=SimpleNamespace(tensor_parallel_size=1),
         model_config=SimpleNamespace(get_total_num_kv_heads=lambda: 8),
-        scheduler_config=SimpleNamespace(max_num_batched_tokens=512),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=chunk_tokens),
     )
     cache = KVCacheConfig(num_blocks, [], [KVCacheGroupSpec(list(tensors), spec)])
     memory = open_memory(config, cache, tensors, 0, staging_mb)
-    assert (memory.pool.num_bytes >> 20, memory.step_bytes >> 20) == sizes_mb
+    assert memory.pool.num_bytes >> 20 == pool_mb
 
 
 def test_the_kernel_layout_follows_vllms_private_choice():

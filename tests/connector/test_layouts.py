@@ -17,7 +17,7 @@ from baton_connector.ledger.loads import Start
 from baton_connector.memory.host import HostMemory
 from baton_connector.memory.staged import StagedMemory
 from baton_connector.transfer.receiver import Receiver
-from baton_connector.vllm_adapter.rank.devices import TensorDevice
+from baton_connector.vllm_adapter.rank.devices import GatheringDevice, TensorDevice
 from baton_connector.vllm_adapter.rank.geometry import Layer, describe
 from baton_connector.wire.signing import NO_SECRET
 from tests.support.caches import Prefill
@@ -62,7 +62,8 @@ class Rank:
         axis = place.axes.index("B") + 1 if place.packing == "by block" else 0
         noise = torch.Generator().manual_seed(seed)
         buffer = torch.randint(100, (*shape[:axis], count, *shape[axis:]), generator=noise)
-        self.buffer = buffer.to(DEVICE if place.is_staged else "cpu", model.dtype)
+        is_on_gpu = place.is_staged and model.family == "vllm"  # the others are an NPU's
+        self.buffer = buffer.to(DEVICE if is_on_gpu else "cpu", model.dtype)
         tensors = self.buffer.unbind(axis)
         self.views = [in_one_order(tensor, place.axes) for tensor in tensors]
         layers = [
@@ -72,8 +73,11 @@ class Rank:
             describe(*one, place.num_blocks, rank) for one in zip(layers, tensors, strict=True)
         ]
         if place.is_staged:
-            device = TensorDevice(list(zip(pages, tensors, strict=True)))
+            kind = GatheringDevice if model.family == "vllm" else TensorDevice
+            device = kind(list(zip(pages, tensors, strict=True)))
             self.memory = StagedMemory(pages, device, 2 << 20, 1 << 20)
+            if kind is GatheringDevice:
+                device.attach(self.memory.pool.memory, pin=True)
         else:
             data = self.buffer.view(torch.uint8).view(-1).numpy().data
             self.memory = HostMemory([(one, data) for one in pages])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 import time
 from pathlib import Path
@@ -10,19 +11,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.config.quantization import QuantizationConfigArgs
-from vllm.v1.kv_cache_interface import (
+
+from baton_connector.compat.headroom import Headroom
+from baton_connector.layout.groups import Group
+from baton_connector.memory.base import KVMemory
+from baton_connector.transfer.receiver import Receiver
+from baton_connector.vllm_adapter.scheduler import decode as decode_side
+from baton_deploy.launch.model import fetch
+from tests.support.engines import MODEL
+from tests.support.planning import (
     ChunkedLocalAttentionSpec,
     FullAttentionSpec,
     MambaSpec,
     SlidingWindowSpec,
 )
-
-from baton_connector.compat.headroom import Headroom
-from baton_connector.layout.groups import Group
-from baton_connector.transfer.receiver import Receiver
-from baton_connector.vllm_adapter.scheduler import decode as decode_side
-from baton_deploy.launch.model import fetch
-from tests.support.engines import MODEL
 from tests.support.scheduled import (
     BLOCK,
     CONTEXT,
@@ -166,7 +168,10 @@ def test_an_urgent_load_lets_a_failed_one_recompute(engine):
         decode.step()
     # It gives its blocks back, and then has to wait.
     decode.add("in the way", prompt(2, 600), None, 5, priority=0)
-    decode.scheduler._try_promote_blocked_waiting_request(decode.scheduler.requests["fails"])
+    promote = getattr(decode.scheduler, "_handle_blocked_waiting_request", None)  # since 0.34
+    (promote or decode.scheduler._try_promote_blocked_waiting_request)(
+        decode.scheduler.requests["fails"]
+    )
     decode.add("urgent", prompt(3, 600), prefill.ticket(prompt(3, 600)), priority=1)
     run_until_idle(prefill, decode)
     assert {"fails", "in the way", "urgent"} <= set(decode.endings)
@@ -205,6 +210,43 @@ def test_a_failed_load_is_counted_under_the_fail_policy_too(engine):
         "error",
         ["lease_gone"],
     )
+
+
+def test_a_request_for_the_prompts_logits_is_computed_and_its_lease_released(engine):
+    prefill, decode = engine("kv_producer"), engine("kv_consumer")
+    decode.add("request", prompt(1, 200), prefill.ticket(prompt(1, 200)), logprobs=0)
+    run_until_idle(prefill, decode)
+    assert (decode.transfers, decode.recomputes) == (0, ["needs_logits"])
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["scheduler.decode.prompt_digest", "weights.Adapters.digest", "identity.Identity.check"],
+)
+def test_a_fault_while_a_ticket_is_checked_still_releases_its_lease(engine, monkeypatch, place):
+    prefill, decode = engine("kv_producer"), engine("kv_consumer")
+    ticket = prefill.ticket(prompt(1, 200))
+    monkeypatch.setattr(f"baton_connector.vllm_adapter.{place}", lambda *_: 1 / 0)
+    decode.add("request", prompt(1, 200), ticket)
+    run_until_idle(prefill, decode)  # long before the lease would expire
+    assert (decode.transfers, decode.recomputes) == (0, ["internal"])
+
+
+def test_copies_are_limited_only_while_an_answer_is_being_written(engine, monkeypatch):
+    one, limits = engine("kv_both", copy_stall_ms=7), []
+    monkeypatch.setattr(KVMemory, "limit_stall", lambda memory, secs: limits.append(secs))
+    one.ticket(prompt(1, 200))  # its lease keeps the engine stepping
+    one.add("stream", prompt(2, 5), None, max_tokens=3)
+    for _ in range(5):
+        one.step()
+    assert limits == [math.inf, 0.007, 0.007, 0.007, math.inf, math.inf]
+
+
+def test_an_engine_says_that_it_honours_seeds_and_hits_whole_blocks(engine):
+    one = engine("kv_consumer")
+    one.add("first", prompt(1, 5), None)
+    run_until_idle(one)
+    assert (one.traits.honours_seeds, one.traits.hit_tokens) == (True, 0)
 
 
 def with_separate_config(folder):

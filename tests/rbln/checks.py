@@ -7,11 +7,13 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.v1.kv_cache_interface import SlidingWindowSpec
+from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
+from vllm_rbln.v1.core import rbln_scheduler
 from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 
 from baton_connector.ledger.admission import Admission
 from baton_connector.vllm_adapter.rank import devices
+from baton_connector.vllm_adapter.scheduler import rbln_patch
 from tests.connector.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
 from tests.support.scheduled import hand_over, prompt, random_traffic, run_until_idle
@@ -100,6 +102,91 @@ def test_random_traffic_never_deadlocks_and_leaks_no_block(engine, load, seed):
     prefill = engine("kv_producer", blocks=200, **options)
     decode = engine("kv_consumer", blocks=blocks, **options)
     random_traffic(prefill, decode, seed, LENGTHS, count=30)
+
+
+@pytest.mark.parametrize("streams", [1, 3])
+@pytest.mark.parametrize(
+    "load", [name for name in ("default", "priority", "async") if name in LOADS]
+)
+def test_a_load_in_flight_keeps_no_other_request_out(engine, load, streams):
+    silent, healthy = engine("kv_producer"), engine("kv_producer")
+    decode = engine("kv_consumer", **LOADS[load])
+    for number in range(streams):
+        decode.add(f"stream {number}", prompt(20 + number, 5), None, max_tokens=4000)
+    # Its engine takes no further step, so its rank has yet to hear of the lease.
+    decode.add("slow", prompt(1, 300), silent.ticket(prompt(1, 300)))
+    ticket = healthy.ticket(prompt(2, 300))
+    for _ in range(10):
+        decode.step()
+    decode.add("quick", prompt(2, 300), ticket)
+    decode.add("plain", prompt(3, 10), None)
+    until(lambda: healthy.step() or decode.step() or {"quick", "plain"} <= set(decode.endings))
+    assert (set(decode.endings), decode.recomputes) == ({"quick", "plain"}, [])
+    until(lambda: silent.step() or decode.step() or "slow" in decode.endings)
+    assert decode.transfers == 2
+
+
+@only(not IS_0_11_0)
+def test_the_scheduler_of_an_unknown_release_is_left_alone(monkeypatch):
+    scheduler = SimpleNamespace(schedule=(original := object()))
+    monkeypatch.setattr(rbln_scheduler, "RBLNScheduler", scheduler)
+    monkeypatch.setattr(rbln_patch.metadata, "version", lambda name: "0.13.0")
+    with mock.patch.object(rbln_patch.logger, "warning") as warning:
+        rbln_patch.look_past_loads()
+    assert (scheduler.schedule, warning.call_count) == (original, 1)
+
+
+def test_every_chunk_of_every_waiting_prompt_runs_before_a_streams_next_token(engine):
+    """Which is why the docs say that no chunk size bounds a stall."""
+    one = engine("kv_consumer")
+    one.add("stream", prompt(1, 5), None, max_tokens=100)
+    one.step()
+    for first in (2, 3):
+        one.add(str(first), prompt(first, 1000), None)
+    until(lambda: one.step() or len(one.endings) == 2)
+    assert one.scheduler.requests["stream"].num_output_tokens == 1
+
+
+def test_an_idle_engine_takes_in_all_the_kv_that_has_come_in_one_step(engine):
+    wide = [
+        FullAttentionSpec(**{**SHAPE, "num_kv_heads": 8, "head_size": 128})
+    ] * 4  # 16 KiB a token
+    prefill, decode = (engine(role, wide, blocks=6) for role in ("kv_producer", "kv_consumer"))
+    decode.add("request", prompt(1, 4000), prefill.ticket(prompt(1, 4000)))
+    decode.step()
+    memory = decode.rank._worker._memory
+    until(lambda: prefill.step() or any(job.is_waiting for job in memory._writes))
+    assert memory.pool.taken_bytes >= 4000 << 14
+    decode.step()
+    assert memory.pool.taken_bytes == 0
+    run_until_idle(prefill, decode)
+
+
+def traits_of(one):
+    one.add("first", prompt(1, 5), None)
+    run_until_idle(one)
+    return one.traits
+
+
+@pytest.mark.parametrize("sampler", ["1", "0"])
+def test_an_engine_says_whether_its_sampler_honours_seeds(engine, monkeypatch, sampler):
+    monkeypatch.setenv("VLLM_RBLN_SAMPLER", sampler)
+    assert traits_of(engine("kv_consumer")).honours_seeds == (sampler == "0" and not IS_0_12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefix_caching": False}, *([{"specs": [FULL, IN_PLACE]}] if IS_0_12 else [])],
+)
+def test_an_engine_says_in_what_steps_its_cache_is_hit(engine, options):
+    one = engine("kv_consumer", **options)
+    hit_tokens = traits_of(one).hit_tokens or BLOCK
+    assert hit_tokens == (BLOCK if options else 128)
+    for name in ("cold", "warm"):
+        one.computed = 0
+        one.add(name, [*prompt(2, 700), len(name) + ord(name[0])], None)
+        run_until_idle(one)
+    assert one.computed == 701 - 700 // hit_tokens * hit_tokens
 
 
 def test_loads_that_fill_the_cache_to_the_last_block_finish(engine):

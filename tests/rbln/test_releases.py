@@ -10,7 +10,7 @@ import pytest
 
 from baton_deploy.launch.offload import NO_USAGE_REPORTS
 from tests.offload.server import CacheServer
-from tests.support import vendor
+from tests.support import releases, vendor
 from tests.support.engines import MODEL, ROOT
 
 NEWEST, *OLDER = vendor.RELEASES
@@ -21,17 +21,7 @@ def run_checks(release, file, **variables):
     environment = vendor.environment(
         release, VLLM_PLUGINS="", STAND_IN_NPUS="RBLN-CR03", **variables
     )
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "--show-capture=no",
-        f"tests/rbln/{file}",
-    ]
-    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-2000:]
+    releases.run_tests(environment, f"tests/rbln/{file}")
 
 
 @pytest.mark.parametrize(

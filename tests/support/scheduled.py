@@ -1,17 +1,21 @@
 """vLLM's real scheduler, cache planner and step hooks around the real connector.
 
-Arithmetic stands in for the model. This runs on vLLM 0.22 and 0.24 too, under `tests/rbln`.
+Arithmetic stands in for the model. This runs on every release of vLLM that Baton supports.
 """
 
 import copy
 import functools
+import importlib.util
+import inspect
 import pickle
 import random
 import time
 import uuid
 from collections import deque
+from contextlib import nullcontext
 from unittest import mock
 
+import msgspec
 import torch
 from vllm import SamplingParams
 from vllm.config import (
@@ -28,14 +32,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker import kv_connector_model_runner_mixin as mixin
 
+from baton_connector.wire.traits import Traits
 from tests.support import arithmetic
 from tests.support.engines import MODEL
+from tests.support.planning import FullAttentionSpec, plan_caches
+
+try:
+    from vllm.v1.worker import kv_connector_model_runner_mixin as mixin
+except ImportError:  # since 0.34 there is only model runner V2
+    mixin = None
 
 BLOCK = 128
 CONTEXT = 1024
@@ -59,9 +68,23 @@ def unique(name):
     return f"{name}-{uuid.uuid4().hex[:8]}"
 
 
+def accepted(function, **arguments):
+    """Those that this release's function takes."""
+    names = inspect.signature(function).parameters
+    return {name: value for name, value in arguments.items() if name in names}
+
+
+def configure(**parts):
+    # Newer releases want Triton on a CPU, for kernels that nothing here runs.
+    with mock.patch("vllm.triton_utils.HAS_TRITON", True) if mixin is None else nullcontext():
+        return VllmConfig(**parts)
+
+
 class ScheduledEngine:
     chunk_tokens = 2048
     steps_in_flight = 1
+    has_runner_v2 = mixin is None
+    layout = "LBHNC"
 
     def __init__(
         self,
@@ -98,7 +121,7 @@ class ScheduledEngine:
         self.specs = {f"model.layers.{n}.self_attn.attn": spec for n, spec in enumerate(specs)}
         self._block_size, model = specs[0].block_size, model or model_config()
         ngram = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3}
-        self.config = config = VllmConfig(
+        self.config = config = configure(
             model_config=model,
             cache_config=CacheConfig(
                 block_size=self._block_size,
@@ -116,10 +139,8 @@ class ScheduledEngine:
             kv_transfer_config=KVTransferConfig(**transfer),
         )
         config.cache_config.num_gpu_blocks = blocks
-        config.cache_config.kv_cache_layout = "LBHNC"
-        # These caches are tight on purpose: too small for the longest prompt that is allowed.
-        with mock.patch.object(kv_cache_utils, "_check_enough_kv_cache_memory"):
-            (cache,) = kv_cache_utils.get_kv_cache_configs(config, [dict(self.specs)], [1 << 30])
+        config.cache_config.kv_cache_layout = self.layout
+        cache, schedulers_cache = plan_caches(config, self.specs)
         connector = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
         self.rank = kv_transfer_state._KV_CONNECTOR_AGENT = connector(
             config, KVConnectorRole.WORKER, cache
@@ -137,10 +158,10 @@ class ScheduledEngine:
         kv_cache_utils.init_none_hash(sha256)
         self.scheduler = self._scheduler_class()(
             config,
-            kv_cache_utils.generate_scheduler_kv_cache_config([cache]),
+            schedulers_cache,
             StructuredOutputManager(config),
             block_size=max(spec.block_size for spec in specs),
-            log_stats=True,
+            **accepted(Scheduler, log_stats=True, collect_stats=True),
         )
         self._shake_hands(self.rank.get_handshake_metadata())
         self._in_flight = deque()
@@ -177,6 +198,8 @@ class ScheduledEngine:
                 stats = outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats
                 stats = (stats or {}).get("BatonConnector", stats or {})
                 stats = getattr(stats, "data", stats)  # a child's, before vLLM 0.30
+                for text in stats.get("traits", []):
+                    self.traits = msgspec.json.decode(text, type=Traits)
                 self.recomputes += stats.get("recomputes", [])
                 self.transfers += len(stats.get("transfer_secs", []))
                 self.received_bytes += sum(stats.get("received_bytes", []))
@@ -189,15 +212,26 @@ class ScheduledEngine:
 
     def _allocate(self, cache):
         """Register the tensors, and return a view of each as [blocks, tokens, ...]."""
+        if not importlib.util.find_spec("vllm.v1.kv_cache_layout"):  # the CPU's, before 0.29
+            shape = (2, cache.num_blocks, SHAPE["num_kv_heads"], BLOCK, SHAPE["head_size"])
+            tensors = {name: torch.zeros(shape, dtype=SHAPE["dtype"]) for name in self.specs}
+            self.rank.register_kv_caches(tensors)
+            return {name: tensor.permute(1, 3, 0, 2, 4) for name, tensor in tensors.items()}
         from vllm.v1.kv_cache_layout import KVCacheLayout
         from vllm.v1.worker.utils import allocate_kv_cache
 
-        tensors = allocate_kv_cache(cache, torch.device("cpu"), KVCacheLayout.LBHNC)
-        self.rank.register_kv_caches(tensors)
+        tensors = allocate_kv_cache(cache, torch.device("cpu"), KVCacheLayout[self.layout])
+        if self.has_runner_v2:
+            from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+
+            more = accepted(ActiveKVConnector, kv_cache_config=cache, output_copy_stream=None)
+            self._runner = ActiveKVConnector(self.config, kv_caches_dict=tensors, **more)
+        else:
+            self.rank.register_kv_caches(tensors)
         return {name: tensor.transpose(1, 2) for name, tensor in tensors.items()}
 
     def _layer(self, group, spec, view):
-        if isinstance(spec, MambaSpec):
+        if hasattr(spec, "shapes"):
             return arithmetic.Layer(group, view.view(torch.float16), is_state=True)
         spans = (getattr(spec, name, 0) or 0 for name in ("sliding_window", "attention_chunk_size"))
         return arithmetic.Layer(group, view, *spans)
@@ -211,18 +245,32 @@ class ScheduledEngine:
     def _hooks(self, plan):
         return mixin.KVConnectorModelRunnerMixin.maybe_get_kv_connector_output(plan)
 
+    def _forward(self, plan):
+        """Run the step between a model runner's calls to the connector."""
+        if not self.has_runner_v2:
+            no_context = mock.patch.object(mixin, "get_forward_context", lambda: None)
+            with no_context, self._hooks(plan) as reports:
+                return self._run_all(plan), reports
+        if not plan.total_num_scheduled_tokens:
+            return [], self._runner.no_forward(plan).kv_connector_output
+        self._runner.pre_forward(plan)
+        sampled = self._run_all(plan)
+        return sampled, self._runner.post_forward(plan.finished_req_ids)
+
+    def _run_all(self, plan):
+        return [self._run(*scheduled) for scheduled in plan.num_scheduled_tokens.items()]
+
     def _execute(self, plan):
         self.preemptions += len(plan.preempted_req_ids or ())
         plan.kv_connector_metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
         kv_transfer_state._KV_CONNECTOR_AGENT = self.rank
-        no_context = mock.patch.object(mixin, "get_forward_context", lambda: None)
-        with no_context, self._hooks(plan) as reports:
-            sampled = [self._run(*scheduled) for scheduled in plan.num_scheduled_tokens.items()]
+        sampled, reports = self._forward(plan)
         ids = list(plan.num_scheduled_tokens)
+        places = {request_id: index for index, request_id in enumerate(ids)}
         return ModelRunnerOutput(
-            ids,
-            {request_id: index for index, request_id in enumerate(ids)},
-            sampled,
+            req_ids=ids,
+            sampled_token_ids=sampled,
+            **accepted(ModelRunnerOutput, req_id_to_index=places),
             kv_connector_output=pickle.loads(pickle.dumps(reports)),
         )
 

@@ -4,10 +4,8 @@ Installed beside the CPU build, the vendor's plug-in would take over every engin
 """
 
 import os
-import subprocess
-import sys
-from pathlib import Path
 
+from tests.support import releases
 from tests.support.engines import ROOT
 
 RELEASES = {
@@ -20,17 +18,10 @@ LMCACHE_STAND_IN = ROOT / "tests/rbln/stand_in_lmcache"
 
 
 def install(release):
-    folder = Path(sys.prefix, "vendor", release)
-    if not (done := folder / "installed").exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--no-deps"]
-        packages = [f"vllm-rbln=={release}", *RELEASES[release]]
-        subprocess.run([*pip, "--no-compile", "--target", folder, *packages], check=True)
-        for library in folder.glob("vllm/*.so"):  # built for another torch
-            library.unlink()
-        done.touch()
-    return folder
+    return releases.install(release, [f"vllm-rbln=={release}", *RELEASES[release]])
 
 
 def environment(release, **variables):
-    path = os.pathsep.join(map(str, (install(release), STAND_IN, ROOT)))
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    path = os.pathsep.join(map(str, (install(release), STAND_IN, ROOT, *inherited)))
     return {**os.environ, "PYTHONPATH": path, **variables}

@@ -2,7 +2,7 @@
 
 MOVED: dict[str, tuple[str, ...]] = {
     "vllm_adapter.admission": ("ledger.admission",),
-    "vllm_adapter.caches": ("vllm_adapter.rank.caches",),
+    "vllm_adapter.caches": ("vllm_adapter.rank.caches", "compat.staging"),
     "vllm_adapter.decode": ("vllm_adapter.scheduler.decode",),
     "vllm_adapter.devices": ("vllm_adapter.rank.devices",),
     "vllm_adapter.disk": ("vllm_adapter.lmcache.disk",),

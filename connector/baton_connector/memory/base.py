@@ -44,6 +44,9 @@ class KVMemory(ABC):
         next few and weigh them by 0. A NaN there would spoil every later user of the block.
         """
 
+    def limit_stall(self, secs: float) -> None:  # noqa: B027
+        """From now on, one step's copies may hold the engine's thread for so long."""
+
     def pump(self, ends_step: bool) -> None:  # noqa: B027
         """Do the copies that only the engine's own thread may do."""
 

@@ -56,7 +56,7 @@ class Pool:
         self._is_taken = bytearray(num_bytes // PAGE_BYTES)
         self.num_bytes = len(self._is_taken) * PAGE_BYTES
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-        self._memory = memoryview(mmap.mmap(-1, self.num_bytes, flags))
+        self.memory = memoryview(mmap.mmap(-1, self.num_bytes, flags))
 
     @property
     def taken_bytes(self) -> int:
@@ -74,7 +74,7 @@ class Pool:
         self._is_taken[first : first + count] = b"\1" * count
         starts = accumulate(sizes[:-1], initial=first * PAGE_BYTES)
         moves = [
-            Move(run, self._memory[start : start + len(run)])
+            Move(run, self.memory[start : start + len(run)])
             for run, start in zip(runs, starts, strict=True)
         ]
         return Slot(range(first, first + count), moves, sum(map(len, runs)))

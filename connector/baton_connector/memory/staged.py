@@ -10,6 +10,7 @@ from holding up the others.
 
 import contextlib
 import logging
+import sys
 import threading
 import time
 from collections import deque
@@ -18,6 +19,7 @@ from typing import Protocol, TypeVar
 
 from baton_connector.layout.pages import Pages, Selection
 from baton_connector.memory.base import Chunks, KVMemory
+from baton_connector.memory.budget import Budget, Speed
 from baton_connector.memory.pool import Move, Pool, Run, Slot
 from baton_connector.transport.chunks import cut_into_chunks
 from baton_connector.wire.failure import Reason, TransferError
@@ -63,14 +65,24 @@ _Batch = list[tuple[_Job, Slot]]
 
 class StagedMemory(KVMemory):
     def __init__(
-        self, layers: Iterable[Pages], device: Device, pool_bytes: int, step_bytes: int
+        self,
+        layers: Iterable[Pages],
+        device: Device,
+        pool_bytes: int,
+        step_bytes: int = sys.maxsize,
     ) -> None:
-        """At most `step_bytes` are copied in one step, or one chunk if that is more."""
+        """A step copies what fits the stall's limit and `step_bytes`, and at least one chunk."""
         super().__init__(layers)
         self.pool = Pool(pool_bytes)
         self.step_bytes = step_bytes
         self._device = device
+        self._budget = Budget()
+        self._ways = [
+            (self._take_stores, device.store, self._stored, Speed()),
+            (self._take_fetches, device.fetch, self._fetched, Speed()),
+        ]
         self._copied_bytes = 0
+        self._is_first_call = True  # of this pump
         self._changed = threading.Condition()
         self._reads: list[_Job] = []
         self._writes: list[_Job] = []
@@ -104,6 +116,7 @@ class StagedMemory(KVMemory):
                     job.on_wire = None
             with self._changed:
                 self._wait(job, lambda: not job.queue and not job.in_copy)
+                self._budget.expect_a_stream()
 
     def erase_unchecked(self, selection: Selection) -> None:
         """A chunk goes to the device only after its checksum has passed."""
@@ -141,14 +154,20 @@ class StagedMemory(KVMemory):
 
     # On the engine's thread
 
+    def limit_stall(self, secs: float) -> None:
+        self._budget.limit_secs = secs
+
     def pump(self, ends_step: bool) -> None:
+        self._is_first_call = True
         while self._reads or self._writes:
             # In turns, so that an engine in both roles starves neither.
-            stored = self._copy(self._take_stores, self._device.store, self._stored)
-            if not self._copy(self._take_fetches, self._device.fetch, self._fetched) and not stored:
+            if not any([self._copy(*way) for way in self._ways]):  # noqa: C419
                 break
         if ends_step:
             self._copied_bytes = 0
+            self._ways.reverse()
+            with self._changed:
+                self._budget.end_step()
 
     def close(self) -> None:
         with self._changed:
@@ -160,18 +179,25 @@ class StagedMemory(KVMemory):
         take: Callable[[int], _Batch],
         call: Callable[[Sequence[Move]], None],
         done: Callable[[_Job, Slot], None],
+        speed: Speed,
     ) -> bool:
+        # A pump's first call may have to wait for a forward pass, which is no fault of the copy's.
+        may_wait = self._is_first_call and not self._device.moves_whole_blocks
         with self._changed:
-            batch = take(min(self._device.batch_bytes, self.step_bytes - self._copied_bytes))
+            room = min(self._device.batch_bytes, self.step_bytes - self._copied_bytes)
+            chunk_bytes = max((job.chunk_bytes for job in self._reads + self._writes), default=0)
+            batch = take(min(room, self._budget.room(speed, chunk_bytes, may_wait)))
         if not batch:
             return False
-        failure = None
+        failure, began = None, time.perf_counter()
         try:
             call([move for _, slot in batch for move in slot.moves])
         except Exception as error:  # raised from a hook, it would end the engine
             logger.exception("a copy between the device and the host failed")
             failure = TransferError(Reason.INTERNAL, f"a device copy failed: {error!r}")
+        secs, self._is_first_call = time.perf_counter() - began, False
         with self._changed:
+            self._budget.spend(speed, sum(slot.num_bytes for _, slot in batch), secs, may_wait)
             for job, slot in batch:
                 job.in_copy -= 1
                 job.error = job.error or failure

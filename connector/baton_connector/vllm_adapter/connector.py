@@ -34,12 +34,14 @@ from baton_connector.vllm_adapter.multi.shared_loads import SharedLoads
 from baton_connector.vllm_adapter.multi.siblings import Siblings
 from baton_connector.vllm_adapter.rank.caches import Tensors
 from baton_connector.vllm_adapter.rank.devices import CopyOp, Runtime
+from baton_connector.vllm_adapter.rank.layouts import check_layout, layout_to_ask_for
 from baton_connector.vllm_adapter.rank.worker import WorkerSide
+from baton_connector.vllm_adapter.scheduler import rbln_patch
+from baton_connector.vllm_adapter.scheduler.abilities import read_traits
 from baton_connector.vllm_adapter.scheduler.decode import DecodeSide
 from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Metrics, Stats, Tally
-from baton_connector.wire.failure import Reason
 
 logger = logging.getLogger("vllm.baton")
 
@@ -59,6 +61,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._prefill: PrefillSide | None = None
         self._decode: DecodeSide | None = None
         self._worker: WorkerSide | None = None
+        self._streams: set[str] = set()  # the requests that have begun to run, and want an answer
         self._runtime = Runtime()
         self._invalid_blocks: set[int] = set()
         # These serve a child of MultiConnector.
@@ -66,6 +69,12 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._has_siblings = False
         self._late: LateHandshake | None = None
         self._tags: Tags | None = None
+        if role is KVConnectorRole.SCHEDULER:
+            rbln_patch.look_past_loads()
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        return layout_to_ask_for(vllm_config)
 
     def shutdown(self) -> None:
         sides = (self._worker, self._prefill, self._decode)
@@ -102,6 +111,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         if any(rank.has_lmcache for rank in ranks):
             self._tags = Tags(self._config, setup, identity, ranks)
         logger.info("Baton's fingerprint of this engine: %s", fingerprint)
+        self._tally.traits(read_traits(self._config, self._cache, identity))
         if setup.prefills:
             senders = [rank.sender for rank in ranks if rank.sender is not None]
             self._prefill = PrefillSide(setup, senders, fingerprint, self._tally, digest)
@@ -128,17 +138,16 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         if self._late:
             self._late.requests.append(request)
             return
+        if self._decode:  # first, so that no other fault can leave a lease unreleased
+            self._decode.admit(request)
         try:
             if self._tags:
                 self._tags.apply(request)
             self._setup.adapters.digest(request)  # as it is at first use, with a ticket or without
-            if self._decode:
-                self._decode.admit(request)
             if self._prefill:
                 self._prefill.admit(request)
         except Exception:
-            logger.exception("could not check the ticket of request %r", request.request_id)
-            self._tally.recompute(Reason.INTERNAL)
+            logger.exception("could not prepare request %r for a hand-over", request.request_id)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -160,6 +169,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         if self._decode:
             self._decode.allocated(request, tables, num_external_tokens)
         self._admission.allocated(request.request_id, tables, request.num_tokens)
+        if not num_external_tokens and request.max_tokens > 1:
+            self._streams.add(request.request_id)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
         for request_id in self._shared_loads.end_step():
@@ -170,6 +181,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             loads=self._decode.take_orders() if self._decode else [],
             wants_handshake=self._late is not None,
             computes=scheduler_output.total_num_scheduled_tokens > 0,
+            has_streams=bool(self._streams),
         )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -203,6 +215,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         if self._decode:
             self._decode.ended(request)
         self._admission.forget(request.request_id)
+        self._streams.discard(request.request_id)
         self._shared_loads.ended(request)
         try:
             ticket = self._prefill.lease(request, block_ids) if self._prefill else None
@@ -219,6 +232,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     # In each rank, at start-up
 
     def register_kv_caches(self, kv_caches: Tensors) -> None:
+        check_layout(self._config, self._cache)
         siblings = Siblings(self)
         siblings.check(self._setup.decodes)
         siblings.survive_preemptions()
@@ -252,7 +266,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.apply(connector_metadata)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> "base.KVConnectorTransferResults":
-        """What vLLM 0.30 calls."""
+        """What vLLM calls since 0.30."""
         return self._worker.take_results() if self._worker else base.KVConnectorTransferResults()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:

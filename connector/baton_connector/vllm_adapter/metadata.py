@@ -35,6 +35,7 @@ class Orders(KVConnectorMetadata):
     loads: list[Start | Cancel] = field(default_factory=list)
     wants_handshake: bool = False
     computes: bool = True  # the step has a forward pass
+    has_streams: bool = True  # some answers are being written, and a copy would hold them up
 
 
 @dataclass

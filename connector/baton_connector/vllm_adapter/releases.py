@@ -1,21 +1,76 @@
-"""What differs between the vLLM releases that vllm-rbln pins, and what each one cannot do.
+"""What differs between the vLLM releases that Baton runs on, and what each one cannot do.
 
-| vllm-rbln | vLLM | A failed load is reported by | and then                          |
-|-----------|------|------------------------------|-----------------------------------|
-| 0.12      | 0.30 | request id                   | recomputed                        |
-| 0.11.2    | 0.24 | block ids, of one group      | recomputed                        |
-| 0.11.0    | 0.22 | block ids, of one group      | batched as a decode, so must fail |
+| Since | What changed                                                                          |
+|-------|---------------------------------------------------------------------------------------|
+| 0.22  | vllm-rbln 0.11.0's. A failed load is batched as a decode, so its request must fail    |
+| 0.24  | vllm-rbln 0.11.2's. A failed load is recomputed, if the model has one cache group     |
+| 0.29  | Layouts have new names, back ends declare theirs, and every cache tensor has four axes |
+| 0.30  | vllm-rbln 0.12's. A failed load is reported by request id, for any number of groups   |
+| 0.34  | A request has a limit on cache hits, in place of a flag that forbids them             |
+| 0.35  | A group's manager, and no longer its spec, says which tokens a layer keeps            |
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import vllm
 from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.request import Request
 
 from baton_connector.layout.groups import Group, Kind
 
+OLDEST, NEWEST_TESTED = (0, 22), (0, 36)
+
 _VERSION = tuple(int(number) for number in vllm.__version__.split(".")[:2])
 VLLM = ".".join(map(str, _VERSION))
+HEADS_FIRST = "LBHNC" if _VERSION >= (0, 29) else "HND"
+
+
+class CacheGroup(NamedTuple):
+    """One of vLLM's cache groups, told the same way on every release."""
+
+    policy: str  # the name of the class that says which tokens are kept
+    options: object  # has that policy's sizes, such as `sliding_window`, as attributes
+    block_size: int
+    specs: dict[str, KVCacheSpec]  # by layer
+    crosses: bool
+    state_moves_on: bool  # to a new block as the request grows, which prefix caching needs
+
+
+def read_cache_group(group: Any) -> CacheGroup:
+    crosses = getattr(group, "enable_kv_transfer", True)
+    if hasattr(group, "manager_config"):
+        policy, options = group.manager_cls.__name__, group.manager_config.params
+        moves_on = getattr(options, "enable_prefix_caching", False)
+        return CacheGroup(
+            policy, options, group.block_size, group.kv_cache_specs, crosses, moves_on
+        )
+    spec = group.kv_cache_spec
+    by_layer = getattr(spec, "kv_cache_specs", {})  # where a group's layers differ in shape
+    spec = next(iter(by_layer.values()), spec)
+    specs = {name: by_layer.get(name, spec) for name in group.layer_names}
+    moves_on = getattr(spec, "mamba_cache_mode", "none") != "none"
+    return CacheGroup(type(spec).__name__, spec, spec.block_size, specs, crosses, moves_on)
+
+
+def needs_logits(request: Request) -> bool:
+    """Whether some of the prompt must be computed here, even if its KV can be had."""
+    params = request.sampling_params or request.pooling_params
+    limit = getattr(request, "prefix_cache_hit_limit", None)
+    return limit is not None or bool(params and params.skip_reading_prefix_cache)
+
+
+def is_too_old() -> bool:
+    return _VERSION < OLDEST
+
+
+def is_untested() -> bool:
+    return _VERSION > NEWEST_TESTED
+
+
+def back_ends_declare_layouts() -> bool:
+    return _VERSION >= (0, 29)
 
 
 def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
@@ -35,7 +90,8 @@ def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
     if _VERSION < (0, 30) and len(groups) > 1:
         raise ValueError(
             f"This model has {len(groups)} kinds of KV cache, and with more than one a failed "
-            f"transfer would stop vLLM {VLLM}; use vllm-rbln 0.12 (vLLM 0.30), or plain engines"
+            f"transfer would stop vLLM {VLLM}; use vLLM 0.30 (vllm-rbln 0.12) or later, "
+            "or plain engines"
         )
     if _VERSION >= (0, 24):
         return

@@ -8,8 +8,9 @@ from baton_connector.layout.groups import Group, Kind
 from baton_connector.settings import read_settings, read_signer
 from baton_connector.vllm_adapter.identity import hashes_media
 from baton_connector.vllm_adapter.releases import check_engine
+from baton_connector.vllm_adapter.requirements import check_vllm
 from baton_connector.vllm_adapter.specs import read_groups
-from baton_connector.vllm_adapter.weights import Adapters
+from baton_connector.vllm_adapter.weights import Adapters, check_weights_have_a_name
 from baton_connector.wire.address import Address
 
 
@@ -17,12 +18,14 @@ class Setup:
     """Each data-parallel rank takes a run of ports: one for control, then one for each worker."""
 
     def __init__(self, config: VllmConfig, cache: KVCacheConfig | None = None) -> None:
+        check_vllm()
         transfer, parallel = config.kv_transfer_config, config.parallel_config
         assert transfer is not None
         full = Group(Kind.FULL, config.cache_config.block_size)
         self.groups = read_groups(cache) if cache else (full,)
         check_engine(config, self.groups)
         self.settings = read_settings(transfer.kv_connector_extra_config)
+        check_weights_have_a_name(config, self.settings.weights_id)
         self.signer = read_signer()
         self.prefills: bool = transfer.is_kv_producer
         self.decodes: bool = transfer.is_kv_consumer

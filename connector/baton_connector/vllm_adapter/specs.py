@@ -2,74 +2,90 @@
 
 from collections.abc import Iterator
 
-from vllm.v1.kv_cache_interface import (
-    KVCacheConfig,
-    KVCacheGroupSpec,
-    KVCacheSpec,
-    UniformTypeKVCacheSpecs,
-)
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 from baton_connector.layout.groups import Group, Kind
+from baton_connector.vllm_adapter.releases import CacheGroup, read_cache_group
 
 # By exact name: subclasses pack, share or drop blocks in ways of their own, and the vendor's class
 # cannot be imported without its package.
 _KINDS = {
     "FullAttentionSpec": Kind.FULL,
     "MLAAttentionSpec": Kind.FULL,
+    "FullAttentionManager": Kind.FULL,
     "SlidingWindowSpec": Kind.WINDOW,
+    "SlidingWindowManager": Kind.WINDOW,
     "ChunkedLocalAttentionSpec": Kind.CHUNKED,
+    "ChunkedLocalAttentionManager": Kind.CHUNKED,
     "MambaSpec": Kind.STATE,
+    "MambaManager": Kind.STATE,
     "RBLNSlidingWindowSpec": Kind.STATE,
 }
+_SPECS = {"AttentionSpec", *_KINDS}
+_SPANS = {Kind.WINDOW: "sliding_window", Kind.CHUNKED: "attention_chunk_size"}
+_INSTEAD = "Serve this model from plain engines"
 
 
 def read_groups(cache: KVCacheConfig) -> tuple[Group, ...]:
-    return tuple(_read_group(group) for group in cache.kv_cache_groups)
+    return tuple(map(_as_group, _checked_groups(cache)))
 
 
 def layer_specs(cache: KVCacheConfig) -> Iterator[tuple[int, str, KVCacheSpec]]:
     """The group number, name and spec of each layer whose cache crosses."""
-    for index, group in enumerate(cache.kv_cache_groups):
-        if _crosses(group):
-            for name in group.layer_names:
-                yield index, name, _layer_spec(group, name)
+    for index, group in enumerate(_checked_groups(cache)):
+        if group.crosses:
+            for name, spec in group.specs.items():
+                yield index, name, spec
 
 
-def _read_group(group: KVCacheGroupSpec) -> Group:
-    if not _crosses(group):
-        return Group(Kind.LOCAL, group.kv_cache_spec.block_size)
-    spec = _layer_spec(group, "the model")
-    kind = _KINDS[type(spec).__name__]
+def _as_group(group: CacheGroup) -> Group:
+    if not group.crosses:
+        return Group(Kind.LOCAL, group.block_size)
+    kind = _KINDS[group.policy]
     if kind is Kind.STATE:
-        # Only for prefix caching does a state move from block to block as the request grows.
-        moves_on = getattr(spec, "mamba_cache_mode", "none") != "none"
-        return Group(kind, spec.block_size if moves_on else 0)
-    span = {Kind.WINDOW: "sliding_window", Kind.CHUNKED: "attention_chunk_size"}.get(kind)
-    return Group(kind, spec.block_size, getattr(spec, span) if span else 0)
+        return Group(kind, group.block_size if group.state_moves_on else 0)
+    span = getattr(group.options, _SPANS[kind]) if kind in _SPANS else 0
+    return Group(kind, group.block_size, span)
 
 
-def _crosses(group: KVCacheGroupSpec) -> bool:
-    return getattr(group, "enable_kv_transfer", True)  # since vLLM 0.30
+def _checked_groups(cache: KVCacheConfig) -> Iterator[CacheGroup]:
+    for group in map(read_cache_group, cache.kv_cache_groups):
+        if group.crosses:
+            for name, spec in group.specs.items():
+                _check_layer(name, spec)
+            _check_policy(group)
+        yield group
 
 
-def _layer_spec(group: KVCacheGroupSpec, name: str) -> KVCacheSpec:
-    spec = group.kv_cache_spec
-    if isinstance(spec, UniformTypeKVCacheSpecs):
-        spec = spec.kv_cache_specs.get(name) or next(iter(spec.kv_cache_specs.values()))
-    if type(spec).__name__ not in _KINDS:
+def _check_policy(group: CacheGroup) -> None:
+    name = next(iter(group.specs), "the model")
+    if group.policy not in _KINDS:
+        raise _unknown(group.policy, name)
+    if any(getattr(group.options, flag, False) for flag in ("bounded_replay", "rebuilt_by_replay")):
         raise ValueError(
-            f"BatonConnector cannot move the {type(spec).__name__} of {name}; it knows "
-            f"{', '.join(_KINDS)}. Serve this model from plain engines"
+            f"BatonConnector cannot move {name}, whose window vLLM computes again after every "
+            f"cache hit. {_INSTEAD}"
         )
+
+
+def _check_layer(name: str, spec: KVCacheSpec) -> None:
+    if type(spec).__name__ not in _SPECS:
+        raise _unknown(type(spec).__name__, name)
     # The same fact, as vLLM 0.30 and its forerunners spell it.
     if abs(getattr(spec, "tokens_per_state", 1)) != 1 or getattr(spec, "compress_ratio", 1) != 1:
         raise ValueError(
             f"BatonConnector cannot move {name}, whose cache packs several tokens into one entry. "
-            "Serve this model from plain engines"
+            f"{_INSTEAD}"
         )
     if getattr(spec, "kv_quant_mode", 0) > 1:  # beyond fp8 with one scale a layer
         raise ValueError(
             f"BatonConnector cannot move {name}, whose cache keeps scales beside its values; use "
             "--kv-cache-dtype auto or fp8"
         )
-    return spec
+
+
+def _unknown(class_name: str, layer: str) -> ValueError:
+    return ValueError(
+        f"BatonConnector cannot move the {class_name} of {layer}; it knows full attention, MLA, "
+        f"sliding windows, chunked attention and Mamba's state. {_INSTEAD}"
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
@@ -18,7 +19,15 @@ class Weights(NamedTuple):
     digest: str = ""  # of the files, if that says which weights the engine runs
 
 
+def check_weights_have_a_name(config: VllmConfig, weights_id: str) -> None:
+    """Weights that are streamed from an object store leave no file to digest, and no commit."""
+    source = config.model_config.model_weights or config.model_config.model
+    if "://" in source and not weights_id and config.load_config.load_format != "dummy":
+        raise _nameless(source)
+
+
 def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
+    check_weights_have_a_name(config, weights_id)
     model = config.model_config
     if weights_id or config.load_config.load_format == "dummy":
         return Weights(weights_id or "dummy")
@@ -29,16 +38,23 @@ def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
     else:
         # vLLM 0.30 resolves a revision once; older ones load what the cache then points to.
         name = getattr(model.revision, "resolved", None)
-        file = try_to_load_from_cache(source, "config.json", revision=name or model.revision)
+        try:
+            file = try_to_load_from_cache(source, "config.json", revision=name or model.revision)
+        except HFValidationError:  # another hub's way to name a model, or one file of it
+            raise _nameless(source) from None
         snapshot = Path(file).parent if isinstance(file, str) else None
         name = name or (snapshot.name if snapshot else None)
         digest = digest_weights(snapshot) if snapshot else None
     if not name:
-        raise ValueError(
-            f"BatonConnector cannot tell which weights {source} holds, so it cannot check that "
-            "two engines agree; name them with `weights_id` in kv_connector_extra_config"
-        )
+        raise _nameless(source)
     return Weights(name, digest or "")
+
+
+def _nameless(source: str) -> ValueError:
+    return ValueError(
+        f"BatonConnector cannot tell which weights {source} holds, so it cannot check that two "
+        "engines agree; name them with `weights_id` in kv_connector_extra_config"
+    )
 
 
 class Adapters:

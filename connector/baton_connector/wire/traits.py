@@ -17,7 +17,7 @@ _FIXES = {
     "dtype": "the same --dtype",
     "kv_dtype": "the same --kv-cache-dtype",
     "block_size": "the same --block-size",
-    "kernel": "the same attention back end or vllm-rbln release, on the same kind of processor",
+    "kernel": "the same attention back end and vLLM release, on the same kind of processor",
     "layers": "the same model, speculative decoding and hybrid cache manager flags",
     "groups": "the same prefix caching and hybrid cache manager flags, on the same kind of NPU",
     "pages": "the same cache layout and kernel flags",
@@ -32,6 +32,16 @@ class Traits(msgspec.Struct, frozen=True):
     weights_digest: str = ""
     ticket_version: int = TICKET_VERSION
     wire_version: int = WIRE_VERSION
+    # What the engine can do. Two engines need not agree on these.
+    honours_seeds: bool | None = None  # None if it does not say
+    hit_tokens: int = 0  # its prefix cache's hits are multiples of this; 0 for its block size
+
+    @property
+    def repeats_seeded_answers(self) -> bool:
+        """Of the engines that do not say, those on RBLN are taken to ignore seeds."""
+        if self.honours_seeds is None:
+            return not is_rbln(self.fingerprint)
+        return self.honours_seeds
 
     def mismatch(self, prefill: "Traits") -> str | None:
         """Why a decode engine with these traits would refuse that prefill engine's tickets."""
@@ -53,6 +63,10 @@ class Traits(msgspec.Struct, frozen=True):
 
     def _versions(self) -> dict[str, str]:
         return {"ticket version": str(self.ticket_version), "wire version": str(self.wire_version)}
+
+
+def is_rbln(fingerprint: Mapping[str, str]) -> bool:
+    return fingerprint.get("kernel", "").startswith("rbln-")
 
 
 def what_to_match(name: str) -> str:

@@ -67,7 +67,7 @@ class Tags:
     def _may_share(self, request: Request) -> bool:
         adapter = request.lora_request
         return not (
-            request.skip_reading_prefix_cache  # it needs the prompt's logits
+            releases.needs_logits(request)
             or request.prompt_embeds is not None  # its token ids say nothing
             or request.resumable  # its prompt will grow
             or (request.mm_features and not self._setup.hashes_media)

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
-from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter import internals, releases
 
 logger = logging.getLogger("vllm.baton")
 
@@ -63,8 +63,7 @@ class Siblings:
 
 
 def _leaves(connector: KVConnectorBase_V1) -> Iterator[KVConnectorBase_V1]:
-    # Public only since vLLM 0.30, as `sub_connectors`.
-    if (children := getattr(connector, "_connectors", None)) is None:
+    if (children := internals.children(connector)) is None:
         yield connector
     for child in children or ():
         yield from _leaves(child)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from vllm.config import VllmConfig
+from vllm.utils.platform_utils import is_pin_memory_available
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
-    FullAttentionSpec,
     KVCacheConfig,
     KVCacheSpec,
     MambaSpec,
@@ -18,9 +18,17 @@ from baton_connector.layout.groups import Group, Kind
 from baton_connector.layout.plan import first_head
 from baton_connector.memory.base import KVMemory
 from baton_connector.memory.host import HostMemory
-from baton_connector.memory.staged import StagedMemory
-from baton_connector.vllm_adapter import releases
-from baton_connector.vllm_adapter.rank.devices import Part, Runtime, RuntimeDevice, TensorDevice
+from baton_connector.memory.staged import Device, StagedMemory
+from baton_connector.vllm_adapter import internals, releases
+from baton_connector.vllm_adapter.rank.devices import (
+    GatheringDevice,
+    Part,
+    Runtime,
+    RuntimeDevice,
+    TensorDevice,
+    as_bytes,
+    cpu_has_bfloat16,
+)
 from baton_connector.vllm_adapter.rank.geometry import Layer, describe, has_vendor_shape
 from baton_connector.vllm_adapter.specs import layer_specs, read_groups
 
@@ -29,7 +37,9 @@ logger = logging.getLogger("vllm.baton")
 Tensors = Mapping[str, torch.Tensor | Sequence[torch.Tensor]]
 
 _MIB = 1 << 20
-_MIN_STEP_BYTES = 32 * _MIB
+# Between two steps the network can fill or empty the pool once, and no more. These keep up with
+# 25 Gbit/s over a decode step of 50 ms, and over a GPU's forward pass of 170 ms.
+_MIN_POOL_BYTES, _MAX_POOL_BYTES = 160 * _MIB, 512 * _MIB
 
 
 def open_memory(
@@ -44,12 +54,21 @@ def open_memory(
     layers = list(_layers(config, cache, tensors, rank))
     parts = [(describe(layer, t, cache.num_blocks, rank), t) for layer, t in layers]
     if all(_is_in_host_memory(layer, tensor) for layer, tensor in layers):
-        return HostMemory([(pages, _bytes_of(tensor)) for pages, tensor in parts])
-    is_meta = any(tensor.is_meta for _, tensor in parts)
-    device = RuntimeDevice(parts, runtime or Runtime()) if is_meta else TensorDevice(parts)
+        return HostMemory([(pages, as_bytes(tensor).numpy().data) for pages, tensor in parts])
+    device: Device
+    if any(tensor.is_meta for _, tensor in parts):
+        device = RuntimeDevice(parts, runtime or Runtime())
+    elif any(has_vendor_shape(layer, tensor) for layer, tensor in layers):
+        device = TensorDevice(parts)
+    else:
+        device = GatheringDevice(parts)
     chunk_tokens = config.scheduler_config.max_num_batched_tokens
-    sizes = staging_sizes(chunk_tokens, read_groups(cache), parts, staging_mb)
-    return StagedMemory([pages for pages, _ in parts], device, *sizes)
+    num_bytes = pool_bytes(chunk_tokens, read_groups(cache), parts, staging_mb)
+    logger.info("Baton stages KV through %d MiB of host memory", num_bytes // _MIB)
+    memory = StagedMemory([pages for pages, _ in parts], device, num_bytes)
+    if isinstance(device, GatheringDevice):
+        device.attach(memory.pool.memory, pin=is_pin_memory_available())
+    return memory
 
 
 def kernel_layout(
@@ -63,23 +82,22 @@ def kernel_layout(
         return f"rbln-vllm{releases.VLLM}" + ("-runtime" if layers[0][1].is_meta else "")
     device = layers[0][1].device.type if layers else "cpu"
     names = {_kernel(config, name, spec, device) for _, name, spec in layer_specs(cache)}
-    return "+".join(sorted(f"{device}-{name}" for name in names))
+    # Nothing promises that a GPU's kernels keep their order from one release to the next.
+    maker = device if device == "cpu" else f"{device}-vllm{releases.VLLM}"
+    return "+".join(sorted(f"{maker}-{name}" for name in names))
 
 
 def _kernel(config: VllmConfig, name: str, spec: KVCacheSpec, device: str) -> str:
     if isinstance(spec, MambaSpec):
         # CPUs with bfloat16 instructions run other kernels for it.
-        return f"state{spec.shapes}{spec.dtypes}{torch.cpu._is_avx512_bf16_supported()}"
+        return f"state{spec.shapes}{spec.dtypes}{cpu_has_bfloat16()}"
     assert isinstance(spec, AttentionSpec)
     if device != "cpu" or isinstance(spec, MLAAttentionSpec):
         layer = config.compilation_config.static_forward_context.get(name)
         return str(layer.get_attn_backend().get_name()) if layer else type(spec).__name__
-    # Private in vLLM 0.30, and the only source of this fact; a test fails if it moves.
-    from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
-
-    dtype = config.model_config.dtype
+    dtype, kv_dtype = config.model_config.dtype, config.cache_config.cache_dtype
     assert isinstance(dtype, torch.dtype)
-    return _get_attn_isa(dtype, spec.block_size, spec.head_size, config.cache_config.cache_dtype)
+    return internals.cpu_instruction_set(dtype, spec.block_size, spec.head_size, kv_dtype)
 
 
 def _layers(
@@ -101,7 +119,7 @@ def _layers(
             seen.add(place)
             part = name if len(several) == 1 else f"{name}[{index}]"
             layer = Layer(part, group, spec.block_size, heads, isinstance(spec, AttentionSpec))
-            has_window = isinstance(spec, FullAttentionSpec) and spec.sliding_window
+            has_window = groups[group].kind is Kind.FULL and getattr(spec, "sliding_window", None)
             if has_window and has_vendor_shape(layer, tensor):
                 raise ValueError(
                     f"BatonConnector cannot tell where the sliding window of {name} lies on RBLN "
@@ -120,6 +138,8 @@ def _heads(config: VllmConfig, spec: KVCacheSpec, rank: int) -> range | None:
     total = config.model_config.get_total_num_kv_heads()
     if spec.num_kv_heads != max(1, total // num_ranks):
         return None
+    if getattr(spec, "num_head_slots", None) is not None:
+        return None  # its tensor's second axis counts something else
     if num_ranks > total and config.speculative_config:
         return None  # a draft model's layer could have a different head on each rank
     first = first_head(rank, num_ranks, total)
@@ -131,27 +151,16 @@ def _is_in_host_memory(layer: Layer, tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not has_vendor_shape(layer, tensor)
 
 
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data
-
-
-def staging_sizes(
+def pool_bytes(
     chunk_tokens: int, groups: Sequence[Group], parts: Sequence[Part], staging_mb: int | None = None
-) -> tuple[int, int]:
-    """The pool's size and a step's budget. A busy prefill engine copies once a forward pass."""
+) -> int:
+    """By default, room for what two forward passes make, within limits."""
+    if staging_mb:
+        return staging_mb * _MIB
     made_bytes = 0
     for pages, _ in parts:
         group, page_bytes = groups[pages.info.group], pages.info.num_heads * pages.info.head_bytes
         is_state = group.kind is Kind.STATE
         made_bytes += page_bytes if is_state else page_bytes * chunk_tokens // group.block_size
-    step_bytes = max(2 * made_bytes, _MIN_STEP_BYTES)
     # A quarter more, for what page alignment leaves unused.
-    pool_bytes = staging_mb * _MIB if staging_mb else step_bytes * 5 // 4
-    logger.info("Baton stages KV through %d MiB of host memory", pool_bytes // _MIB)
-    if pool_bytes < 2 * made_bytes:
-        logger.warning(
-            "staging_mb is under %d, twice what one forward pass makes, so a busy prefill engine "
-            "will hand KV over more slowly than it computes it",
-            -(-2 * made_bytes // _MIB),
-        )
-    return pool_bytes, min(step_bytes, pool_bytes)
+    return min(max(2 * made_bytes * 5 // 4, _MIN_POOL_BYTES), _MAX_POOL_BYTES)

@@ -1,6 +1,10 @@
-"""The two ways to reach KV that is not in host memory. They need torch, but not vLLM."""
+"""The ways to reach KV that is not in host memory. They need torch, but not vLLM.
+
+Only this file uses torch's private names. Its tests call each of them.
+"""
 
 import mmap
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +13,7 @@ from typing import Literal
 import torch
 
 from baton_connector.layout.pages import Pages
-from baton_connector.memory.pool import Move
+from baton_connector.memory.pool import PAGE_BYTES, Move
 
 Part = tuple[Pages, torch.Tensor]
 CopyOp = Callable[
@@ -18,8 +22,12 @@ CopyOp = Callable[
 ]
 
 
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 class TensorDevice:
-    """Real tensors. torch-rbln sends contiguous pairs of one shape and dtype in one submission.
+    """An NPU's tensors. torch-rbln sends contiguous pairs of one shape and dtype in one submission.
 
     The host's bytes are read as the cache's dtype, never the device's as bytes: an NPU keeps a
     number format of its own.
@@ -54,6 +62,83 @@ class TensorDevice:
             host.append(torch.frombuffer(buffer, dtype=flat.dtype))
             device.append(flat.narrow(0, run.span.start // flat.element_size(), len(host[-1])))
         return device, host
+
+
+class GatheringDevice:
+    """A GPU's tensors. Its pages are small, and each copy over the bus has a cost of its own.
+
+    So a batch's runs are put side by side on the device, as they lie in the pool, and each stretch
+    of the pool crosses in one copy. All of it is ordered behind the engine's own kernels.
+    """
+
+    batch_bytes = 16 << 20
+    moves_whole_blocks = False
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._device = parts[0][1].device
+        self._bytes = {pages.info.name: as_bytes(tensor) for pages, tensor in parts}
+        self._pool = torch.empty(0, dtype=torch.uint8)
+
+    def attach(self, pool: memoryview, pin: bool) -> None:
+        """Name the memory that every move's host end lies in."""
+        self._pool = torch.frombuffer(pool, dtype=torch.uint8)
+        if pin and self._device.type == "cuda":  # which is ROCm's name too
+            weakref.finalize(self, _pin(self._pool)).atexit = False
+
+    @torch.inference_mode()
+    def fetch(self, moves: Sequence[Move]) -> None:
+        cache, gathered, stretches = self._lay_out(moves)
+        torch._foreach_copy_(gathered, cache)
+        for device, host in stretches:
+            host.copy_(device)
+
+    @torch.inference_mode()
+    def store(self, moves: Sequence[Move]) -> None:
+        cache, gathered, stretches = self._lay_out(moves)
+        for device, host in stretches:
+            device.copy_(host)
+        torch._foreach_copy_(cache, gathered)
+
+    def _lay_out(
+        self, moves: Sequence[Move]
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor], list[tuple[torch.Tensor, torch.Tensor]]]:
+        """Each run in the cache and in a new device buffer; each stretch there and in the pool."""
+        origin = self._pool.data_ptr()
+        runs = {
+            torch.frombuffer(host, dtype=torch.uint8).data_ptr() - origin: run
+            for run, host in moves
+        }
+        stretches: list[range] = []
+        cache, offsets, num_bytes = [], [], 0
+        for start, run in sorted(runs.items()):
+            # What is left of a run's last page is its own slot's, so it can cross too.
+            if stretches and start - stretches[-1].stop < PAGE_BYTES:
+                num_bytes += start - stretches[-1].stop
+                stretches[-1] = range(stretches[-1].start, start + len(run))
+            else:
+                stretches.append(range(start, start + len(run)))
+            cache.append(self._bytes[run.layer][run.span.start : run.span.stop])
+            offsets.append(slice(num_bytes, num_bytes := num_bytes + len(run)))
+        buffer = torch.zeros(num_bytes, dtype=torch.uint8, device=self._device)
+        hosts = [self._pool[stretch.start : stretch.stop] for stretch in stretches]
+        pairs = zip(buffer.split(list(map(len, stretches))), hosts, strict=True)
+        return cache, [buffer[offset] for offset in offsets], list(pairs)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """All the memory that a tensor is a view of."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _pin(pool: torch.Tensor) -> Callable[[], object]:
+    """Return what unpins it. torch's own allocator would round its size up to a power of two."""
+    runtime = torch.cuda.cudart()
+    if error := int(runtime.cudaHostRegister(pool.data_ptr(), pool.nbytes, 0)):
+        raise ValueError(
+            f"BatonConnector could not pin {pool.nbytes >> 20} MiB of host memory (CUDA error "
+            f"{error}); lower `staging_mb`, or raise the limit on locked memory"
+        )
+    return lambda: runtime.cudaHostUnregister(pool.data_ptr())
 
 
 @dataclass

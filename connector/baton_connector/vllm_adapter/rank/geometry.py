@@ -2,7 +2,8 @@
 
 With B blocks, H heads on this rank, S tokens a block and D values a token:
 
-    [B, H, S, 2D]          vLLM 0.30; on CPU the order within a head follows the instruction set
+    [B, H, S, 2D]          vLLM since 0.29; on CPU a head's order follows the instruction set
+    [2, B, S, H, D]        older ones on a GPU, or [B, 2, ...]; the strides may put heads first
     [B, 2, H, 1, S, D]     vllm-rbln 0.12
     [2, B, H, 1, S, D]     vllm-rbln 0.11, and 0.12 with --rbln-use-custom-kernel
     [B, S, D] and [B, S]   vllm-rbln's MLA, and its indexer's scales
@@ -33,7 +34,9 @@ class Layer(NamedTuple):
 
 
 def has_vendor_shape(layer: Layer, tensor: torch.Tensor) -> bool:
-    return layer.is_attention and tensor.dim() in (2, 3, 6)
+    # Without an NPU, the vendor's code makes its tensors on the CPU or with no memory at all.
+    is_vendors = tensor.device.type in ("rbln", "cpu", "meta")
+    return is_vendors and layer.is_attention and tensor.dim() in (2, 3, 6)
 
 
 def describe(layer: Layer, tensor: torch.Tensor, num_blocks: int, rank: int) -> Pages:
@@ -42,6 +45,8 @@ def describe(layer: Layer, tensor: torch.Tensor, num_blocks: int, rank: int) -> 
         raise _refusal(layer, tensor, f"does not hold {num_blocks} blocks")
     if tensor.dim() < 4:
         view = view.unsqueeze(2)
+    elif view.dim() == tensor.dim() == 5 and tensor.device.type != "cpu":
+        view = view.transpose(2, 3)
     heads, size = layer.heads, tensor.element_size()
     if (
         heads is None

@@ -1,5 +1,6 @@
 """The connector's side in one rank."""
 
+import math
 from collections.abc import Iterable
 
 from vllm.config import VllmConfig
@@ -47,6 +48,7 @@ class WorkerSide:
         # Other stages and data-parallel ranks can be computing, and would wait too.
         is_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
         self._may_linger = is_alone and not memory.needs_pumping
+        self._stall_secs = setup.settings.copy_stall_ms / 1000
         self._empty_steps = 0
         self._loading: dict[str, Start] = {}
         self._reports = Reports()
@@ -65,6 +67,7 @@ class WorkerSide:
         if self._receiver:
             self._loading |= {o.request_id: o for o in orders.loads if isinstance(o, Start)}
             self._receiver.apply(orders.loads)
+        self._memory.limit_stall(self._stall_secs if orders.has_streams else math.inf)
         self._memory.pump(ends_step=False)
         self._empty_steps = 0 if orders.computes else self._empty_steps + 1
         # Under asynchronous scheduling, one empty step can lie between two forward passes.

@@ -8,6 +8,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from baton_connector.layout.groups import tokens_to_cross
 from baton_connector.ledger.loads import Cancel, Loads, Outcome, Start
+from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
@@ -15,7 +16,6 @@ from baton_connector.wire.address import Address
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.ticket import Ticket, carries_ticket, control_address, read_ticket
-from baton_connector.wire.traits import Traits
 
 logger = logging.getLogger("vllm.baton")
 
@@ -37,7 +37,6 @@ class DecodeSide:
         self._setup = setup
         self._identity = Identity(fingerprint, weights_digest)
         self._tally = tally
-        tally.traits(Traits(fingerprint, weights_digest))
         self._loads = Loads()
         self._leases = LeaseClient(_BOTH_ROLES_RENEWAL_SECS if setup.prefills else math.inf)
         # Counted only when the request runs: vLLM also hands over the tickets of requests that
@@ -52,9 +51,12 @@ class DecodeSide:
         try:
             ticket = read_ticket(request.kv_transfer_params, self._setup.signer)
             self._check(ticket, request)
-        except TransferError as error:
+        except Exception as error:
+            if not isinstance(error, TransferError):
+                logger.exception("could not check the ticket of request %r", request.request_id)
+                error = TransferError(Reason.INTERNAL, repr(error))
             self._refused[request.request_id] = error
-            self._release(ticket)
+            self._release(ticket)  # unless nothing vouches for its address; the proxy does then
         else:
             self._loads.accept(request.request_id, ticket)
             self._leases.keep(ticket.address, ticket.lease_id, ticket.lease_ms / 1000)
@@ -137,7 +139,7 @@ class DecodeSide:
                 "the adapter has the same name on the prefill engine, but other weights, or its "
                 "folder has changed under an engine; load changed weights under a new name",
             )
-        if request.skip_reading_prefix_cache:
+        if releases.needs_logits(request):
             raise TransferError(
                 Reason.NEEDS_LOGITS, "the request needs the prompt's logits, which KV does not hold"
             )

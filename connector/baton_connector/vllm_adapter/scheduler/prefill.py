@@ -9,12 +9,12 @@ from vllm.v1.request import Request, RequestStatus
 from baton_connector.layout.groups import Kind, tokens_to_cross
 from baton_connector.ledger.leases import Close, Open
 from baton_connector.transfer.control import ControlServer
+from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.messages import RankInfo
 from baton_connector.wire.ticket import Ticket, requested_lease_id, write_ticket
-from baton_connector.wire.traits import Traits
 
 logger = logging.getLogger("vllm.baton")
 
@@ -34,7 +34,6 @@ class PrefillSide:
         self._setup = setup
         self._identity = Identity(fingerprint, weights_digest)
         self._tally = tally
-        tally.traits(Traits(fingerprint, weights_digest))
         self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
         self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
         address, self._host = setup.control_address()
@@ -48,13 +47,14 @@ class PrefillSide:
             tokens_to_cross(self._setup.groups, length) < length
             and requested_lease_id(request.kv_transfer_params) is not None
             # vLLM would not survive either of these cut short. Their tickets cost a recompute.
-            and not request.skip_reading_prefix_cache
+            and not releases.needs_logits(request)
             and all(
                 f.mm_position.offset + f.mm_position.length < length for f in request.mm_features
             )
         ):
             self._whole_digests[request.request_id] = prompt_digest(request)
-            _drop_last_token(request)
+            internals.drop_last_token(request)
+            request.max_tokens = 1  # what follows the shortened prompt is of no use to anyone
 
     def lease(self, request: Request, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         """Return a ticket if the request's blocks are now under a lease."""
@@ -96,15 +96,3 @@ class PrefillSide:
 
     def close(self) -> None:
         self._control.close()
-
-
-def _drop_last_token(request: Request) -> None:
-    """vLLM has no public way to do this; the tests of windows and state fail if it changes."""
-    for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
-        if (values := getattr(request, name)) is not None:
-            setattr(request, name, values[:-1])
-    request._all_token_ids.pop()
-    request.num_prompt_tokens -= 1
-    request.block_hashes.clear()
-    request.update_block_hashes()
-    request.max_tokens = 1  # what follows the shortened prompt is of no use to anyone

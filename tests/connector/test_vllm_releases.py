@@ -1,0 +1,28 @@
+"""The connector under the schedulers, cache planners and step hooks of other vLLM releases."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import releases
+
+# Before 0.30, a model has one cache group and a failed load is reported by its blocks.
+ONE_GROUP = "tight_cache or preempted or fail_policy or logits or urgent_request"
+
+
+@pytest.mark.parametrize(
+    "release",
+    [
+        releases.NEWEST_SOURCE,
+        *(pytest.param(each, marks=pytest.mark.full) for each in releases.OTHER_SOURCES),
+    ],
+)
+def test_scheduling_on_another_release(release):
+    environment = {**os.environ, **releases.variables(release)}
+    number = release.partition("==")[2]
+    ask = [sys.executable, "-c", "import vllm; print(vllm.__version__)"]
+    assert number in subprocess.check_output(ask, env=environment, text=True)
+    some = ["-k", ONE_GROUP] if number < "0.30" else ["tests/connector/test_requirements.py"]
+    releases.run_tests(environment, "tests/connector/test_scheduling.py", *some)
