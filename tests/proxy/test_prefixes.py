@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from baton_connector.wire.traits import Traits
 from baton_proxy.dialects.turns import read_prompt
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.report import Report
@@ -30,6 +31,13 @@ def engine(**report):
     if report:
         made.work.note(Report(**report), own_legs=0)
     return made
+
+
+@pytest.mark.parametrize(("hit_tokens", "cached"), [(0, 0), (512, 512), (128, 640)])
+def test_a_shared_prompt_shorter_than_a_block_counts_where_parts_of_blocks_hit(hit_tokens, cached):
+    index, one = PrefixIndex(), engine(block_tokens=1024, traits=Traits({}, hit_tokens=hit_tokens))
+    index.add(one, prompt(1, 2800, b"a question"), 700)
+    assert index.find(prompt(1, 2800, b"another one"))[one].cached == cached
 
 
 def test_one_conversation_is_one_prompt_on_every_route_and_in_every_spelling():

@@ -112,22 +112,6 @@ async def test_what_cannot_go_on_ends_in_an_error_event(serve, fields, settings)
     assert (events[-2]["error"]["code"], events[-1]) == (502, "[DONE]")
 
 
-@pytest.mark.parametrize(
-    ("version", "goes_on"), [("0.24.0", False), ("0.30.0+cpu", True), ("0.1.dev7", True)]
-)
-async def test_a_chat_is_continued_only_on_a_vllm_that_takes_its_prompt_as_ids(
-    serve, version, goes_on
-):
-    cluster = await serve(decode=2, decode_policy="round_robin")
-    writes(cluster.decodes[0], dies_after=3)
-    writes(cluster.decodes[1])
-    for engine in cluster.decodes:
-        engine.version = version
-    events = events_of((await cluster.ask(CHAT, stream=True, max_tokens=8)).text)
-    assert text_of(events) == story(8 if goes_on else 3)
-    assert ("error" not in events[-2]) == goes_on
-
-
 async def test_a_stream_that_passes_through_has_no_clean_end_without_a_finish(serve):
     cluster = await serve()
     writes(cluster.decode, dies_after=3, dies_with=DONE)

@@ -22,6 +22,7 @@ class Reporting(StandIn):
         self.running = self.waiting = self.most_waiting = self.stored_tokens = self.scrapes = 0
         self.kv_usage, self.peer_loads = 0, Counter()
         self.has_stepped = True
+        self.kernel, self.abilities = {}, {}  # more of its fingerprint, and of its traits
         self.more_metrics = []
         self.peers = {}  # by control port: the prefill engines whose KV it can judge
         self.unreachable = set()
@@ -41,7 +42,9 @@ class Reporting(StandIn):
         if self.weights is not None:
             lines.append(f"baton_slots {self.slots}")
             if self.has_stepped or self.probes_for_tokens:
-                traits = msgspec.json.encode(Traits({"weights": self.weights})).decode()
+                traits = msgspec.json.encode(
+                    Traits({"weights": self.weights, **self.kernel}, **self.abilities)
+                ).decode()
                 lines.append(f"baton_traits{{traits={json.dumps(traits)}}} 1.0")
         for (peer, outcome), count in self.peer_loads.items():
             lines.append(f'baton_peer_loads_total{{outcome="{outcome}",peer="{peer}"}} {count}')

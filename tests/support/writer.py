@@ -18,7 +18,7 @@ def _tokens(prompt, count, seed):
     return [100 + len(prompt) + step + seed for step in range(count)]
 
 
-def writes(engine, dies_after=None, seed=0, group=1, pause_secs=0.0, dies_with=b""):
+def writes(engine, dies_after=None, seed=0, group=1, pause_secs=0.0, dies_with=b"", takes_ids=True):
     """A `behave`. It dies after that many events, and puts `group` tokens in each."""
 
     async def behave(seen, reply):
@@ -26,6 +26,8 @@ def writes(engine, dies_after=None, seed=0, group=1, pause_secs=0.0, dies_with=b
         if not body.get("stream"):
             await engine.answer(seen, reply)
             return
+        if not takes_ids:
+            body.pop("kv_transfer_params", None)
         await reply.start_stream()
         for number, data in enumerate(_events(body, seed, group)):
             if number == dies_after:

@@ -95,6 +95,11 @@ class Choices(Dialect):
                 self._is_plain = False
             self._steps.append((text or "", token_ids or []))
 
+    def has_read(self, event: Json, ids: list[int]) -> bool | None:
+        if not (choices := event.get("choices")):
+            return None
+        return ids in (event.get("prompt_token_ids"), choices[0].get("prompt_token_ids"))
+
     def adopt(self, event: Json, is_continued: bool) -> list[Json]:
         event.update(self._identity)
         choices = event.get("choices") or ()

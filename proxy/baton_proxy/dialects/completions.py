@@ -12,7 +12,6 @@ from baton_proxy.formats.body import Body
 class CompletionsRoute(Route):
     limit_keys = ("max_tokens",)
     default_limit = 16
-    may_ignore_ids = False
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         if body.value("echo") and body.value("logprobs") is not None:

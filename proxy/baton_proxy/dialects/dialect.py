@@ -8,6 +8,7 @@ from typing import NamedTuple
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.events import DONE, EVENT_END, Json
+from baton_proxy.formats.usage import prompt_count
 
 
 class Kind(Enum):
@@ -19,6 +20,7 @@ class Kind(Enum):
     ERROR = auto()  # the engine's own report of its failure
     CUT_SHORT = auto()  # an ending that no finish reason came before
     DIVERGED = auto()  # of a replay: not what the client was sent
+    RESTARTED = auto()  # of a continuation: its engine began the answer again
 
 
 class Run(NamedTuple):
@@ -49,6 +51,12 @@ class Emitted(NamedTuple):
     token_ids: list[int] | None = None
     prompt_count: int | None = None
     last_event_tokens: int = 0
+
+
+def counts(usage: Json | None, ids: list[int]) -> bool | None:
+    """Whether a usage is that of a prompt of these ids. None if it counts no prompt."""
+    count = prompt_count(usage) if isinstance(usage, dict) else 0
+    return count == len(ids) if count else None
 
 
 class Dialect:
@@ -95,6 +103,10 @@ class Dialect:
 
     def remember(self, event: Json) -> None:
         """Take note of an event that the client has been sent."""
+
+    def has_read(self, event: Json, ids: list[int]) -> bool | None:
+        """Whether the leg's engine took `ids` as its prompt. None if this event does not tell."""
+        return None
 
     def adopt(self, event: Json, is_continued: bool) -> list[Json]:
         """Make a later leg's event one of the client's stream, with any that must come first."""

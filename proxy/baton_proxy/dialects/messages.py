@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run
+from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
 from baton_proxy.dialects.plan import Unsplit, plan_length
 from baton_proxy.dialects.route import Question, Route
 from baton_proxy.formats import loose_json
@@ -70,6 +70,9 @@ class Messages(Dialect):
         elif block := event.get("content_block"):
             self._is_plain &= block.get("type") == "text"
         self._texts.append((event.get("delta") or {}).get("text") or "")
+
+    def has_read(self, event: Json, ids: list[int]) -> bool | None:
+        return counts((event.get("message") or event).get("usage"), ids)
 
     def adopt(self, event: Json, is_continued: bool) -> list[Json]:
         if is_continued:

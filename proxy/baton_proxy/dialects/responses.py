@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run
+from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
 from baton_proxy.dialects.plan import Unsplit, plan_length
 from baton_proxy.dialects.route import Route
 from baton_proxy.formats import errors, loose_json
@@ -20,6 +20,7 @@ _STORED_PATH = re.compile(r"/v1/responses/[^/]+(/cancel|/input_items)?")
 class ResponsesRoute(Route):
     limit_keys = ("max_output_tokens",)
     prefill_changes: ClassVar[Mapping[str, object]] = {"store": False}
+    counts_prompt_last = True
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         if body.value("previous_response_id") is not None:
@@ -95,6 +96,9 @@ class Responses(Dialect):
             self._items[event["output_index"]] = event["item"]
         elif event.get("type") == "response.output_text.delta":
             self._texts.append(event["delta"])
+
+    def has_read(self, event: Json, ids: list[int]) -> bool | None:
+        return counts(((event.get("response") or {}).get("usage")), ids)
 
     def adopt(self, event: Json, is_continued: bool) -> list[Json]:
         if event.get("type") == "response.output_item.added":

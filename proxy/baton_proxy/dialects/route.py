@@ -14,6 +14,8 @@ from baton_proxy.routing.cache.prompt import Prompt
 
 # vLLM rejects the first without streaming, and the second above the token limit.
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
+# The first would cut the answer off a prompt of ids. With the second, vLLM 0.35 ignores the ids.
+_NOT_FOR_IDS = ("truncate_prompt_tokens", "return_prompt_text")
 
 
 class Question(NamedTuple):
@@ -33,8 +35,8 @@ class Route:
     limit_keys: ClassVar[tuple[str, ...]] = ()  # they bound the answer's length; the last wins
     default_limit: ClassVar[int | None] = None
     prefill_changes: ClassVar[Mapping[str, object]] = {}  # beyond the limit and the ticket
-    # Whether a continued stream's ids go where an engine may ignore them without a word.
-    may_ignore_ids: ClassVar[bool] = True
+    # Whether its streams say what prompt the engine has read only when they end.
+    counts_prompt_last: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class Route:
         return next((limit for limit in limits if limit is not None), None)
 
     def prefill_body(self, body: Body, lease_id: str) -> bytes:
-        changes = {**dict.fromkeys(self.limit_keys, 1), "stream": False, **self.prefill_changes}
+        changes = self._one_token()
         # Only the proxy can have put anything under this key: a continued stream's prompt.
         changes[TICKET_KEY] = {**ask_for_ticket(lease_id), **(body.value(TICKET_KEY) or {})}
         return body.splice(changes, drop=_NOT_FOR_PREFILL)
@@ -76,7 +78,15 @@ class Route:
         changes: dict[str, object] = {} if left is None else dict.fromkeys(self.limit_keys, left)
         if min_tokens := _number(body, "min_tokens"):
             changes["min_tokens"] = max(0, min_tokens - carried)
-        return body.changed(changes | self.prompt_of_ids(ids), drop=("truncate_prompt_tokens",))
+        return body.changed(changes | self.prompt_of_ids(ids), drop=_NOT_FOR_IDS)
+
+    def trial_of_ids(self, body: Body) -> Question:
+        """Its answer counts one prompt token if an engine takes ids in such a request."""
+        changes = {**self._one_token(), **self.prompt_of_ids([0])}
+        return Question(self.path, "usage", body.splice(changes, drop=_NOT_FOR_PREFILL))
+
+    def _one_token(self) -> dict[str, object]:
+        return {**dict.fromkeys(self.limit_keys, 1), "stream": False, **self.prefill_changes}
 
     # Its prompt
 

@@ -82,6 +82,12 @@ class Engine(Endpoint):
         return not (self.load or self.leases)
 
     @property
+    def honours_seeds(self) -> bool:
+        """As vLLM does, unless it says otherwise."""
+        report = self.work.report
+        return report is None or report.traits is None or report.traits.repeats_seeded_answers
+
+    @property
     def keeps_erring(self) -> bool:
         return self._errors_in_a_row >= _MAX_ERRORS_IN_A_ROW
 

@@ -16,7 +16,6 @@ _MAX_TIMEOUTS = 2
 _UNHEALTHY_INTERVAL_SECS = 0.5
 _MIN_INTERVAL_SECS = 0.05  # however many legs fail
 _VERDICT_SECS = 1.0
-_VERSION_SECS = 5.0  # less than an engine takes to restart
 
 
 class Health:
@@ -39,7 +38,6 @@ class Health:
         self.cut = cut
         self.get_to_know = get_to_know
         self._probes: dict[Engine, _Probe] = {}
-        self._versions: dict[Engine, asyncio.Task[tuple[int, ...] | None]] = {}
 
     @contextlib.asynccontextmanager
     async def watching(self, fleet: Fleet) -> AsyncIterator[None]:
@@ -63,14 +61,6 @@ class Health:
             engine.mark_unhealthy(problem)
             if (probe := self._probes.get(engine)) is not None:
                 probe.wake.set()
-
-    async def version(self, engine: Engine) -> tuple[int, ...] | None:
-        """Its vLLM's version. One call serves all the streams that a death has left asking."""
-        call = self._versions.get(engine)
-        if call is None:
-            call = self._versions[engine] = asyncio.create_task(self.calls.version(engine))
-            asyncio.get_running_loop().call_later(_VERSION_SECS, self._versions.pop, engine)
-        return await asyncio.shield(call)
 
     async def is_alive(self, engine: Engine, needs_token: bool = False) -> bool:
         """Probe an engine now, and put it out if it fails. A slow one counts as alive.

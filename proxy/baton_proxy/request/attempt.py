@@ -9,6 +9,7 @@ from baton_proxy.request.failure import Fault
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.leg import Leg
 from baton_proxy.request.request import Request
+from baton_proxy.request.resume import takes_ids
 from baton_proxy.request.services import Services
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.seats import AnswerSeat, PrefillSeat
@@ -67,6 +68,11 @@ class Attempt:
         request, stream = self._request, self._request.stream
         lease = self._lease if self._lease and self._lease.is_lent else None
         leg = self._healthy_decode_leg(lease)
+        if stream.needs_proof and request.route.counts_prompt_last:
+            if (verdict := await takes_ids(self._services, request, leg.engine)) is False:
+                raise leg.restarted()
+            if verdict:
+                stream.note_proof()
         leg.seat.send()
         if lease is not None:
             leg.loads = lease
@@ -86,7 +92,7 @@ class Attempt:
         assert leg is not None
         answer, counts = leg.answer, leg.loads.counts if leg.loads else None
         if leg.is_stream:
-            self._request.stream.begin_leg(counts)
+            self._request.stream.begin_leg(counts, leg.engine.honours_seeds)
             await self._relay_stream(leg)
         elif answer.status >= 400:
             raise leg.as_error()
@@ -174,7 +180,7 @@ class Attempt:
         leg.seat.note_output()
         if (lease := leg.loads) is not None:
             self._services.router.pairs.note_output(lease.engine, leg.engine)
-            lease.note_taken()
+            lease.note_taken(self._services)
 
     def _end_phase(self, name: str) -> None:
         self._services.metrics.phases[name].observe(self._request.timeline.end())

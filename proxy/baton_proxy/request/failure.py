@@ -15,6 +15,7 @@ class Fault(Enum):
     ERRED = auto()  # another 5xx, an error event, or an ending without a finish reason
     QUOTED = auto()  # a 400 that shows what the proxy added to the request
     DIVERGED = auto()  # a replay said something new
+    RESTARTED = auto()  # it ignored the ids that a stream was to be continued from
 
 
 class EngineFailedError(Exception):

@@ -100,6 +100,8 @@ class Leg(Generic[SeatT]):
         stream = self._request.stream
         if stream.fault is Kind.DIVERGED:
             return self.failure(Fault.DIVERGED, "its replay diverged")
+        if stream.fault is Kind.RESTARTED:
+            return self.restarted()
         if (event := parse_event(stream.error_event)) is None:
             return self.failure(Fault.ERRED, "its stream had no finish reason")
         match event:
@@ -109,6 +111,14 @@ class Leg(Generic[SeatT]):
                 fault, status = Fault.ERRED, 500
         last_words = ApiError(status, self._masked(loose_json.encode(event)))
         return self.failure(fault, "its stream had an error", last_words)
+
+    def restarted(self) -> EngineFailedError:
+        logger.warning(
+            "%s cannot continue a stream from its token ids; that needs vLLM 0.30 or later and, "
+            "from 0.36 on, a KV connector or --enable-prompt-token-ids",
+            self.engine,
+        )
+        return self.failure(Fault.RESTARTED, "it began the answer again")
 
     def failure(
         self, fault: Fault, problem: str, last_words: ApiError | None = None

@@ -7,10 +7,12 @@ from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors
 from baton_proxy.request.failure import EngineFailedError, Fault
 from baton_proxy.request.request import Request
+from baton_proxy.request.resume import give_up
 from baton_proxy.request.services import Services
 
 # A request that two engines died under may be what kills them, and must not meet a third.
 _MAX_LOST_LEGS = 2
+_MAX_RESTARTS = 8  # each costs a prefill, and a whole fleet may be of one release
 _BUSY_SECS = 1.0
 
 
@@ -22,6 +24,7 @@ class Recovery:
         self._services = services
         self._request = request
         self._has_had_error = False
+        self._restarts = 0
 
     def check_quarantine(self) -> None:
         if (secs := self._services.quarantine.secs_left(self._request.likeness)) > 0:
@@ -33,6 +36,13 @@ class Recovery:
         engine, health = failure.engine, self._services.health
         match failure.fault:
             case Fault.DIVERGED:
+                return
+            case Fault.RESTARTED:
+                self._restarts += 1
+                self._avoid(failure)
+                _, others = self._services.answering_pool(self._request.demand, self._request.tried)
+                if not others or self._restarts == _MAX_RESTARTS:
+                    raise give_up(self._services, self._request)
                 return
             case Fault.QUOTED:
                 self._request.stream.hides_ids = False

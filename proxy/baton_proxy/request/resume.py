@@ -1,45 +1,58 @@
 """Readies a stream that has lost its engine for another."""
 
-import asyncio
 import contextlib
 import random
 from typing import Any
 
-from baton_proxy.dialects.dialect import Emitted
+from baton_proxy.dialects.dialect import Emitted, counts
 from baton_proxy.dialects.turns import as_chat
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors, loose_json
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
+from baton_proxy.streams.continuation import is_greedy
 from baton_proxy.upstream.calls import CallError
 
 _MAX_CHARACTER_TOKENS = 4
-# vLLM 0.22 and 0.24 ignore a chat's prompt ids without a word, and would begin the answer again.
-_TAKES_PROMPT_IDS = (0, 30)
 
 
 async def resume(services: Services, request: Request) -> None:
     """Raises `ApiError` if the stream cannot go on as if unbroken."""
-    stream, how = request.stream, "failed"
+    stream, engines = request.stream, services.answerers(request.demand)
+    if stream.needs_proof:  # so the last leg gave the client nothing, and the next is the same
+        return
+    unseeded = [engine for engine in engines if not engine.honours_seeds]
+    if stream.replay(honours_seeds=not unseeded or len(unseeded) < len(engines)):
+        if not is_greedy(request.body) and stream.has_output:
+            request.tried[Role.DECODE].update(unseeded)
+        _note(services, request, "replayed")
+        return
+    if (emitted := stream.emitted()) is None:
+        raise give_up(services, request)
     try:
-        if stream.replay():
-            how = "replayed"
-        elif (emitted := stream.emitted()) is not None and await _takes_ids(services, request):
-            stream.carry_on(*await _Tokens(services, request).of(emitted))
-            how = "continued"
+        prompt_ids, token_ids = await _Tokens(services, request).of(emitted)
     except CallError:
-        pass
+        raise give_up(services, request) from None
+    stream.carry_on(prompt_ids, token_ids, lambda: _note(services, request, "continued"))
+
+
+def give_up(services: Services, request: Request) -> errors.ApiError:
+    _note(services, request, "failed")
+    return errors.engine_lost()
+
+
+async def takes_ids(services: Services, request: Request, engine: Engine) -> bool | None:
+    """Ask an engine, for a route whose own stream would tell too late. None if it does not say."""
+    try:
+        usage = await services.calls.ask(engine, *request.route.trial_of_ids(request.body))
+    except CallError:
+        return None
+    return counts(usage, [0])
+
+
+def _note(services: Services, request: Request, how: str) -> None:
     request.record.resumed = how
     services.metrics.resumes.labels(how).inc()
-    if how == "failed":
-        raise errors.engine_lost()
-
-
-async def _takes_ids(services: Services, request: Request) -> bool:
-    if not request.route.may_ignore_ids:
-        return True
-    engines = services.answerers(request.demand)
-    versions = await asyncio.gather(*map(services.health.version, engines))
-    return all(version is None or version >= _TAKES_PROMPT_IDS for version in versions)
 
 
 class _Tokens:

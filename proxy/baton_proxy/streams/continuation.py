@@ -20,11 +20,14 @@ _STATEFUL: dict[str, tuple[object, ...]] = {
 }
 
 
-def can_replay(body: Body) -> bool:
+def can_replay(body: Body, honours_seeds: bool = True) -> bool:
     """Whether a second run should give the same tokens."""
+    return is_greedy(body) or (honours_seeds and body.value("seed") not in (None, -1))
+
+
+def is_greedy(body: Body) -> bool:
     temperature = body.value("temperature")
-    is_greedy = isinstance(temperature, int | float) and temperature < 1e-5
-    return is_greedy or body.value("top_k") == 1 or body.value("seed") not in (None, -1)
+    return (isinstance(temperature, int | float) and temperature < 1e-5) or body.value("top_k") == 1
 
 
 def holds_no_state(body: Body) -> bool:

@@ -1,13 +1,14 @@
 """A client's stream, which may outlive the engine that began it."""
 
 import re
+from collections.abc import Callable
 
 from baton_proxy.dialects.dialect import Emitted, Kind
 from baton_proxy.dialects.route import Route
 from baton_proxy.dialects.turns import is_text_only
 from baton_proxy.formats import errors
 from baton_proxy.formats.body import Body
-from baton_proxy.formats.events import EVENT_END, split_events
+from baton_proxy.formats.events import EVENT_END, parse_event, split_events
 from baton_proxy.formats.tickets import without_ticket
 from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.streams import continuation
@@ -34,6 +35,9 @@ class Stream:
         self._held: list[bytes] = []
         self._counts: CacheCounts | None = None
         self._carried = 0
+        self._ids: list[int] = []  # the prompt of a leg that continues the stream
+        self._on_proof: Callable[[], None] | None = None
+        self._was_seeded = True  # every engine that has written any of it honours seeds
         # Text does not tell which tokens made it, and a dead engine cannot be asked.
         self.hides_ids = (
             self.is_asked_for
@@ -49,10 +53,16 @@ class Stream:
         """What the next decode leg asks for beyond the client's request."""
         return {"return_token_ids": True} if self.hides_ids else {}
 
-    def begin_leg(self, counts: CacheCounts | None) -> None:
+    @property
+    def has_output(self) -> bool:
+        """Known only once a leg has failed."""
+        return self._splice is not None and self._splice.has_output
+
+    def begin_leg(self, counts: CacheCounts | None, honours_seeds: bool = True) -> None:
         """The client is billed for the first run, however much of it a later one finds cached."""
         if self._counts is None or not self.has_begun:
             self._counts = counts
+        self._was_seeded = honours_seeds and (self._was_seeded or not self.has_begun)
         self.fault, self.error_event = None, b""
         self._held.clear()
         self.dialect.begin_leg()
@@ -82,10 +92,12 @@ class Stream:
 
     # After a leg has failed: `replay` if it can, else `emitted` and then `carry_on`.
 
-    def replay(self) -> bool:
+    def replay(self, honours_seeds: bool = True) -> bool:
+        """`honours_seeds` says whether some engine that could take it over does."""
         if (splice := self._resumable()) is None or self.has_diverged:
             return False
-        if self._carried or (splice.has_output and not continuation.can_replay(self._body)):
+        can_replay = continuation.can_replay(self._body, honours_seeds and self._was_seeded)
+        if self._ids or (splice.has_output and not can_replay):
             return False
         splice.begin_leg(is_continued=False)
         return True
@@ -96,19 +108,40 @@ class Stream:
             return self.dialect.emitted() if is_text_only(body) else None
         return None
 
-    def carry_on(self, prompt_ids: list[int], token_ids: list[int]) -> None:
+    def carry_on(
+        self,
+        prompt_ids: list[int],
+        token_ids: list[int],
+        on_proof: Callable[[], None] = lambda: None,
+    ) -> None:
         assert self._splice is not None
         limit = self._route.token_limit(self._body) or self._route.default_limit
         # Text that was tokenised anew can come to more tokens than made it.
         carried = len(token_ids) if limit is None else min(len(token_ids), limit - 1)
         left = None if limit is None else limit - carried
-        self.leg_body = self._route.continue_from(self._body, prompt_ids + token_ids, carried, left)
-        self._carried = carried
+        self._ids, self._carried, self._on_proof = prompt_ids + token_ids, carried, on_proof
+        self.leg_body = self._route.continue_from(self._body, self._ids, carried, left)
         self._splice.begin_leg(is_continued=True)
+
+    @property
+    def needs_proof(self) -> bool:
+        """That an engine has taken the ids of `carry_on`. Until then its events are held.
+
+        By its release and flags, an engine may ignore them without a word, and begin again.
+        """
+        return self._on_proof is not None
+
+    def note_proof(self) -> None:
+        if self._on_proof is not None:
+            self._on_proof()
+            self._on_proof = None
 
     def _sift(self, data: bytes) -> list[bytes]:
         passed: list[bytes] = []
         for event in split_events(data) or [b""]:
+            if self.needs_proof and not self._has_continued(event):
+                self.fault = Kind.RESTARTED
+                break
             if self.dialect.is_notable(event):
                 kind = self.dialect.classify(event)
                 event = without_ticket(
@@ -122,13 +155,21 @@ class Stream:
                 self.fault, self.error_event = kind, event if kind is Kind.ERROR else b""
                 break
             self._held.append(event)
-            if kind is not Kind.CLOSING and not event.startswith(b":"):
+            if kind is Kind.LAST:
+                self.note_proof()  # nothing that it said spoke against it
+            if kind is not Kind.CLOSING and not event.startswith(b":") and not self.needs_proof:
                 passed += self._held
                 self._held.clear()
             if kind is Kind.LAST:
                 self.is_over = True
                 break
         return passed
+
+    def _has_continued(self, event: bytes) -> bool:
+        """True unless the event shows otherwise."""
+        if verdict := self.dialect.has_read(parse_event(event) or {}, self._ids):
+            self.note_proof()
+        return verdict is not False
 
     def _join(self, events: list[bytes]) -> bytes:
         if self._splice is None:

@@ -18,7 +18,6 @@ from baton_proxy.upstream.endpoint import Endpoint
 
 PROBE_SECS = 5.0
 _TOKENIZE_SECS = 1.0
-_VERSION = re.compile(r"(?!0\.1\.dev)(\d+)\.(\d+)")  # a build without git tags says 0.1.dev
 _JSON = [(b"content-type", b"application/json")]
 
 # The series that move only when an engine steps. The last moves during a chunked prefill.
@@ -93,14 +92,6 @@ class Calls:
             body = json.dumps({"model": model, "input": "Hi"}).encode()
             await self._call(engine, "/pooling", body, timeout_secs, fails_from=500)
         engine.note_progress()
-
-    async def version(self, engine: Endpoint) -> tuple[int, ...] | None:
-        """The first two numbers of its vLLM's version. None if it does not tell."""
-        try:
-            found = _VERSION.match(str(await self.ask(engine, "/version", "version")))
-        except CallError:
-            return None
-        return tuple(map(int, found.groups())) if found else None
 
     async def ask(
         self,

@@ -54,6 +54,12 @@ class _Shelf:
         return (report and report.block_tokens) or 1
 
     @property
+    def hit_tokens(self) -> int:
+        """Hits are multiples of this. RBLN's scheduler finds parts of blocks too."""
+        report = self.engine.work.report
+        return (report and report.traits and report.traits.hit_tokens) or self.block_tokens
+
+    @property
     def reach(self) -> float:
         if (report := self.engine.work.report) is not None and not report.caches_prefixes:
             return -1
@@ -62,9 +68,9 @@ class _Shelf:
         return (report and report.cache_tokens) or math.inf
 
     def hit(self, key: int, prompt: Prompt, cut: int) -> Hit:
-        stamp, block = self.entries[key], self.block_tokens
+        stamp, step = self.entries[key], self.hit_tokens
         shared = cut * stamp.tokens_per_byte
-        cached = max(0, int(shared - _TEMPLATE_TOKENS)) // block * block
+        cached = max(0, int(shared - _TEMPLATE_TOKENS)) // step * step
         missing = shared - cached + (prompt.size - cut) * prompt.tokens / prompt.size
         report = self.engine.work.report
         others = report.stored_tokens - stamp.reported if report else 0
@@ -128,7 +134,7 @@ class PrefixIndex:
         """Learn from what an engine found cached, where `add` had returned `known`."""
         shelf = self._shelves.get(engine)
         # A short prefix proves nothing: blocks of an unknown size may hide it.
-        if shelf is None or known.cached < (2 * shelf.block_tokens if engine.work.report else 1024):
+        if shelf is None or known.cached < (2 * shelf.hit_tokens if engine.work.report else 1024):
             return
         if cached_tokens < known.cached / 2:
             if known.age <= shelf.reach:
