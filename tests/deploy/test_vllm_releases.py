@@ -9,6 +9,7 @@ from baton_deploy.launch import releases
 from tests.support import vendor
 from tests.support.engines import BATON
 from tests.support.launching import launch
+from tests.support.releases import NEWEST_SOURCE, variables
 
 OLD, NEW = "openai/api_server.py", "launchers/api_server/entry.py"
 
@@ -36,16 +37,28 @@ def test_a_vllm_with_no_server_to_run_is_named(vllm_with, tmp_path):
     assert "has no server that Baton can start: neither vllm.entrypoints.launchers" in output
 
 
+def oldest(folder):
+    """The vendor's oldest release brings it, with a plug-in that must stay off."""
+    for name in ("vllm", "gguf"):
+        (folder / name).symlink_to(vendor.install("0.11.0") / name)
+    return {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+
+
+def newest(folder):
+    (folder / "meteorjson.py").touch()  # its server imports this, and uses it only for requests
+    return variables(NEWEST_SOURCE)
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("release", vendor.RELEASES)
+@pytest.mark.parametrize("release", [oldest, newest])
 def test_vllms_server_reads_every_flag_and_gets_as_far_as_the_model(release, tmp_path):
-    (tmp_path / "vllm").symlink_to(vendor.install(release) / "vllm")
+    environment = {**os.environ, **release(tmp_path)}
+    environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), environment["PYTHONPATH"]])
     (tmp_path / "config.json").write_text("{}")
-    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     command = [*BATON, "engine", "--role", "decode", "--model", tmp_path, "--drain-secs", "7"]
     result = subprocess.run(
         [*command, "--", "--host", "127.0.0.1", "--port", "0"],
-        env={**os.environ, "PYTHONPATH": path},
+        env=environment,
         capture_output=True,
         text=True,
     )
