@@ -12,7 +12,7 @@ _BY_IMPORT = {
     "tests.offload.server": "slow",
     "tests.support.peers": "slow",
     "tests.support.programs": "programs",
-    "tests.support.vendor": "slow",
+    "tests.support.releases": "slow",
 }
 # Each keeps a core busy for several seconds.
 _SLOW_NAMES = (

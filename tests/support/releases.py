@@ -33,7 +33,11 @@ def variables(release):
     """What makes a process import that release, which is one of the requirements above."""
     folder = install(release.replace("==", "-"), [release], release == NEWEST_ENGINE)
     paths = [folder, ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "VLLM_TARGET_DEVICE": "cpu"}
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "VLLM_CACHE_ROOT": str(folder / ".vllm-cache"),
+        "VLLM_TARGET_DEVICE": "cpu",
+    }
 
 
 def run_tests(environment, *arguments):
