@@ -27,7 +27,8 @@ class Settings:
     min_prefill_tokens: int = field(
         default=64,
         metadata=_about(
-            "A prompt runs whole on a decode engine that lacks fewer of its tokens. 0 splits all.",
+            "Skip the prefill engine when the decode engine would have to compute fewer than this "
+            "many prompt tokens. 0 never skips it.",
             min=0,
         ),
     )
@@ -50,7 +51,7 @@ class Settings:
         default=5.0, metadata=_about("Time between probes of a healthy engine.", min=0.01)
     )
     drain_secs: int = field(
-        default=30, metadata=_about("How long requests may run on after SIGTERM.", min=0)
+        default=30, metadata=_about("How long requests may take to finish after SIGTERM.", min=0)
     )
     shutdown_delay_secs: float = field(
         default=0.0, metadata=_about("How long new requests are still taken after SIGTERM.", min=0)
@@ -59,21 +60,34 @@ class Settings:
     # Faults
     no_prefill_fallback: bool = field(
         default=False,
-        metadata=_about("With no decode engine, answer 503 and leave the prefill engines be."),
+        metadata=_about(
+            "When no decode engine is healthy, answer 503 instead of using prefill engines."
+        ),
     )
     no_stream_resume: bool = field(
         default=False, metadata=_about("End a stream with an error when its engine dies.")
     )
     keep_alive_secs: float = field(
-        default=5.0, metadata=_about("A stream that is this quiet gets a comment. 0: never.", min=0)
+        default=5.0,
+        metadata=_about(
+            "Send a comment on a stream that has been silent this long. 0 sends none.", min=0
+        ),
     )
     stall_secs: float = field(
         default=15.0,
-        metadata=_about("An engine is hung after this long, plus its prompts' time.", min=0.01),
+        metadata=_about(
+            "An engine that makes no progress for this long counts as hung. Long prompts get "
+            "extra time.",
+            min=0.01,
+        ),
     )
     quarantine_secs: float = field(
         default=60.0,
-        metadata=_about("How long a request that two engines died under is refused.", min=0),
+        metadata=_about(
+            "If two engines crash while serving a request, requests like it are refused for this "
+            "long.",
+            min=0,
+        ),
     )
     # The door
     api_key_file: str = field(default="", metadata=_about("File of client keys, one a line."))
@@ -98,23 +112,31 @@ class Settings:
         default=64 << 10, metadata=_about("Largest request line and headers, in bytes.", min=1)
     )
     read_timeout_secs: float = field(
-        default=20.0, metadata=_about("How long a client may dawdle over a request.", min=0.01)
+        default=20.0,
+        metadata=_about(
+            "How long a client may take to send its headers, or pause in its body.", min=0.01
+        ),
     )
     # Routing
     queue_size: int = field(
         default=1024, metadata=_about("Requests that may wait for room on the engines.", min=0)
     )
     queue_timeout_secs: float = field(
-        default=30.0, metadata=_about("How long a request may wait for that room.", min=0)
+        default=30.0,
+        metadata=_about("How long a request may wait in the queue before it gets a 429.", min=0),
     )
     no_load_shedding: bool = field(
-        default=False, metadata=_about("Let the queue fill up under overload, as for batch jobs.")
+        default=False,
+        metadata=_about(
+            "Refuse requests only when the queue is full or they time out. For batch jobs."
+        ),
     )
     kv_events: bool = field(
         default=False, metadata=_about("Follow the engines' KV events to know what they cache.")
     )
     kv_events_port: int = field(
-        default=5557, metadata=_about("Port that engines publish those on.", min=1, max=65535)
+        default=5557,
+        metadata=_about("Port on which engines publish their KV events.", min=1, max=65535),
     )
     kv_event_source: tuple[str, ...] = field(
         default=(),
