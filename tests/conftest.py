@@ -46,11 +46,11 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Quick tests first. The shared cluster comes last, so that it starts once and alone."""
+    """Quick tests first, then the shared cluster's in one run. Deaths leave leases behind."""
 
     def order(item):
-        is_shared, has = uses_shared_cluster(item), item.get_closest_marker
-        return bool(has("engines")), is_shared, is_shared and bool(has("full"))
+        has_engines = bool(item.get_closest_marker("engines"))
+        return has_engines, uses_shared_cluster(item), item.path.stem == "test_deaths"
 
     items.sort(key=order)
 

@@ -37,7 +37,10 @@ def stream_through(server, path, body, on_output):
     return httpx.Response(response.status_code, headers=response.headers, content=data)
 
 
-@pytest.mark.full
+def test_clients_that_leave_at_random_moments_leave_no_block_pinned(cluster):
+    leave_at_random(cluster, count=100, mean_secs=0.5)
+
+
 def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
     with contextlib.ExitStack() as stack:
         # It is the only decode engine, so the prefill engine must finish its streams.
@@ -88,7 +91,3 @@ def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
         empty.wait_until_ready("/health")
         refusal = empty.http.post(COMPLETIONS, json={"prompt": STORY})
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
-
-
-def test_clients_that_leave_at_random_moments_leave_no_block_pinned(cluster):
-    leave_at_random(cluster, count=100, mean_secs=0.5)

@@ -17,7 +17,7 @@ from tests.support.models import save_adapter, save_model
 from tests.support.pools import Engines, ready
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.engines, pytest.mark.full, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
 MODEL = "tiny"
 BLOCKS = 24  # of 128 tokens

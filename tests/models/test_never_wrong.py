@@ -18,7 +18,7 @@ from tests.support.models import png, save_adapter, save_model, save_vision_mode
 from tests.support.pools import STAGED, Engines, Pair, ready
 from tests.support.waiting import free_port, until
 
-pytestmark = [pytest.mark.engines, pytest.mark.full, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
 LEASE_SECS = 3
 
@@ -208,6 +208,7 @@ def test_prefill_killed_and_restarted_at_its_address_with_these_weights_and_othe
         assert ("'weights' is " in refusal) == ("weights" in differences)
 
 
+@pytest.mark.full
 def test_a_ticket_serves_only_its_own_image(tmp_path):
     def chat(server, seed, **fields):
         image = {"url": f"data:image/png;base64,{png(seed)}"}

@@ -8,7 +8,7 @@ from tests.support.cluster import assert_same, complete
 from tests.support.models import save_model
 from tests.support.pools import STAGED, Engines, Pair, ready
 
-pytestmark = [pytest.mark.engines, pytest.mark.full, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
 
 def test_mamba_beside_attention(tmp_path, monkeypatch):

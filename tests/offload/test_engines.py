@@ -20,7 +20,7 @@ from tests.support.models import CONTEXT, png, save_adapter, save_model, save_vi
 from tests.support.pools import Pair, ready
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.engines, pytest.mark.full, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
 STORED = 896  # of 1,000 tokens, in whole chunks
 TIGHT = ("--num-gpu-blocks-override", "12")  # room for one such prompt
@@ -182,6 +182,7 @@ def _has_ended(process):
     return True
 
 
+@pytest.mark.full
 def test_windows_on_two_ranks_and_images_share_one_running_server(tmp_path, stack):
     def start(name, model, *flags):
         flags = ("--offload-server", server.address, "--", *flags)
