@@ -19,6 +19,9 @@ from baton_deploy.check.prompts import Prompt
 from baton_deploy.check.reading import Reading
 
 _OK = "ok"
+# Given this, vLLM 0.32 reports the prefill engine's cache hits in place of its own. No ticket's
+# signature covers it.
+_HIDES_THE_LOAD = "remote_prefill_cached_tokens"
 _OF_OTHER_CLIENTS = (Reason.NEEDS_LOGITS.value, Reason.UNHASHED_MEDIA.value)
 
 
@@ -28,7 +31,8 @@ class Lease(NamedTuple):
     ticket: Ticket
 
     def fields(self, others: Fields | None = None) -> Fields:
-        return {**(others or {}), "kv_transfer_params": self.params}
+        params = {name: value for name, value in self.params.items() if name != _HIDES_THE_LOAD}
+        return {**(others or {}), "kv_transfer_params": params}
 
 
 class Load(NamedTuple):
