@@ -22,7 +22,7 @@ import aiohttp
 import msgspec
 import uvloop
 
-from bench.rig import LAST, PATHS, TICKET
+from bench.rig import LAST, PATHS, ticket
 from bench.workload import BLOCK_CHARS, BLOCK_SECS, BLOCK_TOKENS, Arrival, Cache, Result, load
 from tests.support.engines import BATON, Server
 from tests.support.peers import vllm_router
@@ -69,7 +69,7 @@ class StandIn:
         return {
             "choices": [{"finish_reason": "length"}],
             "usage": usage,
-            "kv_transfer_params": TICKET,
+            "kv_transfer_params": ticket(),
         }
 
 

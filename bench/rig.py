@@ -24,12 +24,13 @@ import msgspec
 import psutil
 import uvloop
 
+from baton_connector.transfer.control import ControlServer
+from baton_connector.wire.address import Address
 from baton_connector.wire.signing import NO_SECRET
 from baton_connector.wire.ticket import Ticket, write_ticket
 from bench.yardsticks import ANY_CORES, Cores, on_core
 from tests.support.engines import Server
 from tests.support.peers import vllm_router
-from tests.support.waiting import free_port
 
 
 class Work(NamedTuple):
@@ -56,8 +57,14 @@ SERIALS = count()  # a prompt that came before could skip its prefill leg
 PATHS = (b"/v1/chat/completions", b"/v1/models", b"/health")
 HEAD = {"id": "chatcmpl-926bbd643fe74c80", "object": "chat.completion.chunk", "created": 1798219699}
 USAGE = {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 0}}
-TICKET = write_ticket(Ticket("e", "127.0.0.1", free_port(), "0" * 32, 30_000, "d", {}), NO_SECRET)
 compact = msgspec.json.encode
+
+
+@functools.cache
+def ticket() -> dict:
+    """The same for all of a process's engines, with a control port that takes the releases."""
+    port = ControlServer(Address("127.0.0.1", 0), (), NO_SECRET, 30).port
+    return write_ticket(Ticket("e", "127.0.0.1", port, "0" * 32, 30_000, "d", {}), NO_SECRET)
 
 
 def chunk(data: bytes) -> bytes:
@@ -90,11 +97,9 @@ async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
                 writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
                 continue
             if not body.get("stream"):
-                is_prefill = body.get("max_tokens") == 1
+                lent = ticket() if body.get("max_tokens") == 1 else None
                 whole = {"choices": [{"finish_reason": "length"}], "data": [{"id": "m"}]}
-                data = compact(
-                    {**whole, "usage": USAGE, "kv_transfer_params": TICKET if is_prefill else None}
-                )
+                data = compact({**whole, "usage": USAGE, "kv_transfer_params": lent})
                 writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n")
                 writer.write(b"content-length: %d\r\n\r\n%b" % (len(data), data))
                 continue
