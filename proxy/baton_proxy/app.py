@@ -11,7 +11,6 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
-from baton_connector.wire.client import LeaseClient
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.table import ROUTES, find_route
 from baton_proxy.fleet.discovery.sources import sources
@@ -43,6 +42,7 @@ from baton_proxy.telemetry.status import Status
 from baton_proxy.upstream.calls import Calls
 from baton_proxy.upstream.connection_pool import PooledClient
 from baton_proxy.upstream.endpoint import tls_context
+from baton_proxy.upstream.releases import Releases
 
 if TYPE_CHECKING:
     from baton_proxy.telemetry.tracing import Tracing
@@ -177,7 +177,7 @@ class Proxy:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(access.flush)  # uvicorn then raises the signal again, which is fatal
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
-            leases = stack.enter_context(contextlib.closing(LeaseClient()))
+            leases = stack.enter_context(contextlib.closing(Releases()))
             calls = Calls(self.keys.for_engines, self._engine_tls)
             stack.push_async_callback(calls.aclose)
             if self._tracing:
@@ -197,7 +197,7 @@ class Proxy:
                 yield
 
     def _make_services(
-        self, legs: PooledClient, calls: Calls, leases: LeaseClient, readings: Readings
+        self, legs: PooledClient, calls: Calls, leases: Releases, readings: Readings
     ) -> Services:
         settings = self.settings
         interval_secs = settings.health_check_interval_secs

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import zmq
@@ -27,8 +28,7 @@ logger = logging.getLogger(__name__)
 # ZMQ redials a dead peer for as long as its socket is open, so unused sockets are closed.
 _IDLE_SECS = 10.0
 _FLUSH_MS = 500
-_SOON_SECS = 1.0
-_MAX_QUEUED = 1 << 14  # messages for one engine; a second's releases go out at once
+_MAX_QUEUED = 1 << 14  # messages for one engine, which the proxy sends in batches
 _MAX_DESCRIPTION_BYTES = 16 << 20
 
 
@@ -64,8 +64,6 @@ class LeaseClient:
         self._max_renewal_secs = max_renewal_secs
         self._changed = threading.Condition()
         self._releases: list[tuple[Address, str]] = []
-        self._soon: list[tuple[Address, str]] = []
-        self._soon_at = math.inf
         self._renewals: dict[tuple[Address, str], _Renewal] = {}
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="baton-leases", daemon=True)
@@ -86,45 +84,31 @@ class LeaseClient:
             self._releases.append((address, lease_id))
             self._changed.notify()
 
-    def release_soon(self, address: Address, lease_id: str) -> None:
-        """For a lease that has most likely been released already. These go out in cheap batches."""
-        with self._changed:
-            self._soon.append((address, lease_id))
-            if len(self._soon) == 1:
-                self._soon_at = time.monotonic() + _SOON_SECS
-                self._changed.notify()
-
     def close(self) -> None:
         """Release the leases that are still kept, send what is queued, and stop."""
         with self._changed:
             self._releases.extend(self._renewals)
             self._renewals.clear()
-            self._closed, self._soon_at = True, 0.0
+            self._closed = True
             self._changed.notify()
         self._thread.join()
 
     def _run(self) -> None:
-        sockets = _Sockets()
+        sockets = ControlSockets()
         closed = False
         while not closed:
             with self._changed:
                 if not self._releases and not self._closed:
                     wake_times = [renewal.due for renewal in self._renewals.values()]
-                    wake_times += sockets.idle_times() + ([self._soon_at] if self._soon else [])
+                    wake_times += sockets.idle_times()
                     self._changed.wait(min(wake_times) - time.monotonic() if wake_times else None)
                 now = time.monotonic()
                 outbox = self._take_due(now)
                 closed = self._closed
-            errors = {a: error for a, message in outbox if (error := sockets.send(a, message, now))}
-            for address, error in errors.items():
-                logger.warning("could not renew or release leases at %s: %s", address, error)
-            sockets.close_idle(now)
+            sockets.send(outbox, now)
         sockets.close()
 
     def _take_due(self, now: float) -> list[tuple[Address, Message]]:
-        if self._soon_at <= now:
-            self._releases += self._soon
-            self._soon, self._soon_at = [], math.inf
         outbox: list[tuple[Address, Message]] = [
             (address, Release(lease_id)) for address, lease_id in self._releases
         ]
@@ -137,30 +121,31 @@ class LeaseClient:
         return outbox
 
 
-class _Sockets:
+class ControlSockets:
     """One socket for each engine that was written to lately. Used by one thread only."""
 
     def __init__(self) -> None:
         self._context = zmq.Context()
         self._open: dict[Address, tuple[zmq.Socket[bytes], float]] = {}
 
-    def send(self, address: Address, message: Message, now: float) -> str | None:
-        """Return why it failed, if it did."""
-        try:
-            known = self._open.get(address)
-            socket = known[0] if known else _dial(self._context, address, _FLUSH_MS)
-            self._open[address] = (socket, now + _IDLE_SECS)
-            socket.send(seal(message), zmq.NOBLOCK)
-        except zmq.ZMQError as error:
-            return str(error)
-        return None
+    def send(self, outbox: Iterable[tuple[Address, Message]], now: float) -> None:
+        """Never blocks. It also closes the sockets that are idle by now."""
+        errors = {}
+        for address, message in outbox:
+            try:
+                known = self._open.get(address)
+                socket = known[0] if known else _dial(self._context, address, _FLUSH_MS)
+                self._open[address] = (socket, now + _IDLE_SECS)
+                socket.send(seal(message), zmq.NOBLOCK)
+            except zmq.ZMQError as error:
+                errors[address] = str(error)
+        for address, problem in errors.items():
+            logger.warning("could not renew or release leases at %s: %s", address, problem)
+        for address in [address for address, (_, at) in self._open.items() if at <= now]:
+            self._open.pop(address)[0].close()
 
     def idle_times(self) -> list[float]:
         return [idle_at for _, idle_at in self._open.values()]
-
-    def close_idle(self, now: float) -> None:
-        for address in [address for address, (_, at) in self._open.items() if at <= now]:
-            self._open.pop(address)[0].close()
 
     def close(self) -> None:
         self._context.destroy()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
-from baton_connector.wire.client import LeaseClient
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.health import Health
 from baton_proxy.formats.headers import Headers
@@ -20,6 +19,7 @@ from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.timeline import Trace
 from baton_proxy.upstream.calls import Calls
 from baton_proxy.upstream.connection_pool import PooledClient
+from baton_proxy.upstream.releases import Releases
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Services:
     answering_roles: tuple[Role, ...]  # the pools that may write an answer, the preferred first
     legs: PooledClient
     calls: Calls
-    leases: LeaseClient
+    leases: Releases
     health: Health
     budget: RetryBudget
     quarantine: Quarantine
