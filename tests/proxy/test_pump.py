@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+from itertools import cycle
 
 import pytest
 
 from baton_proxy.dialects.choices import Choices
-from baton_proxy.server.uvicorn_parts import Outlet
+from baton_proxy.streams.pump import Pump
 from tests.support.answers import events_of, text_of
 from tests.support.stand_in import event
 from tests.support.writer import DONE, story, writes
@@ -17,13 +18,15 @@ TOKENS = 40
 @pytest.fixture
 def direct(monkeypatch):
     """The bytes that were written from an engine's callback."""
-    written, write = bytearray(), Outlet.write
+    written, feed = bytearray(), Pump.feed
 
     def spy(self, data):
-        written.extend(data)
-        return write(self, data)
+        passed = feed(self, data)
+        if asyncio.current_task() is None:
+            written.extend(passed)
+        return passed
 
-    monkeypatch.setattr(Outlet, "write", spy)
+    monkeypatch.setattr(Pump, "feed", spy)
     return written
 
 
@@ -84,6 +87,24 @@ async def test_a_stream_is_the_same_wherever_its_bytes_are_cut(serve, cuts, size
     cluster.decode.behave = behave
     response = await cluster.ask(stream=True)
     assert response.content == b"".join([*map(token, texts), *ending])
+
+
+async def test_chunks_of_any_size_and_spelling_pass_whole(serve):
+    """Their sizes cross from two digits to three, and out of the table of size lines."""
+    sent = [token("a" * size) for size in (1, *range(160, 200), *range(930, 960), 5000)]
+    ending = [token("", finish="stop"), DONE]
+
+    async def behave(seen, reply):
+        await reply.start_stream()
+        for data, line in zip(sent, cycle([b"%x", b"%X", b"%x", b"0%x", b"%x;a=b"])):
+            await reply.raw(line % len(data) + b"\r\n" + data + b"\r\n")
+            await asyncio.sleep(0.001)
+        await reply.chunk(b"".join(ending))
+        await reply.chunk(b"")
+
+    cluster = await serve()
+    cluster.decode.behave = behave
+    assert (await cluster.ask(stream=True)).content == b"".join(sent + ending)
 
 
 async def test_a_fault_of_the_proxys_own_in_the_callback_blames_no_engine(serve, monkeypatch):

@@ -298,7 +298,7 @@ def test_many_transcripts_are_packed_sooner_and_lose_nothing():
         transcripts = [Transcript() for _ in range(num_streams)]
         tracemalloc.start()
         for each in events:
-            transcripts[0].add(each)
+            transcripts[0].add(bytes(bytearray(each)))  # a copy, which it alone holds
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert list(transcripts[0].take()) == events

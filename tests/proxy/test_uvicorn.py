@@ -14,7 +14,7 @@ from uvicorn.server import ServerState
 
 import baton_proxy
 from baton_proxy.server import uvicorn_parts
-from baton_proxy.server.uvicorn_parts import Outlet, hold_head
+from baton_proxy.server.uvicorn_parts import hold_head, outlet
 
 ROOT = Path(baton_proxy.__file__).parents[2]
 START = {"type": "http.response.start", "status": 200}
@@ -103,15 +103,13 @@ async def test_a_head_is_one_write_and_goes_with_the_first_bytes(request_in_hand
     assert written.startswith(b"HTTP/1.1 200 ") and written.endswith(b"\r\n\r\n3\r\nabc\r\n")
 
 
-async def test_an_outlet_writes_as_uvicorn_does_and_sees_the_client_lag(request_in_hand):
-    protocol, transport, _, _, send = request_in_hand
+async def test_an_outlet_is_the_transport_to_which_uvicorn_writes_chunks(request_in_hand):
+    _, transport, _, _, send = request_in_hand
+    hold_head(send)
     await send(START)
     await send({"type": "http.response.body", "body": b"a" * 26, "more_body": True})
-    outlet = Outlet.behind(send)
-    assert outlet.write(b"a" * 26)
-    assert transport.writes[1] == transport.writes[2]
-    protocol.pause_writing()
-    assert not outlet.write(b"a")
+    assert outlet(send) is transport
+    assert transport.writes[0].endswith(b"\r\n\r\n1a\r\n%b\r\n" % (b"a" * 26))
 
 
 def test_no_other_file_imports_from_inside_uvicorn():

@@ -32,7 +32,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "relay.failure": ("request.failure",),
     "relay.headers": ("formats.headers",),
     "relay.leg": ("upstream.connection", "formats.headers", "compat.renamed"),
-    "relay.outlet": ("server.uvicorn_parts",),
+    "relay.outlet": ("server.uvicorn_parts", "compat.renamed"),
     "relay.overflow": ("request.tokens",),
     "relay.recovery": ("request.recovery",),
     "relay.request": ("request.request",),

@@ -11,6 +11,7 @@ from baton_proxy.dialects.route import Route
 from baton_proxy.dialects.table import ROUTES
 from baton_proxy.formats.body import Body
 from baton_proxy.request.request import Request
+from baton_proxy.server.uvicorn_parts import outlet
 from baton_proxy.streams.framing import Framing
 from baton_proxy.streams.pump import Pump
 from baton_proxy.upstream.calls import CallError, Calls
@@ -33,6 +34,7 @@ plan_pass_through = ROUTES["/tokenize"].plan
 Asking = Calls
 HttpAnswer = Answer
 LegClient = PooledClient
+Outlet = outlet
 Shortcut = Callable[[bytes], bool]
 WholeEvents = Framing
 shortcut = Pump

@@ -85,7 +85,7 @@ class Dialect:
         """The size of the whole events that come before the first notable one."""
         found = self.notable.search(data) if self.notable else None
         end = found.start() if found else len(data)
-        done = data.find(b"[DONE]", 0, end)
+        done = data.rfind(b"[DONE]", 0, end)
         last = data.rfind(EVENT_END, 0, end if done < 0 else done)
         return last + len(EVENT_END) if last >= 0 else 0
 

@@ -158,9 +158,9 @@ class Attempt:
         timeline, gaps = request.timeline, self._services.metrics.token_gap
         timeline.begin("relay")
         await caller.start_stream(headers.to_client(leg.answer.headers))
-        pump = Pump(leg.engine, request.stream, caller, timeline, gaps, self._note_first_tokens)
+        pump = Pump(leg.engine, request.stream, timeline, gaps, self._note_first_tokens)
         try:
-            await pump.run(leg.answer)
+            await pump.run(leg.answer, caller)
         except LegError as error:
             raise leg.broken(error) from None
         if request.stream.fault is not None:

@@ -150,7 +150,7 @@ class Exchange:
             record.outcome = _outcome(record.status)
         elif self._caller.has_left:
             record.outcome = "client_left"
-        metrics.requests.labels(record.route, record.outcome).inc()
+        metrics.outcomes(record.route, record.outcome).inc()
         if record.unsplit is not None:
             metrics.unsplit.labels(record.unsplit).inc()
         metrics.request.observe(self._timeline.close())

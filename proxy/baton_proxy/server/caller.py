@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol
 
 from starlette.types import Receive, Scope, Send
 
 from baton_proxy.formats import errors
 from baton_proxy.formats.headers import Headers, new_request_id
-from baton_proxy.server.uvicorn_parts import ON_LEAVING, Outlet, hold_head
+from baton_proxy.server.uvicorn_parts import ON_LEAVING, hold_head, outlet
 
 # In a scope: the server's own `send`, past a middleware that leaves bodies as they are.
 SERVER_SEND = "baton.server_send"
@@ -20,6 +20,12 @@ _COMMENT = b": keep-alive\n\n"
 
 class CallerLeftError(Exception):
     pass
+
+
+class Writer(Protocol):
+    """Writes to the outlet."""
+
+    has_written: bool
 
 
 class Caller:
@@ -45,6 +51,7 @@ class Caller:
         self._commenting: asyncio.Task[None] | None = None
         self._expects_refusal: Callable[[], Awaitable[bool]] | None = None
         self._holds_status = False
+        self._writer: Writer | None = None
 
     async def read_body(self, limit_bytes: int) -> bytes:
         if int(self.header(b"content-length", b"0")) > limit_bytes:
@@ -100,8 +107,16 @@ class Caller:
         if not self.has_started:
             await self.start(200, headers + _UNBUFFERED)
 
-    def outlet(self) -> Outlet | None:
-        return Outlet.behind(self._server_send)
+    def outlet(self) -> asyncio.Transport | None:
+        return outlet(self._server_send)
+
+    def follow(self, writer: Writer) -> None:
+        """Its writes end a silence too."""
+        self._writer = writer
+
+    def stop_following(self) -> None:
+        self._take_note_of_writer()
+        self._writer = None
 
     async def write(self, data: bytes, more: bool) -> None:
         self.has_body = self.has_written = True
@@ -131,8 +146,13 @@ class Caller:
         if self.interruptible and self._task is not None:
             self._task.cancel()
 
+    def _take_note_of_writer(self) -> None:
+        if self._writer is not None and self._writer.has_written:
+            self.has_written, self._writer.has_written = True, False
+
     def _look(self, keep_alive_secs: float) -> None:
         """Runs twice an interval, so that a write costs a flag and not a new timer."""
+        self._take_note_of_writer()
         if not self.has_written and (self._commenting is None or self._commenting.done()):
             self._commenting = asyncio.create_task(self._comment())
         self.has_written = False

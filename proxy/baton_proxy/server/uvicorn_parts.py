@@ -151,27 +151,13 @@ class _Limited(HttpToolsProtocol):
         self.loop.call_later(_LINGER_SECS, self.transport.close)
 
 
-class Outlet:
-    __slots__ = ("flow", "transport")
+def outlet(send: Send) -> asyncio.Transport | None:
+    """Where the chunks of a body that has begun may be written, between calls of `send`.
 
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self.flow = cycle.flow
-        held = cycle.transport
-        self.transport = held.transport if isinstance(held, _HeldHead) else held
-
-    @classmethod
-    def behind(cls, send: Send) -> "Outlet | None":
-        """For a stream that has begun. None under another server, or inside a middleware."""
-        cycle = _cycle(send)
-        return cls(cycle) if cycle is not None and cycle.chunked_encoding else None
-
-    def write(self, data: bytes) -> bool:
-        """False if the client lags or has left: the task must then wait, and so slow the engine."""
-        transport = self.transport
-        if transport.is_closing():
-            return False
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        return not self.flow.write_paused
+    None under another server, or inside a middleware.
+    """
+    cycle = _cycle(send)
+    return cycle.transport if cycle is not None and cycle.chunked_encoding else None
 
 
 def hold_head(send: Send) -> None:

@@ -7,6 +7,7 @@ from time import monotonic
 from baton_proxy.formats.events import EVENT_END
 from baton_proxy.server.caller import Caller
 from baton_proxy.streams.framing import Framing
+from baton_proxy.streams.mould import ID_BYTES, NO_MOULD, mould_of
 from baton_proxy.streams.stream import Stream
 from baton_proxy.telemetry.histogram import Histogram
 from baton_proxy.telemetry.timeline import Timeline
@@ -24,80 +25,97 @@ class Pump:
     """
 
     __slots__ = (
-        *("_caller", "_engine", "_framing", "_gaps", "_has_output", "_on_output", "_outlet"),
-        *("_stream", "_timeline", "is_done"),
+        *("_engine", "_framing", "_gaps", "_has_output", "_mould", "_on_done", "_on_output"),
+        *("_stream", "_timeline", "_token_at", "_transcript", "has_written", "is_done"),
     )
 
     def __init__(
         self,
         engine: Endpoint,
         stream: Stream,
-        caller: Caller,
         timeline: Timeline,
         gaps: Histogram,
         on_output: Callable[[], None],
     ) -> None:
         """`on_output` is called once, when the model has begun to answer."""
         self.is_done = False  # the leg has no more to give, for whichever reason
-        self._engine, self._stream, self._caller = engine, stream, caller
+        self.has_written = False  # since the caller last looked
+        self._engine, self._stream = engine, stream
         self._timeline, self._gaps, self._on_output = timeline, gaps, on_output
+        self._on_done: Callable[[], None] = lambda: None
+        self._transcript = stream.transcript
         self._framing = Framing()
+        self._token_at = timeline.output_at
         self._has_output = False
+        self._mould = NO_MOULD  # of the last piece, if that was one ordinary event
 
     def feed(self, data: bytes) -> bytes:
-        """Take any piece of the leg's body, or nothing at its end. Return what the client gets."""
-        stream = self._stream
-        if self._framing or data[-2:] != EVENT_END:
-            self.is_done = not data
-            if not (data := self._framing.whole_events(data)) and not self.is_done:
-                return b""
-        is_work = bool(data) and data[0] != _COMMENT  # a hung engine still sends its comments
-        if self._has_output and is_work and not self.is_done and stream.is_ordinary(data):
-            passed, has_tokens = stream.pass_on(data), True
+        """Take any piece of the leg's body, or nothing at its end. Return what the client gets.
+
+        By the time of its next token a stream has left the CPU's caches, so each object and call
+        that an ordinary event meets here shows in `bench.proxy_cpu`.
+        """
+        head, middle, tail, after_text = self._mould
+        start, _, rest = data.rpartition(middle)
+        if start.rpartition(b'"')[0] == head and rest.lstrip(ID_BYTES) == tail:
+            passed = data if after_text is None else start + after_text
+            if self._transcript is not None:
+                self._transcript.add(data)
         else:
             passed, has_tokens = self._look_into(data)
-        if self._has_output and is_work:
-            self._engine.progress_at = monotonic()
-        if has_tokens:
-            timeline, now = self._timeline, monotonic()
-            self._gaps.observe(now - timeline.output_at)
-            timeline.output_at = now
+            if not has_tokens:
+                return passed
+        self._engine.progress_at = now = monotonic()
+        self._gaps.observe(now - self._token_at)
+        self._token_at, self.has_written = now, True
         return passed
 
-    def _look_into(self, data: bytes) -> tuple[bytes, bool]:
-        """Also tells whether the client gets tokens that are not its first."""
-        stream, had_tokens = self._stream, bool(self._timeline.output_at)
-        has_tokens = stream.dialect.output.search(data) is not None
-        if has_tokens and not self._has_output:
-            self._has_output = True
-            self._on_output()
-        passed = stream.feed(data)
-        self.is_done = self.is_done or stream.is_over or stream.fault is not None
-        # A replay's tokens are not the client's, who waits until it has caught up.
-        return passed, has_tokens and had_tokens and bool(passed)
-
-    async def run(self, answer: Answer) -> None:
+    async def run(self, answer: Answer, caller: Caller) -> None:
         """Until the client has all of its stream, or `Stream.fault` is set. Raises `LegError`."""
-        caller, stream = self._caller, self._stream
-        while not self.is_done:
-            passed = self.feed(await answer.read())
-            if stream.is_over and answer.has_ended:
-                await caller.end_stream(passed)  # in one write
-                return
-            if passed or not caller.has_body:  # the head goes with the first
-                await caller.write(passed, more=True)
-            del passed  # the first holds the prompt's ids
-            if not self.is_done and (outlet := caller.outlet()) is not None:
-                self._outlet = outlet
-                await answer.pour(self._write)
+        stream, self._on_done = self._stream, answer.wake
+        caller.follow(self)
+        try:
+            while not self.is_done:
+                passed = self.feed(await answer.read())
+                if stream.is_over and answer.has_ended:
+                    await caller.end_stream(passed)  # in one write
+                    return
+                if passed or not caller.has_body:  # the head goes with the first
+                    await caller.write(passed, more=True)
+                del passed  # the first is large
+                if not self.is_done and (outlet := caller.outlet()) is not None:
+                    await answer.pour(self, outlet)
+        finally:
+            caller.stop_following()
+            self._timeline.output_at = self._token_at
         if stream.fault is None:
             with contextlib.suppress(LegError):
                 await read_all(answer)  # its last bytes, so that the connection can be kept
             await caller.end_stream()
 
-    def _write(self, data: bytes) -> bool:
-        passed = self.feed(data)
-        if passed:
-            self._caller.has_written = True
-            return self._outlet.write(passed) and not self.is_done
-        return not self.is_done
+    def _look_into(self, data: bytes) -> tuple[bytes, bool]:
+        """Also tells whether the client gets tokens that are not its first."""
+        stream, is_end, self._mould = self._stream, not data, NO_MOULD
+        if self._framing or not data.endswith(EVENT_END):
+            data = self._framing.whole_events(data)
+            if not (data or is_end):
+                return b"", False
+        # A hung engine still sends its comments.
+        if self._has_output and not is_end and data[0] != _COMMENT:
+            if stream.is_ordinary(data):
+                passed = stream.pass_on(data)
+                self._mould = NO_MOULD if self._framing else mould_of(data, passed)
+                return passed, True
+            self._engine.note_progress()
+        has_tokens, had_tokens = stream.dialect.output.search(data), self._token_at
+        if has_tokens and not self._has_output:
+            self._has_output = True
+            self._on_output()
+            self._token_at = self._timeline.output_at
+        if passed := stream.feed(data):
+            self.has_written = True
+        if is_end or stream.is_over or stream.fault is not None:
+            self.is_done = True
+            self._on_done()
+        # A replay's tokens are not the client's, who waits until it has caught up.
+        return passed, bool(has_tokens and had_tokens and passed)

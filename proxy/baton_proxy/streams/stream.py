@@ -15,7 +15,7 @@ from baton_proxy.streams import continuation
 from baton_proxy.streams.splice import DivergedError, Splice
 from baton_proxy.streams.transcript import Transcript
 
-_IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')  # the prompt's too
+_IDS = re.compile(rb'token_ids": ?\[')  # the prompt's too
 
 
 class Stream:
@@ -30,7 +30,7 @@ class Stream:
         self._route = route
         self._body = body
         self._may_resume = may_resume
-        self._transcript = Transcript() if dialect.can_resume else None
+        self.transcript = Transcript() if dialect.can_resume else None
         self._splice: Splice | None = None
         self._held: list[bytes] = []
         self._counts: CacheCounts | None = None
@@ -82,9 +82,9 @@ class Stream:
     def pass_on(self, data: bytes) -> bytes:
         if data:
             self.has_begun = True
-            if self._transcript is not None and not self.is_over:
-                self._transcript.add(data)
-        return _IDS.sub(b'token_ids":null', data) if self.hides_ids else data
+            if self.transcript is not None and not self.is_over:
+                self.transcript.add(data)
+        return _without_ids(data) if self.hides_ids else data
 
     def ending_for(self, error: errors.ApiError) -> bytes:
         self._catch_up()
@@ -185,13 +185,19 @@ class Stream:
     def _resumable(self) -> Splice | None:
         """Without output, even a stream that may not be resumed is only being retried."""
         splice = self._catch_up()
-        if splice is None or self._transcript is None or not self._transcript.is_whole:
+        if splice is None or self.transcript is None or not self.transcript.is_whole:
             return None
         return splice if self._may_resume or not splice.has_output else None
 
     def _catch_up(self) -> Splice | None:
-        if self._transcript is not None:
+        if self.transcript is not None:
             self._splice = self._splice or Splice(self.dialect)
-            for event in self._transcript.take():
+            for event in self.transcript.take():
                 self._splice.remember(event)
         return self._splice
+
+
+def _without_ids(events: bytes) -> bytes:
+    """`partition` finds the end of a prompt's ids many times faster than `re` does."""
+    first, *rest = _IDS.split(events)
+    return b'token_ids":null'.join([first, *[part.partition(b"]")[2] for part in rest]])

@@ -11,14 +11,16 @@ _ALL_LOOSE_BYTES = 32 << 20  # shared among the process's streams, within those 
 _MAX_PACKED_BYTES = 4 << 20  # events repeat themselves, so this is some 300,000 tokens
 
 
-class Transcript:
-    __slots__ = ("_loose", "_packed", "_packed_bytes", "is_whole")
+class Transcript(list[bytes]):
+    """Its items are the pieces not packed yet. One buffer would be copied each time it grew."""
+
+    __slots__ = ("_loose_bytes", "_packed", "_packed_bytes", "is_whole")
     _alive = 0
 
     def __init__(self) -> None:
         Transcript._alive += 1
         self.is_whole = True
-        self._loose = bytearray()
+        self._loose_bytes = 0
         self._packed: list[bytes] = []
         self._packed_bytes = 0
 
@@ -26,18 +28,12 @@ class Transcript:
         Transcript._alive -= 1
 
     def add(self, events: bytes) -> None:
-        if not self.is_whole:
-            return
-        self._loose += events
-        size = len(self._loose)
+        self.append(events)
+        self._loose_bytes = size = self._loose_bytes + len(events)
         if size > _LEAST_LOOSE_BYTES and (
-            size > _MOST_LOOSE_BYTES or size * self._alive > _ALL_LOOSE_BYTES
+            size > _MOST_LOOSE_BYTES or size * Transcript._alive > _ALL_LOOSE_BYTES
         ):
-            self._packed.append(zlib.compress(self._take_loose(), 1))
-            self._packed_bytes += len(self._packed[-1])
-            if self._packed_bytes > _MAX_PACKED_BYTES:
-                self.is_whole = False
-                self._packed.clear()
+            self._pack()
 
     def take(self) -> Iterator[bytes]:
         """The events added since the last call."""
@@ -45,6 +41,16 @@ class Transcript:
             yield from split_events(zlib.decompress(self._packed.pop(0)))
         yield from split_events(self._take_loose())
 
+    def _pack(self) -> None:
+        if events := self._take_loose():
+            self._packed.append(zlib.compress(events, 1))
+            self._packed_bytes += len(self._packed[-1])
+        if self._packed_bytes > _MAX_PACKED_BYTES:
+            self.is_whole = False
+            self._packed.clear()
+
     def _take_loose(self) -> bytes:
-        events, self._loose = bytes(self._loose), bytearray()
+        events = b"".join(self) if self.is_whole else b""
+        self.clear()
+        self._loose_bytes = 0
         return events

@@ -1,5 +1,6 @@
 """The proxy's Prometheus metrics. No label holds text that a client chose."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -69,6 +70,7 @@ class Metrics:
         self.phases = {name: Histogram(_BUCKETS_SECS) for name in names}
         text = "Time that requests spent in a phase."
         registry.register(Histograms("baton_phase_seconds", text, self.phases, "phase"))
+        self.outcomes = functools.cache(self.requests.labels)  # which takes a lock each time
         self.request = self._timing("request", "A request's whole time.", _BUCKETS_SECS)
         self.first_token = self._timing("first_token", "From a request to its first token.")
         self.handover = self._timing("handover", "From a stream's ticket to its first token.")

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import cast
+from typing import Protocol, cast
 
 import httptools
 
@@ -10,6 +10,11 @@ from baton_proxy.formats.headers import Headers
 
 # Past this much unread body the socket is left alone, so a slow client slows only its own stream.
 _HIGH_WATER_BYTES = 1 << 16
+_CRLF = b"\r\n"
+_SIZE_LINES = {size: b"%x\r\n" % size for size in range(1, 1024)}  # formatting one takes longer
+# By the length of one whole chunk, its first line and the size of its data.
+_CHUNKS = {len(line) + size + 2: (line, size) for size, line in _SIZE_LINES.items()}
+_NO_CHUNK = b"", -1
 
 
 class LegError(Exception):
@@ -21,19 +26,24 @@ class LegError(Exception):
         self.is_stale = False  # a kept connection closed before a byte of the answer
 
 
+class Converter(Protocol):
+    def feed(self, data: bytes) -> bytes: ...
+
+
 class Answer:
     """The answer to one request. It outlives its connection's use, which ends with the body."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, connection: "Connection") -> None:
         self.status = 0
         self.headers: Headers = []  # names in lower case
         self.began = False
         self.has_ended = False
-        self.sink: Callable[[bytes], bool] | None = None  # while `pour` waits
-        self._transport = transport
+        self._connection = connection
+        self._transport = connection.transport
         self._parts: list[bytes] = []
         self._unread_bytes = 0
         self._paused = False
+        self._is_poured = False
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -63,17 +73,18 @@ class Answer:
         if seen:
             self._parts.insert(0, bytes(seen))
 
-    async def pour(self, sink: Callable[[bytes], bool]) -> None:
-        """Give `sink` each piece as it comes, with no task woken, for as long as it returns true.
+    async def pour(self, converter: Converter, outlet: asyncio.Transport) -> None:
+        """Convert each piece as it comes and write it to `outlet` as a chunk, with no task woken.
 
-        It also returns as soon as `read` has something to tell, which includes the last piece.
+        Returns on `wake`, when `outlet` lags, and once `read` has something, as at the end.
         """
         if not self._parts and not self.has_ended:
-            self.sink = sink
+            more, self._is_poured = self._more(), True
+            self._connection.converter, self._connection.outlet = converter, outlet
             try:
-                await self._more()
+                await more
             finally:
-                self.sink = None
+                self._stop_pouring()
 
     def close(self) -> None:
         """Be done with the answer. If it has not ended, the engine sees its client leave."""
@@ -96,9 +107,13 @@ class Answer:
         self._error = error
 
     def wake(self) -> None:
-        self.sink = None
+        self._stop_pouring()
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
+
+    def _stop_pouring(self) -> None:
+        if self._is_poured:  # or the connection may carry another answer by now
+            self._is_poured, self._connection.converter = False, None
 
     def _resume(self) -> None:
         self._paused = False
@@ -120,11 +135,18 @@ async def read_all(answer: Answer) -> bytes:
 
 
 class Connection(asyncio.Protocol):
+    __slots__ = (
+        *("_answer", "_body", "_is_between_chunks", "_on_idle", "_on_lost", "_parser"),
+        *("converter", "on_body", "outlet", "transport"),
+    )
     transport: asyncio.Transport
+    outlet: asyncio.Transport
 
     def __init__(
         self, on_idle: Callable[["Connection"], None], on_lost: Callable[["Connection"], None]
     ) -> None:
+        self.converter: Converter | None = None  # while an answer is being poured
+        self._is_between_chunks = False
         self._on_idle = on_idle
         self._on_lost = on_lost
         self._body: list[bytes] = []  # of one read from the socket
@@ -133,7 +155,7 @@ class Connection(asyncio.Protocol):
         self._answer: Answer | None = None
 
     def request(self, head: bytes, body: bytes) -> Answer:
-        answer = Answer(self.transport)
+        answer = Answer(self)
         if self.transport.is_closing():
             answer.fail(LegError("the engine closed the connection", sent=False))
         else:
@@ -142,9 +164,7 @@ class Connection(asyncio.Protocol):
         return answer
 
     def cut(self, problem: str) -> None:
-        if (answer := self._answer) is not None:
-            self._fail(problem)
-            answer.wake()
+        self._fail(LegError(problem))
         self.transport.abort()
 
     # Called by asyncio
@@ -153,31 +173,27 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        answer = self._answer
-        if answer is None:
-            self.transport.abort()
+        # Nearly every token is one whole chunk, which would leave the parser as it found it.
+        if self.converter is not None and self._is_between_chunks:
+            line, size = _CHUNKS.get(len(data), _NO_CHUNK)
+            if len(body := data.removeprefix(line).removesuffix(_CRLF)) != size:
+                body = self._parse(data)
+        else:
+            body = self._parse(data)
+        if not body or (converter := self.converter) is None:
             return
-        answer.began = True
+        outlet = self.outlet
         try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._fail(f"the engine's answer is not HTTP/1.1: {error}")
-            self.transport.abort()
-        if self._body:
-            body = self._take_body()
-            if (sink := answer.sink) is None or self._answer is None:
-                answer.feed(body)
-            else:
-                try:
-                    if sink(body):
-                        return
-                except Exception as error:  # it is the reader's, and must not pass for the engine's
-                    answer.fail(error)
-                    self._answer = None
-                    self.transport.abort()
-        elif answer.sink is not None and self._answer is not None:
-            return  # only framing has come
-        answer.wake()
+            if size := len(body := converter.feed(body)):
+                outlet.write((_SIZE_LINES.get(size) or b"%x\r\n" % size) + body + _CRLF)
+            if outlet.get_write_buffer_size() <= _HIGH_WATER_BYTES:
+                return
+        except Exception as error:
+            if not outlet.is_closing():  # it is the reader's, and must not pass for the engine's
+                self._fail(error)
+                self.transport.abort()
+        if self._answer is not None:
+            self._answer.wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_lost(self)
@@ -186,7 +202,7 @@ class Connection(asyncio.Protocol):
             if answer.status and not framed and exc is None:
                 answer.end()  # a body without a length ends with its connection
             else:
-                self._fail(f"the engine closed the connection{f': {exc}' if exc else ''}")
+                self._fail(LegError(f"the engine closed the connection{f': {exc}' if exc else ''}"))
             answer.wake()
         del self._parser  # it refers back to us, and the cycle would wait for the collector
 
@@ -207,7 +223,14 @@ class Connection(asyncio.Protocol):
         else:
             self._answer.headers.clear()
 
+    def on_chunk_header(self) -> None:
+        self._is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._is_between_chunks = True
+
     def on_message_complete(self) -> None:
+        self._is_between_chunks = False
         assert self._answer is not None
         if not self._answer.status:  # a 1xx: the real answer follows
             return
@@ -221,12 +244,33 @@ class Connection(asyncio.Protocol):
         else:
             self.transport.abort()
 
+    def _parse(self, data: bytes) -> bytes:
+        """Return the body that is to be poured. Any other goes to its answer."""
+        answer = self._answer
+        if answer is None:
+            self.transport.abort()
+            return b""
+        answer.began = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(LegError(f"the engine's answer is not HTTP/1.1: {error}"))
+            self.transport.abort()
+        self._is_between_chunks &= data.endswith(b"\n")  # or part of a chunk's head has come
+        if self.converter is not None and self._answer is not None:
+            return self._take_body()
+        if self._body:
+            answer.feed(self._take_body())
+        answer.wake()
+        return b""
+
     def _take_body(self) -> bytes:
         body = b"".join(self._body)
         self._body.clear()
         return body
 
-    def _fail(self, message: str) -> None:
+    def _fail(self, error: Exception) -> None:
         if self._answer is not None:
-            self._answer.fail(LegError(message))
+            self._answer.fail(error)
+            self._answer.wake()
             self._answer = None

@@ -1,0 +1,29 @@
+"""Most events differ from the one before in their text and token ids alone.
+
+Comparing the rest takes a fraction of the time that searching the event does.
+"""
+
+import re
+
+from baton_proxy.formats.events import EVENT_END
+
+ID_BYTES = b"0123456789,"
+_TEXT = re.compile(rb'("(?:content|text|reasoning\w*|thinking)": ?)"[^"\\]*(?=")')
+_IDS = re.compile(rb'"token_ids": ?\[')
+
+# A head, a middle and a tail. They fit: the head, a quote, any text without quotes, the middle, any
+# `ID_BYTES`, and the tail. Last comes what the client gets after the text, or None if it gets all
+# as it came. A plain tuple is the quickest to unpack.
+Mould = tuple[bytes | None, bytes, bytes, bytes | None]
+NO_MOULD: Mould = None, EVENT_END, b"", None  # which nothing fits
+
+
+def mould_of(event: bytes, passed: bytes) -> Mould:
+    """Of one ordinary event, and what its client got for it."""
+    text = _TEXT.search(event) if event.count(EVENT_END) == 1 else None
+    if text is None or not passed.startswith(event[: text.end()]):
+        return NO_MOULD
+    ids = _IDS.search(event, text.end())
+    ids_at = ids.end() if ids else -len(EVENT_END)
+    head, middle, tail = event[: text.end(1)], event[text.end() : ids_at], event[ids_at:]
+    return head, middle, tail.lstrip(ID_BYTES), None if passed == event else passed[text.end() :]
