@@ -17,6 +17,7 @@ _BY_IMPORT = {
 # Each keeps a core busy for several seconds.
 _SLOW_NAMES = (
     "test_just_the_prompts_values_cross_between_any_two_layouts",
+    "test_no_request_fails_at_200_a_second",
     "test_no_value_in_any_field_raises_anything_but_a_refusal",
     "test_random_traffic_*",
     "test_up_starts_engines_that_share_a_gpu_in_turn",

@@ -77,7 +77,7 @@ def test_a_large_pool_is_sampled_but_a_prompts_holder_is_always_found():
     fleet = Fleet([*prefills(*[0] * 200), decode := Engine("d:8000", Role.DECODE)])
     for engine in fleet:
         engine.mark_healthy({"m": {}})
-    router = Router(fleet, {role: make_policy("cache_aware") for role in Role})
+    router = Router(fleet, {role: make_policy("cache_aware") for role in Role}, clock=lambda: 1.0)
 
     def place(chat, turn):
         prompt = Prompt(f"{prose('system', 200)} {prose(chat, 2000 + 100 * turn)}".encode())

@@ -1,6 +1,7 @@
 """One try at a request: take seats, have the prompt read, have the answer written, settle."""
 
 import logging
+from collections.abc import Awaitable
 
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Role
@@ -113,10 +114,10 @@ class Attempt:
         if self._lease is not None:
             self._lease.settle(self._services)
 
-    async def _send(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: bytes) -> None:
+    def _send(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: bytes) -> Awaitable[None]:
         if self._caller.has_left:  # during a leg that was seen through
             raise CallerLeftError
-        await leg.send(self._services.legs, self._caller.method, body)
+        return leg.send(self._services.legs, self._caller.method, body)
 
     def _take_ticket(self, leg: Leg[PrefillSeat], lease: Lease) -> None:
         if leg.answer.status != 200:

@@ -37,6 +37,7 @@ class Leg(Generic[SeatT]):
         self._request = request
         self._entry = access.Leg(seat.role.value, seat.engine.url)
         self._answer: Answer | None = None
+        self._is_closed = False
 
     @property
     def answer(self) -> Answer:
@@ -47,9 +48,7 @@ class Leg(Generic[SeatT]):
         """Wait for a whole answer, or a stream's first event. Raises `EngineFailedError`."""
         request, engine = self._request, self.engine
         request.record.legs.append(self._entry)
-        engine.waits[self] = Wait(
-            time.monotonic(), request.route.prompt_tokens(request.body), request.lost_legs > 0
-        )
+        engine.waits[self] = Wait(time.monotonic(), request.rough_tokens, request.lost_legs > 0)
         trace = request.timeline.trace
         lines = request.headers + trace.header_lines() if trace else request.headers
         try:
@@ -76,6 +75,9 @@ class Leg(Generic[SeatT]):
 
     def close(self) -> None:
         """Give back the seat and the connection. An engine that is still at work stops."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         if self._answer is not None:
             self._answer.close()
         self.seat.leave()

@@ -32,6 +32,7 @@ class Request:
         self.route = route
         self.headers = headers
         self.body = body
+        self.rough_tokens = route.prompt_tokens(body)
         self.demand = demand
         self.record = record or Record(route.path, client="")
         self.timeline = timeline or Timeline(self.record)

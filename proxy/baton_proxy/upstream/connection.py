@@ -6,6 +6,7 @@ from typing import Protocol, cast
 
 import httptools
 
+from baton_proxy.formats.events import EVENT_END
 from baton_proxy.formats.headers import Headers
 
 # Past this much unread body the socket is left alone, so a slow client slows only its own stream.
@@ -64,6 +65,8 @@ class Answer:
 
     async def wait_for(self, mark: bytes) -> None:
         """Until the unread body holds `mark`, or has ended. It all stays to be read."""
+        if self._parts and mark in self._parts[0]:  # as it often comes with the head
+            return
         seen, searched = bytearray(), 0
         while not self.has_ended:
             seen += await self.read()
@@ -223,14 +226,7 @@ class Connection(asyncio.Protocol):
         else:
             self._answer.headers.clear()
 
-    def on_chunk_header(self) -> None:
-        self._is_between_chunks = False
-
-    def on_chunk_complete(self) -> None:
-        self._is_between_chunks = True
-
     def on_message_complete(self) -> None:
-        self._is_between_chunks = False
         assert self._answer is not None
         if not self._answer.status:  # a 1xx: the real answer follows
             return
@@ -256,11 +252,13 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(LegError(f"the engine's answer is not HTTP/1.1: {error}"))
             self.transport.abort()
-        self._is_between_chunks &= data.endswith(b"\n")  # or part of a chunk's head has come
+        body = self._take_body()
+        # This CRLF is not the body's, and follows no size line, so it can only end a chunk.
+        self._is_between_chunks = body[-2:] == EVENT_END and data[-3:] == b"\n\r\n"
         if self.converter is not None and self._answer is not None:
-            return self._take_body()
-        if self._body:
-            answer.feed(self._take_body())
+            return body
+        if body:
+            answer.feed(body)
         answer.wake()
         return b""
 

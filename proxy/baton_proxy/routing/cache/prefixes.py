@@ -154,8 +154,14 @@ class PrefixIndex:
         """Drop an engine's entries that more than `age` of this replica's tokens have followed."""
         shelf = self._shelves[engine]
         entries, oldest = shelf.entries, shelf.own - age
-        while entries and next(iter(entries.values())).own < oldest:
-            self._unhold(entries.popitem(last=False)[0], shelf)
+        expired = []
+        for key, stamp in entries.items():
+            if stamp.own >= oldest:
+                break
+            expired.append(key)
+        for key in expired:
+            del entries[key]
+            self._unhold(key, shelf)
 
     def forget(self, engine: Engine) -> None:
         if (shelf := self._shelves.pop(engine, None)) is not None:
