@@ -61,7 +61,7 @@ peers: .venv/.peers .venv/.model
 	@touch $@
 
 programs: | setup
-	@tests/support/programs.sh
+	@tests/support/outside/programs.sh
 
 demo: setup
 	@exec $(BIN)/baton up

@@ -25,7 +25,7 @@ import uvloop
 from bench.rig import LAST, PATHS, ticket
 from bench.workload import BLOCK_CHARS, BLOCK_SECS, BLOCK_TOKENS, Arrival, Cache, Result, load
 from tests.support.engines import BATON, Server
-from tests.support.peers import vllm_router
+from tests.support.outside.peers import vllm_router
 
 POLICIES = ("cache_aware", "power_of_two", "round_robin", "random", "sticky_least_loaded")
 NUM_DECODES = 2

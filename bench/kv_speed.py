@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 from bench.yardsticks import ANY_CORES, OWN_CORES, Cores, bare_socket, memcpy, on_core, ratio
 from tests.support.engines import Server, baton_engine
-from tests.support.models import save_model
-from tests.support.peers import nixl_engine
+from tests.support.outside.peers import nixl_engine
+from tests.support.real.models import save_model
 from tests.support.waiting import until
 
 TOKENS, BLOCK_TOKENS, CONTEXT, NUM_BYTES = 1024, 128, 2048, 256 << 20

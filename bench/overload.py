@@ -18,7 +18,7 @@ import psutil
 import uvloop
 
 from tests.support.engines import BATON, Server
-from tests.support.reporting import Reporting
+from tests.support.simulated.reporting import Reporting
 
 SLOTS, NUM_DECODES, ANSWER_SECS = 8, 2, 0.5
 CAPACITY = SLOTS * NUM_DECODES / ANSWER_SECS  # requests a second

@@ -30,7 +30,7 @@ from baton_connector.wire.signing import NO_SECRET
 from baton_connector.wire.ticket import Ticket, write_ticket
 from bench.yardsticks import ANY_CORES, Cores, on_core
 from tests.support.engines import Server
-from tests.support.peers import vllm_router
+from tests.support.outside.peers import vllm_router
 
 
 class Work(NamedTuple):

@@ -25,7 +25,7 @@ import numpy as np
 from bench.chart import draw_gaps
 from bench.yardsticks import OWN_CORES, on_core, ratio
 from tests.support.engines import BATON, MODEL, Server, baton_engine, plain_engine
-from tests.support.peers import nixl_engine, round_robin, vllm_router
+from tests.support.outside.peers import nixl_engine, round_robin, vllm_router
 
 SHORT, LONG = 100, 1024  # tokens of a prompt
 STREAMS, STREAM_TOKENS = 4, 64

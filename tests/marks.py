@@ -10,8 +10,8 @@ ROOT = Path(__file__).parents[1]
 # Directly, or through other modules of the tests.
 _BY_IMPORT = {
     "tests.offload.server": "slow",
-    "tests.support.peers": "slow",
-    "tests.support.programs": "programs",
+    "tests.support.outside.peers": "slow",
+    "tests.support.outside.programs": "programs",
     "tests.support.releases": "slow",
 }
 # Each keeps a core busy for several seconds.
@@ -55,7 +55,7 @@ def group_of(item):
     modules = _imports(item.path)
     if uses_shared_cluster(item):
         return "cluster"
-    if item.get_closest_marker("engines") and "tests.support.compose" in modules:
+    if item.get_closest_marker("engines") and "tests.support.deployed.compose" in modules:
         return "cluster"  # the two do not fit in memory together
     if "tests.support.vendor" in modules:
         return "vendor"  # whose releases are installed on first use
@@ -66,7 +66,8 @@ def group_of(item):
 
 @functools.cache
 def _imports(path):
-    found, files = set(), [path, *path.parent.glob("conftest.py")]
+    folders = [folder for folder in path.parents if ROOT / "tests" in folder.parents]
+    found, files = set(), [path, *(file for f in folders for file in f.glob("conftest.py"))]
     while files:
         for name in _named_in(files.pop()) - found:
             found.add(name)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checking import between, only_failure, problems, report, statuses
+from tests.support.deployed.checking import between, only_failure, problems, report, statuses
 
 pytestmark = pytest.mark.engines
 

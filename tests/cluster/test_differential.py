@@ -10,8 +10,8 @@ import anthropic
 import pytest
 
 from tests.support.answers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, SPLIT_ROUTES, request_for
-from tests.support.differential import assert_split_and_alike, compare, generated_requests
 from tests.support.engines import prose, proxy
+from tests.support.real.differential import assert_split_and_alike, compare, generated_requests
 
 pytestmark = pytest.mark.engines
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.answers import CHAT, MESSAGES, RESPONSES, SPLIT_ROUTES, request_for
 from tests.support.cluster import TOOL_FLAGS, leave_at_random, run_cluster
-from tests.support.differential import assert_split_and_alike, compare, generated_requests
 from tests.support.engines import baton_engine, plain_engine, prose, proxy, started
-from tests.support.models import png, save_adapter, save_model, save_vision_model
+from tests.support.real.differential import assert_split_and_alike, compare, generated_requests
+from tests.support.real.models import png, save_adapter, save_model, save_vision_model
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.support.engines import prose
-from tests.support.prometheus import DASHBOARD, prometheus
+from tests.support.outside.prometheus import DASHBOARD, prometheus
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.engines

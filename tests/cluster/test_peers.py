@@ -7,10 +7,10 @@ import pytest
 from baton_proxy.fleet.report import read_report
 from tests.support.answers import COMPLETIONS, SPLIT_ROUTES, request_for
 from tests.support.cluster import Cluster, assert_same, complete
-from tests.support.differential import compare
 from tests.support.engines import plain_engine, prose, proxy
-from tests.support.models import save_model
-from tests.support.peers import nixl_engine, vllm_router
+from tests.support.outside.peers import nixl_engine, vllm_router
+from tests.support.real.differential import compare
+from tests.support.real.models import save_model
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.engines

@@ -14,8 +14,8 @@ from tests.support.answers import (
     request_for,
     text_of,
 )
-from tests.support.cable import Cable
 from tests.support.engines import STORY, proxy
+from tests.support.real.cable import Cable
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.engines

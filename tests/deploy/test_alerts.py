@@ -6,8 +6,8 @@ import subprocess
 import pytest
 import yaml
 
-from tests.support.programs import program
-from tests.support.prometheus import ALERTS
+from tests.support.outside.programs import program
+from tests.support.outside.prometheus import ALERTS
 
 RISING, ZERO = "0+60x30", "0+0x30"  # a sample a minute
 TICKETS = {'baton_phase_seconds_count{phase="prefill_leg"}': "0+600x30"}

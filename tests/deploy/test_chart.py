@@ -9,9 +9,9 @@ import textwrap
 import pytest
 import yaml
 
-from tests.support.chart import CHART, OVERLAYS, VALUES, Objects, render, template, tool
+from tests.support.deployed.chart import CHART, OVERLAYS, VALUES, Objects, render, template, tool
 from tests.support.engines import ROOT
-from tests.support.programs import program
+from tests.support.outside.programs import program
 
 POOLS = ("prefill", "decode")
 

@@ -8,11 +8,11 @@ import re
 import httpx
 import pytest
 
-from tests.support.chart import OVERLAYS, VALUES, Container, pod_address, render, tool
+from tests.support.deployed.chart import OVERLAYS, VALUES, Container, pod_address, render, tool
 from tests.support.engines import STORY, prose
-from tests.support.fleets import Host
-from tests.support.kubernetes import ApiServer, Release
 from tests.support.metrics import Scrape
+from tests.support.outside.kubernetes import ApiServer, Release
+from tests.support.simulated.fleets import Host
 from tests.support.waiting import until
 
 STRICT = ("--server-side", "--validate=strict", "--dry-run=server", "--warnings-as-errors")

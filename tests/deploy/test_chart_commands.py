@@ -11,7 +11,7 @@ from baton_deploy import cli
 from baton_deploy.commands import engine, offload_server, probe, serve
 from baton_deploy.launch.choices import Choices
 from baton_deploy.launch.offload import Offload
-from tests.support.chart import AWKWARD, VALUES, as_started, render
+from tests.support.deployed.chart import AWKWARD, VALUES, as_started, render
 
 POOLS = ("prefill", "decode")
 ADDRESS = "127.0.0.9"

@@ -18,11 +18,20 @@ from click.testing import CliRunner
 from baton_deploy import cli
 from baton_deploy.commands import engine, offload_server, serve
 from baton_proxy.fleet.engine import Role
-from tests.support.compose import CPU, FOLDER, RBLN, SECRET, Stack, config, run_config, seconds
+from tests.support.deployed.compose import (
+    CPU,
+    FOLDER,
+    RBLN,
+    SECRET,
+    Stack,
+    config,
+    run_config,
+    seconds,
+)
+from tests.support.deployed.networks import Loopback
 from tests.support.engines import ROOT
-from tests.support.fleets import Host
-from tests.support.networks import Loopback
-from tests.support.programs import program
+from tests.support.outside.programs import program
+from tests.support.simulated.fleets import Host
 from tests.support.waiting import until
 
 EVERY_PROFILE = ["*"]

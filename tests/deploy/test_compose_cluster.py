@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from tests.support.answers import COMPLETIONS, TOLERANCE, events_of, request_for
-from tests.support.compose import CPU, Stack, config
+from tests.support.deployed.compose import CPU, Stack, config
+from tests.support.deployed.networks import best_network
 from tests.support.engines import MODEL, STORY, prose
 from tests.support.metrics import Scrape
-from tests.support.networks import best_network
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]

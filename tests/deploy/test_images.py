@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.compose import Stack, config
-from tests.support.dockerfile import Dockerfile, context, is_in_context
+from tests.support.deployed.compose import Stack, config
+from tests.support.deployed.dockerfile import Dockerfile, context, is_in_context
+from tests.support.deployed.networks import Loopback
 from tests.support.engines import ROOT
-from tests.support.networks import Loopback
 
 PROXY, ENGINE = (Dockerfile(ROOT / f"deploy/docker/{n}.Dockerfile") for n in ("proxy", "engine"))
 # Builds that no index has, from wheel files that are gone, as in a real image.

@@ -18,9 +18,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.deployed.up import Up
 from tests.support.engines import ROOT
 from tests.support.stand_in import StandIn
-from tests.support.up import Up
 from tests.support.waiting import eventually, free_port, until
 
 

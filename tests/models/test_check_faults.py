@@ -9,11 +9,11 @@ import pytest
 
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.ticket import control_address
-from tests.support.checking import between, check, only_failure, problems, report, statuses
 from tests.support.cluster import complete
+from tests.support.deployed.checking import between, check, only_failure, problems, report, statuses
 from tests.support.engines import BATON, Server, proxy, started
-from tests.support.models import save_model
-from tests.support.pools import Pair
+from tests.support.real.models import save_model
+from tests.support.real.pools import Pair
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]
@@ -36,13 +36,13 @@ def engines(folder):
     def start(name, role, *flags, **variables):
         command = [*BATON, "engine", "--role", role, "--model", model, "--lease-secs", "600", "--"]
         command += ["--dtype", "bfloat16", "--num-gpu-blocks-override", "200", *flags]
-        command += ["--worker-extension-cls", "tests.support.broken.Saboteur"]
+        command += ["--worker-extension-cls", "tests.support.real.broken.Saboteur"]
         variables["TEST_FAULTS_FOLDER"] = str(folder)
         server = Server(command, folder / f"{name}.log", model=model, variables=variables)
         return stack.enter_context(contextlib.closing(server))
 
     def scheduler(name):
-        return "--no-async-scheduling", "--scheduler-cls", f"tests.support.broken.{name}"
+        return "--no-async-scheduling", "--scheduler-cls", f"tests.support.real.broken.{name}"
 
     with contextlib.ExitStack() as stack:
         servers = {

@@ -13,8 +13,8 @@ import pytest
 
 from tests.support.cluster import assert_same, complete
 from tests.support.engines import BATON, NEVER_REFUSE, Server, prose
-from tests.support.models import save_adapter, save_model
-from tests.support.pools import Engines, ready
+from tests.support.real.models import save_adapter, save_model
+from tests.support.real.pools import Engines, ready
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from tests.support.cluster import assert_same, complete
-from tests.support.models import png, save_adapter, save_model, save_vision_model
-from tests.support.pools import STAGED, Engines, Pair, ready
+from tests.support.real.models import png, save_adapter, save_model, save_vision_model
+from tests.support.real.pools import STAGED, Engines, Pair, ready
 from tests.support.waiting import free_port, until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
@@ -195,7 +195,7 @@ def test_prefill_killed_and_restarted_at_its_address_with_these_weights_and_othe
     save_model(folder / "model", "full", seed=1)
     rope = '{"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}'
     unlike = ("--dtype", "bfloat16", "--block-size", "64", "--hf-overrides", rope)
-    unlike += ("--worker-extension-cls", "tests.support.other_kernel.Saboteur")
+    unlike += ("--worker-extension-cls", "tests.support.real.other_kernel.Saboteur")
     for name, model, flags, differences in [
         ("retrained", "model", (), ["weights"]),
         ("unlike", "copy", unlike, ["block_size", "dtype", "kernel", "rope"]),

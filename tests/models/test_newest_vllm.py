@@ -13,11 +13,11 @@ from tests.support.answers import (
     observe,
     request_for,
 )
-from tests.support.cable import Cable
-from tests.support.checking import problems, report
+from tests.support.deployed.checking import problems, report
 from tests.support.engines import STORY, proxy, started
-from tests.support.models import WINDOW, save_model
-from tests.support.pools import STAGED, Engines, Pair, ready
+from tests.support.real.cable import Cable
+from tests.support.real.models import WINDOW, save_model
+from tests.support.real.pools import STAGED, Engines, Pair, ready
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]

@@ -5,17 +5,17 @@ import itertools
 import pytest
 
 from tests.support.cluster import assert_same, complete
-from tests.support.models import save_model
-from tests.support.pools import STAGED, Engines, Pair, ready
+from tests.support.real.models import save_model
+from tests.support.real.pools import STAGED, Engines, Pair, ready
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
 
 def test_mamba_beside_attention(tmp_path, monkeypatch):
     # The same prompts whichever tests ran before: on some, this model is 0.0001 off the plain one.
-    monkeypatch.setattr("tests.support.pools._seeds", itertools.count())
+    monkeypatch.setattr("tests.support.real.pools._seeds", itertools.count())
     model, lengths = save_model(tmp_path / "model", "recurrent"), (2, 3, 128, 129, 130, 257, 700)
-    flags = ("--worker-cls", "tests.support.float_mamba.CPUWorker")
+    flags = ("--worker-cls", "tests.support.real.float_mamba.CPUWorker")
     with Engines(tmp_path) as engines:
         plain, direct, staged = ready(
             engines.plain(model, *flags),

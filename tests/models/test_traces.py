@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from tests.support.collector import Collector
 from tests.support.engines import baton_engine, proxy, started
-from tests.support.models import save_model
+from tests.support.outside.collector import Collector
+from tests.support.real.models import save_model
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.models import save_model
-from tests.support.pools import STAGED, Engines, Pair, ready
+from tests.support.real.models import save_model
+from tests.support.real.pools import STAGED, Engines, Pair, ready
 from tests.support.waiting import free_port
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]

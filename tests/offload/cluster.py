@@ -7,8 +7,8 @@ import signal
 import httpx
 import openai
 
+from tests.support.deployed.up import Up
 from tests.support.engines import BATON, Server
-from tests.support.up import Up
 
 
 class Running(Server):

@@ -16,8 +16,8 @@ from tests.offload.cluster import baton_up, loaded_by
 from tests.offload.server import CacheServer, kv_files, lmcache_under
 from tests.support.cluster import Answer, Cluster, assert_same, complete
 from tests.support.engines import BATON, Server, plain_engine, started
-from tests.support.models import CONTEXT, png, save_adapter, save_model, save_vision_model
-from tests.support.pools import Pair, ready
+from tests.support.real.models import CONTEXT, png, save_adapter, save_model, save_vision_model
+from tests.support.real.pools import Pair, ready
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]

@@ -18,7 +18,7 @@ from baton_connector.vllm_adapter.lmcache import guard
 from tests.offload.scheduled import computed, fresh, lmcache_of, random_prefills, start_load
 from tests.offload.server import GUARDED, STOCK, forget_host_memory, kv_files
 from tests.support import arithmetic
-from tests.support.models import save_adapter, save_model
+from tests.support.real.models import save_adapter, save_model
 from tests.support.scheduled import (
     BLOCK,
     SHAPE,

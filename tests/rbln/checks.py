@@ -14,7 +14,7 @@ from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 from baton_connector.ledger.admission import Admission
 from baton_connector.vllm_adapter.rank import devices
 from baton_connector.vllm_adapter.scheduler import rbln_patch
-from tests.connector.test_siblings import GREETER
+from tests.connector.adapter.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
 from tests.support.scheduled import hand_over, prompt, random_traffic, run_until_idle
 from tests.support.waiting import until

@@ -116,7 +116,7 @@ def plain_engine(log, model=MODEL, context=4096, flags=(), variables=()):
 def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30, flags=()):
     command = [*BATON, "engine", "--role", role, "--model", model, "--lease-secs", str(lease_secs)]
     command += flags
-    command += ["--", "--worker-extension-cls", "tests.support.saboteur.Saboteur", *vllm_flags]
+    command += ["--", "--worker-extension-cls", "tests.support.real.saboteur.Saboteur", *vllm_flags]
     return Server(command, log, model=model)
 
 

@@ -5,7 +5,7 @@
 - Writing from a callback, which saves waking the request's task for each token.
 - Sending an answer's head with its first bytes, which saves a system call and a packet.
 
-`tests/proxy/test_uvicorn.py` fails when a part changes, and pyproject.toml bounds the version.
+`tests/proxy/server/test_uvicorn.py` fails when a part changes. pyproject.toml bounds the version.
 """
 
 import asyncio

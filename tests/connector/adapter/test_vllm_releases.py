@@ -1,0 +1,30 @@
+"""The connector under the schedulers, cache planners and step hooks of other vLLM releases."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import releases
+
+HERE = Path(__file__).parent
+# Before 0.30, a model has one cache group and a failed load is reported by its blocks.
+ONE_GROUP = "tight_cache or preempted or fail_policy or logits or urgent_request"
+
+
+@pytest.mark.parametrize(
+    "release",
+    [
+        releases.NEWEST_SOURCE,
+        *(pytest.param(each, marks=pytest.mark.full) for each in releases.OTHER_SOURCES),
+    ],
+)
+def test_scheduling_on_another_release(release):
+    environment = {**os.environ, **releases.variables(release)}
+    number = release.partition("==")[2]
+    ask = [sys.executable, "-c", "import vllm; print(vllm.__version__)"]
+    assert number in subprocess.check_output(ask, env=environment, text=True)
+    some = ["-k", ONE_GROUP] if number < "0.30" else [HERE / "test_requirements.py"]
+    releases.run_tests(environment, HERE / "test_scheduling.py", *some)

@@ -1,0 +1,229 @@
+"""Where the default policy sends requests."""
+
+import asyncio
+import random
+
+import pytest
+
+from baton_proxy.fleet.backlog import Backlog
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.fleet.report import read_report
+from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.policy import Demand, make_policy
+from baton_proxy.routing.router import Router
+from baton_proxy.settings import Settings
+from tests.support.engines import prose
+from tests.support.simulated.reporting import Reporting
+from tests.support.stand_in import StandIn
+from tests.support.waiting import eventually
+
+ROUTES = {
+    "/v1/completions": lambda text: {"prompt": text},
+    "/v1/chat/completions": lambda text: {"messages": [{"role": "user", "content": text}]},
+    "/v1/messages": lambda text: {"system": text, "messages": [{"role": "user", "content": "?"}]},
+    "/v1/responses": lambda text: {"input": text},
+}
+
+
+def counts(engines):
+    return [len(engine.seen) for engine in engines]
+
+
+async def next_reports(*engines):
+    """A page is in the proxy's hands once the next has been asked for."""
+    wanted = [engine.scrapes + 2 for engine in engines]
+    await eventually(lambda: all(e.scrapes >= n for e, n in zip(engines, wanted, strict=True)))
+
+
+def prefills(*queued_tokens):
+    engines = [Engine(f"p{n}:8000", Role.PREFILL) for n in range(len(queued_tokens))]
+    for engine, tokens in zip(engines, queued_tokens, strict=True):
+        if tokens:
+            engine.backlog.add(object(), tokens, now=0)
+    return engines
+
+
+def choose(engines, now=0, **missing):
+    missing = {e: missing[e.host] for e in engines if e.host in missing}
+    demand = Demand("m", None, is_split=True, now=now, tokens=1000, missing=missing)
+    return make_policy("cache_aware").choose(engines, demand).host
+
+
+def test_queued_tokens_count_and_not_queued_requests():
+    one_long, many_short = engines = prefills(9000, 0)
+    for _ in range(5):
+        many_short.backlog.add(object(), 100, now=0)
+    one_long.load, many_short.load = 1, 5
+    assert choose(engines) == "p1"
+
+
+def test_a_hit_is_worth_more_waiting_than_it_saves_but_not_any_amount():
+    assert choose(prefills(0, 2000), p1=0) == "p1"
+    assert choose(prefills(0, 9000), p1=0) == "p0"
+
+
+def test_a_slow_engine_gets_less_until_that_is_long_ago():
+    engines = prefills(0, 0)
+    for engine, secs in zip(engines, (10, 1), strict=True):
+        engine.backlog.add("leg", 5000, now=0)
+        engine.backlog.remove("leg", now=secs, read_tokens=5000)
+    assert choose(engines, now=10) == "p1"
+    assert choose(engines, now=1000) == "p0"
+
+
+def test_a_large_pool_is_sampled_but_a_prompts_holder_is_always_found():
+    random.seed(0)
+    fleet = Fleet([*prefills(*[0] * 200), decode := Engine("d:8000", Role.DECODE)])
+    for engine in fleet:
+        engine.mark_healthy({"m": {}})
+    router = Router(fleet, {role: make_policy("cache_aware") for role in Role}, clock=lambda: 1.0)
+
+    def place(chat, turn):
+        prompt = Prompt(f"{prose('system', 200)} {prose(chat, 2000 + 100 * turn)}".encode())
+        answer, prefill, _ = router.place([decode], Demand("m", None, prompt, True), (), True)
+        prefill.note_answer(0, None)
+        return answer, prefill
+
+    firsts = [place(chat, 0) for chat in range(100)]
+    homes = [prefill.engine for _, prefill in firsts]
+    assert len(set(homes)) == 100
+    assert [place(chat, 1)[1].engine for chat in range(100)] == homes
+
+
+def test_a_backlog_shrinks_as_time_passes_and_grows_once_it_is_overdue():
+    backlog = Backlog()
+    for leg in "ab":
+        backlog.add(leg, 968, now=0)
+    left = [backlog.secs_left(now, secs_per_token=0.001) for now in (0, 0.5, 1, 9)]
+    assert left == pytest.approx([2, 1.5, 1, 9])
+
+
+@pytest.mark.parametrize("path", ROUTES)
+async def test_a_conversation_stays_with_its_cache_and_new_ones_spread(serve, path):
+    cluster = await serve(prefill=[Reporting() for _ in range(3)])
+    for turn in range(4):
+        for chat in (range(3), reversed(range(3)))[turn % 2]:
+            await cluster.http.post(path, json=ROUTES[path](prose(chat, 1000 + 200 * turn)))
+    for chat, engine in enumerate(cluster.prefills):
+        assert [prose(chat, 50).encode() in seen.raw for seen in engine.seen] == [True] * 4
+
+
+async def test_another_salt_is_another_prompt(serve):
+    cluster = await serve(prefill=[Reporting(), Reporting()])
+    for salt in "abba":
+        await cluster.ask(prompt=prose(0, 1000), cache_salt=salt)
+    salts = [[seen.body["cache_salt"] for seen in engine.seen] for engine in cluster.prefills]
+    assert salts == [["a", "a"], ["b", "b"]]
+
+
+async def test_an_engine_that_was_out_is_not_believed_to_have_its_cache(serve):
+    cluster = await serve(prefill=[Reporting(), Reporting()])
+    await cluster.ask(prompt=prose(0, 1000))
+    known = cluster.known(cluster.prefill)
+    known.mark_unhealthy("restarting")
+    await cluster.ask(prompt=prose(0, 1000))
+    known.mark_healthy(known.models)
+    for _ in range(4):
+        await cluster.ask(prompt=prose(0, 1000))
+    assert counts(cluster.prefills) == [1, 5]
+
+
+async def test_decode_goes_where_most_kv_memory_is_free(serve):
+    full, small, large = Reporting(), Reporting(num_gpu_blocks=500), Reporting()
+    full.kv_usage, small.kv_usage, large.kv_usage = 0.9, 0.1, 0.2
+    cluster = await serve(decode=[full, small, large])
+    await cluster.ask(prompt=prose(0, 20))
+    await cluster.ask(prompt=prose(1, 2000))  # which would take a third of the small one
+    assert counts(cluster.decodes) == [0, 1, 1]
+    full.kv_usage = 0
+    await next_reports(full)
+    await cluster.ask()
+    assert counts(cluster.decodes) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("policy", ["cache_aware", "least_load", "power_of_two"])
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_two_replicas_do_not_pile_onto_one_engine(serve, role, policy):
+    pool = [Reporting(), Reporting()]
+    first = await serve(**{role: pool}, policy="consistent_hash")
+    second = await serve(like=first, policy=policy)
+    for engine in pool:
+        engine.gate.clear()
+    asking = [first.ask(headers={"x-session-id": "one"}) for _ in range(6)]
+    asking = list(map(asyncio.create_task, asking))
+    busy = await eventually(lambda: next((e for e in pool if e.running == 6), None))
+    await eventually(lambda: second.known(busy).work.others == 6)
+    assert first.known(busy).work.others == 0
+    asking += [asyncio.create_task(second.ask()) for _ in range(4)]
+    await eventually(lambda: sum(engine.running for engine in pool) == 10)
+    assert busy.running == 6
+    for engine in pool:
+        engine.gate.set()
+    assert {response.status_code for response in await asyncio.gather(*asking)} == {200}
+
+
+async def test_by_default_a_short_prompt_runs_whole_and_a_longer_one_is_split(serve):
+    cluster = await serve(min_prefill_tokens=Settings().min_prefill_tokens)
+    await cluster.ask(prompt=[7] * 63)
+    assert counts(cluster.prefills) == [0]
+    await cluster.ask(prompt=[8] * 64)
+    assert counts(cluster.prefills) == [1]
+
+
+@pytest.mark.parametrize("path", ROUTES)
+async def test_a_prompt_that_a_decode_engine_mostly_has_runs_whole_there(serve, path):
+    cluster = await serve(
+        prefill=[Reporting()], decode=[Reporting(), Reporting()], min_prefill_tokens=80
+    )
+    text = prose(0, 2000)
+    for ending in (" Who?", " Why?", " " + prose(1, 200)):
+        await cluster.http.post(path, json=ROUTES[path](text + ending))
+    assert counts(cluster.prefills + cluster.decodes) == [2, 3, 0]
+    assert "kv_transfer_params" not in cluster.decode.seen[1].body
+    assert (await cluster.metrics())("baton_unsplit_requests_total", reason="cached_on_decode") == 1
+
+
+@pytest.mark.parametrize(
+    ("cache", "then"),
+    [
+        ({"block_size": 1024}, {}),  # most of its last block would be computed
+        ({"enable_prefix_caching": False}, {}),
+        ({}, {"stored_tokens": 100_000}),  # for other replicas
+        ({}, {"kv_usage": 0.99}),
+    ],
+)
+async def test_a_decode_engine_that_may_lack_the_prompt_is_not_stalled(serve, cache, then):
+    cluster = await serve(prefill=[Reporting()], decode=[Reporting(**cache)], min_prefill_tokens=80)
+    await cluster.ask(prompt=[7] * 2000)
+    vars(cluster.decode).update(then)
+    await next_reports(cluster.decode)
+    await cluster.ask(prompt=[7] * 2000)
+    assert counts(cluster.prefills) == [2]
+
+
+async def test_both_legs_of_a_request_that_names_no_model_get_the_same_one(serve):
+    cluster = await serve(
+        prefill=[StandIn("a"), StandIn("b")], decode=[StandIn("b"), StandIn("b"), StandIn("a")]
+    )
+    for _ in range(6):
+        await cluster.ask()
+    assert counts(cluster.prefills + cluster.decodes) == [2, 4, 2, 2, 2]
+
+
+def test_a_page_of_metrics_is_summed_over_ranks_and_its_oddities_are_skipped():
+    report = read_report(
+        b'vllm:num_requests_running{engine="0",model_name="a} b"} 2.0\r\n'
+        b'vllm:num_requests_running{engine="1"} 3 1798226523\n'
+        b"vllm:num_requests_running_total 99\n"
+        b"vllm:num_requests_waiting 7\n"
+        b'vllm:num_requests_waiting_by_reason{reason="capacity"} 1\n'
+        b'vllm:num_requests_waiting_by_reason{reason="deferred"} 6\n'
+        b"vllm:kv_cache_usage_perc NaN\nvllm:baton_slots many\nvllm:baton_slots{\xff} 1\n"
+        b'vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",'
+        b'num_gpu_blocks="9"} 1\n'
+        b'vllm:baton_traits{traits="[1"} 1\n'
+    )
+    assert report[:8] == (5, 7, 1, None, 2, None, 144, 16)
+    assert report.traits is None
+    assert read_report(b"<html>not found</html>") is None

@@ -1,0 +1,87 @@
+"""The status page, in Chromium."""
+
+import asyncio
+import re
+
+import httpx
+from playwright.async_api import expect
+
+from tests.support.outside.browser import browser_page
+from tests.support.simulated.reporting import Reporting
+from tests.support.simulated.writer import writes
+from tests.support.waiting import free_port
+
+MARKUP = '<img src=x onerror="document.title=1">'
+REMOTE = {"x-forwarded-for": "10.0.0.9"}
+
+expect.set_options(timeout=30_000)
+
+
+async def test_the_page_follows_the_cluster_and_loads_nothing_from_outside(serve):
+    slow = Reporting(MARKUP, slots=2, weights="w")
+    cluster = await serve([Reporting(MARKUP)], [slow], health_check_interval_secs=0.1)
+    async with browser_page(viewport={"width": 400, "height": 800}) as page:
+        await page.goto(f"{cluster.http.base_url}/")
+        await expect(page.get_by_role("status")).to_have_text("Serving")
+        await expect(page.locator("#verdict")).to_contain_text("Neither pool")
+        await expect(page.locator("#decode .engine")).to_contain_text(f"{slow.url}● ready0 of 2")
+
+        slow.gate.clear()
+        asks = [asyncio.create_task(cluster.ask(prompt=f"{n}")) for n in range(12)]
+        await expect(page.locator("#verdict")).to_contain_text("Decode is the bottleneck")
+        await expect(page.locator("#decode")).to_have_class(re.compile("tight"))
+        slow.gate.set()
+        await asyncio.gather(*asks)
+
+        writes(slow, pause_secs=0.01)
+        await cluster.ask(stream=True, headers={"x-request-id": MARKUP})
+        newest = page.locator("#requests tr").first
+        await expect(newest.locator(".id")).to_have_text(MARKUP)
+        await expect(page.locator("#models")).to_have_text(MARKUP)
+        assert (await page.locator("img").count(), await page.title()) == (0, "Baton")
+        bars = await newest.locator(".track i").evaluate_all(
+            "bars => bars.map(bar => [bar.className, bar.getBoundingClientRect().left])"
+        )
+        assert [name for name, _ in bars] == ["queue", "prefill_leg", "decode_leg", "relay"]
+        assert bars == sorted(bars, key=lambda bar: bar[1]) and bars[0][1] < bars[-1][1]
+        for chart in ("first_token", "handover", "token_gap"):
+            line = page.locator(f"#{chart} path.median")
+            await expect(line).to_have_attribute("d", re.compile(r"^M[\d.]+ [\d.]+h0"))
+        assert await page.evaluate("document.documentElement.scrollWidth") <= 400
+
+        slow.health = 500
+        await expect(page.locator("#decode .why")).to_have_text("/health answered 500")
+        await expect(page.locator("#verdict")).to_contain_text("No decode engine is ready")
+        assert page.errors == []
+        assert page.urls == {f"{cluster.http.base_url}/{path}" for path in ("", "status")}
+
+        await cluster.stop()
+        await expect(page.get_by_role("status")).to_contain_text("No answer from the proxy")
+
+
+async def test_from_another_machine_the_page_asks_for_the_admin_key(serve):
+    cluster = await serve(admin_key="sesame")
+    async with browser_page(extra_http_headers=REMOTE) as page:
+        await page.goto(f"{cluster.http.base_url}/")
+        for key, refusal in (("wrong", "not this proxy's"), ("열려라", "printable ASCII")):
+            await page.get_by_label("admin-key").fill(key)
+            await page.keyboard.press("Enter")
+            await expect(page.get_by_role("alert")).to_contain_text(refusal)
+        assert cluster.decode.url not in await page.content()
+        await page.get_by_label("admin-key").fill(" sesame ")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("#decode")).to_contain_text(cluster.decode.url)
+        await page.reload()
+        await expect(page.get_by_role("status")).to_have_text("Serving")
+
+
+async def test_the_page_and_its_data_are_admin_routes(serve):
+    port = free_port()
+    cluster = await serve(admin_port=port)
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as admin:
+        for path in ("/", "/status"):
+            assert (await cluster.http.get(path)).status_code == 404
+            answer = await admin.get(path, headers={"origin": "https://app.example"})
+            assert answer.status_code == 200
+            assert "access-control-allow-origin" not in answer.headers
+        assert (await admin.get("/status", headers=REMOTE)).status_code == 401
