@@ -53,10 +53,10 @@ def uses_shared_cluster(item):
 def group_of(item):
     """The tests of one group run in one process, one after another. None may run anywhere."""
     modules = _imports(item.path)
-    if uses_shared_cluster(item):
-        return "cluster"
-    if item.get_closest_marker("engines") and "tests.support.deployed.compose" in modules:
-        return "cluster"  # the two do not fit in memory together
+    # The shared cluster takes 15 GiB. Only a few engines on tiny models fit beside it.
+    is_small = item.path.parent.name == "models" and not item.get_closest_marker("full")
+    if uses_shared_cluster(item) or (item.get_closest_marker("engines") and not is_small):
+        return "engines"
     if "tests.support.vendor" in modules:
         return "vendor"  # whose releases are installed on first use
     if item.get_closest_marker("slow") or item.get_closest_marker("programs"):
