@@ -86,6 +86,8 @@ class Wire:
                         self.cut()
                     elif self._fault == "stall":
                         return
+                if at is not None and self._fault == "slow":
+                    time.sleep(len(data) / 500_000)
                 at = None if at is None else at - len(data)
                 sink.sendall(data)
 
@@ -229,6 +231,34 @@ def test_loads_queued_behind_a_silent_engine_fail_together(closing, prefill, cac
     outcomes = {}
     until(lambda: outcomes.update(receiver.take_finished()) or len(outcomes) == 20)
     assert {outcome.error.reason for outcome in outcomes.values()} == {Reason.STALLED}
+    assert len(wire.sockets) == 2 * 4
+
+
+def test_a_slow_link_is_no_stall_however_long_a_chunk_takes(closing, cache):
+    source = Cache(1)
+    prefill = closing(Prefill([source], SIGNER, stall_secs=1))
+    closing(Wire(prefill, "slow"))
+    expected = cache.after_load([source], [(1, 1), (2, 2), (3, 3)])
+    receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=1))
+    assert load(receiver, prefill.lease([1, 2, 3])).error is None
+    assert cache.data == expected
+
+
+def test_few_loads_run_at_once_and_silent_ones_hold_up_no_other(closing, cache, monkeypatch):
+    monkeypatch.setattr("baton_connector.transfer.traffic.MAX_LOADS", 2)
+    silent, well = (closing(Prefill([Cache(1)], SIGNER)) for _ in range(2))
+    wire = closing(Wire(silent, "stall"))
+    patient, brisk = (closing(Receiver(cache.memory, 0, SIGNER, secs)) for secs in (600, 4))
+    for number in range(4):
+        start(patient, silent.lease([1, 2, 3]), request_id=str(number))
+    until(lambda: len(wire.sockets) == 2 * 2)
+    for number in range(2):
+        start(brisk, silent.lease([1, 2, 3]), request_id=str(number))
+    until(lambda: len(wire.sockets) == 2 * 4)
+    start(brisk, well.lease([1, 2, 3]))
+    assert {name: each.error for name, each in until(brisk.take_finished).items()} == {
+        "request": None
+    }
     assert len(wire.sockets) == 2 * 4
 
 

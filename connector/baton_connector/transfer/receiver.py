@@ -13,6 +13,7 @@ from baton_connector.memory.base import KVMemory
 from baton_connector.settings import Transport
 from baton_connector.transfer.peer import Channel, Peer
 from baton_connector.transfer.sender import STALL_SECS
+from baton_connector.transfer.traffic import Traffic
 from baton_connector.transport.chunks import CHUNK_BYTES, receive_chunks
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import Reason, TransferError
@@ -40,6 +41,7 @@ class Receiver:
         self._signer = signer
         self._stall_secs = stall_secs
         self._peers: OrderedDict[str, Peer] = OrderedDict()
+        self._traffic = Traffic(quiet_secs=stall_secs / 4)
         self._changed = threading.Condition()
         self._pulls: dict[str, _Pull] = {}
         self._finished: dict[str, Outcome] = {}
@@ -78,7 +80,9 @@ class Receiver:
             self._pulls[order.request_id] = pull
         try:
             threading.Thread(
-                target=lambda: self._finish(order, pull.run()), name="baton-load", daemon=True
+                target=lambda: self._finish(order, pull.run(self._traffic)),
+                name="baton-load",
+                daemon=True,
             ).start()
         except RuntimeError as error:
             self._finish(order, Outcome(error=TransferError(Reason.INTERNAL, str(error))))
@@ -115,21 +119,25 @@ class _Pull:
         self._rank = rank
         self._signer = signer
         self._lock = threading.Lock()
-        self._cancelled = False
+        self.is_cancelled = False
         self._connection: Connection | None = None
         self._accepted = False
         self._shared_bytes = 0
 
+    @property
+    def moved_at(self) -> float:
+        return connection.moved_at if (connection := self._connection) else 0.0
+
     def cancel(self) -> None:
         with self._lock:
-            self._cancelled = True
+            self.is_cancelled = True
             if self._connection is not None:
                 self._connection.cut()
 
-    def run(self) -> Outcome:
+    def run(self, traffic: Traffic) -> Outcome:
         started = time.monotonic()
         try:
-            with self._peer.turn():
+            with self._peer.turn(), traffic.turn(self):
                 self._use(None)
                 plan = self._peer.plan(self._memory.layers, self._rank)
                 num_bytes = sum(self._read_rank(rank, pieces) for rank, pieces in plan)
@@ -146,7 +154,7 @@ class _Pull:
                 return self._read_over(idle, rank, pieces)
             except TransferError as error:
                 # The other end closes connections that idle for long; that is no failure.
-                if error.reason is not Reason.CUT or self._accepted or self._cancelled:
+                if error.reason is not Reason.CUT or self._accepted or self.is_cancelled:
                     raise
         return self._read_over(self._peer.connect(rank), rank, pieces)
 
@@ -202,6 +210,6 @@ class _Pull:
     def _use(self, connection: Connection | None) -> None:
         """Name the connection that `cancel` is to cut, unless it has been called already."""
         with self._lock:
-            if self._cancelled:
+            if self.is_cancelled:
                 raise TransferError(Reason.CUT, "the load was cancelled")
             self._connection = connection

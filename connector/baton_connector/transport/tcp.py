@@ -23,6 +23,8 @@ MAX_FRAME_BYTES = 1 << 18
 _LENGTH = struct.Struct("!I")
 _MAX_BUFFERS_PER_CALL = 1024  # Linux's IOV_MAX
 _MAX_CONNECTIONS = 1024
+_LOOKS = 10  # at a call's progress, within its time limit
+_PROGRESS_BYTES = 8 << 10  # less is a trickle, which would hold blocks for hours
 
 
 class Connection:
@@ -34,12 +36,13 @@ class Connection:
         self._socket = sock
         # Keeps `cut` from shutting down a descriptor that was closed and then reused.
         self._closing = threading.Lock()
+        self.moved_at = time.monotonic()  # when it last made progress
         self.set_limit(limit_secs)
 
     def set_limit(self, secs: float) -> None:
-        """How long one send or receive may take before the peer counts as stalled."""
+        """How long a send or receive may go without progress before the peer counts as stalled."""
         self._limit_secs = secs
-        timeval = struct.pack("ll", int(secs), int(secs % 1 * 1e6))
+        timeval = struct.pack("ll", *divmod(max(1, int(secs * 1e6 / _LOOKS)), 1_000_000))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
 
@@ -83,22 +86,22 @@ class Connection:
 
     def _move(self, call: Callable[[list[memoryview]], int], buffers: Sequence[memoryview]) -> None:
         left = [buffer for buffer in buffers if len(buffer)]
-        deadline = time.monotonic() + self._limit_secs
+        deadline, fresh_bytes = time.monotonic() + self._limit_secs, 0
         while left:
+            if time.monotonic() > deadline:
+                raise TransferError(Reason.STALLED, f"the peer stalled for {self._limit_secs:g} s")
             try:
-                # The kernel's limit starts anew with each call, so it misses a peer that trickles.
-                if time.monotonic() > deadline:
-                    raise BlockingIOError
                 moved = call(left[:_MAX_BUFFERS_PER_CALL])
             except BlockingIOError:
-                raise TransferError(
-                    Reason.STALLED, f"the peer stalled for {self._limit_secs:g} s"
-                ) from None
+                continue
             except OSError as error:
                 raise TransferError(Reason.CUT, f"the connection broke: {error}") from None
             if not moved:
                 raise TransferError(Reason.CUT, "the peer closed the connection")
-            left = _after(left, moved)
+            left, fresh_bytes = _after(left, moved), fresh_bytes + moved
+            if fresh_bytes >= _PROGRESS_BYTES or not left:
+                self.moved_at, fresh_bytes = time.monotonic(), 0
+                deadline = self.moved_at + self._limit_secs
 
 
 def _after(buffers: list[memoryview], num_bytes: int) -> list[memoryview]:

@@ -70,6 +70,9 @@ class Tally:
     def traits(self, traits: Traits) -> None:
         self._data["traits"].append(msgspec.json.encode(traits).decode())
 
+    def control(self, address: Address) -> None:
+        self._data["controls"].append((address.host, str(address.port)))
+
     def leases(self, live: int, expired: int) -> None:
         self._data["live_leases"].append(live)
         self._data["expired_leases"].append(expired)
@@ -119,6 +122,9 @@ class Metrics(KVConnectorPromMetrics):
         self._traits = make(
             Gauge, "traits", "What peers must match.", "traits", multiprocess_mode="mostrecent"
         )
+        self._controls = make(
+            Gauge, "control", "Where leases end.", "host", "port", multiprocess_mode="mostrecent"
+        )
         slots = make(Gauge, "slots", "Requests that run at once.", multiprocess_mode="mostrecent")
         # A series that starts at 0 shows its first rise to `rate()`.
         for engine in per_engine_labelvalues.values():
@@ -140,6 +146,8 @@ class Metrics(KVConnectorPromMetrics):
             self._recomputes.labels(*engine, reason).inc()
         for traits in data.get("traits", ()):
             self._traits.labels(*engine, traits).set(1)
+        for host, port in data.get("controls", ()):
+            self._controls.labels(*engine, host, port).set(1)
         for peer, outcome in data.get("peers", ()):
             self._count_peer((*engine, peer, outcome))
 

@@ -13,6 +13,7 @@ from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.wire.address import Address
 from baton_connector.wire.messages import RankInfo
 from baton_connector.wire.ticket import Ticket, requested_lease_id, write_ticket
 
@@ -38,6 +39,7 @@ class PrefillSide:
         self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
         address, self._host = setup.control_address()
         self._control = ControlServer(address, ranks, setup.signer, setup.settings.lease_secs)
+        tally.control(Address(self._host, self._control.port))
         logger.info("Baton serves leases on %s, port %d", self._host, self._control.port)
 
     def admit(self, request: Request) -> None:
