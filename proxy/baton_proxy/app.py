@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ssl
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
@@ -13,15 +14,18 @@ from starlette.types import Receive, Scope, Send
 
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.table import ROUTES, find_route
-from baton_proxy.fleet.discovery.sources import sources
+from baton_proxy.fleet.discovery.sources import Job, sources
 from baton_proxy.fleet.engine import Engine, Role
-from baton_proxy.fleet.health import Health, in_background
+from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.kv_events import Subscriber, read_sources
 from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.readings import Readings
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors
+from baton_proxy.loop.jobs import in_background, keep_running
+from baton_proxy.loop.lateness import watch_lag
 from baton_proxy.request.exchange import Exchange
+from baton_proxy.request.lease import release_orphans
 from baton_proxy.request.services import Services
 from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import make_policy
@@ -33,6 +37,7 @@ from baton_proxy.server.caller import SERVER_SEND, Caller
 from baton_proxy.server.drain import Drain
 from baton_proxy.server.keys import Keys
 from baton_proxy.server.page import add_status_routes
+from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.server.uvicorn_parts import limited_protocol
 from baton_proxy.server.workers import add_worker_routes, describe_worker
 from baton_proxy.settings import Settings
@@ -107,6 +112,8 @@ class Proxy:
             await self._admin(scope, receive, send)
             return
         path = scope["path"] = scope["path"].rstrip("/") or "/"
+        if scope["method"] == "HEAD":  # the server leaves the body out, as its own scope says
+            scope = {**scope, "method": "GET"}
         admin_port, is_admin = self.settings.admin_port, is_admin_path(path)
         if (
             admin_port
@@ -127,7 +134,9 @@ class Proxy:
             host=settings.host,
             port=settings.port,
             loop="uvloop",
-            http=limited_protocol(settings.max_header_size, settings.read_timeout_secs),
+            http=limited_protocol(
+                settings.max_header_size, settings.read_timeout_secs, settings.write_timeout_secs
+            ),
             ws="none",
             lifespan="on",
             log_config=None,
@@ -183,13 +192,22 @@ class Proxy:
             if self._tracing:
                 stack.push_async_callback(asyncio.to_thread, self._tracing.close)
             self.fleet.on_removed += [legs.forget, calls.forget]
-            readings = Readings(self.fleet, calls, self._router.note_report)
+
+            def note_report(engine: Engine) -> None:
+                release_orphans(engine, leases)
+                self._router.note_report(engine)
+
+            readings = Readings(self.fleet, calls, note_report)
             self._services = self._make_services(legs, calls, leases, readings)
+            lag = functools.partial(watch_lag, self.metrics.loop_lag.observe)
+            jobs: tuple[Job, ...] = (
+                self.keys.follow_files,
+                self.membership.run,
+                self.status.follow,
+                lag,
+            )
             async with (
-                in_background(
-                    self.keys.follow_files(), self.membership.run(), self.status.follow()
-                ),
-                in_background(*(source() for source in self._sources)),
+                in_background(*map(keep_running, (*jobs, *self._sources))),
                 self.fleet.tending(self._kv_events.follow),
                 self._services.health.watching(self.fleet),
                 self.fleet.tending(readings.follow),
@@ -213,12 +231,21 @@ class Proxy:
             calls=calls,
             leases=leases,
             health=Health(calls, interval_secs, settings.stall_secs, legs.cut, readings.read),
+            readings=readings,
+            bodies=self._make_body_memory(),
+            resuming=asyncio.Lock(),
             budget=RetryBudget(),
             quarantine=Quarantine(settings.quarantine_secs),
             metrics=self.metrics,
             start_trace=self._tracing.start if self._tracing else None,
             on_record=self.status.requests.append,
         )
+
+    def _make_body_memory(self) -> BodyMemory:
+        bodies = BodyMemory(max(self.settings.body_memory_size, 2 * self.settings.max_payload_size))
+        self.metrics.body_bytes.set_function(lambda: bodies.total_bytes - bodies.free_bytes)
+        self.metrics.waiting_uploads.set_function(lambda: bodies.waiting)
+        return bodies
 
     def _make_queue(self) -> Queue:
         settings, router = self.settings, self._router

@@ -118,18 +118,24 @@ class Settings:
         ),
     )
     # Routing
-    queue_size: int = field(
-        default=1024, metadata=_about("Requests that may wait for room on the engines.", min=0)
+    queue_size: int | None = field(
+        default=None,
+        metadata=_about(
+            "Requests that may wait for room on the engines. By default, as many as fit in memory.",
+            min=0,
+        ),
     )
-    queue_timeout_secs: float = field(
-        default=30.0,
-        metadata=_about("How long a request may wait in the queue before it gets a 429.", min=0),
+    queue_timeout_secs: float | None = field(
+        default=None,
+        metadata=_about(
+            "How long a request may wait in the queue before it gets a 429. By default, as long "
+            "as its client does.",
+            min=0,
+        ),
     )
     no_load_shedding: bool = field(
         default=False,
-        metadata=_about(
-            "Refuse requests only when the queue is full or they time out. For batch jobs."
-        ),
+        metadata=_about("Let requests wait even if the queue keeps growing. For batch jobs."),
     )
     kv_events: bool = field(
         default=False, metadata=_about("Follow the engines' KV events to know what they cache.")
@@ -163,6 +169,23 @@ class Settings:
     # Telemetry
     otlp_traces_endpoint: str = field(
         default="", metadata=_about("OpenTelemetry collector to send spans to.")
+    )
+    # What one client can hold
+    write_timeout_secs: float = field(
+        default=60.0,
+        metadata=_about(
+            "Drop a client that has taken none of its answer for this long. 0 never does.",
+            min=0,
+            max=86_400,
+        ),
+    )
+    body_memory_size: int = field(
+        default=384 << 20,
+        metadata=_about(
+            "Bytes that request bodies may hold together before uploads wait. Twice "
+            "--max-payload-size is used if that is more.",
+            min=0,
+        ),
     )
 
     def __post_init__(self) -> None:

@@ -20,8 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = "Write a long story that begins: Once upon a time there was a"  # it goes on on any route
 ROOT = Path(__file__).parents[2]
 BATON = (sys.executable, "-m", "baton_deploy")
-# For a proxy: how long CPU engines keep a request waiting depends on the machine.
-NEVER_REFUSE = ("--queue-timeout-secs", "3600", "--no-load-shedding")
+NEVER_REFUSE = ("--no-load-shedding",)  # what CPU engines can keep up with depends on the machine
 
 _ENVIRONMENT = {
     **CPU_ENVIRONMENT,

@@ -27,6 +27,7 @@ class Seen(NamedTuple):
 class Reply:
     def __init__(self, reader, writer):
         self._reader, self._writer = reader, writer
+        self.socket = writer.get_extra_info("socket")
 
     async def json(self, body, status=200):
         await self.text(json.dumps(body, separators=(",", ":")), status)
@@ -77,6 +78,7 @@ class StandIn:
         self.model, self.key, self.health = model, None, 200
         self.seen, self.connections = [], 0
         self.probes_for_tokens, self.metrics = 0, None
+        self.adapters, self.metrics_secs = set(), 0
         self.token_status = 200  # of the answer to a probe for a token
         self.front, self.core = asyncio.Event(), asyncio.Event()  # clear one to freeze that part
         self.front.set()
@@ -138,10 +140,12 @@ class StandIn:
                     await reply.json(None, self.health)
                 elif seen.path == "/v1/models":
                     card = {"id": self.model, "object": "model", "max_model_len": self.context}
-                    await reply.json({"data": [card]})
+                    adapters = [{"id": name, "parent": self.model} for name in self.adapters]
+                    await reply.json({"data": [card, *adapters]})
                 elif seen.path == "/version":
                     await reply.json({"version": self.version})
                 elif seen.path == "/metrics":
+                    await asyncio.sleep(self.metrics_secs)
                     await reply.text(self.metrics or "", 200 if self.metrics else 404)
                 elif b'"Hi"' in seen.raw and "x-request-id" not in seen.headers:
                     self.probes_for_tokens += 1

@@ -70,9 +70,9 @@ def proxy_options(*without: str) -> Callable[[_F], _F]:
             kind: dict[str, Any]
             if isinstance(default, bool):
                 kind = {"is_flag": True}
-            elif isinstance(default, int):
+            elif setting.type in (int, int | None):
                 kind = {"type": click.IntRange(**limits)}
-            elif isinstance(default, float):
+            elif setting.type in (float, float | None):
                 kind = {"type": click.FloatRange(**limits)}
             else:
                 kind = {"type": Text(), "multiple": isinstance(default, tuple)}

@@ -8,6 +8,7 @@ import resource
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 import click
 import uvicorn
@@ -18,6 +19,7 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.server.keys import Keys
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry import access
+from baton_proxy.telemetry.outflow import Outflow
 
 logger = logging.getLogger("baton")
 
@@ -98,11 +100,12 @@ def engine_key(settings: Settings) -> str:
 
 
 def prepare_process(log_level: int) -> None:
-    logging.basicConfig(level=log_level, format="%(asctime)s %(levelname)s %(message)s")
+    layout = "%(asctime)s %(levelname)s %(message)s"
+    logging.basicConfig(level=log_level, format=layout, handlers=[Outflow(_own(sys.stderr))])
     logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs every probe
     logging.getLogger("httpcore").setLevel(logging.WARNING)
     # The access log has standard output to itself, so that all of that is JSON.
-    access.logger.handlers, access.logger.propagate = [access.Lines(sys.stdout)], False
+    access.logger.handlers, access.logger.propagate = [access.Lines(_own(sys.stdout))], False
     # By default the collector walks all that the imports made, and every open stream, several times
     # a second under load, and finds next to nothing: requests are freed as they end.
     gc.freeze()
@@ -111,6 +114,11 @@ def prepare_process(log_level: int) -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _own(stream: TextIO) -> TextIO:
+    """Python aborts at its exit if a thread is stuck in one of the standard streams' objects."""
+    return open(stream.fileno(), "w", encoding="utf-8", errors="backslashreplace", closefd=False)
 
 
 def listen(settings: Settings) -> socket.socket:

@@ -9,6 +9,7 @@ from baton_proxy.formats.body import Body
 
 class ChatRoute(Route):
     limit_keys = ("max_tokens", "max_completion_tokens")
+    prompt_keys = ("messages", "tools", "documents")
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         # `echo` always asks for the prompt's log-probabilities here: `top_logprobs` defaults to 0.

@@ -1,6 +1,8 @@
 """The events that /v1/chat/completions and /v1/completions share."""
 
+import io
 import re
+from array import array
 from collections.abc import Iterator
 
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run
@@ -26,7 +28,9 @@ class Choices(Dialect):
         self._unfinished: set[int] = set()
         self._identity: Json = {}
         self._prompt_ids: list[int] | None = None
-        self._steps: list[tuple[str, list[int]]] = []
+        # Flat, since an object for each token would give the collector seconds of work.
+        self._text, self._token_ids = io.StringIO(), array("q")
+        self._whole_tokens = self._last_event_tokens = 0  # up to the last event with text
         self._is_plain = True
         self._carried_chars = 0
 
@@ -93,7 +97,11 @@ class Choices(Dialect):
             is_parsed = any(delta[field] for field in delta.keys() - {"role", "content"})
             if is_parsed or (text and not token_ids):
                 self._is_plain = False
-            self._steps.append((text or "", token_ids or []))
+            self._token_ids.extend(token_ids or ())
+            if text:
+                self._text.write(text)
+                self._whole_tokens = len(self._token_ids)
+                self._last_event_tokens = len(token_ids or ())
 
     def has_read(self, event: Json, ids: list[int]) -> bool | None:
         if not (choices := event.get("choices")):
@@ -115,10 +123,7 @@ class Choices(Dialect):
         if not self._is_plain or not self._prompt_ids:
             return None
         # Tokens that gave no text yet are half a character, which a new engine could not finish.
-        while self._steps and not self._steps[-1][0]:
-            self._steps.pop()
-        text = "".join(text for text, _ in self._steps)
+        del self._token_ids[self._whole_tokens :]
+        text, last = self._text.getvalue(), self._last_event_tokens
         self._carried_chars = len(text)
-        token_ids = [token_id for _, ids in self._steps for token_id in ids]
-        last = len(self._steps[-1][1]) if self._steps else 0
-        return Emitted(text, self._prompt_ids, token_ids, last_event_tokens=last)
+        return Emitted(text, self._prompt_ids, self._token_ids.tolist(), last_event_tokens=last)

@@ -4,7 +4,7 @@ import msgspec
 
 from baton_proxy.dialects.choices import Choices
 from baton_proxy.dialects.plan import Unsplit, plan_length, plan_sampling
-from baton_proxy.dialects.route import Route
+from baton_proxy.dialects.route import MAX_TOKENIZED_BYTES, Route
 from baton_proxy.dialects.turns import BYTES_PER_TOKEN, is_token_ids, prompts, rendering
 from baton_proxy.formats.body import Body
 
@@ -12,6 +12,7 @@ from baton_proxy.formats.body import Body
 class CompletionsRoute(Route):
     limit_keys = ("max_tokens",)
     default_limit = 16
+    prompt_keys = ("prompt",)
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         if body.value("echo") and body.value("logprobs") is not None:
@@ -30,6 +31,8 @@ class CompletionsRoute(Route):
             return None
         if not is_token_ids(given[0]):
             return rendering(body).splice({"prompt": given[0]})
+        if len(given[0]) > MAX_TOKENIZED_BYTES:
+            return None
         try:
             return msgspec.json.decode(given[0], type=list[int])
         except msgspec.DecodeError:

@@ -1,8 +1,10 @@
 """/v1/messages."""
 
+import io
 import re
 from collections.abc import Iterator
 
+from baton_proxy.dialects import turns
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
 from baton_proxy.dialects.plan import Unsplit, plan_length
 from baton_proxy.dialects.route import Question, Route
@@ -10,13 +12,18 @@ from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.events import Json, parse_event
 from baton_proxy.formats.usage import prompt_count
+from baton_proxy.routing.cache.prompt import Prompt
 
 
 class MessagesRoute(Route):
     limit_keys = ("max_tokens",)
+    prompt_keys = ("system", "messages", "tools")
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         return plan_length(self.prompt_tokens(body), min_tokens)
+
+    def read_prompt(self, body: Body) -> Prompt:
+        return turns.read_prompt(body, self.prompt_keys, drops_billing=True)
 
     def for_counting(self, body: Body) -> Question:
         return Question("/v1/messages/count_tokens", "input_tokens", body.splice({}))
@@ -29,7 +36,7 @@ class Messages(Dialect):
 
     def __init__(self, body: Body) -> None:
         super().__init__(body)
-        self._texts: list[str] = []
+        self._text = io.StringIO()
         self._prompt_count: int | None = None
         self._is_plain = True
         self._has_block = False  # in the leg that continues the stream
@@ -69,7 +76,7 @@ class Messages(Dialect):
             self._prompt_count = prompt_count(event["message"].get("usage") or {})
         elif block := event.get("content_block"):
             self._is_plain &= block.get("type") == "text"
-        self._texts.append((event.get("delta") or {}).get("text") or "")
+        self._text.write((event.get("delta") or {}).get("text") or "")
 
     def has_read(self, event: Json, ids: list[int]) -> bool | None:
         return counts((event.get("message") or event).get("usage"), ids)
@@ -82,7 +89,7 @@ class Messages(Dialect):
         return [event]
 
     def emitted(self) -> Emitted | None:
-        text = "".join(self._texts)
+        text = self._text.getvalue()
         return Emitted(text, prompt_count=self._prompt_count) if self._is_plain else None
 
 

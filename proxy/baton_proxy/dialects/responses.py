@@ -1,8 +1,11 @@
 """/v1/responses."""
 
+import io
 import re
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
+
+from msgspec import Raw
 
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
 from baton_proxy.dialects.plan import Unsplit, plan_length
@@ -19,17 +22,19 @@ _STORED_PATH = re.compile(r"/v1/responses/[^/]+(/cancel|/input_items)?")
 
 class ResponsesRoute(Route):
     limit_keys = ("max_output_tokens",)
+    prompt_keys = ("instructions", "input", "tools")
     prefill_changes: ClassVar[Mapping[str, object]] = {"store": False}
     counts_prompt_last = True
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         if body.value("previous_response_id") is not None:
             raise errors.not_stored(404, "response_id")
-        if body.value("background"):
+        if body.is_true("background"):
             raise errors.not_stored(400, "background")
         if body.value("truncation") not in (None, "disabled"):
             return Unsplit.TRUNCATION
-        tools = body.value("tools")
+        if isinstance(tools := body.value("tools"), Raw):  # too many to look through
+            return Unsplit.BUILT_IN_TOOLS
         if isinstance(tools, list) and any(
             isinstance(tool, dict) and tool.get("type") not in _OWN_TOOLS for tool in tools
         ):
@@ -57,7 +62,7 @@ class Responses(Dialect):
         self._items: dict[int, Json] = {}  # as the client first saw them, by `output_index`
         self._renamed: dict[str, str] = {}
         self._next_number = 0
-        self._texts: list[str] = []
+        self._text = io.StringIO()
         self._carried_text = ""
         self._has_item = False  # in the leg that continues the stream
 
@@ -95,7 +100,7 @@ class Responses(Dialect):
         elif event.get("type") == "response.output_item.added":
             self._items[event["output_index"]] = event["item"]
         elif event.get("type") == "response.output_text.delta":
-            self._texts.append(event["delta"])
+            self._text.write(event["delta"])
 
     def has_read(self, event: Json, ids: list[int]) -> bool | None:
         return counts(((event.get("response") or {}).get("usage")), ids)
@@ -122,7 +127,7 @@ class Responses(Dialect):
     def emitted(self) -> Emitted | None:
         if any(item.get("type") != "message" for item in self._items.values()):
             return None
-        self._carried_text = "".join(self._texts)
+        self._carried_text = self._text.getvalue()
         return Emitted(self._carried_text)
 
     def _close_item(self, response: Json) -> list[Json]:

@@ -1,14 +1,17 @@
 """What the proxy must know of a route."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
+
+from msgspec import Raw
 
 from baton_connector.wire.ticket import ask_for_ticket
 from baton_proxy.dialects import turns
 from baton_proxy.dialects.dialect import Dialect
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.formats import loose_json, usage
-from baton_proxy.formats.body import TICKET_KEY, Body
+from baton_proxy.formats.body import PROMPT_KEYS, TICKET_KEY, Body
 from baton_proxy.formats.usage import CacheCounts, PromptUsage
 from baton_proxy.routing.cache.prompt import Prompt
 
@@ -16,6 +19,8 @@ from baton_proxy.routing.cache.prompt import Prompt
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
 # The first would cut the answer off a prompt of ids. With the second, vLLM 0.35 ignores the ids.
 _NOT_FOR_IDS = ("truncate_prompt_tokens", "return_prompt_text")
+# Rewriting more would hold up every stream, and no engine would tokenise it in time.
+MAX_TOKENIZED_BYTES = 2 << 20
 
 
 class Question(NamedTuple):
@@ -34,6 +39,7 @@ class Route:
 
     limit_keys: ClassVar[tuple[str, ...]] = ()  # they bound the answer's length; the last wins
     default_limit: ClassVar[int | None] = None
+    prompt_keys: ClassVar[tuple[str, ...]] = PROMPT_KEYS  # vLLM ignores other routes' fields
     prefill_changes: ClassVar[Mapping[str, object]] = {}  # beyond the limit and the ticket
     # Whether its streams say what prompt the engine has read only when they end.
     counts_prompt_last: ClassVar[bool] = False
@@ -60,6 +66,23 @@ class Route:
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         """Why a request must run whole, if it must. Raises `ApiError` to refuse it."""
         return Unsplit.PASS_THROUGH
+
+    # Its place in the queue and on an engine. `header` finds a header by its name in lower case.
+
+    def priority(self, body: Body, header: Callable[[bytes], bytes | None]) -> int:
+        """The lowest goes first."""
+        if (given := header(b"x-vllm-priority")) is not None:
+            with contextlib.suppress(ValueError):
+                return int(given)
+        return _number(body, "priority") or 0
+
+    def session_id(self, body: Body, header: Callable[[bytes], bytes | None]) -> bytes | None:
+        own, extras = body.value("session_id"), body.value("vllm_xargs")
+        if not (own and isinstance(own, str)):
+            if given := header(b"x-session-id"):
+                return given
+            own = extras.get("session_id") if isinstance(extras, dict) else None
+        return own.encode(errors="replace") if own and isinstance(own, str) else None
 
     # Its legs
 
@@ -95,7 +118,7 @@ class Route:
         return turns.prompt_tokens(body)
 
     def read_prompt(self, body: Body) -> Prompt:
-        return turns.read_prompt(body)
+        return turns.read_prompt(body, self.prompt_keys)
 
     def prompt_of_ids(self, ids: list[int]) -> dict[str, object]:
         """The fields that make an engine read `ids` instead of the request's own prompt."""
@@ -103,6 +126,8 @@ class Route:
 
     def for_tokenizing(self, body: Body) -> bytes | list[int] | None:
         """The prompt as a body for `/tokenize`, or as the ids that it is. None if neither."""
+        if body.num_bytes > MAX_TOKENIZED_BYTES:
+            return None
         if turns.is_text_only(body) and (chat := turns.as_chat(body)) is not None:
             return loose_json.encode({"model": body.model(), **chat})
         return None
@@ -125,7 +150,9 @@ class Route:
 
 def _number(body: Body, key: str) -> int | None:
     """vLLM also takes 3.0 and "3"."""
+    if key not in body.fields or isinstance(value := body.value(key), Raw):
+        return None
     try:
-        return int(float(body.value(key)))
+        return value if isinstance(value, int) else int(float(value))
     except (TypeError, ValueError, OverflowError):
         return None

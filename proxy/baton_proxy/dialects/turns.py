@@ -1,6 +1,8 @@
 """Reads a request's prompt, alike on every route and however its JSON is spelt."""
 
+import json
 import re
+from collections.abc import Container, Iterator
 from typing import Any
 
 import msgspec
@@ -17,20 +19,23 @@ RENDERING_KEYS = {
     *("model", "prompt", "messages", "tools", "chat_template", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
 }
-_TOKEN_IDS = re.compile(rb"\[\s*\d")
+_TOKEN_IDS = re.compile(rb"\[\s{0,256}\d")
+_LIST_OF_IDS = re.compile(rb"\[\s{0,256}\[\s{0,256}\d")
+_NOTHING = re.compile(rb"null|\[\s{0,256}\]")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-# vLLM leaves this block of a system prompt out.
+# Claude Code opens its system prompt with this block, which differs in every request.
 _BILLING_BLOCK = "x-anthropic-billing-header"
 # With another value of any of these, an engine can reuse nothing. An adapter goes by `model`.
-_SPACE_KEYS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
-_KEYS = {*_SPACE_KEYS, *PROMPT_KEYS}
+_SPACE_KEYS = (
+    *("model", "cache_salt", "chat_template", "chat_template_kwargs"),
+    *("reasoning_effort", "reasoning"),
+)
 # An image's tokens have nothing to do with its bytes, so it counts as about 500 of them.
 _MEDIA_REPEATS = 128
-_MEDIA_KINDS = ("image", "audio", "video", "file", "document")
-# Each value of JSON needs a comma. To parse millions of them would hold up every stream.
-_MAX_COMMAS = 100_000
+_MEDIA_KIND = re.compile("image|audio|video|file|document")
+_MAX_KIND_CHARS = 64
 _encode = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
-_decode_list = msgspec.json.Decoder(list[Raw]).decode
+_decode_one = msgspec.json.Decoder(tuple[Raw]).decode
 
 
 def prompts(body: Body) -> list[Raw]:
@@ -57,7 +62,8 @@ def rendering(body: Body) -> Body:
 
 
 def is_text_only(body: Body) -> bool:
-    turns = body.value("messages") or body.value("input")
+    if isinstance(turns := body.value("messages") or body.value("input"), Raw):
+        return False
     return not isinstance(turns, list) or all(
         isinstance(turn, dict) and _texts(turn.get("content")) is not None for turn in turns
     )
@@ -71,62 +77,99 @@ def as_chat(body: Body) -> dict[str, Any] | None:
     if (
         not isinstance(turns, list)
         or not turns
-        or turns[-1].get("role") != "user"
+        or not all(isinstance(turn, dict) and "role" in turn for turn in turns)
+        or turns[-1]["role"] != "user"
         or body.value("tools")
+        or body.value("reasoning")
     ):
         return None
-    if body.value("reasoning") or not all("role" in turn for turn in turns):
+    blocks = _texts(_without_billing(body.value("system") or body.value("instructions")))
+    if blocks is None or isinstance(options := body.value("chat_template_kwargs"), Raw):
         return None
-    blocks = _texts(body.value("system") or body.value("instructions")) or []
-    system = "".join(text for text in blocks if not text.startswith(_BILLING_BLOCK))
+    system = "".join(blocks)
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-    for turn in turns:
+    for turn in _without_billing_turns(turns) if "messages" in body.fields else turns:
         parts = [{"type": "text", "text": text} for text in _texts(turn.get("content")) or ()]
         content = parts[0]["text"] if len(parts) == 1 else parts
         messages.append({"role": turn["role"], "content": content})
-    return {"messages": messages, "chat_template_kwargs": body.value("chat_template_kwargs")}
+    return {"messages": messages, "chat_template_kwargs": options}
 
 
-def read_prompt(body: Body) -> Prompt:
-    """For routing."""
-    fields = {key: raw for key, raw in body.fields.items() if key in _KEYS}
-    if body.num_bytes > _MAX_COMMAS and any(map(_is_vast, fields.values())):
-        return Prompt(b"".join(fields.values()))
-    given = prompts(body) if "prompt" in fields else []
+def read_prompt(
+    body: Body, keys: Container[str] = PROMPT_KEYS, drops_billing: bool = False
+) -> Prompt:
+    """For routing. `keys` are the fields that the route's prompt is made of."""
+    given = prompts(body) if "prompt" in keys else []
     has_ids = len(given) == 1 and is_token_ids(given[0])
-    value = {key: body.value(key) for key in fields if not (has_ids and key == "prompt")}.get
-    space = _spell([value(key) or None for key in _SPACE_KEYS]).encode()
+    space = _spell([body.value(key) or None for key in _SPACE_KEYS])
     if has_ids:
         ids = bytes(given[0]).translate(None, b" \t\r\n")
         return Prompt(ids, space, tokens=ids.count(b",") + 1)
-    parts = [_spell(each) for each in (value("tools"), value("documents")) if each]
+    value = {key: body.value(key) for key in body.fields if key in keys}.get
+    parts = [_spell(_unmarked(each)) for each in (value("tools"), value("documents")) if each]
     if system := value("system") or value("instructions"):
-        _add_turn(parts, {"role": "system", "content": system})
+        # vLLM leaves the block out of a list of blocks, but not out of a plain string.
+        _add_turn(parts, {"role": "system", "content": _without_billing(system)})
     turns = value("messages") or value("input")
     if isinstance(turns, list):
-        for turn in turns:
+        for turn in _without_billing_turns(turns) if drops_billing else turns:
             _add_turn(parts, turn)
     elif turns:
         _add_turn(parts, {"role": "user", "content": turns})
     else:
         _add_content(parts, value("prompt"))
-    return Prompt("".join(parts).encode(errors="replace"), space)
+    return Prompt(b"".join(parts), space)
 
 
 def _prompts(field: Raw | None) -> list[Raw]:
-    """A field holds one prompt (text, or a flat list of token ids) or a list of them."""
-    if field is None or first_byte(field) == b"n":
+    """A field holds one prompt (text, or a flat list of token ids) or a list of them.
+
+    Several come back as two, since there may be millions.
+    """
+    if field is None or _NOTHING.match(field):
         return []
-    if first_byte(field) == b"[" and not is_token_ids(field):
-        try:
-            return _decode_list(field)
-        except loose_json.NOT_STRICT:  # it is not strict JSON, so it may hold any number
-            return [field, field]
-    return [field]
+    if first_byte(field) != b"[" or is_token_ids(field):
+        return [field]
+    if _LIST_OF_IDS.match(field):  # as evaluation harnesses send it, and too long to parse often
+        ids, _, rest = bytes(field)[1:].lstrip().partition(b"]")
+        return [Raw(ids + b"]")] if rest.strip() == b"]" else [field, field]
+    try:
+        return list(_decode_one(field))
+    except loose_json.NOT_STRICT:  # more than one or, if it is not strict JSON, any number
+        return [field, field]
+
+
+def _without_billing(blocks: object) -> object:
+    if not isinstance(blocks, list):
+        return blocks
+    return [b for b in blocks if not (isinstance(b, dict) and _is_billing(b.get("text")))]
+
+
+def _without_billing_turns(turns: list[Any]) -> Iterator[Any]:
+    for turn in turns:
+        if not isinstance(turn, dict) or turn.get("role") != "system":
+            yield turn
+        elif (content := _without_billing(turn.get("content"))) and not _is_billing(content):
+            yield {"role": "system", "content": content}
+
+
+def _is_billing(text: object) -> bool:
+    return isinstance(text, str) and text.startswith(_BILLING_BLOCK)
+
+
+def _unmarked(value: object) -> object:
+    """Less Anthropic's `cache_control`, which clients move from turn to turn, and vLLM ignores."""
+    if isinstance(value, list):
+        return [_unmarked(each) if isinstance(each, dict) else each for each in value]
+    if isinstance(value, dict):
+        value.pop("cache_control", None)
+    return value
 
 
 def _texts(content: object) -> list[str] | None:
     """None if any of a turn's content is not text."""
+    if isinstance(content, Raw):
+        return None
     if not isinstance(content, list):
         return [content] if isinstance(content, str) else []
     texts = []
@@ -139,35 +182,31 @@ def _texts(content: object) -> list[str] | None:
     return texts
 
 
-def _is_vast(value: Raw) -> bool:
-    return len(value) > 2 * _MAX_COMMAS and bytes(value).count(b",") > _MAX_COMMAS
-
-
-def _add_turn(parts: list[str], turn: object) -> None:
+def _add_turn(parts: list[bytes], turn: object) -> None:
     if not isinstance(turn, dict) or "role" not in turn:  # such as a tool's output
         parts.append(_spell(turn))
         return
-    parts.append(f"\n<{turn['role']}>\n")
+    parts.append(f"\n<{turn['role']}>\n".encode(errors="replace"))
     _add_content(parts, turn.get("content"))
     if calls := turn.get("tool_calls"):
         parts.append(_spell(calls))
 
 
-def _add_content(parts: list[str], content: object) -> None:
+def _add_content(parts: list[bytes], content: object) -> None:
     for part in content if isinstance(content, list) else [content]:
-        match part:
-            case str(text) | {"text": str(text)}:
-                parts.append(text)
-            case {"type": str(kind)} if any(word in kind for word in _MEDIA_KINDS):
-                parts.append(xxhash.xxh3_64_hexdigest(_spell(part).encode()) * _MEDIA_REPEATS)
-            case None:
-                pass
-            case _:
-                parts.append(_spell(part))
+        text = part.get("text") if isinstance(part, dict) else part
+        if isinstance(text, str):
+            parts.append(text.encode(errors="replace"))
+        elif part is not None:
+            spelt = _spell(_unmarked(part))
+            kind = part.get("type") if isinstance(part, dict) else None
+            if isinstance(kind, str) and _MEDIA_KIND.search(kind, 0, _MAX_KIND_CHARS):
+                spelt = xxhash.xxh3_64_hexdigest(spelt).encode() * _MEDIA_REPEATS
+            parts.append(spelt)
 
 
-def _spell(value: object) -> str:
+def _spell(value: object) -> bytes:
     try:
-        return _encode(value).decode()
+        return _encode(value)
     except UnicodeError:  # a lone surrogate
-        return ascii(value)
+        return json.dumps(value, ensure_ascii=False, default=repr).encode(errors="replace")

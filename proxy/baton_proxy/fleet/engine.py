@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from baton_connector.wire.address import Address
 from baton_proxy.fleet.backlog import Backlog
+from baton_proxy.fleet.control import Control
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.upstream.endpoint import Endpoint
 
 logger = logging.getLogger(__name__)
 
-_MAX_CONTROL_ADDRESSES = 64
 _MAX_ERRORS_IN_A_ROW = 3  # one or two may well be the requests' own
 _MAX_SHUN_SECS = 30
 
@@ -29,6 +29,8 @@ class Wait(NamedTuple):
     since: float
     prompt_tokens: int  # what the engine may have to read before it answers
     is_last_chance: bool = False  # its request has lost a leg already
+    unseen_tokens: int = 0  # that it may write before any of them is sent
+    is_running: bool = False  # it has had output, so it waits for no slot
 
 
 class Engine(Endpoint):
@@ -47,12 +49,14 @@ class Engine(Endpoint):
         self.leases = 0  # of those that have had their prefill here, the ones still loading it
         self.work = Workload()
         self.backlog = Backlog()
-        self.last_ticket: bytes | None = None  # None until it is known where to release leases
-        # Where its tickets have pointed, oldest first. Each data-parallel rank has an address.
-        self.control_addresses: dict[Address, None] = {}
+        self.last_ticket: bytes | None = None
+        self.control = Control()
+        self.control_addresses = self.control.addresses
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
         self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
-        self._errors_in_a_row = 0  # of legs without a ticket
+        self.answered_at = 0.0  # when it last gave a client output, since it came in
+        self.suspect_since = 0.0  # since then its legs have failed, through whoever's fault
+        self._errors_in_a_row = 0  # on requests that were then served
 
     def __str__(self) -> str:
         roles = " and ".join(role.value for role in Role if role in self.roles)
@@ -88,6 +92,10 @@ class Engine(Endpoint):
         return report is None or report.traits is None or report.traits.repeats_seeded_answers
 
     @property
+    def is_suspect(self) -> bool:
+        return self.suspect_since > 0
+
+    @property
     def keeps_erring(self) -> bool:
         return self._errors_in_a_row >= _MAX_ERRORS_IN_A_ROW
 
@@ -103,6 +111,13 @@ class Engine(Endpoint):
         # The most that a prompt and its answer may come to, if it says.
         self.context_tokens = max((size for size in sizes if isinstance(size, int)), default=None)
 
+    def does_better(self, failing: "Engine") -> bool:
+        """Bad requests can make every engine suspect, but a good one still answers in between."""
+        return not self.is_suspect or self.answered_at > failing.suspect_since > 0
+
+    def is_adapter(self, model: str | None) -> bool:
+        return bool(self.models.get(model or "", {}).get("parent"))
+
     def takes(self, role: Role) -> bool:
         return self.is_healthy and role in self.roles and role not in self.draining
 
@@ -113,8 +128,11 @@ class Engine(Endpoint):
         return not (self.loads[role] or (role is Role.PREFILL and self.leases))
 
     def note_answer(self) -> None:
-        self._errors_in_a_row = 0
-        self.note_progress()
+        self._errors_in_a_row, self.suspect_since = 0, 0.0
+        self.progress_at = self.answered_at = time.monotonic()
+
+    def suspect(self) -> None:
+        self.suspect_since = self.suspect_since or time.monotonic()
 
     def note_error(self) -> None:
         self._errors_in_a_row += 1
@@ -123,11 +141,7 @@ class Engine(Endpoint):
 
     def note_ticket(self, ticket: bytes, address: Address | None) -> None:
         self.last_ticket = ticket
-        if address is not None:
-            self.control_addresses.pop(address, None)
-            self.control_addresses[address] = None
-            if len(self.control_addresses) > _MAX_CONTROL_ADDRESSES:
-                del self.control_addresses[next(iter(self.control_addresses))]
+        self.control.learn([address] if address else ())
 
     def shun(self, secs: float) -> None:
         self.shunned_until = time.monotonic() + secs
@@ -144,6 +158,7 @@ class Engine(Endpoint):
         # It may come back as a new process, with a new control port, cache and weights.
         was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.last_ticket = False, problem, None
+        self.control.is_known, self.answered_at = False, 0.0
         self.work.reset()
         for listener in self.on_lost if was_healthy else ():
             listener(self)

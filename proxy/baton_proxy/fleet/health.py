@@ -3,19 +3,20 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.stalls import StallWatch
-from baton_proxy.upstream.calls import CallError, Calls, CallTimeoutError
+from baton_proxy.loop.jobs import in_background, keep_running
+from baton_proxy.upstream.calls import CallError, Calls, CallTimeoutError, OwnTroubleError
 
 # A busy engine can be slow once; a refused connection or an error status needs no second opinion.
 _MAX_TIMEOUTS = 2
 _UNHEALTHY_INTERVAL_SECS = 0.5
 _MIN_INTERVAL_SECS = 0.05  # however many legs fail
 _VERDICT_SECS = 1.0
+_SURVEY_SECS, _SURVEY_SECS_PER_ENGINE = 0.25, 0.01  # at least, between two surveys
 
 
 class Health:
@@ -38,6 +39,8 @@ class Health:
         self.cut = cut
         self.get_to_know = get_to_know
         self._probes: dict[Engine, _Probe] = {}
+        self._survey: asyncio.Task[None] | None = None  # that has yet to begin
+        self._survey_at = 0.0
 
     @contextlib.asynccontextmanager
     async def watching(self, fleet: Fleet) -> AsyncIterator[None]:
@@ -51,16 +54,31 @@ class Health:
     async def _watch(self, engine: Engine) -> None:
         probe = self._probes[engine] = self._probes.get(engine) or _Probe(self, engine)
         try:
-            async with in_background(probe.stalls.run()):
-                await probe.run()
+            async with in_background(keep_running(probe.stalls.run)):
+                await keep_running(probe.run)
         finally:
             del self._probes[engine]
 
     def eject(self, engine: Engine, problem: str) -> None:
         if engine.is_healthy:
             engine.mark_unhealthy(problem)
-            if (probe := self._probes.get(engine)) is not None:
-                probe.wake.set()
+            self.look_at(engine)
+
+    def look_at(self, engine: Engine) -> None:
+        """Probe an engine now."""
+        if (probe := self._probes.get(engine)) is not None:
+            probe.wake.set()
+
+    async def survey(self) -> None:
+        """Probe all engines, to learn their models. Callers share surveys, and wait briefly."""
+        self._survey = self._survey or asyncio.create_task(self._run_survey())
+        await asyncio.wait([self._survey], timeout=_VERDICT_SECS)
+
+    async def _run_survey(self) -> None:
+        await asyncio.sleep(self._survey_at - time.monotonic())
+        secs = max(_SURVEY_SECS, len(self._probes) * _SURVEY_SECS_PER_ENGINE)
+        self._survey, self._survey_at = None, time.monotonic() + secs
+        await asyncio.gather(*(self.is_alive(each) for each in self._probes if each.is_healthy))
 
     async def is_alive(self, engine: Engine, needs_token: bool = False) -> bool:
         """Probe an engine now, and put it out if it fails. A slow one counts as alive.
@@ -74,17 +92,6 @@ class Health:
         probe.wake.set()
         await asyncio.wait([verdict], timeout=_VERDICT_SECS)
         return not verdict.done() or verdict.result()
-
-
-@contextlib.asynccontextmanager
-async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        yield
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class _Probe:
@@ -104,10 +111,13 @@ class _Probe:
         while True:
             self.wake.clear()
             verdict, self.verdict = self.verdict, self._loop.create_future()
-            is_alive = await self._check()
-            if is_alive:
-                await self._check_generation()
-            verdict.set_result(is_alive)
+            is_alive = self._engine.is_healthy  # unless the check shows otherwise
+            try:
+                with contextlib.suppress(OwnTroubleError):
+                    if is_alive := await self._check():
+                        await self._check_generation()
+            finally:
+                verdict.set_result(is_alive)
             is_well = self._engine.is_healthy and not self._timeouts
             interval_secs = self._health.interval_secs
             nap_secs = interval_secs if is_well else min(interval_secs, _UNHEALTHY_INTERVAL_SECS)
@@ -121,6 +131,8 @@ class _Probe:
         try:
             await calls.health(engine)
             engine.models = await calls.models(engine)
+        except OwnTroubleError:
+            raise
         except CallTimeoutError as error:
             self._timeouts = 0 if engine.progress_at > began else self._timeouts + 1
             if self._timeouts >= _MAX_TIMEOUTS:
@@ -144,6 +156,8 @@ class _Probe:
                 await self._health.calls.generate(
                     engine, next(iter(engine.models), None), timeout_secs
                 )
+            except OwnTroubleError:
+                raise
             except CallError as error:
                 is_busy = isinstance(error, CallTimeoutError) or error.status in (429, 503)
                 if not (was_in and is_busy):

@@ -102,6 +102,8 @@ class Subscriber:
             try:
                 await self._subscribe(engine, endpoint)
             except zmq.ZMQError as error:
+                if error.errno != zmq.EINVAL:  # any other cause may pass, so the job starts again
+                    raise
                 logger.error("cannot follow the KV events at %s: %s", endpoint, error)
                 return
             self._on_events(engine, [AllBlocksCleared()])

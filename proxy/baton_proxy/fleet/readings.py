@@ -8,7 +8,7 @@ from collections.abc import Callable
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import read_report
-from baton_proxy.upstream.calls import CallError, Calls
+from baton_proxy.upstream.calls import CallError, Calls, OwnTroubleError
 
 _INTERVAL_SECS = 0.25
 _MAX_READINGS_PER_SEC = 100  # in all, which slows those of a large fleet
@@ -49,10 +49,14 @@ class Readings:
         own_legs = len(engine.waits)
         try:
             report = read_report(await self._calls.metrics(engine))
+        except OwnTroubleError:
+            return True  # what it said last still stands
         except CallError:
             return False
         if report is None:
             return False
         engine.work.note(report, max(own_legs, len(engine.waits)))
+        if len(report.controls) >= report.ranks:
+            engine.control.learn(report.controls)
         self._on_report(engine)
         return True

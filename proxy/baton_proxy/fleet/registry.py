@@ -14,6 +14,7 @@ from collections.abc import (
 from typing import Any
 
 from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.loop.jobs import keep_running
 
 Listener = Callable[[Engine], None]
 
@@ -93,7 +94,7 @@ class Fleet:
         tasks: dict[Engine, asyncio.Task[None]] = {}
 
         def start(engine: Engine) -> None:
-            tasks[engine] = asyncio.create_task(job(engine))
+            tasks[engine] = asyncio.create_task(keep_running(job, engine))
 
         def stop(engine: Engine) -> None:
             tasks.pop(engine).cancel()
@@ -131,10 +132,11 @@ class Fleet:
         return serving if serving or self.knows(model) else usable
 
     def models(self) -> list[dict[str, Any]]:
-        """The healthy engines' model cards. A decode engine's card wins, as it sets the limits."""
+        """The healthy engines' model cards. The decode engine with the most context wins."""
         cards: dict[str, dict[str, Any]] = {}
-        for role, engine in self.members():
-            if engine.takes(role):
+        for role in Role:
+            engines = (engine for engine in self.pool(role) if engine.takes(role))
+            for engine in sorted(engines, key=lambda each: each.context_tokens or 0):
                 cards.update(engine.models)
         return list(cards.values())
 

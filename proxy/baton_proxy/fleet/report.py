@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton_connector.wire.address import Address
 from baton_connector.wire.traits import Traits
 
 # The library's parser takes tens of milliseconds over vLLM's page, so it gets only these lines'
@@ -17,7 +18,7 @@ from baton_connector.wire.traits import Traits
 _SAMPLE = re.compile(
     rb"\nvllm:(num_requests_running|num_requests_waiting|num_requests_waiting_by_reason"
     rb"|kv_cache_usage_perc|cache_config_info|prompt_tokens_by_source_total"
-    rb"|generation_tokens_total|baton_slots|baton_traits|baton_peer_loads_total)"
+    rb"|generation_tokens_total|baton_slots|baton_traits|baton_control|baton_peer_loads_total)"
     rb"(\{.*\})? +(\S+)"
 )
 _CONNECTORS = {b"\nvllm:baton_": "BatonConnector", b"\nvllm:nixl_": "NixlConnector"}
@@ -41,6 +42,7 @@ class Report(NamedTuple):
     owes_traits: bool = False  # it will publish them with its first step
     peer_loads: Mapping[tuple[str, str], float] = {}  # by prefill engine's address and outcome
     connectors: frozenset[str] = frozenset()  # those that show in its metrics
+    controls: tuple[Address, ...] = ()  # where the ranks that have taken a step release leases
 
 
 def read_report(page: bytes) -> Report | None:
@@ -84,6 +86,11 @@ def read_report(page: bytes) -> Report | None:
         owes_traits=bool(samples["baton_slots"]) and not traits,
         peer_loads=dict(peer_loads),
         connectors=frozenset(name for sign, name in _CONNECTORS.items() if sign in page),
+        controls=tuple(
+            Address(labels["host"], port)
+            for labels, _ in samples["baton_control"]
+            if labels.get("host") and 0 < (port := _count(labels, "port")) < 1 << 16
+        ),
     )
 
 

@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 
 from baton_proxy.fleet.engine import Engine
-from baton_proxy.upstream.calls import CallError, Calls
+from baton_proxy.loop.jobs import keep_running
+from baton_proxy.upstream.calls import PROBE_SECS, CallError, Calls, OwnTroubleError
 
 _TICKS = 15  # in --stall-secs
 _QUIET_TICKS = 3  # silence that is not worth a call
@@ -19,9 +20,11 @@ _SHUN_TICKS = 5
 # With the default --stall-secs, 100 tokens a second: half the pace of a small model on one core.
 _TOKENS_PER_STALL = 1500
 _BATCH_TOKENS = 2048  # short prompts share a step up to about this size, on the slowest engines
-# A request that silences a second engine may only be slow on any: the first of its kind can make an
-# engine compile a kernel, for a minute on a CPU.
-_LAST_CHANCE_STALLS = 7
+# An engine's first request can make it compile a kernel, for a minute on a CPU. So can the first of
+# a kind, which may be why a request silences a second engine.
+_EXTRA_STALLS = 7
+_ANSWER_TOKENS_PER_STALL = 75  # with the default, 5 tokens a second
+_MAX_ANSWER_TOKENS = 1 << 15
 _ARRIVAL_SECS = 0.1  # a leg sent later than this into a silence cannot be in the step behind it
 
 
@@ -35,53 +38,80 @@ class StallWatch:
         self._tick_secs = stall_secs / _TICKS
         self._on_hang = on_hang
         self._questioning: asyncio.Task[None] | None = None
+        self._stands_still = False  # as two readings of its metrics show
+        self._is_blind = False  # the proxy cannot open a connection
+        self._began = self._excused_secs = 0.0  # of a silence, and the proxy's own part in it
 
     async def run(self) -> None:
         try:
             while True:
+                due = time.monotonic() + self._tick_secs
                 await asyncio.sleep(self._tick_secs)
-                self._tick()
+                self._tick(late_secs=time.monotonic() - due)
         finally:
             self._stop_questioning()
 
-    def _tick(self) -> None:
+    def _tick(self, late_secs: float) -> None:
         engine = self._engine
         oldest = next(iter(engine.waits.values()), None)
         began = max(engine.progress_at, oldest.since) if oldest else time.monotonic()
-        quiet_secs = time.monotonic() - began
+        if began != self._began:
+            self._began, self._excused_secs = began, 0.0
+        # A client that does not read silences its own leg, and may hold the engine's last slot.
+        held = engine.held_legs
+        is_held = held > 0 and (held == len(engine.waits) or not self._stands_still)
+        self._excused_secs += late_secs + self._tick_secs * (self._is_blind or is_held)
+        quiet_secs = time.monotonic() - began - self._excused_secs
         if quiet_secs < _QUIET_TICKS * self._tick_secs:
             self._stop_questioning()
         elif self._questioning is None:
-            self._questioning = asyncio.create_task(self._question())
+            self._questioning = asyncio.create_task(keep_running(self._question))
         elif quiet_secs > self._patience_secs(began):
             self._on_hang(f"hung: it made no progress in {quiet_secs:.0f} s")
         elif quiet_secs > _SHUN_TICKS * self._tick_secs:
             engine.shun(2 * self._tick_secs)  # or new legs would pile up behind the silence
 
     def _patience_secs(self, began: float) -> float:
-        waits = [w for w in self._engine.waits.values() if w.since <= began + _ARRIVAL_SECS]
+        engine = self._engine
+        waits = [w for w in engine.waits.values() if w.since <= began + _ARRIVAL_SECS]
         sizes = [wait.prompt_tokens for wait in waits]
-        tokens = max(*sizes, min(sum(sizes), _BATCH_TOKENS))
+        tokens = max(0, *sizes, min(sum(sizes), _BATCH_TOKENS))
         # An inline image is far fewer tokens than its size suggests.
-        tokens = min(tokens, self._engine.context_tokens or tokens)
-        extra = _LAST_CHANCE_STALLS if any(wait.is_last_chance for wait in waits) else 0
+        tokens = min(tokens, engine.context_tokens or tokens)
+        may_compile = not engine.answered_at or any(wait.is_last_chance for wait in waits)
+        extra: float = _EXTRA_STALLS if may_compile else 0
+        unseen = max(wait.unseen_tokens for wait in engine.waits.values())
+        is_streaming = any(wait.is_running for wait in engine.waits.values())
+        if unseen and not (self._stands_still or is_streaming):
+            # Its slots may be full of answers that are sent only when they end.
+            unseen = min(unseen, engine.context_tokens or _MAX_ANSWER_TOKENS)
+            extra = _EXTRA_STALLS + unseen / _ANSWER_TOKENS_PER_STALL
         return self._stall_secs * (1 + extra + tokens / _TOKENS_PER_STALL)
 
     async def _question(self) -> None:
         """Runs until the silence ends. Metrics come first, as a token costs the engine a step."""
-        engine, asking = self._engine, None
+        engine, asking, earlier = self._engine, None, None
         try:
-            reading = await self._calls.work_done(engine)
             while True:
-                await asyncio.sleep(self._tick_secs)
-                earlier, reading = reading, await self._calls.work_done(engine)
+                reading = await self._work_done()
+                self._stands_still = bool(reading) and reading == earlier
                 if earlier and reading and reading != earlier:
                     engine.note_progress()
-                elif asking is None or asking.done():
+                elif earlier is not None and (asking is None or asking.done()):
                     asking = asyncio.create_task(self._ask_for_token())
+                earlier = reading or earlier or []
+                await asyncio.sleep(self._tick_secs)
         finally:
             if asking is not None:
                 asking.cancel()
+
+    async def _work_done(self) -> list[str]:
+        self._is_blind = False
+        try:
+            return await self._calls.work_done(self._engine, max(self._stall_secs, PROBE_SECS))
+        except OwnTroubleError:
+            self._is_blind = True
+            return []
 
     async def _ask_for_token(self) -> None:
         with contextlib.suppress(CallError):
@@ -91,4 +121,4 @@ class StallWatch:
     def _stop_questioning(self) -> None:
         if self._questioning is not None:
             self._questioning.cancel()
-            self._questioning = None
+            self._questioning, self._stands_still, self._is_blind = None, False, False

@@ -1,11 +1,16 @@
 """How busy one engine is: this replica's own requests, plus what else its reports show."""
 
+import random
+
 from baton_proxy.fleet.report import Report
 
 # Assumed of an engine that does not say. It only weighs engines against each other.
 _NOMINAL_CACHE_TOKENS = 1 << 17
 _FIRST_HOLD_REPORTS = 8
 _MAX_HOLD_REPORTS = 256
+# A replica refills each of its slots as it frees, and the others learn of none. So one that holds
+# less than the rest may overbook by this share of the difference, and then they have to hold back.
+_OVERBOOKING = 0.25
 
 
 class Workload:
@@ -24,9 +29,10 @@ class Workload:
         self._next_hold = _FIRST_HOLD_REPORTS
         self._last_limit = 0
         self._step = 1
+        self._rounding = 0.0  # by chance, so that a part of a slot counts for that part of the time
 
     def note(self, report: Report, own_legs: int) -> None:
-        self.report = report
+        self.report, self._rounding = report, random.random()
         self.others = max(0, report.running + report.waiting - own_legs)
         self.cache_tokens = report.cache_tokens or _NOMINAL_CACHE_TOKENS
         if report.kv_usage is not None:
@@ -41,13 +47,15 @@ class Workload:
         if (report := self.report) is None:
             return True
         if not load and not report.blocked:
-            # Or a replica that refills each slot as it frees would keep the others out for ever.
             return True
-        if self.slots is not None and load + self.others >= self.slots:
+        everyone = load + self.others
+        extra = int(max(0, self.others - load) * _OVERBOOKING + self._rounding)
+        if self.slots is not None and everyone >= self.slots + extra:
             return False
         if report.cache_tokens is None or report.kv_usage is None:
             return True
-        return self.tokens + self.surplus_tokens + tokens <= report.cache_tokens
+        more = extra / max(1, everyone - report.blocked)
+        return self.tokens + self.surplus_tokens + tokens <= report.cache_tokens * (1 + more)
 
     def _learn_slots(self, report: Report) -> None:
         """vLLM does not publish its limit, but runs exactly that many while others are blocked.

@@ -8,32 +8,36 @@ import codecs
 import copy
 import json
 import re
-from array import array
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from baton_proxy.formats import errors, loose_json
+from baton_proxy.formats import errors, loose_json, shape
+from baton_proxy.formats.shape import FEW_VALUES, MAX_NESTING
+from baton_proxy.loop.pacing import Steps, at_once
 
 TICKET_KEY = "kv_transfer_params"
-MAX_NESTING = 256
 
 # The key in every spelling: any letter case, and each character plain or as a JSON escape.
 _TICKET_SPELLING = re.compile(
     "".join(rf"(?:{c}|\\u00(?:{ord(c):x}|{ord(c.upper()):x}))" for c in TICKET_KEY).encode(),
     re.IGNORECASE,
 )
+_SPELLING_BYTES = len(TICKET_KEY) * len(r"\u0000")
+_QUICK_BYTES, _PIECE_BYTES = 1 << 10, 64 << 10
 # What the model reads or must follow. A tool's schema may well have a property of that name.
 PROMPT_KEYS = ("messages", "input", "prompt", "system", "instructions", "documents", "tools")
 _CONTENT_KEYS = {*PROMPT_KEYS, "response_format", "structured_outputs", "text", "output_config"}
+_ANY_SIZE_KEYS = {*PROMPT_KEYS, TICKET_KEY}
+_ESCAPES_PER_VALUE = 24  # take about as long to parse
+_SETTING_BYTES = 16 << 10  # any other field is left unparsed beyond this
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
-_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]*)\r\n')
+_FORM_MODEL_START = b'; name="model"\r\n'
+_FORM_MODEL = re.compile(rb"(?:[^\r\n]+\r\n)*\r\n([^\r\n]*)\r\n")
 _OTHER_CHARSET = re.compile(rb'charset\*?\s*=(?!\s*"?utf-8)', re.IGNORECASE)
+_TRUE_WORDS = ("1", "on", "t", "true", "y", "yes")
 
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -44,25 +48,34 @@ def first_byte(value: Raw) -> bytes:
 
 
 class Body:
-    __slots__ = ("fields", "num_bytes")
+    __slots__ = ("_vast_keys", "fields", "num_bytes")
+    fields: dict[str, Raw]
+    num_bytes: int
+    _vast_keys: tuple[str, ...]  # of the prompt's fields, those with too many values to parse
 
     def __init__(self, data: bytes) -> None:
-        self.num_bytes = len(data)
-        try:
-            self.fields = _decode_object(data.removeprefix(codecs.BOM_UTF8))
-        except loose_json.NOT_STRICT:
-            self.fields = _read_as_vllm_does(data)
-        except RecursionError:
-            raise errors.too_deep(MAX_NESTING) from None
-        for key, raw in list(self.fields.items()):
-            if memoryview(raw)[0] in b"[{" or key.lower() == TICKET_KEY:
-                self._screen(key, raw)
+        at_once(self._read(data))
+
+    @staticmethod
+    def in_steps(data: bytes) -> Steps["Body"]:
+        return Body.__new__(Body)._read(data)
 
     def value(self, key: str) -> Any:
-        """One field, parsed. None if it is absent."""
-        raw = self.fields.get(key)
-        # What cannot be read stays raw: only the engine can judge it.
-        return None if raw is None else loose_json.decode(raw, default=raw)
+        """One field, parsed. None if it is absent.
+
+        It stays `Raw` if it cannot be read, as only the engine can judge that, or if parsing it
+        would hold up every stream.
+        """
+        if (raw := self.fields.get(key)) is None:
+            return None
+        if len(raw) > _SETTING_BYTES and (key not in _ANY_SIZE_KEYS or key in self._vast_keys):
+            return raw
+        return loose_json.decode(raw, default=raw)
+
+    def is_true(self, key: str) -> bool:
+        """vLLM also takes 1 and "yes"."""
+        value = self.value(key)
+        return value.lower() in _TRUE_WORDS if isinstance(value, str) else bool(value == 1)
 
     def model(self) -> str | None:
         model = self.value("model")
@@ -84,18 +97,57 @@ class Body:
             fields.pop(key, None)
         return msgspec.json.encode(fields)
 
-    def _screen(self, key: str, raw: Raw) -> None:
-        """Apply the nesting limit, and remove a client's tickets.
+    def _read(self, data: bytes) -> Steps["Body"]:
+        self.num_bytes, self._vast_keys, values = len(data), (), 0
+        if not data.startswith(b'{"') or data[2:3] == b"\0":
+            data = _as_utf8(data)
+        if is_large := not shape.is_plainly_small(data):
+            values = yield from shape.count_values(data)
+        try:
+            self.fields = _decode_object(data)
+        except loose_json.NOT_STRICT as error:
+            if values > FEW_VALUES:
+                raise errors.too_many(
+                    FEW_VALUES, f"values, and is not strict JSON ({error})"
+                ) from None
+            self.fields = yield from _read_as_vllm_does(data)
+        if len(self.fields) > shape.MAX_FIELDS:
+            raise shape.too_many_fields()
+        if is_large:
+            yield
+        for key, raw in list(self.fields.items()):
+            # A client's ticket could pin memory, or name an address for an engine to dial.
+            if key.lower() == TICKET_KEY:
+                del self.fields[key]
+            elif key not in _CONTENT_KEYS and memoryview(raw)[0] in b"[{":
+                yield from self._screen(key, raw)
+        if is_large:
+            yield from self._find_vast_keys(values > FEW_VALUES)
+        return self
 
-        One could pin memory, or name an address for an engine to dial. Keys are compared decoded,
-        and what holds one is written anew, so neither an escape nor a repeated key gets through.
+    def _screen(self, key: str, raw: Raw) -> Steps[None]:
+        """Remove the tickets inside a field.
+
+        Keys are compared decoded, and what holds one is written anew, so neither an escape nor a
+        repeated key gets through.
         """
-        if key.lower() == TICKET_KEY:
-            del self.fields[key]
-        elif _nests_too_deep(data := bytes(raw)):
-            raise errors.too_deep(MAX_NESTING)
-        elif key not in _CONTENT_KEYS and _spells_ticket(data):
-            self.fields[key] = _raw(_loads(data, object_hook=_without_ticket))
+        if (yield from _spells_ticket(memoryview(raw))):
+            if len(raw) > _PIECE_BYTES:
+                raise errors.bad_request(f"A field over 64 KiB may not hold {TICKET_KEY}.")
+            self.fields[key] = _raw(_loads(bytes(raw), object_hook=_without_ticket))
+
+    def _find_vast_keys(self, has_many_values: bool) -> Steps[None]:
+        work, keys = 0, self.fields.keys() & PROMPT_KEYS
+        for key in sorted(keys, key=lambda key: len(self.fields[key])):
+            if len(raw := self.fields[key]) <= _SETTING_BYTES:
+                continue
+            if work <= FEW_VALUES and has_many_values:
+                work += yield from shape.count_values(bytes(raw), is_body=False)
+            if work <= FEW_VALUES and len(raw) > FEW_VALUES * _ESCAPES_PER_VALUE:
+                yield
+                work += bytes(raw).count(b"\\") // _ESCAPES_PER_VALUE
+            if work > FEW_VALUES:
+                self._vast_keys += (key,)
 
 
 class Form(Body):
@@ -104,39 +156,70 @@ class Form(Body):
     __slots__ = ("_data",)
 
     def __init__(self, data: bytes, content_type: bytes) -> None:
-        is_multipart = content_type.lower().startswith(b"multipart/form-data")
-        if data and (not is_multipart or _OTHER_CHARSET.search(content_type)):
-            raise errors.bad_request("This route takes multipart/form-data, in UTF-8.")
-        # Anywhere: vLLM reads `vllm_xargs` as JSON, and a part's name has spellings of its own.
-        if _spells_ticket(data):
-            raise errors.bad_request(f"A form may not hold {TICKET_KEY}.")
-        self.fields, self._data, self.num_bytes = {}, data, len(data)
+        at_once(self._take(data, content_type))
+
+    @staticmethod
+    def checked_in_steps(data: bytes, content_type: bytes) -> Steps[Body]:
+        return Form.__new__(Form)._take(data, content_type)
 
     def model(self) -> str | None:
-        found = _FORM_MODEL.search(self._data)
+        at = self._data.find(_FORM_MODEL_START)
+        start = at + len(_FORM_MODEL_START)
+        found = _FORM_MODEL.match(self._data, start, start + _SETTING_BYTES) if at >= 0 else None
         return found[1].decode(errors="replace") if found else None
 
     def splice(self, changes: Mapping[str, object], drop: Iterable[str] = ()) -> bytes:
         return self._data
 
+    def _take(self, data: bytes, content_type: bytes) -> Steps[Body]:
+        is_multipart = content_type.lower().startswith(b"multipart/form-data")
+        if data and (not is_multipart or _OTHER_CHARSET.search(content_type)):
+            raise errors.bad_request("This route takes multipart/form-data, in UTF-8.")
+        # Anywhere: vLLM reads `vllm_xargs` as JSON, and a part's name has spellings of its own.
+        if (yield from _spells_ticket(memoryview(data))):
+            raise errors.bad_request(f"A form may not hold {TICKET_KEY}.")
+        self.fields, self._data, self.num_bytes, self._vast_keys = {}, data, len(data), ()
+        return self
 
-def _read_as_vllm_does(data: bytes) -> dict[str, Raw]:
-    """Python's own parser also takes NaN, Infinity, unpaired surrogates and UTF-16."""
+
+def _as_utf8(data: bytes) -> bytes:
+    """Python's parser, and so vLLM, also takes a byte-order mark, UTF-16 and UTF-32."""
+    if (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        return data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return data.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+    except UnicodeError as error:
+        raise _unreadable(error) from None
+
+
+def _read_as_vllm_does(data: bytes) -> Steps[dict[str, Raw]]:
+    """Python's parser also takes NaN, Infinity and unpaired surrogates."""
+    yield
     value = _loads(data) if data else None
     if not isinstance(value, dict):
         raise errors.not_an_object(value)
-    return {key.encode(errors="replace").decode(): _raw(item) for key, item in value.items()}
+    if len(value) > shape.MAX_FIELDS:
+        raise shape.too_many_fields()
+    fields = {}
+    for key, item in value.items():
+        yield
+        fields[key.encode(errors="replace").decode()] = _raw(item)
+    return fields
 
 
 def _loads(data: bytes, **options: Any) -> Any:
     try:
-        return json.loads(data, **options)
+        return json.loads(data.decode(errors="surrogatepass"), **options)
     except json.JSONDecodeError as error:
         raise errors.broken_json(error) from None
     except RecursionError:
         raise errors.too_deep(MAX_NESTING) from None
     except ValueError as error:  # not Unicode, or a number of thousands of digits
-        raise errors.bad_request(f"The request body cannot be read as JSON: {error}") from None
+        raise _unreadable(error) from None
+
+
+def _unreadable(error: ValueError) -> errors.ApiError:
+    return errors.bad_request(f"The request body cannot be read as JSON: {error}")
 
 
 def _raw(value: object) -> Raw:
@@ -146,22 +229,18 @@ def _raw(value: object) -> Raw:
         raise errors.too_deep(MAX_NESTING) from None
 
 
-def _spells_ticket(data: bytes) -> bool:
-    if b"\\u00" in data:  # without an escape, an upload is spared the slow search
-        return _TICKET_SPELLING.search(data) is not None
-    return TICKET_KEY.encode() in data.lower()
+def _spells_ticket(data: memoryview) -> Steps[bool]:
+    for at in range(0, len(data), _PIECE_BYTES):
+        if len(data) > _QUICK_BYTES:
+            yield
+        piece = bytes(data[at : at + _PIECE_BYTES + _SPELLING_BYTES])
+        if b"\\u00" in piece:  # without an escape, an upload is spared the slow search
+            if _TICKET_SPELLING.search(piece):
+                return True
+        elif TICKET_KEY.encode() in piece.lower():
+            return True
+    return False
 
 
 def _without_ticket(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key.lower() != TICKET_KEY}
-
-
-def _nests_too_deep(value: bytes) -> bool:
-    """Of a field, which is one level down already. Every pass over the bytes runs in C."""
-    # `replace` finds a rare byte many times faster than `count`.
-    rest = value.replace(b"[", b"", MAX_NESTING).replace(b"{", b"", MAX_NESTING)
-    if len(value) - len(rest) < MAX_NESTING:
-        return False
-    marks = value.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # those outside strings
-    return max(accumulate(array("b", brackets.translate(_DEPTH_STEPS)))) >= MAX_NESTING

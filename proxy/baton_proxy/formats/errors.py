@@ -7,6 +7,7 @@ from http import HTTPStatus
 from baton_proxy.formats import loose_json
 
 _MAX_QUOTED_CHARS = 200
+_MAX_PARSED_BYTES = 64 << 10
 
 
 class ApiError(Exception):
@@ -30,6 +31,14 @@ def as_json(error: ApiError) -> bytes:
         case {"error": {"message": str()}}:
             return loose_json.encode(fields)
     return error_body(502, f"The engine failed with status {error.status}.")
+
+
+def is_in_vllms_shape(body: bytes) -> bool:
+    """In that of any of its routes. A gateway's error is mostly text, HTML or other JSON."""
+    if len(body) > _MAX_PARSED_BYTES:  # only vLLM quotes a request at length
+        return True
+    fields = loose_json.decode(body)
+    return isinstance(fields, dict) and not fields.keys().isdisjoint(("error", "detail", "object"))
 
 
 def bad_request(message: str) -> ApiError:
@@ -59,6 +68,15 @@ def _invalid(kind: str, where: str, cause: str, shown: str, **more: object) -> A
 
 def too_deep(limit: int) -> ApiError:
     return bad_request(f"The request body is nested too deep: over {limit} levels of JSON.")
+
+
+def too_many(limit: int, things: str) -> ApiError:
+    return bad_request(f"The request body has over {limit:,} {things}.")
+
+
+def encoded(encoding: str) -> ApiError:
+    message = f"The request body is encoded with {encoding[:_MAX_QUOTED_CHARS]}; send it unencoded."
+    return ApiError(415, error_body(415, message), {"accept-encoding": "identity"})
 
 
 def not_stored(status: int, param: str) -> ApiError:
@@ -116,6 +134,11 @@ def shutting_down() -> ApiError:
     error = unavailable("The proxy is shutting down.")
     error.headers["connection"] = "close"
     return error
+
+
+def not_an_answer(status: int) -> ApiError:
+    message = f"The engine's server answered with status {status}, and not as vLLM would."
+    return ApiError(502, error_body(502, message))
 
 
 def engine_lost() -> ApiError:

@@ -7,7 +7,9 @@ from baton_proxy.formats import loose_json
 
 Json = dict[str, Any]
 
-EVENT_END = b"\n\n"  # vLLM never writes the CRLF form
+EVENT_END = b"\n\n"  # as vLLM writes it, and as `streams/framing.py` makes it
+ANY_EVENT_END = re.compile(rb"\n[\r\n]|\r\r")  # a gateway may end lines with CRLF or CR
+MAX_EVENT_BYTES = 64 << 20
 DONE = b"data: [DONE]\n\n"
 _DATA = re.compile(rb"^data: ?(.*)", re.MULTILINE)
 

@@ -20,14 +20,17 @@ _HOP_BY_HOP = {
 _NOT_TO_ENGINES = _HOP_BY_HOP | {
     b"accept-encoding",
     b"authorization",
+    b"content-encoding",
     b"expect",
     b"host",
+    b"http2-settings",
     b"origin",
     b"x-api-key",
 }
 # The proxy writes its own of these, and a `location` would name the engine.
 _NOT_TO_CLIENTS = _HOP_BY_HOP | {
     b"cache-control",
+    b"content-encoding",
     b"date",
     b"location",
     b"server",
@@ -44,6 +47,7 @@ def new_request_id() -> bytes:
 def to_engine(headers: Headers, engine_key: str, needs_id: bool, new_id: bytes = b"") -> bytes:
     """The header lines of both legs. uvicorn's parser has already refused any line break."""
     lines = [b"%b: %b\r\n" % header for header in headers if header[0] not in _NOT_TO_ENGINES]
+    lines.append(b"accept-encoding: identity\r\n")  # without the header, any would be allowed
     if engine_key:
         lines.append(b"authorization: Bearer %b\r\n" % engine_key.encode())
     if needs_id:  # first, since vLLM would take an empty header of the client's otherwise
@@ -60,4 +64,16 @@ def to_client(headers: Headers) -> Headers:
 
 
 def is_event_stream(headers: Headers) -> bool:
-    return any(n == b"content-type" and v.startswith(b"text/event-stream") for n, v in headers)
+    return has_type(headers, b"text/event-stream")
+
+
+def has_type(headers: Headers, media_type: bytes) -> bool:
+    return any(n == b"content-type" and v.lower().startswith(media_type) for n, v in headers)
+
+
+def encodings(headers: Headers) -> list[str]:
+    """Those that a body is still in once its chunks are joined, the innermost first."""
+    names = (b"content-encoding", b"transfer-encoding")
+    listed = b",".join(value for name in names for each, value in headers if each == name)
+    words = listed.decode("latin-1").lower().replace(",", " ").split()
+    return [word for word in words if word not in ("identity", "chunked")]

@@ -40,8 +40,15 @@ class Attempt:
         if not answerers:
             raise errors.no_engine()
         unsplit = self._unsplit or (Unsplit.NO_DECODE_ENGINE if role is Role.PREFILL else None)
-        demand = Demand(*request.demand[:3], is_split=unsplit is None, role=role)
+        demand = Demand(
+            *request.demand[:3], unsplit is None, 0.0, 0, {}, role, request.answer_tokens
+        )
         tried = request.tried[Role.PREFILL]
+        if request.is_wary:
+            answerers = [each for each in answerers if not each.is_suspect] or answerers
+            others = services.router.candidates(Role.PREFILL, demand, tried)
+            if len(suspects := {each for each in others if each.is_suspect}) < len(others):
+                tried = tried | suspects
         if (places := services.router.place(answerers, demand, tried, request.may_wait)) is None:
             return False
         self._decode = Leg(request, places.answer)
@@ -54,14 +61,15 @@ class Attempt:
             return
         request = self._request
         request.timeline.begin("prefill_leg")
+        if request.vets_engines:
+            await self._vet(leg)
         lease = self._lease = Lease(leg.engine)
-        # Only a ticket says where a lease is released, so an engine's first leg is seen through.
-        self._caller.interruptible = leg.engine.last_ticket is not None
+        self._caller.goes_on = lease.see_through
         try:
             await self._send(leg, request.route.prefill_body(request.stream.leg_body, lease.id))
             self._take_ticket(leg, lease)
         finally:
-            self._caller.interruptible = True
+            self._caller.goes_on = None
             leg.close()
         self._end_phase("prefill_leg")
 
@@ -69,6 +77,8 @@ class Attempt:
         request, stream = self._request, self._request.stream
         lease = self._lease if self._lease and self._lease.is_lent else None
         leg = self._healthy_decode_leg(lease)
+        if request.vets_engines:
+            await self._vet(leg)
         if stream.needs_proof and request.route.counts_prompt_last:
             if (verdict := await takes_ids(self._services, request, leg.engine)) is False:
                 raise leg.restarted()
@@ -82,7 +92,7 @@ class Attempt:
         ticket = lease.ticket if lease else None
         await self._send(leg, tickets.decode_body(stream.leg_body, ticket, **stream.additions))
         is_altered = lease is not None or stream.hides_ids
-        if leg.answer.status == 400 and is_altered and tickets.quotes_the_body(leg.data):
+        if leg.answer.status >= 400 and is_altered and tickets.quotes_the_body(leg.data):
             raise leg.failure(Fault.QUOTED, "its error quotes the leg")
         request.record.unsplit = self._unsplit.value if self._unsplit else None
         self._end_phase("decode_leg")
@@ -119,6 +129,12 @@ class Attempt:
             raise CallerLeftError
         return leg.send(self._services.legs, self._caller.method, body)
 
+    async def _vet(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat]) -> None:
+        """So that an engine which was failing already does not count as the request's victim."""
+        await self._services.health.is_alive(leg.engine, needs_token=True)
+        if not leg.engine.is_healthy:
+            raise leg.failure(Fault.UNREACHED, "")
+
     def _take_ticket(self, leg: Leg[PrefillSeat], lease: Lease) -> None:
         if leg.answer.status != 200:
             # Its error would quote the leg's limit of one token. Run whole, the request gets the
@@ -134,7 +150,7 @@ class Attempt:
             lease.lend(prefilled, counts)
             return
         self._unsplit = Unsplit.NO_TICKET
-        leg.engine.note_ticket(b"", None)  # no leg on it is worth seeing through
+        lease.note_no_ticket()
         logger.error(
             "prefill engine %s gave no ticket, so the prompt is computed twice; start it with "
             "`baton engine --role prefill`, or with a kv_producer connector",
@@ -148,7 +164,8 @@ class Attempt:
         if not leg.engine.is_healthy:
             leg.close()
             tried, ticket_of = request.tried[Role.DECODE], lease.engine if lease else None
-            seat = self._services.router.seat(Role.DECODE, request.demand, tried, ticket_of)
+            demand = request.demand._replace(answer_tokens=request.answer_tokens)
+            seat = self._services.router.seat(Role.DECODE, demand, tried, ticket_of)
             if seat is None:
                 raise leg.failure(Fault.UNREACHED, "")
             leg = self._decode = Leg(request, seat)
@@ -177,6 +194,8 @@ class Attempt:
             self._services.metrics.note_first_token(timeline, ticket_at)
 
     def _note_output(self, leg: Leg[AnswerSeat]) -> None:
+        while self._request.blames:
+            self._request.blames.pop()()
         leg.note_output()
         leg.seat.note_output()
         if (lease := leg.loads) is not None:

@@ -6,6 +6,7 @@ from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import Route
 from baton_proxy.formats import errors, headers
 from baton_proxy.formats.body import Body, Form
+from baton_proxy.loop.pacing import paced, pause
 from baton_proxy.request.attempt import Attempt
 from baton_proxy.request.failure import EngineFailedError
 from baton_proxy.request.recovery import Recovery
@@ -16,11 +17,13 @@ from baton_proxy.request.tokens import expects_refusal, token_ids
 from baton_proxy.request.waiting import take_turn
 from baton_proxy.routing.policy import Demand
 from baton_proxy.server.caller import Caller, CallerLeftError
+from baton_proxy.server.uploads import Upload
 from baton_proxy.streams.stream import Stream
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.timeline import Timeline
 
 _MAX_LOGGED_ID_CHARS = 256
+_ONE_STEP_BYTES = 16 << 10  # a larger body lets streams pass between the steps that read it
 
 
 class Exchange:
@@ -50,6 +53,7 @@ class Exchange:
                 refusal = errors.shutting_down()
         finally:
             self._caller.stop_watching()
+            self._caller.release_body()
             self._settle(refusal)
         if refusal is None:
             return
@@ -60,18 +64,26 @@ class Exchange:
 
     async def _serve(self, request: Request) -> None:
         services, settings = self._services, self._services.settings
+        if is_large := request.body.num_bytes > _ONE_STEP_BYTES:
+            await pause()
         unsplit = self._route.plan(request.body, settings.min_prefill_tokens)
         recovery = Recovery(services, request, unsplit)
         services.budget.note_request()
         keep_alive_secs = settings.keep_alive_secs if request.stream.is_asked_for else 0
         self._caller.watch(keep_alive_secs, lambda: expects_refusal(services, request))
+        if is_large:
+            await pause()
         await self._size_up(request, unsplit)
         while True:
+            if is_large:
+                await pause()
             recovery.check_quarantine()
             attempt = Attempt(services, request, self._caller, recovery.unsplit)
             try:
                 await take_turn(services, request, self._caller, attempt.admit)
                 await attempt.prefill_leg()
+                if is_large:
+                    await pause()
                 await attempt.decode_leg()
                 self._record.status = await attempt.relay()
                 return
@@ -79,6 +91,7 @@ class Exchange:
                 failure = error
             finally:
                 attempt.settle()
+            await pause()  # all of an engine's requests can fail at once
             await recovery.judge(failure)
             if request.stream.has_begun:
                 await resume(services, request)
@@ -111,11 +124,7 @@ class Exchange:
 
     async def _read(self) -> Request:
         caller, route, settings = self._caller, self._route, self._services.settings
-        data = await caller.read_body(settings.max_payload_size)
-        if route.takes_json:
-            body = Body(data)
-        else:
-            body = Form(data if route.method else b"", caller.header(b"content-type", b""))
+        body = await self._parse(await caller.read_body(settings.max_payload_size, self._upload))
         # The header would win over an id in the body, which vLLM makes the answer's id from.
         needs_id = not caller.header(b"x-request-id")
         if needs_id and isinstance(own_id := body.value("request_id"), str):
@@ -127,13 +136,34 @@ class Exchange:
             route,
             headers.to_engine(passed, engine_key, needs_id, caller.request_id),
             body,
-            Demand(body.model(), caller.header(b"x-session-id")),
+            Demand(body.model(), route.session_id(body, caller.header)),
             self._record,
             may_resume=not settings.no_stream_resume,
             timeline=self._timeline,
         )
         self._stream = request.stream
         return request
+
+    def _upload(self, most_bytes: int) -> Upload:
+        client = self._caller.identity(bool(self._services.keys.for_clients()))
+        return Upload(self._services.bodies, client, most_bytes)
+
+    async def _parse(self, data: bytes) -> Body:
+        caller, route = self._caller, self._route
+        try:
+            if route.takes_json:
+                is_small = len(data) <= _ONE_STEP_BYTES
+                return Body(data) if is_small else await paced(Body.in_steps(data))
+            if not route.method:
+                data = b""
+            elif data and (encodings := headers.encodings(caller.headers)):
+                raise errors.encoded(", ".join(encodings))
+            return await paced(Form.checked_in_steps(data, caller.header(b"content-type", b"")))
+        except errors.ApiError:
+            # vLLM ignores the header, so it serves a plain body that is labelled wrongly.
+            if encodings := headers.encodings(caller.headers):
+                raise errors.encoded(", ".join(encodings)) from None
+            raise
 
     def _name(self, request_id: str) -> None:
         self._record.request_id = (

@@ -1,9 +1,22 @@
 """How an attempt can go wrong in a way that another might not."""
 
+import re
 from enum import Enum, auto
 
 from baton_proxy.fleet.engine import Engine, Role
-from baton_proxy.formats.errors import ApiError
+from baton_proxy.formats import headers
+from baton_proxy.formats.errors import ApiError, is_in_vllms_shape
+from baton_proxy.formats.tickets import quotes_the_body, was_aborted
+
+# vLLM's 400s, where they depend on how the engine was started.
+_OVER_THE_CONTEXT = re.compile(
+    rb"context length|maximum model length|max_model_len|max_total_tokens", re.IGNORECASE
+)
+_OVER_A_FLAG = re.compile(
+    rb"--[a-z]+-[a-z]|greater than max allowed|At most \d+ \w+\(s\)|must be at most|not enabled"
+    rb"|with speculative decoding|This model does not support|provide a chat template"
+)
+_MESSAGE_BYTES = 4096
 
 
 class Fault(Enum):
@@ -11,11 +24,33 @@ class Fault(Enum):
     STALE = auto()  # a kept connection closed without a byte, as an idle one may at any time
     DROPPED = auto()  # the connection broke, or was cut as the engine had hung
     BUSY = auto()  # a 503
-    LOCKED = auto()  # a 401, though the key that it was sent is the proxy's own
+    LOCKED = auto()  # a 401 or 501, which is the engine's only if a probe gets it too
+    REFUSED = auto()  # another status that tells of the server or of a gateway, such as 429 or 307
+    UNABLE = auto()  # an error that names a flag or a limit, which another engine may not have
+    TOO_LONG = auto()  # the request does not fit its context
     ERRED = auto()  # another 5xx, an error event, or an ending without a finish reason
     QUOTED = auto()  # a 400 that shows what the proxy added to the request
     DIVERGED = auto()  # a replay said something new
     RESTARTED = auto()  # it ignored the ids that a stream was to be continued from
+
+
+def fault_of(status: int, lines: headers.Headers, data: bytes) -> Fault | None:
+    """Of a whole answer. None if it is a good one, or an error that every engine would give."""
+    if status < 300:
+        if headers.has_type(lines, b"text/html"):  # such as a gateway's page to sign in
+            return Fault.REFUSED
+        return Fault.ERRED if was_aborted(data) else None
+    if status in (401, 501):
+        return Fault.LOCKED
+    if status >= 500:
+        return Fault.BUSY if status == 503 else Fault.ERRED
+    if status >= 400 and quotes_the_body(data):  # so any words in it may be the client's
+        return None
+    if status not in (400, 422) or not is_in_vllms_shape(data):
+        return Fault.REFUSED
+    if _OVER_THE_CONTEXT.search(data, 0, _MESSAGE_BYTES):
+        return Fault.TOO_LONG
+    return Fault.UNABLE if _OVER_A_FLAG.search(data, 0, _MESSAGE_BYTES) else None
 
 
 class EngineFailedError(Exception):
@@ -37,3 +72,4 @@ class EngineFailedError(Exception):
         self.last_words = last_words  # what the client gets if nothing more is tried
         self.in_prefill_leg = False
         self.ticket_of: Engine | None = None  # if the leg had a ticket, and gave no output
+        self.ticket_at = 0.0

@@ -6,11 +6,10 @@ from typing import Generic, TypeVar
 
 from baton_proxy.dialects.dialect import Kind
 from baton_proxy.fleet.engine import Wait
-from baton_proxy.formats import headers, loose_json
+from baton_proxy.formats import errors, headers, loose_json
 from baton_proxy.formats.errors import ApiError
-from baton_proxy.formats.events import EVENT_END, parse_event
-from baton_proxy.formats.tickets import was_aborted
-from baton_proxy.request.failure import EngineFailedError, Fault
+from baton_proxy.formats.events import parse_event
+from baton_proxy.request.failure import EngineFailedError, Fault, fault_of
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.request import Request
 from baton_proxy.routing.seats import PrefillSeat, Seat
@@ -19,8 +18,6 @@ from baton_proxy.upstream.connection import Answer, LegError, read_all
 from baton_proxy.upstream.connection_pool import PooledClient
 
 logger = logging.getLogger(__name__)
-
-_NOT_IMPLEMENTED = 501  # a verdict on the request, though it is numbered as the server's
 
 SeatT = TypeVar("SeatT", bound=Seat)
 
@@ -48,18 +45,22 @@ class Leg(Generic[SeatT]):
         """Wait for a whole answer, or a stream's first event. Raises `EngineFailedError`."""
         request, engine = self._request, self.engine
         request.record.legs.append(self._entry)
-        engine.waits[self] = Wait(time.monotonic(), request.rough_tokens, request.lost_legs > 0)
+        engine.waits[self] = Wait(
+            time.monotonic(), request.rough_tokens, request.lost_legs > 0, self._unseen_tokens()
+        )
         trace = request.timeline.trace
         lines = request.headers + trace.header_lines() if trace else request.headers
+        posting = client.post(
+            engine, request.route.path, lines, body, method, request.needs_new_connections
+        )
+        del body  # it may be large, and the answer far off
         try:
-            answer = self._answer = await client.post(
-                engine, request.route.path, lines, body, method, request.needs_new_connections
-            )
+            answer = self._answer = await posting
             self._entry.status = answer.status
             may_stream = answer.status == 200 and not isinstance(self.seat, PrefillSeat)
             self.is_stream = may_stream and headers.is_event_stream(answer.headers)
             if self.is_stream:
-                await answer.wait_for(EVENT_END)
+                await answer.wait_for_event()
             else:
                 self.data = await read_all(answer)
                 self._check(answer.status)
@@ -71,7 +72,7 @@ class Leg(Generic[SeatT]):
         engine = self.engine
         if self._request.route.needs_core:
             engine.note_answer()
-        engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0)
+        engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0, is_running=True)
 
     def close(self) -> None:
         """Give back the seat and the connection. An engine that is still at work stops."""
@@ -129,18 +130,24 @@ class Leg(Generic[SeatT]):
         failure = EngineFailedError(self.engine, self.seat.role, fault, problem, last_words)
         failure.in_prefill_leg = isinstance(self.seat, PrefillSeat)
         if self.loads is not None and self.loads.is_lent:
-            failure.ticket_of = self.loads.engine
+            failure.ticket_of, failure.ticket_at = self.loads.engine, self.loads.ticket_at
         return failure
 
     def _check(self, status: int) -> None:
-        if status >= 500 and status != _NOT_IMPLEMENTED:
+        if (fault := fault_of(status, self.answer.headers, self.data)) is None:
+            return
+        if fault is Fault.ERRED and status < 300:
+            raise self.failure(fault, "it aborted the request")
+        if status >= 500:
             logger.warning("%s engine %s answered %d", self._entry.role, self.engine.url, status)
-            fault = Fault.BUSY if status == 503 else Fault.ERRED
-            raise self.failure(fault, f"status {status}", self.as_error())
-        if status == 401:
-            raise self.failure(Fault.LOCKED, "status 401", self.as_error())
-        if status == 200 and was_aborted(self.data):
-            raise self.failure(Fault.ERRED, "it aborted the request")
+        last_words = self.as_error() if status >= 400 else errors.not_an_answer(status)
+        raise self.failure(fault, f"status {status}", last_words)
+
+    def _unseen_tokens(self) -> int:
+        request = self._request
+        if isinstance(self.seat, PrefillSeat) or request.stream.is_asked_for:
+            return 0
+        return request.answer_tokens
 
     def _masked(self, error: bytes) -> bytes:
         netloc = self.engine.netloc

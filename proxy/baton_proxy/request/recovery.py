@@ -1,6 +1,12 @@
-"""Decides, each time that an attempt fails, who is to blame and whether to try again."""
+"""Decides, each time that an attempt fails, who is to blame and whether to try again.
 
+An error alone does not tell whether it is the engine's or the request's. So an engine or a pair is
+blamed only by a probe, or once the same request has been served another way.
+"""
+
+import functools
 import math
+import time
 
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Engine, Role
@@ -12,8 +18,10 @@ from baton_proxy.request.services import Services
 
 # A request that two engines died under may be what kills them, and must not meet a third.
 _MAX_LOST_LEGS = 2
-_MAX_RESTARTS = 8  # each costs a prefill, and a whole fleet may be of one release
+_MAX_ERRORS = 2  # from engines that were doing well
+_MAX_REFUSALS = 8  # each can cost a prefill, and a whole fleet may be alike
 _BUSY_SECS = 1.0
+_LOAD_SECS = 1.0  # an answer that is not streamed may have been under way after this long
 
 
 class Recovery:
@@ -23,8 +31,10 @@ class Recovery:
         self.unsplit = unsplit
         self._services = services
         self._request = request
-        self._has_had_error = False
-        self._restarts = 0
+        # These two are by whether they were of prefill legs.
+        self._errors = {False: 0, True: 0}
+        self._refusals = {False: 0, True: 0}
+        self._last_words: errors.ApiError | None = None
 
     def check_quarantine(self) -> None:
         if (secs := self._services.quarantine.secs_left(self._request.likeness)) > 0:
@@ -38,10 +48,9 @@ class Recovery:
             case Fault.DIVERGED:
                 return
             case Fault.RESTARTED:
-                self._restarts += 1
                 self._avoid(failure)
                 _, others = self._services.answering_pool(self._request.demand, self._request.tried)
-                if not others or self._restarts == _MAX_RESTARTS:
+                if not (self._count_refusal(failure) and others):
                     raise give_up(self._services, self._request)
                 return
             case Fault.QUOTED:
@@ -57,21 +66,23 @@ class Recovery:
                 health.eject(engine, failure.problem)
                 self._avoid(failure)
             case Fault.LOCKED:
-                if not await health.is_alive(engine):
-                    self._avoid(failure)
-                elif failure.in_prefill_leg:
-                    self.unsplit = Unsplit.PREFILL_REJECTED
-                else:
-                    raise failure.last_words or errors.engine_lost()
+                if await self._passes_a_probe(engine):
+                    self._move_on(failure, may_go_on=False)
+                    return
+                self._avoid(failure)
             case Fault.DROPPED:
                 await self._judge_drop(failure)
-            case Fault.BUSY | Fault.ERRED:
+            case Fault.ERRED:
                 await self._judge_error(failure)
+            case Fault.BUSY | Fault.REFUSED | Fault.UNABLE | Fault.TOO_LONG:
+                await self._judge_refusal(failure)
+                if self.unsplit is Unsplit.PREFILL_REJECTED and failure.in_prefill_leg:
+                    return  # no engine has failed, as far as anyone knows
         self._services.metrics.retries.inc()
 
     async def _judge_drop(self, failure: EngineFailedError) -> None:
         engine, health = failure.engine, self._services.health
-        if any(self._has_other(role, engine) for role in self._services.answering_roles):
+        if any(self._others(role, engine) for role in self._services.answering_roles):
             health.eject(engine, failure.problem)
         elif engine.is_healthy:
             # Out, the last engine would fail every request; so it stays unless a probe fails.
@@ -79,43 +90,115 @@ class Recovery:
         self._lose(failure)
 
     async def _judge_error(self, failure: EngineFailedError) -> None:
-        """An error can be the engine's, the request's or the ticket's; a probe tells which."""
-        engine, is_busy = failure.engine, failure.fault is Fault.BUSY
-        ticket_of = None if is_busy else failure.ticket_of  # whose KV may have failed to load
-        if is_busy:
-            engine.shun(_BUSY_SECS)
-        elif ticket_of is None:
-            engine.note_error()
-        is_alive = await self._services.health.is_alive(engine, needs_token=not is_busy)
-        if not (is_alive and engine.is_healthy):
+        """An error can be the engine's, the request's or the ticket's."""
+        engine, failed_at = failure.engine, time.monotonic()
+        if failure.ticket_of is None:
+            self._errors[failure.in_prefill_leg] += not engine.is_suspect
+            engine.suspect()
+        if not await self._passes_a_probe(engine):
+            self._request.vets_engines = True  # several may be shutting down at once
             self._lose(failure)
-        elif ticket_of is not None:
-            # Failed loads come in bursts, all of which must be served. But a pool that fails
-            # whole requests too has another trouble, and must not get each request twice.
-            if all(each.keeps_erring for each in self._candidates(failure.role)):
-                self._spend_budget(failure)
-            self.unsplit = Unsplit.KV_LOAD_FAILED
-            self._services.router.pairs.note_failed_leg(ticket_of, engine)
-        elif failure.in_prefill_leg and not is_busy:
+        elif failure.ticket_of is not None:
+            await self._judge_ticket(failure, failure.ticket_of, failed_at)
+        else:
+            self._request.blames.append(engine.note_error)
+            has_few = self._errors[failure.in_prefill_leg] < _MAX_ERRORS
+            self._move_on(failure, has_few and self._count_refusal(failure))
+
+    async def _judge_ticket(
+        self, failure: EngineFailedError, prefill: Engine, failed_at: float
+    ) -> None:
+        engine, request, pairs = failure.engine, self._request, self._services.router.pairs
+        # Failed loads come in bursts, all of which must be served. But a pool that fails whole
+        # requests too has another trouble, and must not get each request twice.
+        if all(each.is_suspect for each in self._candidates(failure.role)):
+            self._spend_budget(failure)
+        is_load = failure.last_words is None or failure.last_words.status == 500
+        if not request.stream.is_asked_for and failed_at - failure.ticket_at > _LOAD_SECS:
+            await self._services.readings.read(engine)
+            is_load = is_load and pairs.has_failed_since(engine, failure.ticket_at)
+        if not is_load:
+            self.unsplit = Unsplit.DECODE_REJECTED
+            request.blames.append(engine.note_error)
+            if self._others(failure.role, engine):
+                self._avoid(failure)
+            return
+        self.unsplit = Unsplit.KV_LOAD_FAILED
+        if not engine.is_adapter(request.demand.model):  # which can differ between the two
+            request.blames.append(functools.partial(pairs.note_failed_leg, prefill, engine))
+
+    async def _judge_refusal(self, failure: EngineFailedError) -> None:
+        """The engine has done no work on the request, and has said why in its own way."""
+        engine, request, health = failure.engine, self._request, self._services.health
+        fleet = self._services.router.fleet
+        if failure.fault is Fault.TOO_LONG:
+            if self._others(failure.role, engine):
+                await health.is_alive(engine)  # it may have been restarted with less
+            limit = engine.context_tokens or 0
+            others = self._candidates(failure.role)
+            no_larger = [each for each in others if (each.context_tokens or 0) <= limit]
+            request.tried[failure.role].update(no_larger)
+        elif failure.fault is not Fault.UNABLE:
+            if failure.fault is Fault.BUSY:
+                engine.shun(_BUSY_SECS)
+            if await self._lacks_the_model(failure):
+                if failure.in_prefill_leg or not fleet.knows(request.demand.model):
+                    self._move_on(failure, fleet.knows(request.demand.model))
+                elif not self._count_refusal(failure):
+                    self._move_on(failure, may_go_on=False)
+                return
+            engine.suspect()
+            if not (self._others(failure.role, engine) or await health.is_alive(engine)):
+                self._avoid(failure)  # and the other pool may take over
+                return
+            health.look_at(engine)
+            request.blames.append(engine.note_error)
+        self._move_on(failure, self._count_refusal(failure))
+
+    async def _lacks_the_model(self, failure: EngineFailedError) -> bool:
+        """An adapter can come or go at any time, so after a 404 the engines are asked again."""
+        engine, model, health = failure.engine, self._request.demand.model, self._services.health
+        if not (model and failure.last_words and failure.last_words.status == 404):
+            return False
+        if model in engine.models:
+            await health.is_alive(engine)
+        if model not in engine.models and not failure.in_prefill_leg:
+            await health.survey()
+        return model not in engine.models
+
+    async def _passes_a_probe(self, engine: Engine) -> bool:
+        return await self._services.health.is_alive(engine, needs_token=True) and engine.is_healthy
+
+    def _move_on(self, failure: EngineFailedError, may_go_on: bool) -> None:
+        """To another engine of that pool or, if there is none for a prefill, to none."""
+        words = failure.last_words
+        if words and not failure.in_prefill_leg:
+            # A gateway's words tell the client less than an engine's.
+            is_better = self._last_words is None or errors.is_in_vllms_shape(words.body)
+            self._last_words = words if is_better else self._last_words
+        others = self._others(failure.role, failure.engine) if may_go_on else []
+        if others and (any(e.does_better(failure.engine) for e in others) or self._has_budget()):
+            self._avoid(failure)
+            self._request.is_wary = True
+        elif failure.in_prefill_leg:
+            # Run whole, it gets an answer, or an error that does not quote the leg's limit.
             self.unsplit = Unsplit.PREFILL_REJECTED
         else:
-            self._retry_elsewhere(failure)
+            raise self._last_words or errors.engine_lost()
 
-    def _retry_elsewhere(self, failure: EngineFailedError) -> None:
-        engine = failure.engine
-        has_other = self._has_other(failure.role, engine) and not self._has_had_error
-        if not (has_other or failure.in_prefill_leg):
-            raise failure.last_words or errors.engine_lost()
-        self._spend_budget(failure)
-        self._has_had_error = True
-        self._avoid(failure)
-        if not has_other:
-            self.unsplit = Unsplit.PREFILL_REJECTED
+    def _count_refusal(self, failure: EngineFailedError) -> bool:
+        """Whether there may be another."""
+        self._refusals[failure.in_prefill_leg] += 1
+        return self._refusals[failure.in_prefill_leg] < _MAX_REFUSALS
+
+    def _has_budget(self) -> bool:
+        """For a retry where every engine has just failed some request. It is unlikely to help."""
+        if not (has_budget := self._services.budget.spend()):
+            self._services.metrics.refused_retries.inc()
+        return has_budget
 
     def _spend_budget(self, failure: EngineFailedError) -> None:
-        """For errors of live engines. Deaths need no budget, as a request meets two at most."""
-        if not self._services.budget.spend():
-            self._services.metrics.refused_retries.inc()
+        if not self._has_budget():
             raise failure.last_words or errors.engine_lost()
 
     def _avoid(self, failure: EngineFailedError) -> None:
@@ -124,13 +207,14 @@ class Recovery:
     def _lose(self, failure: EngineFailedError) -> None:
         if not failure.engine.is_healthy:
             self._avoid(failure)
+        self._request.needs_new_connections = True  # a kept one may lead to another dead engine
         self._request.lost_legs += 1
         if self._request.lost_legs >= _MAX_LOST_LEGS:
             self._services.quarantine.add(self._request.likeness())
             raise errors.engines_failed()
 
-    def _has_other(self, role: Role, engine: Engine) -> bool:
-        return any(each is not engine for each in self._candidates(role))
+    def _others(self, role: Role, engine: Engine) -> list[Engine]:
+        return [each for each in self._candidates(role) if each is not engine]
 
     def _candidates(self, role: Role) -> list[Engine]:
         request = self._request

@@ -1,11 +1,14 @@
 """A request that has been read: what all of its attempts share."""
 
+from collections.abc import Callable
+
 import xxhash
 
 from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats.body import Body
 from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.seats import ANSWER_TOKENS
 from baton_proxy.streams.stream import Stream
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.timeline import Timeline
@@ -33,6 +36,8 @@ class Request:
         self.headers = headers
         self.body = body
         self.rough_tokens = route.prompt_tokens(body)
+        limit = route.token_limit(body) or route.default_limit or ANSWER_TOKENS
+        self.answer_tokens = max(1, limit) if route.limit_keys else 0  # at most, or else likely
         self.demand = demand
         self.record = record or Record(route.path, client="")
         self.timeline = timeline or Timeline(self.record)
@@ -41,6 +46,9 @@ class Request:
         self.tried: dict[Role, set[Engine]] = {Role.PREFILL: set(), Role.DECODE: set()}
         self.lost_legs = 0  # to engines that died or hung
         self.needs_new_connections = False
+        self.is_wary = False  # of engines whose last leg failed
+        self.vets_engines = False  # each must generate a token before it gets a leg
+        self.blames: list[Callable[[], None]] = []  # which hold once the request gets output
         self.may_wait = True  # for room on the engines; not if it needs none
         self.was_admitted = False
 

@@ -8,6 +8,7 @@ from baton_proxy.dialects.dialect import Emitted, counts
 from baton_proxy.dialects.turns import as_chat
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors, loose_json
+from baton_proxy.loop.pacing import paced
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
 from baton_proxy.streams.continuation import is_greedy
@@ -18,9 +19,12 @@ _MAX_CHARACTER_TOKENS = 4
 
 async def resume(services: Services, request: Request) -> None:
     """Raises `ApiError` if the stream cannot go on as if unbroken."""
-    stream, engines = request.stream, services.answerers(request.demand)
+    stream = request.stream
     if stream.needs_proof:  # so the last leg gave the client nothing, and the next is the same
         return
+    async with services.resuming:
+        await paced(stream.catch_up())
+    engines = services.answerers(request.demand)
     unseeded = [engine for engine in engines if not engine.honours_seeds]
     if stream.replay(honours_seeds=not unseeded or len(unseeded) < len(engines)):
         if not is_greedy(request.body) and stream.has_output:

@@ -1,10 +1,12 @@
 """The long-lived parts that every request uses. `app.py` builds them."""
 
+import asyncio
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.health import Health
+from baton_proxy.fleet.readings import Readings
 from baton_proxy.formats.headers import Headers
 from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import Demand
@@ -13,6 +15,7 @@ from baton_proxy.routing.queue import Queue
 from baton_proxy.routing.router import Router
 from baton_proxy.server.drain import Drain
 from baton_proxy.server.keys import Keys
+from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.metrics import Metrics
@@ -34,6 +37,10 @@ class Services:
     calls: Calls
     leases: Releases
     health: Health
+    readings: Readings
+    bodies: BodyMemory
+    # Held while a broken stream's transcript is read. One at a time, the first go on soonest.
+    resuming: asyncio.Lock
     budget: RetryBudget
     quarantine: Quarantine
     metrics: Metrics

@@ -1,5 +1,6 @@
 """Asks engines about a prompt's tokens, which only they can make."""
 
+import math
 import random
 import time
 
@@ -41,7 +42,7 @@ async def expects_refusal(services: Services, request: Request) -> bool:
     limit = request.route.token_limit(body)
     if not engines or limit is None or body.value("truncate_prompt_tokens") is not None:
         return False
-    engine = random.choice(engines)
+    engine = max(engines, key=lambda each: (each.context_tokens or math.inf, random.random()))
     size = sum(len(body.fields.get(key, b"")) for key in PROMPT_KEYS)  # a token is a byte or more
     if (context := engine.context_tokens) is None or limit + size + _TEMPLATE_TOKENS <= context:
         return False

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from baton_proxy.formats import errors
+from baton_proxy.loop.pacing import pause
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
 from baton_proxy.routing.queue import RefusedError
@@ -17,20 +18,16 @@ async def take_turn(
     request.timeline.begin("queue")
     is_retry, request.was_admitted = request.was_admitted, True
     if not ((queue.is_clear(model) or not request.may_wait) and place()):
-        client = None if is_retry else _client(services, caller)
+        client = None if is_retry else caller.identity(bool(services.keys.for_clients()))
+        priority = request.route.priority(request.body, caller.header)
         caller.is_queued = True
         try:
-            await queue.wait(model, client, request.body.num_bytes, place)
+            await queue.wait(model, client, request.body.num_bytes, place, priority)
         except RefusedError as error:
             services.metrics.refusals.labels(error.reason.value).inc()
+            await pause()  # thousands can be refused at once
             raise errors.overloaded(error.retry_secs) from None
         finally:
             caller.is_queued = False
+        await pause()
     services.metrics.phases["queue"].observe(request.timeline.end())
-
-
-def _client(services: Services, caller: Caller) -> tuple[bytes, str]:
-    """Its key. Where keys are not checked, many clients send the same dummy, so its address too."""
-    key = caller.header(b"authorization", b"").partition(b" ")[2].strip()
-    key = key or caller.header(b"x-api-key", b"")
-    return key, "" if services.keys.for_clients() else caller.host

@@ -18,7 +18,10 @@ _MAX_FAILURES = 3
 _FIRST_ASIDE_SECS = 10.0
 _MAX_ASIDE_SECS = 300.0
 _OK = "ok"
-_OF_THE_REQUEST = (Reason.NEEDS_LOGITS.value, Reason.UNHASHED_MEDIA.value)
+# Other requests still cross. The last is also the reason for an adapter that differs.
+_OF_THE_REQUEST = [
+    r.value for r in (Reason.NEEDS_LOGITS, Reason.UNHASHED_MEDIA, Reason.OTHER_PROMPT)
+]
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Pairs:
         self._kinds: dict[Engine, _Kind] = {}
         self._peer_loads: dict[Engine, Mapping[tuple[str, str], float]] = {}
         self._quiet: set[Engine] = set()  # had no request of this replica's at their last report
+        self._failed_at: dict[Engine, float] = {}  # when it last reported a failed load
         # These three are by decode engine, then by prefill engine.
         self._handed: dict[Engine, dict[Engine, int]] = {}  # tickets whose outcome is not known
         self._mismatches: dict[Engine, dict[Engine, str]] = {}
@@ -100,8 +104,11 @@ class Pairs:
 
     def note_failed_leg(self, prefill: Engine, decode: Engine) -> None:
         """A decode leg failed before any output, as a failed load does under the `fail` policy."""
-        if not _counts_loads(decode):
+        if prefill.is_healthy and decode.is_healthy and not _counts_loads(decode):
             self._note_failure(prefill, decode, "the decode leg failed")
+
+    def has_failed_since(self, decode: Engine, since: float) -> bool:
+        return self._failed_at.get(decode, 0.0) > since
 
     def note_output(self, prefill: Engine, decode: Engine) -> None:
         if self._records and not _counts_loads(decode):
@@ -110,6 +117,7 @@ class Pairs:
     def forget(self, engine: Engine) -> None:
         self._kinds.pop(engine, None)
         self._peer_loads.pop(engine, None)
+        self._failed_at.pop(engine, None)
         self._quiet.discard(engine)
         for table in (self._handed, self._mismatches, self._records):
             table.pop(engine, None)
@@ -157,11 +165,13 @@ class Pairs:
         rises: defaultdict[str, dict[str, int]] = defaultdict(dict)
         for (peer, outcome), count in loads.items():
             rise = round(count - earlier.get((peer, outcome), 0))
+            if rise > 0 and outcome != _OK:
+                self._failed_at[decode] = time.monotonic()
             if rise > 0 and outcome not in _OF_THE_REQUEST:
                 rises[peer][outcome] = rise
         handed = self._handed.get(decode, {})
         for prefill in handed:
-            for address in prefill.control_addresses:
+            for address in prefill.control.addresses:
                 outcomes = dict(rises.get(str(address), ()))
                 worked, failed = outcomes.pop(_OK, 0), sum(outcomes.values())
                 # The counts are of all its callers, and another's bad tickets are not the pair's.

@@ -22,6 +22,7 @@ class Demand(NamedTuple):
     tokens: int = 0  # of the prompt; an estimate
     missing: Mapping[Engine, int] = {}  # of those, for the engines that have any cached
     role: Role | None = None  # of the seat that an engine is chosen for
+    answer_tokens: int = 0  # its limit, or else a guess
 
     def uncached(self, engine: Engine) -> int:
         return min(self.missing.get(engine, self.tokens), self.tokens)

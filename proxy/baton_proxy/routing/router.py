@@ -66,7 +66,7 @@ class Router:
         there is no room yet. `demand.role` is their pool, and `tried` get no prefill.
         """
         role = demand.role or Role.DECODE
-        demand, answerers = self._sized(demand, answerers[0], role), self._willing(answerers)
+        demand, answerers = self._sized(demand, answerers, role)
         if may_wait:
             tokens = demand.tokens + ANSWER_TOKENS
             answerers = [e for e in answerers if e.work.has_room(e.load, tokens)]
@@ -75,7 +75,7 @@ class Router:
                 return None
         if not demand.is_split:
             return Places(self._answer_seat(*self._choose(role, answerers, demand)))
-        prefills = self.candidates(Role.PREFILL, demand, tried)
+        prefills = _fitting(self.candidates(Role.PREFILL, demand, tried), demand.tokens + 1)
         free = [e for e in prefills if not may_wait or _takes_prefill(e, demand.now)]
         decodes = self.pairs.partnered(answerers, free) or self.pairs.partnered(answerers, prefills)
         decode, on_decode = self._choose(role, decodes or answerers, demand)
@@ -102,7 +102,7 @@ class Router:
             engines = self.pairs.partnered(engines, [ticket_of])
         if not engines:
             return None
-        demand, engines = self._sized(demand, engines[0], role), self._willing(engines)
+        demand, engines = self._sized(demand, engines, role)
         roomy = [e for e in engines if e.work.has_room(e.load, demand.tokens + ANSWER_TOKENS)]
         return self._answer_seat(*self._choose(role, roomy or engines, demand))
 
@@ -117,13 +117,19 @@ class Router:
         self.pairs.note_report(engine)
         self.on_room()
 
-    def _sized(self, demand: Demand, engine: Engine, role: Role) -> Demand:
-        model, session_id, prompt, is_split, _, tokens, _, _ = demand
+    def _sized(
+        self, demand: Demand, engines: Sequence[Engine], role: Role
+    ) -> tuple[Demand, Sequence[Engine]]:
+        """With its size, and those of `engines` that suit it."""
+        model, session_id, prompt, is_split, _, tokens, _, _, answer_tokens = demand
         if prompt is not None:
             self.caches.estimate(prompt, model)
+            engines = _fitting(engines, prompt.tokens + answer_tokens)
             # Beyond the context it is refused, and should not wait for more room than there is.
-            tokens = min(prompt.tokens, engine.context_tokens or prompt.tokens)
-        return Demand(model, session_id, prompt, is_split, self._clock(), tokens, {}, role)
+            tokens = min(prompt.tokens, engines[0].context_tokens or prompt.tokens)
+        now = self._clock()
+        demand = Demand(model, session_id, prompt, is_split, now, tokens, {}, role, answer_tokens)
+        return demand, self._willing(engines)
 
     def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:
         now = self._clock()
@@ -146,7 +152,7 @@ class Router:
         prompt = demand.prompt
         missing = self.caches.missing(engines, prompt, demand.model, role) if prompt else {}
         if missing or demand.role is not role:
-            demand = Demand(*demand[:6], missing, role)
+            demand = Demand(*demand[:6], missing, role, demand.answer_tokens)
         return policy.choose(engines, demand), demand
 
     def _sample(
@@ -161,6 +167,16 @@ class Router:
 
     def _answer_seat(self, engine: Engine, demand: Demand) -> AnswerSeat:
         return AnswerSeat(engine, demand, self.caches, self.on_room)
+
+
+def _fitting(engines: Sequence[Engine], tokens: int) -> Sequence[Engine]:
+    """Those whose context holds so many tokens, or else the largest, as it is only an estimate."""
+    if len(engines) < 2:
+        return engines
+    if fitting := [e for e in engines if (e.context_tokens or tokens) >= tokens]:
+        return fitting
+    largest = max(engine.context_tokens or 0 for engine in engines)
+    return [engine for engine in engines if engine.context_tokens == largest]
 
 
 def _takes_prefill(engine: Engine, now: float) -> bool:

@@ -1,14 +1,16 @@
 """The client's end of a request, over raw ASGI."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Protocol
 
 from starlette.types import Receive, Scope, Send
 
 from baton_proxy.formats import errors
 from baton_proxy.formats.headers import Headers, new_request_id
-from baton_proxy.server.uvicorn_parts import ON_LEAVING, hold_head, outlet
+from baton_proxy.loop.pacing import pause
+from baton_proxy.server.uploads import FREE_BYTES, Upload
+from baton_proxy.server.uvicorn_parts import IS_HELD, ON_LEAVING, hold_head, outlet
 
 # In a scope: the server's own `send`, past a middleware that leaves bodies as they are.
 SERVER_SEND = "baton.server_send"
@@ -40,7 +42,10 @@ class Caller:
         self.has_body = False
         self.has_written = False  # since the last look at how quiet the stream is
         self.is_queued = False  # it may yet get a 429
-        self.interruptible = True  # whether leaving cancels the request's task
+        # Asked when the client leaves: whether the request's task should go on all the same.
+        self.goes_on: Callable[[], bool] | None = None
+        self._state: dict[str, Any] = scope.get("state", {})
+        self._upload: Upload | None = None
         self._receive = receive
         self._send = send
         self._server_send: Send = scope.get(SERVER_SEND, send)
@@ -53,11 +58,20 @@ class Caller:
         self._holds_status = False
         self._writer: Writer | None = None
 
-    async def read_body(self, limit_bytes: int) -> bytes:
-        if int(self.header(b"content-length", b"0")) > limit_bytes:
+    def identity(self, has_keys: bool) -> Hashable:
+        """Its key. Where keys are not checked, many clients send one dummy, so its address too."""
+        key = self.header(b"authorization", b"").partition(b" ")[2].strip()
+        return key or self.header(b"x-api-key", b""), "" if has_keys else self.host
+
+    async def read_body(self, limit_bytes: int, upload_of: Callable[[int], Upload]) -> bytes:
+        """`upload_of` takes the most that the body can come to."""
+        if (length := int(self.header(b"content-length", b"0"))) > limit_bytes:
             raise errors.too_large(limit_bytes)
         parts, size = [], 0
         while True:
+            if self._upload is None and max(length, size) > FREE_BYTES:
+                self._upload = upload_of(length or limit_bytes)
+                await self._hold(self._upload, size)
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 self.has_left = True
@@ -66,8 +80,15 @@ class Caller:
             size += len(parts[-1])
             if size > limit_bytes:
                 raise errors.too_large(limit_bytes)
+            if self._upload is not None:
+                await self._hold(self._upload, size)
             if not message.get("more_body"):
+                await pause()
                 return b"".join(parts)
+
+    def release_body(self) -> None:
+        if self._upload is not None:
+            self._upload.hold(0)
 
     def watch(
         self,
@@ -136,6 +157,13 @@ class Caller:
         headers = [(name.encode(), value.encode("latin-1")) for name, value in named.items()]
         await self.respond(error.status, headers, error.body)
 
+    async def _hold(self, upload: Upload, num_bytes: int) -> None:
+        if not upload.fits:
+            self._state[IS_HELD] = True
+            await upload.wait()
+            self._state[IS_HELD] = False
+        upload.hold(num_bytes)
+
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
@@ -143,7 +171,7 @@ class Caller:
 
     def _note_leaving(self) -> None:
         self.has_left = True
-        if self.interruptible and self._task is not None:
+        if self._task is not None and not (self.goes_on and self.goes_on()):
             self._task.cancel()
 
     def _take_note_of_writer(self) -> None:

@@ -1,6 +1,7 @@
 """The only file that touches uvicorn's private parts, for what ASGI has no way to do.
 
-- Limits on a head's size and on a sender's pace.
+- Limits on a head's size, and on a client's pace in sending and in reading.
+- What real clients need of HTTP: offers to upgrade, HTTP/1.0, and an answer before their body.
 - Word of a client's leaving by callback. ASGI's own way costs each request a second task.
 - Writing from a callback, which saves waking the request's task for each token.
 - Sending an answer's head with its first bytes, which saves a system call and a packet.
@@ -14,30 +15,44 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, cast
 
+import httptools
 from starlette.types import Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from baton_proxy.formats.errors import error_body
+from baton_proxy.upstream.sockets import give_up_after
 
 ON_LEAVING = "baton.on_leaving"  # in a request's scope: takes the callback, or None for no more
+# In a request's state: true while its body is left unread on purpose, and false after that.
+IS_HELD = "baton.is_held"
 MIN_BYTES_PER_SEC = 8 << 10
-# Closed with unread input, a socket is reset, and its client may never see the error.
-_LINGER_SECS = 1.0
+# Closed with unread input, a socket is reset, and its client may never see the error. So input is
+# thrown away until it pauses for the first time here, or for at most the second.
+_LINGER_SECS, _MAX_LINGER_SECS = 1.0, 30.0
+_MAX_PIPELINED = 64
+_LATE_SECS = 1.0  # an alarm this late shows that the proxy was not reading
 
 
-def limited_protocol(max_head_bytes: int, timeout_secs: float) -> Any:
-    return functools.partial(_Limited, max_head_bytes, timeout_secs)
+def limited_protocol(
+    max_head_bytes: int, timeout_secs: float, write_timeout_secs: float = 0
+) -> Any:
+    return functools.partial(_Limited, max_head_bytes, timeout_secs, write_timeout_secs)
 
 
-class _HeadTooLargeError(Exception):
-    pass
+class _RefusedError(Exception):
+    """Stops the parser."""
 
 
 class _Limited(HttpToolsProtocol):
     """A request has `timeout_secs` to arrive, and each byte of its body buys some of that back."""
 
-    def __init__(self, max_head_bytes: int, timeout_secs: float, **given: Any) -> None:
+    def __init__(
+        self, max_head_bytes: int, timeout_secs: float, write_timeout_secs: float, **given: Any
+    ) -> None:
+        self._pieces: list[bytes] = []  # of a body. One read can hold 40,000 tiny chunks.
+        self.on_body = self._pieces.append  # type: ignore[method-assign,assignment]
         super().__init__(**given)
+        self._write_timeout_secs = write_timeout_secs
         self._max_head_bytes = max_head_bytes
         self._timeout_secs = timeout_secs
         self._deadline: float | None = None  # while a request is on its way in
@@ -50,6 +65,7 @@ class _Limited(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        give_up_after(transport, self._write_timeout_secs)
         self._deadline = self.loop.time() + self._timeout_secs
         self._set_alarm()
 
@@ -62,11 +78,17 @@ class _Limited(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self._is_refused:
+            self._has_advanced = True
             return
         if self._deadline is None:
             self._deadline = self.loop.time() + self._timeout_secs
         self._has_advanced = False
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
+        if not self._in_head:
+            self._take_body()
+            if self.cycle.transport is self.transport:
+                self.cycle.transport = cast(asyncio.Transport, _Lingering(self))
         self._unparsed_bytes = 0 if self._has_advanced else self._unparsed_bytes + len(data)
         if self._unparsed_bytes > self._max_head_bytes:
             self._refuse_head()
@@ -82,27 +104,58 @@ class _Limited(HttpToolsProtocol):
         size = len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers])
         if size > self._max_head_bytes:
             self._refuse_head()
-            raise _HeadTooLargeError  # stops the parser
-        self._in_head, self._has_advanced = False, True
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
+            raise _RefusedError
+        if len(self.pipeline) >= _MAX_PIPELINED:
+            raise _RefusedError
         self._has_advanced = True
-        if self._deadline is not None:
-            earned = self._deadline + len(body) / MIN_BYTES_PER_SEC
-            self._deadline = min(earned, self.loop.time() + self._timeout_secs)
-        super().on_body(body)
+        if self.parser.should_upgrade():
+            return  # it is parsed again without the offer
+        self._in_head = False
+        super().on_headers_complete()
+        if self.scope["http_version"] == "1.0":
+            _send_no_chunks(self.cycle)
 
     def on_message_complete(self) -> None:
+        if self._in_head:
+            return
+        self._take_body()
         self._in_head, self._deadline = True, None
+        if isinstance(self.cycle.transport, _Lingering):
+            self.cycle.transport = self.transport
         super().on_message_complete()
 
-    def send_400_response(self, msg: str) -> None:
+    def _parse(self, data: bytes) -> None:
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                break
+            except httptools.HttpParserUpgrade as offer:
+                # The parser takes what follows such a head for the new protocol, and not the body.
+                if (method := self.parser.get_method()) == b"CONNECT":
+                    break
+                version = self.parser.get_http_version().encode()
+                lines = [b"%b: %b\r\n" % each for each in self.headers if each[0] != b"upgrade"]
+                head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
+                data = head + data[offer.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
         self._refuse(400, "The request is not valid HTTP/1.1.")
+
+    def _take_body(self) -> None:
+        if self._pieces:
+            body, self._has_advanced = b"".join(self._pieces), True
+            self._pieces.clear()
+            if self._deadline is not None:
+                earned = self._deadline + len(body) / MIN_BYTES_PER_SEC
+                self._deadline = min(earned, self.loop.time() + self._timeout_secs)
+            HttpToolsProtocol.on_body(self, body)
 
     def _call_on_leaving(self, callback: Callable[[], None] | None) -> None:
         self._on_leaving = callback
-        if callback is not None:
+        if callback is not None and self.transport.is_closing():  # while its body was being read
+            callback()
+        elif callback is not None:
             self.flow.resume_reading()  # a large body pauses it, and the close would go unseen
 
     def _set_alarm(self) -> None:
@@ -112,7 +165,9 @@ class _Limited(HttpToolsProtocol):
 
     def _on_alarm(self) -> None:
         if self._deadline is not None and self._deadline <= self.loop.time():
-            if not self._is_answering_another():
+            is_held = not self._in_head and self._was_held()
+            is_late = self.loop.time() - self._deadline > _LATE_SECS
+            if not (is_held or is_late or self._is_answering_another()):
                 self._refuse(
                     408,
                     f"The request timed out: it was sent too slowly. The limit is "
@@ -121,6 +176,10 @@ class _Limited(HttpToolsProtocol):
                 return
             self._deadline = self.loop.time() + self._timeout_secs
         self._set_alarm()
+
+    def _was_held(self) -> bool:
+        state = self.scope["state"]
+        return bool(state.get(IS_HELD)) or state.pop(IS_HELD, None) is not None
 
     def _is_answering_another(self) -> bool:
         is_busy = self.cycle is not None and not self.cycle.response_complete
@@ -132,9 +191,9 @@ class _Limited(HttpToolsProtocol):
     def _refuse(self, status: int, message: str) -> None:
         if self._is_refused or self.transport.is_closing():
             return
-        self._is_refused = True
         is_answered = not self._in_head and self.cycle.response_started
         if is_answered or self._is_answering_another():
+            self._is_refused = True
             self.transport.close()
             return
         if not self._in_head:  # tell the request's task, which waits for the body
@@ -146,9 +205,51 @@ class _Limited(HttpToolsProtocol):
             b"connection: close\r\n\r\n%b"
             % (status, HTTPStatus(status).phrase.encode(), len(body), body)
         )
-        if self.transport.can_write_eof():
-            self.transport.write_eof()
-        self.loop.call_later(_LINGER_SECS, self.transport.close)
+        self._close_gently()
+
+    def _close_gently(self) -> None:
+        self._is_refused, self._has_advanced = True, True
+        if not self.transport.is_closing():
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
+            self.flow.resume_reading()
+            self._linger(until=self.loop.time() + _MAX_LINGER_SECS)
+
+    def _linger(self, until: float) -> None:
+        if self._has_advanced and self.loop.time() < until:
+            self._has_advanced = False
+            self.loop.call_later(_LINGER_SECS, self._linger, until)
+        else:
+            self.transport.close()
+
+
+class _Lingering:
+    """Stands in for a request's transport while its body is on its way in."""
+
+    def __init__(self, protocol: _Limited) -> None:
+        self.close = protocol._close_gently
+        self._transport = protocol.transport
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
+def _send_no_chunks(cycle: RequestResponseCycle) -> None:
+    """HTTP/1.0 has none. There, a body without a length ends with its connection."""
+    send, has_length = cycle.send, True
+
+    async def send_plainly(message: Any) -> None:
+        nonlocal has_length
+        while cycle.flow.write_paused and not cycle.disconnected:
+            await cycle.flow.drain()
+        if message["type"] == "http.response.start":
+            has_length = b"content-length" in dict(message.get("headers", ()))
+            cycle.chunked_encoding = None if has_length else False
+        elif not has_length:
+            cycle.expected_content_length = len(message.get("body", b""))
+        await send(message)
+
+    cycle.send = send_plainly  # type: ignore[method-assign]
 
 
 def outlet(send: Send) -> asyncio.Transport | None:

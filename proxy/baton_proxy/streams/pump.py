@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from baton_proxy.formats.events import EVENT_END
+from baton_proxy.loop.pacing import Steps, paced
 from baton_proxy.server.caller import Caller
 from baton_proxy.streams.framing import Framing
 from baton_proxy.streams.mould import ID_BYTES, NO_MOULD, mould_of
@@ -15,6 +16,10 @@ from baton_proxy.upstream.connection import Answer, LegError, read_all
 from baton_proxy.upstream.endpoint import Endpoint
 
 _COMMENT = ord(":")
+# Many events at once, as from an engine that catches up, are left to the request's task. It takes
+# them a piece at a time, since every stream of that engine may bring as many in the same turn.
+_PIECE_BYTES, _RESUMED_PIECE_BYTES = 16 << 10, 2 << 10  # a resumed stream's events are parsed
+_FLOOD_EVENTS = 8
 
 
 class Pump:
@@ -25,8 +30,9 @@ class Pump:
     """
 
     __slots__ = (
-        *("_engine", "_framing", "_gaps", "_has_output", "_mould", "_on_done", "_on_output"),
-        *("_stream", "_timeline", "_token_at", "_transcript", "has_written", "is_done"),
+        *("_engine", "_flood", "_framing", "_gaps", "_has_output", "_mould", "_on_output"),
+        *("_piece_bytes", "_stream", "_timeline", "_token_at", "_transcript", "_wake"),
+        *("has_written", "is_done"),
     )
 
     def __init__(
@@ -42,9 +48,10 @@ class Pump:
         self.has_written = False  # since the caller last looked
         self._engine, self._stream = engine, stream
         self._timeline, self._gaps, self._on_output = timeline, gaps, on_output
-        self._on_done: Callable[[], None] = lambda: None
+        self._wake: Callable[[], None] = lambda: None
         self._transcript = stream.transcript
-        self._framing = Framing()
+        self._framing, self._flood = Framing(), b""
+        self._piece_bytes = _RESUMED_PIECE_BYTES if stream.is_resumed else _PIECE_BYTES
         self._token_at = timeline.output_at
         self._has_output = False
         self._mould = NO_MOULD  # of the last piece, if that was one ordinary event
@@ -72,16 +79,22 @@ class Pump:
 
     async def run(self, answer: Answer, caller: Caller) -> None:
         """Until the client has all of its stream, or `Stream.fault` is set. Raises `LegError`."""
-        stream, self._on_done = self._stream, answer.wake
+        stream, self._wake = self._stream, answer.wake
         caller.follow(self)
         try:
             while not self.is_done:
-                passed = self.feed(await answer.read())
+                passed = b"" if self._flood else self.feed(await answer.read())
+                if self._flood:
+                    passed = await paced(self._feed_flood())
                 if stream.is_over and answer.has_ended:
                     await caller.end_stream(passed)  # in one write
                     return
                 if passed or not caller.has_body:  # the head goes with the first
-                    await caller.write(passed, more=True)
+                    self._engine.held_legs += 1
+                    try:
+                        await caller.write(passed, more=True)
+                    finally:
+                        self._engine.held_legs -= 1
                 del passed  # the first is large
                 if not self.is_done and (outlet := caller.outlet()) is not None:
                     await answer.pour(self, outlet)
@@ -93,18 +106,33 @@ class Pump:
                 await read_all(answer)  # its last bytes, so that the connection can be kept
             await caller.end_stream()
 
+    def _feed_flood(self) -> Steps[bytes]:
+        flood, self._flood, passed = self._flood, b"", []
+        for at in range(0, len(flood), self._piece_bytes):
+            passed.append(self.feed(flood[at : at + self._piece_bytes]))
+            if self.is_done:
+                break
+            yield
+        return b"".join(passed)
+
     def _look_into(self, data: bytes) -> tuple[bytes, bool]:
         """Also tells whether the client gets tokens that are not its first."""
         stream, is_end, self._mould = self._stream, not data, NO_MOULD
-        if self._framing or not data.endswith(EVENT_END):
-            data = self._framing.whole_events(data)
+        if len(data) > self._piece_bytes and data.count(b"data:") > _FLOOD_EVENTS:
+            self._flood = data
+            self._wake()
+            return b"", False
+        framing = self._framing
+        if framing or framing.has_seen_cr or not data.endswith(EVENT_END) or b"\r" in data:
+            data = framing.whole_events(data)
             if not (data or is_end):
                 return b"", False
         # A hung engine still sends its comments.
         if self._has_output and not is_end and data[0] != _COMMENT:
             if stream.is_ordinary(data):
                 passed = stream.pass_on(data)
-                self._mould = NO_MOULD if self._framing else mould_of(data, passed)
+                if not (framing or framing.has_seen_cr):
+                    self._mould = mould_of(data, passed)
                 return passed, True
             self._engine.note_progress()
         has_tokens, had_tokens = stream.dialect.output.search(data), self._token_at
@@ -116,6 +144,6 @@ class Pump:
             self.has_written = True
         if is_end or stream.is_over or stream.fault is not None:
             self.is_done = True
-            self._on_done()
+            self._wake()
         # A replay's tokens are not the client's, who waits until it has caught up.
         return passed, bool(has_tokens and had_tokens and passed)

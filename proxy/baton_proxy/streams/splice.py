@@ -4,9 +4,9 @@ Engines merge tokens into events as their load dictates, so a replay is compared
 by content, and an event that straddles the break is cut in two.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
 
 from baton_proxy.dialects.dialect import Dialect, Mark, Run
 from baton_proxy.formats.events import Json, parse_event
@@ -21,7 +21,7 @@ class DivergedError(Exception):
 class Splice:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-        self._runs: defaultdict[_Key, list[Any]] = defaultdict(list)  # characters, or list items
+        self._runs: defaultdict[_Key, array[int]] = defaultdict(lambda: array("I"))
         self._marks: dict[_Key, object] = {}
         self._ahead: dict[_Key, int] = {}  # how much of each run the leg has yet to repeat
         self._is_continued = False
@@ -36,7 +36,7 @@ class Splice:
         self._dialect.remember(event)
         for part in self._dialect.parts(event):
             if isinstance(part, Run):
-                self._runs[part.choice, part.name] += part.holder[part.field]
+                self._runs[part.choice, part.name] += _units(part)
             else:
                 self._marks[part.choice, part.name] = part.value
 
@@ -66,7 +66,7 @@ class Splice:
         if left := self._ahead.get(key, 0):
             at = len(self._runs[key]) - left
             sent = self._runs[key][at : at + len(value)]
-            if run.is_exact and sent != list(value[: len(sent)]):
+            if run.is_exact and sent != _units(run)[: len(sent)]:
                 raise DivergedError
             self._ahead[key] = left - len(sent)
             run.holder[run.field] = value[len(sent) :]
@@ -81,3 +81,11 @@ class Splice:
             for field in mark.fields:
                 mark.holder.pop(field, None)
         return False
+
+
+def _units(run: Run) -> "array[int]":
+    """A number for each character or item. The collector would have to visit a list's."""
+    value = run.holder[run.field]
+    if isinstance(value, str):
+        return array("I", value.encode("utf-32-le", "surrogatepass"))
+    return array("I", value if run.is_exact else [0] * len(value))

@@ -11,17 +11,19 @@ from baton_proxy.formats.body import Body
 from baton_proxy.formats.events import EVENT_END, parse_event, split_events
 from baton_proxy.formats.tickets import without_ticket
 from baton_proxy.formats.usage import CacheCounts
+from baton_proxy.loop.pacing import Steps, at_once
 from baton_proxy.streams import continuation
 from baton_proxy.streams.splice import DivergedError, Splice
 from baton_proxy.streams.transcript import Transcript
 
 _IDS = re.compile(rb'token_ids": ?\[')  # the prompt's too
+_EVENTS_PER_STEP = 64
 
 
 class Stream:
     def __init__(self, route: Route, body: Body, may_resume: bool) -> None:
         self.dialect = dialect = route.dialect(body)
-        self.is_asked_for = body.value("stream") is True
+        self.is_asked_for = body.is_true("stream")
         self.has_begun = False
         self.is_over = False
         self.fault: Kind | None = None  # why the leg can go no further
@@ -52,6 +54,10 @@ class Stream:
     def additions(self) -> dict[str, object]:
         """What the next decode leg asks for beyond the client's request."""
         return {"return_token_ids": True} if self.hides_ids else {}
+
+    @property
+    def is_resumed(self) -> bool:
+        return self._splice is not None
 
     @property
     def has_output(self) -> bool:
@@ -87,10 +93,21 @@ class Stream:
         return _without_ids(data) if self.hides_ids else data
 
     def ending_for(self, error: errors.ApiError) -> bytes:
-        self._catch_up()
+        for event in self.transcript.last_events() if self.transcript is not None else ():
+            if (fields := parse_event(event)) is not None:
+                self.dialect.remember(fields)  # an error event may have to be numbered
         return b"" if self.is_over else self.dialect.error_event(errors.as_json(error))
 
-    # After a leg has failed: `replay` if it can, else `emitted` and then `carry_on`.
+    # After a leg has failed: `catch_up`, and `replay` if it can, else `emitted` and `carry_on`.
+
+    def catch_up(self) -> Steps[None]:
+        """Read what the client has been sent."""
+        if self.transcript is not None:
+            self._splice = self._splice or Splice(self.dialect)
+            for number, event in enumerate(self.transcript.take(), 1):
+                self._splice.remember(event)
+                if not number % _EVENTS_PER_STEP:
+                    yield
 
     def replay(self, honours_seeds: bool = True) -> bool:
         """`honours_seeds` says whether some engine that could take it over does."""
@@ -184,17 +201,11 @@ class Stream:
 
     def _resumable(self) -> Splice | None:
         """Without output, even a stream that may not be resumed is only being retried."""
-        splice = self._catch_up()
+        at_once(self.catch_up())
+        splice = self._splice
         if splice is None or self.transcript is None or not self.transcript.is_whole:
             return None
         return splice if self._may_resume or not splice.has_output else None
-
-    def _catch_up(self) -> Splice | None:
-        if self.transcript is not None:
-            self._splice = self._splice or Splice(self.dialect)
-            for event in self.transcript.take():
-                self._splice.remember(event)
-        return self._splice
 
 
 def _without_ids(events: bytes) -> bytes:

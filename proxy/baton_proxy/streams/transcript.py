@@ -9,6 +9,7 @@ from baton_proxy.formats.events import split_events
 _LEAST_LOOSE_BYTES, _MOST_LOOSE_BYTES = 8 << 10, 32 << 10
 _ALL_LOOSE_BYTES = 32 << 20  # shared among the process's streams, within those bounds
 _MAX_PACKED_BYTES = 4 << 20  # events repeat themselves, so this is some 300,000 tokens
+_LAST_EVENTS = 4  # some may be comments
 
 
 class Transcript(list[bytes]):
@@ -40,6 +41,11 @@ class Transcript(list[bytes]):
         while self._packed:
             yield from split_events(zlib.decompress(self._packed.pop(0)))
         yield from split_events(self._take_loose())
+
+    def last_events(self) -> list[bytes]:
+        """A few of those that `take` would end with."""
+        newest = self[-1] if self else zlib.decompress(self._packed[-1]) if self._packed else b""
+        return split_events(newest)[-_LAST_EVENTS:]
 
     def _pack(self) -> None:
         if events := self._take_loose():

@@ -1,7 +1,6 @@
 """The access log: one line of JSON a request. It holds no prompt and no key."""
 
 import asyncio
-import contextlib
 import json
 import logging
 import time
@@ -9,12 +8,14 @@ from typing import TextIO
 
 import msgspec
 
+from baton_proxy.telemetry.outflow import Outflow
+
 logger = logging.getLogger("baton.access")
 
-_FLUSH_SECS = 0.01
+_BATCH_SECS = 0.05
 
 
-class Lines(logging.StreamHandler):  # type: ignore[type-arg]
+class Lines(Outflow):
     """As the logger's only handler it is given each line directly, and writes several at once.
 
     Making a `LogRecord` and flushing it took a twentieth of a request's CPU time.
@@ -26,18 +27,22 @@ class Lines(logging.StreamHandler):  # type: ignore[type-arg]
 
     def add(self, line: str) -> None:
         if not self._lines:
-            asyncio.get_running_loop().call_later(_FLUSH_SECS, self.flush)
+            asyncio.get_running_loop().call_later(_BATCH_SECS, self._put_lines)
         self._lines.append(line)
 
     def flush(self) -> None:
-        text, self._lines = "\n".join([*self._lines, ""]), []
-        with contextlib.suppress(OSError, ValueError):  # nobody reads the log any longer
-            self.stream.write(text)
-            self.stream.flush()
+        self._put_lines()
+        super().flush()
+
+    def _put_lines(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            self.put("\n".join([*lines, ""]))
 
 
 def flush() -> None:
-    for handler in logger.handlers:
+    """The other logs too."""
+    for handler in (*logger.handlers, *logging.getLogger().handlers):
         handler.flush()
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from baton_proxy.fleet.engine import Role
@@ -13,6 +13,7 @@ from baton_proxy.fleet.pressure import Pressure, pressure
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.histogram import Histogram, Histograms
+from baton_proxy.telemetry.outflow import Outflow
 from baton_proxy.telemetry.timeline import Timeline
 
 _BUCKETS_SECS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -75,6 +76,14 @@ class Metrics:
         self.first_token = self._timing("first_token", "From a request to its first token.")
         self.handover = self._timing("handover", "From a stream's ticket to its first token.")
         self.token_gap = self._timing("token_gap", "Between a stream's tokens.")
+        self.loop_lag = self._timing("loop_lag", "How late the event loop ran a timer.")
+        self.body_bytes = Gauge(
+            "baton_body_bytes", "Memory that large request bodies hold.", registry=registry
+        )
+        self.waiting_uploads = Gauge(
+            "baton_waiting_uploads", "Uploads that wait for that memory.", registry=registry
+        )
+        registry.register(_LogCollector())
 
     def begin_at_zero(self, routes: Iterable[str], reasons: Iterable[str]) -> None:
         """`rate` misses the first count of a series that was absent, and so would an alert."""
@@ -107,6 +116,12 @@ class Metrics:
         histogram = Histogram(bounds)
         self.registry.register(Histograms(f"baton_{name}_seconds", text, {"": histogram}))
         return histogram
+
+
+class _LogCollector(Collector):
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        text = "Log lines that were not read in time."
+        yield CounterMetricFamily("baton_dropped_log_lines", text, Outflow.dropped_lines)
 
 
 class _EngineCollector(Collector):

@@ -12,12 +12,15 @@ import msgspec
 
 from baton_proxy.formats import headers
 from baton_proxy.formats.errors import ApiError
+from baton_proxy.formats.tickets import was_aborted
+from baton_proxy.loop.lateness import ends_within
 from baton_proxy.upstream.connection import LegError, read_all
 from baton_proxy.upstream.connection_pool import PooledClient
 from baton_proxy.upstream.endpoint import Endpoint
 
 PROBE_SECS = 5.0
 _TOKENIZE_SECS = 1.0
+_MAX_PAGE_BYTES = 16 << 20
 _JSON = [(b"content-type", b"application/json")]
 
 # The series that move only when an engine steps. The last moves during a chunked prefill.
@@ -36,6 +39,10 @@ class CallError(Exception):
 
 class CallTimeoutError(CallError):
     pass
+
+
+class OwnTroubleError(CallError):
+    """The proxy could not make the call, which says nothing about the engine."""
 
 
 class _Tokens(msgspec.Struct):
@@ -59,7 +66,7 @@ class Calls:
         page = await self._call(engine, "/v1/models")
         try:
             return {card["id"]: card for card in json.loads(page)["data"]}
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise CallError("/v1/models is not an OpenAI model list") from None
 
     async def metrics(self, engine: Endpoint) -> bytes:
@@ -73,18 +80,22 @@ class Calls:
         except msgspec.DecodeError:
             raise CallError("/tokenize answered without `tokens`") from None
 
-    async def work_done(self, engine: Endpoint) -> list[str]:
-        """A reading that changes as the engine works. Empty if it reports no metrics."""
+    async def work_done(self, engine: Endpoint, timeout_secs: float | None = None) -> list[str]:
+        """A reading that changes as the engine works. Empty if it gives no metrics."""
         try:
-            return _WORK.findall((await self._call(engine, "/metrics")).decode(errors="replace"))
+            page = await self._call(engine, "/metrics", None, timeout_secs)
+        except OwnTroubleError:
+            raise
         except CallError:
             return []
+        return _WORK.findall(page.decode(errors="replace"))
 
     async def generate(self, engine: Endpoint, model: str | None, timeout_secs: float) -> None:
         """Have the engine's core produce one token: the only proof that it works."""
         try:
             body = json.dumps({"model": model, "prompt": "Hi", "max_tokens": 1}).encode()
-            await self._call(engine, "/v1/completions", body, timeout_secs)
+            if was_aborted(await self._call(engine, "/v1/completions", body, timeout_secs)):
+                raise CallError("it aborts requests, as when it is shutting down")
         except CallError as error:
             if error.status not in (400, 404, 501):
                 raise
@@ -119,10 +130,9 @@ class Calls:
     ) -> bytes:
         """A rare call has a new connection, so an engine that has stopped listening fails it."""
         timeout_secs = timeout_secs or PROBE_SECS
-        # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
         task = asyncio.create_task(self._fetch(engine, path, body, not is_frequent))
         try:
-            await asyncio.wait([task], timeout=timeout_secs)
+            await ends_within(task, timeout_secs)
         finally:
             is_late = task.cancel()
             error = None if is_late else task.exception()
@@ -131,7 +141,7 @@ class Calls:
         if isinstance(error, LegError):
             raise CallError(f"cannot be reached: {error}" if error.sent else str(error))
         if isinstance(error, ApiError):
-            raise CallError("cannot be reached: the proxy cannot open a connection")
+            raise OwnTroubleError("the proxy cannot open a connection to it")
         status, page = task.result()
         if status >= fails_from:
             hint = "; check --engine-api-key" if status in (401, 403) else ""
@@ -147,4 +157,4 @@ class Calls:
             engine, path, lines, body or b"", method, needs_new_connection
         )
         with contextlib.closing(answer):
-            return answer.status, await read_all(answer)
+            return answer.status, await read_all(answer, _MAX_PAGE_BYTES)

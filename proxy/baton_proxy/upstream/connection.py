@@ -6,11 +6,15 @@ from typing import Protocol, cast
 
 import httptools
 
-from baton_proxy.formats.events import EVENT_END
-from baton_proxy.formats.headers import Headers
+from baton_proxy.formats.events import ANY_EVENT_END, EVENT_END, MAX_EVENT_BYTES
+from baton_proxy.formats.headers import Headers, encodings
+from baton_proxy.upstream.inflater import Inflater
 
 # Past this much unread body the socket is left alone, so a slow client slows only its own stream.
 _HIGH_WATER_BYTES = 1 << 16
+_MAX_ANSWER_BYTES = 512 << 20  # that are not streamed; embeddings can come to hundreds of MB
+_MAX_HEAD_BYTES = 1 << 20
+_ENCODING_HEADERS = (b"content-encoding", b"transfer-encoding")
 _CRLF = b"\r\n"
 _SIZE_LINES = {size: b"%x\r\n" % size for size in range(1, 1024)}  # formatting one takes longer
 # By the length of one whole chunk, its first line and the size of its data.
@@ -37,7 +41,7 @@ class Answer:
     def __init__(self, connection: "Connection") -> None:
         self.status = 0
         self.headers: Headers = []  # names in lower case
-        self.began = False
+        self.parsed_bytes = 0
         self.has_ended = False
         self._connection = connection
         self._transport = connection.transport
@@ -63,16 +67,16 @@ class Answer:
             self._resume()
         return data
 
-    async def wait_for(self, mark: bytes) -> None:
-        """Until the unread body holds `mark`, or has ended. It all stays to be read."""
-        if self._parts and mark in self._parts[0]:  # as it often comes with the head
+    async def wait_for_event(self) -> None:
+        """Until the unread body holds a whole event, or has ended. It all stays to be read."""
+        if self._parts and EVENT_END in self._parts[0]:  # as it often comes with the head
             return
         seen, searched = bytearray(), 0
-        while not self.has_ended:
+        while not self.has_ended and len(seen) <= MAX_EVENT_BYTES:
             seen += await self.read()
-            if seen.find(mark, searched) >= 0:
+            if seen.find(EVENT_END, searched) >= 0 or ANY_EVENT_END.search(seen, searched):
                 break
-            searched = max(0, len(seen) - len(mark))
+            searched = max(0, len(seen) - 1)
         if seen:
             self._parts.insert(0, bytes(seen))
 
@@ -95,6 +99,8 @@ class Answer:
             self._transport.abort()
 
     def feed(self, data: bytes) -> None:
+        if not data:  # which would read as the end
+            return
         self._parts.append(data)
         self._unread_bytes += len(data)
         if self._unread_bytes > _HIGH_WATER_BYTES and not self._paused:
@@ -130,17 +136,19 @@ class Answer:
         return self._waiter
 
 
-async def read_all(answer: Answer) -> bytes:
-    parts = []
+async def read_all(answer: Answer, limit_bytes: int = _MAX_ANSWER_BYTES) -> bytes:
+    parts, size = [], 0
     while part := await answer.read():
         parts.append(part)
+        if (size := size + len(part)) > limit_bytes:
+            raise LegError(f"its answer is over {limit_bytes} bytes")
     return b"".join(parts)
 
 
 class Connection(asyncio.Protocol):
     __slots__ = (
-        *("_answer", "_body", "_is_between_chunks", "_on_idle", "_on_lost", "_parser"),
-        *("converter", "on_body", "outlet", "transport"),
+        *("_answer", "_body", "_inflater", "_is_between_chunks", "_on_idle", "_on_lost"),
+        *("_parser", "converter", "on_body", "outlet", "transport"),
     )
     transport: asyncio.Transport
     outlet: asyncio.Transport
@@ -150,6 +158,7 @@ class Connection(asyncio.Protocol):
     ) -> None:
         self.converter: Converter | None = None  # while an answer is being poured
         self._is_between_chunks = False
+        self._inflater: Inflater | None = None  # for a gateway that compresses unasked
         self._on_idle = on_idle
         self._on_lost = on_lost
         self._body: list[bytes] = []  # of one read from the socket
@@ -217,7 +226,10 @@ class Connection(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         assert self._answer is not None
         if not self._answer.status:  # or it is a trailer
-            self._answer.headers.append((name.lower(), value))
+            self._answer.headers.append((name := name.lower(), value))
+            if name in _ENCODING_HEADERS and value != b"chunked":
+                found = encodings(self._answer.headers)
+                self._inflater = Inflater(found) if found else None
 
     def on_headers_complete(self) -> None:
         assert self._answer is not None
@@ -232,6 +244,9 @@ class Connection(asyncio.Protocol):
             return
         if self._body:
             self._answer.feed(self._take_body())
+        if self._inflater is not None:
+            self._inflater.finish()
+            self._inflater = None
         self._answer.end()
         self._answer = None
         # An engine can answer before it has read a large request; the rest would be in the way.
@@ -246,15 +261,20 @@ class Connection(asyncio.Protocol):
         if answer is None:
             self.transport.abort()
             return b""
-        answer.began = True
+        answer.parsed_bytes += len(data)
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._fail(LegError(f"the engine's answer is not HTTP/1.1: {error}"))
-            self.transport.abort()
-        body = self._take_body()
+            body = self._take_body()
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade, ValueError) as error:
+            self.cut(f"the engine's answer cannot be read: {error.__context__ or error}")
+            self._body.clear()
+            return b""
+        if not answer.status and answer.parsed_bytes > _MAX_HEAD_BYTES:
+            self.cut(f"the engine's headers are over {_MAX_HEAD_BYTES} bytes")
         # This CRLF is not the body's, and follows no size line, so it can only end a chunk.
-        self._is_between_chunks = body[-2:] == EVENT_END and data[-3:] == b"\n\r\n"
+        self._is_between_chunks = (
+            body[-2:] == EVENT_END and data[-3:] == b"\n\r\n" and self._inflater is None
+        )
         if self.converter is not None and self._answer is not None:
             return body
         if body:
@@ -265,7 +285,7 @@ class Connection(asyncio.Protocol):
     def _take_body(self) -> bytes:
         body = b"".join(self._body)
         self._body.clear()
-        return body
+        return body if self._inflater is None else self._inflater.feed(body)
 
     def _fail(self, error: Exception) -> None:
         if self._answer is not None:

@@ -2,18 +2,25 @@
 
 import asyncio
 import errno
+import socket
 import ssl
 import time
 from collections import defaultdict
 
 from baton_proxy.formats import errors
+from baton_proxy.loop.lateness import ends_within
 from baton_proxy.upstream.connection import Answer, Connection, LegError
 from baton_proxy.upstream.endpoint import Endpoint, tls_context
+from baton_proxy.upstream.sockets import give_up_after, probe_when_idle
 
 _CONNECT_SECS = 5.0
 _MAX_IDLE_SECS = 4.0  # vLLM closes an idle connection after 5 s
-# This process is out of descriptors or memory, which says nothing about the engine.
-_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_VANISHED_SECS = 45.0
+# This machine is out of descriptors, memory or ports, which says nothing about the engine.
+_OWN_LIMITS = (
+    *(errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM),
+    *(errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.EAGAIN),
+)
 
 
 class PooledClient:
@@ -43,12 +50,13 @@ class PooledClient:
         kept = None if needs_new_connection else self._take_idle(engine)
         connection = kept or await self._connect(engine, is_kept=not needs_new_connection)
         answer = connection.request(head, body)
+        del body  # it may be large, and the answer far off
         try:
             await answer.head()
         except BaseException as error:
             if isinstance(error, LegError):
                 # It is not sent again from here, since its ticket may be spent all the same.
-                error.is_stale = kept is not None and not answer.began
+                error.is_stale = kept is not None and not answer.parsed_bytes
             answer.close()
             raise
         return answer
@@ -104,9 +112,7 @@ class PooledClient:
             )
         )
         try:
-            # Not `wait_for`: before Python 3.12 it swallows a cancellation that comes just as the
-            # connection does, and the leg would then run on for a client that has left.
-            await asyncio.wait([connecting], timeout=_CONNECT_SECS)
+            await ends_within(connecting, _CONNECT_SECS)
         except asyncio.CancelledError:
             if not connecting.cancel() and connecting.exception() is None:
                 connection.transport.abort()
@@ -114,9 +120,20 @@ class PooledClient:
         if connecting.cancel():
             raise LegError(f"cannot be reached in {_CONNECT_SECS:g} s", sent=False)
         if (error := connecting.exception()) is not None:
-            if isinstance(error, OSError) and error.errno in _OWN_LIMITS:
-                raise errors.unavailable(f"The proxy cannot open a connection: {error.strerror}.")
+            if (own := _own_trouble(error)) is not None:
+                raise errors.unavailable(f"The proxy cannot open a connection: {own.strerror}.")
             raise LegError(f"cannot be reached: {error}", sent=False)
         if not connection.transport.is_closing():
             connections.add(connection)
+            probe_when_idle(connection.transport)
+            give_up_after(connection.transport, _VANISHED_SECS)
         return connection
+
+
+def _own_trouble(error: BaseException) -> OSError | None:
+    if isinstance(error, socket.gaierror):  # without a descriptor, no name is found either
+        try:
+            socket.socket().close()
+        except OSError as own:
+            return own
+    return error if isinstance(error, OSError) and error.errno in _OWN_LIMITS else None

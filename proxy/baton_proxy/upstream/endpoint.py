@@ -11,6 +11,7 @@ class Endpoint:
     def __init__(self, url: str, name: str = "") -> None:
         self.move(url, name)
         self.progress_at = 0.0  # when it was last seen to do work
+        self.held_legs = 0  # that are left unread, as their clients lag
 
     def move(self, url: str, name: str = "") -> None:
         """`name` is the host name that `url` is one address of, if it was found by one."""

@@ -94,7 +94,7 @@ def test_flags_of_one_name_have_the_defaults_that_are_given(theirs):
         if there or here:
             (flag,) = flags
             assert there == [str(theirs[flag]["default"])]
-            assert here == [str(OURS[flag].default).removesuffix(".0")]
+            assert (here or ["None"]) == [str(OURS[flag].default).removesuffix(".0")]
 
 
 def test_only_the_api_key_has_changed_its_meaning():

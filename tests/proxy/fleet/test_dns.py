@@ -11,9 +11,9 @@ import trustme
 from baton_proxy.app import Proxy
 from baton_proxy.fleet.discovery import dns
 from baton_proxy.fleet.engine import Role
-from baton_proxy.fleet.health import in_background
 from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.loop.jobs import in_background
 from baton_proxy.settings import Settings
 from tests.support.simulated.fleets import (
     ADMIN,

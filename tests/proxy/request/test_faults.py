@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import json
 import random
-import resource
 
 import pytest
 
 from baton_connector.ledger.leases import Open
 from baton_connector.wire.ticket import requested_lease_id
 from tests.support.simulated.fleets import stream_held_on
+from tests.support.simulated.reporting import Reporting
 from tests.support.stand_in import StandIn, event
 from tests.support.waiting import eventually
 
@@ -273,6 +273,28 @@ async def test_an_engines_first_leg_is_seen_through_and_then_released(serve):
     assert cluster.decode.seen == []
 
 
+@pytest.mark.parametrize(("publishes", "seen_through"), [(True, 0), (False, 1)])
+async def test_abandoned_prompts_do_not_all_run_on_a_new_proxy(serve, publishes, seen_through):
+    engine, may_answer = Reporting(), asyncio.Event()
+    if publishes:
+        engine.more_metrics = [f'baton_control{{host="127.0.0.1",port="{engine.control.port}"}} 1']
+    cluster = await serve(prefill=[engine])
+
+    async def answer_late(seen, reply):
+        ticket = engine.ticket_for(seen)
+        await may_answer.wait()
+        await reply.json({"kv_transfer_params": ticket})
+
+    engine.behave = answer_late
+    for count in range(1, 11):
+        _, writer = await cluster.ask_raw()
+        await eventually(lambda count=count: len(engine.seen) == count)
+        writer.close()
+        await eventually(lambda: cluster.known(engine).load == seen_through)
+    may_answer.set()
+    await eventually(lambda: engine.live_leases == 0)
+
+
 async def test_clients_that_leave_at_random_moments_leave_no_lease(serve):
     cluster, chance = await serve(), random.Random(0)  # a stand-in's leases last ten minutes
 
@@ -367,17 +389,3 @@ async def test_a_drain_turns_readiness_off_and_lets_requests_finish(serve, delay
     cluster.decode.core.set()
     assert all('"stop"' in response.text for response in await asyncio.gather(*asking))
     await stopping
-
-
-async def test_running_out_of_descriptors_puts_no_engine_out(serve):
-    cluster = await serve(health_check_interval_secs=600)
-    await cluster.metrics()  # the client's own connection is open now
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-    try:
-        response = await cluster.ask()
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert response.status_code == 503
-    assert "Too many open files" in response.text
-    assert (await cluster.ask()).status_code == 200

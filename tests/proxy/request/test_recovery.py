@@ -141,7 +141,8 @@ async def test_an_error_that_is_the_requests_own_counts_against_no_engine(serve,
         engine.behave = answers_with(status)
     response = await cluster.ask()
     assert (response.status_code, response.json()) == (status, ERROR)
-    assert sum(len(engine.seen) for engine in cluster.decodes) == (2 if status == 500 else 1)
+    tries = {404: 3, 429: 3, 500: 2}.get(status, 1)  # the first two may be a gateway's
+    assert sum(len(engine.seen) for engine in cluster.decodes) == tries
     assert all_healthy(cluster)
 
 

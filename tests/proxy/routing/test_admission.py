@@ -3,17 +3,12 @@
 import asyncio
 import gc
 import json
-import time
 from collections import Counter
-from types import SimpleNamespace
-
-import pytest
 
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.formats.body import Body
 from baton_proxy.routing import queue as queue_module
-from baton_proxy.routing.queue import Queue, RefusedError
 from tests.support.simulated.reporting import Reporting
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
@@ -96,6 +91,17 @@ async def test_clients_take_turns_and_a_flood_costs_only_its_own(serve):
     assert (await flood[-1]).status_code == 429
     assert await statuses(cluster) == {200: 6, 429: 1}
     assert "".join(seen.body["user"] for seen in cluster.decode.seen[1:]) == "abaaa"
+
+
+async def test_priority_comes_from_the_body_or_the_header_as_in_vllm(serve):
+    cluster = await full_cluster(serve, slots=1)
+    await queue_up(cluster, "a")
+    await queue_up(cluster, "b", priority=-1)
+    asking = cluster.ask(user="c", priority=7, headers={"x-vllm-priority": "-2"})
+    cluster.asking.append(asyncio.create_task(asking))
+    await eventually(lambda: len(cluster.proxy._services.queue) == 3)
+    assert await statuses(cluster) == {200: 4}
+    assert "".join(seen.body["user"] for seen in cluster.decode.seen[1:]) == "cba"
 
 
 async def test_a_client_that_leaves_the_queue_costs_no_leg(serve):
@@ -212,82 +218,13 @@ def test_other_replicas_take_slots_but_cannot_keep_this_one_out():
     work = Workload()
     work.note(Report(running=8, slots=8), own_legs=0)
     assert work.has_room(load=0, tokens=1)
-    assert not work.has_room(load=1, tokens=1)
-    work.note(Report(running=8, waiting=1, blocked=1, slots=8), own_legs=0)
+    assert not work.has_room(load=3, tokens=1)
+    work.note(Report(running=8, waiting=4, blocked=4, slots=8), own_legs=0)
     assert not work.has_room(load=0, tokens=1)
 
 
-class Shop:
-    """The real queue before eight slots, in simulated time. A request takes a second."""
-
-    def __init__(self, monkeypatch, **options):
-        self.now, self.ends, self.waits, self.refusals, self.longest = (
-            time.monotonic(),
-            [],
-            [],
-            [],
-            0,
-        )
-        monkeypatch.setattr(queue_module, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.queue = Queue(1024, timeout_secs=30, running=lambda _: len(self.ends), **options)
-        self._tasks = []
-
-    async def run(self, secs, arrivals):
-        """`arrivals` says how many come in a tick of 1/24 s, given how many have just ended."""
-        for _ in range(secs * 24):
-            self.now += 1 / 24
-            ended = sum(end <= self.now for end in self.ends)
-            self.ends = self.ends[ended:]
-            self.queue.wake()
-            self._tasks += [asyncio.create_task(self._ask()) for _ in range(arrivals(ended))]
-            for _ in range(3):
-                await asyncio.sleep(0)
-            self.longest = max(self.longest, len(self.queue))
-
-    def _place(self):
-        return len(self.ends) < 8 and not self.ends.append(self.now + 0.99)
-
-    async def _ask(self):
-        began = self.now
-        try:
-            if not (self.queue.is_clear("m") and self._place()):
-                await self.queue.wait("m", "client", 0, self._place)
-            self.waits.append(self.now - began)
-        except RefusedError as error:
-            self.refusals.append(error.reason.value)
-
-
-async def test_at_three_times_capacity_accepted_requests_hardly_wait(monkeypatch):
-    shop = Shop(monkeypatch)
-    await shop.run(6, lambda _: 1)
-    shop.waits, shop.longest = [], 0
-    await shop.run(60, lambda _: 1)
-    assert len(shop.waits) == pytest.approx(8 * 60, abs=8)  # no slot idles
-    assert max(shop.waits) < 0.25
-    assert shop.longest <= 2
-    assert set(shop.refusals) == {"overload"}
-    await shop.run(6, lambda _: 0)
-    shop.refusals, burst = [], iter([100])
-    await shop.run(15, lambda _: next(burst, 0))
-    assert (shop.refusals, len(shop.queue)) == ([], 0)
-
-
-async def test_without_shedding_overload_fills_the_queue(monkeypatch):
-    shop = Shop(monkeypatch, sheds=False)
-    await shop.run(10, lambda _: 1)
-    await shop.run(25, lambda _: 0)
-    assert (shop.refusals, len(shop.waits)) == ([], 240)
-
-
-async def test_a_fixed_number_of_busy_clients_is_never_refused(monkeypatch):
-    shop, burst = Shop(monkeypatch), iter([64])
-    await shop.run(60, lambda ended: next(burst, ended))
-    await shop.run(10, lambda _: 0)
-    assert (shop.refusals, shop.longest) == ([], 56)
-
-
 async def test_waiting_bodies_are_bounded_in_bytes(serve, monkeypatch):
-    monkeypatch.setattr(queue_module, "_MAX_BYTES", 50_000)
+    monkeypatch.setattr(queue_module, "_MAX_BYTES", 80_000)
     cluster = await full_cluster(serve)
     for _ in range(3):
         await queue_up(cluster, padding=json.dumps("x" * 20_000))

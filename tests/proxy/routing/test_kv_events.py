@@ -55,6 +55,16 @@ def test_blocks_come_and_go():
     assert cached(["BlockStored", [0], None, IDS[:4], 4, None, "GPU"]) == 4
 
 
+def test_blocks_with_equal_tokens_and_other_images_leave_no_entry_behind():
+    events = []
+    for number in range(10, 50, 2):
+        events += [stored(0, 1, block_hashes=[name]) for name in (number, number + 1)]
+        events.append(removed(number, number + 1))
+    assert cached(*events, index=BlockIndex(max_blocks=8)) == 0
+    assert cached(*events, stored(0, 4), index=BlockIndex(max_blocks=8)) == 16
+    assert cached(*events[:2], removed(10)) == 4
+
+
 def test_salts_and_adapters_stay_apart():
     salted = stored(0, 4, extra_keys=[["pepper"], None, None, None])
     assert [cached(salted, salt=salt) for salt in ("pepper", "sugar", None)] == [16, 0, 0]

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from baton_connector.wire.traits import Traits
+from baton_proxy.dialects.table import ROUTES
 from baton_proxy.dialects.turns import read_prompt
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.report import Report
@@ -67,6 +68,25 @@ def test_prompts_that_an_engine_keeps_apart_share_no_key(other):
     assert not set(keys(**base)) & set(keys(**{**base, **other}))
 
 
+def route_keys(path, **fields):
+    return ROUTES[path].read_prompt(Body(json.dumps(fields).encode())).keys
+
+
+def test_what_vllm_drops_from_a_prompt_does_not_count():
+    def claude_code(number):
+        billing = {"type": "text", "text": f"x-anthropic-billing-header: cch={number};"}
+        marker = {"cache_control": {"type": "ephemeral"}} if number else {}
+        call = {"type": "tool_use", "id": "a", "name": "f", "input": {}, **marker}
+        turns = [{"role": "system", "content": [billing]}, {"role": "assistant", "content": [call]}]
+        system, tools = [billing, {"type": "text", "text": TEXT}], [{"name": "f", **marker}]
+        return route_keys("/v1/messages", system=system, messages=turns, tools=tools)
+
+    assert claude_code(0) == claude_code(1)
+    chat = route_keys("/v1/chat/completions", messages=[USER])
+    assert route_keys("/v1/chat/completions", messages=[USER], system=TEXT, prompt="a") == chat
+    assert route_keys("/v1/completions", prompt="a", messages=[USER]) == keys(prompt="a")
+
+
 def test_an_image_counts_by_its_content_and_not_its_size():
     def with_image(data):
         image = {"type": "image_url", "image_url": {"url": data}}
@@ -96,10 +116,8 @@ def test_only_the_engine_judges_a_strange_prompt(data):
 
 def test_a_body_of_countless_values_is_not_parsed(monkeypatch):
     body = Body(b'{"chat_template_kwargs": [%b0], "messages": [%b0]}' % ((b"{}," * 200_000,) * 2))
-    parsed = set()
-    monkeypatch.setattr(Body, "value", lambda _, key: parsed.add(key))
+    monkeypatch.delattr("baton_proxy.formats.loose_json.decode")
     assert read_prompt(body).size > 600_000
-    assert not parsed & body.fields.keys()
 
 
 @pytest.mark.parametrize("size", [600, 3000, 40_000, 400_000])

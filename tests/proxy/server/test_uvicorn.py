@@ -63,7 +63,7 @@ async def request_in_hand():
 
 def test_every_method_that_we_replace_is_uvicorns_with_the_same_arguments():
     ours = {name: value for name, value in vars(OURS.func).items() if not name.startswith("_")}
-    assert len(ours) == 8
+    assert len(ours) == 6
     for name, method in ours.items():
         theirs = vars(HttpToolsProtocol)[name]
         assert list(inspect.signature(method).parameters) == list(
@@ -104,7 +104,8 @@ async def test_a_head_is_one_write_and_goes_with_the_first_bytes(request_in_hand
 
 
 async def test_an_outlet_is_the_transport_to_which_uvicorn_writes_chunks(request_in_hand):
-    _, transport, _, _, send = request_in_hand
+    protocol, transport, _, _, send = request_in_hand
+    protocol.data_received(b"a" * 999_999)
     hold_head(send)
     await send(START)
     await send({"type": "http.response.body", "body": b"a" * 26, "more_body": True})

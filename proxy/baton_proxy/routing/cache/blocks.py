@@ -22,8 +22,18 @@ class _Cache:
         self.block_tokens = 0
         self.group: int | None = None  # the one cache group that is followed
         self.keys: dict[int | bytes, int] = {}  # by vLLM's hash
-        self.copies: Counter[int] = Counter()  # by key: vLLM does not merge equal blocks
+        self.spares: Counter[int | bytes] = Counter()  # likewise: vLLM does not merge equal blocks
+        # By key, how many hashes have it. Blocks that differ only in their images share one.
+        self.copies: Counter[int] = Counter()
         self.orphans: set[int] = set()
+
+    def forget(self, name: int | bytes, key: int) -> None:
+        """A block that has been taken out of `keys`."""
+        del self.spares[name]
+        self.copies[key] -= 1
+        if not self.copies[key]:
+            del self.copies[key]
+            self.orphans.discard(key)
 
 
 class BlockIndex:
@@ -88,15 +98,17 @@ class BlockIndex:
         else:
             key = cache.keys.get(event.parent_block_hash, hash((_ORPHAN, event.lora_name)))
         for name, content in zip(hashes, _contents(event.token_ids, size), strict=True):
-            key = cache.keys.setdefault(name, hash((key, content)))
-            cache.copies[key] += 1
+            if name in cache.keys:
+                key = cache.keys[name]
+                cache.spares[name] += 1
+            else:
+                key = cache.keys[name] = hash((key, content))
+                cache.copies[key] += 1
             if is_orphan:
                 cache.orphans.add(key)
                 is_orphan = False
         while len(cache.keys) * len(self._caches) > self._max_blocks:
-            key = cache.keys.popitem()[1]  # the newest, as the others' chains run through the old
-            del cache.copies[key]
-            cache.orphans.discard(key)
+            cache.forget(*cache.keys.popitem())  # the newest, as chains run through the old
 
 
 def _is_whole(event: BlockStored) -> bool:
@@ -107,11 +119,10 @@ def _is_whole(event: BlockStored) -> bool:
 
 def _remove(cache: _Cache, event: BlockRemoved) -> None:
     for name in event.block_hashes:
-        if (key := cache.keys.get(name)) is not None:
-            cache.copies[key] -= 1
-            if cache.copies[key] <= 0:
-                del cache.keys[name], cache.copies[key]
-                cache.orphans.discard(key)
+        if cache.spares[name]:
+            cache.spares[name] -= 1
+        elif name in cache.keys:
+            cache.forget(name, cache.keys.pop(name))
 
 
 def _contents(ids: Sequence[int], size: int) -> list[int]:

@@ -1,0 +1,25 @@
+"""Where a prefill engine's leases are released, as its metrics or its tickets have told."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from baton_connector.wire.address import Address
+
+_MAX_ADDRESSES = 64
+_MAX_ORPHANS = 1024
+
+
+class Control:
+    def __init__(self) -> None:
+        self.addresses: dict[Address, None] = {}  # oldest first; each data-parallel rank has one
+        self.is_known = False  # of the process that runs now. It may have none.
+        self.is_being_learnt = False  # from a leg whose client has left
+        self.orphans: deque[str] = deque(maxlen=_MAX_ORPHANS)  # leases that were left meanwhile
+
+    def learn(self, addresses: Iterable[Address]) -> None:
+        self.is_known = True
+        for address in addresses:
+            self.addresses.pop(address, None)
+            self.addresses[address] = None
+            if len(self.addresses) > _MAX_ADDRESSES:
+                del self.addresses[next(iter(self.addresses))]

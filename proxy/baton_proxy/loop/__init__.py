@@ -1,0 +1,1 @@
+"""Living on one event loop, which every stream shares."""

@@ -1,0 +1,39 @@
+"""Work that goes on in the background for as long as the proxy does."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_FIRST_REST_SECS, _MAX_REST_SECS = 0.25, 10.0
+
+
+async def keep_running(job: Callable[..., Awaitable[None]], *args: object) -> None:
+    """Until the job returns. Each time that it raises, it is logged and begun again."""
+    rest_secs = _FIRST_REST_SECS
+    while True:
+        began = time.monotonic()
+        try:
+            return await job(*args)
+        except Exception:
+            if time.monotonic() - began > _MAX_REST_SECS:
+                rest_secs = _FIRST_REST_SECS
+            name = " of ".join([getattr(job, "__qualname__", "a job"), *map(str, args)])
+            logger.exception("%s failed, and starts again in %g s", name, rest_secs)
+        await asyncio.sleep(rest_secs)
+        rest_secs = min(2 * rest_secs, _MAX_REST_SECS)
+
+
+@contextlib.asynccontextmanager
+async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
