@@ -109,6 +109,7 @@ bench: peers
 	$(BIN)/python -m bench.first_token $(TRACE)
 	$(BIN)/python -m bench.routing_scale $(TRACE)
 	$(BIN)/python -m bench.overload
+	$(BIN)/python -m bench.bystander
 	$(BIN)/python -m bench.offload
 	$(BIN)/python -m bench.kv_speed
 	$(BIN)/python -m bench.kv_staged

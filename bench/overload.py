@@ -22,7 +22,7 @@ from tests.support.simulated.reporting import Reporting
 
 SLOTS, NUM_DECODES, ANSWER_SECS = 8, 2, 0.5
 CAPACITY = SLOTS * NUM_DECODES / ANSWER_SECS  # requests a second
-PHASES = (("half", 0.5, 1), ("3 times, at first", 3, 0.5), *[("3 times", 3, 1)] * 3)
+PHASES = (("half", 0.5, 1), ("3 times, at first", 3, 1.5), *[("3 times", 3, 1)] * 3)
 
 
 async def offer(session: aiohttp.ClientSession, rate: float, secs: float) -> list[asyncio.Task]:
