@@ -46,7 +46,7 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Quick tests first, then the shared cluster's in one run. Deaths leave leases behind."""
+    """Quick tests first, then the shared cluster's in one run. The last kills an engine."""
 
     def order(item):
         has_engines = bool(item.get_closest_marker("engines"))

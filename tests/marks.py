@@ -53,7 +53,7 @@ def uses_shared_cluster(item):
 def group_of(item):
     """The tests of one group run in one process, one after another. None may run anywhere."""
     modules = _imports(item.path)
-    # The shared cluster takes 15 GiB. Only a few engines on tiny models fit beside it.
+    # The shared cluster takes 12 GiB. Only a few engines on tiny models fit beside it.
     is_small = item.path.parent.name == "models" and not item.get_closest_marker("full")
     if uses_shared_cluster(item) or (item.get_closest_marker("engines") and not is_small):
         return "engines"

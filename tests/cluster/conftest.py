@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.support.cluster import TOOL_FLAGS, run_cluster
@@ -17,8 +19,9 @@ def cluster(tmp_path_factory):
         proxy_flags=patient,
     ) as running:
         yield running
+    assert running.prefill.process.returncode == 0
+    assert running.decode.process.returncode in (0, -signal.SIGKILL)  # by `test_deaths.py`
     for engine in (running.prefill, running.decode):
-        assert engine.process.returncode == 0
         assert "baton_connector/" not in engine.log.read_text(), "a traceback names the connector"
 
 

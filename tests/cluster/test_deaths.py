@@ -18,8 +18,8 @@ from tests.support.answers import (
     observe,
     request_for,
 )
-from tests.support.cluster import TOOL_FLAGS, assert_same, complete, leave_at_random
-from tests.support.engines import STORY, baton_engine, proxy, started
+from tests.support.cluster import assert_same, complete, leave_at_random
+from tests.support.engines import STORY, proxy, started
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.engines
@@ -42,9 +42,10 @@ def test_clients_that_leave_at_random_moments_leave_no_block_pinned(cluster):
 
 
 def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
+    """The last to use the cluster, as it kills an engine. A fourth would hardly fit in memory."""
     with contextlib.ExitStack() as stack:
         # It is the only decode engine, so the prefill engine must finish its streams.
-        victim = started(stack, baton_engine(tmp_path / "victim.log", "decode", *TOOL_FLAGS))
+        victim = cluster.decode
         front = started(
             stack, proxy(tmp_path / "proxy.log", cluster.prefill, victim, "--stall-secs", "8")
         )
@@ -83,7 +84,7 @@ def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
         assert metrics("baton_unsplit_requests_total", reason="no_decode_engine") == 6
 
         # The same dead engine as the whole prefill pool, and then as both pools.
-        other = started(stack, proxy(tmp_path / "other.log", victim, cluster.decode))
+        other = started(stack, proxy(tmp_path / "other.log", victim, cluster.prefill))
         assert_same(complete(other, STORY), complete(cluster.plain, STORY))
         empty = stack.enter_context(
             contextlib.closing(proxy(tmp_path / "empty.log", victim, victim))

@@ -20,7 +20,7 @@ from tests.support.real.models import WINDOW, save_model
 from tests.support.real.pools import STAGED, Engines, Pair, ready
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.engines, pytest.mark.full, pytest.mark.timeout(1800)]
 
 EDGE = WINDOW + 127  # where a window begins with a block, and the last token does not cross
 
