@@ -16,10 +16,19 @@ _BY_IMPORT = {
 }
 # Each keeps a core busy for several seconds.
 _SLOW_NAMES = (
+    "test_a_client_whose_requests_fail_everywhere_turns_no_engine_away",
+    "test_a_fixed_number_of_clients_is_never_refused",
+    "test_a_proxy_whose_output_nobody_reads_serves_on_and_stops",
+    "test_bad_input_gets_an_error_that_names_it",
+    "test_clients_that_leave_at_random_moments_leave_no_lease",
+    "test_each_rank_gets_its_heads_and_nothing_else_changes",
+    "test_engines_that_refuse_everything_*",
+    "test_in_lasting_overload_*",
     "test_just_the_prompts_values_cross_between_any_two_layouts",
     "test_no_request_fails_at_200_a_second",
     "test_no_value_in_any_field_raises_anything_but_a_refusal",
     "test_random_traffic_*",
+    "test_the_largest_real_requests_reach_the_engine_as_they_are",
     "test_up_starts_engines_that_share_a_gpu_in_turn",
     "test_where_vllm_finds_cuda_an_engine_keeps_vllms_defaults",
 )

@@ -89,6 +89,7 @@ async def serve():
             stack.push_async_callback(stop)
             await eventually(lambda: server.started)
             await eventually(lambda: all(e.problem != "not probed yet" for e in proxy.fleet))
+            verify = verify if proxy.settings.ssl_certfile else False  # authorities load slowly
             http = await stack.enter_async_context(
                 httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False, verify=verify)
             )
