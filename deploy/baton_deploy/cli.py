@@ -24,11 +24,12 @@ from baton_deploy.commands.options import (
 )
 from baton_deploy.launch.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
 from baton_proxy.fleet.discovery.sources import SOURCE_SETTINGS, can_find_engines
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, POOLS, Pool, Role, read_pool
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DAY_SECS = 86400
+_COUNT = click.IntRange(min=1)
 _MODEL_HELP = "A model on the Hugging Face hub, a folder, or a URL such as s3://bucket/model."
 _vllm_flags = click.argument("vllm_flags", nargs=-1, metavar="[-- VLLM_FLAGS]")
 
@@ -83,7 +84,7 @@ def serve(**values: Any) -> None:
     settings = read_settings(values)
     if not can_find_engines(settings):
         raise click.UsageError(
-            "name the engines with --prefill URL and --decode URL, find them with "
+            "name the engines with --engine URL, or --prefill URL and --decode URL, find them with "
             "--service-discovery, or give an --admin-key to add them by POST /workers"
         )
     serve_command.run(settings)
@@ -92,17 +93,27 @@ def serve(**values: Any) -> None:
 @main.command()
 @option("model", type=Text(), default=DEFAULT_MODEL, help=_MODEL_HELP)
 @_weights_id
-@option("prefill_count", type=click.IntRange(min=1), default=1, help="Prefill engines to start.")
-@option("decode_count", type=click.IntRange(min=1), default=1, help="Decode engines to start.")
+@option("engine_count", type=_COUNT, help="Engines without a fixed role to start.")
+@option("prefill_count", type=_COUNT, help="Prefill engines; 1 unless --engine-count is given.")
+@option("decode_count", type=_COUNT, help="Decode engines; likewise.")
 @_offload_options
 @_offload_server
 @proxy_options(*SOURCE_SETTINGS, "kv_events_port", "kv_event_source")
 @_vllm_flags
 def up(
-    model: str, prefill_count: int, decode_count: int, vllm_flags: tuple[str, ...], **values: Any
+    model: str,
+    prefill_count: int | None,
+    decode_count: int | None,
+    vllm_flags: tuple[str, ...],
+    **values: Any,
 ) -> None:
-    """Run a whole cluster on this machine: both pools and the proxy."""
-    counts = {Role.PREFILL: prefill_count, Role.DECODE: decode_count}
+    """Run a whole cluster on this machine: the engines and the proxy."""
+    engine_count = values.pop("engine_count", None) or 0
+    counts: dict[Pool, int] = {
+        Role.PREFILL: prefill_count or int(not engine_count),
+        Role.DECODE: decode_count or int(not engine_count),
+        **({BOTH: engine_count} if engine_count else {}),
+    }
     offload, weights_id = read_offload(values), values.pop("weights_id", None) or ""
     settings = read_settings(values)
     up_command.run(settings, _model_name(model), counts, vllm_flags, offload, weights_id)
@@ -111,13 +122,13 @@ def up(
 @main.command()
 @option(
     "role",
-    type=Word([role.value for role in Role]),
+    type=Word([role.value for role in POOLS]),
     required=True,
-    help="The pool that the engine belongs to.",
+    help="The pool that the engine belongs to. With both, the proxy decides what it does.",
 )
 @option("model", type=Text(), required=True, help=_MODEL_HELP)
 @_weights_id
-@option("kv_host", type=Text(), help="Address that a prefill engine serves KV on.")
+@option("kv_host", type=Text(), help="Address that it serves KV on, unless it only decodes.")
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
 @option("lease_secs", type=click.FloatRange(0.1, 86400), help="How long unclaimed KV is held.")
 @option("staging_mb", type=click.IntRange(min=1), help="Host memory that a rank stages KV in.")
@@ -165,7 +176,9 @@ def engine(
     if stop_with_parent is not None:
         engine_command.stop_with_parent(stop_with_parent)
     vllm_flags = (*engine_command.drain_flags(drain_secs), *vllm_flags)
-    engine_command.run(Role(role), _model_name(model), connector, vllm_flags, read_offload(values))
+    engine_command.run(
+        read_pool(role), _model_name(model), connector, vllm_flags, read_offload(values)
+    )
 
 
 @main.command()

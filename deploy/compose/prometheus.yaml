@@ -17,6 +17,7 @@ scrape_configs:
   - job_name: baton-engines
     honor_labels: true
     dns_sd_configs:
-      - {names: [prefill, decode], type: A, port: 8000, refresh_interval: 10s}
+      - {names: [prefill, decode, engine], type: A, port: 8000, refresh_interval: 10s}
     relabel_configs:
       - {source_labels: [__meta_dns_name], target_label: role}
+      - {source_labels: [role], regex: engine, target_label: role, replacement: both}

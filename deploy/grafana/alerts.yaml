@@ -1,4 +1,4 @@
-# Prometheus alert rules. Scraped series need a `role` label: proxy, prefill or decode.
+# Prometheus alert rules. Scraped series need a `role` label: proxy, prefill, decode or both.
 groups:
   - name: baton
     rules:
@@ -15,7 +15,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No {{ $labels.role }} engine is ready, so no request is split."
+          summary: "No engine of the pool `{{ $labels.role }}` is ready."
           description: The proxy's status page and /workers give each engine's problem.
 
       - alert: BatonEngineOut
@@ -60,6 +60,18 @@ groups:
         annotations:
           summary: "More than one request waits for each {{ $labels.role }} engine."
           description: Add engines to that pool. `baton check --size` advises a ratio.
+
+      - alert: BatonMissingTargets
+        # Not for fixed pools that were given no targets.
+        expr: >-
+          sum by (namespace) (rate(baton_streams_within_target_total{target="both"}[10m]))
+          / sum by (namespace) (rate(baton_streams_total[10m])) < 0.9
+          and on (namespace) baton_targets_apply == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Only {{ $value | humanizePercentage }} of streams meet both latency targets."
+          description: The status page says whether more engines would help, and how many.
 
       - alert: BatonNotSplitting
         expr: >-

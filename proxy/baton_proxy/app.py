@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.table import ROUTES, find_route
-from baton_proxy.fleet.discovery.sources import Job, sources
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.discovery.sources import Job, named_pools, sources
+from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.kv_events import Subscriber, read_sources
 from baton_proxy.fleet.membership import Membership
+from baton_proxy.fleet.pace import Targets
 from baton_proxy.fleet.readings import Readings
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors
@@ -32,6 +34,7 @@ from baton_proxy.routing.policy import make_policy
 from baton_proxy.routing.quarantine import Quarantine
 from baton_proxy.routing.queue import Queue
 from baton_proxy.routing.router import Router
+from baton_proxy.routing.sizing import Sizing
 from baton_proxy.server.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.server.caller import SERVER_SEND, Caller
 from baton_proxy.server.drain import Drain
@@ -68,10 +71,11 @@ class Proxy:
         self.fleet = Fleet()
         self.membership = Membership(self.fleet)
         self._sources = sources(settings, self.membership)
-        self.metrics = Metrics(self.fleet)
+        self.fleet.expected = named_pools(settings)
+        targets = Targets.given_in(settings)
+        self.metrics = Metrics(self.fleet, targets)
         split_paths = (route.path for route in ROUTES.values() if route.limit_keys)
         self.metrics.begin_at_zero(split_paths, (reason.value for reason in Unsplit))
-        self.status = Status(self.metrics)
         self.keys = Keys(settings)
         self.drain = Drain()
         self._is_ready = is_ready
@@ -81,7 +85,10 @@ class Proxy:
             Role.PREFILL: make_policy(settings.prefill_policy or settings.policy),
             Role.DECODE: make_policy(settings.decode_policy or settings.policy),
         }
-        self._router = Router(self.fleet, policies, settings.min_prefill_tokens)
+        self._router = Router(self.fleet, policies, settings.min_prefill_tokens, targets=targets)
+        sizing = Sizing(self.fleet, self._router.traffics)
+        self.metrics.wanted = lambda: sizing.wanted(time.monotonic())
+        self.status = Status(self.metrics, sizing.sample)
         self._kv_events = Subscriber(
             read_sources(settings.kv_event_source),
             settings.kv_events_port if settings.kv_events else None,
@@ -162,7 +169,7 @@ class Proxy:
         can_answer = any(map(fleet.has_healthy, self._services.answering_roles))
         return can_answer and not self.drain.has_begun and self._is_ready(fleet)
 
-    def _facts(self, role: Role, engine: Engine) -> dict[str, Any]:
+    def _facts(self, role: Pool, engine: Engine) -> dict[str, Any]:
         """What routing adds to an engine's entry in `/workers`."""
         work = engine.work
         return {
@@ -170,6 +177,7 @@ class Proxy:
             "slots": work.slots,
             "kv_usage": work.report and work.report.kv_usage,
             "follows_kv_events": self._router.caches.blocks.follows(engine),
+            "streams": len(engine.activity.streams) + engine.activity.other_streams,
             "unpaired": self._router.pairs.reasons(engine, role),
         }
 
@@ -253,7 +261,7 @@ class Proxy:
         queue = Queue(settings.queue_size, settings.queue_timeout_secs, router.running, sheds)
         router.on_room = queue.wake
         self.metrics.queued.set_function(queue.__len__)
-        self.metrics.queued_for = lambda role: len(queue) * (role is router.lacks_room)
+        self.metrics.queued_for = lambda role: len(queue) * (role in (router.lacks_room, BOTH))
         return queue
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+FIRST_TOKEN_TARGET_MS, TOKEN_GAP_TARGET_MS = 2000, 250
 _LOG_LEVELS = ("debug", "info", "warning", "warn", "error")
 
 
@@ -28,7 +29,7 @@ class Settings:
         default=64,
         metadata=_about(
             "Skip the prefill engine when the decode engine would have to compute fewer than this "
-            "many prompt tokens. 0 never skips it.",
+            "many prompt tokens. 0 never skips it. Where the targets apply, they decide instead.",
             min=0,
         ),
     )
@@ -187,6 +188,32 @@ class Settings:
             min=0,
         ),
     )
+    # No fixed roles
+    engine: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            "URL of an engine that can take either role. Repeat it for several, or list them "
+            "after --worker-urls."
+        ),
+    )
+    selector: tuple[str, ...] = field(
+        default=(),
+        metadata=_about("Label of such engines' pods, as key=value. Repeat it for several."),
+    )
+    first_token_target_ms: float | None = field(
+        default=None,
+        metadata=_about(
+            f"How soon a stream should begin; by default {FIRST_TOKEN_TARGET_MS}. Fixed pools "
+            "follow the targets only if one is given.",
+            min=1,
+        ),
+    )
+    token_gap_target_ms: float | None = field(
+        default=None,
+        metadata=_about(
+            f"The longest pause that a stream should have; by default {TOKEN_GAP_TARGET_MS}.", min=1
+        ),
+    )
 
     def __post_init__(self) -> None:
         for name in ("api_key", "engine_api_key", "admin_key"):
@@ -196,7 +223,8 @@ class Settings:
                     raise ValueError(f"{flag(name)} must be printable ASCII, to fit in a header")
         for name, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
-                raise ValueError(f"{flag(name)} is {value}; give a number of seconds")
+                unit = "milliseconds" if name.endswith("_ms") else "seconds"
+                raise ValueError(f"{flag(name)} is {value}; give a number of {unit}")
         if not all(self.api_key):
             raise ValueError("--api-key is empty; give a key, or leave the flag out")
         if self.ssl_keyfile and not self.ssl_certfile:

@@ -11,6 +11,7 @@ from tests.support.outside.prometheus import ALERTS
 
 RISING, ZERO = "0+60x30", "0+0x30"  # a sample a minute
 TICKETS = {'baton_phase_seconds_count{phase="prefill_leg"}': "0+600x30"}
+LATE = {'baton_streams_within_target_total{target="both"}': "0+50x30", "baton_streams_total": RISING}
 TROUBLES = {
     "BatonProxyDown": {'up{role="proxy"}': ZERO},
     "BatonPoolEmpty": {'baton_pool_engines{role="decode"}': ZERO},
@@ -25,6 +26,7 @@ TROUBLES = {
         'baton_pool_waiting_requests{role="prefill"}': "3+0x30",
         'baton_pool_engines{role="prefill"}': "2+0x30",
     },
+    "BatonMissingTargets": {**LATE, "baton_targets_apply": "1+0x30"},
     "BatonNotSplitting": {'baton_unsplit_requests_total{reason="no_ticket"}': RISING},
     "BatonTransfersFailing": {
         'vllm:baton_recomputes_total{reason="lease_gone"}': RISING,
@@ -41,6 +43,8 @@ NO_TROUBLE = {
     'vllm:baton_recomputes_total{reason="needs_logits"}': RISING,
     'baton_stream_resumes_total{how="replayed"}': RISING,
     'process_cpu_seconds_total{role="decode"}': RISING,
+    "baton_targets_apply": ZERO,
+    **LATE,
     **TICKETS,
 }
 

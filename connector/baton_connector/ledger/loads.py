@@ -9,6 +9,7 @@ A ticket is spent once it leaves `waiting`, so a preempted or failed request is 
 Whichever way a ticket goes, it is returned exactly once, for its lease to be released.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from baton_connector.wire.failure import TransferError
@@ -59,6 +60,14 @@ class Loads:
         self._waiting: dict[str, Ticket] = {}
         self._loading: dict[str, Load] = {}
         self._orders: list[Start | Cancel] = []
+
+    @property
+    def waiting(self) -> Collection[str]:
+        return self._waiting.keys()
+
+    @property
+    def any_loading(self) -> bool:
+        return bool(self._loading)
 
     def accept(self, request_id: str, ticket: Ticket) -> None:
         self._waiting[request_id] = ticket

@@ -6,6 +6,7 @@ hooks that look into a request contain theirs, as do device copies, and the rest
 """
 
 import logging
+import time
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from baton_connector.ledger.admission import Admission
+from baton_connector.ledger.standstill import Standstill
 from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.identity import identify_engine
 from baton_connector.vllm_adapter.lmcache.tags import Tags
@@ -57,6 +59,9 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._tally = Tally()
         self._admission = Admission(
             self._setup.groups, kv_cache_config.num_blocks, vllm_config.num_speculative_tokens
+        )
+        self._standstill = Standstill(
+            self._setup.groups, kv_cache_config.num_blocks, self._setup.settings.lease_secs
         )
         self._prefill: PrefillSide | None = None
         self._decode: DecodeSide | None = None
@@ -154,6 +159,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[int | None, bool]:
         if self._late:
             return None, False
+        self._standstill.asked(request.num_tokens)
         offer = self._decode.offer(request, num_computed_tokens) if self._decode else 0
         would_load = offer > 0 or self._has_siblings
         if self._admission.puts_off(request.request_id, request.num_tokens, would_load):
@@ -176,11 +182,17 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         for request_id in self._shared_loads.end_step():
             self._admission.forget(request_id)
         self._admission.end_step()
+        leases = self._prefill.take_orders() if self._prefill else []
+        computes = scheduler_output.total_num_scheduled_tokens > 0
+        if self._prefill and (decode := self._decode):
+            is_working, now = computes or decode.is_loading, time.monotonic()
+            if self._standstill.is_over_limit(leases, decode.has_tickets, is_working, now):
+                decode.give_up_tickets()
         return Orders(
-            leases=self._prefill.take_orders() if self._prefill else [],
+            leases=leases,
             loads=self._decode.take_orders() if self._decode else [],
             wants_handshake=self._late is not None,
-            computes=scheduler_output.total_num_scheduled_tokens > 0,
+            computes=computes,
             has_streams=bool(self._streams),
         )
 
@@ -234,7 +246,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: Tensors) -> None:
         check_layout(self._config, self._cache)
         siblings = Siblings(self)
-        siblings.check(self._setup.decodes)
+        siblings.check(self._setup.decodes, self._setup.prefills)
         siblings.survive_preemptions()
         self._worker = WorkerSide(self._setup, self._config, self._cache, kv_caches, self._runtime)
         self._worker.handshake.has_siblings = siblings.exist

@@ -13,7 +13,7 @@ from baton_deploy.check.calls import Refusal, Server
 from baton_deploy.check.findings import EngineResult, Fault, Status
 from baton_deploy.check.prompts import Prompt, words
 from baton_deploy.check.reading import Reading, read_metrics
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import Pool
 
 COMPLETIONS = "/v1/completions"
 
@@ -68,7 +68,7 @@ class Completion(msgspec.Struct):
 
 
 class Engine:
-    def __init__(self, server: Server, role: Role) -> None:
+    def __init__(self, server: Server, role: Pool) -> None:
         self.server, self.role, self.url = server, role, server.url
         self.result = EngineResult(server.url, role.value)
         self.models: dict[str, _Card] = {}

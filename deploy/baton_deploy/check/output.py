@@ -103,7 +103,7 @@ def _name(subject: Subject) -> str:
     if isinstance(subject, ProxyResult):
         return f"proxy {subject.url}"
     if isinstance(subject, EngineResult):
-        return f"{subject.role} engine {subject.url}"
+        return f"{subject.role.replace('both', 'two-way')} engine {subject.url}"
     assert isinstance(subject, PairResult | SizeResult)
     return f"{subject.prefill} -> {subject.decode}"
 

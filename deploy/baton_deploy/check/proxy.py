@@ -11,7 +11,7 @@ from baton_deploy.check.engine import COMPLETIONS, Engine
 from baton_deploy.check.findings import Fault, ProxyResult, Status
 from baton_deploy.check.pairs.handover import Handover
 from baton_proxy.dialects.plan import Unsplit
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Role, read_pool
 from baton_proxy.upstream.endpoint import plain_url
 
 _FIRST_TOKENS = 96  # above the default --min-prefill-tokens
@@ -23,7 +23,7 @@ _TOO_SHORT = (Unsplit.SHORT_PROMPT, Unsplit.CACHED_ON_DECODE)
 
 class Worker(msgspec.Struct):
     url: str
-    worker_type: Role
+    worker_type: str  # a `Pool`, once it has been read
     is_healthy: bool
     is_draining: bool = False
     problem: str | None = None
@@ -73,7 +73,7 @@ class Proxy:
             raise
         try:
             for worker in listed.workers:
-                worker.url = plain_url(worker.url)
+                worker.url, worker.worker_type = plain_url(worker.url), read_pool(worker.worker_type)
         except ValueError as error:
             raise self._door.admin.misread("/workers", str(error)) from None
         self.workers = [worker for worker in listed.workers if not worker.is_draining]
@@ -84,7 +84,7 @@ class Proxy:
         await self._list_workers()
         problems = [f"{source}: {problem}" for source, problem in self._problems.items()]
         for role in Role:
-            if not any(worker.worker_type is role for worker in self.workers):
+            if not any(worker.worker_type in (role, BOTH) for worker in self.workers):
                 raise Fault(
                     "empty_pool",
                     "; ".join([f"it has no {role.value} engine", *problems]),
@@ -99,7 +99,7 @@ class Proxy:
         if problems:
             fix = "mend what it names; until then the proxy may miss engines"
             raise Fault("discovery", "; ".join(problems), fix, Status.WARN)
-        return "both pools have engines, and all are healthy"
+        return "both roles have engines, and all are healthy"
 
     async def check_split(self, pair: Handover) -> str:
         """`pair` lends its model and tokenizer. The proxy chooses the engines."""
@@ -109,6 +109,8 @@ class Proxy:
             length = min(2 * length, most)
         if reason is None:
             return f"split a prompt of {length} tokens"
+        if reason == Unsplit.PLANNED:
+            return f"ran a prompt of {length} tokens whole, as its latency targets allow"
         detail = f"it ran a prompt of {length} tokens whole on one engine, for the reason {reason}"
         if reason in _TOO_SHORT:
             raise Fault(reason, detail, "lower its --min-prefill-tokens")

@@ -13,7 +13,7 @@ from baton_deploy.check.pairs.handover import Handover
 from baton_deploy.check.pairs.pair import Pair, References
 from baton_deploy.check.proxy import Proxy
 from baton_deploy.check.targets import Targets
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Role
 
 Match = tuple[Engine, Engine, str]  # a prefill engine, a decode engine, and a model of both
 
@@ -73,8 +73,8 @@ async def _check_engines(engines: list[Engine], wanted: str) -> list[Match]:
 
 
 def _match(engines: list[Engine], wanted: str) -> Iterator[Match]:
-    for prefill in (engine for engine in engines if engine.role is Role.PREFILL):
-        for decode in (engine for engine in engines if engine.role is Role.DECODE):
+    for prefill in (engine for engine in engines if engine.role is not Role.DECODE):
+        for decode in (engine for engine in engines if engine.role is not Role.PREFILL):
             # One server in both pools would find the prompt in its own cache.
             if prefill.url != decode.url and (model := _choose_model([prefill, decode], wanted)):
                 yield prefill, decode, model
@@ -94,7 +94,7 @@ def _note_no_partner(engine: Engine, wanted: str, others_have_one: bool) -> None
             engine.result.note("partner", Fault("no_model", detail, "give --model as it is listed"))
         return
     # A decode engine runs requests whole without one, and an embedding engine always does.
-    is_of_use = others_have_one and engine.role is Role.DECODE
+    is_of_use = engine.role is BOTH or (others_have_one and engine.role is Role.DECODE)
     fault = Fault(
         "no_partner",
         f"no other engine of the other pool serves {wanted or served}, so it was not checked",

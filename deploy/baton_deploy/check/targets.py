@@ -12,7 +12,7 @@ from baton_deploy.check.calls import Server
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.proxy import Door, Worker
 from baton_proxy.fleet.discovery.dns import is_named, look_up
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import POOLS, Pool, read_pool
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Targets:
 
     proxy_url: str
     admin_url: str
-    engines: list[tuple[Role, str]]
+    engines: list[tuple[Pool, str]]
     client_key: str
     admin_key: str
     engine_key: str
@@ -45,16 +45,17 @@ class Targets:
         self, client: httpx.AsyncClient, workers: list[Worker] | None
     ) -> list[Engine]:
         """The proxy's workers if there is one, and else the engines that were named."""
-        names: dict[tuple[Role, str], str] = {}
+        names: dict[tuple[Pool, str], str] = {}
         for role, url in self.engines:
             if workers is None or url.startswith("https://"):
                 names |= {(role, each): name for each, name in (await _addresses(url)).items()}
-        found = names if workers is None else [(each.worker_type, each.url) for each in workers]
+        listed = [(read_pool(each.worker_type), each.url) for each in workers or ()]
+        found = names if workers is None else listed
         fix = "name its certificate's authority with --engine-ca-file, and use a name that it bears"
         shared = (self.timeout_secs, self.engine_key, "--engine-api-key", fix)
         return [
             Engine(Server(client, url, *shared, names.get((role, url), "")), role)
-            for role in Role
+            for role in POOLS
             for url in dict.fromkeys(url for its_role, url in found if its_role is role)
         ]
 

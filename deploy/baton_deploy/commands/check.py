@@ -14,12 +14,13 @@ from baton_deploy.check.pairs.sizing import DEFAULT_CONCURRENCY, Workload
 from baton_deploy.check.run import run_checks
 from baton_deploy.check.targets import Targets
 from baton_deploy.commands.options import Text, option, read_settings
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Pool, Role
 from baton_proxy.server.keys import Keys
 from baton_proxy.settings import flag
 from baton_proxy.upstream.endpoint import plain_url, tls_context
 
 _ANY_HOST = ("", "0.0.0.0", "::")
+_FLAGS: dict[Pool, str] = {Role.PREFILL: "prefill", Role.DECODE: "decode", BOTH: "engine"}
 _SIZE_FLAGS = ("prompt_tokens", "answer_tokens", "concurrency")
 
 
@@ -35,6 +36,7 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
     "prefill", type=Text(), multiple=True, help="A prefill engine's URL. Repeat it for several."
 )
 @option("decode", type=Text(), multiple=True, help="A decode engine's URL. Repeat it for several.")
+@option("engine", type=Text(), multiple=True, help="A two-way engine's URL. Repeat it for several.")
 @click.option("--model", type=Text(), default="", help="The model; by default each pair's first.")
 @option("api_key", type=Text(), multiple=True, help="Key for requests through the proxy.")
 @option("api_key_file", type=Text(), default="", help="File whose first key is sent to the proxy.")
@@ -83,7 +85,8 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
 def check(model: str, as_json: bool, size: bool, **values: Any) -> None:
     """Prove that KV crosses between every pair of engines, and that the answers are right.
 
-    Give a proxy's URL, or engines with --prefill and --decode. Exits with 1 if a check fails.
+    Give a proxy's URL, or engines with --engine, --prefill and --decode. Exits with 1 if a check
+    fails.
     """
     if not size and (stray := [name for name in _SIZE_FLAGS if _is_typed(name)]):
         raise click.UsageError(f"{flag(stray[0])} is for --size; add that")
@@ -109,13 +112,14 @@ def _is_typed(name: str) -> bool:
 def _read_targets(values: dict[str, Any]) -> Targets:
     has_proxy = values["proxy_url"] is not None
     # In the proxy's container the variables are set in any case.
-    if has_proxy and any(_is_typed(role.value) for role in Role):
-        raise ValueError("give a proxy's URL, or --prefill and --decode, but not both")
-    engines = [(role, plain_url(url)) for role in Role for url in values[role.value] if url]
-    if not has_proxy and len({role for role, _ in engines}) < len(Role):
+    if has_proxy and any(map(_is_typed, _FLAGS.values())):
+        raise ValueError("give a proxy's URL, or --engine, --prefill and --decode, but not both")
+    engines = [(r, plain_url(url)) for r, name in _FLAGS.items() for url in values[name] if url]
+    roles = {role for role, _ in engines}
+    if not (has_proxy or BOTH in roles or roles == set(Role)):
         raise ValueError(
             "give a proxy's URL, as in `baton check localhost:8000`, or engines of both pools "
-            "with --prefill URL and --decode URL"
+            "with --prefill URL and --decode URL, or two-way ones with --engine URL"
         )
     proxy_url, admin_url = _proxy_urls(values) if has_proxy else ("", "")
     keys = Keys(read_settings({name: value for name, value in values.items() if "_key" in name}))

@@ -14,32 +14,33 @@ from baton_deploy.launch import cpu, gpus, machine, model, rbln, releases
 from baton_deploy.launch.choices import Choices
 from baton_deploy.launch.offload import QUIET, Child, Offload
 from baton_deploy.launch.process import stop_with_parent as stop_with_parent
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Pool, Role
 
-_KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer"}
+_KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", BOTH: "kv_both"}
 
 
 def run(
-    role: Role,
+    role: Pool,
     model_name: str,
     connector: Mapping[str, object],
     vllm_flags: Sequence[str],
     offload: Offload | None = None,
 ) -> NoReturn:
-    if offload and role is not Role.PREFILL:
+    if offload and role is Role.DECODE:
         raise click.UsageError(
-            "only prefill engines offload: on a decode engine, LMCache and BatonConnector would "
-            "compete to load one request. Leave out the --offload flags and their variables"
+            "only prefill engines offload, and those with --role both: a decode engine reads few "
+            "prompts. Leave out the --offload flags and their variables"
         )
     weights_id = str(connector.get("weights_id", ""))
     model.check_identity(model_name, weights_id, vllm_flags)
     machine.check_vllm()
+    kind = "two-way" if role is BOTH else role.value
     if npus := rbln.find_npus():
         choices = npus.choose(role, model_name, vllm_flags, os.environ)
-        click.echo(f"Starting a {role.value} engine on {npus}: {choices.summary}", err=True)
+        click.echo(f"Starting a {kind} engine on {npus}: {choices.summary}", err=True)
     elif found := gpus.find_gpus():
         choices = Choices(flags=(), environment={})
-        click.echo(f"Starting a {role.value} engine on {found}, with vLLM's defaults", err=True)
+        click.echo(f"Starting a {kind} engine on {found}, with vLLM's defaults", err=True)
     else:
         choices = cpu.choose(model_name)
     offload = _start_offloading(offload, npus, vllm_flags) if offload else None
@@ -69,7 +70,7 @@ def _start_offloading(
 
 
 def vllm_command(
-    role: Role,
+    role: Pool,
     model_name: str,
     connector: Mapping[str, object],
     vllm_flags: Sequence[str],

@@ -9,6 +9,8 @@ from baton_proxy.routing.policy import policy_names
 from baton_proxy.settings import SETTINGS, Settings, flag
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_SELECTORS = ("--selector", "--prefill-selector", "--decode-selector")
+_WORKER_URLS = "--worker-urls"
 
 
 class Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -34,18 +36,19 @@ class Word(click.Choice):  # type: ignore[type-arg,unused-ignore]
 
 
 class ServeCommand(click.Command):
-    """Takes `--prefill-selector a=b c=d`, as vllm-router does. click has no such kind of flag."""
+    """Takes `--selector a=b c=d` and `--worker-urls A B`, as vllm-router does. click cannot."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         joined: list[str] = []
-        is_selector = has_value = False
+        name, has_value = "", False
         for word in args:
             if word.startswith("-"):
                 name, has_value = word.partition("=")[0], "=" in word
-                is_selector = name in ("--prefill-selector", "--decode-selector")
-                joined.append(word)
-            elif is_selector and has_value:
+                joined.append(word.replace(name, "--engine", 1) if name == _WORKER_URLS else word)
+            elif has_value and name in _SELECTORS:
                 joined[-1] += f" {word}"
+            elif has_value and name == _WORKER_URLS:
+                joined += ["--engine", word]
             else:
                 has_value = True
                 joined.append(word)

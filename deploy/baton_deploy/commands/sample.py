@@ -54,7 +54,7 @@ async def show_sample(proxy: Proxy, url: str) -> None:
         figures = await _figures(client, proxy, decode_urls)
     for name, value in before.items():
         figures[name] -= value
-    click.echo(_report(response.json(), figures))
+    click.echo(_report(response.json(), figures, bool(proxy.settings.engine)))
     click.echo(f"Try it:\n\n{_curl(url + path, body, needs_key=bool(key))}\n")
 
 
@@ -71,7 +71,7 @@ async def _figures(client: httpx.AsyncClient, proxy: Proxy, urls: Sequence[str])
     return figures
 
 
-def _report(answer: dict[str, Any], figures: Figures) -> str:
+def _report(answer: dict[str, Any], figures: Figures, is_planned: bool = False) -> str:
     choice, usage = answer["choices"][0], answer["usage"]
     text = choice["message"]["content"] if "message" in choice else choice["text"]
     num_bytes = figures["vllm:baton_received_bytes_total"]
@@ -90,6 +90,7 @@ def _report(answer: dict[str, Any], figures: Figures) -> str:
     ]
     if not num_bytes:
         why = "the prompt ran whole" if figures["baton_unsplit_requests_total"] else "see the logs"
+        why += ", as it held up no stream" * is_planned
         rows[:2] = [("transfer", 0.0, f"the engines report none: {why}")]
     # A model's text could hold terminal escapes.
     shown = "".join(c if c.isprintable() else " " for c in text or "").strip()

@@ -1,4 +1,4 @@
-"""`baton up`: both pools and the proxy on one machine, until a signal stops them."""
+"""`baton up`: the engines and the proxy on one machine, until a signal stops them."""
 
 import asyncio
 import dataclasses
@@ -32,13 +32,13 @@ from baton_deploy.commands.serve import (
 from baton_deploy.launch import cpu, gpus, machine, model, rbln
 from baton_deploy.launch.offload import VARIABLE_PREFIX, Offload
 from baton_deploy.launch.process import EngineProcess, log_end, stop_all
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Pool, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
 
 _POLL_SECS = 0.25
 _NOT_FOR_ENGINES = (
-    VARIABLE_PREFIX,  # a decode engine would refuse these; a prefill engine gets flags instead
+    VARIABLE_PREFIX,  # a decode engine would refuse these; the others get flags instead
     "BATON_DRAIN_SECS",  # the proxy's: by the time that the engines stop, it has drained
 )
 
@@ -46,7 +46,7 @@ _NOT_FOR_ENGINES = (
 def run(
     settings: Settings,
     model_name: str,
-    counts: Mapping[Role, int],
+    counts: Mapping[Pool, int],
     vllm_flags: Sequence[str],
     offload: Offload | None = None,
     weights_id: str = "",
@@ -136,6 +136,7 @@ class _Cluster:
             kv_event_source=tuple(map("=".join, self._endpoints.items())),
             prefill=tuple(engine.url for engine in engines if engine.role is Role.PREFILL),
             decode=tuple(engine.url for engine in engines if engine.role is Role.DECODE),
+            engine=tuple(engine.url for engine in engines if engine.role is BOTH),
             engine_api_key=engine_key,
         )
         self._proxy = build_proxy(settings, self._is_ready)
@@ -181,7 +182,7 @@ class _Cluster:
         offload_flags = await self._start_offloading(logs / "lmcache.log")
 
         def start(engine: EngineProcess) -> None:
-            engine.flags = offload_flags if engine.role is Role.PREFILL else ()
+            engine.flags = () if engine.role is Role.DECODE else offload_flags
             engine.start(model_name, [*self._event_flags(engine), *vllm_flags], environment, logs)
 
         await self._start_engines(start)
@@ -202,7 +203,7 @@ class _Cluster:
         return ["--kv-events-config", json.dumps(events)] if self._endpoints else []
 
     async def _start_offloading(self, log: Path) -> list[str]:
-        """Return the prefill engines' flags. They share one server."""
+        """Return the flags of the engines that read prompts. They share one server."""
         if not (self.offload and self.starts_lmcache):
             return self.offload.flags() if self.offload else []
         self._lmcache = OwnServer(self.offload, log)

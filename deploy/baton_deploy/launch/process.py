@@ -16,7 +16,7 @@ import psutil
 
 from baton_connector.wire.address import Address
 from baton_deploy.launch.gpus import Share
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Pool
 
 LOOPBACK = "127.0.0.1"
 
@@ -29,9 +29,9 @@ _EXCEPTION = re.compile(r"\b\w+(Error|Exception): ")
 
 
 class EngineProcess:
-    def __init__(self, role: Role, index: int) -> None:
+    def __init__(self, role: Pool, index: int) -> None:
         self.role = role
-        self.name = f"{role.value}-{index}"
+        self.name = f"{'engine' if role is BOTH else role.value}-{index}"
         self._reservation = reserve_port()
         self._port: int = self._reservation.getsockname()[1]
         self.url = f"http://{LOOPBACK}:{self._port}"

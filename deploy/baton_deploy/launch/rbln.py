@@ -14,7 +14,7 @@ import click
 from baton_deploy.launch import model
 from baton_deploy.launch.choices import Choices
 from baton_deploy.launch.flags import num_ranks, read_flags
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Pool, Role
 
 _ATOM_PREFIX = "RBLN-CA"
 _RELEASE_FOR_ATOM = "vllm-rbln 0.11.2.post1"
@@ -25,9 +25,12 @@ _NPUS_PER_RANK = ("VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK", "VLLM_RBLN_TP_SIZE")  
 _BLOCK_TOKENS = 1024
 # A chunk is padded to its full size, and a decode engine mostly reads short prompts. Small chunks
 # do not shorten a stall: no decode step runs until every waiting prompt has been read.
-_CHUNK_TOKENS = {Role.PREFILL: 512, Role.DECODE: 128}
+# A two-way engine's chunk is the least stall that a prompt can cause, and must fit in a gap beside a
+# step, or not even short prompts could run whole. It still has to read long prompts well.
+_CHUNK_TOKENS = {Role.PREFILL: 512, Role.DECODE: 128, BOTH: 256}
 # A prefill engine reads one prompt at a time, and needs more only to stand in for decode.
-_MAX_SEQS = {Role.PREFILL: 4, Role.DECODE: 8}
+# A two-way engine writes as a decode engine does, and reading takes no more slots than those.
+_MAX_SEQS = {Role.PREFILL: 4, Role.DECODE: 8, BOTH: 8}
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Npus:
         return f"{self.chip} with vllm-rbln {self.version}"
 
     def choose(
-        self, role: Role, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
+        self, role: Pool, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
     ) -> Choices:
         given = read_flags(vllm_flags)
         block = given.block_size or _block_tokens(model_name, given)

@@ -1,4 +1,5 @@
-# These defaults run a small model on CPUs. For NPUs, add values-rbln.yaml.
+# These defaults run a small model on CPUs. For NPUs, add values-rbln.yaml, and for engines without
+# fixed roles, values-two-way.yaml.
 # docs/kubernetes.md is the manual.
 
 # A model on the Hugging Face hub, or a folder under /models.
@@ -40,8 +41,16 @@ otlpTracesEndpoint: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []  # names
 
-# For both pools. `prefill` and `decode` take the same keys, and each that they set replaces the one
-# here, except that their vllmFlags and env add to these.
+# The pools to run, of prefill, decode and both. An engine of `both` has no fixed role.
+pools: [prefill, decode]
+
+# In milliseconds; 0 is the proxy's default. Fixed pools follow the targets only if one is set.
+targets:
+  firstTokenMs: 0
+  tokenGapMs: 0
+
+# For every pool. `prefill`, `decode` and `both` take the same keys, and each that they set replaces
+# the one here, except that their vllmFlags and env add to these.
 engines:
   image: baton-engine:0.1.0
   replicas: 1
@@ -73,6 +82,7 @@ engines:
 
 prefill: {}
 decode: {}
+both: {}
 
 proxy:
   image: baton-proxy:0.1.0
@@ -109,16 +119,16 @@ service:
   port: 8000
   annotations: {}
 
-# Keeps the prefill engines' KV in host memory, and in a folder if there is a claim or a path.
+# Keeps the KV of prompts in host memory, and in a folder if there is a claim or a path.
 lmcache:
   enabled: false
-  shared: true  # one server for the pool; false: one in each prefill pod
+  shared: true  # one server for all; false: one in each prefill or two-way pod
   memoryGb: 8
   disk:
     claim: ""
     hostPath: ""
     gb: 0  # 0: half of the free space
-  # The rest is for the shared server, which runs the prefill engines' image.
+  # The rest is for the shared server, which runs those engines' image.
   resources: {}  # by default, memoryGb and 2 GiB more
   nodeSelector: {}
   tolerations: []
@@ -155,5 +165,8 @@ autoscaling:
   authenticationRef: ""  # a KEDA TriggerAuthentication
   authModes: bearer      # of that
   scaleDownSecs: 1800    # an engine takes long to come back
+  startSecs: 300         # and to start, so traffic is expected to grow again as it did in this time
+  both: {maxReplicas: 0}
+  # Without `targets`, fixed pools are scaled by these figures instead of baton_engines_wanted.
   prefill: {maxReplicas: 0, targetBusy: 0.7, waitingPerEngine: 2}
   decode: {maxReplicas: 0, targetBusy: 0.8, waitingPerEngine: 8}

@@ -19,6 +19,7 @@ class Unsplit(str, Enum):
     BUILT_IN_TOOLS = "built_in_tools"  # each turn that the engine takes would reuse the ticket
     PASS_THROUGH = "pass_through"  # a route that is never split
     SHORT_PROMPT = "short_prompt"
+    PLANNED = "planned"  # the latency targets allow it
     CACHED_ON_DECODE = "cached_on_decode"
     NO_MATCHING_ENGINE = "no_matching_engine"  # the decode engine is paired with no prefill engine
     NO_PREFILL_ENGINE = "no_prefill_engine"

@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
+import xxhash
+
 from baton_connector.wire.address import Address
+from baton_proxy.fleet.activity import Activity
 from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.control import Control
+from baton_proxy.fleet.pace import Pace, Targets
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.upstream.endpoint import Endpoint
 
@@ -16,11 +20,26 @@ logger = logging.getLogger(__name__)
 
 _MAX_ERRORS_IN_A_ROW = 3  # one or two may well be the requests' own
 _MAX_SHUN_SECS = 30
+_NO_TICKET_SECS = 300
 
 
 class Role(str, Enum):
     PREFILL = "prefill"
     DECODE = "decode"
+
+
+class NoRole(str, Enum):
+    BOTH = "both"  # the proxy decides, request by request
+
+
+BOTH = NoRole.BOTH
+Pool = Role | NoRole
+POOLS: tuple[Pool, ...] = (*Role, BOTH)
+
+
+def read_pool(name: str) -> Pool:
+    """Raises `ValueError` if there is none of that name."""
+    return BOTH if name == BOTH.value else Role(name)
 
 
 class Wait(NamedTuple):
@@ -36,11 +55,13 @@ class Wait(NamedTuple):
 class Engine(Endpoint):
     """Known by its URL. What it does for a request is that request's seat's to say."""
 
-    def __init__(self, url: str, role: Role, name: str = "") -> None:
+    def __init__(self, url: str, role: Pool, name: str = "") -> None:
         super().__init__(url, name)
-        self.roles = {role}  # what it can do: the pools that it is in
-        self.draining: set[Role] = set()  # of those, the ones that it is leaving
+        self.rank = xxhash.xxh3_64_intdigest(self.netloc)  # an order that all replicas agree on
+        self.roles: set[Pool] = {role}  # what it can do: the pools that it is in
+        self.draining: set[Pool] = set()  # of those, the ones that it is leaving
         self.is_healthy = False
+        self.on_ready: Sequence[Callable[[Engine], None]] = ()
         self.on_lost: Sequence[Callable[[Engine], None]] = ()
         self.problem: str | None = "not probed yet"
         self.models = {}
@@ -49,7 +70,9 @@ class Engine(Endpoint):
         self.leases = 0  # of those that have had their prefill here, the ones still loading it
         self.work = Workload()
         self.backlog = Backlog()
+        self.activity = Activity(self, Pace(Targets()))  # the router gives it its kind's pace
         self.last_ticket: bytes | None = None
+        self.lends_from = 0.0  # until then it is taken to have no connector, as it gave no ticket
         self.control = Control()
         self.control_addresses = self.control.addresses
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
@@ -60,12 +83,12 @@ class Engine(Endpoint):
 
     def __str__(self) -> str:
         roles = " and ".join(role.value for role in Role if role in self.roles)
-        return f"{roles} engine {self.url}"
+        return f"{'two-way' if BOTH in self.roles else roles} engine {self.url}"
 
     @property
     def role(self) -> Role:
         """For a policy whose `Demand` names none. An engine that can do both counts as decode."""
-        return Role.DECODE if Role.DECODE in self.roles else Role.PREFILL
+        return Role.PREFILL if self.roles == {Role.PREFILL} else Role.DECODE
 
     @property
     def is_draining(self) -> bool:
@@ -118,13 +141,20 @@ class Engine(Endpoint):
     def is_adapter(self, model: str | None) -> bool:
         return bool(self.models.get(model or "", {}).get("parent"))
 
-    def takes(self, role: Role) -> bool:
-        return self.is_healthy and role in self.roles and role not in self.draining
+    def takes(self, role: Pool) -> bool:
+        """Whether it is given new legs of that role, or as a member of that pool."""
+        roles = self.roles - self.draining if self.draining else self.roles
+        return self.is_healthy and (role in roles or BOTH in roles)
 
-    def is_done_with(self, role: Role) -> bool:
+    def load_in(self, pool: Pool) -> int:
+        return self.load if pool is BOTH else self.loads[pool]
+
+    def is_done_with(self, role: Pool) -> bool:
         """Whether no request of this replica would notice if it left that pool."""
         if self.roles == {role}:
             return self.is_idle
+        if role is BOTH:  # it stays in the fleet, and its legs with it
+            return True
         return not (self.loads[role] or (role is Role.PREFILL and self.leases))
 
     def note_answer(self) -> None:
@@ -141,15 +171,19 @@ class Engine(Endpoint):
 
     def note_ticket(self, ticket: bytes, address: Address | None) -> None:
         self.last_ticket = ticket
+        self.lends_from = 0.0 if ticket else time.monotonic() + _NO_TICKET_SECS
         self.control.learn([address] if address else ())
 
     def shun(self, secs: float) -> None:
         self.shunned_until = time.monotonic() + secs
 
     def mark_healthy(self, models: dict[str, dict[str, Any]]) -> None:
-        if not self.is_healthy:
-            logger.info("%s is ready", self)
+        was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.models = True, None, models
+        if not was_healthy:
+            logger.info("%s is ready", self)
+            for listener in self.on_ready:
+                listener(self)
 
     def mark_unhealthy(self, problem: str) -> None:
         if problem != self.problem:
@@ -158,7 +192,7 @@ class Engine(Endpoint):
         # It may come back as a new process, with a new control port, cache and weights.
         was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.last_ticket = False, problem, None
-        self.control.is_known, self.answered_at = False, 0.0
+        self.control.is_known, self.answered_at, self.lends_from = False, 0.0, 0.0
         self.work.reset()
         for listener in self.on_lost if was_healthy else ():
             listener(self)

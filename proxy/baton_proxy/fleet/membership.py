@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import Engine, Pool
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.upstream.endpoint import plain_url
 
@@ -17,13 +17,13 @@ _SWEEP_SECS = 0.1
 
 
 class Sighting(NamedTuple):
-    role: Role
+    role: Pool
     url: str
     name: str = ""  # the host name that `url` is one address of, for the Host header and for TLS
     was: str = ""  # a URL that this source has reported the same server under until now
 
 
-_Key = tuple[Role, str]
+_Key = tuple[Pool, str]
 
 
 class Membership:
@@ -31,7 +31,7 @@ class Membership:
         self._fleet = fleet
         self._seen: dict[str, dict[_Key, Sighting]] = {}  # by source
         self._dismissed: set[_Key] = set()  # by hand, though a source still sees them
-        self._draining: list[tuple[Role, Engine]] = []
+        self._draining: list[tuple[Pool, Engine]] = []
         self.problems: dict[str, str] = {}  # by source, while it cannot tell what there is
 
     def report(self, source: str, sightings: Iterable[Sighting], problem: str = "") -> None:
@@ -55,7 +55,7 @@ class Membership:
             logger.warning("%s: %s", source, problem)
         self.problems[source] = problem
 
-    def add(self, role: Role, url: str) -> Engine:
+    def add(self, role: Pool, url: str) -> Engine:
         """Also takes back an engine that was dismissed."""
         key = (role, plain_url(url))
         if not self._is_seen(key):
@@ -66,7 +66,7 @@ class Membership:
         assert engine is not None
         return engine
 
-    def dismiss(self, engine: Engine, role: Role | None = None) -> None:
+    def dismiss(self, engine: Engine, role: Pool | None = None) -> None:
         """From one pool, or from all. It stays away until it is added, or lost and found anew."""
         for each in [role] if role else engine.roles:
             self._seen.get(_BY_HAND, {}).pop((each, engine.url), None)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.registry import Fleet
 
 
@@ -12,23 +12,25 @@ class Pressure(NamedTuple):
     waiting: float  # requests that more engines would start sooner
 
 
-def pressure(fleet: Fleet, role: Role, queued: int) -> Pressure:
+def pressure(fleet: Fleet, role: Pool, queued: int) -> Pressure:
     """`queued` requests wait in the proxy for room in this pool."""
     engines = [engine for engine in fleet.pool(role) if engine.takes(role)]
     busy = sum(busy_share(each, role) for each in engines) / len(engines) if engines else 0.0
     return Pressure(len(engines), busy, queued + sum(_waiting(each, role) for each in engines))
 
 
-def busy_share(engine: Engine, role: Role) -> float:
+def busy_share(engine: Engine, role: Pool) -> float:
     """One prompt takes all of a prefill engine. A decode engine runs out of slots or of memory."""
     if role is Role.PREFILL:
         return float(engine.all_load > 0)
+    if role is BOTH and (engine.activity.reads or engine.activity.other_reads):
+        return 1.0
     work = engine.work
     slots = engine.all_load / work.slots if work.slots else 0.0
     return min(1.0, max(slots, (work.report and work.report.kv_usage) or 0.0))
 
 
-def _waiting(engine: Engine, role: Role) -> int:
+def _waiting(engine: Engine, role: Pool) -> int:
     if role is Role.PREFILL:  # its own count misses those that came during a step
         return max(0, engine.all_load - 1)
     return engine.work.report.blocked if engine.work.report else 0

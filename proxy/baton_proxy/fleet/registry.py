@@ -13,7 +13,7 @@ from collections.abc import (
 )
 from typing import Any
 
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Pool, Role
 from baton_proxy.loop.jobs import keep_running
 
 Listener = Callable[[Engine], None]
@@ -22,8 +22,10 @@ Listener = Callable[[Engine], None]
 class Fleet:
     def __init__(self, engines: Iterable[Engine] = ()) -> None:
         self._engines: dict[str, Engine] = {}
-        self._pools: dict[Role, dict[str, Engine]] = {role: {} for role in Role}
+        self._pools: dict[Pool, dict[str, Engine]] = {pool: {} for pool in POOLS}
+        self.expected: set[Pool] = set()  # the pools that the settings name
         self.on_added: list[Listener] = []
+        self.on_ready: list[Listener] = []
         self.on_removed: list[Listener] = []
         # It was put out or removed, so what was learnt about its process may hold no longer.
         self.on_lost: list[Listener] = []
@@ -32,12 +34,12 @@ class Fleet:
 
     def __iter__(self) -> Iterator[Engine]:
         """Each engine once, those that can prefill first."""
-        return iter({**self._pools[Role.PREFILL], **self._pools[Role.DECODE]}.values())
+        return iter({url: e for pool in self._pools.values() for url, e in pool.items()}.values())
 
     def __len__(self) -> int:
         return len(self._engines)
 
-    def members(self) -> Iterator[tuple[Role, Engine]]:
+    def members(self) -> Iterator[tuple[Pool, Engine]]:
         """Each engine once for each pool that it is in."""
         for role, pool in self._pools.items():
             for engine in pool.values():
@@ -46,11 +48,21 @@ class Fleet:
     def get(self, url: str) -> Engine | None:
         return self._engines.get(url)
 
-    def find(self, role: Role, url: str) -> Engine | None:
+    def find(self, role: Pool, url: str) -> Engine | None:
         return self._pools[role].get(url)
 
-    def pool(self, role: Role) -> Collection[Engine]:
+    def pool(self, role: Pool) -> Collection[Engine]:
         return self._pools[role].values()
+
+    def pools_in_use(self) -> list[Pool]:
+        """Those that should have engines."""
+        pools = [pool for pool in POOLS if self._pools[pool] or pool in self.expected]
+        return pools if BOTH in pools else list(Role)
+
+    def able(self, role: Role) -> Collection[Engine]:
+        """The engines of that role's pool, and those that have no fixed role."""
+        fixed, both = self._pools[role], self._pools[BOTH]
+        return ({**fixed, **both} if fixed and both else fixed or both).values()
 
     def add(self, engine: Engine) -> None:
         """If its URL is known already, that engine gains its roles."""
@@ -60,11 +72,11 @@ class Fleet:
         for role in engine.roles:
             self._pools[role][known.url] = known
         if is_new:
-            engine.on_lost = self.on_lost
+            engine.on_ready, engine.on_lost = self.on_ready, self.on_lost
             for listener in self.on_added:
                 listener(engine)
 
-    def leave(self, engine: Engine, role: Role) -> None:
+    def leave(self, engine: Engine, role: Pool) -> None:
         """Take an engine out of one pool, and out of the fleet if that was its last."""
         if engine.roles == {role}:
             self.remove(engine)
@@ -116,18 +128,22 @@ class Fleet:
         """In one pool or, without a role, in either. One that is draining does not count."""
         if role is None:
             return any(engine.takes_requests for engine in self._engines.values())
-        return any(engine.takes(role) for engine in self.pool(role))
+        return any(engine.takes(role) for engine in self.able(role))
 
     def knows(self, model: str | None) -> bool:
         return any(model in engine.models for engine in self._engines.values())
 
     def candidates(self, role: Role, model: str | None, tried: Container[Engine]) -> list[Engine]:
-        """The engines of a pool that take requests and serve `model`.
+        """The engines that take legs of a role and serve `model`.
 
         A model that no engine is known to serve rules none out, so the client gets vLLM's own 404.
         """
-        pool = self._pools[role].values()
-        usable = [e for e in pool if e.is_healthy and role not in e.draining and e not in tried]
+        usable = [
+            engine
+            for engine in self.able(role)
+            if engine.is_healthy and engine not in tried
+            if not engine.draining or engine.takes(role)
+        ]
         serving = [engine for engine in usable if model in engine.models]
         return serving if serving or self.knows(model) else usable
 
@@ -135,7 +151,7 @@ class Fleet:
         """The healthy engines' model cards. The decode engine with the most context wins."""
         cards: dict[str, dict[str, Any]] = {}
         for role in Role:
-            engines = (engine for engine in self.pool(role) if engine.takes(role))
+            engines = (engine for engine in self.able(role) if engine.takes(role))
             for engine in sorted(engines, key=lambda each: each.context_tokens or 0):
                 cards.update(engine.models)
         return list(cards.values())

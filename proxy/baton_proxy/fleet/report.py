@@ -43,6 +43,7 @@ class Report(NamedTuple):
     peer_loads: Mapping[tuple[str, str], float] = {}  # by prefill engine's address and outcome
     connectors: frozenset[str] = frozenset()  # those that show in its metrics
     controls: tuple[Address, ...] = ()  # where the ranks that have taken a step release leases
+    written_tokens: float | None = None  # ever, for any client
 
 
 def read_report(page: bytes) -> Report | None:
@@ -67,6 +68,7 @@ def read_report(page: bytes) -> Report | None:
     ranks = max(1, len(samples["num_requests_running"]))
     by_source = "prompt_tokens_by_source_total"
     new_tokens = total(by_source) - total(by_source, source="local_cache_hit")
+    written = total("generation_tokens_total")
     peer_loads: defaultdict[tuple[str, str], float] = defaultdict(float)
     for labels, value in samples["baton_peer_loads_total"]:
         peer_loads[labels.get("peer", ""), labels.get("outcome", "")] += value
@@ -81,7 +83,8 @@ def read_report(page: bytes) -> Report | None:
         cache_tokens=_cache_tokens(config, ranks),
         block_tokens=_count(config, "block_size") or None,
         caches_prefixes=config.get("enable_prefix_caching") != "False",
-        stored_tokens=new_tokens + total("generation_tokens_total"),
+        stored_tokens=new_tokens + written,
+        written_tokens=written if samples["generation_tokens_total"] else None,
         traits=next(iter(traits), None),
         owes_traits=bool(samples["baton_slots"]) and not traits,
         peer_loads=dict(peer_loads),

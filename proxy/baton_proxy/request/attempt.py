@@ -1,6 +1,7 @@
 """One try at a request: take seats, have the prompt read, have the answer written, settle."""
 
 import logging
+import time
 from collections.abc import Awaitable
 
 from baton_proxy.dialects.plan import Unsplit
@@ -12,6 +13,7 @@ from baton_proxy.request.leg import Leg
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import takes_ids
 from baton_proxy.request.services import Services
+from baton_proxy.routing.line import Hold
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.seats import AnswerSeat, PrefillSeat
 from baton_proxy.server.caller import Caller, CallerLeftError
@@ -32,17 +34,18 @@ class Attempt:
         self._prefill: Leg[PrefillSeat] | None = None
         self._decode: Leg[AnswerSeat] | None = None
         self._lease: Lease | None = None
+        # A stream that has lost its engine is given the time of a new one.
+        self._since = time.monotonic() if request.timeline.output_at else request.timeline.began
+        self._is_late = False
 
-    def admit(self) -> bool:
-        """Take seats on the engines, or return false if they have no room yet."""
+    def admit(self) -> bool | Hold:
+        """Take seats on the engines and return true, if they have room."""
         request, services = self._request, self._services
         role, answerers = services.answering_pool(request.demand, request.tried)
         if not answerers:
             raise errors.no_engine()
         unsplit = self._unsplit or (Unsplit.NO_DECODE_ENGINE if role is Role.PREFILL else None)
-        demand = Demand(
-            *request.demand[:3], unsplit is None, 0.0, 0, {}, role, request.answer_tokens
-        )
+        demand = self._demand(role, is_split=unsplit is None)
         tried = request.tried[Role.PREFILL]
         if request.is_wary:
             answerers = [each for each in answerers if not each.is_suspect] or answerers
@@ -51,6 +54,10 @@ class Attempt:
                 tried = tried | suspects
         if (places := services.router.place(answerers, demand, tried, request.may_wait)) is None:
             return False
+        if isinstance(places, Hold):
+            self._is_late = places.due_at is not None
+            return places
+        request.record.why = places.why.value if places.why else None
         self._decode = Leg(request, places.answer)
         self._prefill = Leg(request, places.prefill) if places.prefill else None
         self._unsplit = Unsplit[places.whole.name] if places.whole else unsplit
@@ -85,7 +92,9 @@ class Attempt:
             if verdict:
                 stream.note_proof()
         leg.seat.send()
-        if lease is not None:
+        if lease is None:
+            leg.seat.take_prompt()
+        else:
             leg.loads = lease
             self._services.router.pairs.note_ticket(lease.engine, leg.engine)
         request.timeline.begin("decode_leg")
@@ -124,6 +133,11 @@ class Attempt:
         if self._lease is not None:
             self._lease.settle(self._services)
 
+    def _demand(self, role: Role, is_split: bool) -> Demand:
+        request = self._request
+        wishes = (request.answer_tokens, request.stream.is_asked_for, self._since, self._is_late)
+        return Demand(*request.demand[:3], is_split, 0.0, 0, {}, role, *wishes)
+
     def _send(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: bytes) -> Awaitable[None]:
         if self._caller.has_left:  # during a leg that was seen through
             raise CallerLeftError
@@ -153,7 +167,7 @@ class Attempt:
         lease.note_no_ticket()
         logger.error(
             "prefill engine %s gave no ticket, so the prompt is computed twice; start it with "
-            "`baton engine --role prefill`, or with a kv_producer connector",
+            "`baton engine`, or with a kv_producer or kv_both connector",
             leg.engine.url,
         )
 
@@ -164,7 +178,7 @@ class Attempt:
         if not leg.engine.is_healthy:
             leg.close()
             tried, ticket_of = request.tried[Role.DECODE], lease.engine if lease else None
-            demand = request.demand._replace(answer_tokens=request.answer_tokens)
+            demand = self._demand(Role.DECODE, is_split=False)
             seat = self._services.router.seat(Role.DECODE, demand, tried, ticket_of)
             if seat is None:
                 raise leg.failure(Fault.UNREACHED, "")

@@ -66,7 +66,8 @@ class Exchange:
         services, settings = self._services, self._services.settings
         if is_large := request.body.num_bytes > _ONE_STEP_BYTES:
             await pause()
-        unsplit = self._route.plan(request.body, settings.min_prefill_tokens)
+        min_tokens = services.router.min_prefill_tokens(request.demand.model)
+        unsplit = self._route.plan(request.body, min_tokens)
         recovery = Recovery(services, request, unsplit)
         services.budget.note_request()
         keep_alive_secs = settings.keep_alive_secs if request.stream.is_asked_for else 0
@@ -106,6 +107,7 @@ class Exchange:
         elif unsplit is not Unsplit.PASS_THROUGH:
             prompt = self._route.read_prompt(request.body)
             request.demand = Demand(demand.model, demand.session_id, prompt)
+            services.router.note_arrival(demand.model)
             needs_ids = unsplit is None and services.settings.follows_kv_events
             if needs_ids and (ids := await token_ids(services, request)):
                 salt = request.body.value("cache_salt")
@@ -184,6 +186,8 @@ class Exchange:
         if record.unsplit is not None:
             metrics.unsplit.labels(record.unsplit).inc()
         metrics.request.observe(self._timeline.close())
+        if self._stream is not None and self._stream.is_asked_for:
+            metrics.attainment.note(record)
         record.write()
         self._services.on_record(record)
 

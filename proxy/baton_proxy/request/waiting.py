@@ -1,23 +1,20 @@
 """Holds a request back until the engines have room for it."""
 
-from collections.abc import Callable
-
 from baton_proxy.formats import errors
 from baton_proxy.loop.pacing import pause
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
+from baton_proxy.routing.line import Place
 from baton_proxy.routing.queue import RefusedError
 from baton_proxy.server.caller import Caller
 
 
-async def take_turn(
-    services: Services, request: Request, caller: Caller, place: Callable[[], bool]
-) -> None:
+async def take_turn(services: Services, request: Request, caller: Caller, place: Place) -> None:
     """Return once `place` has found room, or raise a 429."""
     queue, model = services.queue, request.demand.model or None
     request.timeline.begin("queue")
     is_retry, request.was_admitted = request.was_admitted, True
-    if not ((queue.is_clear(model) or not request.may_wait) and place()):
+    if not ((queue.is_clear(model) or not request.may_wait) and place() is True):
         client = None if is_retry else caller.identity(bool(services.keys.for_clients()))
         priority = request.route.priority(request.body, caller.header)
         caller.is_queued = True

@@ -1,26 +1,50 @@
-"""The order in which one model's requests wait: retries, then by priority, then clients in turn."""
+"""The order in which one model's requests wait: retries, then by priority, then clients in turn.
+
+Within its client's turn, a request that can no longer meet its target goes behind those that can,
+until it is due.
+"""
 
 import asyncio
 import bisect
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 RETRY_PRIORITY = -math.inf
+_SHOWN = 32  # of one client's, so that a long line hides no other client
+
+
+class Hold(NamedTuple):
+    """A request has no place yet, but one with a shorter prompt might."""
+
+    due_at: float | None = None  # if it is late: when it goes first again
+
+
+Place = Callable[[], bool | Hold]  # false if nobody behind it may have a place either
 
 
 @dataclass(eq=False)
 class Waiter:
-    place: Callable[[], bool]
+    place: Place
     client: Hashable | None  # None for a retry
     priority: float  # the lowest goes first, as in vLLM
     num_bytes: int
     since: float
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    due_at: float | None = None  # once it is late
 
 
 Waiters = OrderedDict[Waiter, None]  # oldest first
+
+
+class _Turn(NamedTuple):
+    """One client's requests of one priority."""
+
+    timely: Waiters
+    late: Waiters
 
 
 class Line:
@@ -30,25 +54,40 @@ class Line:
         self.by_client: dict[Hashable, Waiters] = {}  # likewise
         self.bytes_by_client: Counter[Hashable] = Counter()
         self._priorities: list[float] = []  # sorted
-        self._turns: dict[float, OrderedDict[Hashable, Waiters]] = {}  # the next client first
+        self._turns: dict[float, OrderedDict[Hashable, _Turn]] = {}  # the next client first
 
     def __contains__(self, waiter: Waiter) -> bool:
-        return waiter in self._turns.get(waiter.priority, OrderedDict()).get(waiter.client, ())
+        turn = self._turns.get(waiter.priority, OrderedDict()).get(waiter.client)
+        return turn is not None and waiter in turn[waiter.due_at is not None]
 
     @property
     def oldest(self) -> Waiter | None:
         return next(iter(self.newcomers), None)
 
-    def first(self, flooders: Container[Hashable]) -> Waiter:
-        """Of a client that floods, its newest: the older ones are late already."""
-        client, waiters = next(iter(self._turns[self._priorities[0]].items()))
-        return next(reversed(waiters) if client in flooders else iter(waiters))
+    def in_order(self, flooders: Container[Hashable], now: float) -> Iterator[Waiter]:
+        """Of a client that floods, its newest first: the older ones are late already."""
+        for priority in self._priorities:
+            for client, (timely, late) in self._turns[priority].items():
+                if client in flooders:
+                    parts = [reversed(timely), reversed(late)]
+                elif late and (next(iter(late)).due_at or 0) <= now:
+                    parts = [iter(late), iter(timely)]
+                else:
+                    parts = [iter(timely), iter(late)]
+                for part in parts:
+                    yield from islice(part, _SHOWN)
+
+    def set_back(self, waiter: Waiter, due_at: float) -> None:
+        turn = self._turns[waiter.priority][waiter.client]
+        del turn.timely[waiter]
+        turn.late[waiter], waiter.due_at = None, due_at
 
     def add(self, waiter: Waiter) -> None:
         if waiter.priority not in self._turns:
             bisect.insort(self._priorities, waiter.priority)
             self._turns[waiter.priority] = OrderedDict()
-        self._turns[waiter.priority].setdefault(waiter.client, Waiters())[waiter] = None
+        self._turns[waiter.priority].setdefault(waiter.client, _Turn(Waiters(), Waiters()))
+        self._turns[waiter.priority][waiter.client].timely[waiter] = None
         self.length += 1
         if waiter.client is not None:
             self.newcomers[waiter] = None
@@ -57,8 +96,8 @@ class Line:
 
     def remove(self, waiter: Waiter, ends_turn: bool = False) -> None:
         client, turns = waiter.client, self._turns[waiter.priority]
-        del turns[client][waiter]
-        if not turns[client]:
+        del turns[client][waiter.due_at is not None][waiter]
+        if not any(turns[client]):
             del turns[client]
         elif ends_turn:
             turns.move_to_end(client)

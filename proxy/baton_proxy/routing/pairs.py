@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.traits import Traits
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.registry import Fleet
 
 logger = logging.getLogger(__name__)
@@ -69,13 +69,13 @@ class Pairs:
         aparts = zip(decodes, map(self._apart, decodes), strict=True)
         return [each for each, apart in aparts if any(engine not in apart for engine in prefills)]
 
-    def reasons(self, engine: Engine, role: Role | None = None) -> dict[str, str]:
+    def reasons(self, engine: Engine, role: Pool | None = None) -> dict[str, str]:
         """By URL, why it is not paired with engines of the other pool that serve its models."""
         roles, apart = {role} if role else engine.roles, dict[Engine, str]()
-        if Role.DECODE in roles:
-            apart |= {e: why for e, why in self._apart(engine).items() if Role.PREFILL in e.roles}
-        if Role.PREFILL in roles:
-            aparts = ((each, self._apart(each)) for each in self._fleet.pool(Role.DECODE))
+        if roles != {Role.PREFILL}:
+            apart |= {e: why for e, why in self._apart(engine).items() if e.roles != {Role.DECODE}}
+        if roles & {Role.PREFILL, BOTH}:
+            aparts = ((each, self._apart(each)) for each in self._fleet.able(Role.DECODE))
             apart |= {decode: others[engine] for decode, others in aparts if engine in others}
         return {e.url: why for e, why in apart.items() if e.models.keys() & engine.models.keys()}
 

@@ -23,6 +23,10 @@ class Demand(NamedTuple):
     missing: Mapping[Engine, int] = {}  # of those, for the engines that have any cached
     role: Role | None = None  # of the seat that an engine is chosen for
     answer_tokens: int = 0  # its limit, or else a guess
+    is_stream: bool = False
+    since: float = 0.0  # when it began to wait for its first token
+    is_late: bool = False  # it has been put behind those that can still meet that target
+    may_wait: bool = True
 
     def uncached(self, engine: Engine) -> int:
         return min(self.missing.get(engine, self.tokens), self.tokens)

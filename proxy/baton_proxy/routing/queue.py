@@ -5,13 +5,16 @@ import math
 import time
 from collections.abc import Callable, Hashable
 from enum import Enum
+from itertools import islice
 
-from baton_proxy.routing.line import RETRY_PRIORITY, Line, Waiter
+from baton_proxy.routing.line import RETRY_PRIORITY, Hold, Line, Place, Waiter
 from baton_proxy.routing.overload import RETRY_SECS, Overload
 
 _MAX_BYTES = 256 << 20  # that the waiting requests hold
 _REQUEST_BYTES = 16 << 10  # what one holds besides its body: its task, its connection, its records
 _LOOK_SECS = 0.1  # for deadlines, and for room that comes without a request ending
+_HELD_LOOK_SECS = 0.02  # a prompt may fit beside streams as soon as they have had a token
+_SHORTER_SHARE, _MAX_PASSED = 0.7, 128  # which requests are tried behind one that is held
 _PLACES_PER_TURN = 128  # of the event loop
 _MAX_RETRY_SECS = 60
 
@@ -38,12 +41,15 @@ class Queue:
         timeout_secs: float | None,
         running: Callable[[Hashable], int],
         sheds: bool = True,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`running` counts the requests of a model that are on engines."""
         self._size = math.inf if size is None else size
         self._timeout_secs = math.inf if timeout_secs is None else timeout_secs
         self._running = running
         self._sheds = sheds
+        self._clock = clock
+        self._look_secs = _LOOK_SECS
         self._lines: dict[Hashable, Line] = {}  # by model, while in use
         self._overloads: dict[Line, Overload] = {}
         self._length = 0
@@ -63,14 +69,14 @@ class Queue:
         model: Hashable,
         client: Hashable | None,
         num_bytes: int,
-        place: Callable[[], bool],
+        place: Place,
         priority: int = 0,
     ) -> None:
         """Return once `place` has returned true, or raise what it raised, or `RefusedError`.
 
         Without a `client` the request is a retry, which goes first and is never refused.
         """
-        now = time.monotonic()
+        now = self._clock()
         if (line := self._lines.get(model)) is None:
             line = self._lines[model] = Line()
             self._overloads[line] = Overload(line, now)
@@ -81,7 +87,7 @@ class Queue:
         self._serve(line)
         self._keep_bounds()
         self._shed(model, line, now)
-        self._alarm = self._alarm or asyncio.get_running_loop().call_later(_LOOK_SECS, self._look)
+        self._alarm = self._alarm or self._next_look()
         try:
             await waiter.done
         finally:
@@ -102,21 +108,23 @@ class Queue:
                 self._lines[model] = self._lines.pop(model)
 
     def _serve(self, line: Line) -> int:
-        """Nobody passes a request that does not fit, or a long prompt might never get its turn."""
-        for served in range(_PLACES_PER_TURN):
-            if not line.length:
+        """Nobody passes a request that lacks room, or a long prompt might never get its turn."""
+        served, most_bytes, now = 0, math.inf, self._clock()
+        for _ in range(_PLACES_PER_TURN):
+            waiters = islice(line.in_order(self._overloads[line].flooders, now), _MAX_PASSED)
+            waiter = next((each for each in waiters if each.num_bytes < most_bytes), None)
+            if waiter is None or not (verdict := _try(waiter)):
                 return served
-            waiter = line.first(self._overloads[line].flooders)
-            if not waiter.done.cancelled():
-                try:
-                    if not waiter.place():
-                        return served
-                    waiter.done.set_result(None)
-                except Exception as error:
-                    waiter.done.set_exception(error)
-            self._take(line, waiter, ends_turn=True)
+            if not isinstance(verdict, Hold):
+                self._take(line, waiter, ends_turn=True)
+                served += 1
+            elif verdict.due_at is not None and waiter.due_at is None:
+                line.set_back(waiter, verdict.due_at)
+            else:
+                most_bytes = _REQUEST_BYTES + _SHORTER_SHARE * (waiter.num_bytes - _REQUEST_BYTES)
+                self._look_secs = _HELD_LOOK_SECS
         self.wake()
-        return _PLACES_PER_TURN
+        return served
 
     def _keep_bounds(self) -> None:
         """At the cost of the client that holds the most, so that a flood costs only its own."""
@@ -132,19 +140,22 @@ class Queue:
 
     def _look(self) -> None:
         self._serve_all()
-        now = time.monotonic()
+        now = self._clock()
         for model, line in list(self._lines.items()):
             while (oldest := line.oldest) and oldest.since + self._timeout_secs <= now:
                 self._refuse(line, oldest, Refusal.DEADLINE)
             self._shed(model, line, now)
             if not (line.length or self._overloads[line].flooders):
                 del self._lines[model], self._overloads[line]
-        loop = asyncio.get_running_loop()
-        self._alarm = loop.call_later(_LOOK_SECS, self._look) if self._lines else None
+        self._alarm = self._next_look() if self._lines else None
+
+    def _next_look(self) -> asyncio.Handle:
+        secs, self._look_secs = self._look_secs, _LOOK_SECS
+        return asyncio.get_running_loop().call_later(secs, self._look)
 
     def _refuse(self, line: Line, waiter: Waiter, reason: Refusal) -> None:
         # The longest wait in the line is about how long it takes to clear.
-        secs = math.ceil(time.monotonic() - (line.oldest or waiter).since)
+        secs = math.ceil(self._clock() - (line.oldest or waiter).since)
         secs = RETRY_SECS if reason is Refusal.OVERLOAD else min(max(1, secs), _MAX_RETRY_SECS)
         self._take(line, waiter)
         if not waiter.done.cancelled():
@@ -159,6 +170,18 @@ class Queue:
         if waiter.client is not None:
             self._newcomers += sign
             self._bytes += sign * waiter.num_bytes
+
+
+def _try(waiter: Waiter) -> bool | Hold:
+    """True if it waits no longer."""
+    if not waiter.done.cancelled():
+        try:
+            if isinstance(verdict := waiter.place(), Hold) or not verdict:
+                return verdict
+            waiter.done.set_result(None)
+        except Exception as error:
+            waiter.done.set_exception(error)
+    return True
 
 
 def _greediest(line: Line) -> Waiter:

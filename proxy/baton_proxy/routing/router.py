@@ -6,13 +6,20 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from baton_proxy.fleet.engine import Engine, Role
+from baton_connector.wire.traits import is_rbln
+from baton_proxy.fleet.engine import BOTH, Engine, Role
+from baton_proxy.fleet.pace import Pace, Targets
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.cache.caches import Caches
 from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.line import Hold
+from baton_proxy.routing.outlook import Outlook
 from baton_proxy.routing.pairs import Pairs
+from baton_proxy.routing.planner import Plan, Planning, Why
+from baton_proxy.routing.policies import cache_aware
 from baton_proxy.routing.policy import Demand, Policy
 from baton_proxy.routing.seats import ANSWER_TOKENS, AnswerSeat, PrefillSeat, Seat
+from baton_proxy.routing.traffic import Traffic
 
 __all__ = ["Places", "Router", "Seat", "Whole"]
 
@@ -28,12 +35,14 @@ class Whole(Enum):
     NO_PREFILL_ENGINE = auto()
     NO_MATCHING_ENGINE = auto()
     CACHED_ON_DECODE = auto()
+    PLANNED = auto()
 
 
 class Places(NamedTuple):
     answer: AnswerSeat
     prefill: PrefillSeat | None = None
     whole: Whole | None = None
+    why: Why | None = None  # if the targets decided
 
 
 class Router:
@@ -43,7 +52,9 @@ class Router:
         policies: Mapping[Role, Policy],
         min_prefill_tokens: int = 0,
         clock: Callable[[], float] = time.monotonic,
+        targets: Targets | None = None,
     ) -> None:
+        """`targets` that are given apply to fixed pools too."""
         self.fleet = fleet
         self.caches = Caches()
         self.pairs = Pairs(fleet)
@@ -52,38 +63,121 @@ class Router:
         self._policies = policies
         self._min_prefill_tokens = min_prefill_tokens
         self._clock = clock
+        self._plans_always = targets is not None
+        self.targets = targets or Targets()
+        self._paces: dict[tuple[str | None, str], Pace] = {}  # by model and kernel
+        self.traffics: dict[str | None, Traffic] = {}  # by the engines' first model
+        self._traffic_of: dict[str | None, Traffic] = {}  # by any name that requests give
         fleet.on_lost += [self.caches.forget, self.pairs.forget]
+        fleet.on_ready.append(self._get_to_know)
+        for engine in fleet:
+            self._get_to_know(engine)
+
+    def min_prefill_tokens(self, model: str | None) -> int:
+        """0 where the targets decide what runs whole."""
+        is_planned = any(model is None or model in e.models for e in self.fleet.pool(BOTH))
+        return 0 if is_planned or self._plans_always else self._min_prefill_tokens
+
+    def note_arrival(self, model: str | None) -> None:
+        if (traffic := self._traffic_of.get(model)) is not None:
+            traffic.arrivals.fresh += 1
 
     def candidates(self, role: Role, demand: Demand, tried: Container[Engine] = ()) -> list[Engine]:
         return self.fleet.candidates(role, demand.model, tried)
 
     def place(
         self, answerers: Sequence[Engine], demand: Demand, tried: Container[Engine], may_wait: bool
-    ) -> Places | None:
-        """Take a place on one of `answerers` and, if `demand.is_split`, one for its prefill.
+    ) -> Places | Hold | None:
+        """Take a place on one of `answerers` and, if `demand.is_split`, perhaps one for its prefill.
 
         Both at once, so that no ticket waits for a decode engine. With `may_wait`, None means that
         there is no room yet. `demand.role` is their pool, and `tried` get no prefill.
         """
         role = demand.role or Role.DECODE
         demand, answerers = self._sized(demand, answerers, role)
+        roomy = answerers
         if may_wait:
             tokens = demand.tokens + ANSWER_TOKENS
-            answerers = [e for e in answerers if e.work.has_room(e.load, tokens)]
-            if not answerers:
+            if not (roomy := [e for e in answerers if e.work.has_room(e.load, tokens)]):
                 self.lacks_room = role
                 return None
+        is_two_way = bool(self.fleet.pool(BOTH)) and any(BOTH in e.roles for e in answerers)
+        if (is_two_way or self._plans_always) and demand.prompt and role is Role.DECODE:
+            return self._plan(answerers, roomy, demand._replace(may_wait=may_wait), tried)
         if not demand.is_split:
-            return Places(self._answer_seat(*self._choose(role, answerers, demand)))
+            return self._whole(*self._choose(role, roomy, demand))
+        return self._split(roomy, demand, tried, may_wait)
+
+    def _plan(
+        self,
+        answerers: Sequence[Engine],
+        roomy: Sequence[Engine],
+        demand: Demand,
+        tried: Container[Engine],
+    ) -> Places | Hold | None:
+        prompt, now = demand.prompt, demand.now
+        assert prompt is not None
+        prefills: Sequence[Engine] = ()
+        if demand.is_split:
+            able = [e for e in self.candidates(Role.PREFILL, demand, tried) if e.lends_from <= now]
+            prefills = self._willing(_fitting(able, demand.tokens + 1))
+        is_chosen = not any(BOTH in e.roles for e in answerers)
+        if is_chosen or not isinstance(self._policies[Role.DECODE], cache_aware.Policy):
+            partnered = self.pairs.partnered(roomy, prefills)
+            is_chosen, roomy = True, [self._choose(Role.DECODE, partnered or roomy, demand)[0]]
+        everyone = list(dict.fromkeys((*answerers, *prefills)))
+        likely, at_worst = self.caches.guess(everyone, prompt, demand.model, Role.PREFILL)
+        if decodes := [e for e in roomy if e.roles == {Role.DECODE}]:
+            sure = self.caches.missing(decodes, prompt, demand.model, Role.DECODE)
+            likely, at_worst = likely | sure, at_worst | sure
+        demand = demand._replace(missing=likely)
+        traffic, tokens = self._traffic(answerers[0], demand), demand.tokens
+        others_secs = traffic.long_secs.lately / (traffic.longs.lately or 1) * 0.7
+        outlooks = {
+            e: Outlook(
+                e, demand.uncached(e), min(at_worst.get(e, tokens), tokens), others_secs, now
+            )
+            for e in everyone
+        }
+        readers = [
+            outlooks[e]
+            for e in prefills
+            if not demand.may_wait or BOTH not in e.roles or e.work.has_room(e.load, tokens)
+        ]
+        planning = Planning(
+            demand,
+            traffic,
+            readers,
+            [outlooks[e] for e in roomy],
+            list(outlooks.values()),
+            lambda writer, engines: self._partners(writer, engines, demand),
+            is_chosen,
+        )
+        if not isinstance(plan := planning.decide(), Plan):
+            self.lacks_room = Role.DECODE if plan is None else Role.PREFILL
+            return plan
+        reader, writer = plan.reader.engine, plan.writer.engine
+        traffic.note_placed(tokens, plan.reader.read_secs, planning.steps, planning.is_long(plan))
+        answer = self._answer_seat(writer, demand, plan.why is Why.BRIEF_ANSWER)
+        if reader is writer:
+            answer.take_prompt()
+            return Places(answer, None, Whole.PLANNED if demand.is_split else None, plan.why)
+        seat = PrefillSeat(reader, demand, self.caches, self.on_room, self._clock)
+        return Places(answer, seat, None, plan.why)
+
+    def _split(
+        self, answerers: Sequence[Engine], demand: Demand, tried: Container[Engine], may_wait: bool
+    ) -> Places | None:
+        role = demand.role or Role.DECODE
         prefills = _fitting(self.candidates(Role.PREFILL, demand, tried), demand.tokens + 1)
         free = [e for e in prefills if not may_wait or _takes_prefill(e, demand.now)]
         decodes = self.pairs.partnered(answerers, free) or self.pairs.partnered(answerers, prefills)
         decode, on_decode = self._choose(role, decodes or answerers, demand)
         if decode in on_decode.missing and on_decode.missing[decode] < self._min_prefill_tokens:
-            return Places(self._answer_seat(decode, on_decode), whole=Whole.CACHED_ON_DECODE)
+            return self._whole(decode, on_decode, Whole.CACHED_ON_DECODE)
         if not (partners := self._partners(decode, prefills, demand)):
             whole = Whole.NO_MATCHING_ENGINE if prefills else Whole.NO_PREFILL_ENGINE
-            return Places(self._answer_seat(decode, on_decode), whole=whole)
+            return self._whole(decode, on_decode, whole)
         if len(free) < len(prefills) and not self._partners(decode, free, demand):
             self.lacks_room = Role.PREFILL
             return None
@@ -91,7 +185,39 @@ class Router:
         prefill, on_prefill = self._choose(Role.PREFILL, self._willing(partners), demand)
         has_choice = len(self.fleet.pool(Role.PREFILL)) > 1
         seat = PrefillSeat(prefill, on_prefill, self.caches, self.on_room, self._clock, has_choice)
+        self._note_placed(seat, demand)
         return Places(self._answer_seat(decode, on_decode), seat)
+
+    def _whole(self, engine: Engine, demand: Demand, whole: Whole | None = None) -> Places:
+        seat = self._answer_seat(engine, demand)
+        if demand.prompt is not None:
+            seat.take_prompt()
+            self._note_placed(seat, demand)
+        return Places(seat, whole=whole)
+
+    def _note_placed(self, reader: Seat, demand: Demand) -> None:
+        traffic = self._traffic(reader.engine, demand)
+        steps = traffic.answer_steps(demand.tokens, demand.answer_tokens)
+        secs = reader.engine.activity.reads[reader].secs
+        traffic.note_placed(demand.tokens, secs, steps, isinstance(reader, PrefillSeat))
+
+    def _traffic(self, engine: Engine, demand: Demand) -> Traffic:
+        if (traffic := self._traffic_of.get(demand.model)) is None:
+            first = next(iter(engine.models), None)
+            traffic = self.traffics.setdefault(first, Traffic(demand.now))
+            if demand.model is None or demand.model in engine.models:
+                self._traffic_of[demand.model] = traffic
+                traffic.arrivals.fresh += 1
+        traffic.fold(demand.now)
+        return traffic
+
+    def _get_to_know(self, engine: Engine) -> None:
+        report = engine.work.report
+        fingerprint = report.traits.fingerprint if report and report.traits else {}
+        kind = (next(iter(engine.models), None), fingerprint.get("kernel", ""))
+        if kind not in self._paces:
+            self._paces[kind] = Pace(self.targets, stops_streams=is_rbln(fingerprint))
+        engine.activity.adopt(self._paces[kind])
 
     def seat(
         self, role: Role, demand: Demand, tried: Container[Engine], ticket_of: Engine | None = None
@@ -115,20 +241,21 @@ class Router:
 
     def note_report(self, engine: Engine) -> None:
         self.pairs.note_report(engine)
+        if (report := engine.work.report) is not None:
+            engine.activity.note_report(report, engine.work.others, self._clock())
         self.on_room()
 
     def _sized(
         self, demand: Demand, engines: Sequence[Engine], role: Role
     ) -> tuple[Demand, Sequence[Engine]]:
         """With its size, and those of `engines` that suit it."""
-        model, session_id, prompt, is_split, _, tokens, _, _, answer_tokens = demand
+        model, prompt, tokens = demand.model, demand.prompt, demand.tokens
         if prompt is not None:
             self.caches.estimate(prompt, model)
-            engines = _fitting(engines, prompt.tokens + answer_tokens)
+            engines = _fitting(engines, prompt.tokens + demand.answer_tokens)
             # Beyond the context it is refused, and should not wait for more room than there is.
             tokens = min(prompt.tokens, engines[0].context_tokens or prompt.tokens)
-        now = self._clock()
-        demand = Demand(model, session_id, prompt, is_split, now, tokens, {}, role, answer_tokens)
+        demand = Demand(*demand[:4], self._clock(), tokens, {}, role, *demand[8:])
         return demand, self._willing(engines)
 
     def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:
@@ -152,7 +279,7 @@ class Router:
         prompt = demand.prompt
         missing = self.caches.missing(engines, prompt, demand.model, role) if prompt else {}
         if missing or demand.role is not role:
-            demand = Demand(*demand[:6], missing, role, demand.answer_tokens)
+            demand = Demand(*demand[:6], missing, role, *demand[8:])
         return policy.choose(engines, demand), demand
 
     def _sample(
@@ -165,8 +292,9 @@ class Router:
         chosen = index.holders(prompt, _SAMPLE // 2) if prompt else set()
         return list(chosen.intersection(engines).union(random.sample(engines, _SAMPLE)))
 
-    def _answer_seat(self, engine: Engine, demand: Demand) -> AnswerSeat:
-        return AnswerSeat(engine, demand, self.caches, self.on_room)
+    def _answer_seat(self, engine: Engine, demand: Demand, is_brief: bool = False) -> AnswerSeat:
+        traffic = self._traffic(engine, demand) if demand.prompt else None
+        return AnswerSeat(engine, demand, self.caches, self.on_room, self._clock, traffic, is_brief)
 
 
 def _fitting(engines: Sequence[Engine], tokens: int) -> Sequence[Engine]:

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable
 
-from baton_proxy.fleet.engine import Engine, Role
-from baton_proxy.routing.cache.caches import Caches
+from baton_proxy.fleet.engine import BOTH, Engine, Role
+from baton_proxy.routing.cache.caches import Caches, Claim
 from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.traffic import Traffic
 
 ANSWER_TOKENS = 256  # assumed of each answer, until its engine reports what it holds
 
@@ -13,7 +14,7 @@ ANSWER_TOKENS = 256  # assumed of each answer, until its engine reports what it 
 class Seat:
     """A place on an engine, which counts as its load until it is left.
 
-    Its role is the pool that the engine was taken from.
+    Its role is what the engine was chosen to do.
     """
 
     __slots__ = ("_held", "engine", "role")
@@ -39,36 +40,84 @@ class Seat:
 class AnswerSeat(Seat):
     """On the engine that writes the answer."""
 
-    __slots__ = ("_caches", "_demand", "_is_sent", "_on_leave", "_tokens")
+    __slots__ = (
+        *("_caches", "_claim", "_clock", "_demand", "_has_output", "_is_whole", "_on_leave"),
+        *("_sent_at", "_tokens", "_traffic"),
+    )
 
     def __init__(
-        self, engine: Engine, demand: Demand, caches: Caches, on_leave: Callable[[], None]
+        self,
+        engine: Engine,
+        demand: Demand,
+        caches: Caches,
+        on_leave: Callable[[], None],
+        clock: Callable[[], float] = time.monotonic,
+        traffic: Traffic | None = None,
+        is_brief: bool = False,
     ) -> None:
+        """`traffic` is told how long the answer was. It is None for a request without a prompt."""
         super().__init__(engine, demand.role or Role.DECODE)
         self._demand, self._caches, self._on_leave = demand, caches, on_leave
+        self._clock, self._traffic = clock, traffic
         self._tokens = min(demand.tokens + ANSWER_TOKENS, engine.work.cache_tokens)
-        self._is_sent = False
+        self._sent_at: float | None = None
+        self._claim: Claim | None = None
+        self._is_whole = self._has_output = False
         engine.work.tokens += self._tokens
+        engine.activity.add_answer(self, demand.is_stream, not demand.is_late, is_brief)
+
+    def take_prompt(self) -> None:
+        """Its engine is to read the prompt too."""
+        engine, demand = self.engine, self._demand
+        if demand.prompt is None or self._is_whole:
+            return
+        self._is_whole, tokens = True, demand.uncached(engine)
+        engine.activity.add_read(self, tokens, self._clock(), is_seen=demand.is_stream)
+        if BOTH in engine.roles:
+            self._claim = self._caches.claim(engine, demand.prompt, tokens)
 
     def send(self) -> None:
-        self._is_sent = True
+        self._sent_at = self._clock()
         self.engine.work.sent_tokens += self._tokens
 
     def note_output(self) -> None:
-        engine, prompt = self.engine, self._demand.prompt
-        if prompt is not None and engine.is_healthy:
-            self._caches.note_answering(engine, self.role, prompt, self._demand.uncached(engine))
+        engine, demand, now = self.engine, self._demand, self._clock()
+        activity, tokens = engine.activity, demand.uncached(engine)
+        self._has_output = True
+        if self._is_whole:
+            activity.end_read(self, now, tokens)
+        if demand.is_stream:
+            is_on_time = now - demand.since <= activity.pace.targets.first_token_secs
+            activity.begin_stream(self, now, is_on_time)
+            if not self._is_whole and self._sent_at is not None:
+                activity.pace.handover.note(demand.tokens or 1, now - self._sent_at, now)
+        if self._claim is not None:
+            self._caches.settle(self._claim, was_read=True)
+            self._claim = None
+        elif demand.prompt is not None and engine.is_healthy:
+            self._caches.note_answering(engine, self.role, demand.prompt, tokens)
 
     def _give_back(self) -> None:
-        self.engine.work.tokens -= self._tokens
-        self.engine.work.sent_tokens -= self._tokens * self._is_sent
+        engine, demand, now = self.engine, self._demand, self._clock()
+        activity = engine.activity
+        engine.work.tokens -= self._tokens
+        activity.end_read(self, now)
+        batch, steps = activity.batch, activity.end_answer(self, now)
+        if self._sent_at is not None:
+            engine.work.sent_tokens -= self._tokens
+            if self._traffic is not None and self._has_output:
+                if steps is None:
+                    steps = (now - self._sent_at) / activity.stepping.at(batch)
+                self._traffic.note_answer(demand.tokens, demand.answer_tokens, steps)
+        if self._claim is not None:
+            self._caches.settle(self._claim, was_read=False)
         self._on_leave()
 
 
 class PrefillSeat(Seat):
     """Its prompt counts as cached from the start, so that others like it follow it there."""
 
-    __slots__ = ("_caches", "_clock", "_demand", "_indexed", "_known", "_on_leave", "_read_tokens")
+    __slots__ = ("_caches", "_claim", "_clock", "_demand", "_on_leave", "_read_tokens")
 
     def __init__(
         self,
@@ -82,12 +131,10 @@ class PrefillSeat(Seat):
         super().__init__(engine, Role.PREFILL)
         self._demand, self._caches, self._on_leave, self._clock = demand, caches, on_leave, clock
         self._read_tokens: int | None = None
-        self._known = None
-        engine.backlog.add(self, demand.uncached(engine), demand.now)
-        self._indexed = prompt = demand.prompt if is_indexed else None
-        if prompt is not None:
-            self._known = caches.prefixes[self.role].add(engine, prompt, demand.uncached(engine))
-            caches.reading.setdefault(engine, {})[prompt] = None
+        tokens, prompt = demand.uncached(engine), demand.prompt
+        engine.backlog.add(self, tokens, demand.now)
+        engine.activity.add_read(self, tokens, demand.now)
+        self._claim = caches.claim(engine, prompt, tokens) if prompt and is_indexed else None
 
     def note_answer(self, prompt_tokens: int, cached_tokens: int | None) -> None:
         """The engine's own counts: 0 and None for those that it does not give."""
@@ -98,17 +145,14 @@ class PrefillSeat(Seat):
         self._caches.count(demand.prompt, demand.model, prompt_tokens)
         if cached_tokens is not None:
             self._read_tokens = max(0, prompt_tokens - cached_tokens)
-            if self._known is not None:
+            if self._claim is not None and (known := self._claim.known) is not None:
                 cached = cached_tokens * demand.tokens // prompt_tokens  # in the estimate's scale
-                self._caches.prefixes[self.role].correct(engine, self._known, cached)
+                self._caches.prefixes[self.role].correct(engine, known, cached)
 
     def _give_back(self) -> None:
-        engine, caches = self.engine, self._caches
-        engine.backlog.remove(self, self._clock(), self._read_tokens)
-        if (prompt := self._indexed) is not None:
-            del caches.reading[engine][prompt]
-            if not caches.reading[engine]:
-                del caches.reading[engine]
-            if self._read_tokens is None:
-                caches.prefixes[self.role].withdraw(engine, prompt, self._known)
+        engine, now = self.engine, self._clock()
+        engine.backlog.remove(self, now, self._read_tokens)
+        engine.activity.end_read(self, now, self._read_tokens)
+        if self._claim is not None:
+            self._caches.settle(self._claim, was_read=self._read_tokens is not None)
         self._on_leave()

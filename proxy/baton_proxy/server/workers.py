@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import POOLS, Engine, Pool, read_pool
 from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors
@@ -16,14 +16,14 @@ from baton_proxy.upstream.endpoint import plain_url
 _MAX_BODY_BYTES = 1 << 16
 
 
-def describe_worker(role: Role, engine: Engine) -> dict[str, Any]:
+def describe_worker(role: Pool, engine: Engine) -> dict[str, Any]:
     """An engine has a row for each pool that it is in."""
     return {
         "url": engine.url,
         "worker_type": role.value,
         "is_healthy": engine.takes(role),
         "is_draining": role in engine.draining,
-        "load": engine.loads[role],
+        "load": engine.load_in(role),
         "models": list(engine.models),
         "problem": engine.problem,
     }
@@ -34,22 +34,22 @@ def add_worker_routes(
     fleet: Fleet,
     membership: Membership,
     keys: Keys,
-    routing_facts: Callable[[Role, Engine], dict[str, Any]],
+    routing_facts: Callable[[Pool, Engine], dict[str, Any]],
 ) -> None:
-    def describe(role: Role, engine: Engine) -> dict[str, Any]:
+    def describe(role: Pool, engine: Engine) -> dict[str, Any]:
         return describe_worker(role, engine) | routing_facts(role, engine)
 
     def check_admin(request: Request) -> None:
         keys.check_admin(request.client.host if request.client else "", request.headers)
 
-    def find(fields: dict[str, Any]) -> list[tuple[Role, Engine]]:
+    def find(fields: dict[str, Any]) -> list[tuple[Pool, Engine]]:
         """One server can be in both pools, and without `worker_type` both are meant."""
         url = _url(fields)
-        roles = list(Role) if fields.get("worker_type") is None else [_role(fields)]
+        roles = list(POOLS) if fields.get("worker_type") is None else [_role(fields)]
         if rows := [(role, engine) for role in roles if (engine := fleet.find(role, url))]:
             return rows
-        pools = " or ".join(role.value for role in roles)
-        message = f"{url} is no {pools} engine of this proxy; GET /workers lists them."
+        kind = f"{roles[0].value} " if len(roles) == 1 else ""
+        message = f"{url} is no {kind}engine of this proxy; GET /workers lists them."
         raise errors.ApiError(404, errors.error_body(404, message, "url"))
 
     @app.get("/workers")
@@ -111,10 +111,12 @@ def _url(fields: dict[str, Any]) -> str:
         raise errors.bad_request(f"Bad `url`: {error}.") from None
 
 
-def _role(fields: dict[str, Any]) -> Role:
+def _role(fields: dict[str, Any]) -> Pool:
     given = fields.get("worker_type")
     try:
-        return Role(str(given).strip().lower())
+        return read_pool(str(given).strip().lower())
     except ValueError:
         shown = "missing" if given is None else repr(given)
-        raise errors.bad_request(f"`worker_type` is {shown}; use prefill or decode.") from None
+        raise errors.bad_request(
+            f"`worker_type` is {shown}; use prefill or decode, or both."
+        ) from None

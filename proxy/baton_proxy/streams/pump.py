@@ -32,7 +32,7 @@ class Pump:
     __slots__ = (
         *("_engine", "_flood", "_framing", "_gaps", "_has_output", "_mould", "_on_output"),
         *("_piece_bytes", "_stream", "_timeline", "_token_at", "_transcript", "_wake"),
-        *("has_written", "is_done"),
+        *("_longest_gap", "has_written", "is_done"),
     )
 
     def __init__(
@@ -52,7 +52,7 @@ class Pump:
         self._transcript = stream.transcript
         self._framing, self._flood = Framing(), b""
         self._piece_bytes = _RESUMED_PIECE_BYTES if stream.is_resumed else _PIECE_BYTES
-        self._token_at = timeline.output_at
+        self._token_at, self._longest_gap = timeline.output_at, 0.0
         self._has_output = False
         self._mould = NO_MOULD  # of the last piece, if that was one ordinary event
 
@@ -72,8 +72,10 @@ class Pump:
             passed, has_tokens = self._look_into(data)
             if not has_tokens:
                 return passed
-        self._engine.progress_at = now = monotonic()
-        self._gaps.observe(now - self._token_at)
+        self._engine.note_token(now := monotonic())
+        self._gaps.observe(gap := now - self._token_at)
+        if gap > self._longest_gap:
+            self._longest_gap = gap
         self._token_at, self.has_written = now, True
         return passed
 
@@ -100,7 +102,7 @@ class Pump:
                     await answer.pour(self, outlet)
         finally:
             caller.stop_following()
-            self._timeline.output_at = self._token_at
+            self._timeline.note_stream(self._token_at, self._longest_gap)
         if stream.fault is None:
             with contextlib.suppress(LegError):
                 await read_all(answer)  # its last bytes, so that the connection can be kept

@@ -78,6 +78,8 @@ class Record(msgspec.Struct):
     prompt_tokens: int | None = None  # these two are the prefill engine's counts
     cached_tokens: int | None = None
     trace_id: str | None = None
+    why: str | None = None  # it ran whole or was split, where the latency targets decide that
+    longest_gap_secs: float | None = None
 
     def write(self) -> None:
         if logger.isEnabledFor(logging.INFO):

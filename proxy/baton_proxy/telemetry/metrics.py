@@ -8,10 +8,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Pool
+from baton_proxy.fleet.pace import Targets
 from baton_proxy.fleet.pressure import Pressure, pressure
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.attainment import Attainment
 from baton_proxy.telemetry.histogram import Histogram, Histograms
 from baton_proxy.telemetry.outflow import Outflow
 from baton_proxy.telemetry.timeline import Timeline
@@ -25,12 +27,19 @@ _FINE_BUCKETS_SECS = (
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, targets: Targets | None = None) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._fleet = fleet
-        self.queued_for: Callable[[Role], int] = lambda role: 0
-        registry.register(_EngineCollector(fleet, self.pressures))
+        self.queued_for: Callable[[Pool], int] = lambda role: 0
+        self.wanted: Callable[[], Mapping[Pool, int]] = dict
+        registry.register(_EngineCollector(fleet, self))
+        self.attainment = Attainment(targets or Targets())
+        registry.register(self.attainment)
+        text = "1 if the latency targets were given, or there are engines without a fixed role."
+        Gauge("baton_targets_apply", text, registry=registry).set_function(
+            lambda: targets is not None or BOTH in fleet.pools_in_use()
+        )
         self.requests = Counter(
             "baton_requests", "Requests that ended.", ["route", "outcome"], registry=registry
         )
@@ -107,8 +116,9 @@ class Metrics:
         if ticket_at:
             self.handover.observe(now - ticket_at)
 
-    def pressures(self) -> dict[Role, Pressure]:
-        return {role: pressure(self._fleet, role, self.queued_for(role)) for role in Role}
+    def pressures(self) -> dict[Pool, Pressure]:
+        pools = self._fleet.pools_in_use()
+        return {pool: pressure(self._fleet, pool, self.queued_for(pool)) for pool in pools}
 
     def _timing(
         self, name: str, text: str, bounds: Sequence[float] = _FINE_BUCKETS_SECS
@@ -127,9 +137,9 @@ class _LogCollector(Collector):
 class _EngineCollector(Collector):
     """Reads the fleet at each scrape, so that requests pay nothing for these series."""
 
-    def __init__(self, fleet: Fleet, pressures: Callable[[], Mapping[Role, Pressure]]) -> None:
+    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
         self._fleet = fleet
-        self._pressures = pressures
+        self._metrics = metrics
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["role", "url"]
@@ -137,7 +147,7 @@ class _EngineCollector(Collector):
         load = GaugeMetricFamily("baton_engine_load", "Requests placed on it.", labels=labels)
         for role, engine in self._fleet.members():
             healthy.add_metric([role.value, engine.url], engine.takes(role))
-            load.add_metric([role.value, engine.url], engine.loads[role])
+            load.add_metric([role.value, engine.url], engine.load_in(role))
         yield healthy
         yield load
         for field, name, text in (
@@ -146,6 +156,11 @@ class _EngineCollector(Collector):
             ("waiting", "waiting_requests", "Requests that more engines would start sooner."),
         ):
             family = GaugeMetricFamily(f"baton_pool_{name}", text, labels=["role"])
-            for role, pool in self._pressures().items():
+            for role, pool in self._metrics.pressures().items():
                 family.add_metric([role.value], getattr(pool, field))
             yield family
+        text = "Engines that the recent traffic needs to meet the latency targets."
+        wanted = GaugeMetricFamily("baton_engines_wanted", text, labels=["role"])
+        for role, count in self._metrics.wanted().items():
+            wanted.add_metric([role.value], count)
+        yield wanted

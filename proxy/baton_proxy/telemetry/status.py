@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Pool
 from baton_proxy.fleet.pressure import Pressure
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.metrics import Metrics
@@ -18,15 +19,17 @@ _PRESSURE_SAMPLES = 30
 _REQUESTS = 30
 _WAITING = 0.5  # requests on average, which make a pool the bottleneck
 _NEARLY_FULL = 0.8
+_GOOD_SHARE = 0.9
 
 
 class Verdict(NamedTuple):
-    pool: Role | None
+    pool: Pool | None
     text: str
 
 
 class Status:
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, on_sample: Callable[[], None] = lambda: None) -> None:
+        self._on_sample = on_sample
         self.requests: deque[Record] = deque(maxlen=_REQUESTS)
         self._metrics = metrics
         self._charted = {
@@ -36,7 +39,7 @@ class Status:
         }
         self._counts = deque([self._read_counts()], maxlen=_QUANTILE_SAMPLES)
         self._points: deque[dict[str, object]] = deque(maxlen=_CHART_SAMPLES)
-        self._pressures: deque[Mapping[Role, Pressure]] = deque(maxlen=_PRESSURE_SAMPLES)
+        self._pressures: deque[Mapping[Pool, Pressure]] = deque(maxlen=_PRESSURE_SAMPLES)
 
     async def follow(self) -> None:
         while True:
@@ -50,22 +53,26 @@ class Status:
         self._points.append(point)
         self._counts.append(self._read_counts())
         self._pressures.append(self._metrics.pressures())
+        self._metrics.attainment.sample()
+        self._on_sample()
 
     def describe(self) -> dict[str, Any]:
         now = self._metrics.pressures()
-        past = self._pressures or [now]
-        pools = {
-            role: Pressure(
-                now[role].engines,
-                sum(each[role].busy for each in past) / len(past),
-                sum(each[role].waiting for each in past) / len(past),
-            )
-            for role in Role
-        }
+        pools = {}
+        for role, pool in now.items():
+            past = [each[role] for each in self._pressures if role in each] or [pool]
+            busy, waiting = (fmean(each[at] for each in past) for at in (1, 2))
+            pools[role] = Pressure(pool.engines, busy, waiting)
+        wanted, attainment = self._metrics.wanted(), self._metrics.attainment
+        shares = attainment.shares()
         return {
             "time": time.time(),
             "pools": {role.value: pool._asdict() for role, pool in pools.items()},
             "bottleneck": bottleneck(pools)._asdict(),
+            "targets": attainment.targets._asdict(),
+            "within_targets": shares,
+            "engines_wanted": {role.value: count for role, count in wanted.items()},
+            "advice": advice(pools, wanted, shares),
             "latency": list(self._points),
             "requests": list(reversed(self.requests)),
         }
@@ -74,10 +81,12 @@ class Status:
         return {name: histogram.counts.copy() for name, histogram in self._charted.items()}
 
 
-def bottleneck(pools: Mapping[Role, Pressure]) -> Verdict:
+def bottleneck(pools: Mapping[Pool, Pressure]) -> Verdict:
     empty = [role for role, pool in pools.items() if not pool.engines]
     if len(empty) == len(pools):
         return Verdict(None, "No engine is ready.")
+    if BOTH in pools:
+        return Verdict(None, "The proxy gives engines their roles, request by request.")
     if empty:
         return Verdict(empty[0], f"No {empty[0].value} engine is ready, so no request is split.")
     role = max(pools, key=lambda role: pools[role].waiting)
@@ -89,3 +98,24 @@ def bottleneck(pools: Mapping[Role, Pressure]) -> Verdict:
     if (busy := pools[role].busy) >= _NEARLY_FULL:
         return Verdict(role, f"{role.value.title()} is {busy:.0%} busy, and will run out first.")
     return Verdict(None, "Neither pool is a bottleneck: both have room.")
+
+
+def advice(
+    pools: Mapping[Pool, Pressure], wanted: Mapping[Pool, int], shares: Mapping[str, float]
+) -> str:
+    changes = {role: count - pools[role].engines for role, count in wanted.items()}
+    if more := [_engines(count, role) for role, count in changes.items() if count > 0]:
+        return f"To meet the targets, recent traffic needs {' and '.join(more)} more."
+    if shares.get("both", 1.0) < _GOOD_SHARE:
+        return (
+            "The engines can carry this traffic, yet streams miss their targets. Unless it came in "
+            "a burst or an engine failed, the targets are tighter than these engines can meet."
+        )
+    if fewer := [_engines(-count, role) for role, count in changes.items() if count < 0]:
+        return f"Recent traffic would meet the targets with {' and '.join(fewer)} fewer."
+    return "The fleet is the right size for recent traffic."
+
+
+def _engines(count: int, role: Pool) -> str:
+    kind = "" if role is BOTH else f"{role.value} "
+    return f"{count} {kind}engine{'s' * (count != 1)}"

@@ -20,13 +20,13 @@ class Trace(Protocol):
 
 
 class Timeline:
-    __slots__ = ("_began", "_phase", "_phase_began", "_record", "output_at", "trace")
+    __slots__ = ("_phase", "_phase_began", "_record", "began", "output_at", "trace")
 
     def __init__(self, record: Record, trace: Trace | None = None) -> None:
         self.trace = trace
         self.output_at = 0.0  # when the client's stream last got output
         self._record = record
-        self._began = self._phase_began = time.monotonic()
+        self.began = self._phase_began = time.monotonic()
         self._phase = ""
 
     def begin(self, phase: str) -> None:
@@ -40,7 +40,7 @@ class Timeline:
             return 0.0
         began = self._phase_began
         secs = time.monotonic() - began
-        phase = Phase(self._phase, _tidy(began - self._began), _tidy(secs), is_cut)
+        phase = Phase(self._phase, _tidy(began - self.began), _tidy(secs), is_cut)
         self._record.phases.append(phase)
         self._phase = ""
         if self.trace is not None:
@@ -50,13 +50,19 @@ class Timeline:
     def note_first_token(self, now: float) -> float:
         """Return how long the client has waited for it."""
         self.output_at = now
-        self._record.first_token_secs = secs = _tidy(now - self._began)
+        self._record.first_token_secs = secs = _tidy(now - self.began)
         return secs
+
+    def note_stream(self, output_at: float, longest_gap_secs: float) -> None:
+        """One leg's part of it has ended."""
+        self.output_at = output_at
+        if longest_gap_secs > (self._record.longest_gap_secs or 0):
+            self._record.longest_gap_secs = _tidy(longest_gap_secs)
 
     def close(self) -> float:
         """Return the request's length in seconds."""
         self.end(is_cut=True)
-        self._record.secs = secs = _tidy(time.monotonic() - self._began)
+        self._record.secs = secs = _tidy(time.monotonic() - self.began)
         if self.trace is not None:
             self.trace.close(self._record)
         return secs

@@ -32,6 +32,7 @@ from baton_connector.vllm_adapter.lmcache.copies import Copier
 from baton_connector.vllm_adapter.lmcache.tags import SKIP_SAVE, TAG, short_hash, unique_tag
 from baton_connector.vllm_adapter.specs import layer_specs, read_groups
 from baton_connector.vllm_adapter.weights import identify_weights
+from baton_connector.wire.ticket import carries_ticket
 
 logger = logging.getLogger("vllm.baton")
 
@@ -108,6 +109,8 @@ class LMCacheMPConnector(private.Connector, lmcache_mp_connector.LMCacheMPConnec
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tracker = self.tracker_of(request)
+        if carries_ticket(request.kv_transfer_params):  # it would wait for a lookup of nothing
+            return 0, False
         began = tracker.lookup_started_at
         if began is not None and time.monotonic() - began > _LOOKUP_SECS:
             logger.warning("LMCache's lookup for request %r does not end", request.request_id)

@@ -18,6 +18,7 @@ from baton_connector.vllm_adapter.identity import Identity
 from baton_connector.vllm_adapter.metadata import Handshake
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.weights import predates_engine
+from baton_connector.wire.ticket import carries_ticket
 
 TAG = "lmcache.tag.baton"
 SKIP_SAVE = "lmcache.skip_save"
@@ -67,7 +68,8 @@ class Tags:
     def _may_share(self, request: Request) -> bool:
         adapter = request.lora_request
         return not (
-            releases.needs_logits(request)
+            carries_ticket(request.kv_transfer_params)  # its KV is BatonConnector's to load
+            or releases.needs_logits(request)
             or request.prompt_embeds is not None  # its token ids say nothing
             or request.resumable  # its prompt will grow
             or (request.mm_features and not self._setup.hashes_media)

@@ -27,15 +27,23 @@ class Siblings:
         ]
         self.exist, self.have_lmcache = bool(self._others), bool(self._lmcaches)
 
-    def check(self, decodes: bool) -> None:
+    def check(self, decodes: bool, prefills: bool = False) -> None:
+        """A request with a ticket gets a tag that LMCache has nothing under, and so one loader."""
         for kind in self._lmcaches:
-            if decodes:
+            ignores_tags = kind.__name__ == "LMCacheMPConnector"
+            ignores_tags &= not kind.__module__.startswith(_GUARDS)
+            if decodes and not prefills:
                 raise ValueError(
-                    f"{kind.__name__} cannot run beside a BatonConnector that consumes KV, since "
-                    "two loaders would compete for one request; offload on prefill engines only, "
-                    'with "kv_role": "kv_producer" in BatonConnector\'s entry'
+                    f"{kind.__name__} is of no use beside a BatonConnector that only consumes KV, "
+                    'since such an engine reads few prompts; offload where "kv_role" is '
+                    '"kv_producer" or "kv_both" in BatonConnector\'s entry'
                 )
-            if kind.__name__ == "LMCacheMPConnector" and not kind.__module__.startswith(_GUARDS):
+            if decodes and ignores_tags:
+                raise ValueError(
+                    "beside LMCache's own connector, two loaders would compete for one request; "
+                    f'set its "kv_connector_module_path" to "{_GUARDED_MODULE}"'
+                )
+            if ignores_tags:
                 logger.warning(
                     "LMCache's own connector knows KV by the model's path alone, so it can load KV "
                     'of other weights or adapters; set its "kv_connector_module_path" to "%s"',

@@ -1,7 +1,6 @@
 """The scheduler side of a decode engine: checks tickets, starts loads and ends leases."""
 
 import logging
-import math
 from collections.abc import Iterable, Sequence
 
 from vllm.v1.request import Request, RequestStatus
@@ -19,10 +18,6 @@ from baton_connector.wire.ticket import Ticket, carries_ticket, control_address,
 
 logger = logging.getLogger("vllm.baton")
 
-# Two engines that do both roles can each be full of leases whose tickets queue on the other. Only
-# an expiry ends that, so such an engine does not renew for ever.
-_BOTH_ROLES_RENEWAL_SECS = 60.0
-
 
 class DecodeSide:
     def __init__(
@@ -38,7 +33,7 @@ class DecodeSide:
         self._identity = Identity(fingerprint, weights_digest)
         self._tally = tally
         self._loads = Loads()
-        self._leases = LeaseClient(_BOTH_ROLES_RENEWAL_SECS if setup.prefills else math.inf)
+        self._leases = LeaseClient()
         # Counted only when the request runs: vLLM also hands over the tickets of requests that
         # its HTTP handler rejected, on a dummy prompt which it aborts at once.
         self._refused: dict[str, TransferError] = {}
@@ -102,6 +97,21 @@ class DecodeSide:
         # Under the `fail` policy, vLLM ends a request for a failed load before we hear the cause.
         if request.status != RequestStatus.FINISHED_ERROR:
             self._loads.cancel(request_id)
+
+    @property
+    def has_tickets(self) -> bool:
+        return bool(self._loads.waiting)
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loads.any_loading
+
+    def give_up_tickets(self) -> None:
+        """Their prompts are computed here instead, and their leases' blocks come free."""
+        why = "this engine is full of leases of its own, which may wait for that lease's blocks"
+        for request_id in list(self._loads.waiting):
+            self._refused[request_id] = TransferError(Reason.LEASE_GONE, f"given up: {why}")
+            self._release(self._loads.drop(request_id))
 
     def take_orders(self) -> list[Start | Cancel]:
         return self._loads.take_orders()

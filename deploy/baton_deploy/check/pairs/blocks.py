@@ -83,7 +83,7 @@ async def _check_memory(engine: Engine, before: Reading | None) -> bool:
     if (usage := now.report.kv_usage or 0) > was:
         raise Fault(
             "blocks_leaked",
-            f"the {engine.role.value} engine has no request and no lease, but {usage:.2%} of its "
+            f"{engine.url} has no request and no lease, but {usage:.2%} of its "
             f"KV memory is in use, against {was:.2%} before the check",
             "restart it to get the memory back, and report this with its log and its flags",
         )

@@ -30,7 +30,9 @@ class Pair:
 
     async def check(self) -> None:
         run = self.result.run
-        async with self._prefill.turn, self._decode.turn:
+        # In one order, since two-way engines are also checked the other way round.
+        first, second = sorted((self._prefill, self._decode), key=lambda e: (e.role.value, e.url))
+        async with first.turn, second.turn:
             if await run("layout", self._check_layout()) and await run("kv", self._check_kv()):
                 await run("answers", self._check_answers())
                 await run("blocks", check_blocks(self.handover, self._at_start))

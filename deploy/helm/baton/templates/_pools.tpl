@@ -1,9 +1,29 @@
+{{/*
+The pools that run, as a JSON list with the engines that lend KV first. `helm upgrade --reuse-values`
+brings no new defaults, so none of the values about two-way engines may be counted on.
+*/}}
+{{- define "baton.roles" -}}
+{{- $given := .Values.pools | default (list "prefill" "decode") }}
+{{- if not (or (has "both" $given) (eq (len $given) 2)) }}
+{{- fail "pools must have both, or else prefill and decode" }}
+{{- end }}
+{{- $roles := list }}
+{{- range list "prefill" "both" "decode" }}
+{{- if has . $given }}
+{{- $roles = append $roles . }}
+{{- else if dig . "maxReplicas" 0 $.Values.autoscaling }}
+{{- fail (printf "autoscaling.%s has maxReplicas, but pools lacks %s" . .) }}
+{{- end }}
+{{- end }}
+{{- toJson $roles }}
+{{- end }}
+
 {{/* Takes (list $ role): the pool's settings as JSON, with `ranks` and `copies` from its flags. */}}
 {{- define "baton.pool" -}}
 {{- $values := (first .).Values -}}
 {{- $role := last . -}}
 {{- $pool := deepCopy $values.engines -}}
-{{- range $key, $value := get $values $role }}
+{{- range $key, $value := get $values $role | default dict }}
 {{- if eq $key "vllmFlags" }}
 {{- $_ := set $pool $key (concat $pool.vllmFlags $value) }}
 {{- else if eq $key "env" }}
@@ -37,7 +57,7 @@
   "BATON_OFFLOAD_DISK_GB" "set lmcache.disk.gb"
 )) }}
 {{- if and (hasKey $pool.env "BATON_OFFLOAD_SERVER") (or $values.lmcache.enabled (eq $role "decode")) }}
-{{- fail "BATON_OFFLOAD_SERVER belongs in prefill.env alone, and without lmcache.enabled" }}
+{{- fail "BATON_OFFLOAD_SERVER belongs in prefill.env alone, or both.env, and without lmcache.enabled" }}
 {{- end }}
 
 {{- $sizes := dict }}

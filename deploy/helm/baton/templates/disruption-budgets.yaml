@@ -1,4 +1,4 @@
-{{- range $component := list "proxy" "prefill" "decode" }}
+{{- range $component := prepend (include "baton.roles" $ | fromJsonArray) "proxy" }}
 {{- $settings := $.Values.proxy }}
 {{- if ne $component "proxy" }}
 {{- $settings = include "baton.pool" (list $ $component) | fromJson }}

@@ -3,10 +3,10 @@
 {{- if and $values.weights.readOnly (not (or $values.weights.claim $values.weights.hostPath)) }}
 {{- fail "weights.readOnly needs weights.claim or weights.hostPath" }}
 {{- end }}
-{{- range $role := list "prefill" "decode" }}
+{{- range $role := include "baton.roles" $ | fromJsonArray }}
 {{- $pool := include "baton.pool" (list $ $role) | fromJson }}
 {{- $hasNpus := or $pool.npus $pool.npuClaimTemplate }}
-{{- $offloads := and $values.lmcache.enabled (eq $role "prefill") }}
+{{- $offloads := and $values.lmcache.enabled (ne $role "decode") }}
 {{- $hasFolder := and $offloads (not $values.lmcache.shared) (or $values.lmcache.disk.claim $values.lmcache.disk.hostPath) }}
 
 {{- $resources := $pool.resources }}
@@ -52,7 +52,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "baton.metadata" (list $ $role) | nindent 2 }}
 spec:
-  {{- if not (get $values.autoscaling $role).maxReplicas }}
+  {{- if not (dig $role "maxReplicas" 0 $values.autoscaling) }}
   replicas: {{ int $pool.replicas }}
   {{- end }}
   progressDeadlineSeconds: {{ add $pool.startupSecs $stopping.grace 600 }}
@@ -84,7 +84,7 @@ spec:
             - engine
             - --role={{ $role }}
             - --drain-secs={{ int $stopping.drain }}
-            {{- if eq $role "prefill" }}
+            {{- if ne $role "decode" }}
             - --kv-port=5600
             {{- end }}
             {{- if and $offloads $values.lmcache.shared }}

@@ -1,6 +1,6 @@
 {{- if and .Values.lmcache.enabled .Values.lmcache.shared }}
-{{- $prefill := include "baton.pool" (list . "prefill") | fromJson }}
-{{- $lmcache := set (deepCopy .Values.lmcache) "podSecurityContext" $prefill.podSecurityContext }}
+{{- $reader := include "baton.pool" (list . (include "baton.roles" $ | fromJsonArray | first)) | fromJson }}
+{{- $lmcache := set (deepCopy .Values.lmcache) "podSecurityContext" $reader.podSecurityContext }}
 {{- $hasFolder := or $lmcache.disk.claim $lmcache.disk.hostPath }}
 apiVersion: apps/v1
 kind: Deployment
@@ -18,7 +18,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: lmcache
-          image: {{ quote $prefill.image }}
+          image: {{ quote $reader.image }}
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           args:
             - offload-server
@@ -34,7 +34,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           {{- $memory := printf "%dGi" (addf $lmcache.memoryGb 2 | ceil | int) }}
           resources: {{- $lmcache.resources | default (dict "requests" (dict "cpu" 1 "memory" $memory)) | toYaml | nindent 12 }}
-          {{- with $prefill.securityContext }}
+          {{- with $reader.securityContext }}
           securityContext: {{- toYaml . | nindent 12 }}
           {{- end }}
           {{- if $hasFolder }}

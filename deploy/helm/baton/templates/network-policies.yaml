@@ -1,34 +1,42 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $peers := dict "clients" .Values.networkPolicy.clients "monitoring" .Values.networkPolicy.monitoring }}
-{{- range $component := list "proxy" "prefill" "decode" }}
+{{- $roles := include "baton.roles" $ | fromJsonArray }}
+{{- range $component := prepend $roles "proxy" }}
 {{- $labels := include "baton.selector" (list $ $component) | fromYaml }}
 {{- $_ := set $peers $component (list (dict "podSelector" (dict "matchLabels" $labels))) }}
 {{- end }}
 
+{{- /* For each component, who may reach which of its ports. */}}
+{{- $http := dict "proxy" (list 8000 | concat (ternary (list 5557) list .Values.kvEvents)) "monitoring" (list 8000) }}
+{{- $doors := dict "proxy" (dict "clients" (list 8000) "monitoring" (list 9000)) }}
+{{- if has "decode" $roles }}
+{{- $_ := set $doors "decode" $http }}
+{{- end }}
+{{- $offloaders := dict }}
+{{- range $role := without $roles "decode" }}
 {{- /*
 Each data-parallel copy has a control port, and then a port for each rank. They are listed one by
 one, since some network plug-ins ignore the end of a range.
 */}}
-{{- $prefill := include "baton.pool" (list . "prefill") | fromJson }}
+{{- $pool := include "baton.pool" (list $ $role) | fromJson }}
 {{- $control := list }}
 {{- $data := list }}
-{{- range $copy := until (int $prefill.copies) }}
-{{- $port := add 5600 (mul $copy (add1 $prefill.ranks)) }}
+{{- range $copy := until (int $pool.copies) }}
+{{- $port := add 5600 (mul $copy (add1 $pool.ranks)) }}
 {{- $control = append $control $port }}
-{{- range $rank := until (int $prefill.ranks) }}
+{{- range $rank := until (int $pool.ranks) }}
 {{- $data = append $data (add $port 1 $rank) }}
 {{- end }}
 {{- end }}
-
-{{- /* For each component, who may reach which of its ports. */}}
-{{- $http := dict "proxy" (list 8000 | concat (ternary (list 5557) list .Values.kvEvents)) "monitoring" (list 8000) }}
-{{- $doors := dict
-  "proxy" (dict "clients" (list 8000) "monitoring" (list 9000))
-  "decode" $http
-  "prefill" (dict "proxy" (concat $http.proxy $control) "decode" (concat $control $data) "monitoring" $http.monitoring)
-}}
+{{- $callers := dict "proxy" (concat $http.proxy $control) "monitoring" $http.monitoring }}
+{{- range without $roles "prefill" }}
+{{- $_ := set $callers . (concat $control $data) }}
+{{- end }}
+{{- $_ := set $doors $role $callers }}
+{{- $_ := set $offloaders $role (list 5555) }}
+{{- end }}
 {{- if and .Values.lmcache.enabled .Values.lmcache.shared }}
-{{- $_ := set $doors "lmcache" (dict "prefill" (list 5555)) }}
+{{- $_ := set $doors "lmcache" $offloaders }}
 {{- end }}
 
 {{- range $component, $callers := $doors }}

@@ -50,7 +50,7 @@ metadata: {{- include "baton.metadata" (list . "proxy") | nindent 2 }}
 spec:
   replicas: {{ int $proxy.replicas }}
   {{- /* A proxy is not ready before an engine is. */}}
-  progressDeadlineSeconds: {{ add (include "baton.pool" (list . "decode") | fromJson).startupSecs $stopping.grace 600 }}
+  progressDeadlineSeconds: {{ add (include "baton.pool" (list . (include "baton.roles" $ | fromJsonArray | last)) | fromJson).startupSecs $stopping.grace 600 }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -73,12 +73,18 @@ spec:
             {{- /* On the admin port alone. Prometheus then needs no key that could add engines. */}}
             - --public-metrics
             - --service-discovery
-            {{- range $role := list "prefill" "decode" }}
+            {{- range $role := include "baton.roles" $ | fromJsonArray }}
             {{- $terms := list }}
             {{- range $label, $value := include "baton.selector" (list $ $role) | fromYaml }}
             {{- $terms = append $terms (printf "%s=%s" $label $value) }}
             {{- end }}
-            - --{{ $role }}-selector={{ join "," $terms }}
+            - --{{ ternary "" (printf "%s-" $role) (eq $role "both") }}selector={{ join "," $terms }}
+            {{- end }}
+            {{- with (.Values.targets).firstTokenMs }}
+            - --first-token-target-ms={{ int . }}
+            {{- end }}
+            {{- with (.Values.targets).tokenGapMs }}
+            - --token-gap-target-ms={{ int . }}
             {{- end }}
             - --shutdown-delay-secs={{ int $stopping.notice }}
             - --drain-secs={{ int $stopping.drain }}

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import httpx
 
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import Pool
 from baton_proxy.fleet.membership import Membership, Sighting
 from baton_proxy.upstream.endpoint import plain_url
 
@@ -30,7 +30,7 @@ def is_named(url: str) -> bool:
 class NameWatch:
     """The engine goes by its name until that has several addresses, and by address from then on."""
 
-    def __init__(self, membership: Membership, role: Role, url: str) -> None:
+    def __init__(self, membership: Membership, role: Pool, url: str) -> None:
         self._membership = membership
         self._named = Sighting(role, plain_url(url))
         self._url = httpx.URL(self._named.url)

@@ -16,7 +16,7 @@ from kubernetes_asyncio.client import ApiClient, CoreV1Api
 
 from baton_connector.wire.address import Address
 from baton_proxy.fleet.discovery.credentials import Credentials, explain
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import Pool
 from baton_proxy.fleet.membership import Membership, Sighting
 
 logger = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class PodWatch:
         membership: Membership,
         credentials: Credentials,
         namespace: str,
-        role: Role,
+        role: Pool,
         selector: str,
         port: int,
     ) -> None:

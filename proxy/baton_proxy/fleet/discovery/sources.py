@@ -6,21 +6,22 @@ from typing import Any
 
 from baton_proxy.fleet.discovery.dns import NameWatch, is_named
 from baton_proxy.fleet.discovery.selectors import read_selector
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import BOTH, Pool, Role
 from baton_proxy.fleet.membership import Membership, Sighting
 from baton_proxy.settings import Settings, flag
 from baton_proxy.upstream.endpoint import plain_url
 
 Job = Callable[[], Coroutine[Any, Any, None]]
 
-_POD_SETTINGS = (
-    "prefill_selector",
-    "decode_selector",
-    "service_discovery_port",
-    "service_discovery_namespace",
-)
+_URLS: dict[Pool, str] = {Role.PREFILL: "prefill", Role.DECODE: "decode", BOTH: "engine"}
+_SELECTORS: dict[Pool, str] = {
+    Role.PREFILL: "prefill_selector",
+    Role.DECODE: "decode_selector",
+    BOTH: "selector",
+}
+_POD_SETTINGS = (*_SELECTORS.values(), "service_discovery_port", "service_discovery_namespace")
 # All that say where engines are, which a caller that starts its own has no use for.
-SOURCE_SETTINGS = ("prefill", "decode", "service_discovery", *_POD_SETTINGS)
+SOURCE_SETTINGS = (*_URLS.values(), "service_discovery", *_POD_SETTINGS)
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
@@ -31,18 +32,26 @@ def can_find_engines(settings: Settings) -> bool:
     return any(_is_given(settings, name) for name in names)
 
 
+def named_pools(settings: Settings) -> set[Pool]:
+    names = (*_URLS.items(), *_SELECTORS.items())
+    return {pool for pool, name in names if getattr(settings, name)}
+
+
 def sources(settings: Settings, membership: Membership) -> list[Job]:
     """Report the engines that are named outright, and return the jobs that find the others.
 
     Raises `ValueError` for a setting that cannot work.
     """
     jobs: list[Job] = []
-    for role, urls in ((Role.PREFILL, settings.prefill), (Role.DECODE, settings.decode)):
-        for url in dict.fromkeys(map(plain_url, urls)):
+    fixed = {*map(plain_url, (*settings.prefill, *settings.decode))}
+    if twice := sorted(fixed.intersection(map(plain_url, settings.engine))):
+        raise ValueError(f"{twice[0]} is named by --engine, and has a fixed role too; choose one")
+    for role, name in _URLS.items():
+        for url in dict.fromkeys(map(plain_url, getattr(settings, name))):
             if is_named(url):
                 jobs.append(NameWatch(membership, role, url).run)
             else:
-                membership.report(f"--{role.value} {url}", [Sighting(role, url)])
+                membership.report(f"{flag(name)} {url}", [Sighting(role, url)])
     if settings.service_discovery:
         return jobs + _pod_watches(settings, membership)
     for name in _POD_SETTINGS:
@@ -68,21 +77,25 @@ def _pod_watches(settings: Settings, membership: Membership) -> list[Job]:
     ]
 
 
-def _selectors(settings: Settings) -> dict[Role, str]:
-    given = {Role.PREFILL: settings.prefill_selector, Role.DECODE: settings.decode_selector}
-    selectors = {}
-    for role, parts in given.items():
+def _selectors(settings: Settings) -> dict[Pool, str]:
+    selectors: dict[Pool, str] = {}
+    for role, name in _SELECTORS.items():
+        if not (parts := getattr(settings, name)):
+            continue
         try:
-            if parts:
-                selectors[role] = read_selector(parts)
+            selector = read_selector(parts)
         except ValueError as error:
-            raise ValueError(f"--{role.value}-selector: {error}") from None
+            raise ValueError(f"{flag(name)}: {error}") from None
+        if same := [pool for pool, other in selectors.items() if other == selector]:
+            raise ValueError(
+                f"{flag(_SELECTORS[same[0]])} and {flag(name)} are both {selector}; "
+                "add a label that tells the pools apart"
+            )
+        selectors[role] = selector
     if not selectors:
-        raise ValueError("--service-discovery needs --prefill-selector, --decode-selector or both")
-    if len(set(selectors.values())) < len(selectors):
         raise ValueError(
-            f"--prefill-selector and --decode-selector are both {selectors[Role.DECODE]}; "
-            "add a label that tells the pools apart"
+            "--service-discovery needs --prefill-selector, --decode-selector or both, or "
+            "--selector for engines without a fixed role"
         )
     return selectors
 

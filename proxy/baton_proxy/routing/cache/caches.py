@@ -1,10 +1,11 @@
 """All that is known of what the engines have cached, from either index."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.cache.blocks import BlockIndex
-from baton_proxy.routing.cache.prefixes import PrefixIndex
+from baton_proxy.routing.cache.prefixes import Hit, PrefixIndex
 from baton_proxy.routing.cache.prompt import END_CUTS, Prompt
 
 _FIRST_TOKENS_PER_BYTE = 0.25
@@ -19,12 +20,21 @@ _SURE_SHARE = 0.5
 _SURE_TOKENS = 16_384
 
 
+class Claim(NamedTuple):
+    """A prompt that counts as cached on an engine, which has yet to read it."""
+
+    engine: Engine
+    prompt: Prompt
+    known: Hit | None  # what the engine had of it before
+
+
 class Caches:
     def __init__(self) -> None:
+        # An engine without a fixed role is in the first index, whatever it did with a prompt.
         # On decode a prefix matters only where it is most of the prompt, or of its last turn's.
         self.prefixes = {Role.PREFILL: PrefixIndex(), Role.DECODE: PrefixIndex(last_cuts=END_CUTS)}
         self.blocks = BlockIndex()
-        self.reading: dict[Engine, dict[Prompt, None]] = {}  # the prompts of open prefill legs
+        self.reading: dict[Engine, dict[Prompt, None]] = {}  # the prompts of open claims
         self._densities: dict[str | None, tuple[float, float]] = {}  # tokens and bytes, by model
         # How often in a row `/tokenize` has not come to the tokens that a prompt really had.
         self._miscounts: dict[str | None, int] = {}
@@ -58,20 +68,42 @@ class Caches:
         role: Role = Role.PREFILL,
     ) -> dict[Engine, int]:
         """The tokens of a prompt that engines of one pool lack, for those that have any."""
-        hits = self.prefixes[role].find(prompt, engines)
-        missing = {
-            engine: hit.missing
-            for engine, hit in hits.items()
-            if hit.cached and (role is Role.PREFILL or hit.age <= _sure_tokens(engine))
-        }
+        likely, at_worst = self.guess(engines, prompt, model, role)
+        return likely if role is Role.PREFILL else at_worst
+
+    def guess(
+        self, engines: Sequence[Engine], prompt: Prompt, model: str | None, role: Role
+    ) -> tuple[dict[Engine, int], dict[Engine, int]]:
+        """What `missing` is likely to be, and what it is if only recent prefixes are trusted."""
+        likely, at_worst = {}, {}
+        for engine, hit in self.prefixes[role].find(prompt, engines).items():
+            if hit.cached:
+                likely[engine] = hit.missing
+                if hit.age <= _sure_tokens(engine):
+                    at_worst[engine] = hit.missing
         if (ids := prompt.token_ids) and self._miscounts.get(model, 0) < _MAX_MISCOUNTS:
             for engine, cached in self.blocks.find(engines, ids, model, prompt.salt).items():
                 # Its events know better, except of the prompts that it has yet to read.
-                missing[engine] = min(len(ids) - cached, self._after_open_legs(engine, prompt))
-        return missing
+                missing = min(len(ids) - cached, self._after_open_legs(engine, prompt))
+                likely[engine] = at_worst[engine] = missing
+        return likely, at_worst
+
+    def claim(self, engine: Engine, prompt: Prompt, new_tokens: int) -> Claim:
+        self.reading.setdefault(engine, {})[prompt] = None
+        return Claim(engine, prompt, self.prefixes[Role.PREFILL].add(engine, prompt, new_tokens))
+
+    def settle(self, claim: Claim, was_read: bool) -> None:
+        engine, prompt, known = claim
+        if (prompts := self.reading.get(engine)) is not None:
+            prompts.pop(prompt, None)
+            if not prompts:
+                del self.reading[engine]
+        if not was_read:
+            self.prefixes[Role.PREFILL].withdraw(engine, prompt, known)
 
     def note_answering(self, engine: Engine, role: Role, prompt: Prompt, new_tokens: int) -> None:
         """An engine has a prompt's KV now, whether it loaded or computed it."""
+        role = Role.PREFILL if BOTH in engine.roles else role
         index, report = self.prefixes[role], engine.work.report
         index.add(engine, prompt, new_tokens)
         if role is Role.DECODE:  # older ones could never be trusted, and slow look-ups down

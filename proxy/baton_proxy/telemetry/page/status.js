@@ -46,10 +46,11 @@ function engineRows(engine) {
     ? ["draining", "warn"]
     : engine.is_healthy ? ["ready", "good"] : ["out", "bad"];
   const load = engine.load + engine.other_load;
+  const task = engine.worker_type === "both" && load ? (engine.streams ? ", writing" : ", reading") : "";
   const row = make(
     "tr", "engine",
     make("td", "", engine.url),
-    make("td", tone, `● ${state}`),
+    make("td", tone, `● ${state}${task}`),
     make("td", "number", engine.slots ? `${load} of ${engine.slots}` : `${load}`),
     make("td", "number", engine.kv_usage === null ? "–" : percent(engine.kv_usage)),
     make("td", "", engine.kv_usage === null ? "" : meter(engine.kv_usage)),
@@ -65,9 +66,11 @@ function engineRows(engine) {
 
 function showPool(role, status) {
   const section = byId(role), pool = status.pools[role];
+  section.hidden = !pool;
+  if (!pool) return;
   const engines = status.workers.filter((engine) => engine.worker_type === role);
   const summary = `${pool.engines} of ${engines.length} ready · ${percent(pool.busy)} busy · ` +
-    `${pool.waiting.toFixed(1)} waiting`;
+    `${pool.waiting.toFixed(1)} waiting · ${status.engines_wanted[role]} wanted`;
   const head = make(
     "tr", "", make("th", "", "Engine"), make("th", "", "State"), make("th", "number", "Requests"),
     make("th", "number", "KV memory"), make("th", "", ""),
@@ -117,7 +120,8 @@ function showChart(name, status) {
 
 function requestRow(request, longest) {
   const words = [request.outcome === "client_left" ? "client left" : request.status ?? "failed"];
-  if (request.unsplit) words.push(`whole: ${request.unsplit}`);
+  if (request.unsplit) words.push(`whole: ${request.unsplit === "planned" ? request.why : request.unsplit}`);
+  else if (request.why) words.push(`split: ${request.why}`);
   if (request.resumed) words.push(`resume: ${request.resumed}`);
   const tone = { ok: "", server_error: "bad" }[request.outcome] ?? "warn";
   const outcome = make("td", tone, words.join(" · "));
@@ -143,6 +147,15 @@ function setState(text, tone) {
   byId("state").className = `pill ${tone}`;
 }
 
+function showAdvice({ targets, within_targets: within, advice }) {
+  const shares = "both" in within
+    ? `In the last minute, ${percent(within.first_token)} of streams began within ` +
+      `${duration(targets.first_token_secs)}, and ${percent(within.token_gap)} had no gap over ` +
+      `${duration(targets.token_gap_secs)}. `
+    : "";
+  byId("advice").textContent = shares + advice;
+}
+
 function show(status) {
   setState(...(status.ready ? ["Serving", "good"] : ["Not ready", "bad"]));
   byId("models").textContent = [...new Set(status.workers.flatMap((engine) => engine.models))].join(", ");
@@ -151,7 +164,8 @@ function show(status) {
   byId("problems").replaceChildren(
     ...Object.entries(status.problems).map(([source, problem]) => make("li", "", `${source}: ${problem}`)),
   );
-  for (const role of Object.keys(status.pools)) showPool(role, status);
+  showAdvice(status);
+  for (const pool of document.querySelectorAll(".pool")) showPool(pool.id, status);
   for (const chart of document.querySelectorAll(".chart")) showChart(chart.id, status);
   // Redrawing would take a half-copied id from under the mouse.
   const selection = getSelection();

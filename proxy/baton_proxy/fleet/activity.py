@@ -1,0 +1,184 @@
+"""What one engine is reading and writing now, and what that teaches about its pace."""
+
+from baton_proxy.fleet.curve import Gauge
+from baton_proxy.fleet.pace import Pace
+from baton_proxy.fleet.report import Report
+from baton_proxy.upstream.endpoint import Endpoint
+
+_SAMPLE_STEPS = 6
+_FOLLOWER_SHARE = 0.2  # a read that ends so soon after another has shared its step
+_SHARED_SECS = 10.0
+
+
+class _Read:
+    __slots__ = ("backlog_secs", "is_seen", "secs", "sent_at", "silence_secs", "tokens")
+
+    def __init__(self, tokens: int, secs: float, sent_at: float, is_seen: bool) -> None:
+        self.tokens, self.secs, self.sent_at = tokens, secs, sent_at
+        self.is_seen = is_seen  # whether anything comes back when it ends
+        self.backlog_secs = secs  # with the reads ahead of it
+        self.silence_secs: float | None = None  # its streams' longest, while it has had any
+
+
+class Activity:
+    """Requests are known by their seats."""
+
+    def __init__(self, endpoint: Endpoint, pace: Pace) -> None:
+        self.adopt(pace)
+        self.reads: dict[object, _Read] = {}  # oldest first
+        self.answers = 0  # this replica's, from the moment that they are promised a place
+        self.streams: set[object] = set()  # those of them that have gaps to protect
+        self.intact: set[object] = set()  # the streams that have missed no target yet
+        self.brief: set[object] = set()  # the streams that are expected to end at once
+        self.running: dict[object, float] = {}  # those that have had output, and `_steps` by then
+        self.other_streams = self.other_reads = 0  # other replicas', as its reports suggest
+        self.used_at = 0.0
+        self._endpoint = endpoint
+        self._queued_secs = 0.0  # of all the reads
+        self._head_since = self._last_read_secs = 0.0
+        self._steps = 0.0  # that its streams have seen
+        self._turned_at, self._turned_tokens = 0.0, 0
+        self._calm = [0.0, 0.0, 0.0]  # steps without a read: seconds, steps, and answers in them
+        self._reported: tuple[float, float, int] | None = None  # when, all tokens, and own tokens
+        self._others_wrote_at = 0.0
+
+    def adopt(self, pace: Pace) -> None:
+        self.pace = pace
+        self.reading, self.stepping = Gauge(pace.reading), Gauge(pace.stepping)
+
+    @property
+    def batch(self) -> int:
+        return self.answers + self.other_streams
+
+    def backlog_secs(self, now: float) -> float:
+        """Until this replica's prompts have been read."""
+        while self.reads:
+            seat, head = next(iter(self.reads.items()))
+            left = head.secs - (now - self._head_since)
+            if left > 0 or head.is_seen:
+                # One that is overdue is taken to need half as long again.
+                return self._queued_secs - head.secs + max(left, -left / 2)
+            self._queued_secs -= self.reads.pop(seat).secs
+            self._head_since += head.secs
+        return 0.0
+
+    def silence_secs(self, now: float) -> float:
+        """For how long its streams have had no token. One whose client lags does not tell."""
+        endpoint = self._endpoint
+        if len(self.running) <= endpoint.held_legs:
+            return 0.0
+        secs = now - endpoint.token_at
+        if max(secs, endpoint.silence_secs) > self.pace.targets.token_gap_secs:
+            self.intact.difference_update(self.running)
+        return secs
+
+    def add_read(self, seat: object, tokens: int, now: float, is_seen: bool = True) -> None:
+        self._turn(now)
+        read = _Read(tokens, self.reading.at(tokens or 1), now, is_seen)
+        if self.reads:
+            read.backlog_secs += self.backlog_secs(now)
+        if not self.reads:
+            self._head_since, self._queued_secs = now, 0.0
+        if self.running:
+            read.silence_secs = 0.0
+        self.reads[seat], self.used_at = read, now
+        self._queued_secs += read.secs
+
+    def end_read(self, seat: object, now: float, tokens: int | None = None) -> None:
+        """With `tokens` it was answered, and so many were computed."""
+        if (read := self.reads.get(seat)) is None:
+            return
+        self._turn(now)
+        is_head, secs = seat is next(iter(self.reads)), now - max(self._head_since, read.sent_at)
+        if tokens is not None and read.is_seen:
+            self._learn(read, tokens, secs, now)
+        del self.reads[seat]
+        self._queued_secs -= read.secs
+        if is_head or tokens is not None:
+            self._head_since, self._last_read_secs = now, secs
+
+    def add_answer(self, seat: object, is_stream: bool, is_intact: bool, is_brief: bool) -> None:
+        self.answers += 1
+        if is_stream:
+            self.streams.add(seat)
+            if is_intact:
+                self.intact.add(seat)
+            if is_brief:
+                self.brief.add(seat)
+
+    def begin_stream(self, seat: object, now: float, is_on_time: bool) -> None:
+        self._turn(now)
+        if not self.running:
+            self._endpoint.token_at = now
+        self.running[seat] = self._steps
+        if not is_on_time:
+            self.intact.discard(seat)
+
+    def end_answer(self, seat: object, now: float) -> float | None:
+        """Return for how many steps it has streamed, if it has."""
+        self._turn(now)
+        self.answers -= 1
+        self.streams.discard(seat)
+        self.intact.discard(seat)
+        self.brief.discard(seat)
+        began = self.running.pop(seat, None)
+        return None if began is None else self._steps - began
+
+    def note_report(self, report: Report, others: int, now: float) -> None:
+        """Other replicas' requests are streams if tokens are written for them, and else reads."""
+        self._turn(now)
+        earlier, own = self._reported, self._endpoint.tokens
+        written = report.written_tokens
+        self._reported = None if written is None else (now, written, own)
+        if not others:
+            self.other_streams = self.other_reads = 0
+            return
+        self.pace.shared_until = now + _SHARED_SECS
+        step_secs = self.stepping.at(max(1, self.batch))
+        if earlier is None or written is None:
+            is_writing = report.running - len(self.running) > 1 or bool(self.running)
+        else:
+            theirs = written - earlier[1] - (own - earlier[2])
+            is_writing = theirs >= max(2, (now - earlier[0]) / step_secs / 3)
+        if is_writing:
+            self.other_streams, self._others_wrote_at = others, now
+        elif now - self._others_wrote_at > 2 * max(step_secs, self.pace.targets.token_gap_secs):
+            self.other_streams = 0
+        self.other_streams = min(self.other_streams, others)
+        self.other_reads = others - self.other_streams
+
+    def _learn(self, read: _Read, tokens: int, secs: float, now: float) -> None:
+        was_queued = read.sent_at < self._head_since
+        is_follower = was_queued and secs < _FOLLOWER_SHARE * min(self._last_read_secs, read.secs)
+        # Short prompts can share a step, and their times would then tell of all of them.
+        if not is_follower and 2.5 * read.secs >= self._queued_secs and not self.other_reads:
+            self.reading.note(tokens or 1, secs, now)
+        if read.silence_secs is not None:
+            step_secs = self.stepping.at(max(1, self.batch - 1))
+            read_secs = min(read.backlog_secs, now - read.sent_at)
+            self.pace.note_stall(read_secs, max(0.0, read.silence_secs - step_secs), step_secs)
+
+    def _turn(self, now: float) -> None:
+        """Close the books on the time since anything last changed."""
+        endpoint, secs = self._endpoint, now - self._turned_at
+        tokens = endpoint.tokens - self._turned_tokens
+        self._turned_at, self._turned_tokens = now, endpoint.tokens
+        if (heard := len(self.running) - endpoint.held_legs) <= 0:
+            endpoint.silence_secs, endpoint.token_at = 0.0, now
+            for read in self.reads.values():
+                read.silence_secs = None
+            return
+        silence_secs = max(self.silence_secs(now), endpoint.silence_secs)
+        endpoint.silence_secs = 0.0
+        self._steps += (steps := tokens / heard)
+        for read in self.reads.values():
+            if read.silence_secs is not None and read.silence_secs < silence_secs:
+                read.silence_secs = silence_secs
+        if not self.reads:
+            calm = self._calm
+            calm[0] += secs
+            calm[1] += steps
+            calm[2] += steps * (self.batch - len(self.streams) + len(self.running))
+            if calm[1] >= _SAMPLE_STEPS:
+                self.stepping.note(max(1.0, calm[2] / calm[1]), calm[0] / calm[1], now)
+                self._calm = [0.0, 0.0, 0.0]

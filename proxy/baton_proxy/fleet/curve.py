@@ -1,0 +1,81 @@
+"""Learns how long an engine takes for an amount of work, whatever the shape of that relation.
+
+Chunks are padded, attention is quadratic and every call has a fixed cost, so no formula fits every
+engine. Instead each band of sizes keeps its last few timings, and their medians are joined by lines.
+"""
+
+import math
+from bisect import bisect_left
+from collections import deque
+
+_BANDS_PER_DOUBLING = 3
+_SAMPLES = 7
+_STALE_SECS = 120.0  # or a size that was slow once would be avoided, and never timed again
+_FACTOR_WEIGHT = 0.15
+_FACTOR_PULL = 0.98  # towards 1, or the curve and all the factors could drift together
+_FACTOR_NOISE = 1.15
+
+
+class Curve:
+    def __init__(self, unit_secs: float, growth: float | None = None) -> None:
+        """`unit_secs` is assumed for a size of 1 until anything has been timed.
+
+        Beyond the sizes that were timed, time is taken to grow in proportion or, with `growth`,
+        by about that share for each unit.
+        """
+        self.is_known = False
+        self._growth = growth
+        self._samples: dict[int, deque[tuple[float, float, float]]] = {}  # rate, size and secs
+        self._points: dict[int, tuple[float, float, float]] = {}  # size, secs and when
+        self._sizes, self._secs = [1.0], [unit_secs]
+        self._line_up_at = 0.0
+
+    def note(self, size: float, secs: float, now: float) -> None:
+        band = int(math.log2(size) * _BANDS_PER_DOUBLING)
+        if (samples := self._samples.get(band)) is None:
+            samples = self._samples[band] = deque(maxlen=_SAMPLES)
+        samples.append((secs / size, size, secs))
+        if len(samples) < _SAMPLES or band not in self._points or now >= self._line_up_at:
+            self._line_up(band, now)
+
+    def at(self, size: float) -> float:
+        sizes, secs = self._sizes, self._secs
+        if (above := bisect_left(sizes, size)) == len(sizes):
+            if self._growth is None:
+                return secs[-1] * size / sizes[-1]
+            rise = max(0.0, secs[-1] - secs[0] * (1 - self._growth))
+            return secs[-1] + (size - sizes[-1]) * rise / (sizes[-1] - sizes[0] + 1)
+        if not above:  # between a fixed cost and none
+            return secs[0] * math.sqrt(size / sizes[0])
+        share = (size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
+        return secs[above - 1] + share * (secs[above] - secs[above - 1])
+
+    def _line_up(self, band: int, now: float) -> None:
+        samples = sorted(self._samples[band])
+        self._points[band] = (*samples[(len(samples) - 1) // 2][1:], now)
+        for stale in [each for each, point in self._points.items() if now - point[2] > _STALE_SECS]:
+            del self._points[stale], self._samples[stale]
+        points = sorted(self._points.values())
+        self._sizes, self._secs = [point[0] for point in points], [point[1] for point in points]
+        self.is_known, self._line_up_at = True, now + 0.02
+
+
+class Gauge:
+    """One engine's use of a curve that it shares with its like, so that a fleet learns at once."""
+
+    __slots__ = ("_factor", "_measured", "curve")
+
+    def __init__(self, curve: Curve) -> None:
+        self.curve = curve
+        self._factor = self._measured = 1.0
+
+    def note(self, size: float, secs: float, now: float) -> None:
+        if self.curve.is_known:
+            error = min(max(secs / (self.curve.at(size) * self._measured), 0.5), 2.0)
+            self._measured = measured = self._measured**_FACTOR_PULL * error**_FACTOR_WEIGHT
+            # Equal engines must look equal, or an idle fleet would fill only one's cache.
+            self._factor = 1.0 if 1 / _FACTOR_NOISE < measured < _FACTOR_NOISE else measured
+        self.curve.note(size, max(secs, 1e-6) / self._factor, now)
+
+    def at(self, size: float) -> float:
+        return self.curve.at(size) * self._factor

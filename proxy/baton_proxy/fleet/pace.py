@@ -1,0 +1,75 @@
+"""What has been learnt about one kind of engine: its speed, and what a prompt does to its streams.
+
+vLLM on a GPU or CPU reads a chunk of prompts in the same step as its streams' tokens, so a gap holds
+one chunk at most. vllm-rbln reads all waiting prompts first. An engine is taken to be of the second
+kind until its streams have had tokens in the middle of a long read.
+"""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from baton_proxy.fleet.curve import Curve
+from baton_proxy.settings import FIRST_TOKEN_TARGET_MS, TOKEN_GAP_TARGET_MS, Settings
+
+_FIRST_SECS_PER_TOKEN = 1e-4
+_FIRST_STEP_SECS, _FIRST_STEP_GROWTH = 0.02, 0.1
+_FIRST_HANDOVER_SECS_PER_TOKEN = 1e-5
+_SPELLS = 8
+_MIXED_SHARE = 0.7  # of a read. A shorter stall shows that it was cut into steps.
+_FIRST_TRIAL_SECS, _MAX_TRIAL_SECS = 30.0, 3600.0  # from one trial to the next
+_GAP_SHARE, _LEAST_GAP_SHARE = 0.85, 0.4
+_BACK_OFF, _RECOVERY = 0.95, 1.001
+
+
+class Targets(NamedTuple):
+    first_token_secs: float = FIRST_TOKEN_TARGET_MS / 1000
+    token_gap_secs: float = TOKEN_GAP_TARGET_MS / 1000  # a stream's longest
+
+    @classmethod
+    def given_in(cls, settings: Settings) -> "Targets | None":
+        given = (settings.first_token_target_ms, settings.token_gap_target_ms)
+        secs = (ms / 1000 if ms else default for ms, default in zip(given, cls(), strict=True))
+        return cls(*secs) if any(given) else None
+
+
+class Pace:
+    def __init__(self, targets: Targets, stops_streams: bool = False) -> None:
+        """With `stops_streams` that is known already, and never put to the test."""
+        self.targets = targets
+        self.reading = Curve(_FIRST_SECS_PER_TOKEN)  # by a prompt's uncached tokens
+        self.stepping = Curve(_FIRST_STEP_SECS, _FIRST_STEP_GROWTH)  # by the answers in a step
+        self.handover = Curve(_FIRST_HANDOVER_SECS_PER_TOKEN)  # from a ticket to the first token
+        self.chunk_secs = math.inf  # the most that any backlog of prompts adds to a gap
+        # How long a gap may be expected to get. The rest of the target is for wrong estimates.
+        self.budget_secs = _GAP_SHARE * targets.token_gap_secs
+        self.shared_until = 0.0  # until then other replicas are taken to use these engines
+        self._stops_streams = stops_streams
+        self._spells: deque[tuple[float, float]] = deque(maxlen=_SPELLS)  # reads, and their stalls
+        self._trial_at = math.inf if stops_streams else 0.0
+        self._trial_secs = _FIRST_TRIAL_SECS
+
+    def note_stall(self, read_secs: float, stall_secs: float, step_secs: float) -> None:
+        """Streams went without a token for `stall_secs` beyond their step, during a read."""
+        gap_secs = self.targets.token_gap_secs
+        if step_secs + min(read_secs, self.chunk_secs) <= self.budget_secs:
+            change = _BACK_OFF if step_secs + stall_secs > gap_secs else _RECOVERY
+            least, most = _LEAST_GAP_SHARE * gap_secs, _GAP_SHARE * gap_secs
+            self.budget_secs = min(max(self.budget_secs * change, least), most)
+        is_telling = read_secs > max(3 * step_secs, gap_secs / 2) or stall_secs > self.chunk_secs
+        if is_telling and not self._stops_streams:
+            self._spells.append((read_secs, stall_secs))
+            reads, stalls = zip(*self._spells, strict=True)
+            if max(stalls) < _MIXED_SHARE * max(reads):
+                self.chunk_secs = max(stalls)
+            elif stall_secs > self.chunk_secs:
+                self.chunk_secs = math.inf
+
+    def takes_trial(self, now: float) -> bool:
+        """Whether a long prompt may be read beside streams now, to see if that stops them."""
+        if now < self._trial_at:
+            return False
+        self._spells.clear()
+        self._trial_at = now + self._trial_secs
+        self._trial_secs = min(4 * self._trial_secs, _MAX_TRIAL_SECS)
+        return True

@@ -1,0 +1,89 @@
+"""How many engines the recent traffic needs to meet its targets.
+
+Reading takes an engine's whole time, and an answer one of its slots. Each is sized as a queue with
+several servers: its load, and as much more as lets nine requests in ten wait less than they may.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.routing.outlook import STEP_SHARE
+from baton_proxy.routing.traffic import Traffic
+
+_MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
+_LEAST_SLACK_SHARE = 0.25  # of the first-token target. No number of engines reads a prompt sooner.
+_SHARE_MEMORY = 0.9
+_LEAST_SHARE = 1 / 64
+
+
+class Sizing:
+    def __init__(self, fleet: Fleet, traffics: dict[str | None, Traffic]) -> None:
+        self._fleet, self._traffics = fleet, traffics
+        self._own = self._everyones = 0.0  # requests on the engines, lately
+
+    def sample(self) -> None:
+        """Call it about once a second, to learn how much of the traffic this replica sees."""
+        self._own = self._own * _SHARE_MEMORY + sum(engine.load for engine in self._fleet)
+        self._everyones = self._everyones * _SHARE_MEMORY + sum(e.all_load for e in self._fleet)
+
+    def wanted(self, now: float) -> dict[Pool, int]:
+        """For all replicas' traffic. Engines without a role make up what the fixed pools lack."""
+        fleet, needs = self._fleet, Counter[Pool]()
+        share = max(self._own / self._everyones, _LEAST_SHARE) if self._everyones > 1 else 1.0
+        for model, traffic in self._traffics.items():
+            traffic.fold(now)
+            if not (engines := [engine for engine in fleet if model in engine.models]):
+                continue
+            reading, writing = _needs(traffic, engines, share)
+            if not any(BOTH in engine.roles for engine in engines):
+                needs.update({Role.PREFILL: _whole(reading), Role.DECODE: _whole(writing)})
+                continue
+            fixed = {role: sum(role in engine.roles for engine in engines) for role in Role}
+            lacking = max(0, reading - fixed[Role.PREFILL]) + max(0, writing - fixed[Role.DECODE])
+            # One engine cannot keep long prompts from its streams, however few there are.
+            needs_two = traffic.has_many_longs and min(reading, writing) > 0.05
+            needs.update({**fixed, BOTH: max(_whole(lacking), 2 * needs_two - sum(fixed.values()))})
+        return {pool: max(1, needs[pool]) for pool in fleet.pools_in_use()}
+
+
+def _needs(traffic: Traffic, engines: Sequence[Engine], share: float) -> tuple[float, float]:
+    """Engines to read the long prompts, and engines for all the rest."""
+    if (placed := traffic.placed.lately) < 1e-6:
+        return 0.0, 0.0
+    scale = max(1.0, traffic.arrivals.lately / placed) / share
+    writer = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
+    pace = writer.activity.pace
+    first_secs = pace.targets.first_token_secs
+    long_secs = traffic.long_secs.lately / (traffic.longs.lately or 1)
+    slack_secs = max(first_secs - long_secs, _LEAST_SLACK_SHARE * first_secs)
+    reading = _servers(scale * traffic.long_secs.lately, long_secs, slack_secs)
+
+    steps = traffic.steps.lately / placed
+    batch = _most_answers(writer, traffic.tokens.lately / placed + steps)
+    # A slot is held from the start of its prompt.
+    secs = steps * pace.stepping.at(batch) + traffic.long_secs.lately / placed
+    short_reading = scale * (traffic.read_secs.lately - traffic.long_secs.lately)
+    slots = _servers(scale * placed * secs + short_reading * batch, secs, slack_secs)
+    return reading, slots / batch
+
+
+def _most_answers(engine: Engine, tokens: float) -> int:
+    """At once, within its slots, its memory and the gap target."""
+    pace, report = engine.activity.pace, engine.work.report
+    most = engine.work.slots or _MAX_BATCH
+    if report is not None and report.cache_tokens is not None:
+        most = min(most, int(report.cache_tokens / max(1.0, tokens)))
+    step_secs = STEP_SHARE * pace.targets.token_gap_secs
+    return next((n for n in range(most, 1, -1) if pace.stepping.at(n) <= step_secs), 1)
+
+
+def _servers(load: float, service_secs: float, slack_secs: float) -> float:
+    """Under heavy load, the chance of a wait falls as exp(-spare servers * wait / service)."""
+    return load + min(1.3 * math.sqrt(load), 1.5 * service_secs / slack_secs)
+
+
+def _whole(engines: float) -> int:
+    return max(1, math.ceil(engines))

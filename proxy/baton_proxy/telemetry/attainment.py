@@ -1,0 +1,66 @@
+"""The share of streams that meet each latency target."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton_proxy.fleet.pace import Targets
+from baton_proxy.telemetry.access import Record
+
+_NAMES = ("first_token", "token_gap", "both")
+_SAMPLES = 60
+
+
+class Attainment(Collector):
+    def __init__(self, targets: Targets) -> None:
+        self.targets = targets
+        self._streams = self._first_token = self._token_gap = self._both = 0
+        self._past = deque([self._counts()], maxlen=_SAMPLES)
+
+    def note(self, record: Record) -> None:
+        """Of a request for a stream. One that the cluster refuses or breaks meets no target."""
+        first_secs, gap_secs = self.targets
+        if record.status == 429 or record.outcome == "server_error":
+            is_soon = is_steady = False
+        elif record.first_token_secs is not None:
+            is_soon = record.first_token_secs <= first_secs
+            is_steady = (record.longest_gap_secs or 0) <= gap_secs
+        elif record.outcome == "client_left" and record.secs > first_secs:
+            is_soon, is_steady = False, True
+        else:
+            return
+        self._streams += 1
+        self._first_token += is_soon
+        self._token_gap += is_steady
+        self._both += is_soon and is_steady
+
+    def sample(self) -> None:
+        """Call it once a second."""
+        self._past.append(self._counts())
+
+    def shares(self) -> dict[str, float]:
+        """Of the streams that ended in the last minute. Empty if there were none."""
+        streams, *met = (a - b for a, b in zip(self._counts(), self._past[0], strict=True))
+        return {name: n / streams for name, n in zip(_NAMES, met, strict=True)} if streams else {}
+
+    def collect(self) -> Iterator[Metric]:
+        streams, *met = self._counts()
+        yield CounterMetricFamily("baton_streams", "Streams that the targets apply to.", streams)
+        text = "Streams that met a latency target."
+        counts = CounterMetricFamily("baton_streams_within_target", text, labels=["target"])
+        text = "Their share, in the last minute."
+        shares = GaugeMetricFamily("baton_within_target_ratio", text, labels=["target"])
+        limits = GaugeMetricFamily("baton_target_seconds", "A latency target.", labels=["target"])
+        for family, values in (
+            (counts, zip(_NAMES, met, strict=True)),
+            (shares, self.shares().items()),
+            (limits, zip(_NAMES, self.targets, strict=False)),
+        ):
+            for name, value in values:
+                family.add_metric([name], value)
+            yield family
+
+    def _counts(self) -> tuple[int, int, int, int]:
+        return self._streams, self._first_token, self._token_gap, self._both
