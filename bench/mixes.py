@@ -10,11 +10,12 @@ from typing import NamedTuple
 import msgspec
 
 from baton_proxy.fleet.pace import Targets
-from bench.stepped import Costs
+from bench.stepped import Ask, Costs
 
 SHIFT_SECS = 25.0
 MAX_TOKENS = 4096  # what every request allows
 _BLOCK_TOKENS = 512
+_MISCOUNT = 0.08  # the spread of a prompt's bytes a token, which the proxy cannot know
 
 KINDS = {
     # Near the published costs of Llama-3.2-1B on ATOM.
@@ -26,13 +27,6 @@ KINDS = {
 }
 TARGETS = Targets(2.0, 0.25)
 TRACE_TARGETS = Targets(10.0, 0.25)  # its prompts take up to 18 s alone
-
-
-class Ask(NamedTuple):
-    secs: float  # when it comes
-    blocks: tuple[int, ...]  # equal ids mean an equal prefix
-    tokens: int
-    answer_tokens: int
 
 
 class Mix(NamedTuple):
@@ -113,6 +107,16 @@ def traced(path: Path) -> Traffic:
         ]
 
     return make
+
+
+def text_of(ask: Ask) -> bytes:
+    """About four bytes a token, at a density that is the same all through a conversation."""
+    density = random.Random(ask.blocks[min(1, len(ask.blocks) - 1)]).gauss(1, _MISCOUNT)
+    widths = [4 * _BLOCK_TOKENS] + [round(4 * _BLOCK_TOKENS * density)] * (len(ask.blocks) - 1)
+    parts = [b"%-*d" % pair for pair in zip(widths, ask.blocks, strict=True)]
+    last_tokens = ask.tokens - _BLOCK_TOKENS * (len(parts) - 1)
+    parts[-1] = parts[-1][: max(16, len(parts[-1]) * last_tokens // _BLOCK_TOKENS)]
+    return b"".join(parts)
 
 
 def _times(rate: float, start: float, end: float, chance: random.Random) -> Iterator[float]:

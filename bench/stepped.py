@@ -12,6 +12,13 @@ from itertools import count
 from typing import NamedTuple
 
 
+class Ask(NamedTuple):
+    secs: float  # when it comes
+    blocks: tuple[int, ...]  # equal ids mean an equal prefix
+    tokens: int
+    answer_tokens: int
+
+
 class Costs(NamedTuple):
     """In seconds."""
 
@@ -32,12 +39,17 @@ class Costs(NamedTuple):
             return chunks * self.step + tokens * self.token
         return chunks * self.chunk_tokens * self.token  # each is padded
 
+    def busy_secs(self, ask: Ask) -> float:
+        """Of an engine's time, if its steps are full."""
+        step_secs = self.step / self.slots + self.stream
+        return self.read_secs(ask.tokens) + ask.answer_tokens * step_secs
+
 
 class Job:
     """A leg. `on_token` is called for its first token, and `on_end` after its last."""
 
     __slots__ = (
-        *("answer_tokens", "blocks", "cached_tokens", "has_ticket", "is_gone", "left_tokens"),
+        *("answer_tokens", "blocks", "cached_tokens", "has_ticket", "left_tokens"),
         *("longest_gap", "on_end", "on_token", "tokens"),
     )
 
@@ -54,7 +66,6 @@ class Job:
         self.has_ticket, self.on_token, self.on_end = has_ticket, on_token, on_end
         self.cached_tokens = self.left_tokens = 0
         self.longest_gap = 0.0
-        self.is_gone = False
 
 
 class Stepped:

@@ -16,12 +16,11 @@ from baton_proxy.routing.line import Hold
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.routing.queue import Queue, RefusedError
 from baton_proxy.routing.router import Places, Router
-from bench.mixes import MAX_TOKENS, Ask
-from bench.stepped import Costs, Job, Stepped
+from bench.mixes import MAX_TOKENS, text_of
+from bench.stepped import Ask, Costs, Job, Stepped
 
 HOP_SECS = 0.002  # from the proxy to an engine's scheduler
 REPORT_SECS = 0.25
-MISCOUNT = 0.08  # the spread of a prompt's bytes a token, which the proxy cannot know
 
 
 class Layout(NamedTuple):
@@ -98,9 +97,9 @@ class Replica:
             engine.note_token(self._loop.time())
             engine.tokens += streams - 1
 
-    async def serve(self, ask: Ask, chance: random.Random) -> Outcome:
+    async def serve(self, ask: Ask) -> Outcome:
         since, router = self._loop.time(), self.router
-        prompt = _prompt(ask, chance)
+        prompt = Prompt(text_of(ask))
         is_split = prompt.size // 4 >= router.min_prefill_tokens("m")
         demand = Demand("m", None, prompt, is_split, 0.0, 0, {}, None, MAX_TOKENS, True, since)
         found: list[Places] = []
@@ -207,7 +206,7 @@ def simulate(
 
         async def serve(ask: Ask) -> None:
             try:
-                run.outcomes.append(outcome := await chance.choice(run.replicas).serve(ask, chance))
+                run.outcomes.append(outcome := await chance.choice(run.replicas).serve(ask))
             except Exception as error:
                 over.set_exception(error)
                 return
@@ -230,12 +229,3 @@ def simulate(
         return loop.run_until_complete(play())
     finally:
         loop.close()
-
-
-def _prompt(ask: Ask, chance: random.Random) -> Prompt:
-    """About four bytes a token, at a density that is the same all through a conversation."""
-    width = round(2048 * random.Random(ask.blocks[min(1, len(ask.blocks) - 1)]).gauss(1, MISCOUNT))
-    parts = [b"%-2048d" % ask.blocks[0], *(b"%-*d" % (width, block) for block in ask.blocks[1:])]
-    last_tokens = ask.tokens - 512 * (len(parts) - 1)
-    parts[-1] = parts[-1][: max(16, len(parts[-1]) * last_tokens // 512)]
-    return Prompt(b"".join(parts))

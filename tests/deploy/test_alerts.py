@@ -11,7 +11,10 @@ from tests.support.outside.prometheus import ALERTS
 
 RISING, ZERO = "0+60x30", "0+0x30"  # a sample a minute
 TICKETS = {'baton_phase_seconds_count{phase="prefill_leg"}': "0+600x30"}
-LATE = {'baton_streams_within_target_total{target="both"}': "0+50x30", "baton_streams_total": RISING}
+LATE = {
+    'baton_streams_within_target_total{target="both"}': "0+50x30",
+    "baton_streams_total": RISING,
+}
 TROUBLES = {
     "BatonProxyDown": {'up{role="proxy"}': ZERO},
     "BatonPoolEmpty": {'baton_pool_engines{role="decode"}': ZERO},

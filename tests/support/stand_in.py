@@ -44,6 +44,10 @@ class Reply:
     async def chunk(self, data):
         await self.raw(b"%x\r\n%b\r\n" % (len(data), data))
 
+    def chunk_at_once(self, data):
+        if not self._writer.is_closing():
+            self._writer.write(b"%x\r\n%b\r\n" % (len(data), data))
+
     async def raw(self, data):
         if self._writer.is_closing():
             raise ConnectionResetError

@@ -73,7 +73,10 @@ class Proxy:
             raise
         try:
             for worker in listed.workers:
-                worker.url, worker.worker_type = plain_url(worker.url), read_pool(worker.worker_type)
+                worker.url, worker.worker_type = (
+                    plain_url(worker.url),
+                    read_pool(worker.worker_type),
+                )
         except ValueError as error:
             raise self._door.admin.misread("/workers", str(error)) from None
         self.workers = [worker for worker in listed.workers if not worker.is_draining]

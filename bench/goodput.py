@@ -1,0 +1,149 @@
+"""Goodput without fixed roles, as a ratio to the best of plain engines and every fixed split.
+
+`search` finds the rates in virtual time. The other parts play one case's traffic at the rate that
+was found, and print the share of requests within both targets beside that of virtual time:
+`live` through the real proxy, and `vendor` under vllm-rbln's scheduler. `death` kills an engine.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import uvloop
+
+from bench import mixes
+from bench.search import Case, make_case
+from bench.stepped import Ask
+from bench.virtual import Layout, Outcome, simulate
+
+MIXES = (*mixes.MIXES, "shifting")
+_SHOWN_SIZE = 6  # the fleet of the chart, and of every part but the search
+_PLAY_SECS = 2 * mixes.SHIFT_SECS
+_DEATH_LOAD = 0.7  # of the best fixed split's goodput
+
+
+class Found(NamedTuple):
+    fixed: dict[Layout, float]
+    baton: float
+    behind_two: float
+
+    def __str__(self) -> str:
+        layout, best = max(self.fixed.items(), key=lambda item: item[1])
+        ratio = f"{self.baton / best:.2f}" if best else "-"
+        text = f"{layout!s:>6}{best:8.2f}{self.baton:8.2f}{ratio:>7}"
+        return text + (f"{self.behind_two / self.baton:14.2f}" if self.behind_two else "")
+
+
+def find(key: tuple[int, str, str, Path | None, bool]) -> Found:
+    size, *_, by_mean = key
+    case = make_case(*key[:4])._replace(by_mean=by_mean)
+    fixed = case.fixed(finds_all=size == _SHOWN_SIZE and not by_mean)
+    baton = case.goodput(Layout(both=size), max(fixed.values()))
+    behind_two = 0.0 if by_mean else case.goodput(Layout(both=size, replicas=2), 0.95 * baton)
+    return Found(fixed, baton, behind_two)
+
+
+def search(options: argparse.Namespace) -> None:
+    print(f"{'':<36}{'best fixed':>14}{'Baton':>8}{'ratio':>7}{'two replicas':>14}")
+    names = [*options.mixes, *["trace"] * bool(options.trace)]
+    keys = list(product(options.sizes, options.kinds, names, [options.trace], [options.by_mean]))
+    drawn: dict[str, dict[str, dict[str, float]]] = {}
+    with multiprocessing.Pool() as pool:
+        for (size, kind, mix, *_), found in zip(keys, pool.imap(find, keys), strict=True):
+            print(f"{size:>3} {kind:<18}{mix:<14}{found}", flush=True)
+            if size == _SHOWN_SIZE:
+                rates = drawn.setdefault(kind, {})[mix] = {}
+                for layout, rate in sorted(found.fixed.items()):
+                    rates[str(layout)] = max(rate, rates.get(str(layout), 0.0))
+                rates["Baton"] = found.baton
+    if options.chart:
+        from bench.chart import draw_goodput
+
+        draw_goodput(drawn, options.chart)
+
+
+def live(options: argparse.Namespace) -> None:
+    from bench.live import play
+
+    layout = Layout(both=_SHOWN_SIZE)
+    for kind, mix in product(options.kinds, options.mixes):
+        case, asks = _at_goodput(kind, mix)
+        outcomes = uvloop.run(play(layout, case.costs, case.targets, asks)).outcomes
+        _compare(f"{kind} {mix}, through the proxy", case, asks, outcomes)
+
+
+def vendor(options: argparse.Namespace) -> None:
+    from tests.support import vendor
+
+    if "STAND_IN_NPUS" not in os.environ:
+        variables = {"VLLM_PLUGINS": "", "STAND_IN_NPUS": "RBLN-CR03"}
+        variables |= {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+        command = [sys.executable, "-m", "bench.goodput", "vendor", "--mixes", *options.mixes]
+        environment = vendor.environment(next(iter(vendor.RELEASES)), **variables)
+        subprocess.run(command, env=environment, check=True)
+        return
+    from bench.vendor_steps import VendorStepped
+
+    for mix in options.mixes:
+        case, asks = _at_goodput("rbln", mix)
+        layout = Layout(both=_SHOWN_SIZE)
+        run = simulate(layout, case.costs, case.targets, asks, make_core=VendorStepped)
+        _compare(f"rbln {mix}, under the vendor's scheduler", case, asks, run.outcomes)
+
+
+def death(options: argparse.Namespace) -> None:
+    from bench.live import play
+
+    for kind in options.kinds:
+        case = make_case(_SHOWN_SIZE, kind, "chat")
+        split, rate = max(case.fixed(finds_all=False).items(), key=lambda item: item[1])
+        asks = case.traffic(_DEATH_LOAD * rate, mixes.SHIFT_SECS)
+        for layout in (split, Layout(both=_SHOWN_SIZE)):
+            run = uvloop.run(play(layout, case.costs, case.targets, asks, mixes.SHIFT_SECS / 2))
+            print(
+                f"{kind} chat, {layout}: {run.cut_streams} streams lose their engine; the longest "
+                f"gap is {max(each.longest_gap for each in run.outcomes):.1f} s, and "
+                f"{_share(case, run.outcomes):.0%} of {len(asks)} meet both targets",
+                flush=True,
+            )
+
+
+def _at_goodput(kind: str, mix: str) -> tuple[Case, list[Ask]]:
+    case = make_case(_SHOWN_SIZE, kind, mix)
+    rate = case.goodput(Layout(both=_SHOWN_SIZE), 0.9 * case.capacity())
+    return case, case.traffic(rate, _PLAY_SECS)
+
+
+def _compare(name: str, case: Case, asks: list[Ask], outcomes: Sequence[Outcome]) -> None:
+    virtual = simulate(Layout(both=_SHOWN_SIZE), case.costs, case.targets, asks).outcomes
+    shares = (_share(case, outcomes), _share(case, virtual))
+    print(f"{name}: {shares[0]:.1%} of {len(asks)}, and {shares[1]:.1%} simulated", flush=True)
+
+
+def _share(case: Case, outcomes: Sequence[Outcome]) -> float:
+    return statistics.mean(each.meets(case.targets) for each in outcomes)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (search, live, vendor, death)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=parts, default="search")
+    parser.add_argument("--sizes", nargs="+", type=int, default=[2, 6, 32])
+    parser.add_argument("--kinds", nargs="+", choices=mixes.KINDS, default=["rbln", "gpu"])
+    parser.add_argument("--mixes", nargs="*", choices=MIXES, default=MIXES)
+    parser.add_argument("--trace", type=Path, help="one more mix, in Mooncake's format")
+    parser.add_argument("--by-mean", action="store_true", help="judge a stream's mean gap")
+    parser.add_argument("--chart", type=Path, help="draw the six engines' results to this file")
+    options = parser.parse_args()
+    parts[options.part](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""A stepped engine whose steps vllm-rbln's own scheduler chooses. Only their times are made up.
+
+It needs the vendor's release on the path, which `bench.goodput` sees to.
+"""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.config import CacheConfig, SchedulerConfig
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm_rbln.config import RBLNConfig
+from vllm_rbln.v1.core.rbln_scheduler import RBLNScheduler
+
+from bench.stepped import Costs, Job
+from tests.support.planning import FullAttentionSpec, plan_caches
+from tests.support.scheduled import SHAPE, configure, model_config
+
+_CONTEXT = 1 << 15
+
+
+class VendorStepped:
+    def __init__(self, costs: Costs, on_step: Callable[[Any], None]) -> None:
+        self.costs, self._on_step = costs, on_step
+        self.loading = self.written_tokens = self.stored_tokens = self.held_tokens = 0
+        self._scheduler = _scheduler(costs)
+        self._scheduler.connector = _Loader(self._load)
+        self._loop = asyncio.get_running_loop()
+        self._jobs: dict[str, Job] = {}
+        self._token_at: dict[str, float] = {}
+        self._loaded: set[str] = set()
+        self._names = map(str, count())
+        self._copy_secs, self._is_stepping = 0.0, False
+
+    @property
+    def running(self) -> int:
+        return len(self._scheduler.running)
+
+    @property
+    def waiting(self) -> list[Request]:
+        requests = self._scheduler.requests.values()
+        return [each for each in requests if each.status == RequestStatus.WAITING]
+
+    def add(self, job: Job) -> None:
+        self._jobs[name := next(self._names)] = job
+        size = self.costs.block_tokens
+        ids = [block for block in job.blocks for _ in range(size)][: job.tokens]
+        extra = {"kv_transfer_params": {"ticket": True} if job.has_ticket else None}
+        sampling = SamplingParams(max_tokens=job.answer_tokens, extra_args=extra)
+        hasher = kv_cache_utils.get_request_block_hasher(size, sha256)
+        self._scheduler.add_request(Request(name, ids, sampling, None, block_hasher=hasher))
+        self.held_tokens += job.tokens
+        self._wake()
+
+    def _load(self, name: str, tokens: int) -> None:
+        def end() -> None:
+            self.loading -= 1
+            self._copy_secs += tokens * self.costs.load
+            self._loaded.add(name)
+            self._wake()
+
+        self.loading += 1
+        self._loop.call_later(0.002 + tokens * self.costs.link, end)
+
+    def _wake(self) -> None:
+        if not self._is_stepping:
+            self._is_stepping = True
+            self._loop.call_soon(self._step)
+
+    def _step(self) -> None:
+        costs, plan = self.costs, self._scheduler.schedule()
+        for new in plan.scheduled_new_reqs:
+            job = self._jobs[new.req_id]
+            job.cached_tokens = 0 if job.has_ticket else new.num_computed_tokens
+            self.stored_tokens += job.tokens - job.cached_tokens
+        sizes, secs = plan.num_scheduled_tokens.values(), 0.0
+        if max(sizes, default=0) > 1:
+            secs = costs.chunk_tokens * costs.token
+        elif sizes:
+            secs = costs.step + costs.stream * len(sizes)
+        copy_secs = min(self._copy_secs, 0.02)
+        self._copy_secs -= copy_secs
+        self._loop.call_later(secs + copy_secs, self._end_step, plan)
+
+    def _end_step(self, plan: Any) -> None:
+        names, requests = list(plan.num_scheduled_tokens), self._scheduler.requests
+        loaded, self._loaded = self._loaded, set()
+        output = ModelRunnerOutput(
+            req_ids=names,
+            req_id_to_index={name: at for at, name in enumerate(names)},
+            sampled_token_ids=[
+                [7] * (requests[name].num_computed_tokens >= requests[name].num_tokens)
+                for name in names
+            ],
+            kv_connector_output=KVConnectorOutput(finished_recving=loaded),
+        )
+        batches = self._scheduler.update_from_output(plan, output).values()
+        self._write([each for batch in batches for each in batch.outputs])
+        if names or loaded:
+            self._step()
+        else:
+            self._is_stepping = False
+
+    def _write(self, outputs: list[Any]) -> None:
+        now = self._loop.time()
+        self.written_tokens += len(outputs)
+        if any(each.request_id in self._token_at for each in outputs):
+            self._on_step(self)
+        for each in outputs:
+            job = self._jobs[name := each.request_id]
+            if name in self._token_at:
+                job.longest_gap = max(job.longest_gap, now - self._token_at[name])
+            else:
+                job.on_token()
+            self._token_at[name] = now
+            if each.finished:
+                del self._jobs[name], self._token_at[name]
+                self.held_tokens -= job.tokens
+                job.on_end()
+
+
+class _Loader:
+    """A connector that only takes time. Every hook but these three does nothing."""
+
+    def __init__(self, load: Callable[[str, int], None]) -> None:
+        self._load = load
+
+    def get_num_new_matched_tokens(self, request: Request, computed: int) -> tuple[int, bool]:
+        tokens = request.num_tokens - computed if request.kv_transfer_params else 0
+        return tokens, tokens > 0
+
+    def update_state_after_alloc(self, request: Request, blocks: Any, tokens: int) -> None:
+        if tokens:
+            request.kv_transfer_params = None
+            self._load(request.request_id, tokens)
+
+    def request_finished(self, *_: Any) -> tuple[bool, None]:
+        return False, None
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_, **__: None
+
+
+@functools.cache
+def _config(costs: Costs) -> tuple[Any, Any]:
+    blocks = costs.cache_tokens // costs.block_tokens
+    config = configure(
+        model_config=model_config(dtype="float16", max_model_len=_CONTEXT),
+        cache_config=CacheConfig(block_size=costs.block_tokens, num_gpu_blocks_override=blocks),
+        scheduler_config=SchedulerConfig(
+            max_model_len=_CONTEXT,
+            is_encoder_decoder=False,
+            max_num_seqs=costs.slots,
+            max_num_batched_tokens=costs.chunk_tokens,
+        ),
+    )
+    config.additional_config = RBLNConfig()
+    config.scheduler_config.async_scheduling = False
+    config.cache_config.num_gpu_blocks, config.cache_config.kv_cache_layout = blocks, "LBHNC"
+    spec = FullAttentionSpec(**{**SHAPE, "block_size": costs.block_tokens})
+    kv_cache_utils.init_none_hash(sha256)
+    return config, plan_caches(config, {"model.layers.0.self_attn.attn": spec})[1]
+
+
+def _scheduler(costs: Costs) -> Any:
+    config, cache = _config(costs)
+    outputs = StructuredOutputManager(config)
+    return RBLNScheduler(config, cache, outputs, block_size=costs.block_tokens)
