@@ -25,7 +25,6 @@ from bench.virtual import Layout, Outcome, simulate
 
 MIXES = (*mixes.MIXES, "shifting")
 _SHOWN_SIZE = 6  # the fleet of the chart, and of every part but the search
-_PLAY_SECS = 2 * mixes.SHIFT_SECS
 _DEATH_LOAD = 0.7  # of the best fixed split's goodput
 
 
@@ -118,7 +117,7 @@ def death(options: argparse.Namespace) -> None:
 def _at_goodput(kind: str, mix: str) -> tuple[Case, list[Ask]]:
     case = make_case(_SHOWN_SIZE, kind, mix)
     rate = case.goodput(Layout(both=_SHOWN_SIZE), 0.9 * case.capacity())
-    return case, case.traffic(rate, _PLAY_SECS)
+    return case, case.traffic(rate, mixes.CYCLE_SECS)
 
 
 def _compare(name: str, case: Case, asks: list[Ask], outcomes: Sequence[Outcome]) -> None:

@@ -13,6 +13,7 @@ from baton_proxy.fleet.pace import Targets
 from bench.stepped import Ask, Costs
 
 SHIFT_SECS = 25.0
+CYCLE_SECS = 2 * SHIFT_SECS
 MAX_TOKENS = 4096  # what every request allows
 _BLOCK_TOKENS = 512
 _MISCOUNT = 0.08  # the spread of a prompt's bytes a token, which the proxy cannot know

@@ -13,7 +13,7 @@ from bench.virtual import Layout, Outcome, simulate
 
 SHARE = 0.9
 _PRECISION = 1.025
-_LEAST_SECS, _LEAST_REQUESTS = 100.0, 1500  # of a run
+_LEAST_CYCLES, _LEAST_REQUESTS = 2, 1500  # of a run
 _LEAST_LOAD = 0.01  # of what the engines could do without targets. Below that the goodput is 0.
 
 
@@ -25,8 +25,8 @@ class Case(NamedTuple):
     by_mean: bool = False  # a stream's mean gap is judged, not its longest
 
     def asks(self, rate: float) -> list[Ask]:
-        cycles = math.ceil(max(_LEAST_SECS, _LEAST_REQUESTS / rate) / (2 * mixes.SHIFT_SECS))
-        return self.traffic(rate, 2 * cycles * mixes.SHIFT_SECS)
+        cycles = max(_LEAST_CYCLES, math.ceil(_LEAST_REQUESTS / rate / mixes.CYCLE_SECS))
+        return self.traffic(rate, cycles * mixes.CYCLE_SECS)
 
     def capacity(self) -> float:
         """About the rate that would keep all the engines busy."""

@@ -1,6 +1,6 @@
 """A stand-in engine that takes steps as vLLM's scheduler does, or as vllm-rbln's.
 
-It runs on any asyncio loop, so on one with virtual time too. Prompts are told apart by their blocks.
+It runs on any asyncio loop, so on one with virtual time too. Prompts are known by their blocks.
 """
 
 import asyncio

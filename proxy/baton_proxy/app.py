@@ -34,7 +34,7 @@ from baton_proxy.routing.policy import make_policy
 from baton_proxy.routing.quarantine import Quarantine
 from baton_proxy.routing.queue import Queue
 from baton_proxy.routing.router import Router
-from baton_proxy.routing.sizing import Sizing
+from baton_proxy.routing.targets.sizing import Sizing
 from baton_proxy.server.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.server.caller import SERVER_SEND, Caller
 from baton_proxy.server.drain import Drain

@@ -25,8 +25,8 @@ _NPUS_PER_RANK = ("VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK", "VLLM_RBLN_TP_SIZE")  
 _BLOCK_TOKENS = 1024
 # A chunk is padded to its full size, and a decode engine mostly reads short prompts. Small chunks
 # do not shorten a stall: no decode step runs until every waiting prompt has been read.
-# A two-way engine's chunk is the least stall that a prompt can cause, and must fit in a gap beside a
-# step, or not even short prompts could run whole. It still has to read long prompts well.
+# A two-way engine's chunk is the least stall that a prompt can cause, and must fit in a gap beside
+# a step, or not even short prompts could run whole. It still has to read long prompts well.
 _CHUNK_TOKENS = {Role.PREFILL: 512, Role.DECODE: 128, BOTH: 256}
 # A prefill engine reads one prompt at a time, and needs more only to stand in for decode.
 # A two-way engine writes as a decode engine does, and reading takes no more slots than those.

@@ -7,7 +7,7 @@ from baton_proxy.upstream.endpoint import Endpoint
 
 _SAMPLE_STEPS = 6
 _FOLLOWER_SHARE = 0.2  # a read that ends so soon after another has shared its step
-_SHARED_SECS = 10.0
+_LEAST_OWN_SHARE = 0.1  # of a read's time beside streams
 
 
 class _Read:
@@ -28,11 +28,11 @@ class Activity:
         self.reads: dict[object, _Read] = {}  # oldest first
         self.answers = 0  # this replica's, from the moment that they are promised a place
         self.streams: set[object] = set()  # those of them that have gaps to protect
-        self.intact: set[object] = set()  # the streams that have missed no target yet
-        self.brief: set[object] = set()  # the streams that are expected to end at once
+        self.guarded: set[object] = set()  # the streams that no prompt may hold up
+        self.brief: set[object] = set()  # of those, the ones that are expected to end at once
         self.running: dict[object, float] = {}  # those that have had output, and `_steps` by then
         self.other_streams = self.other_reads = 0  # other replicas', as its reports suggest
-        self.used_at = 0.0
+        self.used_at = self.joined_at = 0.0  # when it was last given a prompt, and a stream
         self._endpoint = endpoint
         self._queued_secs = 0.0  # of all the reads
         self._head_since = self._last_read_secs = 0.0
@@ -67,10 +67,7 @@ class Activity:
         endpoint = self._endpoint
         if len(self.running) <= endpoint.held_legs:
             return 0.0
-        secs = now - endpoint.token_at
-        if max(secs, endpoint.silence_secs) > self.pace.targets.token_gap_secs:
-            self.intact.difference_update(self.running)
-        return secs
+        return now - endpoint.token_at
 
     def add_read(self, seat: object, tokens: int, now: float, is_seen: bool = True) -> None:
         self._turn(now)
@@ -97,29 +94,30 @@ class Activity:
         if is_head or tokens is not None:
             self._head_since, self._last_read_secs = now, secs
 
-    def add_answer(self, seat: object, is_stream: bool, is_intact: bool, is_brief: bool) -> None:
+    def add_answer(self, seat: object, is_stream: bool, now: float) -> None:
         self.answers += 1
         if is_stream:
             self.streams.add(seat)
-            if is_intact:
-                self.intact.add(seat)
-            if is_brief:
-                self.brief.add(seat)
+            self.guarded.add(seat)
+            self.joined_at = now
 
-    def begin_stream(self, seat: object, now: float, is_on_time: bool) -> None:
+    def give_up_streams(self) -> None:
+        """They are about to miss their target, so the engine may as well go on reading."""
+        self.guarded.clear()
+        self.brief.clear()
+
+    def begin_stream(self, seat: object, now: float) -> None:
         self._turn(now)
         if not self.running:
             self._endpoint.token_at = now
         self.running[seat] = self._steps
-        if not is_on_time:
-            self.intact.discard(seat)
 
     def end_answer(self, seat: object, now: float) -> float | None:
         """Return for how many steps it has streamed, if it has."""
         self._turn(now)
         self.answers -= 1
         self.streams.discard(seat)
-        self.intact.discard(seat)
+        self.guarded.discard(seat)
         self.brief.discard(seat)
         began = self.running.pop(seat, None)
         return None if began is None else self._steps - began
@@ -130,10 +128,10 @@ class Activity:
         earlier, own = self._reported, self._endpoint.tokens
         written = report.written_tokens
         self._reported = None if written is None else (now, written, own)
+        self.pace.note_others(bool(others), now)
         if not others:
             self.other_streams = self.other_reads = 0
             return
-        self.pace.shared_until = now + _SHARED_SECS
         step_secs = self.stepping.at(max(1, self.batch))
         if earlier is None or written is None:
             is_writing = report.running - len(self.running) > 1 or bool(self.running)
@@ -141,6 +139,7 @@ class Activity:
             theirs = written - earlier[1] - (own - earlier[2])
             is_writing = theirs >= max(2, (now - earlier[0]) / step_secs / 3)
         if is_writing:
+            self.joined_at = now if others > self.other_streams else self.joined_at
             self.other_streams, self._others_wrote_at = others, now
         elif now - self._others_wrote_at > 2 * max(step_secs, self.pace.targets.token_gap_secs):
             self.other_streams = 0
@@ -150,13 +149,15 @@ class Activity:
     def _learn(self, read: _Read, tokens: int, secs: float, now: float) -> None:
         was_queued = read.sent_at < self._head_since
         is_follower = was_queued and secs < _FOLLOWER_SHARE * min(self._last_read_secs, read.secs)
+        if read.silence_secs is not None:
+            step_secs = self.stepping.at(max(1, self.batch - 1))
+            stall_secs = max(0.0, read.silence_secs - step_secs)
+            self.pace.note_stall(min(read.backlog_secs, now - read.sent_at), stall_secs, step_secs)
+            if not was_queued:  # it waited for one of the streams' steps, and may have shared one
+                secs = min(secs, max(stall_secs, secs - 2 * step_secs, _LEAST_OWN_SHARE * secs))
         # Short prompts can share a step, and their times would then tell of all of them.
         if not is_follower and 2.5 * read.secs >= self._queued_secs and not self.other_reads:
             self.reading.note(tokens or 1, secs, now)
-        if read.silence_secs is not None:
-            step_secs = self.stepping.at(max(1, self.batch - 1))
-            read_secs = min(read.backlog_secs, now - read.sent_at)
-            self.pace.note_stall(read_secs, max(0.0, read.silence_secs - step_secs), step_secs)
 
     def _turn(self, now: float) -> None:
         """Close the books on the time since anything last changed."""

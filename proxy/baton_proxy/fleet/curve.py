@@ -1,7 +1,7 @@
 """Learns how long an engine takes for an amount of work, whatever the shape of that relation.
 
 Chunks are padded, attention is quadratic and every call has a fixed cost, so no formula fits every
-engine. Instead each band of sizes keeps its last few timings, and their medians are joined by lines.
+engine. Instead each band of sizes keeps its last few timings, and lines join their medians.
 """
 
 import math

@@ -1,8 +1,8 @@
 """What has been learnt about one kind of engine: its speed, and what a prompt does to its streams.
 
-vLLM on a GPU or CPU reads a chunk of prompts in the same step as its streams' tokens, so a gap holds
-one chunk at most. vllm-rbln reads all waiting prompts first. An engine is taken to be of the second
-kind until its streams have had tokens in the middle of a long read.
+vLLM on a GPU or CPU reads a chunk of prompts in the same step as its streams' tokens, so a gap
+holds one chunk at most. vllm-rbln reads all waiting prompts first. An engine is taken to be of the
+second kind until its streams have had tokens in the middle of a long read.
 """
 
 import math
@@ -16,10 +16,12 @@ _FIRST_SECS_PER_TOKEN = 1e-4
 _FIRST_STEP_SECS, _FIRST_STEP_GROWTH = 0.02, 0.1
 _FIRST_HANDOVER_SECS_PER_TOKEN = 1e-5
 _SPELLS = 8
-_MIXED_SHARE = 0.7  # of a read. A shorter stall shows that it was cut into steps.
+_MIXED_SHARE = 0.65  # of a read. A shorter stall shows that it was cut into steps.
 _FIRST_TRIAL_SECS, _MAX_TRIAL_SECS = 30.0, 3600.0  # from one trial to the next
-_GAP_SHARE, _LEAST_GAP_SHARE = 0.85, 0.4
-_BACK_OFF, _RECOVERY = 0.95, 1.001
+# Of what a step leaves of the gap target, prompts get a share. The rest is for wrong estimates.
+_GAP_SHARE, _LEAST_GAP_SHARE = 0.8, 0.4
+_SHARED_SECS = 10.0
+_BACK_OFF, _RECOVERY = 0.92, 1.0003  # a miss fails all the streams, so one in 300 may
 
 
 class Targets(NamedTuple):
@@ -41,26 +43,34 @@ class Pace:
         self.stepping = Curve(_FIRST_STEP_SECS, _FIRST_STEP_GROWTH)  # by the answers in a step
         self.handover = Curve(_FIRST_HANDOVER_SECS_PER_TOKEN)  # from a ticket to the first token
         self.chunk_secs = math.inf  # the most that any backlog of prompts adds to a gap
-        # How long a gap may be expected to get. The rest of the target is for wrong estimates.
-        self.budget_secs = _GAP_SHARE * targets.token_gap_secs
-        self.shared_until = 0.0  # until then other replicas are taken to use these engines
+        self.is_shared = False  # other replicas have lately used these engines
+        self._others_at = -math.inf
         self._stops_streams = stops_streams
+        self._share = _GAP_SHARE
         self._spells: deque[tuple[float, float]] = deque(maxlen=_SPELLS)  # reads, and their stalls
         self._trial_at = math.inf if stops_streams else 0.0
         self._trial_secs = _FIRST_TRIAL_SECS
 
+    def room_secs(self, step_secs: float, leaves_half: bool = False) -> float:
+        """For how long prompts may be expected to hold up streams whose step takes so long."""
+        share = min(self._share, 0.5) if leaves_half else self._share
+        return share * (self.targets.token_gap_secs - step_secs)
+
+    def note_others(self, are_seen: bool, now: float) -> None:
+        self._others_at = now if are_seen else self._others_at
+        self.is_shared = now - self._others_at < _SHARED_SECS
+
     def note_stall(self, read_secs: float, stall_secs: float, step_secs: float) -> None:
         """Streams went without a token for `stall_secs` beyond their step, during a read."""
         gap_secs = self.targets.token_gap_secs
-        if step_secs + min(read_secs, self.chunk_secs) <= self.budget_secs:
+        if min(read_secs, self.chunk_secs) <= self.room_secs(step_secs):
             change = _BACK_OFF if step_secs + stall_secs > gap_secs else _RECOVERY
-            least, most = _LEAST_GAP_SHARE * gap_secs, _GAP_SHARE * gap_secs
-            self.budget_secs = min(max(self.budget_secs * change, least), most)
-        is_telling = read_secs > max(3 * step_secs, gap_secs / 2) or stall_secs > self.chunk_secs
+            self._share = min(max(self._share * change, _LEAST_GAP_SHARE), _GAP_SHARE)
+        is_telling = read_secs > max(4 * step_secs, 0.6 * gap_secs) or stall_secs > self.chunk_secs
         if is_telling and not self._stops_streams:
             self._spells.append((read_secs, stall_secs))
             reads, stalls = zip(*self._spells, strict=True)
-            if max(stalls) < _MIXED_SHARE * max(reads):
+            if step_secs + max(stalls) < _MIXED_SHARE * max(reads):
                 self.chunk_secs = max(stalls)
             elif stall_secs > self.chunk_secs:
                 self.chunk_secs = math.inf

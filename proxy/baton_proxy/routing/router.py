@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 from baton_connector.wire.traits import is_rbln
@@ -13,13 +14,13 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.cache.caches import Caches
 from baton_proxy.routing.cache.prompt import Prompt
 from baton_proxy.routing.line import Hold
-from baton_proxy.routing.outlook import Outlook
 from baton_proxy.routing.pairs import Pairs
-from baton_proxy.routing.planner import Plan, Planning, Why
 from baton_proxy.routing.policies import cache_aware
 from baton_proxy.routing.policy import Demand, Policy
 from baton_proxy.routing.seats import ANSWER_TOKENS, AnswerSeat, PrefillSeat, Seat
-from baton_proxy.routing.traffic import Traffic
+from baton_proxy.routing.targets.outlook import survey
+from baton_proxy.routing.targets.planner import Choices, Plan, Planning, Why
+from baton_proxy.routing.targets.traffic import Traffic
 
 __all__ = ["Places", "Router", "Seat", "Whole"]
 
@@ -88,7 +89,7 @@ class Router:
     def place(
         self, answerers: Sequence[Engine], demand: Demand, tried: Container[Engine], may_wait: bool
     ) -> Places | Hold | None:
-        """Take a place on one of `answerers` and, if `demand.is_split`, perhaps one for its prefill.
+        """Take a place on one of `answerers` and, if `demand.is_split`, perhaps one to prefill.
 
         Both at once, so that no ticket waits for a decode engine. With `may_wait`, None means that
         there is no room yet. `demand.role` is their pool, and `tried` get no prefill.
@@ -132,33 +133,32 @@ class Router:
             likely, at_worst = likely | sure, at_worst | sure
         demand = demand._replace(missing=likely)
         traffic, tokens = self._traffic(answerers[0], demand), demand.tokens
-        others_secs = traffic.long_secs.lately / (traffic.longs.lately or 1) * 0.7
-        outlooks = {
-            e: Outlook(
-                e, demand.uncached(e), min(at_worst.get(e, tokens), tokens), others_secs, now
-            )
-            for e in everyone
-        }
+        outlooks = survey(everyone, demand, at_worst, traffic)
         readers = [
             outlooks[e]
             for e in prefills
             if not demand.may_wait or BOTH not in e.roles or e.work.has_room(e.load, tokens)
         ]
-        planning = Planning(
-            demand,
-            traffic,
-            readers,
-            [outlooks[e] for e in roomy],
-            list(outlooks.values()),
-            lambda writer, engines: self._partners(writer, engines, demand),
-            is_chosen,
-        )
+        writers, partners = [outlooks[e] for e in roomy], partial(self._partners, demand=demand)
+        choices = Choices(list(outlooks.values()), readers, writers, partners, is_chosen)
+        planning = Planning(demand, traffic, choices)
         if not isinstance(plan := planning.decide(), Plan):
             self.lacks_room = Role.DECODE if plan is None else Role.PREFILL
             return plan
+        return self._follow(plan, planning, demand)
+
+    def _follow(self, plan: Plan, planning: Planning, demand: Demand) -> Places:
         reader, writer = plan.reader.engine, plan.writer.engine
-        traffic.note_placed(tokens, plan.reader.read_secs, planning.steps, planning.is_long(plan))
-        answer = self._answer_seat(writer, demand, plan.why is Why.BRIEF_ANSWER)
+        is_long = planning.is_long or not reader.takes(Role.DECODE)
+        traffic = self._traffic(writer, demand)
+        traffic.note_placed(demand.tokens, plan.reader.read_secs, planning.steps, is_long)
+        if plan.why in (Why.LEAST_HARM, Why.STRAGGLERS):
+            reader.activity.give_up_streams()
+        answer = self._answer_seat(writer, demand)
+        if planning.is_guest(plan):
+            writer.activity.guarded.discard(answer)
+        elif plan.why is Why.BRIEF_ANSWER and demand.is_stream:
+            writer.activity.brief.add(answer)
         if reader is writer:
             answer.take_prompt()
             return Places(answer, None, Whole.PLANNED if demand.is_split else None, plan.why)
@@ -292,9 +292,9 @@ class Router:
         chosen = index.holders(prompt, _SAMPLE // 2) if prompt else set()
         return list(chosen.intersection(engines).union(random.sample(engines, _SAMPLE)))
 
-    def _answer_seat(self, engine: Engine, demand: Demand, is_brief: bool = False) -> AnswerSeat:
+    def _answer_seat(self, engine: Engine, demand: Demand) -> AnswerSeat:
         traffic = self._traffic(engine, demand) if demand.prompt else None
-        return AnswerSeat(engine, demand, self.caches, self.on_room, self._clock, traffic, is_brief)
+        return AnswerSeat(engine, demand, self.caches, self.on_room, self._clock, traffic)
 
 
 def _fitting(engines: Sequence[Engine], tokens: int) -> Sequence[Engine]:

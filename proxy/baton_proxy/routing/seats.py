@@ -6,7 +6,7 @@ from collections.abc import Callable
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.cache.caches import Caches, Claim
 from baton_proxy.routing.policy import Demand
-from baton_proxy.routing.traffic import Traffic
+from baton_proxy.routing.targets.traffic import Traffic
 
 ANSWER_TOKENS = 256  # assumed of each answer, until its engine reports what it holds
 
@@ -53,7 +53,6 @@ class AnswerSeat(Seat):
         on_leave: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
         traffic: Traffic | None = None,
-        is_brief: bool = False,
     ) -> None:
         """`traffic` is told how long the answer was. It is None for a request without a prompt."""
         super().__init__(engine, demand.role or Role.DECODE)
@@ -64,7 +63,7 @@ class AnswerSeat(Seat):
         self._claim: Claim | None = None
         self._is_whole = self._has_output = False
         engine.work.tokens += self._tokens
-        engine.activity.add_answer(self, demand.is_stream, not demand.is_late, is_brief)
+        engine.activity.add_answer(self, demand.is_stream, demand.now)
 
     def take_prompt(self) -> None:
         """Its engine is to read the prompt too."""
@@ -87,8 +86,7 @@ class AnswerSeat(Seat):
         if self._is_whole:
             activity.end_read(self, now, tokens)
         if demand.is_stream:
-            is_on_time = now - demand.since <= activity.pace.targets.first_token_secs
-            activity.begin_stream(self, now, is_on_time)
+            activity.begin_stream(self, now)
             if not self._is_whole and self._sent_at is not None:
                 activity.pace.handover.note(demand.tokens or 1, now - self._sent_at, now)
         if self._claim is not None:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.routing.outlook import STEP_SHARE
-from baton_proxy.routing.traffic import Traffic
+from baton_proxy.routing.targets.outlook import STEP_SHARE
+from baton_proxy.routing.targets.traffic import Traffic
 
 _MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
 _LEAST_SLACK_SHARE = 0.25  # of the first-token target. No number of engines reads a prompt sooner.
@@ -57,7 +57,7 @@ def _needs(traffic: Traffic, engines: Sequence[Engine], share: float) -> tuple[f
     writer = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
     pace = writer.activity.pace
     first_secs = pace.targets.first_token_secs
-    long_secs = traffic.long_secs.lately / (traffic.longs.lately or 1)
+    long_secs = traffic.mean_long_secs
     slack_secs = max(first_secs - long_secs, _LEAST_SLACK_SHARE * first_secs)
     reading = _servers(scale * traffic.long_secs.lately, long_secs, slack_secs)
 
@@ -77,6 +77,8 @@ def _most_answers(engine: Engine, tokens: float) -> int:
     if report is not None and report.cache_tokens is not None:
         most = min(most, int(report.cache_tokens / max(1.0, tokens)))
     step_secs = STEP_SHARE * pace.targets.token_gap_secs
+    if pace.stepping.at(1) > step_secs:  # no number of engines would meet that target
+        return max(1, most)
     return next((n for n in range(most, 1, -1) if pace.stepping.at(n) <= step_secs), 1)
 
 

@@ -6,6 +6,7 @@ RARE_SHARE = 0.04  # of requests. So few may be late, to leave all the engines t
 _FOLD_SECS = 0.1
 _NOW_SECS, _LATELY_SECS = 2.0, 20.0  # how long the two averages remember
 _PEAK_SECS = 90.0
+_READER_WAIT_SECS, _SLOT_WAIT_SECS = 1.0, 5.0  # for which a wait counts as a lack
 _ANSWER_WEIGHT = 0.1
 _FIRST_ANSWER_STEPS = 256
 _MAX_LIMIT_BITS = 20
@@ -27,8 +28,9 @@ class Traffic:
         self.tokens, self.read_secs, self.steps = Flow(), Flow(), Flow()  # of those placed
         # The prompts that are too long to be read beside streams.
         self.longs, self.long_secs = Flow(), Flow()
+        self.lates = Flow()  # requests that missed their target for lack of a reader
         self.peak_long_secs = 0.0
-        self.long_waits_at = -math.inf  # when one last had to wait for a reader
+        self.reader_waits_at = self.slot_waits_at = -math.inf  # when one last lacked either
         self._flows = [each for each in vars(self).values() if isinstance(each, Flow)]
         self._began = self._folded_at = now
         self._answers: dict[tuple[int, int] | None, tuple[float, int]] = {}  # mean and count
@@ -36,6 +38,16 @@ class Traffic:
     @property
     def has_many_longs(self) -> bool:
         return self.longs.lately > RARE_SHARE * self.placed.lately
+
+    @property
+    def mean_long_secs(self) -> float:
+        return self.long_secs.lately / (self.longs.lately or 1)
+
+    def lacks_readers(self, now: float) -> bool:
+        return now - self.reader_waits_at < _READER_WAIT_SECS
+
+    def lacks_slots(self, now: float) -> bool:
+        return now - self.slot_waits_at < _SLOT_WAIT_SECS
 
     def fold(self, now: float) -> None:
         if (secs := now - self._folded_at) < _FOLD_SECS:

@@ -1,0 +1,80 @@
+"""What would happen on one engine if it were given a request's prompt, or its answer."""
+
+from collections.abc import Iterable, Mapping
+
+from baton_proxy.fleet.activity import Activity
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.targets.traffic import Traffic
+
+# A token that is computed again delays its own request once, and those that queue behind it too.
+_MISS_WEIGHT = 4.0
+_UNTIMED_TOKENS = 128  # are taken to fit in a gap, until any read has been timed
+_OTHERS_LEFT = 0.7  # of a usual long prompt, for each that another replica has on an engine
+_MEASURED_SHARE = 0.97  # of the gap target, for a stall that needs no estimate
+STEP_SHARE = 0.85  # likewise, for a step without a prompt
+
+
+class Outlook:
+    __slots__ = (
+        *("can_read", "cost", "engine", "fits", "guarded", "harm", "is_open", "own_secs"),
+        *("read_secs", "stalls", "step_secs", "streams", "wait_secs"),
+    )
+
+    def __init__(self, engine: Engine, tokens: int, others_secs: float, now: float) -> None:
+        """It would compute `tokens`. Each prompt of another replica takes `others_secs` first."""
+        self.engine, activity = engine, engine.activity
+        self.own_secs = activity.backlog_secs(now)
+        self.wait_secs = self.own_secs + activity.other_reads * others_secs
+        self.read_secs = activity.reading.at(tokens or 1)
+        self.cost = self.wait_secs + _MISS_WEIGHT * self.read_secs
+        self.step_secs = activity.stepping.at(activity.batch + 1)
+        self.streams = len(activity.streams) + activity.other_streams
+        self.guarded = len(activity.guarded) + activity.other_streams
+        self.can_read = engine.takes(Role.PREFILL)
+        # Whether one more stream would take nothing from the engines that are free to read.
+        self.is_open = self.guarded > len(activity.brief) or not self.can_read
+        gap_secs = activity.pace.targets.token_gap_secs
+        self.fits = not self.guarded or self.step_secs <= STEP_SHARE * gap_secs
+        self.stalls = False  # the prompt would hold its streams up for too long
+        self.harm = 0  # the guarded streams that would miss their target
+
+    def judge_stall(self, most_tokens: int, leaves_half: bool, now: float) -> None:
+        """It would compute `most_tokens` if it has lost what it should have cached."""
+        activity = self.engine.activity
+        pace = activity.pace
+        if self.step_secs + pace.chunk_secs <= _MEASURED_SHARE * pace.targets.token_gap_secs:
+            return
+        if pace.reading.is_known:
+            secs = self._spent_secs(activity, now) + activity.reading.at(most_tokens or 1)
+            self.stalls = secs > pace.room_secs(self.step_secs, leaves_half)
+        else:
+            queued = sum(read.tokens for read in activity.reads.values())
+            self.stalls = most_tokens + queued > _UNTIMED_TOKENS
+        self.harm = self.guarded if self.stalls else 0
+
+    def _spent_secs(self, activity: Activity, now: float) -> float:
+        """Of its streams' next gap."""
+        if not (activity.running or activity.other_streams):
+            # A stream has no gap before its first token.
+            reads = activity.reads
+            first = next((read.secs for seat, read in reads.items() if seat in activity.streams), 0)
+            return sum(read.secs for read in reads.values()) - first
+        silence_secs = activity.silence_secs(now)
+        is_stalled = self.own_secs or silence_secs > self.step_secs
+        return self.own_secs + silence_secs if is_stalled else 0.0
+
+
+def survey(
+    engines: Iterable[Engine], demand: Demand, at_worst: Mapping[Engine, int], traffic: Traffic
+) -> dict[Engine, Outlook]:
+    """`at_worst` is like `demand.missing`, but trusts only what is surely still cached."""
+    tokens, now, others_secs = demand.tokens, demand.now, _OTHERS_LEFT * traffic.mean_long_secs
+    # Two replicas seldom pick the same gap. So when readers are short, that risk is the lesser.
+    outlooks, has_readers = {}, not traffic.lacks_readers(now)
+    for engine in engines:
+        outlook = outlooks[engine] = Outlook(engine, demand.uncached(engine), others_secs, now)
+        if outlook.streams or not outlook.can_read:
+            leaves_half = has_readers and engine.activity.pace.is_shared
+            outlook.judge_stall(min(at_worst.get(engine, tokens), tokens), leaves_half, now)
+    return outlooks

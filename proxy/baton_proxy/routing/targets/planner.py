@@ -1,0 +1,229 @@
+"""Decides which engine reads a prompt and which writes its answer, where engines can do both.
+
+A prompt is read only where that holds up no stream beyond its target. So long prompts need engines
+without streams, and streams are gathered on as few others as that takes. Whatever can run whole
+does, since a transfer costs both engines time.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.routing.line import Hold
+from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.targets.outlook import Outlook
+from baton_proxy.routing.targets.reserve import can_lend_reader, readers_to_keep
+from baton_proxy.routing.targets.traffic import Traffic
+
+# These three are in first-token targets.
+_DEPTH, _MAX_DEPTH_SECS = 0.05, 0.5  # of a reader's queue. The rest wait where clients take turns.
+_NEAR = 0.1  # a first token that is so little later is as good as the soonest
+_PATIENCE, _MAX_PATIENCE_SECS = 4.0, 20.0  # for which a late request gives way
+
+_SLACK_SHARE = 0.75  # that may go on a guess at other replicas' prompts
+_PACE_TOLERANCE = 1.12  # a step that is so much slower is worth it, to gather streams
+_STEP_WEIGHT = 10.0  # where streams need no gathering, in the choice of the quickest writer
+_LATES_SECS = 4.0  # so far back, late prompts count against the streams that keep a reader
+
+
+class Why(str, Enum):
+    """The values are for the access log."""
+
+    FREE_ENGINE = "free_engine"  # whole, on an engine that had no stream
+    WITHIN_GAP = "within_gap"  # whole, beside streams that it does not hold up for too long
+    BRIEF_ANSWER = "brief_answer"  # whole, on a reader that will be free again at once
+    WOULD_STALL = "would_stall"  # split, since the prompt would hold up the writer's streams
+    SOONER = "sooner"  # split, since another engine has the prompt, or more time for it
+    LEAST_HARM = "least_harm"  # it could wait no longer, and holds up the fewest streams
+    STRAGGLERS = "stragglers"  # it holds up a few streams, which were making more prompts late
+    TRIAL = "trial"  # to learn whether prompts stop this engine's streams
+
+
+class Plan(NamedTuple):
+    reader: Outlook
+    writer: Outlook  # the same, if it runs whole
+    why: Why
+
+
+class Choices(NamedTuple):
+    fleet: Sequence[Outlook]
+    readers: Sequence[Outlook]  # those that could take a prefill leg now
+    writers: Sequence[Outlook]  # those with room for the answer
+    partners: Callable[[Engine, Sequence[Engine]], Sequence[Engine]]  # of a writer, among readers
+    is_chosen: bool  # a policy has chosen the only writer
+
+
+class Planning:
+    """One look at the fleet, for one request."""
+
+    def __init__(self, demand: Demand, traffic: Traffic, choices: Choices) -> None:
+        self._demand, self._traffic, self._choices = demand, traffic, choices
+        self._everyone = list(dict.fromkeys((*choices.readers, *choices.writers)))
+        soonest = min(self._everyone, key=lambda each: each.read_secs)
+        activity = soonest.engine.activity
+        pace, step_secs = activity.pace, activity.stepping.at(1)
+        self._first_secs = first_secs = pace.targets.first_token_secs
+        self._read_secs = soonest.read_secs
+        self._handover_secs = pace.handover.at(demand.tokens or 1)
+        self._slack_secs = first_secs - self._read_secs - self._handover_secs
+        self._waited_secs = demand.now - demand.since
+        self._due_at = demand.since + first_secs + min(_PATIENCE * first_secs, _MAX_PATIENCE_SECS)
+        self._is_due = demand.now >= self._due_at or not demand.may_wait
+        self._is_late = demand.is_stream and self._waited_secs > self._slack_secs
+        self._is_pressed = self._waited_secs >= self._slack_secs / 2
+
+        self.steps = traffic.answer_steps(demand.tokens, demand.answer_tokens)
+        self._answer_secs = self.steps * step_secs
+        self._mixes = pace.chunk_secs <= pace.room_secs(step_secs)
+        # Whether the prompt needs an engine without streams.
+        self.is_long = self._read_secs > pace.room_secs(step_secs) and not self._mixes
+        self._open = [each for each in choices.fleet if each.is_open]
+        self._free = sum(each.can_read and not each.guarded for each in choices.fleet)
+        kept = readers_to_keep(traffic, first_secs, self._answer_secs, self.is_long, demand.now)
+        slow_secs = pace.targets.token_gap_secs / 2
+        if not traffic.has_many_longs and any(each.step_secs > slow_secs for each in self._open):
+            kept = 0  # the streams need that engine more
+        self._spare = self._free - kept
+
+    def decide(self) -> Plan | Hold | None:
+        """None if it has to wait for room for its answer."""
+        demand, traffic = self._demand, self._traffic
+        if self._is_late and not demand.is_late and demand.may_wait:
+            traffic.lates.fresh += traffic.lacks_readers(demand.now)
+            return self._hold()
+        safe = [each for each in self._everyone if not each.harm]
+        if any(map(self._takes_prompt, safe)):
+            return self._choose(safe)
+        if not (safe and self._is_late):
+            traffic.reader_waits_at = demand.now
+        harmed = (each for each in self._everyone if each.harm)
+        victim = min(harmed, key=lambda each: (each.harm, each.cost), default=None)
+        if victim is None or (why := self._reason_to_harm(victim, bool(safe))) is None:
+            return self._hold()
+        plan = self._choose([victim])
+        return plan._replace(why=why) if isinstance(plan, Plan) else plan
+
+    def is_guest(self, plan: Plan) -> bool:
+        """A late stream may use a reader that would stand idle, but not keep prompts from it."""
+        return self._is_late and not plan.writer.is_open and self._spare <= 0 < len(self._open)
+
+    def _takes_prompt(self, reader: Outlook) -> bool:
+        if self._is_due or not self._demand.is_stream:
+            return True
+        depth_secs = min(_DEPTH * self._first_secs, _MAX_DEPTH_SECS)
+        # Other replicas refill a reader as it frees, so a request that is in time joins their line.
+        left_secs = _SLACK_SHARE * (self._slack_secs - self._waited_secs)
+        return reader.own_secs <= depth_secs and reader.wait_secs <= max(depth_secs, left_secs)
+
+    def _reason_to_harm(self, victim: Outlook, has_reader: bool) -> Why | None:
+        if self._is_due:
+            return Why.LEAST_HARM
+        if self._is_pressed and not self._is_late and self._straggles(victim):
+            return Why.STRAGGLERS
+        activity = victim.engine.activity
+        would_tell = self.is_long and activity.running and not has_reader
+        return Why.TRIAL if would_tell and activity.pace.takes_trial(self._demand.now) else None
+
+    def _straggles(self, victim: Outlook) -> bool:
+        """Whether it is emptying, and its last streams are fewer than the prompts that it fails."""
+        fullest = max((each.guarded for each in self._open if each is not victim), default=0)
+        return (
+            victim.can_read
+            and self._demand.now - victim.engine.activity.joined_at > self._first_secs
+            and victim.harm <= min(_LATES_SECS * self._traffic.lates.now + 1, (fullest + 1) / 2)
+        )
+
+    def _choose(self, safe: list[Outlook]) -> Plan | Hold | None:
+        demand, writers = self._demand, self._choices.writers
+        opened = [each for each in writers if each.is_open and each.fits]
+        fresh = [each for each in writers if not each.is_open]
+        if not opened and self._is_brief():
+            if wholes := [each for each in fresh if each in safe]:
+                best = min(wholes, key=self._reading_order)
+                return Plan(best, best, Why.BRIEF_ANSWER)
+            if not self._is_due:
+                return self._hold()
+        if self._spare > 0 or self._choices.is_chosen or not demand.is_stream:
+            allowed = opened + fresh
+        elif not (allowed := opened):
+            self._traffic.slot_waits_at = demand.now
+            allowed = fresh if self._may_take_reader() else []
+        if not (allowed or self._is_due):
+            return None
+        options = self._options(allowed, safe) or self._options(fresh, safe)
+        if not options and self._is_due:
+            options = self._options(writers, [*writers, *safe])
+        return self._best(options) if options else self._hold()
+
+    def _is_brief(self) -> bool:
+        """Whether such answers take less of the readers' time than an engine kept for them."""
+        briefs = sum(len(each.engine.activity.brief) for each in self._choices.fleet)
+        return self._answer_secs * max(1, briefs - 1) < self._read_secs
+
+    def _may_take_reader(self) -> bool:
+        if self._is_late or self._is_due or not self._open:
+            return True
+        return self._is_pressed and can_lend_reader(self._traffic, self._free)
+
+    def _options(self, writers: Sequence[Outlook], safe: list[Outlook]) -> list[tuple[float, Plan]]:
+        """Each way to serve the request, with its cost in seconds."""
+        options, able = [], set(self._choices.readers).intersection(safe)
+        in_order = sorted((each for each in safe if each in able), key=self._reading_order)
+        readers = {each.engine: each for each in in_order}
+        engines = list(readers)
+        for writer in writers:
+            if writer in safe:
+                why = Why.WITHIN_GAP if writer.streams else Why.FREE_ENGINE
+                options.append((self._cost(writer), Plan(writer, writer, why)))
+            if not (writer.is_open and self._demand.is_split):
+                continue
+            partners = self._choices.partners(writer.engine, engines)
+            if partners and (reader := readers[partners[0]]) is not writer:
+                cost = self._cost(reader) + self._handover_secs
+                cost += max(0.0, writer.wait_secs - reader.wait_secs - reader.read_secs)
+                why = Why.WOULD_STALL if writer.stalls else Why.SOONER
+                options.append((cost, Plan(reader, writer, why)))
+        return options
+
+    def _best(self, options: list[tuple[float, Plan]]) -> Plan:
+        if self._mixes or not self._demand.is_stream:
+            return min(options, key=_quickness)[1]
+        near = min(cost for cost, _ in options) + _NEAR * self._first_secs
+        plans, emptying = [plan for cost, plan in options if cost <= near], None
+        if self._spare < 0:
+            emptying = min((plan.writer for plan in plans), key=_fullness)
+        else:
+            quick = _PACE_TOLERANCE * min(plan.writer.step_secs for plan in plans)
+            plans = [plan for plan in plans if plan.writer.step_secs <= quick]
+        lacks_slots = self._traffic.lacks_slots(self._demand.now)
+
+        def merit(plan: Plan) -> tuple[bool, bool, bool, tuple[int, int]]:
+            reader, writer, _ = plan
+            # An idle reader's time is free, and a writer's is not while answers wait for slots.
+            is_idle = reader is not writer and not (reader.guarded or reader.wait_secs)
+            relieves = lacks_slots and is_idle and writer.read_secs > self._handover_secs
+            return writer is not emptying, relieves, reader is writer, _fullness(writer)
+
+        return max(plans, key=merit)
+
+    def _cost(self, reader: Outlook) -> float:
+        """Streams that are not guarded are still spared, where that costs little."""
+        return reader.cost + reader.stalls * self._first_secs / 2
+
+    def _reading_order(self, reader: Outlook) -> tuple[float, int, float]:
+        return self._cost(reader), reader.streams, reader.engine.activity.used_at
+
+    def _hold(self) -> Hold:
+        return Hold(self._due_at if self._is_late else None)
+
+
+def _quickness(option: tuple[float, Plan]) -> tuple[float, int, float]:
+    cost, (_, writer, _) = option
+    engine = writer.engine
+    return cost + _STEP_WEIGHT * writer.step_secs, engine.all_load, engine.activity.used_at
+
+
+def _fullness(writer: Outlook) -> tuple[int, int]:
+    """Replicas break ties alike, and so gather streams on the same engines."""
+    return writer.streams, writer.engine.rank

@@ -1,0 +1,28 @@
+"""How many engines are kept free of streams, for the long prompts that are likely to come."""
+
+import math
+
+from baton_proxy.routing.targets.traffic import RARE_SHARE, Traffic
+
+_BUSY = 0.3  # engines' worth of long prompts. From there on, one is kept whatever the risk.
+_RISK = 0.1  # long prompts that one more stream may be expected to make late
+
+
+def readers_to_keep(
+    traffic: Traffic, first_token_secs: float, answer_secs: float, is_long: bool, now: float
+) -> int:
+    """When a request comes whose answer would take an engine for `answer_secs`."""
+    is_needed = is_long or traffic.lacks_readers(now) or traffic.long_secs.now > _BUSY
+    if not is_needed:
+        slack_secs = max(0.0, first_token_secs - traffic.mean_long_secs)
+        if traffic.longs.lately * (answer_secs - slack_secs) < _RISK:
+            return 0
+    # By the recent peak, since an engine takes as long to come free as its longest answer.
+    load = traffic.peak_long_secs
+    return max(1, math.ceil(load + 2 * math.sqrt(load)))
+
+
+def can_lend_reader(traffic: Traffic, free: int) -> bool:
+    """Whether the long prompts of the moment can do with one fewer of the `free` engines."""
+    is_rare = traffic.longs.now <= RARE_SHARE * traffic.placed.now
+    return is_rare or free - 1 >= max(1.0, traffic.long_secs.now)
