@@ -19,8 +19,9 @@ from baton_proxy.routing.targets.traffic import Traffic
 # These three are in first-token targets.
 _DEPTH, _MAX_DEPTH_SECS = 0.05, 0.5  # of a reader's queue. The rest wait where clients take turns.
 _NEAR = 0.1  # a first token that is so little later is as good as the soonest
-_PATIENCE, _MAX_PATIENCE_SECS = 4.0, 20.0  # for which a late request gives way
+_PATIENCE, _MAX_PATIENCE_SECS = 8.0, 20.0  # for which a late request gives way
 
+_MISJUDGED = 1.08  # or readers would be spent on prompts that then just miss their target
 _SLACK_SHARE = 0.75  # that may go on a guess at other replicas' prompts
 _PACE_TOLERANCE = 1.12  # a step that is so much slower is worth it, to gather streams
 _STEP_WEIGHT = 10.0  # where streams need no gathering, in the choice of the quickest writer
@@ -66,7 +67,8 @@ class Planning:
         self._first_secs = first_secs = pace.targets.first_token_secs
         self._read_secs = soonest.read_secs
         self._handover_secs = pace.handover.at(demand.tokens or 1)
-        self._slack_secs = first_secs - self._read_secs - self._handover_secs
+        needed_secs = _MISJUDGED * (self._read_secs + self._handover_secs)
+        self._slack_secs = first_secs * (1 - _DEPTH) - needed_secs
         self._waited_secs = demand.now - demand.since
         self._due_at = demand.since + first_secs + min(_PATIENCE * first_secs, _MAX_PATIENCE_SECS)
         self._is_due = demand.now >= self._due_at or not demand.may_wait
@@ -109,15 +111,17 @@ class Planning:
         return self._is_late and not plan.writer.is_open and self._spare <= 0 < len(self._open)
 
     def _takes_prompt(self, reader: Outlook) -> bool:
-        if self._is_due or not self._demand.is_stream:
+        if not (self._demand.may_wait and self._demand.is_stream):
             return True
         depth_secs = min(_DEPTH * self._first_secs, _MAX_DEPTH_SECS)
+        if self._is_due:
+            return reader.own_secs <= depth_secs
         # Other replicas refill a reader as it frees, so a request that is in time joins their line.
         left_secs = _SLACK_SHARE * (self._slack_secs - self._waited_secs)
         return reader.own_secs <= depth_secs and reader.wait_secs <= max(depth_secs, left_secs)
 
     def _reason_to_harm(self, victim: Outlook, has_reader: bool) -> Why | None:
-        if self._is_due:
+        if self._is_due and not has_reader:
             return Why.LEAST_HARM
         if self._is_pressed and not self._is_late and self._straggles(victim):
             return Why.STRAGGLERS
@@ -139,7 +143,8 @@ class Planning:
         opened = [each for each in writers if each.is_open and each.fits]
         fresh = [each for each in writers if not each.is_open]
         if not opened and self._is_brief():
-            if wholes := [each for each in fresh if each in safe]:
+            # Another replica's prompt is likely to be followed by its answer too.
+            if wholes := [e for e in fresh if e in safe and not e.engine.activity.other_reads]:
                 best = min(wholes, key=self._reading_order)
                 return Plan(best, best, Why.BRIEF_ANSWER)
             if not self._is_due:
@@ -212,7 +217,10 @@ class Planning:
         return reader.cost + reader.stalls * self._first_secs / 2
 
     def _reading_order(self, reader: Outlook) -> tuple[float, int, float]:
-        return self._cost(reader), reader.streams, reader.engine.activity.used_at
+        """Equal engines take turns, unless replicas do better to keep to different ones."""
+        activity = reader.engine.activity
+        turn = -activity.used_at if activity.pace.is_shared else activity.used_at
+        return self._cost(reader), reader.streams, turn
 
     def _hold(self) -> Hold:
         return Hold(self._due_at if self._is_late else None)
