@@ -32,6 +32,7 @@ class Costs(NamedTuple):
     link: float  # of waiting, for each token of KV that crosses
     cache_tokens: int = 1 << 20
     block_tokens: int = 512
+    tells_slots: bool = True  # as BatonConnector does, and NixlConnector does not
 
     def read_secs(self, tokens: int) -> float:
         chunks = math.ceil(tokens / self.chunk_tokens)

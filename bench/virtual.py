@@ -119,8 +119,8 @@ class Replica:
                 await self.queue.wait("m", "client", prompt.size, place)
             except RefusedError:
                 return REFUSED
-        answer, prefill, _, why = found[0]
-        self.whys[why.value if why else "fixed"] += 1
+        answer, prefill, _ = found[0]
+        self.whys[answer.why or "fixed"] += 1
         if prefill:
             job = await self._leg(
                 prefill.engine, ask._replace(answer_tokens=1), False, lambda: None
@@ -161,14 +161,14 @@ class Replica:
             running=core.running,
             waiting=len(core.waiting) + core.loading,
             blocked=len(core.waiting),
-            slots=costs.slots,
+            slots=costs.slots if costs.tells_slots else None,
             kv_usage=min(1.0, core.held_tokens / costs.cache_tokens),
             cache_tokens=costs.cache_tokens,
             block_tokens=costs.block_tokens,
             stored_tokens=core.stored_tokens,
             written_tokens=core.written_tokens,
         )
-        engine.work.note(report, self.legs[engine])
+        engine.note_report(report, self.legs[engine])
         self.router.note_report(engine)
         self._loop.call_later(REPORT_SECS * random.uniform(0.8, 1.2), self._report, engine)
 

@@ -171,13 +171,13 @@ class Proxy:
 
     def _facts(self, role: Pool, engine: Engine) -> dict[str, Any]:
         """What routing adds to an engine's entry in `/workers`."""
-        work = engine.work
+        work, streams = engine.work, len(engine.activity.streams) + engine.activity.other_streams
         return {
             "other_load": work.others,
             "slots": work.slots,
             "kv_usage": work.report and work.report.kv_usage,
             "follows_kv_events": self._router.caches.blocks.follows(engine),
-            "streams": len(engine.activity.streams) + engine.activity.other_streams,
+            **({"streams": streams} if role is BOTH else {}),
             "unpaired": self._router.pairs.reasons(engine, role),
         }
 

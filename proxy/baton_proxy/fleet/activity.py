@@ -50,6 +50,11 @@ class Activity:
     def batch(self) -> int:
         return self.answers + self.other_streams
 
+    @property
+    def writing(self) -> int:
+        """Answers that have begun, or may have without a sign."""
+        return self.batch - len(self.streams) + len(self.running)
+
     def backlog_secs(self, now: float) -> float:
         """Until this replica's prompts have been read."""
         while self.reads:
@@ -179,7 +184,7 @@ class Activity:
             calm = self._calm
             calm[0] += secs
             calm[1] += steps
-            calm[2] += steps * (self.batch - len(self.streams) + len(self.running))
+            calm[2] += steps * self.writing
             if calm[1] >= _SAMPLE_STEPS:
                 self.stepping.note(max(1.0, calm[2] / calm[1]), calm[0] / calm[1], now)
                 self._calm = [0.0, 0.0, 0.0]

@@ -13,6 +13,7 @@ from baton_proxy.fleet.activity import Activity
 from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.control import Control
 from baton_proxy.fleet.pace import Pace, Targets
+from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.upstream.endpoint import Endpoint
 
@@ -156,6 +157,9 @@ class Engine(Endpoint):
         if role is BOTH:  # it stays in the fleet, and its legs with it
             return True
         return not (self.loads[role] or (role is Role.PREFILL and self.leases))
+
+    def note_report(self, report: Report, own_legs: int) -> None:
+        self.work.note(report, own_legs, self.activity.writing if BOTH in self.roles else None)
 
     def note_answer(self) -> None:
         self._errors_in_a_row, self.suspect_since = 0, 0.0

@@ -55,7 +55,7 @@ class Readings:
             return False
         if report is None:
             return False
-        engine.work.note(report, max(own_legs, len(engine.waits)))
+        engine.note_report(report, max(own_legs, len(engine.waits)))
         if len(report.controls) >= report.ranks:
             engine.control.learn(report.controls)
         self._on_report(engine)

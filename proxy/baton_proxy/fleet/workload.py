@@ -8,6 +8,7 @@ from baton_proxy.fleet.report import Report
 _NOMINAL_CACHE_TOKENS = 1 << 17
 _FIRST_HOLD_REPORTS = 8
 _MAX_HOLD_REPORTS = 256
+_MOST_DECAY = 0.05  # for each report with blocked requests, as longer ones leave room for fewer
 # A replica refills each of its slots as it frees, and the others learn of none. So one that holds
 # less than the rest may overbook by this share of the difference, and then they have to hold back.
 _OVERBOOKING = 0.25
@@ -29,9 +30,11 @@ class Workload:
         self._next_hold = _FIRST_HOLD_REPORTS
         self._last_limit = 0
         self._step = 1
+        self._most = 0.0  # that it has lately run at once
         self._rounding = 0.0  # by chance, so that a part of a slot counts for that part of the time
 
-    def note(self, report: Report, own_legs: int) -> None:
+    def note(self, report: Report, own_legs: int, writing: int | None = None) -> None:
+        """`writing` requests are known to be past their prompts, on an engine that reads many."""
         self.report, self._rounding = report, random.random()
         self.others = max(0, report.running + report.waiting - own_legs)
         self.cache_tokens = report.cache_tokens or _NOMINAL_CACHE_TOKENS
@@ -39,8 +42,9 @@ class Workload:
             self.surplus_tokens = report.kv_usage * self.cache_tokens - self.sent_tokens
         if report.slots is not None:
             self.slots = report.slots
-        else:
-            self._learn_slots(report)
+        elif writing is None or not report.blocked or self._most <= report.running <= writing:
+            self._learn_slots(report)  # or else they may be blocked by a prompt that fills a step
+        self._most = max(report.running, self._most - bool(report.blocked) * _MOST_DECAY)
 
     def has_room(self, load: int, tokens: int) -> bool:
         """Whether a request would start at once. `load` is this replica's, in requests."""

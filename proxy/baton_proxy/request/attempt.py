@@ -57,7 +57,7 @@ class Attempt:
         if isinstance(places, Hold):
             self._is_late = places.due_at is not None
             return places
-        request.record.why = places.why.value if places.why else None
+        request.record.why = places.answer.why
         self._decode = Leg(request, places.answer)
         self._prefill = Leg(request, places.prefill) if places.prefill else None
         self._unsplit = Unsplit[places.whole.name] if places.whole else unsplit
@@ -135,8 +135,15 @@ class Attempt:
 
     def _demand(self, role: Role, is_split: bool) -> Demand:
         request = self._request
-        wishes = (request.answer_tokens, request.stream.is_asked_for, self._since, self._is_late)
-        return Demand(*request.demand[:3], is_split, 0.0, 0, {}, role, *wishes)
+        return Demand(
+            *request.demand[:3],
+            is_split,
+            role=role,
+            answer_tokens=request.answer_tokens,
+            is_stream=request.stream.is_asked_for,
+            since=self._since,
+            is_late=self._is_late,
+        )
 
     def _send(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: bytes) -> Awaitable[None]:
         if self._caller.has_left:  # during a leg that was seen through

@@ -41,14 +41,14 @@ class Queue:
         timeout_secs: float | None,
         running: Callable[[Hashable], int],
         sheds: bool = True,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         """`running` counts the requests of a model that are on engines."""
         self._size = math.inf if size is None else size
         self._timeout_secs = math.inf if timeout_secs is None else timeout_secs
         self._running = running
         self._sheds = sheds
-        self._clock = clock
+        self._clock = clock or time.monotonic
         self._look_secs = _LOOK_SECS
         self._lines: dict[Hashable, Line] = {}  # by model, while in use
         self._overloads: dict[Line, Overload] = {}

@@ -43,7 +43,6 @@ class Places(NamedTuple):
     answer: AnswerSeat
     prefill: PrefillSeat | None = None
     whole: Whole | None = None
-    why: Why | None = None  # if the targets decided
 
 
 class Router:
@@ -155,15 +154,16 @@ class Router:
         if plan.why in (Why.LEAST_HARM, Why.STRAGGLERS):
             reader.activity.give_up_streams()
         answer = self._answer_seat(writer, demand)
+        answer.why = plan.why.value
         if planning.is_guest(plan):
             writer.activity.guarded.discard(answer)
         elif plan.why is Why.BRIEF_ANSWER and demand.is_stream:
             writer.activity.brief.add(answer)
         if reader is writer:
             answer.take_prompt()
-            return Places(answer, None, Whole.PLANNED if demand.is_split else None, plan.why)
+            return Places(answer, None, Whole.PLANNED if demand.is_split else None)
         seat = PrefillSeat(reader, demand, self.caches, self.on_room, self._clock)
-        return Places(answer, seat, None, plan.why)
+        return Places(answer, seat)
 
     def _split(
         self, answerers: Sequence[Engine], demand: Demand, tried: Container[Engine], may_wait: bool
@@ -279,7 +279,7 @@ class Router:
         prompt = demand.prompt
         missing = self.caches.missing(engines, prompt, demand.model, role) if prompt else {}
         if missing or demand.role is not role:
-            demand = Demand(*demand[:6], missing, role, *demand[8:])
+            demand = demand._replace(missing=missing, role=role)
         return policy.choose(engines, demand), demand
 
     def _sample(

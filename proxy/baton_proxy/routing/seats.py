@@ -42,7 +42,7 @@ class AnswerSeat(Seat):
 
     __slots__ = (
         *("_caches", "_claim", "_clock", "_demand", "_has_output", "_is_whole", "_on_leave"),
-        *("_sent_at", "_tokens", "_traffic"),
+        *("_sent_at", "_tokens", "_traffic", "why"),
     )
 
     def __init__(
@@ -60,6 +60,7 @@ class AnswerSeat(Seat):
         self._clock, self._traffic = clock, traffic
         self._tokens = min(demand.tokens + ANSWER_TOKENS, engine.work.cache_tokens)
         self._sent_at: float | None = None
+        self.why: str | None = None  # it was chosen, if the targets decided
         self._claim: Claim | None = None
         self._is_whole = self._has_output = False
         engine.work.tokens += self._tokens

@@ -41,11 +41,12 @@ class Sizing:
             if not any(BOTH in engine.roles for engine in engines):
                 needs.update({Role.PREFILL: _whole(reading), Role.DECODE: _whole(writing)})
                 continue
-            fixed = {role: sum(role in engine.roles for engine in engines) for role in Role}
+            fixed = Counter[Pool](role for each in engines for role in each.roles if role is not BOTH)
             lacking = max(0, reading - fixed[Role.PREFILL]) + max(0, writing - fixed[Role.DECODE])
             # One engine cannot keep long prompts from its streams, however few there are.
             needs_two = traffic.has_many_longs and min(reading, writing) > 0.05
-            needs.update({**fixed, BOTH: max(_whole(lacking), 2 * needs_two - sum(fixed.values()))})
+            needs[BOTH] += max(_whole(lacking), 2 * needs_two - sum(fixed.values()))
+            needs.update(fixed)
         return {pool: max(1, needs[pool]) for pool in fleet.pools_in_use()}
 
 
