@@ -14,7 +14,7 @@ import aiohttp
 
 from baton_proxy.fleet.engine import BOTH
 from baton_proxy.fleet.pace import Targets
-from bench.mixes import MAX_TOKENS, text_of
+from bench.mixes import text_of
 from bench.stepped import Ask, Costs
 from bench.virtual import REFUSED, Layout, Outcome
 from tests.support.engines import BATON, Server
@@ -61,7 +61,7 @@ async def play(
 
 async def _ask(session: aiohttp.ClientSession, ask: Ask) -> Outcome:
     await asyncio.sleep(ask.secs)
-    body = body_of(ask, text_of(ask).decode(), max_tokens=MAX_TOKENS)
+    body = body_of(ask, text_of(ask).decode(), max_tokens=ask.limit)
     began, times = time.monotonic(), []
     async with session.post("/v1/completions", json=body) as response:
         if response.status == 429:

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import msgspec
 
 from baton_proxy.fleet.pace import Targets
-from bench.stepped import Ask, Costs
+from bench.stepped import MAX_TOKENS, Ask, Costs
 
 SHIFT_SECS = 25.0
 CYCLE_SECS = 2 * SHIFT_SECS
-MAX_TOKENS = 4096  # what every request allows
 _BLOCK_TOKENS = 512
 _MISCOUNT = 0.08  # the spread of a prompt's bytes a token, which the proxy cannot know
 

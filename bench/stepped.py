@@ -7,9 +7,11 @@ import asyncio
 import heapq
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
+
+MAX_TOKENS = 4096
 
 
 class Ask(NamedTuple):
@@ -17,6 +19,7 @@ class Ask(NamedTuple):
     blocks: tuple[int, ...]  # equal ids mean an equal prefix
     tokens: int
     answer_tokens: int
+    limit: int = MAX_TOKENS  # all that the proxy is told of that
 
 
 class Costs(NamedTuple):
@@ -33,6 +36,7 @@ class Costs(NamedTuple):
     cache_tokens: int = 1 << 20
     block_tokens: int = 512
     tells_slots: bool = True  # as BatonConnector does, and NixlConnector does not
+    traits: Mapping[str, str] | None = None  # its fingerprint. The benchmarks give no such hint.
 
     def read_secs(self, tokens: int) -> float:
         chunks = math.ceil(tokens / self.chunk_tokens)

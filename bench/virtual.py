@@ -3,10 +3,10 @@
 import asyncio
 import random
 import selectors
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from baton_connector.wire.traits import Traits
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.pace import Targets
 from baton_proxy.fleet.registry import Fleet
@@ -16,7 +16,7 @@ from baton_proxy.routing.line import Hold
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.routing.queue import Queue, RefusedError
 from baton_proxy.routing.router import Places, Router
-from bench.mixes import MAX_TOKENS, text_of
+from bench.mixes import text_of
 from bench.stepped import Ask, Costs, Job, Stepped
 
 HOP_SECS = 0.002  # from the proxy to an engine's scheduler
@@ -43,6 +43,10 @@ class Outcome(NamedTuple):
     first_token: float
     longest_gap: float
     mean_gap: float
+    ask: Ask | None = None
+    why: str | None = None
+    reader: int = -1  # by its place in the layout
+    writer: int = -1
 
     def meets(self, targets: Targets, by_mean: bool = False) -> bool:
         gap = self.mean_gap if by_mean else self.longest_gap
@@ -81,16 +85,16 @@ class Replica:
         self._loop = loop = asyncio.get_running_loop()
         engines = [Engine(f"e{n}:1", pool) for n, pool in enumerate(layout.pools())]
         self.cores = dict(zip(engines, cores, strict=True))
+        self._places = {engine: at for at, engine in enumerate(engines)}
         self.legs = dict.fromkeys(engines, 0)
         policies = {role: make_policy(layout.policy) for role in Role}
         self.router = router = Router(Fleet(engines), policies, 64, loop.time)
         router.targets = targets
         self.queue = Queue(None, None, router.running, clock=loop.time)
         router.on_room = self.queue.wake
-        self.whys = Counter[str]()
         for engine in engines:
-            engine.mark_healthy({"m": {}})
             self._report(engine)
+            engine.mark_healthy({"m": {}})
 
     def note_step(self, engine: Engine) -> None:
         if streams := len(engine.activity.running):
@@ -101,7 +105,7 @@ class Replica:
         since, router = self._loop.time(), self.router
         prompt = Prompt(text_of(ask))
         is_split = prompt.size // 4 >= router.min_prefill_tokens("m")
-        demand = Demand("m", None, prompt, is_split, 0.0, 0, {}, None, MAX_TOKENS, True, since)
+        demand = Demand("m", None, prompt, is_split, 0.0, 0, {}, None, ask.limit, True, since)
         found: list[Places] = []
 
         def place() -> bool | Hold:
@@ -120,7 +124,6 @@ class Replica:
             except RefusedError:
                 return REFUSED
         answer, prefill, _ = found[0]
-        self.whys[answer.why or "fixed"] += 1
         if prefill:
             job = await self._leg(
                 prefill.engine, ask._replace(answer_tokens=1), False, lambda: None
@@ -137,7 +140,8 @@ class Replica:
         job = await self._leg(answer.engine, ask, prefill is not None, note_output)
         answer.leave()
         mean_gap = (self._loop.time() - times[0]) / (ask.answer_tokens - 1)
-        return Outcome(times[0] - since, job.longest_gap, mean_gap)
+        places = (self._places[seat.engine] for seat in (prefill or answer, answer))
+        return Outcome(times[0] - since, job.longest_gap, mean_gap, ask, answer.why, *places)
 
     async def _leg(
         self, engine: Engine, ask: Ask, has_ticket: bool, on_token: Callable[[], None]
@@ -166,6 +170,7 @@ class Replica:
             cache_tokens=costs.cache_tokens,
             block_tokens=costs.block_tokens,
             stored_tokens=core.stored_tokens,
+            traits=Traits(dict(costs.traits)) if costs.traits else None,
             written_tokens=core.written_tokens,
         )
         engine.note_report(report, self.legs[engine])
@@ -176,6 +181,7 @@ class Replica:
 class Run(NamedTuple):
     outcomes: list[Outcome]  # of the requests that had ended
     replicas: list[Replica]
+    began: float
 
 
 def simulate(
@@ -185,6 +191,7 @@ def simulate(
     asks: Sequence[Ask],
     is_lost: Callable[[Outcome], bool] = lambda outcome: False,
     make_core: Callable[[Costs, Callable[[Any], None]], Any] = Stepped,
+    until_secs: float | None = None,
 ) -> Run:
     """`is_lost` is shown each outcome, and may end the run early."""
 
@@ -198,7 +205,7 @@ def simulate(
                 replica.note_step(engine)
 
         cores = [make_core(costs, on_step) for _ in layout.pools()]
-        run = Run([], [Replica(layout, cores, targets) for _ in range(layout.replicas)])
+        run = Run([], [Replica(layout, cores, targets) for _ in range(layout.replicas)], began)
         for replica in run.replicas:
             for engine, core in replica.cores.items():
                 viewers.setdefault(core, []).append((replica, engine))
@@ -218,7 +225,9 @@ def simulate(
 
         tasks: list[asyncio.Task[None]] = []
         timers = [loop.call_at(began + ask.secs, start, ask) for ask in asks]
-        await over
+        await asyncio.wait([over], timeout=until_secs)
+        if over.done():
+            over.result()
         for each in (*timers, *tasks):
             each.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

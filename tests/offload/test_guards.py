@@ -23,6 +23,7 @@ from tests.support.scheduled import (
     BLOCK,
     SHAPE,
     ScheduledEngine,
+    both_ways,
     hand_over,
     model_config,
     run_until_idle,
@@ -100,10 +101,26 @@ def test_a_load_begins_in_the_middle_of_a_chunk_of_two_blocks(engine):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("role", ["kv_consumer", "kv_both"])
-def test_lmcache_beside_a_consumer_is_refused(engine, order, role):
+def test_lmcache_beside_a_consumer_is_refused(engine, order):
     with pytest.raises(ValueError, match="two loaders would compete for one request"):
-        engine(order, role=role)
+        engine(order, STOCK, role="kv_both")
+    with pytest.raises(ValueError, match="only consumes KV"):
+        engine(order, role="kv_consumer")
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_two_way_engine_loads_a_prompt_from_lmcache_and_a_ticket_from_its_peer(engine, order):
+    (one, other), tokens = (engine(order, role="kv_both") for _ in range(2)), fresh(1000)
+    assert (computed(one, tokens), computed(other, tokens)) == (1000, REST)
+    assert other.scheduler.reset_prefix_cache()
+    assert hand_over(one, other, tokens) == 8 * BLOCK * 3 * 64 * 2
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_random_traffic_both_ways(engine, monkeypatch, order):
+    monkeypatch.setattr(ScheduledEngine, "chunk_tokens", 200)
+    pair = [engine(order, role="kv_both", blocks=20, lease_secs=1) for _ in range(2)]
+    both_ways(pair, 0, [fresh(1000) for _ in range(5)], [1, 128, 129, 512, 1000])
 
 
 def test_what_the_guards_do_not_cover_is_refused(engine, monkeypatch):

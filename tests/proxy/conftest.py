@@ -47,7 +47,8 @@ class Running:
     async def settled(self):
         def holds(engine):
             work = engine.work
-            return engine.waits or work.tokens or work.sent_tokens or engine.backlog.tokens
+            books = (engine.backlog.tokens, engine.activity.reads, engine.activity.answers)
+            return engine.waits or work.tokens or work.sent_tokens or any(books)
 
         await eventually(lambda: all(e.is_idle and not holds(e) for e in self.proxy.fleet))
 
@@ -66,7 +67,7 @@ async def serve():
         async def start_engine(engine):
             return (await pool([engine]))[0]
 
-        async def start(prefill=1, decode=1, verify=True, like=None, http=None, **settings):
+        async def start(prefill=1, decode=1, verify=True, like=None, http=None, both=0, **settings):
             """With `like`, another replica in front of that one's engines.
 
             `http` replaces the proxy's own protocol with one of uvicorn's.
@@ -74,6 +75,7 @@ async def serve():
             prefills = like.prefills if like else await pool(prefill)
             decodes = like.decodes if like else await pool(decode)
             urls = {"prefill": [e.url for e in prefills], "decode": [e.url for e in decodes]}
+            urls["engine"] = [e.url for e in await pool(both)]
             proxy = Proxy(Settings(**urls, **{**DEFAULTS, **settings}))
             config = proxy.server_config()
             config.http = http or config.http

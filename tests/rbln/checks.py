@@ -16,7 +16,7 @@ from baton_connector.vllm_adapter.rank import devices
 from baton_connector.vllm_adapter.scheduler import rbln_patch
 from tests.connector.adapter.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
-from tests.support.scheduled import hand_over, prompt, random_traffic, run_until_idle
+from tests.support.scheduled import both_ways, hand_over, prompt, random_traffic, run_until_idle
 from tests.support.waiting import until
 
 IN_PLACE = RBLNSlidingWindowSpec(**SHAPE, sliding_window=128)
@@ -102,6 +102,11 @@ def test_random_traffic_never_deadlocks_and_leaks_no_block(engine, load, seed):
     prefill = engine("kv_producer", blocks=200, **options)
     decode = engine("kv_consumer", blocks=blocks, **options)
     random_traffic(prefill, decode, seed, LENGTHS, count=30)
+
+
+def test_two_engines_read_for_each_other(engine):
+    pair = [engine("kv_both", blocks=12, lease_secs=2) for _ in range(2)]
+    both_ways(pair, 0, [prompt(first, 1500) for first in range(8)], [2, 129, 1025, 1500], count=16)
 
 
 @pytest.mark.parametrize("streams", [1, 3])

@@ -200,3 +200,12 @@ def test_upstream_lmcache_is_used_otherwise_where_it_can_work(baton, release):
         assert "install lmcache-rbln from the vendor's portal, or vllm-rbln 0.11.2.post1" in output
     else:
         assert connectors(started[1]) == ["BatonConnector", "LMCacheMPConnector"]
+
+
+def test_two_way_engines_get_a_chunk_that_fits_in_a_gap_and_an_npu_each(baton):
+    _, (_, command, _) = baton("0.12.0", [REBEL], "engine", "--role", " Both")
+    sizes = [value(command, flag) for flag in ("--max-num-batched-tokens", "--max-num-seqs")]
+    assert sizes == ["256", "8"]
+    assert json.loads(value(command, "--kv-transfer-config"))["kv_role"] == "kv_both"
+    _, engines = baton("0.12.0", [REBEL] * 3, "up", "--engine-count", "3")
+    assert [each.name for each in engines] == ["engine-0", "engine-1", "engine-2"]

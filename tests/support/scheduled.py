@@ -339,3 +339,34 @@ def random_traffic(prefill, decode, seed, lengths, count=60):
     assert {f"{number}a" for number in range(count)} <= aborted | set(decode.endings)
     assert decode.transfers > count // 6
     assert set(decode.recomputes) <= {"lease_gone", "cut"}  # from the tickets that were used twice
+
+
+def both_ways(pair, seed, texts, lengths, count=30):
+    """Each of two engines reads some prompts for the other, and runs some whole."""
+    chance, readings, answers = random.Random(seed), {}, {}
+
+    def step():
+        for one, other in (pair, pair[::-1]):
+            one.step()
+            for name in readings.keys() & one.endings.keys():
+                answers[answer := unique("answer")] = other
+                other.add(answer, readings.pop(name), one.endings[name].kv_transfer_params, 5)
+        time.sleep(0.001)
+
+    for _ in range(count):
+        one, tokens = chance.choice(pair), chance.choice(texts)[: chance.choice(lengths)]
+        if chance.random() < 0.3:
+            answers[name := unique("whole")] = one
+            one.add(name, tokens, None, 5)
+        else:
+            readings[name := unique("reading")] = tokens
+            one.add(name, tokens, {"do_remote_decode": True})
+        for _ in range(chance.randrange(12)):
+            step()
+    deadline = time.monotonic() + 60
+    while readings:
+        assert time.monotonic() < deadline, "the schedulers are stuck"
+        step()
+    run_until_idle(*pair)
+    assert all(str(one.endings[name].finish_reason) == "length" for name, one in answers.items())
+    assert all(one.transfers for one in pair)

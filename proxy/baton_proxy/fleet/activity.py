@@ -5,7 +5,7 @@ from baton_proxy.fleet.pace import Pace
 from baton_proxy.fleet.report import Report
 from baton_proxy.upstream.endpoint import Endpoint
 
-_SAMPLE_STEPS = 6
+_SAMPLE_STEPS = 8
 _FOLLOWER_SHARE = 0.2  # a read that ends so soon after another has shared its step
 _LEAST_OWN_SHARE = 0.1  # of a read's time beside streams
 
@@ -37,8 +37,8 @@ class Activity:
         self._queued_secs = 0.0  # of all the reads
         self._head_since = self._last_read_secs = 0.0
         self._steps = 0.0  # that its streams have seen
-        self._turned_at, self._turned_tokens = 0.0, 0
-        self._calm = [0.0, 0.0, 0.0]  # steps without a read: seconds, steps, and answers in them
+        self._calm_from, self._turned_tokens = 0.0, 0
+        self._calm = (0.0, 0.0, 0.0)  # steps without a read: seconds, steps, and answers in them
         self._reported: tuple[float, float, int] | None = None  # when, all tokens, and own tokens
         self._others_wrote_at = 0.0
 
@@ -156,7 +156,8 @@ class Activity:
         is_follower = was_queued and secs < _FOLLOWER_SHARE * min(self._last_read_secs, read.secs)
         if read.silence_secs is not None:
             step_secs = self.stepping.at(max(1, self.batch - 1))
-            stall_secs = max(0.0, read.silence_secs - step_secs)
+            # A gap that has not ended yet has its step still to come.
+            stall_secs = max(read.silence_secs - step_secs, self.silence_secs(now))
             self.pace.note_stall(min(read.backlog_secs, now - read.sent_at), stall_secs, step_secs)
             if not was_queued:  # it waited for one of the streams' steps, and may have shared one
                 secs = min(secs, max(stall_secs, secs - 2 * step_secs, _LEAST_OWN_SHARE * secs))
@@ -166,11 +167,10 @@ class Activity:
 
     def _turn(self, now: float) -> None:
         """Close the books on the time since anything last changed."""
-        endpoint, secs = self._endpoint, now - self._turned_at
-        tokens = endpoint.tokens - self._turned_tokens
-        self._turned_at, self._turned_tokens = now, endpoint.tokens
+        endpoint = self._endpoint
+        tokens, self._turned_tokens = endpoint.tokens - self._turned_tokens, endpoint.tokens
         if (heard := len(self.running) - endpoint.held_legs) <= 0:
-            endpoint.silence_secs, endpoint.token_at = 0.0, now
+            endpoint.silence_secs, endpoint.token_at, self._calm_from = 0.0, now, now
             for read in self.reads.values():
                 read.silence_secs = None
             return
@@ -180,11 +180,20 @@ class Activity:
         for read in self.reads.values():
             if read.silence_secs is not None and read.silence_secs < silence_secs:
                 read.silence_secs = silence_secs
-        if not self.reads:
-            calm = self._calm
-            calm[0] += secs
-            calm[1] += steps
-            calm[2] += steps * self.writing
-            if calm[1] >= _SAMPLE_STEPS:
-                self.stepping.note(max(1.0, calm[2] / calm[1]), calm[0] / calm[1], now)
-                self._calm = [0.0, 0.0, 0.0]
+        if self.reads:
+            self._calm_from = now
+        elif tokens:
+            self._time_steps(steps, endpoint.token_at - self._calm_from, now)
+            self._calm_from = endpoint.token_at
+
+    def _time_steps(self, steps: float, secs: float, now: float) -> None:
+        """Of a spell without a read."""
+        all_secs, all_steps, answers = self._calm
+        self._calm = all_secs, all_steps, answers = (
+            all_secs + secs,
+            all_steps + steps,
+            answers + steps * self.writing,
+        )
+        if all_steps >= _SAMPLE_STEPS:
+            self.stepping.note(max(1.0, answers / all_steps), all_secs / all_steps, now)
+            self._calm = (0.0, 0.0, 0.0)

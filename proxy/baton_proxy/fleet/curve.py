@@ -10,7 +10,7 @@ from collections import deque
 
 _BANDS_PER_DOUBLING = 3
 _SAMPLES = 7
-_STALE_SECS = 120.0  # or a size that was slow once would be avoided, and never timed again
+_STALE_SECS = 120.0  # older timings serve only until their band has a new one
 _FACTOR_WEIGHT = 0.15
 _FACTOR_PULL = 0.98  # towards 1, or the curve and all the factors could drift together
 _FACTOR_NOISE = 1.15
@@ -32,10 +32,11 @@ class Curve:
 
     def note(self, size: float, secs: float, now: float) -> None:
         band = int(math.log2(size) * _BANDS_PER_DOUBLING)
-        if (samples := self._samples.get(band)) is None:
-            samples = self._samples[band] = deque(maxlen=_SAMPLES)
+        if band not in self._points or now - self._points[band][2] > _STALE_SECS:
+            self._samples[band] = deque(maxlen=_SAMPLES)
+        samples = self._samples[band]
         samples.append((secs / size, size, secs))
-        if len(samples) < _SAMPLES or band not in self._points or now >= self._line_up_at:
+        if len(samples) < _SAMPLES or now >= self._line_up_at:
             self._line_up(band, now)
 
     def at(self, size: float) -> float:
@@ -53,8 +54,6 @@ class Curve:
     def _line_up(self, band: int, now: float) -> None:
         samples = sorted(self._samples[band])
         self._points[band] = (*samples[(len(samples) - 1) // 2][1:], now)
-        for stale in [each for each, point in self._points.items() if now - point[2] > _STALE_SECS]:
-            del self._points[stale], self._samples[stale]
         points = sorted(self._points.values())
         self._sizes, self._secs = [point[0] for point in points], [point[1] for point in points]
         self.is_known, self._line_up_at = True, now + 0.02

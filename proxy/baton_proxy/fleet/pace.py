@@ -40,7 +40,8 @@ class Pace:
         """With `stops_streams` that is known already, and never put to the test."""
         self.targets = targets
         self.reading = Curve(_FIRST_SECS_PER_TOKEN)  # by a prompt's uncached tokens
-        self.stepping = Curve(_FIRST_STEP_SECS, _FIRST_STEP_GROWTH)  # by the answers in a step
+        growth = 0.0 if stops_streams else _FIRST_STEP_GROWTH  # vllm-rbln pads its steps
+        self.stepping = Curve(_FIRST_STEP_SECS, growth)  # by the answers in a step
         self.handover = Curve(_FIRST_HANDOVER_SECS_PER_TOKEN)  # from a ticket to the first token
         self.chunk_secs = math.inf  # the most that any backlog of prompts adds to a gap
         self.is_shared = False  # other replicas have lately used these engines

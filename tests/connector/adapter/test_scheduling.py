@@ -1,6 +1,7 @@
 """The connector under vLLM's real scheduler: never wrong, never stuck, no block lost."""
 
 import copy
+import itertools
 import json
 import math
 import shutil
@@ -16,7 +17,7 @@ from baton_connector.compat.headroom import Headroom
 from baton_connector.layout.groups import Group
 from baton_connector.memory.base import KVMemory
 from baton_connector.transfer.receiver import Receiver
-from baton_connector.vllm_adapter.scheduler import decode as decode_side
+from baton_connector.vllm_adapter import connector
 from baton_deploy.launch.model import fetch
 from tests.support.engines import MODEL
 from tests.support.planning import (
@@ -30,6 +31,7 @@ from tests.support.scheduled import (
     CONTEXT,
     SHAPE,
     ScheduledEngine,
+    both_ways,
     hand_over,
     model_config,
     prompt,
@@ -178,8 +180,7 @@ def test_an_urgent_load_lets_a_failed_one_recompute(engine):
     assert (decode.transfers, decode.recomputes) == (1, ["lease_gone"])
 
 
-def test_engines_full_of_each_others_leases_recompute(engine, monkeypatch):
-    monkeypatch.setattr(decode_side, "_BOTH_ROLES_RENEWAL_SECS", 0.5)
+def test_engines_full_of_each_others_leases_recompute(engine):
     pair = [engine("kv_both", blocks=6, lease_secs=0.5) for _ in range(2)]
     tickets = [one.ticket(prompt(first, 600)) for first, one in enumerate(pair)]
     for first, other in enumerate(reversed(pair)):
@@ -187,6 +188,32 @@ def test_engines_full_of_each_others_leases_recompute(engine, monkeypatch):
     run_until_idle(*pair)
     assert all("crossing" in one.endings for one in pair)
     assert "lease_gone" in pair[0].recomputes + pair[1].recomputes
+
+
+def test_a_two_way_engine_renews_for_as_long_as_it_is_merely_busy(engine, monkeypatch):
+    prefill, both = engine("kv_producer"), engine("kv_both", blocks=12)
+    lent = both.ticket(prompt(2, 100))
+    both.add("stream", prompt(3, 700), None, max_tokens=150)
+    both.step()
+    both.add("queued", prompt(1, 700), prefill.ticket(prompt(1, 700)))
+    hours = itertools.count(time.monotonic(), 3600)
+    monkeypatch.setattr(connector, "time", SimpleNamespace(monotonic=lambda: next(hours)))
+    for _ in range(100):
+        both.step()
+        prefill.step()
+    assert not (both.transfers or both.recomputes)
+    assert both.scheduler.connector._decode._leases._max_renewal_secs == math.inf
+    monkeypatch.undo()
+    decode = engine("kv_consumer")
+    decode.add("lent", prompt(2, 100), lent)
+    run_until_idle(prefill, both, decode)
+    assert (both.transfers, both.recomputes) == (1, [])
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_random_traffic_both_ways_in_tight_caches(engine, seed):
+    pair = [engine("kv_both", blocks=10, lease_secs=0.3) for _ in range(2)]
+    both_ways(pair, seed, [prompt(first, 1000) for first in range(12)], [1, 200, 600, 900])
 
 
 def test_a_queued_ticket_is_renewed(engine):

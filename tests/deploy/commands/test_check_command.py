@@ -347,3 +347,11 @@ def test_an_engine_that_only_the_proxy_reaches_gets_that_said(front):
     assert (
         "where the proxy runs" in only_failure(report(front.url), "reach", "no_connection")["fix"]
     )
+
+
+def test_engines_without_a_role_are_checked_in_both_directions(new):
+    engines = [new() for _ in range(3)]
+    found = report(*(word for each in engines for word in ("--engine", each.url)))
+    pairs = {(pair["prefill"], pair["decode"]) for pair in found["pairs"]}
+    assert pairs == set(itertools.permutations((each.url for each in engines), 2))
+    assert found["ok"], problems(found)

@@ -130,3 +130,38 @@ def test_the_kubernetes_library_is_imported_only_when_asked_for():
         "assert not {'kubernetes_asyncio', 'aiohttp'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable"),
+    [
+        ("--engine a:1 --engine b:1", None),
+        ("--worker-urls a:1 b:1", None),
+        ("--worker-urls=a:1 b:1", None),
+        ("--worker-urls a:1 --engine b:1", None),
+        ("", "\ufeffa:1, b:1\r\n"),
+    ],
+)
+def test_engines_without_a_role_are_read_however_they_are_typed(run, flags, variable):
+    settings = run(f"{flags} --port 1 --token-gap-target-ms 80", BATON_ENGINE=variable)
+    assert (settings.engine, settings.port) == (("a:1", "b:1"), 1)
+    assert (settings.first_token_target_ms, settings.token_gap_target_ms) == (None, 80)
+
+
+def test_their_pods_are_found_by_a_selector_of_their_own(run, kubeconfig):
+    assert read_selector(run(f"--selector a=b c=d {PODS}").selector) == "a=b,c=d"
+    assert "--decode-selector and --selector are both a=b" in run(f"--selector a=b {PODS}")
+    assert "--service-discovery" in run("--selector a=b")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--engine a:1/ --decode A:1", "has a fixed role too"),
+        ("--engine a:1 --first-token-target-ms 0.5", "--first-token-target-ms"),
+        ("--engine a:1 --token-gap-target-ms 250ms", "--token-gap-target-ms"),
+        ("--engine a:1 --token-gap-target-ms nan", "--token-gap-target-ms"),
+    ],
+)
+def test_a_bad_role_or_target_is_named(run, flags, cause):
+    assert cause in run(flags)

@@ -85,3 +85,17 @@ async def test_the_page_and_its_data_are_admin_routes(serve):
             assert answer.status_code == 200
             assert "access-control-allow-origin" not in answer.headers
         assert (await admin.get("/status", headers=REMOTE)).status_code == 401
+
+
+async def test_without_roles_the_page_shows_what_was_decided_and_gives_advice(serve):
+    engines = [Reporting(weights="w") for _ in range(3)]
+    cluster = await serve(0, 0, both=engines, first_token_target_ms=60_000)
+    await cluster.ask(stream=True)
+    async with browser_page() as page:
+        await page.goto(f"{cluster.http.base_url}/")
+        await expect(page.locator("#both")).to_contain_text("3 of 3 ready")
+        await expect(page.locator("#prefill")).to_be_hidden()
+        await expect(page.locator("#advice")).to_contain_text("100% of streams began within")
+        await expect(page.locator("#advice")).to_contain_text("with 2 engines fewer")
+        await expect(page.locator("#requests tr").first).to_contain_text("whole: free_engine")
+        assert page.errors == []

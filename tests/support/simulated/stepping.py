@@ -9,7 +9,13 @@ from tests.support.stand_in import event
 
 
 def body_of(ask, text, **fields):
-    return {"model": "model", "prompt": text, "user": json.dumps(ask[1:]), "stream": True, **fields}
+    return {
+        "model": "model",
+        "prompt": text,
+        "user": json.dumps(ask[1:4]),
+        "stream": True,
+        **fields,
+    }
 
 
 class Stepping(Reporting):
@@ -74,6 +80,7 @@ def _token_writer(reply, body, job):
     """Token `n` of a request, counted from the start of its prompt, is the text ` n`."""
     numbers = iter(range(job.tokens, end := job.tokens + job.answer_tokens))
     has_ids = body.get("return_token_ids")
+    prompt_ids = body["prompt"] if isinstance(body["prompt"], list) else [7] * job.tokens
 
     def write():
         number = next(numbers)
@@ -81,7 +88,7 @@ def _token_writer(reply, body, job):
             "index": 0,
             "text": f" {number}",
             "finish_reason": "length" if number == end - 1 else None,
-            "prompt_token_ids": [7] * number if has_ids and number == job.tokens else None,
+            "prompt_token_ids": prompt_ids if has_ids and number == job.tokens else None,
             "token_ids": [number] if has_ids else None,
         }
         reply.chunk_at_once(event({"id": "cmpl-1", "choices": [choice]}))

@@ -34,8 +34,9 @@ class Outlook:
         self.can_read = engine.takes(Role.PREFILL)
         # Whether one more stream would take nothing from the engines that are free to read.
         self.is_open = self.guarded > len(activity.brief) or not self.can_read
-        gap_secs = activity.pace.targets.token_gap_secs
-        self.fits = not self.guarded or self.step_secs <= STEP_SHARE * gap_secs
+        most_secs = STEP_SHARE * activity.pace.targets.token_gap_secs
+        is_full = self.guarded and self.step_secs > most_secs
+        self.fits = not is_full or activity.stepping.at(1) > most_secs  # or else none ever would
         self.stalls = False  # the prompt would hold its streams up for too long
         self.harm = 0  # the guarded streams that would miss their target
 

@@ -25,7 +25,7 @@ _MISJUDGED = 1.08  # or readers would be spent on prompts that then just miss th
 _SLACK_SHARE = 0.75  # that may go on a guess at other replicas' prompts
 _PACE_TOLERANCE = 1.12  # a step that is so much slower is worth it, to gather streams
 _STEP_WEIGHT = 10.0  # where streams need no gathering, in the choice of the quickest writer
-_LATES_SECS = 4.0  # so far back, late prompts count against the streams that keep a reader
+_LATES_SECS = 6.0  # so far back, late prompts count against the streams that keep a reader
 
 
 class Why(str, Enum):
@@ -121,12 +121,14 @@ class Planning:
         return reader.own_secs <= depth_secs and reader.wait_secs <= max(depth_secs, left_secs)
 
     def _reason_to_harm(self, victim: Outlook, has_reader: bool) -> Why | None:
-        if self._is_due and not has_reader:
+        # With no reader to wait for, half the patience gathers enough prompts for one stall.
+        if not has_reader and (self._is_due or self._waited_secs > self._due_at - self._demand.now):
             return Why.LEAST_HARM
         if self._is_pressed and not self._is_late and self._straggles(victim):
             return Why.STRAGGLERS
         activity = victim.engine.activity
-        would_tell = self.is_long and activity.running and not has_reader
+        is_stuck = self._is_late and len(self._open) == len(self._choices.fleet)
+        would_tell = is_stuck and self.is_long and activity.running
         return Why.TRIAL if would_tell and activity.pace.takes_trial(self._demand.now) else None
 
     def _straggles(self, victim: Outlook) -> bool:
@@ -135,7 +137,7 @@ class Planning:
         return (
             victim.can_read
             and self._demand.now - victim.engine.activity.joined_at > self._first_secs
-            and victim.harm <= min(_LATES_SECS * self._traffic.lates.now + 1, (fullest + 1) / 2)
+            and victim.harm <= min(_LATES_SECS * self._traffic.lates.now, (fullest + 1) / 2)
         )
 
     def _choose(self, safe: list[Outlook]) -> Plan | Hold | None:

@@ -41,7 +41,9 @@ class Sizing:
             if not any(BOTH in engine.roles for engine in engines):
                 needs.update({Role.PREFILL: _whole(reading), Role.DECODE: _whole(writing)})
                 continue
-            fixed = Counter[Pool](role for each in engines for role in each.roles if role is not BOTH)
+            fixed = Counter[Pool](
+                role for each in engines for role in each.roles if role is not BOTH
+            )
             lacking = max(0, reading - fixed[Role.PREFILL]) + max(0, writing - fixed[Role.DECODE])
             # One engine cannot keep long prompts from its streams, however few there are.
             needs_two = traffic.has_many_longs and min(reading, writing) > 0.05

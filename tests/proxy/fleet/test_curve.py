@@ -1,0 +1,38 @@
+import pytest
+
+from baton_proxy.fleet.curve import Curve, Gauge
+
+
+def taught(secs_of, sizes, now=0.0):
+    curve = Curve(1.0)
+    for size in sizes:
+        curve.note(size, secs_of(size), now)
+    return curve
+
+
+@pytest.mark.parametrize(
+    "secs_of", [lambda size: 0.05 + size / 1e4, lambda size: size / 1e4 + (size / 1e4) ** 2]
+)
+def test_a_curve_follows_a_fixed_cost_or_a_quadratic_one(secs_of):
+    curve = taught(secs_of, [round(10 * 1.5**n) for n in range(20)])
+    for size in (20, 700, 5000, 20_000):
+        assert curve.at(size) == pytest.approx(secs_of(size), rel=0.05)
+
+
+def test_one_slow_timing_does_not_count_and_old_ones_give_way_at_once():
+    curve = taught(lambda size: 0.1, [1000] * 3)
+    curve.note(1000, 30.0, 1.0)
+    curve.note(4000, 30.0, 1.0)
+    assert (curve.at(1000), curve.at(4000)) == (0.1, 30.0)
+    curve.note(1000, 0.2, 200.0)
+    assert (curve.at(1000), curve.at(4000)) == (0.2, 30.0)
+
+
+def test_a_slower_engine_is_known_as_such_and_equal_ones_look_equal():
+    curve = Curve(1.0)
+    gauges = {secs: Gauge(curve) for secs in (0.1, 0.104, 0.097, 0.3)}
+    for now in range(40):
+        for secs, gauge in gauges.items():
+            gauge.note(1000, secs, now)
+    *usual, slow = (gauge.at(1000) for gauge in gauges.values())
+    assert len(set(usual)) == 1 and slow > 2 * usual[0]

@@ -1,0 +1,172 @@
+"""What the router does with engines that have no fixed role, in virtual time."""
+
+from collections import Counter
+from itertools import count
+
+import pytest
+
+from baton_proxy.fleet.engine import BOTH, Role
+from baton_proxy.routing.targets.sizing import Sizing
+from bench import mixes
+from bench.mixes import KINDS, TARGETS, Mix
+from bench.stepped import Ask, Costs
+from bench.virtual import Layout, simulate
+
+SLOW_STEPS = Costs(True, 0.03, 0.012, 0.0003, 2048, 64, 0.0, 0.00001)  # as on CPUs
+STOPPING = [KINDS["rbln"], KINDS["gpu"]]
+TWO, THREE = Layout(both=2), Layout(both=3)
+_blocks = count()
+
+
+def ask(secs, tokens, answer_tokens, after=None):
+    known = after.blocks[: after.tokens // 512] if after else ()
+    new = [next(_blocks) for _ in range(-(-tokens // 512) - len(known))]
+    return Ask(secs, (*known, *new), tokens, answer_tokens)
+
+
+def play(asks, layout=TWO, costs=KINDS["rbln"], targets=TARGETS):
+    """After a few requests that show the engines' pace. Returns each one's outcome, in order."""
+    lessons = [ask(3 * n, tokens, 30) for n, tokens in enumerate([100, 400, 900, 3000, 6000])]
+    later = [each._replace(secs=each.secs + 300) for each in asks]
+    outcomes = simulate(layout, costs, targets, lessons + later).outcomes
+    by_ask = {outcome.ask: outcome for outcome in outcomes}
+    return [by_ask[each] for each in later]
+
+
+def share_met(layout, costs, asks):
+    outcomes = simulate(layout, costs, TARGETS, asks).outcomes
+    assert len(outcomes) == len(asks)
+    return sum(each.meets(TARGETS) for each in outcomes) / len(asks)
+
+
+@pytest.mark.parametrize("costs", STOPPING)
+def test_a_long_prompt_is_read_apart_from_streams_and_a_short_one_beside_them(costs):
+    asks = [ask(0, 100, 900), ask(1, 5000, 400), ask(3, 100, 200)]
+    stream, long, short = outcomes = play(asks, costs=costs)
+    assert all(each.meets(TARGETS) for each in outcomes)
+    assert [each.why for each in outcomes] == ["free_engine", "would_stall", "within_gap"]
+    assert stream.writer == long.writer == short.writer == short.reader != long.reader
+
+
+@pytest.mark.parametrize("costs", STOPPING)
+def test_a_burst_of_long_prompts_never_stalls_the_only_streams(costs):
+    stream, *rest = play([ask(0, 100, 3000), *(ask(3, 6000, 300) for _ in range(7))], costs=costs)
+    assert any(each.first_token > TARGETS.first_token_secs for each in rest)
+    assert max(each.longest_gap for each in (stream, *rest)) <= TARGETS.token_gap_secs
+
+
+def test_short_prompts_that_come_together_do_not_spend_one_gap_many_times():
+    outcomes = play([ask(0, 100, 400), *(ask(1, 500, 100) for _ in range(7))], Layout(both=1))
+    assert all(each.meets(TARGETS) for each in outcomes)
+
+
+def test_a_conversation_goes_on_whole_where_its_prompt_is_cached():
+    first = ask(1, 2600, 50)
+    _, turn, following = play([ask(0, 100, 900), first, ask(6, 2700, 300, after=first)])
+    assert (turn.why, following.why) == ("would_stall", "within_gap")
+    assert following.writer == turn.writer and following.first_token < 0.2
+
+
+def test_work_of_one_kind_uses_every_engine():
+    prompts = play([ask(0, 3000, 2)._replace(limit=2) for _ in range(6)], THREE)
+    assert {each.why for each in prompts} == {"brief_answer"}
+    assert sorted(Counter(each.writer for each in prompts).values()) == [2, 2, 2]
+    answers = play([ask(0, 8, 32) for _ in range(15)], THREE, SLOW_STEPS)
+    assert max(Counter(each.writer for each in answers).values()) <= 6
+
+
+def test_streams_are_gathered_where_a_fuller_engine_is_hardly_slower():
+    flat = KINDS["rbln"]._replace(stream=0.0)
+    outcomes = play([ask(n / 2, 100, 900) for n in range(8)], THREE, flat)
+    assert len({each.writer for each in outcomes}) == 1
+
+
+def test_a_prompt_with_no_free_engine_waits_but_not_for_ever():
+    known = KINDS["rbln"]._replace(slots=3, traits={"kernel": "rbln-flash"})
+    *streams, long = play([*(ask(n, 100, 4000) for n in range(5)), ask(9, 6000, 5)], costs=known)
+    assert long.why == "least_harm"
+    assert TARGETS.first_token_secs < long.first_token < 25
+    assert sum(not each.meets(TARGETS) for each in streams) == 2
+
+
+def test_a_late_prompt_gives_way_to_those_that_are_still_in_time():
+    asks = [ask(0, 100, 900), ask(1, 9000, 5), ask(1.1, 9000, 5), ask(2, 3000, 5)]
+    _, first, late, timely = play(asks)
+    assert first.meets(TARGETS) and timely.meets(TARGETS) and not late.meets(TARGETS)
+
+
+def test_a_last_stream_does_not_keep_an_engine_from_many_prompts():
+    known = KINDS["rbln"]._replace(stream=0.0, traits={"kernel": "rbln-flash"})
+    lengths = [4000] * 7 + [300] * 9 + [4000]  # the last is alone on the third engine
+    streams = [ask(n / 5, 100, tokens) for n, tokens in enumerate(lengths)]
+    prompts = [ask(8 + n / 2, 5000, 4)._replace(limit=4) for n in range(40)]
+    outcomes = play(streams + prompts, THREE, known)
+    assert "stragglers" in {each.why for each in outcomes}
+    assert all(each.meets(TARGETS) for each in (*outcomes[:15], *outcomes[-30:]))
+
+
+@pytest.mark.parametrize(("kind", "mixes_steps"), [("gpu-small-chunks", True), ("rbln", False)])
+def test_it_learns_within_ten_seconds_whether_prompts_stop_streams(kind, mixes_steps):
+    asks = [ask(n / 2, 4000 if n % 4 == 3 else 100, 100) for n in range(20)]
+    run = simulate(Layout(both=1), KINDS[kind], TARGETS, asks)
+    (engine,) = run.replicas[0].router.fleet
+    pace, costs = engine.activity.pace, KINDS[kind]
+    assert (pace.chunk_secs < TARGETS.token_gap_secs) == mixes_steps
+    assert pace.stepping.at(2) == pytest.approx(costs.step + 2 * costs.stream, rel=0.2)
+    assert pace.reading.at(4000) == pytest.approx(costs.read_secs(4000), rel=0.3)
+
+
+def test_a_gap_target_that_no_step_meets_holds_no_request_back():
+    tight = TARGETS._replace(token_gap_secs=0.005)
+    outcomes = play([ask(n, 1000, 500) for n in range(6)], targets=tight)
+    assert max(each.first_token for each in outcomes) < 0.5
+
+
+def test_fixed_engines_keep_their_roles_beside_the_others():
+    layout = Layout(prefill=1, decode=1, both=1)
+    outcomes = simulate(layout, KINDS["rbln"], TARGETS, chat(2.2, 40)).outcomes
+    assert {each.writer for each in outcomes} == {1, 2}
+    assert {each.reader for each in outcomes if each.ask.tokens > 3000} - {1} == {0, 2}
+
+
+def test_replicas_gather_streams_on_the_same_engines():
+    outcomes = play([ask(n, 6000, 900) for n in range(14)], Layout(both=4, replicas=2))
+    assert len({each.writer for each in outcomes}) == 2
+    assert all(each.meets(TARGETS) for each in outcomes)
+
+
+def test_replicas_leave_each_other_half_of_a_gap():
+    streams = [ask(n / 2, 100, 3000) for n in range(4)]
+    pairs = [ask(5 + n // 2, 900, 8) for n in range(40)]
+    outcomes = play(streams + pairs, Layout(both=3, replicas=2), KINDS["rbln"]._replace(stream=0))
+    assert all(each.meets(TARGETS) for each in outcomes)
+
+
+def chat(rate, secs):
+    return mixes.steady(Mix(2000, 100, 0.6, 0.2), seed=5)(rate, secs)
+
+
+@pytest.mark.parametrize("tells_slots", [True, False])
+def test_random_traffic_that_shifts_is_served_better_than_by_any_fixed_layout(tells_slots):
+    costs = KINDS["rbln"]._replace(tells_slots=tells_slots)
+    asks = mixes.shifting([(Mix(3000, 12), 1.0), (Mix(150, 200), 1.2)], seed=3)(3.2, 100)
+    fixed = [share_met(Layout(prefill, 4 - prefill), costs, asks) for prefill in range(4)]
+    assert share_met(Layout(both=4), costs, asks) > 0.9 > max(fixed)
+
+
+def wanted(layout, rate):
+    run = simulate(layout, KINDS["rbln"], TARGETS, asks := chat(rate, 40), until_secs=40)
+    router = run.replicas[0].router
+    return Sizing(router.fleet, router.traffics).wanted(run.began + asks[-1].secs)
+
+
+def test_random_traffic_is_carried_by_as_many_engines_as_are_wanted():
+    needed = wanted(Layout(both=8), 4)[BOTH]
+    assert 2 < wanted(TWO, 4)[BOTH] <= needed + 1
+    assert share_met(Layout(both=needed), KINDS["rbln"], chat(4, 80)) > 0.9
+    assert share_met(Layout(both=needed - 2), KINDS["rbln"], chat(4, 80)) < 0.9
+
+
+def test_fixed_pools_are_sized_by_role():
+    needs = wanted(Layout(prefill=1, decode=7), 4)
+    assert BOTH not in needs and needs[Role.PREFILL] > 1 and needs[Role.DECODE] < 7
