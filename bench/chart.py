@@ -14,7 +14,7 @@ def draw_gaps(runs: Mapping[str, Sequence[Sequence[float]]], path: Path) -> None
     """For each set-up, the times of each stream's tokens."""
     figure = Figure(figsize=(9, 2.9), layout="constrained")
     plots = figure.subplots(1, len(runs), sharex=True, sharey=True)
-    for plot, (name, streams), colour in zip(plots, runs.items(), _COLOURS, strict=True):
+    for plot, (name, streams), colour in zip(plots, runs.items(), _COLOURS, strict=False):
         began = min(times[0] for times in streams)
         gaps = [(now - began, now - then) for times in streams for then, now in pairwise(times)]
         plot.vlines([at for at, _ in gaps], 0, [gap for _, gap in gaps], colour, linewidth=1)

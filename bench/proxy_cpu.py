@@ -35,6 +35,13 @@ def beside_the_router(rounds: int) -> None:
             row(work.name, *map(cpu, interleaved(servers, work, rounds)))
 
 
+def without_roles(rounds: int) -> None:
+    print("The same, where Baton's engines have no fixed roles")
+    with proxies(has_roles=False) as servers:
+        for work in (CHAT, STREAMS, LARGE):
+            row(work.name, *map(cpu, interleaved(servers, work, rounds)))
+
+
 def tenfold(rounds: int) -> None:
     print("Baton at ten times the size, at the usual size, and their ratio; linear is 10 at most")
     with proxies() as (baton, _), proxies(pool_size=10) as (large, _):
@@ -61,7 +68,7 @@ def capacity(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (beside_the_router, tenfold, capacity)}
+    parts = {part.__name__: part for part in (beside_the_router, without_roles, tenfold, capacity)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

@@ -122,7 +122,9 @@ def run_engines(listeners: list[socket.socket]) -> None:
 
 
 @contextlib.contextmanager
-def proxies(pool_size: int = 1, cores: Cores = ANY_CORES) -> Iterator[tuple[Server, Server]]:
+def proxies(
+    pool_size: int = 1, cores: Cores = ANY_CORES, has_roles: bool = True
+) -> Iterator[tuple[Server, Server]]:
     """Baton with its defaults, and vllm-router. `cores` are the engines' and the proxies'."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -138,7 +140,8 @@ def proxies(pool_size: int = 1, cores: Cores = ANY_CORES) -> Iterator[tuple[Serv
                 flags.append((role, f"http://127.0.0.1:{listener.getsockname()[1]}"))
         (_, prefill), *more, (_, decode) = flags
         with on_core(cores[1]):
-            command = [sys.executable, "-m", "baton_deploy", "serve", *sum(flags, ())]
+            named = sum(flags, ()) if has_roles else ("--worker-urls", *(url for _, url in flags))
+            command = [sys.executable, "-m", "baton_deploy", "serve", *named]
             baton = stack.enter_context(contextlib.closing(Server(command, logs / "baton")))
             router = vllm_router(logs / "router", prefill, decode, flags=sum(more, ()))
             stack.enter_context(contextlib.closing(router))

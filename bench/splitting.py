@@ -1,7 +1,7 @@
-"""What splitting is for, and where it loses: two real engines, a core each, used in three ways.
+"""What splitting is for, and where it loses: two real engines, a core each, used in four ways.
 
-Rounds are interleaved, and a set-up is frozen outside its turn. It takes 20 GiB of memory and
-about half an hour. Needs `make peers`.
+Rounds are interleaved, and a set-up is frozen outside its turn. Each set-up takes 7 GiB of memory,
+so three are compared at a time, in about half an hour. Needs `make peers`.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import pairwise, product
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,12 @@ SHORT, LONG = 100, 1024  # tokens of a prompt
 STREAMS, STREAM_TOKENS = 4, 64
 # About three times what a long prompt takes alone, and a pause that a reader would notice.
 FIRST_TOKEN_LIMIT_SECS, GAP_LIMIT_SECS = 10.0, 1.0
+TITLES = {
+    "plain": "Two plain engines",
+    "nixl": "vllm-router with NIXL",
+    "pools": "Baton, fixed pools",
+    "two-way": "Baton, no fixed roles",
+}
 
 
 class Timed(NamedTuple):
@@ -135,29 +141,35 @@ class Setup(NamedTuple):
 
     def crossed_tokens(self) -> float:
         by_source = "vllm:prompt_tokens_by_source_total"
-        return self.engines[1].metrics()(by_source, source="external_kv_transfer")
+        return sum(e.metrics()(by_source, source="external_kv_transfer") for e in self.engines)
 
 
-def start(stack: contextlib.ExitStack, logs: Path) -> dict[str, Setup]:
+def start(stack: contextlib.ExitStack, logs: Path, names: Sequence[str]) -> dict[str, Setup]:
     def baton(log: Path, prefill: str, decode: str) -> Server:
         return Server([*BATON, "serve", "--prefill", prefill, "--decode", decode], log)
 
+    def two_way(log: Path, *urls: str) -> Server:
+        targets = ["--first-token-target-ms", str(1000 * FIRST_TOKEN_LIMIT_SECS)]
+        targets += ["--token-gap-target-ms", str(1000 * GAP_LIMIT_SECS)]
+        return Server([*BATON, "serve", *targets, "--worker-urls", *urls], log)
+
     kinds = {
-        "Two plain engines": (
+        "plain": (
             lambda log, at: plain_engine(log),
             lambda log, *urls: round_robin(log, urls),
         ),
-        "vllm-router with NIXL": (
+        "nixl": (
             lambda log, at: nixl_engine(
                 log, ("kv_producer", "kv_consumer")[at], MODEL, "sm,tcp,self"
             ),
             vllm_router,
         ),
-        "Baton": (lambda log, at: baton_engine(log, ("prefill", "decode")[at]), baton),
+        "pools": (lambda log, at: baton_engine(log, ("prefill", "decode")[at]), baton),
+        "two-way": (lambda log, at: baton_engine(log, "both"), two_way),
     }
     setups = {}
-    for name, (make_engine, make_front) in kinds.items():
-        engines = []
+    for name in names:
+        (make_engine, make_front), engines = kinds[name], []
         for at, core in enumerate(OWN_CORES):
             with on_core(core):
                 engine = make_engine(logs / f"{name} {at}.log", at)
@@ -197,10 +209,11 @@ def secs_taken(requests: list[Timed]) -> float:
 def report(results: dict[str, dict[str, list[float]]]) -> None:
     for figure, by_setup in results.items():
         print(figure)
+        last = list(by_setup)[-1]
         for name, values in by_setup.items():
             line = f"  {name:<24}{statistics.median(values):8.3f}"
-            if name != "Baton" and all(values):
-                line += f"   Baton's over it: {ratio(by_setup['Baton'], values)}"
+            if name != last and all(values):
+                line += f"   {last} over it: {ratio(by_setup[last], values)}"
             print(line)
 
 
@@ -208,8 +221,9 @@ def measure(name: str, setup: Setup, work_name: str, number: int) -> list[Timed]
     work, before = WORKS[work_name], setup.crossed_tokens()
     requests = asyncio.run(run(setup.front, work, f"{work_name} {number}"))
     if isinstance(work, Mix):  # a recompute would answer too
-        has_crossed = setup.crossed_tokens() - before >= work.prompts * (work.tokens - 1)
-        assert has_crossed == ("plain" not in name), name
+        prompts = 1 if name == "two-way" else work.prompts  # it splits only where it must
+        has_crossed = setup.crossed_tokens() - before >= prompts * (work.tokens - 1)
+        assert has_crossed == (name != "plain"), name
     return requests
 
 
@@ -217,11 +231,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument(
+        "--setups", nargs="+", choices=TITLES, default=["plain", "pools", "two-way"]
+    )
     parser.add_argument("--chart", type=Path, help="draw the first work's last round to this file")
     options = parser.parse_args()
     results, drawn = defaultdict(lambda: defaultdict(list)), {}
     with contextlib.ExitStack() as stack:
-        setups = start(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        setups = start(
+            stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), options.setups
+        )
         for number, work, name in product(range(options.rounds), options.works, setups):
             with setups[name].thawed():
                 requests = measure(name, setups[name], work, number)
@@ -230,7 +249,7 @@ def main() -> None:
             for figure, value in found.items():
                 results[f"{work}: {figure}"][name].append(value)
             if work == options.works[0]:
-                drawn[name] = [each.times for each in requests]
+                drawn[TITLES[name]] = [each.times for each in requests]
     report(results)
     if options.chart:
         draw_gaps(drawn, options.chart)
