@@ -29,7 +29,8 @@ class Activity:
         self.answers = 0  # this replica's, from the moment that they are promised a place
         self.streams: set[object] = set()  # those of them that have gaps to protect
         self.guarded: set[object] = set()  # the streams that no prompt may hold up
-        self.brief: set[object] = set()  # of those, the ones that are expected to end at once
+        # Of those, the ones that should end at once, and the steps after which that is in doubt.
+        self.brief: dict[object, float] = {}
         self.running: dict[object, float] = {}  # those that have had output, and `_steps` by then
         self.other_streams = self.other_reads = 0  # other replicas', as its reports suggest
         self.used_at = self.joined_at = 0.0  # when it was last given a prompt, and a stream
@@ -123,7 +124,7 @@ class Activity:
         self.answers -= 1
         self.streams.discard(seat)
         self.guarded.discard(seat)
-        self.brief.discard(seat)
+        self.brief.pop(seat, None)
         began = self.running.pop(seat, None)
         return None if began is None else self._steps - began
 
@@ -177,6 +178,9 @@ class Activity:
         silence_secs = max(self.silence_secs(now), endpoint.silence_secs)
         endpoint.silence_secs = 0.0
         self._steps += (steps := tokens / heard)
+        for seat, most in [*self.brief.items()]:
+            if self._steps - self.running.get(seat, self._steps) > most:
+                del self.brief[seat]
         for read in self.reads.values():
             if read.silence_secs is not None and read.silence_secs < silence_secs:
                 read.silence_secs = silence_secs

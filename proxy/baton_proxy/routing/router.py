@@ -27,6 +27,7 @@ __all__ = ["Places", "Router", "Seat", "Whole"]
 # Enough to fill a prefill engine's steps. More would only wait where clients do not take turns.
 _MIN_PREFILL_LEGS = 2
 _MAX_BACKLOG_SECS = 0.5
+_OVERSTAY = 3.0  # times its expected length, after which an answer is no longer taken for brief
 _SAMPLE = 24
 
 
@@ -158,7 +159,7 @@ class Router:
         if planning.is_guest(plan):
             writer.activity.guarded.discard(answer)
         elif plan.why is Why.BRIEF_ANSWER and demand.is_stream:
-            writer.activity.brief.add(answer)
+            writer.activity.brief[answer] = _OVERSTAY * planning.steps
         if reader is writer:
             answer.take_prompt()
             return Places(answer, None, Whole.PLANNED if demand.is_split else None)
@@ -255,7 +256,7 @@ class Router:
             engines = _fitting(engines, prompt.tokens + demand.answer_tokens)
             # Beyond the context it is refused, and should not wait for more room than there is.
             tokens = min(prompt.tokens, engines[0].context_tokens or prompt.tokens)
-        demand = Demand(*demand[:4], self._clock(), tokens, {}, role, *demand[8:])
+        demand = Demand._make((*demand[:4], self._clock(), tokens, {}, role, *demand[8:]))
         return demand, self._willing(engines)
 
     def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:

@@ -129,8 +129,15 @@ def test_fixed_engines_keep_their_roles_beside_the_others():
     assert {each.reader for each in outcomes if each.ask.tokens > 3000} - {1} == {0, 2}
 
 
+def test_it_recovers_when_answers_that_were_brief_turn_long():
+    outcomes = play([ask(n, 6000, 900) for n in range(14)], Layout(both=4))
+    assert {each.why for each in outcomes[:3]} == {"brief_answer"}
+    assert all(each.meets(TARGETS) for each in outcomes[5:])
+
+
 def test_replicas_gather_streams_on_the_same_engines():
-    outcomes = play([ask(n, 6000, 900) for n in range(14)], Layout(both=4, replicas=2))
+    asks = [ask(n, 6000, 900)._replace(limit=900) for n in range(14)]
+    outcomes = play(asks, Layout(both=4, replicas=2))
     assert len({each.writer for each in outcomes}) == 2
     assert all(each.meets(TARGETS) for each in outcomes)
 

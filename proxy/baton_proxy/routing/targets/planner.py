@@ -46,6 +46,10 @@ class Plan(NamedTuple):
     writer: Outlook  # the same, if it runs whole
     why: Why
 
+    @property
+    def stalls_its_writer(self) -> bool:
+        return self.reader is self.writer and self.writer.harm > 0
+
 
 class Choices(NamedTuple):
     fleet: Sequence[Outlook]
@@ -196,6 +200,8 @@ class Planning:
     def _best(self, options: list[tuple[float, Plan]]) -> Plan:
         if self._mixes or not self._demand.is_stream:
             return min(options, key=_quickness)[1]
+        # A new stream there would keep an engine from reading just as its others are given up.
+        options = [each for each in options if not each[1].stalls_its_writer] or options
         near = min(cost for cost, _ in options) + _NEAR * self._first_secs
         plans, emptying = [plan for cost, plan in options if cost <= near], None
         if self._spare < 0:
