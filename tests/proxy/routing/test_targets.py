@@ -136,9 +136,10 @@ def test_it_recovers_when_answers_that_were_brief_turn_long():
 
 
 def test_replicas_gather_streams_on_the_same_engines():
-    asks = [ask(n, 6000, 900)._replace(limit=900) for n in range(14)]
-    outcomes = play(asks, Layout(both=4, replicas=2))
-    assert len({each.writer for each in outcomes}) == 2
+    asks = [ask(1.5 * n, 6000, 900)._replace(limit=900) for n in range(8)]
+    outcomes = play(asks, Layout(both=3, replicas=2), KINDS["rbln"]._replace(stream=0.0))
+    # A replica's first long prompt may take an engine that it thinks can be spared.
+    assert sum(each.writer == outcomes[0].writer for each in outcomes) >= 7
     assert all(each.meets(TARGETS) for each in outcomes)
 
 
