@@ -1,7 +1,7 @@
 """What splitting is for, and where it loses: two real engines, a core each, used in four ways.
 
-Rounds are interleaved, and a set-up is frozen outside its turn. Each set-up takes 7 GiB of memory,
-so three are compared at a time, in about half an hour. Needs `make peers`.
+Rounds are interleaved, and a set-up is frozen outside its turn. A pair of engines takes 7 GiB of
+memory, and Baton's two set-ups share one. It takes about 20 minutes, and needs `make peers`.
 """
 
 import argparse
@@ -28,6 +28,8 @@ from tests.support.engines import BATON, MODEL, Server, baton_engine, plain_engi
 from tests.support.outside.peers import nixl_engine, round_robin, vllm_router
 
 SHORT, LONG = 100, 1024  # tokens of a prompt
+# Slower machines get shorter prompts, or one engine could not read them as fast as they come.
+LONG_SECS, LEAST_SPLIT_TOKENS = 3.3, 66
 STREAMS, STREAM_TOKENS = 4, 64
 # About three times what a long prompt takes alone, and a pause that a reader would notice.
 FIRST_TOKEN_LIMIT_SECS, GAP_LIMIT_SECS = 10.0, 1.0
@@ -100,11 +102,18 @@ WORKS: dict[str, Callable[[Ask], Awaitable[None]]] = {
 }
 
 
-async def run(front: Server, work: Callable[[Ask], Awaitable[None]], seed: str) -> list[Timed]:
+def scaled(tokens: int, scale: float) -> int:
+    return max(round(scale * tokens), min(tokens, LEAST_SPLIT_TOKENS))
+
+
+async def run(
+    front: Server, work: Callable[[Ask], Awaitable[None]], seed: str, scale: float = 1.0
+) -> list[Timed]:
     requests, chance = [], random.Random(seed)
 
     async def ask(prompt_tokens: int, max_tokens: int) -> None:
-        prompt = [chance.randrange(1000, 40_000) for _ in range(prompt_tokens)]  # never cached
+        tokens = range(scaled(prompt_tokens, scale))
+        prompt = [chance.randrange(1000, 40_000) for _ in tokens]  # never cached
         body = {"model": MODEL, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
         timed, line = Timed(time.monotonic(), []), b""
         async with session.post(
@@ -145,6 +154,9 @@ class Setup(NamedTuple):
 
 
 def start(stack: contextlib.ExitStack, logs: Path, names: Sequence[str]) -> dict[str, Setup]:
+    def either(log: Path, at: int) -> Server:
+        return baton_engine(log, "both")
+
     def baton(log: Path, prefill: str, decode: str) -> Server:
         return Server([*BATON, "serve", "--prefill", prefill, "--decode", decode], log)
 
@@ -164,13 +176,15 @@ def start(stack: contextlib.ExitStack, logs: Path, names: Sequence[str]) -> dict
             ),
             vllm_router,
         ),
-        "pools": (lambda log, at: baton_engine(log, ("prefill", "decode")[at]), baton),
-        "two-way": (lambda log, at: baton_engine(log, "both"), two_way),
+        "pools": (either, baton),
+        "two-way": (either, two_way),
     }
-    setups = {}
+    setups, pairs = {}, defaultdict(list)
     for name in names:
-        (make_engine, make_front), engines = kinds[name], []
-        for at, core in enumerate(OWN_CORES):
+        make_engine, make_front = kinds[name]
+        for engine in (engines := pairs[make_engine]):
+            os.killpg(engine.process.pid, signal.SIGCONT)
+        for at, core in enumerate(() if engines else OWN_CORES):
             with on_core(core):
                 engine = make_engine(logs / f"{name} {at}.log", at)
             engine.http.headers["connection"] = "close"  # a thawed engine closes idle ones
@@ -217,13 +231,21 @@ def report(results: dict[str, dict[str, list[float]]]) -> None:
             print(line)
 
 
-def measure(name: str, setup: Setup, work_name: str, number: int) -> list[Timed]:
+def find_scale(setup: Setup) -> float:
+    with setup.thawed():
+        (alone,) = asyncio.run(run(setup.engines[0], lambda ask: ask(LONG, 1), "scale"))
+    scale = min(1.0, LONG_SECS / alone.first_token)
+    print(f"short and long prompts have {scaled(SHORT, scale)} and {scaled(LONG, scale)} tokens")
+    return scale
+
+
+def measure(name: str, setup: Setup, work_name: str, number: int, scale: float) -> list[Timed]:
     work, before = WORKS[work_name], setup.crossed_tokens()
-    requests = asyncio.run(run(setup.front, work, f"{work_name} {number}"))
+    requests = asyncio.run(run(setup.front, work, f"{name} {work_name} {number}", scale))
     if isinstance(work, Mix):  # a recompute would answer too
         prompts = 1 if name == "two-way" else work.prompts  # it splits only where it must
-        has_crossed = setup.crossed_tokens() - before >= prompts * (work.tokens - 1)
-        assert has_crossed == (name != "plain"), name
+        least = prompts * (scaled(work.tokens, scale) - 1)
+        assert (setup.crossed_tokens() - before >= least) == (name != "plain"), name
     return requests
 
 
@@ -241,9 +263,10 @@ def main() -> None:
         setups = start(
             stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), options.setups
         )
+        scale = find_scale(setups[options.setups[0]])
         for number, work, name in product(range(options.rounds), options.works, setups):
             with setups[name].thawed():
-                requests = measure(name, setups[name], work, number)
+                requests = measure(name, setups[name], work, number, scale)
             is_mix = isinstance(WORKS[work], Mix)
             found = figures(requests) if is_mix else {"until all are done, s": secs_taken(requests)}
             for figure, value in found.items():

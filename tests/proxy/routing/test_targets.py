@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from baton_proxy.fleet.engine import BOTH, Role
+from baton_proxy.fleet.pace import Targets
 from baton_proxy.routing.targets.sizing import Sizing
 from bench import mixes
 from bench.mixes import KINDS, TARGETS, Mix
@@ -73,6 +74,14 @@ def test_work_of_one_kind_uses_every_engine():
     assert sorted(Counter(each.writer for each in prompts).values()) == [2, 2, 2]
     answers = play([ask(0, 8, 32) for _ in range(15)], THREE, SLOW_STEPS)
     assert max(Counter(each.writer for each in answers).values()) <= 6
+
+
+def test_short_prompts_that_wait_a_moment_for_a_gap_keep_no_engine_from_writing():
+    costs, targets = Costs(True, 0.1, 0.008, 0.008, 2048, 64, 0.0, 0.00001), Targets(10.0, 1.0)
+    warm_up = [ask(0, 100, 4)._replace(limit=4) for _ in range(4)]
+    asks = warm_up + [ask(10, 8, 32)._replace(limit=32) for _ in range(16)]
+    outcomes = simulate(TWO, costs, targets, asks).outcomes[4:]
+    assert max(Counter(each.writer for each in outcomes).values()) <= 9
 
 
 def test_streams_are_gathered_where_a_fuller_engine_is_hardly_slower():

@@ -101,7 +101,8 @@ class Planning:
         safe = [each for each in self._everyone if not each.harm]
         if any(map(self._takes_prompt, safe)):
             return self._choose(safe)
-        if not (safe and self._is_late):
+        is_moment = not self.is_long and self._waited_secs < _NEAR * self._first_secs  # for a gap
+        if not (is_moment or (safe and self._is_late)):
             traffic.reader_waits_at = demand.now
         harmed = (each for each in self._everyone if each.harm)
         victim = min(harmed, key=lambda each: (each.harm, each.cost), default=None)
