@@ -76,10 +76,11 @@ def test_work_of_one_kind_uses_every_engine():
     assert max(Counter(each.writer for each in answers).values()) <= 6
 
 
-def test_short_prompts_that_wait_a_moment_for_a_gap_keep_no_engine_from_writing():
+@pytest.mark.parametrize("secs", [3, 10])
+def test_a_burst_of_answers_that_end_soon_uses_the_engine_that_lately_read(secs):
     costs, targets = Costs(True, 0.1, 0.008, 0.008, 2048, 64, 0.0, 0.00001), Targets(10.0, 1.0)
     warm_up = [ask(0, 100, 4)._replace(limit=4) for _ in range(4)]
-    asks = warm_up + [ask(10, 8, 32)._replace(limit=32) for _ in range(16)]
+    asks = warm_up + [ask(secs, 8, 32)._replace(limit=32) for _ in range(16)]
     outcomes = simulate(TWO, costs, targets, asks).outcomes[4:]
     assert max(Counter(each.writer for each in outcomes).values()) <= 9
 
