@@ -36,7 +36,8 @@ class Activity:
         self.used_at = self.joined_at = 0.0  # when it was last given a prompt, and a stream
         self._endpoint = endpoint
         self._queued_secs = 0.0  # of all the reads
-        self._head_since = self._last_read_secs = 0.0
+        self._head_since = 0.0
+        self._batch_secs, self._batch_tokens = 0.0, 0  # of the last reads that ended together
         self._steps = 0.0  # that its streams have seen
         self._calm_from, self._turned_tokens = 0.0, 0
         self._calm = (0.0, 0.0, 0.0)  # steps without a read: seconds, steps, and answers in them
@@ -98,7 +99,7 @@ class Activity:
         del self.reads[seat]
         self._queued_secs -= read.secs
         if is_head or tokens is not None:
-            self._head_since, self._last_read_secs = now, secs
+            self._head_since = now
 
     def add_answer(self, seat: object, is_stream: bool, now: float) -> None:
         self.answers += 1
@@ -154,7 +155,7 @@ class Activity:
 
     def _learn(self, read: _Read, tokens: int, secs: float, now: float) -> None:
         was_queued = read.sent_at < self._head_since
-        is_follower = was_queued and secs < _FOLLOWER_SHARE * min(self._last_read_secs, read.secs)
+        is_follower = was_queued and secs < _FOLLOWER_SHARE * min(self._batch_secs, read.secs)
         if read.silence_secs is not None:
             step_secs = self.stepping.at(max(1, self.batch - 1))
             # A gap that has not ended yet has its step still to come.
@@ -162,9 +163,12 @@ class Activity:
             self.pace.note_stall(min(read.backlog_secs, now - read.sent_at), stall_secs, step_secs)
             if not was_queued:  # it waited for one of the streams' steps, and may have shared one
                 secs = min(secs, max(stall_secs, secs - 2 * step_secs, _LEAST_OWN_SHARE * secs))
-        # Short prompts can share a step, and their times would then tell of all of them.
-        if not is_follower and 2.5 * read.secs >= self._queued_secs and not self.other_reads:
-            self.reading.note(tokens or 1, secs, now)
+        if not is_follower:
+            self._batch_secs, self._batch_tokens = secs, 0
+        self._batch_tokens += (tokens := tokens or 1)
+        # The prompts behind it may have shared its step, and its time would then tell of them all.
+        if 2.5 * read.secs >= self._queued_secs and not self.other_reads:
+            self.reading.note(tokens, self._batch_secs * tokens / self._batch_tokens, now)
 
     def _turn(self, now: float) -> None:
         """Close the books on the time since anything last changed."""

@@ -7,6 +7,7 @@ engine. Instead each band of sizes keeps its last few timings, and lines join th
 import math
 from bisect import bisect_left
 from collections import deque
+from itertools import accumulate
 
 _BANDS_PER_DOUBLING = 3
 _SAMPLES = 7
@@ -17,14 +18,14 @@ _FACTOR_NOISE = 1.15
 
 
 class Curve:
-    def __init__(self, unit_secs: float, growth: float | None = None) -> None:
+    def __init__(self, unit_secs: float, growth: float | None = None, reach: float = 0) -> None:
         """`unit_secs` is assumed for a size of 1 until anything has been timed.
 
         Beyond the sizes that were timed, time is taken to grow in proportion or, with `growth`,
-        by about that share for each unit.
+        by about that share for each unit. With `reach`, it grows to that many times at most.
         """
         self.is_known = False
-        self._growth = growth
+        self._growth, self._reach = growth, reach
         self._samples: dict[int, deque[tuple[float, float, float]]] = {}  # rate, size and secs
         self._points: dict[int, tuple[float, float, float]] = {}  # size, secs and when
         self._sizes, self._secs = [1.0], [unit_secs]
@@ -43,9 +44,12 @@ class Curve:
         sizes, secs = self._sizes, self._secs
         if (above := bisect_left(sizes, size)) == len(sizes):
             if self._growth is None:
-                return secs[-1] * size / sizes[-1]
+                most = self._reach if self._reach and self.is_known else math.inf
+                return secs[-1] * min(size / sizes[-1], most)
             rise = max(0.0, secs[-1] - secs[0] * (1 - self._growth))
             return secs[-1] + (size - sizes[-1]) * rise / (sizes[-1] - sizes[0] + 1)
+        if not above and self._growth is not None:
+            return secs[0] / (1 + self._growth * (sizes[0] - size))
         if not above:  # between a fixed cost and none
             return secs[0] * math.sqrt(size / sizes[0])
         share = (size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
@@ -55,7 +59,9 @@ class Curve:
         samples = sorted(self._samples[band])
         self._points[band] = (*samples[(len(samples) - 1) // 2][1:], now)
         points = sorted(self._points.values())
-        self._sizes, self._secs = [point[0] for point in points], [point[1] for point in points]
+        self._sizes, secs = [point[0] for point in points], [point[1] for point in points]
+        # More work is never quicker. Noise only adds time, so the lesser timing is believed.
+        self._secs = list(accumulate(reversed(secs), min))[::-1]
         self.is_known, self._line_up_at = True, now + 0.02
 
 

@@ -42,7 +42,8 @@ class Pace:
         self.reading = Curve(_FIRST_SECS_PER_TOKEN)  # by a prompt's uncached tokens
         growth = 0.0 if stops_streams else _FIRST_STEP_GROWTH  # vllm-rbln pads its steps
         self.stepping = Curve(_FIRST_STEP_SECS, growth)  # by the answers in a step
-        self.handover = Curve(_FIRST_HANDOVER_SECS_PER_TOKEN)  # from a ticket to the first token
+        # From a ticket to the first token. A short prompt's is nearly all fixed cost.
+        self.handover = Curve(_FIRST_HANDOVER_SECS_PER_TOKEN, reach=2)
         self.chunk_secs = math.inf  # the most that any backlog of prompts adds to a gap
         self.is_shared = False  # other replicas have lately used these engines
         self._others_at = -math.inf

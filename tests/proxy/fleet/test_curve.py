@@ -36,3 +36,22 @@ def test_a_slower_engine_is_known_as_such_and_equal_ones_look_equal():
             gauge.note(1000, secs, now)
     *usual, slow = (gauge.at(1000) for gauge in gauges.values())
     assert len(set(usual)) == 1 and slow > 2 * usual[0]
+
+
+def test_more_work_is_never_taken_to_be_quicker():
+    curve = taught({4: 0.12, 6: 0.17, 8: 0.15, 12: 0.2}.get, [4, 6, 8, 12])
+    times = [curve.at(size) for size in range(1, 20)]
+    assert times == sorted(times) and curve.at(12) == 0.2
+
+
+def test_a_fixed_cost_is_not_multiplied_beyond_the_reach():
+    curve = Curve(1e-5, reach=2)
+    assert curve.at(4000) == pytest.approx(0.04)
+    curve.note(8, 0.4, 0.0)
+    assert curve.at(4000) == 0.8
+
+
+def test_a_padded_step_takes_as_long_for_fewer_answers():
+    curve = Curve(0.02, growth=0.0)
+    curve.note(8, 0.03, 0.0)
+    assert curve.at(1) == curve.at(16) == 0.03

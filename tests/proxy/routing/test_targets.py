@@ -142,7 +142,7 @@ def test_fixed_engines_keep_their_roles_beside_the_others():
 def test_it_recovers_when_answers_that_were_brief_turn_long():
     outcomes = play([ask(n, 6000, 900) for n in range(14)], Layout(both=4))
     assert {each.why for each in outcomes[:3]} == {"brief_answer"}
-    assert all(each.meets(TARGETS) for each in outcomes[5:])
+    assert all(each.meets(Targets(2.5, 0.25)) for each in outcomes[5:])
 
 
 def test_replicas_gather_streams_on_the_same_engines():
@@ -188,3 +188,19 @@ def test_random_traffic_is_carried_by_as_many_engines_as_are_wanted():
 def test_fixed_pools_are_sized_by_role():
     needs = wanted(Layout(prefill=1, decode=7), 4)
     assert BOTH not in needs and needs[Role.PREFILL] > 1 and needs[Role.DECODE] < 7
+
+
+def test_prompts_that_share_a_step_are_not_taken_to_cost_nothing():
+    asks = [ask(5 * (n // 8), 8, 4)._replace(limit=4) for n in range(40)]
+    run = simulate(Layout(both=1), SLOW_STEPS, Targets(10.0, 1.0), asks)
+    (engine,) = run.replicas[0].router.fleet
+    assert engine.activity.reading.at(8) >= 8 * SLOW_STEPS.token
+
+
+def test_rare_long_prompts_find_a_reader_beside_answers_that_outlast_their_slack():
+    costs, targets = Costs(True, 0.1, 0.008, 0.008, 2048, 64, 0.0, 0.00001), Targets(10.0, 1.0)
+    streams = [ask(n % 4 + 10 * (n // 4), 66, 72)._replace(limit=72) for n in range(40)]
+    prompts = [ask(0.5 + 12 * n, 376, 8)._replace(limit=8) for n in range(8)]
+    asks = sorted(streams + prompts, key=lambda each: each.secs)
+    outcomes = simulate(TWO, costs, targets, asks).outcomes
+    assert all(each.meets(targets) for each in outcomes if each.ask.secs > 20)

@@ -23,7 +23,7 @@ _PATIENCE, _MAX_PATIENCE_SECS = 8.0, 20.0  # for which a late request gives way
 
 _MISJUDGED = 1.08  # or readers would be spent on prompts that then just miss their target
 _SLACK_SHARE = 0.75  # that may go on a guess at other replicas' prompts
-_PACE_TOLERANCE = 1.12  # a step that is so much slower is worth it, to gather streams
+_PACE_TOLERANCE = 1.12  # a step that is so much slower is worth it, to keep an engine free
 _STEP_WEIGHT = 10.0  # where streams need no gathering, in the choice of the quickest writer
 _LATES_SECS = 6.0  # so far back, late prompts count against the streams that keep a reader
 
@@ -86,7 +86,8 @@ class Planning:
         self.is_long = self._read_secs > pace.room_secs(step_secs) and not self._mixes
         self._open = [each for each in choices.fleet if each.is_open]
         self._free = sum(each.can_read and not each.guarded for each in choices.fleet)
-        kept = readers_to_keep(traffic, first_secs, self._answer_secs, self.is_long, demand.now)
+        taken_secs = self._read_secs + self._answer_secs
+        kept = readers_to_keep(traffic, first_secs, taken_secs, self.is_long, demand.now)
         slow_secs = pace.targets.token_gap_secs / 2
         if not traffic.has_many_longs and any(each.step_secs > slow_secs for each in self._open):
             kept = 0  # the streams need that engine more
@@ -132,7 +133,9 @@ class Planning:
         if self._is_pressed and not self._is_late and self._straggles(victim):
             return Why.STRAGGLERS
         activity = victim.engine.activity
-        is_stuck = self._is_late and len(self._open) == len(self._choices.fleet)
+        is_stuck = self._waited_secs > self._first_secs and len(self._open) == len(
+            self._choices.fleet
+        )
         would_tell = is_stuck and self.is_long and activity.running
         return Why.TRIAL if would_tell and activity.pace.takes_trial(self._demand.now) else None
 
@@ -208,8 +211,7 @@ class Planning:
         if self._spare < 0:
             emptying = min((plan.writer for plan in plans), key=_fullness)
         else:
-            quick = _PACE_TOLERANCE * min(plan.writer.step_secs for plan in plans)
-            plans = [plan for plan in plans if plan.writer.step_secs <= quick]
+            plans = self._with_quick_writers(plans)
         lacks_slots = self._traffic.lacks_slots(self._demand.now)
 
         def merit(plan: Plan) -> tuple[bool, bool, bool, tuple[int, int]]:
@@ -220,6 +222,13 @@ class Planning:
             return writer is not emptying, relieves, reader is writer, _fullness(writer)
 
         return max(plans, key=merit)
+
+    def _with_quick_writers(self, plans: list[Plan]) -> list[Plan]:
+        quickest = min((plan.writer for plan in plans), key=lambda e: (e.step_secs, e.streams))
+        step_secs, alone_secs = quickest.step_secs, quickest.engine.activity.stepping.at(1)
+        if not self._free and step_secs > _PACE_TOLERANCE * alone_secs:  # too late to gather
+            plans = [plan for plan in plans if plan.writer.streams <= quickest.streams]
+        return [plan for plan in plans if plan.writer.step_secs <= _PACE_TOLERANCE * step_secs]
 
     def _cost(self, reader: Outlook) -> float:
         """Streams that are not guarded are still spared, where that costs little."""

@@ -4,9 +4,8 @@ import math
 
 from baton_proxy.routing.targets.traffic import RARE_SHARE, Traffic
 
-_BUSY = 0.3  # engines' worth of long prompts. From there on, one is kept whatever the risk.
-_HARMLESS = 0.7  # of a long prompt's slack. But an answer that ends so soon may have that one too.
-_RISK = 0.1  # long prompts that one more stream may be expected to make late
+_HARMLESS = 0.7  # of a long prompt's slack. An answer that ends so soon may have any engine.
+_RISK = 0.03  # long prompts that one more stream may be expected to make late
 
 
 def readers_to_keep(
@@ -15,8 +14,7 @@ def readers_to_keep(
     """When a request comes whose answer would take an engine for `answer_secs`."""
     if not (is_long or traffic.lacks_readers(now)):
         slack_secs = max(0.0, first_token_secs - traffic.mean_long_secs)
-        is_busy = traffic.long_secs.now > _BUSY and answer_secs > _HARMLESS * slack_secs
-        if not is_busy and traffic.longs.lately * (answer_secs - slack_secs) < _RISK:
+        if traffic.longs.lately * (answer_secs - _HARMLESS * slack_secs) < _RISK:
             return 0
     # By the recent peak, since an engine takes as long to come free as its longest answer.
     load = traffic.peak_long_secs

@@ -55,8 +55,9 @@ class Traffic:
         self._folded_at = now
         quick, slow = -math.expm1(-secs / _NOW_SECS), -math.expm1(-secs / _LATELY_SECS)
         slow /= -math.expm1(-max(now - self._began, secs, _NOW_SECS) / _LATELY_SECS)  # a short past
+        faded = math.exp(min(0.0, 1 - secs / _LATELY_SECS))  # what is fresh came before the lull
         for flow in self._flows:
-            rate, flow.fresh = flow.fresh / secs, 0.0
+            rate, flow.fresh = faded * flow.fresh / secs, 0.0
             flow.now += quick * (rate - flow.now)
             flow.lately += slow * (rate - flow.lately)
         peak = self.peak_long_secs * math.exp(-secs / _PEAK_SECS)
