@@ -293,7 +293,7 @@ async def test_an_engine_s_health_check_reads_the_status(stack, status, exit_sta
 
 
 def test_the_manual_lists_every_variable():
-    text = "".join(file.read_text() for file in RBLN)
+    text = "".join(file.read_text() for file in FOLDER.glob("compose*.yaml"))
     used = set(re.findall(r"(?<!\$)\$\{(\w+):", text))
     table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`((?:BATON|HF)_\w+)`", " ".join(table))) == used
