@@ -80,7 +80,6 @@ class VendorEngine(ScheduledEngine):
     ):
         self._meta, self._keys_first = meta, keys_first
         self.steps_in_flight = 1 + is_async
-        options = {"on_failure": "fail" if IS_0_11_0 else "recompute", **options}
         model = model_config(dtype="float16", max_model_len=4096)
         with self._variables():
             super().__init__(role, specs=list(specs), model=model, **options)

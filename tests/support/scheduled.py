@@ -36,6 +36,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
+from baton_connector.vllm_adapter.releases import can_recompute
 from baton_connector.wire.traits import Traits
 from tests.support import arithmetic
 from tests.support.engines import MODEL
@@ -48,6 +49,7 @@ except ImportError:  # since 0.34 there is only model runner V2
 
 BLOCK = 128
 CONTEXT = 1024
+USUAL_POLICY = "recompute" if can_recompute() else "fail"  # as `baton engine` chooses
 SHAPE = {"block_size": BLOCK, "num_kv_heads": 3, "head_size": 32, "dtype": torch.float16}
 _SAMPLED = 7
 
@@ -92,7 +94,7 @@ class ScheduledEngine:
         blocks=64,
         policy="fcfs",
         drafts=0,
-        on_failure="recompute",
+        on_failure=USUAL_POLICY,
         model=None,
         specs=None,
         prefix_caching=True,
