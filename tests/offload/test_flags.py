@@ -119,7 +119,7 @@ def test_a_server_that_does_not_run_or_whose_port_is_taken_is_named(baton, port)
 
 def test_a_decode_engine_does_not_offload(baton):
     output, _ = baton("engine", "--role", "decode", "--offload-gb", "1")
-    assert "would compete to load one request" in output
+    assert "only prefill engines offload, and those with --role both" in output
 
 
 @pytest.mark.parametrize("version", [None, "0.4.2", "0.6.0"])

@@ -75,7 +75,7 @@ def test_every_setting_is_in_the_help_and_the_manual():
         (["serve", "--decode", "127.0.0.1:1", "--api-key", " "], "--api-key is empty"),
         (["serve", "--decode", "127.0.0.1:1", "--engine-api-key", "a\nb"], "printable ASCII"),
         (["up", "--port", "0", "--model", "./no/such/folder"], "is no folder here"),
-        (["engine", "--role", "both", "--model", "m"], "'both' is not one of"),
+        (["engine", "--role", "writer", "--model", "m"], "'writer' is not one of"),
     ],
 )
 def test_bad_input_gets_an_error_that_names_it(arguments, cause):

@@ -26,6 +26,7 @@ class Shop:
         monkeypatch.setattr(queue_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         defaults = Settings.queue_size, Settings.queue_timeout_secs
         self.queue = Queue(*defaults, lambda _: self._running, sheds)
+        monkeypatch.setattr(self.queue, "_next_look", self._next_look)
 
     def at(self, when, action, *args):
         heapq.heappush(self._agenda, (when, next(self._order), action, args))
@@ -46,6 +47,10 @@ class Shop:
             action(*args)
             for _ in range(3):
                 await asyncio.sleep(0)
+
+    def _next_look(self):
+        self.at(self.now + queue_module._LOOK_SECS, self.queue._look)
+        return True
 
     def _place(self):
         if has_room := self._running < self._slots:
