@@ -140,7 +140,8 @@ for package in ("baton_proxy", "baton_connector", "baton_deploy"):
     folder = pathlib.Path(importlib.import_module(package).__file__).parent
     for file in folder.rglob("*.py"):
         parts = file.relative_to(folder.parent).with_suffix("").parts
-        needs_vllm = "vllm_adapter" in parts or ".vllm_adapter" in file.read_text()
+        text = file.read_text()
+        needs_vllm = "vllm_adapter" in parts or ".vllm_adapter" in text or "from vllm." in text
         if (needs_vllm and package == "baton_connector") or "__main__" in parts:
             py_compile.compile(file, doraise=True)
         else:
