@@ -218,7 +218,8 @@ def test_a_lease_that_is_never_released_is_caught(pair, folder):
 def test_blocks_that_never_come_back_are_caught(pair, folder):
     with fault(folder, "keep_blocks"):
         found = report(*pair)
-    assert "the decode engine" in only_failure(found, "blocks", "blocks_leaked")["detail"]
+    detail = only_failure(found, "blocks", "blocks_leaked")["detail"]
+    assert detail.startswith(f"{pair[-1]} has no request")
 
 
 def test_a_closed_kv_port_is_named(engines, pair):
