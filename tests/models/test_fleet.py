@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.cluster import Answer, assert_same, complete
+from tests.support.cluster import assert_same, complete
 from tests.support.engines import BATON, NEVER_REFUSE, Server, prose
 from tests.support.real.beside import beside_a_stream, loaded_tokens
 from tests.support.real.models import save_adapter, save_model
@@ -74,11 +74,10 @@ def test_without_roles_a_long_prompt_is_read_apart_from_a_stream(fleet):
         proxy.wait_until_ready()
         until(lambda: all(each["is_healthy"] for each in workers(proxy).values()))
         prompt = fleet.decode.tokens("two-way", 900)
-        choice, record = beside_a_stream(proxy.http, MODEL, prompt)
+        answer, record = beside_a_stream(proxy.http, MODEL, prompt)
     assert record["why"] == "would_stall"
     assert {record["prefill"], record["decode"]} == {each.url for each in fleet.prefills}
     assert loaded_tokens(record["decode"]) == len(prompt)
-    answer = Answer(choice["text"], choice["logprobs"]["token_logprobs"])
     assert_same(answer, complete(fleet.decode, prompt))
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.answers import TOLERANCE
+from tests.support.cluster import assert_same, complete
 from tests.support.deployed.checking import report
 from tests.support.deployed.up import Up
 from tests.support.engines import BATON, MODEL, NEVER_REFUSE, Server, plain_engine, started
@@ -27,10 +27,10 @@ def test_up_splits_what_would_stall_offloads_and_survives_a_death(tmp_path):
     ):
         up.wait_for("Try it")
         prompt = plain.wait_until_ready().tokens("two-way", 1500)
-        choice, record = beside_a_stream(up.http, MODEL, prompt, stream_tokens=3000)
+        answer, record = beside_a_stream(up.http, MODEL, prompt, stream_tokens=3000)
         assert (record["why"], record.get("unsplit")) == ("would_stall", None)
         assert loaded_tokens(record["decode"]) == len(prompt)
-        assert_equals_plain(choice, plain, prompt)
+        assert_same(answer, complete(plain, prompt))
         found = report(str(up.http.base_url))
         assert found["ok"] and len(found["pairs"]) == 2, found
 
@@ -61,15 +61,7 @@ def test_engines_with_nixl_take_either_leg(tmp_path):
         command = [*BATON, "serve", "--worker-urls", *(each.url for each in engines)]
         proxy = started(stack, Server(command, tmp_path / "proxy.log", "/readiness"))
         until(lambda: all(w["is_healthy"] for w in proxy.http.get("/workers").json()["workers"]))
-        choice, record = beside_a_stream(proxy.http, model, prompt := plain.tokens("nixl", 900))
+        answer, record = beside_a_stream(proxy.http, model, prompt := plain.tokens("nixl", 900))
         assert record["why"] == "would_stall"
         assert loaded_tokens(record["decode"]) >= len(prompt) - 1
-        assert_equals_plain(choice, plain, prompt)
-
-
-def assert_equals_plain(choice, plain, prompt):
-    body = {"prompt": prompt, "max_tokens": 6, "temperature": 0, "logprobs": 1}
-    (expected,) = plain.http.post("/v1/completions", json=body).json()["choices"]
-    assert choice["text"] == expected["text"]
-    logprobs = pytest.approx(expected["logprobs"]["token_logprobs"], abs=TOLERANCE)
-    assert choice["logprobs"]["token_logprobs"] == logprobs
+        assert_same(answer, complete(plain, prompt))

@@ -1,33 +1,31 @@
 """Sends a long prompt to real engines without fixed roles, while one of them writes a stream."""
 
-import json
-
 import httpx
 
+from tests.support.answers import events_of, fold
+from tests.support.cluster import Answer
 from tests.support.metrics import Scrape
 from tests.support.waiting import until
 
 
 def beside_a_stream(http, model, prompt, stream_tokens=1000):
-    """Return the streamed answer as one choice, and the proxy's record of it."""
+    """Return the prompt's `Answer`, and the proxy's record of it."""
     endless = {"model": model, "prompt": [5], "max_tokens": stream_tokens, "ignore_eos": True}
     body = {"model": model, "prompt": prompt, "max_tokens": 6, "temperature": 0, "logprobs": 1}
     with http.stream("POST", "/v1/completions", json={**endless, "stream": True}) as stream:
         lines = stream.iter_lines()
         next(lines)
         body["stream"] = True  # or else it could keep the other engine, and harm nobody
-        answer = http.post("/v1/completions", json=body, headers={"x-request-id": "long"})
+        response = http.post("/v1/completions", json=body, headers={"x-request-id": "long"})
 
     def record():
         records = http.get("/status").json()["requests"]
         return next((each for each in records if each["request_id"] == "long"), None)
 
-    events = [line for line in answer.raise_for_status().iter_lines() if '"text"' in line]
-    parts = [json.loads(line.removeprefix("data: "))["choices"][0] for line in events]
-    logprobs = [each for part in parts for each in part["logprobs"]["token_logprobs"]]
-    choice = {"text": "".join(p["text"] for p in parts), "logprobs": {"token_logprobs": logprobs}}
+    choice = fold(events_of(response.raise_for_status().text))["choices"][0]
+    answer = Answer(choice["text"], choice["logprobs"]["token_logprobs"])
     found = until(record)
-    return choice, found | {leg["role"]: leg["engine"] for leg in found["legs"]}
+    return answer, found | {leg["role"]: leg["engine"] for leg in found["legs"]}
 
 
 def loaded_tokens(url):
