@@ -6,7 +6,6 @@ import itertools
 import random
 import statistics
 from collections import Counter, defaultdict, deque
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,15 +17,14 @@ from baton_proxy.settings import Settings
 
 
 class Shop:
-    def __init__(self, monkeypatch, slots=8, secs=1.0, sheds=True):
+    def __init__(self, slots=8, secs=1.0, sheds=True):
         self.now, self.chance = 0.0, random.Random(0)
         self.waits, self.refusals = defaultdict(list), Counter()  # by client
         self._slots, self._secs, self._running = slots, secs, 0
         self._agenda, self._order, self._tasks = [], itertools.count(), []
-        monkeypatch.setattr(queue_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         defaults = Settings.queue_size, Settings.queue_timeout_secs
-        self.queue = Queue(*defaults, lambda _: self._running, sheds)
-        monkeypatch.setattr(self.queue, "_next_look", self._next_look)
+        self.queue = Queue(*defaults, lambda _: self._running, sheds, clock=lambda: self.now)
+        self.queue._next_look = self._next_look
 
     def at(self, when, action, *args):
         heapq.heappush(self._agenda, (when, next(self._order), action, args))
@@ -77,8 +75,8 @@ class Shop:
 
 
 @pytest.mark.parametrize(("count", "secs", "over_secs"), [(2000, 0.15, 0), (300, 10, 3)])
-async def test_a_burst_waits_however_long_it_takes(monkeypatch, count, secs, over_secs):
-    shop = Shop(monkeypatch, secs=secs)
+async def test_a_burst_waits_however_long_it_takes(count, secs, over_secs):
+    shop = Shop(secs=secs)
     for number in range(count):
         shop.at(number * over_secs / count, shop.ask)
     await shop.run()
@@ -89,8 +87,8 @@ async def test_a_burst_waits_however_long_it_takes(monkeypatch, count, secs, ove
 @pytest.mark.parametrize("secs", [0.5, 20])
 @pytest.mark.parametrize("ramp_secs", [0, 8, 15])
 @pytest.mark.parametrize("has_keys", [False, True])
-async def test_a_fixed_number_of_clients_is_never_refused(monkeypatch, ramp_secs, secs, has_keys):
-    shop = Shop(monkeypatch, slots=16, secs=secs)
+async def test_a_fixed_number_of_clients_is_never_refused(ramp_secs, secs, has_keys):
+    shop = Shop(slots=16, secs=secs)
     for number in range(150):
         shop.at(number * ramp_secs / 150, shop.ask, number if has_keys else "key", 0, 150 * secs)
     await shop.run()
@@ -98,10 +96,8 @@ async def test_a_fixed_number_of_clients_is_never_refused(monkeypatch, ramp_secs
 
 
 @pytest.mark.parametrize("retry_secs", [0.01, None])
-async def test_clients_that_start_slowly_enough_to_pass_for_overload_soon_wait_again(
-    monkeypatch, retry_secs
-):
-    shop = Shop(monkeypatch, slots=16, secs=2)
+async def test_clients_that_start_slowly_enough_to_pass_for_overload_soon_wait_again(retry_secs):
+    shop = Shop(slots=16, secs=2)
     for number in range(300):
         shop.at(number / 10, shop.ask, "key", 0, 200, retry_secs)
     await shop.run(until=45)
@@ -113,9 +109,9 @@ async def test_clients_that_start_slowly_enough_to_pass_for_overload_soon_wait_a
 @pytest.mark.parametrize("load", [1.5, 3])
 @pytest.mark.parametrize(("num_clients", "most_secs"), [(1, 1), (5, 4), (10**9, 6)])
 async def test_in_lasting_overload_no_slot_idles_and_the_served_wait_little(
-    monkeypatch, load, num_clients, most_secs
+    load, num_clients, most_secs
 ):
-    shop = Shop(monkeypatch, slots=16)
+    shop = Shop(slots=16)
     shop.offer(16 * load, until=120, client=lambda: shop.chance.randrange(num_clients))
     await shop.run(until=60)
     shop.waits.clear()
@@ -131,23 +127,23 @@ async def test_in_lasting_overload_no_slot_idles_and_the_served_wait_little(
     assert (shop.refusals, len(shop.queue)) == ({}, 0)
 
 
-async def test_slight_overload_is_found_too(monkeypatch):
-    shop = Shop(monkeypatch, secs=4)
+async def test_slight_overload_is_found_too():
+    shop = Shop(secs=4)
     shop.offer(2.6, until=1500)
     await shop.run()
     assert max(shop.waits["key"]) < 120  # it would end at 450
 
 
-async def test_without_shedding_overload_waits(monkeypatch):
-    shop = Shop(monkeypatch, sheds=False)
+async def test_without_shedding_overload_waits():
+    shop = Shop(sheds=False)
     shop.offer(24, until=60)
     await shop.run()
     assert shop.refusals == {}
 
 
 @pytest.mark.parametrize("secs", [0.4, 1])
-async def test_a_flood_costs_modest_clients_and_a_steady_batch_nothing(monkeypatch, secs):
-    shop = Shop(monkeypatch, slots=16, secs=secs)
+async def test_a_flood_costs_modest_clients_and_a_steady_batch_nothing(secs):
+    shop = Shop(slots=16, secs=secs)
     shop.offer(60, until=90, client=lambda: "flood")
     shop.offer(12, until=90, client=lambda: shop.chance.randrange(30))
     for _ in range(200):
