@@ -118,7 +118,7 @@ def test_a_last_stream_does_not_keep_an_engine_from_many_prompts():
     prompts = [ask(8 + n / 2, 5000, 4)._replace(limit=4) for n in range(40)]
     outcomes = play(streams + prompts, THREE, known)
     assert "stragglers" in {each.why for each in outcomes}
-    assert all(each.meets(TARGETS) for each in (*outcomes[:14], *outcomes[-30:]))
+    assert all(each.meets(TARGETS) for each in (*outcomes[:15], *outcomes[-30:]))
 
 
 @pytest.mark.parametrize(("kind", "mixes_steps"), [("gpu-small-chunks", True), ("rbln", False)])
