@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import zipfile
 from pathlib import Path
 
@@ -191,10 +190,7 @@ def test_up_from_the_wheel_shows_a_transfer_and_stops_at_ctrl_c(installs, tmp_pa
 @pytest.mark.full
 def test_up_from_git_honours_variables_outlives_an_engine_and_stops_at_sigterm(installs, tmp_path):
     keys = {"BATON_API_KEY": "client", "BATON_ENGINE_API_KEY": "engine"}
-    with (
-        tempfile.TemporaryDirectory() as short,  # for the events' sockets
-        serving(installs("git"), tmp_path, BATON_KV_EVENTS="1", TMPDIR=short, **keys) as up,
-    ):
+    with serving(installs("git"), tmp_path, BATON_KV_EVENTS="1", **keys) as up:
         assert "bytes of KV" in up.output
         long = {"prompt": [7] * 200, "max_tokens": 1}
         up.http.post("/v1/completions", json=long, headers={"authorization": "Bearer client"})

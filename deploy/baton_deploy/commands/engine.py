@@ -46,7 +46,11 @@ def run(
     offload = _start_offloading(offload, npus, vllm_flags) if offload else None
     lmcache = offload.child(choices.block_tokens, weights_id) if offload else None
     command = vllm_command(role, model_name, connector, vllm_flags, choices, lmcache)
-    environment = {**choices.environment, **os.environ}
+    environment = {
+        "VLLM_RPC_BASE_PATH": machine.socket_folder(),
+        **choices.environment,
+        **os.environ,
+    }
     if lmcache:
         environment = {**QUIET, **environment, **lmcache.environment}
     os.execve(command[0], command, environment)

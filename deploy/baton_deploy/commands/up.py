@@ -129,7 +129,9 @@ class _Cluster:
         self._lmcache: OwnServer | None = None
         self._endpoints: dict[str, str] = {}  # of KV events, by URL
         if settings.kv_events:  # in a folder that only this user can enter, as they hold prompts
-            self._sockets = tempfile.TemporaryDirectory(prefix="baton-")
+            self._sockets = tempfile.TemporaryDirectory(
+                prefix="baton-", dir=machine.socket_folder()
+            )
             self._endpoints = {e.url: f"ipc://{self._sockets.name}/{e.name}" for e in engines}
         settings = dataclasses.replace(
             settings,

@@ -1,6 +1,7 @@
 """Checks that this machine can run engines, before minutes are spent finding out."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import click
@@ -12,6 +13,8 @@ GIB = 1 << 30
 
 # The three processes of an engine, less weights and KV cache.
 _ENGINE_BASE_BYTES = 2 * GIB
+# A Unix socket's path holds about 104 bytes, and vLLM's names take 37 of them.
+_MAX_SOCKET_FOLDER_BYTES = 64
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
@@ -46,6 +49,12 @@ def check_offload_memory(gb: float) -> None:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def socket_folder() -> str:
+    """The temporary folder, unless its path leaves no room for the name of a socket."""
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) <= _MAX_SOCKET_FOLDER_BYTES else "/tmp"
 
 
 def _available_bytes() -> int:

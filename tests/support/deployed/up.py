@@ -17,11 +17,13 @@ class Up:
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=120)
         self._output = folder / "up.out"
         self._started = set()
+        # Too long for a socket, as in build sandboxes, whatever the number of this run of pytest.
+        (temporary := folder / ("long" * 25)).mkdir(exist_ok=True)
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 [*baton, "up", "--port", str(self.port), *arguments],
                 cwd=folder,
-                env={**os.environ, "TMPDIR": str(folder), **variables},
+                env={**os.environ, "TMPDIR": str(temporary), **variables},
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
