@@ -13,6 +13,7 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
+from baton_connector.wire.watching import Watches
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.table import ROUTES, find_route
 from baton_proxy.fleet.discovery.sources import Job, named_pools, sources
@@ -195,6 +196,7 @@ class Proxy:
             stack.callback(access.flush)  # uvicorn then raises the signal again, which is fatal
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             leases = stack.enter_context(contextlib.closing(Releases()))
+            watches = stack.enter_context(contextlib.closing(Watches()))
             calls = Calls(self.keys.for_engines, self._engine_tls)
             stack.push_async_callback(calls.aclose)
             if self._tracing:
@@ -206,7 +208,7 @@ class Proxy:
                 self._router.note_report(engine)
 
             readings = Readings(self.fleet, calls, note_report)
-            self._services = self._make_services(legs, calls, leases, readings)
+            self._services = self._make_services(legs, calls, leases, watches, readings)
             lag = functools.partial(watch_lag, self.metrics.loop_lag.observe)
             jobs: tuple[Job, ...] = (
                 self.keys.follow_files,
@@ -223,7 +225,12 @@ class Proxy:
                 yield
 
     def _make_services(
-        self, legs: PooledClient, calls: Calls, leases: Releases, readings: Readings
+        self,
+        legs: PooledClient,
+        calls: Calls,
+        leases: Releases,
+        watches: Watches,
+        readings: Readings,
     ) -> Services:
         settings = self.settings
         interval_secs = settings.health_check_interval_secs
@@ -238,6 +245,7 @@ class Proxy:
             legs=legs,
             calls=calls,
             leases=leases,
+            watches=watches,
             health=Health(calls, interval_secs, settings.stall_secs, legs.cut, readings.read),
             readings=readings,
             bodies=self._make_body_memory(),

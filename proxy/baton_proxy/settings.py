@@ -68,6 +68,9 @@ class Settings:
     no_stream_resume: bool = field(
         default=False, metadata=_about("End a stream with an error when its engine dies.")
     )
+    no_overlap: bool = field(
+        default=False, metadata=_about("Begin each decode leg only when its prefill has ended.")
+    )
     keep_alive_secs: float = field(
         default=5.0,
         metadata=_about(

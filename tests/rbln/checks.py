@@ -16,6 +16,7 @@ from baton_connector.vllm_adapter.rank import devices
 from baton_connector.vllm_adapter.scheduler import rbln_patch
 from tests.connector.adapter.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
+from tests.support.overlapping import Front, random_overlaps
 from tests.support.scheduled import both_ways, hand_over, prompt, random_traffic, run_until_idle
 from tests.support.waiting import until
 
@@ -102,6 +103,54 @@ def test_random_traffic_never_deadlocks_and_leaks_no_block(engine, load, seed):
     prefill = engine("kv_producer", blocks=200, **options)
     decode = engine("kv_consumer", blocks=blocks, **options)
     random_traffic(prefill, decode, seed, LENGTHS, count=30)
+
+
+@pytest.mark.parametrize("load", LOADS)
+def test_random_traffic_that_overlaps(engine, load):
+    options = LOADS[load]
+    prefill = engine("kv_producer", blocks=24, chunk_tokens=512, **options)
+    decode = engine("kv_consumer", blocks=12, chunk_tokens=512, **options)
+    with contextlib.closing(Front(prefill, decode)) as front:
+        random_overlaps(front, load, [*LENGTHS, 2500, 3000, 3584, 4000], count=24)
+    assert decode.early_bytes > 0
+
+
+@pytest.mark.parametrize("load", LOADS.keys() - {"window of blocks"})
+def test_half_a_block_crosses_as_soon_as_it_is_computed(engine, load):
+    prefill, decode = (
+        engine(role, chunk_tokens=512, **LOADS[load]) for role in ("kv_producer", "kv_consumer")
+    )
+    with contextlib.closing(Front(prefill, decode)) as front:
+        front.follow(prompt(1, 1700))
+        front.finish()
+    token_bytes = sum(layer.kv[0, 0].nbytes for layer in decode.layers if not layer.is_state)
+    early_tokens = 1536 if "in place" not in load else 1698  # which stops a token early
+    assert (decode.transfers, decode.recomputes) == (1, [])
+    assert 1536 * token_bytes <= decode.early_bytes <= early_tokens * token_bytes
+
+
+def test_a_chunk_is_fetched_before_the_next_is_computed_and_after_its_own_has_ended(
+    engine, monkeypatch
+):
+    prefill, decode, events = engine("kv_producer", meta=IS_0_11_0), engine("kv_consumer"), []
+    done = SimpleNamespace(record=lambda stream: None, synchronize=lambda: events.append("wait"))
+    npu = SimpleNamespace(Event=lambda: done, current_stream=lambda: None)
+    with contextlib.closing(Front(prefill, decode)) as front:
+        worker = prefill.rank._worker
+        front.follow(prompt(1, 4 * 128))
+        until(lambda: worker._sender._reads)
+        monkeypatch.setattr(torch, "rbln", npu, raising=False)
+        monkeypatch.setattr(worker, "_device", SimpleNamespace(type="rbln"))
+        fetched = worker._memory._fetched
+        worker._memory._ways = [
+            (take, call, (lambda *a: (events.append("fetch"), fetched(*a))), speed)
+            if ended == fetched
+            else (take, call, ended, speed)
+            for take, call, ended, speed in worker._memory._ways
+        ]
+        prefill.before_forward = lambda: events.append("forward")
+        front.finish()
+    assert events[:9] == ["wait", "fetch", "forward"] * 3
 
 
 def test_two_engines_read_for_each_other(engine):

@@ -75,11 +75,8 @@ class Attention(AttentionLayerBase):
 class VendorEngine(ScheduledEngine):
     chunk_tokens = 128
 
-    def __init__(
-        self, role, specs=(FULL, FULL), meta=False, keys_first=False, is_async=False, **options
-    ):
+    def __init__(self, role, specs=(FULL, FULL), meta=False, keys_first=False, **options):
         self._meta, self._keys_first = meta, keys_first
-        self.steps_in_flight = 1 + is_async
         model = model_config(dtype="float16", max_model_len=4096)
         with self._variables():
             super().__init__(role, specs=list(specs), model=model, **options)

@@ -2,6 +2,7 @@
 
 import random
 
+from baton_connector.layout.groups import Group, Kind
 from baton_connector.layout.pages import Pages
 from baton_connector.layout.plan import first_head
 from baton_connector.ledger.leases import Open
@@ -15,6 +16,7 @@ from baton_connector.wire.ticket import Ticket, new_lease_id
 from tests.support.waiting import until
 
 LAYERS = ("layer.0", "layer.1", "layer.2")
+GROUPS = (Group(Kind.FULL, 100),)
 
 
 class Cache:
@@ -79,7 +81,7 @@ class Prefill:
     ):
         self.host, self._lease_secs = host, lease_secs
         self.senders = [
-            Sender(cache.memory, Address(host, 0), host, signer, stall_secs, transport)
+            Sender(cache.memory, Address(host, 0), host, signer, stall_secs, transport, GROUPS)
             for cache in caches
         ]
         self.ranks = [sender.info for sender in self.senders]

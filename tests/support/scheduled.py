@@ -31,11 +31,13 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
+from baton_connector.vllm_adapter import internals
 from baton_connector.vllm_adapter.releases import can_recompute
 from baton_connector.wire.traits import Traits
 from tests.support import arithmetic
@@ -84,7 +86,6 @@ def configure(**parts):
 
 class ScheduledEngine:
     chunk_tokens = 2048
-    steps_in_flight = 1
     has_runner_v2 = mixin is None
     layout = "LBHNC"
 
@@ -100,9 +101,12 @@ class ScheduledEngine:
         prefix_caching=True,
         before=(),
         after=(),
+        is_async=False,
+        chunk_tokens=None,
         **settings,
     ):
         """`before` and `after` are entries for other children of `MultiConnector`."""
+        self.steps_in_flight, self.chunk_tokens = 1 + is_async, chunk_tokens or self.chunk_tokens
         transfer = {
             "kv_connector": "BatonConnector",
             "kv_connector_module_path": "baton_connector.vllm_adapter",
@@ -168,7 +172,8 @@ class ScheduledEngine:
         self._shake_hands(self.rank.get_handshake_metadata())
         self._in_flight = deque()
         self.endings, self.recomputes, self.transfers, self.preemptions = {}, [], 0, 0
-        self.received_bytes = self.sent_bytes = self.computed = 0
+        self.received_bytes = self.early_bytes = self.sent_bytes = self.computed = 0
+        self.control, self.before_forward = None, lambda: None
 
     def add(self, request_id, prompt, params, max_tokens=1, priority=0, logprobs=None, **inputs):
         extra = {"kv_transfer_params": params}
@@ -179,6 +184,17 @@ class ScheduledEngine:
 
     def abort(self, request_id):
         self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
+
+    def preempt_last(self):
+        """As the scheduler does to the last running request when it lacks a block."""
+        if self.scheduler.running:
+            self.scheduler._preempt_request(self.scheduler.running.pop(), time.monotonic())
+
+    def readers(self):
+        """The leases that its rank serves reads under."""
+        ranks = internals.children(self.rank) or [self.rank]
+        (sender,) = (rank._worker._sender for rank in ranks if hasattr(rank, "_worker"))
+        return [hold.lease for hold in [*sender._holds._reading.values()]] if sender else []
 
     def ticket(self, prompt):
         request_id = unique("prefill")
@@ -205,6 +221,8 @@ class ScheduledEngine:
                 self.recomputes += stats.get("recomputes", [])
                 self.transfers += len(stats.get("transfer_secs", []))
                 self.received_bytes += sum(stats.get("received_bytes", []))
+                self.early_bytes += sum(stats.get("early_bytes", []))
+                (self.control,) = stats.get("controls", [self.control])
                 self.sent_bytes += sum(stats.get("sent_bytes", []))
 
     def close(self):
@@ -239,12 +257,13 @@ class ScheduledEngine:
         return arithmetic.Layer(group, view, *spans)
 
     def _scheduler_class(self):
-        return Scheduler
+        return AsyncScheduler if self.steps_in_flight > 1 else Scheduler
 
     def _shake_hands(self, handshake):
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
 
     def _hooks(self, plan):
+        self.rank.handle_preemptions(plan.kv_connector_metadata)
         return mixin.KVConnectorModelRunnerMixin.maybe_get_kv_connector_output(plan)
 
     def _forward(self, plan):
@@ -253,6 +272,8 @@ class ScheduledEngine:
             no_context = mock.patch.object(mixin, "get_forward_context", lambda: None)
             with no_context, self._hooks(plan) as reports:
                 return self._run_all(plan), reports
+        if hasattr(self._runner, "handle_preemptions"):  # since 0.36
+            self._runner.handle_preemptions(plan)
         if not plan.total_num_scheduled_tokens:
             return [], self._runner.no_forward(plan).kv_connector_output
         self._runner.pre_forward(plan)
@@ -260,6 +281,7 @@ class ScheduledEngine:
         return sampled, self._runner.post_forward(plan.finished_req_ids)
 
     def _run_all(self, plan):
+        self.before_forward()
         return [self._run(*scheduled) for scheduled in plan.num_scheduled_tokens.items()]
 
     def _execute(self, plan):
@@ -283,6 +305,9 @@ class ScheduledEngine:
         token_ids = [*request.all_token_ids, *[_SAMPLED] * request.num_output_placeholders]
         start, stop = request.num_computed_tokens - num_tokens, request.num_computed_tokens
         tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+        for lease in (lease for lease in self.readers() if lease.request_id != request_id):
+            written = {block for table in tables for block in table[start // self._block_size :]}
+            assert not written & (set().union(*lease.block_ids) - {0}), "it writes under a reader"
         arithmetic.forward(self.layers, tables, token_ids[:stop], start)
         return [_SAMPLED] if stop >= request.num_tokens else []
 

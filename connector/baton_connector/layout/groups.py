@@ -50,6 +50,18 @@ class Group(NamedTuple):
             first += 1
         return first, tuple(table[first:stop])
 
+    @property
+    def only_grows(self) -> bool:
+        """Whether a token's entry, once computed, stays as it is."""
+        return self.kind not in (Kind.STATE, Kind.LOCAL)
+
+    def lasting(self, table: Sequence[int], num_tokens: int) -> tuple[int, ...]:
+        """A running prefill's table, with only the blocks that it will still hold at its end."""
+        if not self.only_grows:
+            return ()
+        first = min(self._first_seen(num_tokens), len(table))
+        return (NULL_BLOCK,) * first + tuple(table[first:])
+
     def _first_seen(self, position: int) -> int:
         """The first block that the token at `position` attends to. vLLM frees those before it."""
         if self.kind is Kind.WINDOW:

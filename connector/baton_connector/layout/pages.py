@@ -8,7 +8,7 @@ plane each head is one run of bytes, its slab:
     |<------>| head_stride: at least a slab
 
 The order within a slab belongs to the attention kernel. Where that is known to be token after
-token, `token_bytes` says so, and only the valid tokens of a prompt's last block cross.
+token, `token_bytes` says so, and a transfer can begin and end within a block.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -44,15 +44,16 @@ class Pages:
         return num_tokens * self.token_bytes % self.slab_bytes or self.slab_bytes
 
     def ranges(
-        self, piece: Piece, block_ids: Sequence[int], num_tokens: int = 0
+        self, piece: Piece, block_ids: Sequence[int], num_tokens: int = 0, skipped_tokens: int = 0
     ) -> Iterator[tuple[int, int]]:
         """The (start, stop) of the piece's heads in each block and plane, in wire order."""
         origin = self.offset + (piece.first_head - self.info.first_head) * self.head_stride
         for count, block_id in enumerate(block_ids, 1):
             is_last = count == len(block_ids)
-            length = self.last_slab_bytes(num_tokens) if is_last else self.slab_bytes
+            skipped = skipped_tokens * self.token_bytes if count == 1 else 0
+            length = (self.last_slab_bytes(num_tokens) if is_last else self.slab_bytes) - skipped
             for plane in range(self.planes):
-                first = origin + block_id * self.block_stride + plane * self.plane_stride
+                first = origin + block_id * self.block_stride + plane * self.plane_stride + skipped
                 if length == self.head_stride:
                     yield first, first + piece.num_heads * length
                     continue
@@ -68,6 +69,10 @@ class Selection:
     pieces: Sequence[Piece]
     block_ids: Sequence[Sequence[int]]  # for each cache group
     num_tokens: int = 0  # where in the prompt the last blocks end; 0 if they are full
+    skipped_tokens: Sequence[int] = ()  # for each cache group: left out of its first block
+
+    def skipped_in(self, group: int) -> int:
+        return self.skipped_tokens[group] if self.skipped_tokens else 0
 
 
 def measure(selection: Selection, layers: Mapping[str, Pages]) -> int:
@@ -87,5 +92,7 @@ def measure(selection: Selection, layers: Mapping[str, Pages]) -> int:
         if not NULL_BLOCK < min(block_ids) <= max(block_ids) < pages.num_blocks:
             raise TransferError(Reason.MALFORMED, "a block is null or lies outside the cache")
         last_bytes = pages.planes * pages.last_slab_bytes(selection.num_tokens)
-        num_bytes += piece.num_heads * ((len(block_ids) - 1) * info.head_bytes + last_bytes)
+        skipped = pages.planes * pages.token_bytes * selection.skipped_in(info.group)
+        head_bytes = (len(block_ids) - 1) * info.head_bytes + last_bytes - skipped
+        num_bytes += piece.num_heads * head_bytes
     return num_bytes

@@ -1,15 +1,18 @@
 """The leases of a prefill engine, as one rank sees them.
 
     (unknown) --open--> open --close--> draining --last reader leaves--> reported
+        |                ^
+        +--grow--> early-+--close--> (gone)
 
 Reporting a request makes vLLM free its blocks, so it happens exactly once, and never during a read.
+An early lease's blocks are freed unasked, so its readers must be gone before the step goes on.
 """
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from baton_connector.ledger.leases import Open
+from baton_connector.ledger.leases import Grow, Open
 from baton_connector.ledger.recent import RecentIds
 
 Reader = TypeVar("Reader", bound=Hashable)
@@ -20,12 +23,15 @@ class _Hold(Generic[Reader]):
     lease: Open
     readers: set[Reader] = field(default_factory=set)
     draining: bool = False
+    is_early: bool = False
+    final_tokens: int = 0
 
 
 class Holds(Generic[Reader]):
     def __init__(self) -> None:
         self._open: dict[str, _Hold[Reader]] = {}
         self._reading: dict[Reader, _Hold[Reader]] = {}
+        self._computing: list[Grow] = []  # in the step that runs now
         self._closed = RecentIds()
         self._finished: set[str] = set()
 
@@ -33,12 +39,34 @@ class Holds(Generic[Reader]):
     def has_readers(self) -> bool:
         return bool(self._reading)
 
-    def knows(self, lease_id: str) -> bool:
-        """False while a lease's `Open` may still be on its way from the scheduler."""
-        return lease_id in self._open or lease_id in self._closed
+    @property
+    def is_computing(self) -> bool:
+        return bool(self._computing)
+
+    @property
+    def has_trespassers(self) -> bool:
+        """Whether anyone still reads under an early lease that has closed."""
+        return any(hold.is_early and hold.draining for hold in self._reading.values())
+
+    def knows(self, lease_id: str, may_be_early: bool = False) -> bool:
+        """False while the order that a reader needs may still be on its way from the scheduler."""
+        hold = self._open.get(lease_id)
+        return (may_be_early or not hold.is_early) if hold else lease_id in self._closed
+
+    def grow(self, order: Grow) -> None:
+        self._open.setdefault(order.lease.lease_id, _Hold(order.lease, is_early=True))
+        self._computing.append(order)
+
+    def end_step(self) -> None:
+        """The step whose orders came last has run."""
+        for order in self._computing:
+            if (hold := self._open.get(order.lease.lease_id)) and hold.is_early:
+                hold.lease, hold.final_tokens = order.lease, order.final_tokens
+        self._computing.clear()
 
     def open(self, lease: Open) -> None:
-        self._open[lease.lease_id] = _Hold(lease)
+        hold = self._open.setdefault(lease.lease_id, _Hold(lease))
+        hold.lease, hold.is_early, hold.final_tokens = lease, False, lease.num_tokens
 
     def close(self, lease_id: str) -> list[Reader]:
         """Admit no more readers, and return those that must be cut."""
@@ -50,14 +78,19 @@ class Holds(Generic[Reader]):
         self._finish_if_drained(hold)
         return list(hold.readers)
 
-    def begin_read(self, lease_id: str, reader: Reader) -> Open | None:
+    def begin_read(self, lease_id: str, reader: Reader, may_be_early: bool = False) -> Open | None:
         """Return the lease if it is open. Its blocks then stay put until `end_read`."""
         hold = self._open.get(lease_id)
-        if hold is None:
+        if hold is None or (hold.is_early and not may_be_early):
             return None
         hold.readers.add(reader)
         self._reading[reader] = hold
         return hold.lease
+
+    def progress(self, reader: Reader) -> tuple[Open, int]:
+        """Its lease as it stands, and how many of its tokens have final KV."""
+        hold = self._reading[reader]
+        return hold.lease, hold.final_tokens
 
     def end_read(self, reader: Reader) -> None:
         hold = self._reading.pop(reader)
@@ -70,5 +103,5 @@ class Holds(Generic[Reader]):
         return finished
 
     def _finish_if_drained(self, hold: _Hold[Reader]) -> None:
-        if hold.draining and not hold.readers:
+        if hold.draining and not (hold.readers or hold.is_early):
             self._finished.add(hold.lease.request_id)

@@ -1,11 +1,14 @@
 """The leases of a prefill engine, as their one owner sees them: the scheduler side.
 
-    (unknown) --open--> live --release or expiry--> ended
-        |               ^  |                          ^
-        |               renew                         |
-        +------------------release--------------------+
+    (unknown) --begin--> early --open--> live --release or expiry--> ended
+        |                  |              ^                            ^
+        +------------------|-----open-----+                            |
+        |                  +-----------release or withdraw-------------+
+        +-----------------------------release--------------------------+
 
-Every `Open` is followed by exactly one `Close`. The ranks learn of both through the step metadata.
+An early lease pins nothing and does not expire: its blocks are those of a request that still runs.
+Every lease that the ranks have heard of ends with exactly one `Close`. They hear through the step
+metadata.
 """
 
 from collections import OrderedDict
@@ -24,9 +27,20 @@ class Open:
 
 
 @dataclass(frozen=True)
+class Grow:
+    """Once the step that carries this has run, so many of the lease's tokens have final KV."""
+
+    lease: Open  # with the blocks that it has so far
+    final_tokens: int
+
+
+@dataclass(frozen=True)
 class Close:
     lease_id: str
     expired: bool
+
+
+Order = Open | Grow | Close
 
 
 class Leases:
@@ -34,15 +48,36 @@ class Leases:
         self._lease_secs = lease_secs
         # Every lease lasts equally long, so the order of last renewal is the order of expiry.
         self._expiry: OrderedDict[str, float] = OrderedDict()
+        self._early: dict[str, str] = {}  # their requests' ids
         self._ended = RecentIds()
-        self._orders: list[Open | Close] = []
+        self._orders: list[Order] = []
 
     def __len__(self) -> int:
         return len(self._expiry)
 
+    def begin(self, lease: Open) -> bool:
+        """Start an early lease, unless its id is in use or was released."""
+        if not self._is_free(lease.lease_id):
+            return False
+        self._early[lease.lease_id] = lease.request_id
+        self._orders.append(Grow(lease, 0))
+        return True
+
+    def grow(self, lease: Open, final_tokens: int) -> None:
+        if lease.lease_id in self._early:
+            self._orders.append(Grow(lease, final_tokens))
+
+    def withdraw(self, lease_id: str) -> bool:
+        """End a lease if it is still early, as its request is about to lose its blocks."""
+        if is_early := lease_id in self._early:
+            self._end(lease_id, expired=False)
+        return is_early
+
     def open(self, lease: Open, now: float) -> bool:
-        """Start a lease, unless its id is in use or was released before the prefill ended."""
-        if lease.lease_id in self._expiry or lease.lease_id in self._ended:
+        """Start a lease, unless its id is another's or was released before the prefill ended."""
+        if self._early.get(lease.lease_id) == lease.request_id:
+            del self._early[lease.lease_id]
+        if not self._is_free(lease.lease_id):
             return False
         self._expiry[lease.lease_id] = now + self._lease_secs
         self._orders.append(lease)
@@ -56,7 +91,7 @@ class Leases:
     def release(self, lease_id: str) -> None:
         self._end(lease_id, expired=False)
 
-    def take_orders(self, now: float) -> list[Open | Close]:
+    def take_orders(self, now: float) -> list[Order]:
         """Expire what is due, and return what the ranks have not been told yet, in order."""
         while self._expiry:
             lease_id, expiry = next(iter(self._expiry.items()))
@@ -66,7 +101,11 @@ class Leases:
         orders, self._orders = self._orders, []
         return orders
 
+    def _is_free(self, lease_id: str) -> bool:
+        return not (lease_id in self._expiry or lease_id in self._early or lease_id in self._ended)
+
     def _end(self, lease_id: str, expired: bool) -> None:
         self._ended.add(lease_id)
-        if self._expiry.pop(lease_id, None) is not None:
+        was_early = self._early.pop(lease_id, None) is not None
+        if self._expiry.pop(lease_id, None) is not None or was_early:
             self._orders.append(Close(lease_id, expired))

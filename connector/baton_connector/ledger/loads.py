@@ -38,6 +38,7 @@ class Outcome:
     secs: float = 0.0
     error: TransferError | None = None
     shared_bytes: int = 0  # those of `num_bytes` that came through shared memory
+    early_bytes: int = 0  # and those that were served while the prompt was still being read
 
     def merged(self, other: "Outcome") -> "Outcome":
         return Outcome(
@@ -45,6 +46,7 @@ class Outcome:
             max(self.secs, other.secs),
             self.error or other.error,
             self.shared_bytes + other.shared_bytes,
+            self.early_bytes + other.early_bytes,
         )
 
 

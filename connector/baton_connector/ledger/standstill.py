@@ -9,7 +9,7 @@ lease time: it has had nothing to compute, or its next request would not fit bes
 from collections.abc import Iterable, Sequence
 
 from baton_connector.layout.groups import NULL_BLOCK, Group
-from baton_connector.ledger.leases import Close, Open
+from baton_connector.ledger.leases import Close, Open, Order
 
 
 class Standstill:
@@ -24,15 +24,15 @@ class Standstill:
         self._most_tokens = max(self._most_tokens, num_tokens)
 
     def is_over_limit(
-        self, orders: Iterable[Open | Close], has_tickets: bool, is_working: bool, now: float
+        self, orders: Iterable[Order], has_tickets: bool, is_working: bool, now: float
     ) -> bool:
         """Call it as each step ends. `is_working` says that it computes, or loads."""
         for order in orders:
             if isinstance(order, Open):
                 blocks = {block for table in order.block_ids for block in table}
                 self._leased[order.lease_id] = blocks - {NULL_BLOCK}
-            else:
-                self._leased.pop(order.lease_id, None)
+            elif isinstance(order, Close) and order.lease_id in self._leased:
+                del self._leased[order.lease_id]
                 self._since = None
         tokens, self._most_tokens = self._most_tokens, 0
         if not (has_tickets and self._leased) or (is_working and self._fits(tokens)):

@@ -1,5 +1,6 @@
 """What the sender and the receiver need from a KV cache, wherever it lives."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 
@@ -7,6 +8,23 @@ from baton_connector.layout.pages import Pages, Selection, measure
 from baton_connector.transport.chunks import Chunk
 
 Chunks = Generator[Chunk, None, None]
+
+
+class Reading:
+    """One read of several selections, its parts, which become final one after another."""
+
+    def __init__(self, memory: "KVMemory", chunk_bytes: int) -> None:
+        self._memory, self._chunk_bytes = memory, chunk_bytes
+
+    def add(self, part: Selection) -> None:
+        """From now on, the part may be read ahead."""
+
+    def chunks(self, part: Selection) -> Chunks:
+        """As `KVMemory.read`, for each part in the order of their adding."""
+        return self._memory.read(part, self._chunk_bytes)
+
+    def stop(self) -> None:
+        """Read no more ahead, and fail whoever waits for that."""
 
 
 class KVMemory(ABC):
@@ -36,6 +54,15 @@ class KVMemory(ABC):
         Once the generator ends, all the bytes are in the cache. Once it is closed, no more follow.
         """
 
+    @contextlib.contextmanager
+    def read_parts(self, chunk_bytes: int) -> Iterator[Reading]:
+        yield Reading(self, chunk_bytes)
+
+    def write_parts(self, parts: Iterable[Selection], chunk_bytes: int) -> Chunks:
+        """As `write`, for each part in turn. A part is asked for once the last one is right."""
+        for part in parts:
+            yield from self.write(part, chunk_bytes)
+
     @abstractmethod
     def erase_unchecked(self, selection: Selection) -> None:
         """After a failed `write`, leave no byte in the cache whose checksum has not passed.
@@ -57,5 +84,6 @@ class KVMemory(ABC):
         for piece in selection.pieces:
             pages = self.pages[piece.layer]
             block_ids = selection.block_ids[pages.info.group]
-            for start, stop in pages.ranges(piece, block_ids, selection.num_tokens):
+            skipped = selection.skipped_in(pages.info.group)
+            for start, stop in pages.ranges(piece, block_ids, selection.num_tokens, skipped):
                 yield piece.layer, start, stop

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from baton_connector.layout.pages import Pages, Selection
-from baton_connector.memory.base import Chunks, KVMemory
+from baton_connector.memory.base import Chunks, KVMemory, Reading
 from baton_connector.memory.budget import Budget, Speed
 from baton_connector.memory.pool import Move, Pool, Run, Slot
 from baton_connector.transport.chunks import cut_into_chunks
@@ -44,10 +44,10 @@ class Device(Protocol):
 
 
 class _Job:
-    def __init__(self, plan: Iterator[list[Run]], chunk_bytes: int) -> None:
+    def __init__(self, chunk_bytes: int) -> None:
         self.chunk_bytes = chunk_bytes
-        self.plan = plan
-        self.again: deque[list[Run]] = deque()  # taken back, and so due before `plan`
+        self.plans: deque[Iterator[list[Run]]] = deque()  # of a read: each part's chunks
+        self.again: deque[list[Run]] = deque()  # taken back, and so due before `plans`
         self.queue: deque[Slot] = deque()
         self.in_copy = 0  # slots that the engine's thread has
         self.on_wire: Slot | None = None  # the slot that the network thread has
@@ -56,11 +56,37 @@ class _Job:
         self.is_waiting = False  # for the engine's thread
         self.error: TransferError | None = None
 
+    def next_runs(self) -> list[Run] | None:
+        if self.again:
+            return self.again.popleft()
+        while self.plans:
+            if runs := next(self.plans[0], None):
+                return runs
+            self.plans.popleft()
+        return None
+
     def is_slow(self, now: float) -> bool:
         return self.was_slow or (self.on_wire is not None and now - self.on_wire_since > SLOW_SECS)
 
 
 _Batch = list[tuple[_Job, Slot]]
+
+
+class _ReadingAhead(Reading):
+    def __init__(self, memory: "StagedMemory", job: _Job) -> None:
+        self._staged, self._job = memory, job
+
+    def add(self, part: Selection) -> None:
+        with self._staged._changed:
+            self._job.plans.append(self._staged._plan(part, self._job))
+
+    def chunks(self, part: Selection) -> Chunks:
+        return self._staged._hand_out(self._job, self._staged.measure(part))
+
+    def stop(self) -> None:
+        with self._staged._changed:
+            self._job.error = self._job.error or TransferError(Reason.CUT, "the read was stopped")
+            self._staged._changed.notify_all()
 
 
 class StagedMemory(KVMemory):
@@ -91,23 +117,22 @@ class StagedMemory(KVMemory):
     # On network threads
 
     def read(self, selection: Selection, chunk_bytes: int) -> Chunks:
-        left = self.measure(selection)
-        with self._job(self._reads, selection, chunk_bytes) as job:
-            while left:
-                with self._changed:
-                    job.on_wire = slot = self._wait(job, lambda: job.queue).popleft()
-                    job.on_wire_since = time.monotonic()
-                yield slot.chunk
-                left -= slot.num_bytes
-                with self._changed:
-                    job.was_slow = time.monotonic() - job.on_wire_since > SLOW_SECS
-                    job.on_wire = None
-                    self.pool.give_back(slot)
-                    self._changed.notify_all()
+        with self.read_parts(chunk_bytes) as reading:
+            chunks = reading.chunks(selection)  # which checks it
+            reading.add(selection)
+            yield from chunks
+
+    @contextlib.contextmanager
+    def read_parts(self, chunk_bytes: int) -> Iterator[Reading]:
+        with self._job(self._reads, chunk_bytes) as job:
+            yield _ReadingAhead(self, job)
 
     def write(self, selection: Selection, chunk_bytes: int) -> Chunks:
-        with self._job(self._writes, selection, chunk_bytes) as job:
-            for runs in job.plan:
+        return self.write_parts([selection], chunk_bytes)
+
+    def write_parts(self, parts: Iterable[Selection], chunk_bytes: int) -> Chunks:
+        with self._job(self._writes, chunk_bytes) as job:
+            for runs in (runs for part in parts for runs in self._plan(part, job)):
                 with self._changed:
                     job.on_wire = slot = self._wait(job, lambda: self.pool.take(runs))  # noqa: B023
                 yield slot.chunk
@@ -121,14 +146,30 @@ class StagedMemory(KVMemory):
     def erase_unchecked(self, selection: Selection) -> None:
         """A chunk goes to the device only after its checksum has passed."""
 
+    def _plan(self, part: Selection, job: _Job) -> Iterator[list[Run]]:
+        runs = (Run(layer, range(start, stop)) for layer, start, stop in self._ranges(part))
+        return cut_into_chunks(runs, job.chunk_bytes)
+
+    def _hand_out(self, job: _Job, num_bytes: int) -> Chunks:
+        while num_bytes:
+            with self._changed:
+                job.on_wire = slot = self._wait(job, lambda: job.queue).popleft()
+                job.on_wire_since = time.monotonic()
+            yield slot.chunk
+            num_bytes -= slot.num_bytes
+            with self._changed:
+                job.was_slow = time.monotonic() - job.on_wire_since > SLOW_SECS
+                job.on_wire = None
+                self.pool.give_back(slot)
+                self._changed.notify_all()
+
     @contextlib.contextmanager
-    def _job(self, jobs: list[_Job], selection: Selection, chunk_bytes: int) -> Iterator[_Job]:
+    def _job(self, jobs: list[_Job], chunk_bytes: int) -> Iterator[_Job]:
         if chunk_bytes > self.pool.num_bytes:
             raise TransferError(
                 Reason.MALFORMED, f"chunks of {chunk_bytes} bytes do not fit; raise `staging_mb`"
             )
-        runs = (Run(layer, range(start, stop)) for layer, start, stop in self._ranges(selection))
-        job = _Job(cut_into_chunks(runs, chunk_bytes), chunk_bytes)
+        job = _Job(chunk_bytes)
         with self._changed:
             jobs.append(job)
         try:
@@ -222,7 +263,7 @@ class StagedMemory(KVMemory):
         wanted = {job: self._ration(job, count) for job, count in self._shares().items()}
         while hungry := [job for job in wanted if wanted[job] > 0 and self._fits(job, room)]:
             job = min(hungry, key=lambda job: len(job.queue) + job.in_copy)
-            runs = job.again.popleft() if job.again else next(job.plan, None)
+            runs = job.next_runs()
             if runs and (slot := self.pool.take(runs)):
                 room -= self._add(batch, job, slot)
                 wanted[job] -= 1

@@ -6,18 +6,25 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
-from baton_connector.ledger.leases import Close, Leases, Open
+import msgspec
+
+from baton_connector.ledger.leases import Close, Leases, Open, Order
+from baton_connector.transfer.watchers import Outbox, Watchers
 from baton_connector.transport import zmtp
 from baton_connector.transport.tcp import Connection, Listener
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import (
     CONTROL,
+    Begun,
     Description,
     RankInfo,
     Release,
     Renew,
+    Watch,
+    Withdrawn,
     check_signature,
     seal,
 )
@@ -44,37 +51,60 @@ class ControlServer:
         self._signer = signer
         self._lock = threading.Lock()
         self._leases = Leases(lease_secs)
+        self._watchers = Watchers()
         self._listener = Listener(address, self._serve, _IDLE_SECS)
         self.port = self._listener.port
+
+    def begin(self, lease: Open, kv_transfer_params: dict[str, Any]) -> bool:
+        news = Begun(lease.lease_id, msgspec.json.encode(kv_transfer_params))
+        with self._lock:
+            if has_begun := self._leases.begin(lease):
+                self._watchers.tell(news)
+            return has_begun
+
+    def grow(self, lease: Open, final_tokens: int) -> None:
+        with self._lock:
+            self._leases.grow(lease, final_tokens)
+
+    def withdraw(self, lease_id: str) -> bool:
+        with self._lock:
+            if was_early := self._leases.withdraw(lease_id):
+                self._watchers.tell(Withdrawn(lease_id))
+            return was_early
 
     def open(self, lease: Open) -> bool:
         with self._lock:
             return self._leases.open(lease, time.monotonic())
 
-    def take_orders(self) -> tuple[list[Open | Close], int]:
+    def take_orders(self) -> tuple[list[Order], int]:
         """What the ranks must be told, and how many leases are live after that."""
         with self._lock:
-            return self._leases.take_orders(time.monotonic()), len(self._leases)
+            orders = self._leases.take_orders(time.monotonic())
+            for order in orders:
+                if isinstance(order, Close):
+                    self._watchers.forget(order.lease_id)
+            return orders, len(self._leases)
 
     def close(self) -> None:
         self._listener.close()
 
     def _serve(self, connection: Connection) -> None:
-        with contextlib.suppress(TransferError):  # the peer left, or is no peer
+        # An error means that the peer left, or is no peer.
+        with contextlib.suppress(TransferError), contextlib.closing(Outbox(connection)) as outbox:
             zmtp.greet(connection)
             unreadable = 0
             while unreadable < _MAX_UNREADABLE:
                 frame = zmtp.receive_message(connection, _MAX_REQUEST_BYTES)
                 try:
-                    answer = self._handle(frame)
+                    answer = self._handle(frame, outbox)
                 except TransferError as error:
                     logger.debug("dropped a control message: %s", error)
                     unreadable += 1
                     continue
                 if answer is not None:
-                    zmtp.send_message(connection, answer)
+                    outbox.send(answer)
 
-    def _handle(self, frame: bytes) -> bytes | None:
+    def _handle(self, frame: bytes, outbox: Outbox) -> bytes | None:
         message = CONTROL.unsigned(frame)
         if isinstance(message, Renew):
             with self._lock:
@@ -82,6 +112,10 @@ class ControlServer:
         elif isinstance(message, Release):
             with self._lock:
                 self._leases.release(message.lease_id)
+        elif isinstance(message, Watch):
+            outbox.start()
+            with self._lock:
+                self._watchers.watch(message.lease_id, outbox)
         else:
             check_signature(frame, self._signer)
             return seal(self._description, self._signer, message.nonce)

@@ -20,7 +20,7 @@ from baton_connector.wire.signing import Signer
 
 logger = logging.getLogger("vllm.baton")
 
-_MAX_PULLS = 4
+MAX_PULLS = 4
 _SLOT_BYTES = CHUNK_BYTES + 4096  # with its checksum, in whole pages
 
 
@@ -50,7 +50,7 @@ class Peer:
         self._stall_secs = stall_secs
         self._transport = transport
         self._logged_way = ""
-        self._turns = threading.Semaphore(_MAX_PULLS)
+        self._turns = threading.Semaphore(MAX_PULLS)
         self._silence: TransferError | None = None
         self._plan: Plan | None = None
         self._lock = threading.Lock()

@@ -4,13 +4,14 @@ import contextlib
 import logging
 import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from baton_connector.layout.pages import Selection
+from baton_connector.layout.groups import Group
 from baton_connector.ledger.holds import Holds
-from baton_connector.ledger.leases import Close, Open
-from baton_connector.memory.base import KVMemory
+from baton_connector.ledger.leases import Grow, Open, Order
+from baton_connector.memory.base import Chunks, KVMemory
 from baton_connector.settings import Transport
+from baton_connector.transfer.parts import Parts
 from baton_connector.transfer.sharing import HOW_TO_SHARE, join_ring
 from baton_connector.transport.chunks import send_chunks
 from baton_connector.transport.shm import Ring
@@ -21,6 +22,7 @@ from baton_connector.wire.messages import (
     READ,
     Accept,
     Hello,
+    Pending,
     RankInfo,
     Read,
     Refuse,
@@ -33,6 +35,9 @@ logger = logging.getLogger("vllm.baton")
 
 STALL_SECS = 10.0
 _IDLE_SECS = 60.0
+_BEATS = 4  # in a time limit, to a reader that waits for the prefill
+# An early ticket leaves when its step is scheduled, and the steps before that one can be long.
+_BEATS_FOR_A_LEASE = 24
 
 
 class Sender:
@@ -44,28 +49,47 @@ class Sender:
         signer: Signer,
         stall_secs: float = STALL_SECS,
         transport: Transport = "tcp",
+        groups: Sequence[Group] = (),
     ) -> None:
+        """Without `groups`, it serves no read that follows a prefill."""
+        self._groups = groups
         self._transport = transport
         self._memory = memory
         self._signer = signer
         self._stall_secs = stall_secs
         self._changed = threading.Condition()
         self._holds = Holds[Connection]()
+        self._reads: dict[Connection, Parts] = {}
         self._sent_bytes = 0
         self._closed = False
         self._rank_id = secrets.token_hex(8)
         self._listener = Listener(address, self._serve, stall_secs)
         self.info = RankInfo(self._rank_id, advertised_host, self._listener.port, memory.layers)
 
-    def apply(self, orders: Iterable[Open | Close]) -> None:
+    @property
+    def is_computing(self) -> bool:
+        """Whether the last step's forward pass has written KV for an early lease."""
+        return self._holds.is_computing
+
+    def apply(self, orders: Iterable[Order]) -> None:
+        """Begin a step, after the last one has run and before this one writes to the cache."""
         with self._changed:
+            self._holds.end_step()
             for order in orders:
                 if isinstance(order, Open):
                     self._holds.open(order)
-                    self._changed.notify_all()
+                elif isinstance(order, Grow):
+                    self._holds.grow(order)
                 else:
                     for reader in self._holds.close(order.lease_id):
                         reader.cut()
+                        if (parts := self._reads.pop(reader, None)) is not None:
+                            parts.reading.stop()
+            for reader, parts in self._reads.items():
+                parts.advance(*self._holds.progress(reader))
+            self._changed.notify_all()
+            # They have been cut, and so wait for nothing.
+            self._changed.wait_for(lambda: not self._holds.has_trespassers)
 
     def linger(self, secs: float) -> bool:
         """Wait so long for the reads in progress to end. False if there are none."""
@@ -114,59 +138,69 @@ class Sender:
             detail = f"the prefill engine needs a ring for this read; {HOW_TO_SHARE}"
             self._refuse(connection, read, TransferError(Reason.NO_SHARED_MEMORY, detail))
             return
-        with self._changed:
-            # A ticket leaves with a step's output and its lease comes with the next step's input,
-            # so a quick reader can be early. It must hear a verdict before it gives up.
-            self._changed.wait_for(
-                lambda: self._closed or self._holds.knows(read.lease_id), self._stall_secs / 2
-            )
-            lease = self._holds.begin_read(read.lease_id, connection)
-        if lease is None:
-            error = TransferError(Reason.LEASE_GONE, "the lease has expired or was already used")
-            self._refuse(connection, read, error)
-            return
-        sent_bytes = 0
-        try:
-            sent_bytes = self._send(connection, read, lease, ring)
-        finally:
+        self._await_lease(connection, read)
+        with self._memory.read_parts(read.chunk_bytes) as reading:
             with self._changed:
-                self._holds.end_read(connection)
-                self._sent_bytes += sent_bytes
-                self._changed.notify_all()
+                if lease := self._holds.begin_read(read.lease_id, connection, read.follows):
+                    self._reads[connection] = Parts(read, self._groups, self._memory, reading)
+            if lease is None:
+                detail = "the lease has expired or was already used"
+                self._refuse(connection, read, TransferError(Reason.LEASE_GONE, detail))
+                return
+            try:
+                with contextlib.closing(self._chunks(connection, read)) as chunks:
+                    send_chunks(ring or connection, chunks, read.nonce)
+            finally:
+                with self._changed:
+                    reading.stop()
+                    self._reads.pop(connection, None)
+                    self._holds.end_read(connection)
+                    self._changed.notify_all()
 
-    def _send(self, connection: Connection, read: Read, lease: Open, ring: Ring | None) -> int:
-        try:
-            selection = _select(read, lease)
-            num_bytes = self._memory.measure(selection)
-        except TransferError as error:
-            self._refuse(connection, read, error)
-            return 0
-        connection.send_frame(seal(Accept(num_bytes), self._signer, read.nonce))
-        with contextlib.closing(self._memory.read(selection, read.chunk_bytes)) as chunks:
-            send_chunks(ring or connection, chunks, read.nonce)
-        return num_bytes
+    def _await_lease(self, connection: Connection, read: Read) -> None:
+        """A ticket can be quicker than its lease, which comes with the next step's input."""
+
+        def is_known(limit_secs: float) -> bool:
+            with self._changed:
+                return self._changed.wait_for(
+                    lambda: self._closed or self._holds.knows(read.lease_id, read.follows),
+                    limit_secs,
+                )
+
+        if not read.follows:
+            is_known(self._stall_secs / 2)  # it must hear a verdict before it gives up
+            return
+        for _ in range(_BEATS_FOR_A_LEASE):
+            if is_known(self._stall_secs / _BEATS):
+                return
+            connection.send_frame(seal(Pending(), self._signer, read.nonce))
+
+    def _chunks(self, connection: Connection, read: Read) -> Chunks:
+        """Those of each part, after the verdict that it sends for the part."""
+        num_bytes, is_over = 0, False
+        while not is_over:
+            with self._changed:
+                if (parts := self._reads.get(connection)) is not None:
+                    parts.advance(*self._holds.progress(connection))
+                    self._changed.wait_for(
+                        lambda: self._closed or self._reads.get(connection, True),
+                        self._stall_secs / _BEATS,
+                    )
+                if parts is None or self._closed or connection not in self._reads:
+                    raise TransferError(Reason.CUT, "the lease has ended")
+                part = parts.take()
+            if isinstance(part, TransferError):
+                self._refuse(connection, read, part)
+                return
+            if part is None:
+                connection.send_frame(seal(Pending(), self._signer, read.nonce))
+                continue
+            verdict = Accept(part.num_bytes, part.selection.num_tokens)
+            connection.send_frame(seal(verdict, self._signer, read.nonce))
+            yield from parts.reading.chunks(part.selection)
+            num_bytes, is_over = num_bytes + part.num_bytes, part.is_last
+        with self._changed:
+            self._sent_bytes += num_bytes
 
     def _refuse(self, connection: Connection, read: Read, error: TransferError) -> None:
         connection.send_frame(seal(Refuse.of(error), self._signer, read.nonce))
-
-
-def _select(read: Read, lease: Open) -> Selection:
-    """Readers name places in the prompt, never block ids, so they cannot reach past their lease."""
-    if read.digest != lease.digest:
-        raise TransferError(Reason.OTHER_PROMPT, "the lease holds the KV of another prompt")
-    if read.num_tokens not in (0, lease.num_tokens):
-        raise TransferError(
-            Reason.OTHER_PROMPT,
-            f"the lease holds the cache after {lease.num_tokens} tokens, not {read.num_tokens}; "
-            "ask the prefill engine for one token, and end the prompt with text",
-        )
-    if len(read.positions) != len(lease.block_ids):
-        raise TransferError(Reason.MALFORMED, "the read and the lease differ in cache groups")
-    block_ids = []
-    for (start, stop), held in zip(read.positions, lease.block_ids, strict=True):
-        if not start <= stop <= len(held):
-            raise TransferError(
-                Reason.MALFORMED, f"blocks {start} to {stop} lie outside a lease of {len(held)}"
-            )
-        block_ids.append(held[start:stop])
-    return Selection(read.pieces, block_ids, read.num_tokens)

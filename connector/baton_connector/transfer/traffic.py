@@ -16,9 +16,12 @@ class Load(Protocol):
     @property
     def moved_at(self) -> float: ...
 
+    @property
+    def awaits_prefill(self) -> bool: ...
+
 
 class Traffic:
-    """A load that has been silent for `quiet_secs` does not count, so it holds up no other."""
+    """A load does not count while it awaits its prefill, or after `quiet_secs` of silence."""
 
     def __init__(self, quiet_secs: float) -> None:
         self._quiet_secs = quiet_secs
@@ -41,4 +44,7 @@ class Traffic:
 
     def _count_moving(self) -> int:
         since = time.monotonic() - self._quiet_secs
-        return sum(max(began, load.moved_at) > since for load, began in self._began.items())
+        return sum(
+            max(began, load.moved_at) > since and not load.awaits_prefill
+            for load, began in self._began.items()
+        )

@@ -116,10 +116,16 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         if any(rank.has_lmcache for rank in ranks):
             self._tags = Tags(self._config, setup, identity, ranks)
         logger.info("Baton's fingerprint of this engine: %s", fingerprint)
-        self._tally.traits(read_traits(self._config, self._cache, identity))
+        lends_early = setup.prefills and all(rank.lends_early for rank in ranks)
+        self._tally.traits(read_traits(self._config, self._cache, identity, lends_early))
         if setup.prefills:
             senders = [rank.sender for rank in ranks if rank.sender is not None]
-            self._prefill = PrefillSide(setup, senders, fingerprint, self._tally, digest)
+            # Each stage of a pipeline has a step in flight, and asynchronous scheduling one more.
+            in_flight = self._config.parallel_config.pipeline_parallel_size + 1
+            in_doubt = in_flight if self._has_siblings else 0
+            self._prefill = PrefillSide(
+                setup, senders, fingerprint, self._tally, digest, lends_early, in_doubt
+            )
         if setup.decodes:
             self._decode = DecodeSide(
                 setup, fingerprint, setup.groups[0].block_size, self._tally, digest
@@ -182,6 +188,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         for request_id in self._shared_loads.end_step():
             self._admission.forget(request_id)
         self._admission.end_step()
+        if self._prefill:
+            self._prefill.step(scheduler_output)
         leases = self._prefill.take_orders() if self._prefill else []
         computes = scheduler_output.total_num_scheduled_tokens > 0
         if self._prefill and (decode := self._decode):
@@ -270,6 +278,11 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.handshake
 
     # In each rank, each step
+
+    def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
+        """A step's first hook. vllm-rbln 0.11.0 passes request ids instead."""
+        if self._worker and isinstance(kv_connector_metadata, Orders):
+            self._worker.begin_step(kv_connector_metadata)
 
     def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)

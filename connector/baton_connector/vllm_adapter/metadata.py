@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from baton_connector.ledger.leases import Close, Open
+from baton_connector.ledger.leases import Order
 from baton_connector.ledger.loads import Cancel, Outcome, Start
 from baton_connector.wire.messages import LayerInfo, RankInfo
 
@@ -25,13 +25,14 @@ class Handshake(KVConnectorHandshakeMetadata):
     whole_orders: frozenset[str] = frozenset()  # of the pages that cannot be split by head
     has_siblings: bool = False  # under MultiConnector
     has_lmcache: bool = False  # among them
+    lends_early: bool = False  # it can stop a reader before a step writes to the cache
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
     """From the scheduler side to every rank, each step."""
 
-    leases: list[Open | Close] = field(default_factory=list)
+    leases: list[Order] = field(default_factory=list)
     loads: list[Start | Cancel] = field(default_factory=list)
     wants_handshake: bool = False
     computes: bool = True  # the step has a forward pass

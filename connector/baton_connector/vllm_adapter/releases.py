@@ -8,6 +8,7 @@
 | 0.30  | vllm-rbln 0.12's. A failed load is reported by request id, for any number of groups   |
 | 0.34  | A request has a limit on cache hits, in place of a flag that forbids them             |
 | 0.35  | A group's manager, and no longer its spec, says which tokens a layer keeps            |
+| 0.36  | Model runner V2 tells a connector of a step before it zeroes or copies any block      |
 """
 
 from collections.abc import Sequence
@@ -114,6 +115,11 @@ def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
 
 def can_recompute() -> bool:
     return _VERSION >= (0, 24)
+
+
+def tells_before_it_writes(config: VllmConfig) -> bool:
+    """Whether `handle_preemptions` comes before a step's first write to the cache."""
+    return _VERSION >= (0, 36) or not getattr(config, "use_v2_model_runner", True)
 
 
 def stats_need_a_carrier() -> bool:

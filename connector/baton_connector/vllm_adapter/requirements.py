@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -28,11 +28,15 @@ _OF_CLASSES: dict[type, str] = {
         update_connector_output register_kv_caches get_handshake_metadata bind_connector_metadata
         set_xfer_handshake_metadata_pp_aware|set_xfer_handshake_metadata
         get_transfer_results|get_finished build_connector_worker_meta get_kv_connector_stats
-        build_kv_connector_stats build_prom_metrics get_required_kvcache_layout shutdown""",
+        build_kv_connector_stats build_prom_metrics get_required_kvcache_layout shutdown
+        handle_preemptions""",
     KVConnectorOutput: """
         finished_sending finished_recving kv_connector_worker_meta kv_connector_stats""",
     KVCacheBlocks: "get_block_ids",
-    SchedulerOutput: "total_num_scheduled_tokens",
+    SchedulerOutput: """
+        total_num_scheduled_tokens num_scheduled_tokens scheduled_new_reqs scheduled_cached_reqs""",
+    NewRequestData: "req_id block_ids num_computed_tokens",
+    CachedRequestData: "req_ids new_block_ids num_computed_tokens",
     RequestStatus: "WAITING_FOR_REMOTE_KVS FINISHED_LENGTH_CAPPED FINISHED_STOPPED FINISHED_ERROR",
     SamplingParams: "skip_reading_prefix_cache extra_args",
     LoRARequest: "lora_name lora_int_id lora_path",
@@ -42,7 +46,7 @@ _OF_CLASSES: dict[type, str] = {
 _OF_A_REQUEST = """
     request_id status kv_transfer_params sampling_params pooling_params max_tokens num_tokens
     num_prompt_tokens num_computed_tokens prompt_token_ids prompt_embeds prompt_is_token_ids
-    cache_salt lora_request mm_features resumable is_finished"""
+    cache_salt lora_request mm_features resumable is_finished num_preemptions"""
 
 
 def check_vllm() -> None:

@@ -52,10 +52,14 @@ class Tally:
     def __init__(self) -> None:
         self._data: defaultdict[str, list[Any]] = defaultdict(list)
 
-    def transfer(self, num_bytes: int, secs: float, shared_bytes: int = 0) -> None:
+    def transfer(
+        self, num_bytes: int, secs: float, shared_bytes: int = 0, early_bytes: int = 0
+    ) -> None:
         self._data["received_bytes"].append(num_bytes)
         if shared_bytes:
             self._data["shm_bytes"].append(shared_bytes)
+        if early_bytes:
+            self._data["early_bytes"].append(early_bytes)
         self._data["transfer_secs"].append(secs)
 
     def sent(self, num_bytes: int) -> None:
@@ -106,6 +110,7 @@ class Metrics(KVConnectorPromMetrics):
         self._counters = {
             "received_bytes": make(Counter, "received_bytes", "KV loaded by complete transfers."),
             "shm_bytes": make(Counter, "shm_bytes", "KV loaded through shared memory."),
+            "early_bytes": make(Counter, "early_bytes", "KV loaded ahead of its prefill's end."),
             "sent_bytes": make(Counter, "sent_bytes", "KV served by complete reads."),
             "expired_leases": make(Counter, "expired_leases", "Leases that nobody released."),
         }

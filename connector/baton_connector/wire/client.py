@@ -35,7 +35,7 @@ _MAX_DESCRIPTION_BYTES = 16 << 20
 def describe(address: Address, signer: Signer, timeout_secs: float) -> Description:
     """Ask a prefill engine where its ranks listen and what they hold. Blocks."""
     nonce = new_nonce()
-    with zmq.Context() as context, _dial(context, address, linger_ms=0) as socket:
+    with zmq.Context() as context, dial_control(context, address, linger_ms=0) as socket:
         socket.send(seal(Describe(nonce), signer))
         if not socket.poll(int(timeout_secs * 1000)):
             raise TransferError(
@@ -134,7 +134,7 @@ class ControlSockets:
         for address, message in outbox:
             try:
                 known = self._open.get(address)
-                socket = known[0] if known else _dial(self._context, address, _FLUSH_MS)
+                socket = known[0] if known else dial_control(self._context, address, _FLUSH_MS)
                 self._open[address] = (socket, now + _IDLE_SECS)
                 socket.send(seal(message), zmq.NOBLOCK)
             except zmq.ZMQError as error:
@@ -151,7 +151,7 @@ class ControlSockets:
         self._context.destroy()
 
 
-def _dial(
+def dial_control(
     context: "zmq.Context[zmq.Socket[bytes]]", address: Address, linger_ms: int
 ) -> "zmq.Socket[bytes]":
     socket = context.socket(zmq.DEALER)

@@ -56,7 +56,7 @@ class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-# On the control socket. Knowing a lease's id is the right to renew or release it.
+# On the control socket. Knowing a lease's id is the right to renew, release or watch it.
 
 
 class Renew(Message, frozen=True):
@@ -64,6 +64,23 @@ class Renew(Message, frozen=True):
 
 
 class Release(Message, frozen=True):
+    lease_id: LeaseId
+
+
+class Watch(Message, frozen=True):
+    """Asks for the `Begun` and `Withdrawn` of an early lease. It may be repeated."""
+
+    lease_id: LeaseId
+
+
+class Begun(Message, frozen=True):
+    lease_id: LeaseId
+    kv_transfer_params: bytes  # as JSON, with the signed ticket
+
+
+class Withdrawn(Message, frozen=True):
+    """The prompt has lost its blocks. If it is read again, its leg's answer has another ticket."""
+
     lease_id: LeaseId
 
 
@@ -113,12 +130,18 @@ class Read(Message, frozen=True):
     chunk_bytes: Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 26)]
     num_tokens: Count = 0  # where the last blocks end; 0 asks for them whole
     by_ring: bool = False
+    follows: bool = False  # it takes the KV in parts, as the prefill computes them
 
 
 class Accept(Message, frozen=True):
     """`num_bytes` of KV follow, in checksummed chunks. None follow a `Share`."""
 
     num_bytes: int
+    num_tokens: Count = 0  # for a read that follows: where in the prompt this part ends
+
+
+class Pending(Message, frozen=True):
+    """Shows a read that follows that its next part is still being computed."""
 
 
 class Refuse(Message, frozen=True):
@@ -163,13 +186,17 @@ class FrameReader(Generic[_M]):
         return self.unsigned(frame)
 
 
-CONTROL = FrameReader[Renew | Release | Describe](
-    msgspec.msgpack.Decoder(Renew | Release | Describe)
+CONTROL = FrameReader[Renew | Release | Watch | Describe](
+    msgspec.msgpack.Decoder(Renew | Release | Watch | Describe)
 )
+NEWS = FrameReader[Begun | Withdrawn](msgspec.msgpack.Decoder(Begun | Withdrawn))
 DESCRIPTION = FrameReader(msgspec.msgpack.Decoder(Description))
 HELLO = FrameReader(msgspec.msgpack.Decoder(Hello))
 READ = FrameReader[Read | Share](msgspec.msgpack.Decoder(Read | Share))
 VERDICT = FrameReader[Accept | Refuse](msgspec.msgpack.Decoder(Accept | Refuse))
+PROGRESS = FrameReader[Accept | Refuse | Pending](
+    msgspec.msgpack.Decoder(Accept | Refuse | Pending)
+)
 
 
 def _body(frame: bytes) -> bytes:

@@ -19,6 +19,7 @@ TICKET_VERSION = 1
 
 _KEY = "baton"
 _LEASE_ID_KEY = "baton_lease_id"
+_EARLY_LEASE_ID_KEY = "baton_early_lease_id"
 _CONTEXT = b"ticket"
 _LEASE_ID_PATTERN = r"\A[0-9a-f]{32}\Z"
 
@@ -39,6 +40,7 @@ class Ticket(msgspec.Struct, frozen=True):
     # Digests of files, empty where unknown. The first lets a hub model match a copy in a folder.
     weights_digest: _Short = ""
     adapter_digest: _Short = ""
+    is_early: bool = False  # its prompt was still being read when it was written
 
     @property
     def address(self) -> Address:
@@ -50,23 +52,33 @@ def new_lease_id() -> str:
     return secrets.token_hex(16)
 
 
-def ask_for_ticket(lease_id: str) -> dict[str, Any]:
-    """The `kv_transfer_params` of a prefill leg."""
-    return {"do_remote_decode": True, _LEASE_ID_KEY: lease_id}
+def ask_for_ticket(lease_id: str, early_lease_id: str | None = None) -> dict[str, Any]:
+    """The `kv_transfer_params` of a prefill leg.
+
+    The answer's ticket is under `early_lease_id` if such a lease began and was not withdrawn.
+    """
+    early = {_EARLY_LEASE_ID_KEY: early_lease_id} if early_lease_id else {}
+    return {"do_remote_decode": True, _LEASE_ID_KEY: lease_id, **early}
 
 
 def requested_lease_id(params: object) -> str | None:
     """The lease id for a prefill leg, made up if it names none. None for any other request."""
     if not isinstance(params, dict) or not params.get("do_remote_decode"):
         return None
-    named = params.get(_LEASE_ID_KEY)
-    if isinstance(named, str) and re.match(_LEASE_ID_PATTERN, named):
-        return named
-    return new_lease_id()
+    return _as_lease_id(params.get(_LEASE_ID_KEY)) or new_lease_id()
+
+
+def requested_early_lease_id(params: object) -> str | None:
+    """None unless a prefill leg asks for a lease that begins as its prompt begins to be read."""
+    if not isinstance(params, dict) or not params.get("do_remote_decode"):
+        return None
+    return _as_lease_id(params.get(_EARLY_LEASE_ID_KEY))
 
 
 def write_ticket(ticket: Ticket, signer: Signer) -> dict[str, Any]:
     fields = {"version": TICKET_VERSION, **msgspec.to_builtins(ticket)}
+    if not ticket.is_early:
+        del fields["is_early"]
     signature = signer.sign(_CONTEXT, _canonical(fields)).hex()
     # vLLM tells the connector of a request that its HTTP handler rejects only if this flag is set.
     return {"do_remote_prefill": True, _KEY: {**fields, "signature": signature}}
@@ -103,6 +115,10 @@ def control_address(params: object) -> Address | None:
 def unverified_ticket(params: object) -> Ticket:
     """A ticket that came straight from its engine, for a caller that has no secret."""
     return _parse(params)[0]
+
+
+def _as_lease_id(named: object) -> str | None:
+    return named if isinstance(named, str) and re.match(_LEASE_ID_PATTERN, named) else None
 
 
 def _parse(params: object) -> tuple[Ticket, dict[str, Any]]:

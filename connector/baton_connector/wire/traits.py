@@ -35,6 +35,9 @@ class Traits(msgspec.Struct, frozen=True):
     # What the engine can do. Two engines need not agree on these.
     honours_seeds: bool | None = None  # None if it does not say
     hit_tokens: int = 0  # its prefix cache's hits are multiples of this; 0 for its block size
+    lends_early: bool = False  # it serves KV while the prompt is still being read
+    loads_early: bool = False  # it takes such tickets
+    chunk_tokens: int = 0  # the most that it computes in one step; 0 if it does not say
 
     @property
     def repeats_seeded_answers(self) -> bool:

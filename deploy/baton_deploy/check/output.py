@@ -49,7 +49,7 @@ def _tables(results: Results) -> Iterator[str]:
         rows = [(each.url, each.role, *_marks(each, checks)) for each in results.engines]
         yield _table(("engine", "role", *checks), rows)
     if results.pairs:
-        checks = ("layout", "kv", "answers", "blocks")
+        checks = ("layout", "kv", "answers", "overlap", "blocks")
         rows = [(p.prefill, p.decode, *_marks(p, checks), *_figures(p)) for p in results.pairs]
         table = _table(("prefill", "decode", *checks, "gap", "GB/s"), rows)
         is_mixed = any(pair.speed and pair.speed.is_mixed for pair in results.pairs)

@@ -25,6 +25,7 @@ class Reading(NamedTuple):
     live_leases: float
     expired_leases: float
     generated_tokens: float
+    early_bytes: float = 0.0
 
     @property
     def is_idle(self) -> bool:
@@ -62,4 +63,5 @@ def read_metrics(page: bytes) -> Reading | None:
         live_leases=sums["baton_live_leases"],
         expired_leases=sums["baton_expired_leases_total"],
         generated_tokens=sums["generation_tokens_total"],
+        early_bytes=sums["baton_early_bytes_total"],
     )

@@ -78,7 +78,8 @@ def _report(answer: dict[str, Any], figures: Figures, is_planned: bool = False) 
     crossed = figures["vllm:prompt_tokens_by_source_total:external_kv_transfer"]
     prefill_secs = figures["baton_phase_seconds_sum:prefill_leg"]
     transfer_secs = figures["vllm:baton_transfer_seconds_sum"]
-    decode_secs = figures["baton_phase_seconds_sum:decode_leg"] - transfer_secs
+    leg_secs = figures["baton_phase_seconds_sum:decode_leg"] - figures["baton_overlap_seconds_sum"]
+    decode_secs = max(0.0, leg_secs - transfer_secs)
     rows = [
         ("prefill", prefill_secs, f"read {usage['prompt_tokens']} prompt tokens"),
         (

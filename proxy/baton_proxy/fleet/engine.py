@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from baton_connector.wire.address import Address
+from baton_connector.wire.traits import Traits
 from baton_proxy.fleet.activity import Activity
 from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.control import Control
@@ -51,6 +52,7 @@ class Wait(NamedTuple):
     is_last_chance: bool = False  # its request has lost a leg already
     unseen_tokens: int = 0  # that it may write before any of them is sent
     is_running: bool = False  # it has had output, so it waits for no slot
+    is_early: bool = False  # it waits for another engine's prefill, so its silence tells nothing
 
 
 class Engine(Endpoint):
@@ -110,10 +112,23 @@ class Engine(Endpoint):
         return not (self.load or self.leases)
 
     @property
+    def traits(self) -> Traits | None:
+        return self.work.report.traits if self.work.report else None
+
+    @property
     def honours_seeds(self) -> bool:
         """As vLLM does, unless it says otherwise."""
+        return self.traits is None or self.traits.repeats_seeded_answers
+
+    @property
+    def loads_early(self) -> bool:
+        return self.traits is not None and self.traits.loads_early
+
+    @property
+    def early_controls(self) -> Sequence[Address]:
+        """Where it gives tickets as its prefills begin. Empty if it does not."""
         report = self.work.report
-        return report is None or report.traits is None or report.traits.repeats_seeded_answers
+        return report.controls if report and report.traits and report.traits.lends_early else ()
 
     @property
     def is_suspect(self) -> bool:

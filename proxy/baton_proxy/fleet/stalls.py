@@ -53,7 +53,7 @@ class StallWatch:
 
     def _tick(self, late_secs: float) -> None:
         engine = self._engine
-        oldest = next(iter(engine.waits.values()), None)
+        oldest = next((wait for wait in engine.waits.values() if not wait.is_early), None)
         began = max(engine.progress_at, oldest.since) if oldest else time.monotonic()
         if began != self._began:
             self._began, self._excused_secs = began, 0.0

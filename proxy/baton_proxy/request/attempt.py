@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
+from typing import Any
 
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Role
@@ -10,6 +11,7 @@ from baton_proxy.formats import errors, headers, tickets
 from baton_proxy.request.failure import Fault
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.leg import Leg
+from baton_proxy.request.overlap import Overlap
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import takes_ids
 from baton_proxy.request.services import Services
@@ -34,6 +36,7 @@ class Attempt:
         self._prefill: Leg[PrefillSeat] | None = None
         self._decode: Leg[AnswerSeat] | None = None
         self._lease: Lease | None = None
+        self._overlap: Overlap | None = None
         # A stream that has lost its engine is given the time of a new one.
         self._since = time.monotonic() if request.timeline.output_at else request.timeline.began
         self._is_late = False
@@ -70,20 +73,105 @@ class Attempt:
         request.timeline.begin("prefill_leg")
         if request.vets_engines:
             await self._vet(leg)
-        lease = self._lease = Lease(leg.engine)
-        self._caller.goes_on = lease.see_through
+        lease = self._lease = Lease(leg.engine, self._can_overlap(leg))
+        self._caller.goes_on = None if lease.early_id else lease.see_through
         try:
-            await self._send(leg, request.route.prefill_body(request.stream.leg_body, lease.id))
+            if not await self._read_prompt(leg, lease):
+                request.timeline.end(is_cut=True, phase="prefill_leg")
+                return
             self._take_ticket(leg, lease)
         finally:
             self._caller.goes_on = None
             leg.close()
         self._end_phase("prefill_leg")
+        if request.record.overlap_secs is not None:
+            self._services.metrics.overlap.observe(request.record.overlap_secs)
 
     async def decode_leg(self) -> None:
+        if self._overlap is not None and self._overlap.opening is not None:
+            self._decode_leg.note_prompt_read()
+            self._decode_leg.seat.send()
+            await self._overlap.opening
+        else:
+            lease = self._lease if self._lease and self._lease.is_lent else None
+            await self._open(self._healthy_decode_leg(lease), lease)
+        self._request.record.unsplit = self._unsplit.value if self._unsplit else None
+        self._end_phase("decode_leg")
+
+    async def relay(self) -> int:
+        """Pass the answer on, and return its status."""
+        leg = self._decode_leg
+        answer, counts = leg.answer, leg.loads.counts if leg.loads else None
+        if leg.is_stream:
+            self._request.stream.begin_leg(counts, leg.engine.honours_seeds)
+            await self._relay_stream(leg)
+        elif answer.status >= 400:
+            raise leg.as_error()
+        elif self._caller.has_started:
+            raise errors.engine_lost()  # it was asked for a stream
+        else:
+            self._note_output(leg)
+            data = self._request.route.correct_usage(tickets.without_ticket(leg.data), counts)
+            await self._caller.respond(answer.status, headers.to_client(answer.headers), data)
+        return answer.status
+
+    def settle(self) -> None:
+        """Give back all that the attempt holds. Runs once on every path, and never waits."""
+        self._request.timeline.end(is_cut=not self._request.stream.is_over)
+        if self._overlap is not None:
+            self._overlap.close()
+        for leg in (self._prefill, self._decode):
+            if leg is not None:
+                leg.close()
+        if self._lease is not None:
+            self._lease.settle(self._services)
+
+    # For `Overlap`
+
+    def open_early(self, ticket: bytes) -> Coroutine[Any, Any, None] | None:
+        leg, lease = self._decode_leg, self._lease
+        if lease is None or not (leg.engine.is_healthy and leg.engine.loads_early):
+            return None
+        lease.lend_early(ticket)
+        leg.is_early = True
+        return self._open(leg, lease)
+
+    async def ends_badly(self) -> bool:
+        if not (leg := self._decode_leg).is_stream:
+            return leg.answer.status >= 400
+        try:
+            return self._request.stream.shows_a_fault(await leg.answer.peek_at_all())
+        except LegError as error:
+            raise leg.broken(error) from None
+
+    def take_back(self) -> None:
+        self._decode = self._decode_leg.again("its ticket was withdrawn")
+        self._request.timeline.end(is_cut=True, phase="decode_leg")
+        if self._lease is not None:
+            self._lease.end_loan()
+
+    @property
+    def _decode_leg(self) -> Leg[AnswerSeat]:
+        assert self._decode is not None
+        return self._decode
+
+    def _can_overlap(self, leg: Leg[PrefillSeat]) -> bool:
+        can_both = bool(leg.engine.early_controls) and self._decode_leg.engine.loads_early
+        return can_both and not self._services.settings.no_overlap
+
+    async def _read_prompt(self, leg: Leg[PrefillSeat], lease: Lease) -> bool:
+        """False if the decode leg has an error, and there is no point in going on."""
+        route, body = self._request.route, self._request.stream.leg_body
+        sending = self._send(leg, route.prefill_body(body, lease.id, lease.early_id))
+        if lease.early_id is None:
+            await sending
+            return True
+        self._overlap = Overlap(self)
+        with self._services.watches.watch(leg.engine.early_controls, lease.early_id) as watched:
+            return await self._overlap.run(sending, watched)
+
+    async def _open(self, leg: Leg[AnswerSeat], lease: Lease | None) -> None:
         request, stream = self._request, self._request.stream
-        lease = self._lease if self._lease and self._lease.is_lent else None
-        leg = self._healthy_decode_leg(lease)
         if request.vets_engines:
             await self._vet(leg)
         if stream.needs_proof and request.route.counts_prompt_last:
@@ -103,35 +191,6 @@ class Attempt:
         is_altered = lease is not None or stream.hides_ids
         if leg.answer.status >= 400 and is_altered and tickets.quotes_the_body(leg.data):
             raise leg.failure(Fault.QUOTED, "its error quotes the leg")
-        request.record.unsplit = self._unsplit.value if self._unsplit else None
-        self._end_phase("decode_leg")
-
-    async def relay(self) -> int:
-        """Pass the answer on, and return its status."""
-        leg = self._decode
-        assert leg is not None
-        answer, counts = leg.answer, leg.loads.counts if leg.loads else None
-        if leg.is_stream:
-            self._request.stream.begin_leg(counts, leg.engine.honours_seeds)
-            await self._relay_stream(leg)
-        elif answer.status >= 400:
-            raise leg.as_error()
-        elif self._caller.has_started:
-            raise errors.engine_lost()  # it was asked for a stream
-        else:
-            self._note_output(leg)
-            data = self._request.route.correct_usage(tickets.without_ticket(leg.data), counts)
-            await self._caller.respond(answer.status, headers.to_client(answer.headers), data)
-        return answer.status
-
-    def settle(self) -> None:
-        """Give back all that the attempt holds. Runs once on every path, and never waits."""
-        self._request.timeline.end(is_cut=not self._request.stream.is_over)
-        for leg in (self._prefill, self._decode):
-            if leg is not None:
-                leg.close()
-        if self._lease is not None:
-            self._lease.settle(self._services)
 
     def _demand(self, role: Role, is_split: bool) -> Demand:
         request = self._request
@@ -161,13 +220,17 @@ class Attempt:
             # Its error would quote the leg's limit of one token. Run whole, the request gets the
             # error that one engine would give, or an answer.
             self._unsplit = Unsplit.PREFILL_REJECTED
+            if self._overlap is not None:
+                self._overlap.drop_decode_leg()
             return
         leg.engine.note_answer()
         prefilled = tickets.read_prefilled(leg.data)
         tokens, cached, counts = self._request.route.read_usage(prefilled.usage or {})
         leg.seat.note_answer(tokens, cached)
         self._services.metrics.note_prompt(self._request.record, tokens, cached)
-        if prefilled.has_ticket:
+        if self._overlap is not None and lease.is_lent and not lease.keeps_early_ticket(prefilled):
+            self._overlap.drop_decode_leg()  # the word of its withdrawal was lost
+        if prefilled.has_ticket or lease.is_lent:
             lease.lend(prefilled, counts)
             return
         self._unsplit = Unsplit.NO_TICKET
@@ -180,8 +243,7 @@ class Attempt:
 
     def _healthy_decode_leg(self, lease: Lease | None) -> Leg[AnswerSeat]:
         """On the engine chosen at first or, if that is out by now, on one that suits the ticket."""
-        request, leg = self._request, self._decode
-        assert leg is not None
+        request, leg = self._request, self._decode_leg
         if not leg.engine.is_healthy:
             leg.close()
             tried, ticket_of = request.tried[Role.DECODE], lease.engine if lease else None
@@ -207,8 +269,7 @@ class Attempt:
         self._end_phase("relay")
 
     def _note_first_tokens(self) -> None:
-        leg = self._decode
-        assert leg is not None
+        leg = self._decode_leg
         self._note_output(leg)
         if not (timeline := self._request.timeline).output_at:  # or an earlier leg had the first
             ticket_at = leg.loads.ticket_at if leg.loads else 0.0
@@ -224,4 +285,4 @@ class Attempt:
             lease.note_taken(self._services)
 
     def _end_phase(self, name: str) -> None:
-        self._services.metrics.phases[name].observe(self._request.timeline.end())
+        self._services.metrics.phases[name].observe(self._request.timeline.end(phase=name))

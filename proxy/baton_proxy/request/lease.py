@@ -1,9 +1,13 @@
 """A prefill engine's hold on one attempt's KV, as far as the proxy answers for it."""
 
 import time
+from itertools import product
+
+from msgspec import Raw
 
 from baton_connector.wire.address import Address
-from baton_connector.wire.ticket import control_address, new_lease_id
+from baton_connector.wire.failure import TransferError
+from baton_connector.wire.ticket import Ticket, new_lease_id, unverified_ticket
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.tickets import Prefilled
@@ -13,10 +17,15 @@ from baton_proxy.upstream.releases import Releases
 
 
 class Lease:
-    """The proxy makes up its id, so it can release one whose ticket never came."""
+    """The proxy makes up its id, so it can release one whose ticket never came.
 
-    def __init__(self, engine: Engine) -> None:
+    An early lease has another id: if it is withdrawn, its reader's release must not end the next.
+    """
+
+    def __init__(self, engine: Engine, is_early: bool = False) -> None:
         self.id = new_lease_id()
+        self.early_id = new_lease_id() if is_early else None
+        self._ids = [self.id, self.early_id] if self.early_id else [self.id]  # that may be held
         self.engine = engine
         self.ticket: Prefilled | None = None
         self.ticket_at = 0.0
@@ -37,14 +46,31 @@ class Lease:
         self.engine.note_ticket(b"", None)
         self._addresses = []
 
-    def lend(self, ticket: Prefilled, counts: CacheCounts) -> None:
-        address = control_address(loose_json.decode(ticket.kv_transfer_params))
-        self.engine.note_ticket(bytes(ticket.kv_transfer_params), address)
-        self.ticket, self.ticket_at, self.counts = ticket, time.monotonic(), counts
+    def lend_early(self, kv_transfer_params: bytes) -> None:
+        self._lend(Prefilled(Raw(kv_transfer_params)))
+
+    def keeps_early_ticket(self, answer: Prefilled) -> bool:
+        """The leg's answer has none if the reader is done with the lease already."""
+        ticket = _read(answer)
+        return ticket is None or ticket.lease_id == self.early_id
+
+    def lend(self, answer: Prefilled, counts: CacheCounts) -> None:
+        """An early ticket that is still lent stays in use."""
+        self.counts, self.ticket_at = counts, time.monotonic()
+        if not answer.has_ticket:
+            return
+        ticket = _read(answer)
+        self.engine.note_ticket(bytes(answer.kv_transfer_params), ticket and ticket.address)
         # Another connector's ticket has no address of ours; its lease has to expire.
-        self._addresses = [address] if address else []
-        self.is_lent = True
-        self.engine.leases += 1
+        self._addresses = [ticket.address] if ticket else []
+        self._ids = [ticket.lease_id if ticket and ticket.lease_id == self.early_id else self.id]
+        if not self.is_lent:
+            self._lend(answer)
+
+    def end_loan(self) -> None:
+        if self.is_lent:
+            self.is_lent = False
+            self.engine.leases -= 1
 
     def note_taken(self, services: Services) -> None:
         """The decode engine has given output, so it is done with the KV.
@@ -52,12 +78,12 @@ class Lease:
         It has released the lease too, unless it could not read the ticket or trust its address.
         """
         self._is_taken = True
-        self._end_loan()
-        for address in self._addresses or ():
-            services.leases.release_soon(address, self.id)
+        self.end_loan()
+        for address, lease_id in product(self._addresses or (), self._ids):
+            services.leases.release_soon(address, lease_id)
 
     def settle(self, services: Services) -> None:
-        self._end_loan()
+        self.end_loan()
         control = self.engine.control
         if self._is_seen_through:
             control.is_being_learnt = False
@@ -66,19 +92,25 @@ class Lease:
         if self._is_taken:
             return
         if self._addresses is None and not control.is_known:
-            control.orphans.append(self.id)
+            control.orphans.extend(self._ids)
         addresses = self._addresses
         if addresses is None:  # any of the engine's data-parallel ranks may hold it
             addresses = list(control.addresses)
-        for address in addresses:
-            services.leases.release(address, self.id)
+        for address, lease_id in product(addresses, self._ids):
+            services.leases.release(address, lease_id)
         if addresses:
             services.metrics.releases.inc()
 
-    def _end_loan(self) -> None:
-        if self.is_lent:
-            self.is_lent = False
-            self.engine.leases -= 1
+    def _lend(self, ticket: Prefilled) -> None:
+        self.ticket, self.ticket_at, self.is_lent = ticket, time.monotonic(), True
+        self.engine.leases += 1
+
+
+def _read(answer: Prefilled) -> Ticket | None:
+    try:
+        return unverified_ticket(loose_json.decode(answer.kv_transfer_params))
+    except TransferError:
+        return None
 
 
 def release_orphans(engine: Engine, leases: Releases) -> None:

@@ -29,6 +29,7 @@ class Leg(Generic[SeatT]):
         self.seat = seat
         self.engine = seat.engine
         self.loads: Lease | None = None  # whose ticket it carries
+        self.is_early = False  # the prompt of that ticket is still being read
         self.is_stream = False
         self.data = b""  # all of an answer that is no stream
         self._request = request
@@ -45,9 +46,7 @@ class Leg(Generic[SeatT]):
         """Wait for a whole answer, or a stream's first event. Raises `EngineFailedError`."""
         request, engine = self._request, self.engine
         request.record.legs.append(self._entry)
-        engine.waits[self] = Wait(
-            time.monotonic(), request.rough_tokens, request.lost_legs > 0, self._unseen_tokens()
-        )
+        self._begin_wait()
         trace = request.timeline.trace
         lines = request.headers + trace.header_lines() if trace else request.headers
         posting = client.post(
@@ -67,6 +66,12 @@ class Leg(Generic[SeatT]):
         except LegError as error:
             raise self.broken(error) from None
 
+    def note_prompt_read(self) -> None:
+        """From now on, the time that it takes is its own engine's."""
+        self.is_early = False
+        if self.engine.waits.pop(self, None):
+            self._begin_wait()
+
     def note_output(self) -> None:
         """Output, unlike a preamble, shows that the engine's core works and has read the prompt."""
         engine = self.engine
@@ -79,10 +84,14 @@ class Leg(Generic[SeatT]):
         if self._is_closed:
             return
         self._is_closed = True
-        if self._answer is not None:
-            self._answer.close()
+        self._hang_up()
         self.seat.leave()
-        self.engine.waits.pop(self, None)
+
+    def again(self, problem: str) -> "Leg[SeatT]":
+        """Hang up, and pass the seat on to a new leg."""
+        self._entry.problem, self._is_closed = problem, True
+        self._hang_up()
+        return Leg(self._request, self.seat)
 
     def as_error(self) -> ApiError:
         """Its answer, for the client."""
@@ -132,6 +141,21 @@ class Leg(Generic[SeatT]):
         if self.loads is not None and self.loads.is_lent:
             failure.ticket_of, failure.ticket_at = self.loads.engine, self.loads.ticket_at
         return failure
+
+    def _hang_up(self) -> None:
+        if self._answer is not None:
+            self._answer.close()
+        self.engine.waits.pop(self, None)
+
+    def _begin_wait(self) -> None:
+        request = self._request
+        self.engine.waits[self] = Wait(
+            time.monotonic(),
+            request.rough_tokens,
+            request.lost_legs > 0,
+            self._unseen_tokens(),
+            is_early=self.is_early,
+        )
 
     def _check(self, status: int) -> None:
         if (fault := fault_of(status, self.answer.headers, self.data)) is None:

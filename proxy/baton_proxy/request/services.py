@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
+from baton_connector.wire.watching import Watches
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.readings import Readings
@@ -36,6 +37,7 @@ class Services:
     legs: PooledClient
     calls: Calls
     leases: Releases
+    watches: Watches
     health: Health
     readings: Readings
     bodies: BodyMemory

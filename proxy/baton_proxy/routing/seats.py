@@ -77,8 +77,10 @@ class AnswerSeat(Seat):
             self._claim = self._caches.claim(engine, demand.prompt, tokens)
 
     def send(self) -> None:
+        """A leg that began early calls it again when its prompt has been read."""
+        if self._sent_at is None:
+            self.engine.work.sent_tokens += self._tokens
         self._sent_at = self._clock()
-        self.engine.work.sent_tokens += self._tokens
 
     def note_output(self) -> None:
         engine, demand, now = self.engine, self._demand, self._clock()

@@ -81,6 +81,12 @@ class Stream:
                 data = data[:skipped] + self._join(self._sift(data[skipped:]))
         return self.pass_on(data)
 
+    def shows_a_fault(self, events: bytes) -> bool:
+        """Whether `feed` will find one in a leg's whole stream."""
+        dialect = self._route.dialect(self._body)
+        kinds = map(dialect.classify, filter(dialect.is_notable, split_events(events)))
+        return any(kind in (Kind.ERROR, Kind.CUT_SHORT) for kind in kinds)
+
     def is_ordinary(self, events: bytes) -> bool:
         """Whether `feed` would do no more with them than `pass_on`."""
         return not (self._held or self._splice or self.dialect.is_notable(events))

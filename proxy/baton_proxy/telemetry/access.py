@@ -80,6 +80,7 @@ class Record(msgspec.Struct):
     trace_id: str | None = None
     why: str | None = None  # it ran whole or was split, where the latency targets decide that
     longest_gap_secs: float | None = None
+    overlap_secs: float | None = None  # by how much the decode leg began before the prefill's end
 
     def write(self) -> None:
         if logger.isEnabledFor(logging.INFO):

@@ -83,7 +83,8 @@ class Metrics:
         self.outcomes = functools.cache(self.requests.labels)  # which takes a lock each time
         self.request = self._timing("request", "A request's whole time.", _BUCKETS_SECS)
         self.first_token = self._timing("first_token", "From a request to its first token.")
-        self.handover = self._timing("handover", "From a stream's ticket to its first token.")
+        self.handover = self._timing("handover", "From a prefill's end to its first token.")
+        self.overlap = self._timing("overlap", "From a decode leg's start to its prefill's end.")
         self.token_gap = self._timing("token_gap", "Between a stream's tokens.")
         self.loop_lag = self._timing("loop_lag", "How late the event loop ran a timer.")
         self.body_bytes = Gauge(

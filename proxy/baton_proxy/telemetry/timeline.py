@@ -12,7 +12,7 @@ class Trace(Protocol):
     def begin(self, phase: str) -> None: ...
 
     def header_lines(self) -> bytes:
-        """What makes an engine's span a child of the open phase's."""
+        """What makes an engine's span a child of the phase's that began last."""
 
     def end(self, phase: Phase, record: Record) -> None: ...
 
@@ -20,31 +20,35 @@ class Trace(Protocol):
 
 
 class Timeline:
-    __slots__ = ("_phase", "_phase_began", "_record", "began", "output_at", "trace")
+    __slots__ = ("_open", "_record", "began", "output_at", "trace")
 
     def __init__(self, record: Record, trace: Trace | None = None) -> None:
         self.trace = trace
         self.output_at = 0.0  # when the client's stream last got output
         self._record = record
-        self.began = self._phase_began = time.monotonic()
-        self._phase = ""
+        self.began = time.monotonic()
+        self._open: dict[str, float] = {}  # when each began. The two legs can be open at once
 
     def begin(self, phase: str) -> None:
-        self._phase, self._phase_began = phase, time.monotonic()
+        self._open[phase] = time.monotonic()
         if self.trace is not None:
             self.trace.begin(phase)
 
-    def end(self, is_cut: bool = False) -> float:
-        """End the open phase, if there is one, and return its length in seconds."""
-        if not self._phase:
-            return 0.0
-        began = self._phase_began
-        secs = time.monotonic() - began
-        phase = Phase(self._phase, _tidy(began - self.began), _tidy(secs), is_cut)
-        self._record.phases.append(phase)
-        self._phase = ""
-        if self.trace is not None:
-            self.trace.end(phase, self._record)
+    def end(self, is_cut: bool = False, phase: str = "") -> float:
+        """End that phase or else all, if they are open. Return the last one's length in seconds."""
+        secs = 0.0
+        for name in [phase] if phase else list(self._open):
+            if (began := self._open.pop(name, None)) is None:
+                continue
+            now = time.monotonic()
+            secs = now - began
+            if name == "prefill_leg":
+                beside = None if is_cut else self._open.get("decode_leg")
+                self._record.overlap_secs = None if beside is None else _tidy(now - beside)
+            ended = Phase(name, _tidy(began - self.began), _tidy(secs), is_cut)
+            self._record.phases.append(ended)
+            if self.trace is not None:
+                self.trace.end(ended, self._record)
         return secs
 
     def note_first_token(self, now: float) -> float:

@@ -48,21 +48,25 @@ class Spans:
 
     def __init__(self, tracer: trace.Tracer, root: trace.Span) -> None:
         self._tracer = tracer
-        self._root = self._open = root
+        self._root = self._last = root
+        self._open: dict[str, trace.Span] = {}
 
     def begin(self, phase: str) -> None:
         kind = SpanKind.CLIENT if phase in _LEGS else SpanKind.INTERNAL
-        self._open = self._tracer.start_span(phase, trace.set_span_in_context(self._root), kind)
+        parent = trace.set_span_in_context(self._root)
+        self._open[phase] = self._last = self._tracer.start_span(phase, parent, kind)
 
     def header_lines(self) -> bytes:
         carrier: dict[str, str] = {}
-        _PROPAGATOR.inject(carrier, trace.set_span_in_context(self._open))
+        _PROPAGATOR.inject(carrier, trace.set_span_in_context(self._last))
         return "".join(f"{name}: {value}\r\n" for name, value in carrier.items()).encode()
 
     def end(self, phase: Phase, record: Record) -> None:
-        span = self._open
-        if phase.name != "queue" and record.legs:
-            leg = record.legs[-1]
+        span, legs = self._open.pop(phase.name), record.legs
+        if phase.name == "prefill_leg":  # a decode leg may have begun since
+            legs = [leg for leg in legs if leg.role == "prefill"]
+        if phase.name != "queue" and legs:
+            leg = legs[-1]
             _describe(span, {"baton.engine": leg.engine, "http.response.status_code": leg.status})
             if phase.cut and leg.problem:
                 span.set_status(StatusCode.ERROR, leg.problem)
@@ -76,6 +80,7 @@ class Spans:
             "baton.unsplit": record.unsplit,
             "baton.resumed": record.resumed,
             "baton.first_token_secs": record.first_token_secs,
+            "baton.overlap_secs": record.overlap_secs,
             "baton.prompt_tokens": record.prompt_tokens,
             "baton.cached_tokens": record.cached_tokens,
         }

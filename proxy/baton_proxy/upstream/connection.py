@@ -80,6 +80,12 @@ class Answer:
         if seen:
             self._parts.insert(0, bytes(seen))
 
+    async def peek_at_all(self) -> bytes:
+        """Wait for the end, which a long body never reaches. It all stays to be read."""
+        while not self.has_ended:
+            await self._more()
+        return b"".join(self._parts)
+
     async def pour(self, converter: Converter, outlet: asyncio.Transport) -> None:
         """Convert each piece as it comes and write it to `outlet` as a chunk, with no task woken.
 

@@ -11,7 +11,7 @@ from tests.support import releases
 
 HERE = Path(__file__).parent
 # Before 0.30, a model has one cache group and a failed load is reported by its blocks.
-ONE_GROUP = "tight_cache or preempted or fail_policy or logits or urgent_request"
+ONE_GROUP = "tight_cache or preempted or fail_policy or logits or urgent_request or but_the_last"
 
 
 @pytest.mark.parametrize(
@@ -27,4 +27,5 @@ def test_scheduling_on_another_release(release):
     ask = [sys.executable, "-c", "import vllm; print(vllm.__version__)"]
     assert number in subprocess.check_output(ask, env=environment, text=True)
     some = ["-k", ONE_GROUP] if number < "0.30" else [HERE / "test_requirements.py"]
+    some += [HERE / "test_overlap.py"]
     releases.run_tests(environment, HERE / "test_scheduling.py", *some)

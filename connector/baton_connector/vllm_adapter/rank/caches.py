@@ -71,6 +71,11 @@ def open_memory(
     return memory
 
 
+def device_of(tensors: Tensors) -> torch.device:
+    given = next(iter(tensors.values()))
+    return (given if isinstance(given, torch.Tensor) else given[0]).device
+
+
 def kernel_layout(
     config: VllmConfig, cache: KVCacheConfig, tensors: Tensors | None = None, rank: int = 0
 ) -> str:

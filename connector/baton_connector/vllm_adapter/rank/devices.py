@@ -26,6 +26,18 @@ def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def wait_for_forward(device: torch.device) -> None:
+    """An NPU's forward pass is only submitted, and nothing says that a copy waits for it.
+
+    A GPU's copies queue behind it, and releases of torch-rbln without events run it to its end.
+    """
+    npu = getattr(torch, "rbln", None)
+    if device.type == "rbln" and npu is not None and hasattr(npu, "Event"):
+        done = npu.Event()
+        done.record(npu.current_stream())
+        done.synchronize()
+
+
 class TensorDevice:
     """An NPU's tensors. torch-rbln sends contiguous pairs of one shape and dtype in one submission.
 

@@ -11,9 +11,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from baton_connector.ledger.loads import Start
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.transfer.sender import Sender
+from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
-from baton_connector.vllm_adapter.rank.caches import Tensors, kernel_layout, open_memory
-from baton_connector.vllm_adapter.rank.devices import Runtime
+from baton_connector.vllm_adapter.rank.caches import Tensors, device_of, kernel_layout, open_memory
+from baton_connector.vllm_adapter.rank.devices import Runtime, wait_for_forward
 from baton_connector.vllm_adapter.setup import Setup
 
 # With nothing to compute, vLLM steps every millisecond while KV moves, and each step takes the GIL
@@ -39,16 +40,22 @@ class WorkerSide:
         self._memory = memory
         self._rank = (stage, rank)
         self._sender = self._receiver = None
-        transport = setup.settings.transport
+        transport, groups = setup.settings.transport, setup.groups
         if setup.prefills:
             address = setup.data_address(stage * parallel.tensor_parallel_size + rank)
-            self._sender = Sender(memory, *address, setup.signer, transport=transport)
+            self._sender = Sender(
+                memory, *address, setup.signer, transport=transport, groups=groups
+            )
         if setup.decodes:
-            self._receiver = Receiver(memory, rank, setup.signer, transport=transport)
+            self._receiver = Receiver(
+                memory, rank, setup.signer, transport=transport, groups=groups
+            )
         # Other stages and data-parallel ranks can be computing, and would wait too.
         is_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
         self._may_linger = is_alone and not memory.needs_pumping
         self._stall_secs = setup.settings.copy_stall_ms / 1000
+        self._device = device_of(tensors)
+        self._step: Orders | None = None
         self._empty_steps = 0
         self._loading: dict[str, Start] = {}
         self._reports = Reports()
@@ -57,13 +64,24 @@ class WorkerSide:
             kernel,
             self._sender.info if self._sender else None,
             frozenset(pages.whole_order for pages in memory.pages.values() if pages.whole_order),
+            # Only the engine's own thread reads a staged cache, and it does so after the hooks.
+            lends_early=memory.needs_pumping or releases.tells_before_it_writes(config),
         )
+
+    def begin_step(self, orders: Orders) -> None:
+        """Lend what the last step computed, and stop the readers of blocks that this one reuses."""
+        if self._sender is None or orders is self._step:
+            return
+        self._step = orders
+        if is_computing := self._sender.is_computing:
+            wait_for_forward(self._device)
+        if is_computing or orders.leases:
+            self._sender.apply(orders.leases)
 
     def apply(self, orders: Orders) -> None:
         if orders.wants_handshake:
             self._reports.handshakes[self._rank] = self.handshake
-        if self._sender and orders.leases:
-            self._sender.apply(orders.leases)
+        self.begin_step(orders)
         if self._receiver:
             self._loading |= {o.request_id: o for o in orders.loads if isinstance(o, Start)}
             self._receiver.apply(orders.loads)

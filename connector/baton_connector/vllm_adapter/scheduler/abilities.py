@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -11,15 +12,19 @@ from baton_connector.vllm_adapter.scheduler.rbln_patch import VENDOR_SCHEDULER
 from baton_connector.wire.traits import Traits, is_rbln
 
 
-def read_traits(config: VllmConfig, cache: KVCacheConfig, identity: Identity) -> Traits:
+def read_traits(
+    config: VllmConfig, cache: KVCacheConfig, identity: Identity, lends_early: bool = False
+) -> Traits:
+    chunk_tokens = config.scheduler_config.max_num_batched_tokens
+    traits = Traits(*identity, lends_early=lends_early, loads_early=True, chunk_tokens=chunk_tokens)
     if not is_rbln(identity.fingerprint):
-        return Traits(*identity, honours_seeds=True)
+        return replace(traits, honours_seeds=True)
     if (vendor := sys.modules.get(VENDOR_SCHEDULER)) is None:
-        return Traits(*identity)
+        return traits
     # Since 0.12 no sampler is given a request's generator. Before, only the CPU's used it.
     honours_seeds = not _is_0_12_or_later(vendor) and not vendor.envs.VLLM_RBLN_SAMPLER
     hit_tokens = _sub_block_tokens(vendor, config, cache) or 0
-    return Traits(*identity, honours_seeds=honours_seeds, hit_tokens=hit_tokens)
+    return replace(traits, honours_seeds=honours_seeds, hit_tokens=hit_tokens)
 
 
 def _sub_block_tokens(vendor: Any, config: VllmConfig, cache: KVCacheConfig) -> int | None:

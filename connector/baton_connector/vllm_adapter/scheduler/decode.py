@@ -126,7 +126,9 @@ class DecodeSide:
             self._release(load.ticket)
             outcome = load.outcome
             if outcome.error is None:
-                self._tally.transfer(outcome.num_bytes, outcome.secs, outcome.shared_bytes)
+                self._tally.transfer(
+                    outcome.num_bytes, outcome.secs, outcome.shared_bytes, outcome.early_bytes
+                )
                 self._tally.peer(load.ticket.address, "ok")
             elif not load.cancelled:
                 self._recompute(request_id, outcome.error, load.ticket.address)

@@ -1,16 +1,18 @@
-"""The scheduler side of a prefill engine: turns a finished prefill into a lease and a ticket."""
+"""The scheduler side of a prefill engine: turns a prefill into a lease and a ticket."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from baton_connector.layout.groups import Kind, tokens_to_cross
-from baton_connector.ledger.leases import Close, Open
+from baton_connector.ledger.leases import Close, Grow, Open, Order
 from baton_connector.transfer.control import ControlServer
 from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
+from baton_connector.vllm_adapter.scheduler.early import EarlyLeases
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.address import Address
@@ -31,6 +33,8 @@ class PrefillSide:
         fingerprint: dict[str, str],
         tally: Tally,
         weights_digest: str = "",
+        lends_early: bool = False,
+        steps_in_doubt: int = 0,
     ) -> None:
         self._setup = setup
         self._identity = Identity(fingerprint, weights_digest)
@@ -39,6 +43,8 @@ class PrefillSide:
         self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
         address, self._host = setup.control_address()
         self._control = ControlServer(address, ranks, setup.signer, setup.settings.lease_secs)
+        self._lends_early = lends_early
+        self._early = EarlyLeases(setup.groups, self._control, self._early_ticket, steps_in_doubt)
         tally.control(Address(self._host, self._control.port))
         logger.info("Baton serves leases on %s, port %d", self._host, self._control.port)
 
@@ -57,39 +63,25 @@ class PrefillSide:
             self._whole_digests[request.request_id] = prompt_digest(request)
             internals.drop_last_token(request)
             request.max_tokens = 1  # what follows the shortened prompt is of no use to anyone
+        if self._lends_early:
+            self._early.admit(request)
+
+    def step(self, plan: SchedulerOutput) -> None:
+        self._early.step(plan)
 
     def lease(self, request: Request, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         """Return a ticket if the request's blocks are now under a lease."""
-        whole_digest = self._whole_digests.pop(request.request_id, None)
-        lease_id = requested_lease_id(request.kv_transfer_params)
-        if (
-            lease_id is None
-            or request.status not in _ANSWERED
-            or request.num_computed_tokens < request.num_prompt_tokens
-        ):
-            return None
-        ticket = Ticket(
-            engine_id=self._control.engine_id,
-            host=self._host,
-            port=self._control.port,
-            lease_id=lease_id,
-            lease_ms=round(self._setup.settings.lease_secs * 1000),
-            digest=whole_digest or prompt_digest(request),
-            fingerprint=self._identity.fingerprint,
-            weights_digest=self._identity.weights_digest,
-            adapter_digest=self._setup.adapters.digest(request),
-        )
-        # Written first: once the lease is open, vLLM must hear of the pin whatever happens.
-        params = write_ticket(ticket, self._setup.signer)
-        # A state takes in whatever was computed, also past the prompt.
-        num_tokens = request.num_computed_tokens if self._has_state else request.num_prompt_tokens
-        tables = tuple(map(tuple, block_ids))
-        lease = Open(lease_id, request.request_id, ticket.digest, tables, num_tokens)
-        return params if self._control.open(lease) else None
+        early = self._early.end(request.request_id)
+        try:
+            return self._open(request, block_ids, early)
+        finally:
+            self._whole_digests.pop(request.request_id, None)
+            if early is not None:  # unless it is open by now
+                self._control.withdraw(early.lease_id)
 
-    def take_orders(self) -> list[Open | Close]:
+    def take_orders(self) -> list[Order]:
         orders, live = self._control.take_orders()
-        if orders:
+        if not all(isinstance(order, Grow) for order in orders):
             expired = sum(isinstance(order, Close) and order.expired for order in orders)
             self._tally.leases(live, expired)
             if expired:
@@ -98,3 +90,44 @@ class PrefillSide:
 
     def close(self) -> None:
         self._control.close()
+
+    def _open(
+        self, request: Request, block_ids: Sequence[Sequence[int]], early: Open | None
+    ) -> dict[str, Any] | None:
+        lease_id = early.lease_id if early else requested_lease_id(request.kv_transfer_params)
+        if (
+            lease_id is None
+            or request.status not in _ANSWERED
+            or request.num_computed_tokens < request.num_prompt_tokens
+        ):
+            return None
+        ticket = self._ticket(request, lease_id, early.digest if early else "")
+        # Written first: once the lease is open, vLLM must hear of the pin whatever happens.
+        params = write_ticket(ticket, self._setup.signer)
+        # A state takes in whatever was computed, also past the prompt.
+        num_tokens = request.num_computed_tokens if self._has_state else request.num_prompt_tokens
+        tables = tuple(map(tuple, block_ids))
+        lease = Open(lease_id, request.request_id, ticket.digest, tables, num_tokens)
+        return params if self._control.open(lease) else None
+
+    def _early_ticket(self, request: Request, lease_id: str) -> tuple[Open, dict[str, Any]]:
+        ticket = self._ticket(request, lease_id, is_early=True)
+        tables = tuple(() for _ in self._setup.groups)
+        lease = Open(lease_id, request.request_id, ticket.digest, tables, request.num_prompt_tokens)
+        return lease, write_ticket(ticket, self._setup.signer)
+
+    def _ticket(
+        self, request: Request, lease_id: str, digest: str = "", is_early: bool = False
+    ) -> Ticket:
+        return Ticket(
+            engine_id=self._control.engine_id,
+            host=self._host,
+            port=self._control.port,
+            lease_id=lease_id,
+            lease_ms=round(self._setup.settings.lease_secs * 1000),
+            digest=digest or self._whole_digests.get(request.request_id) or prompt_digest(request),
+            fingerprint=self._identity.fingerprint,
+            weights_digest=self._identity.weights_digest,
+            adapter_digest=self._setup.adapters.digest(request),
+            is_early=is_early,
+        )

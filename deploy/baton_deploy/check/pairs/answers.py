@@ -35,6 +35,10 @@ class Reference(NamedTuple):
         return min(gap(self.stepped, answer), gap(self.whole, answer))
 
 
+# By prefill engine, model and length. Each decode engine gets the same, under a new salt.
+References = dict[tuple[Engine, str, int], Reference]
+
+
 async def make_reference(engine: Engine, model: str, length: int) -> Reference:
     """The prompt's last token is the engine's own choice, so that it can take it in a step."""
     start = await engine.tokens(model, length - 1)

@@ -38,6 +38,7 @@ class Lease(NamedTuple):
 class Load(NamedTuple):
     completion: Completion
     speed: Speed | None
+    early_bytes: int = 0  # of all its clients meanwhile
 
 
 class NotLoaded(Fault):
@@ -109,7 +110,8 @@ class Handover:
         if isinstance(answer, Completion) and metrics_allow_it:
             # Where usage is silent, it is enough that all this pair's tickets brought KV.
             if has_loaded or (has_loaded is None and outcomes(after) == [_OK]):
-                return Load(answer, _speed(before, after))
+                early_bytes = after.early_bytes - before.early_bytes if before and after else 0
+                return Load(answer, _speed(before, after), round(early_bytes))
             if has_loaded is None:
                 raise NotLoaded(causes.unproven(), reasons)
         if reasons:

@@ -6,13 +6,12 @@ from baton_deploy.check.engine import Engine, Logprobs
 from baton_deploy.check.findings import Fault, PairResult, Status
 from baton_deploy.check.pairs import answers
 from baton_deploy.check.pairs.answers import Reference
+from baton_deploy.check.pairs.answers import References as References
 from baton_deploy.check.pairs.blocks import check_blocks
 from baton_deploy.check.pairs.handover import Handover
+from baton_deploy.check.pairs.overlap import check_overlap
 from baton_deploy.check.prompts import Prompt, lengths_around
 from baton_deploy.check.reading import Reading
-
-# By prefill engine, model and length. Each decode engine gets the same, under a new salt.
-References = dict[tuple[Engine, str, int], Reference]
 
 _FIRST_TOKENS = 16
 _USUAL_BLOCK_TOKENS = 128  # for engines that do not tell theirs
@@ -34,7 +33,9 @@ class Pair:
         first, second = sorted((self._prefill, self._decode), key=lambda e: (e.role.value, e.url))
         async with first.turn, second.turn:
             if await run("layout", self._check_layout()) and await run("kv", self._check_kv()):
-                await run("answers", self._check_answers())
+                if await run("answers", self._check_answers()):
+                    tolerance = self.result.tolerance or 0.0
+                    await run("overlap", check_overlap(self.handover, self._references, tolerance))
                 await run("blocks", check_blocks(self.handover, self._at_start))
 
     async def _check_layout(self) -> str:

@@ -122,6 +122,7 @@ function requestRow(request, longest) {
   const words = [request.outcome === "client_left" ? "client left" : request.status ?? "failed"];
   if (request.unsplit) words.push(`whole: ${request.unsplit === "planned" ? request.why : request.unsplit}`);
   else if (request.why) words.push(`split: ${request.why}`);
+  if (request.overlap_secs) words.push(`overlap: ${duration(request.overlap_secs)}`);
   if (request.resumed) words.push(`resume: ${request.resumed}`);
   const tone = { ok: "", server_error: "bad" }[request.outcome] ?? "warn";
   const outcome = make("td", tone, words.join(" · "));
@@ -138,7 +139,7 @@ function requestRow(request, longest) {
     id, make("td", "", request.route), outcome,
     make("td", "number", duration(request.first_token_secs)),
     make("td", "number", duration(request.secs)),
-    make("td", "", make("div", "track", ...bars)),
+    make("td", "", make("div", "track legs", ...bars)),
   );
 }
 

@@ -1,0 +1,120 @@
+"""The decode rank's end of one read: asks for it, and takes each part into the cache."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from baton_connector.layout.groups import Group
+from baton_connector.layout.pages import Selection
+from baton_connector.layout.parts import part_of
+from baton_connector.ledger.loads import Start
+from baton_connector.memory.base import KVMemory
+from baton_connector.transfer.peer import Channel
+from baton_connector.transport.chunks import CHUNK_BYTES, receive_chunks
+from baton_connector.transport.tcp import Connection
+from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.messages import (
+    PROGRESS,
+    VERDICT,
+    Accept,
+    Pending,
+    Piece,
+    Read,
+    Refuse,
+    new_nonce,
+    seal,
+)
+from baton_connector.wire.signing import Signer
+
+
+class Intake:
+    def __init__(
+        self,
+        order: Start,
+        pieces: tuple[Piece, ...],
+        memory: KVMemory,
+        groups: Sequence[Group],
+        signer: Signer,
+    ) -> None:
+        self._order, self._pieces = order, pieces
+        self._memory, self._groups, self._signer = memory, groups, signer
+        self._positions = tuple(
+            (first, first + len(block_ids))
+            for first, block_ids in zip(order.first_positions, order.block_ids, strict=True)
+        )
+        self._unchecked: Selection | None = None
+        self.was_heard = False  # so it cannot be tried again on another connection
+        self.has_last = False  # its last part was on offer, so the prefill had ended
+        self.awaits_prefill = self.by_ring = False
+        self.num_bytes = self.early_bytes = 0
+        self.waited_secs = 0.0  # for the prefill
+
+    def run(self, channel: Channel) -> None:
+        order, (connection, their_nonce, ring) = self._order, channel
+        self.by_ring = ring is not None
+        read = Read(
+            new_nonce(),
+            order.ticket.lease_id,
+            order.ticket.digest,
+            self._pieces,
+            self._positions,
+            CHUNK_BYTES,
+            order.num_tokens,
+            self.by_ring,
+            follows=order.ticket.is_early,
+        )
+        connection.send_frame(seal(read, self._signer, their_nonce))
+        parts = self._parts(connection, read)
+        try:
+            with contextlib.closing(self._memory.write_parts(parts, CHUNK_BYTES)) as chunks:
+                receive_chunks(ring or connection, chunks, read.nonce)
+        except BaseException:
+            if self._unchecked is not None:
+                self._memory.erase_unchecked(self._unchecked)
+            raise
+
+    def _parts(self, connection: Connection, read: Read) -> Iterator[Selection]:
+        num_tokens = 0
+        while not self.has_last:
+            offer = self._await_offer(connection, read)
+            if read.follows:
+                part = self._part(range(num_tokens, offer.num_tokens))
+            else:
+                part = Selection(self._pieces, self._order.block_ids, read.num_tokens)
+            if offer.num_bytes != (num_bytes := self._memory.measure(part)):
+                raise TransferError(
+                    Reason.MALFORMED, f"the peer offers {offer.num_bytes} bytes, not {num_bytes}"
+                )
+            num_tokens, self.has_last = part.num_tokens, part.num_tokens == read.num_tokens
+            self._unchecked = part
+            yield part
+            self._unchecked = None
+            self.num_bytes += num_bytes
+            self.early_bytes += 0 if self.has_last else num_bytes
+
+    def _await_offer(self, connection: Connection, read: Read) -> Accept:
+        self.awaits_prefill, began = read.follows, time.monotonic()
+        verdicts = PROGRESS if read.follows else VERDICT
+        while True:
+            verdict = verdicts.signed(connection.receive_frame(), self._signer, read.nonce)
+            self.was_heard = True
+            if not isinstance(verdict, Pending):
+                break
+        self.awaits_prefill = False
+        self.waited_secs += time.monotonic() - began if read.follows else 0
+        if isinstance(verdict, Refuse):
+            raise verdict.as_error()
+        return verdict
+
+    def _part(self, tokens: range) -> Selection:
+        order = self._order
+        if not tokens or tokens.stop > order.num_tokens:
+            detail = f"the peer offers tokens {tokens.start} to {tokens.stop} of {order.num_tokens}"
+            raise TransferError(Reason.MALFORMED, detail)
+        positions, skipped = part_of(self._positions, self._groups, tokens, order.num_tokens)
+        places = zip(positions, order.first_positions, order.block_ids, strict=True)
+        block_ids = [
+            ids[start - first : stop - first] if stop else ()
+            for (start, stop), first, ids in places
+        ]
+        return Selection(self._pieces, block_ids, tokens.stop, skipped)

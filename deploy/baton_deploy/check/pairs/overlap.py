@@ -1,0 +1,104 @@
+"""Whether KV crosses while the prompt is still being read, and is right when it does."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+
+from baton_connector.wire.ticket import ask_for_ticket, new_lease_id, unverified_ticket
+from baton_connector.wire.watching import Watches
+from baton_deploy.check.findings import Fault, Status
+from baton_deploy.check.pairs import answers
+from baton_deploy.check.pairs.answers import Reference, References
+from baton_deploy.check.pairs.handover import Handover, Lease
+from baton_deploy.check.prompts import Prompt
+
+_SHORT_TOKENS = 16
+_TRIES = 3
+_LATE_SECS = 1.0  # a very short prefill can end before the word of its beginning has come
+
+
+async def check_overlap(pair: Handover, references: References, tolerance: float) -> str:
+    """`tolerance` is that of this pair's other answers."""
+    theirs, ours = pair.prefill.traits, pair.decode.traits
+    if not (theirs and theirs.lends_early and ours and ours.loads_early):
+        raise Fault(
+            "no_overlap",
+            "an engine does not say that it can, so KV crosses only after each prefill",
+            "start both with this release of Baton, and without --disable-log-stats. CPU engines "
+            "also need model runner V1, or vLLM 0.36",
+            Status.WARN,
+        )
+    most = (pair.context_tokens or 8 * theirs.chunk_tokens) - answers.ANSWER_TOKENS
+    # The first part must hold a whole block, and something must be left after it.
+    least = max(theirs.chunk_tokens, pair.prefill.block_tokens or 0) + theirs.chunk_tokens // 8
+    has_chunks = least < most
+    length, gaps = least + 1 if has_chunks else min(most, _SHORT_TOKENS), []
+    for _ in range(_TRIES):
+        key = (pair.prefill, pair.model, length)
+        if gaps or key not in references:
+            references[key] = await answers.make_reference(*key)
+        gap, early_bytes = await _follow(pair, references[key])
+        if gap > tolerance:
+            gaps.append(gap)  # rounding has rare large effects, and wrong KV recurs
+        elif not has_chunks:
+            return "the decode leg began early; no prompt of this context takes two chunks"
+        elif early_bytes:
+            return f"of {length} tokens' KV, {early_bytes:,} bytes crossed before the prefill's end"
+        else:
+            length = min(most, 2 * length)  # the prefill was quicker than the decode leg
+    if len(gaps) == _TRIES:
+        raise Fault(
+            "wrong_kv",
+            f"with KV that crossed early, log-probabilities differ by {min(gaps):.2g} from one "
+            f"engine's, and rounding explains {tolerance:.2g}",
+            "start the proxy with --no-overlap, and report this with the chips, releases and flags "
+            "of both engines",
+        )
+    raise Fault(
+        "undecided",
+        f"no try showed both right and early KV, with prompts of up to {length} tokens",
+        "check again when the engines are less busy",
+        Status.WARN,
+    )
+
+
+async def _follow(pair: Handover, reference: Reference) -> tuple[float, int]:
+    """How far off the answer is, and how many bytes came early."""
+    async with _early_lease(pair, Prompt.cold(pair.model, reference.tokens)) as lease:
+        load = await pair.load(lease, answers.ANSWER_TOKENS, answers.WITH_LOGPROBS)
+    return reference.gap_to(answers.logprobs_of(pair.decode, load.completion)), load.early_bytes
+
+
+@contextlib.asynccontextmanager
+async def _early_lease(pair: Handover, prompt: Prompt) -> AsyncIterator[Lease]:
+    reading = await pair.prefill.read()
+    controls, ids = reading.report.controls if reading else (), (new_lease_id(), new_lease_id())
+    wish = {"kv_transfer_params": ask_for_ticket(*ids)}
+    with contextlib.closing(Watches()) as watches, watches.watch(controls, ids[1]) as watched:
+        prefill = asyncio.ensure_future(pair.prefill.complete(prompt, 1, wish))
+        try:
+            either: list[asyncio.Future[Any]] = [prefill, watched.begun]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if prefill.done():
+                prefill.result()
+                await asyncio.wait([watched.begun], timeout=_LATE_SECS)
+            if not watched.begun.done():
+                raise Fault(
+                    "no_early_ticket",
+                    "the prefill engine's control port gave this host no early ticket",
+                    f"open {', '.join(map(str, controls)) or 'that port'} to the proxies and to "
+                    "this host, or check again when no other long prompt is being read",
+                    Status.WARN,
+                )
+            params = msgspec.json.decode(watched.begun.result())
+            yield Lease(prompt, params, unverified_ticket(params))
+            await prefill
+        finally:
+            prefill.cancel()
+            await asyncio.gather(prefill, return_exceptions=True)
+            for address in controls:
+                for lease_id in ids:
+                    pair.leases.release(address, lease_id)

@@ -1,0 +1,126 @@
+"""Plays the proxy for scheduled engines whose legs overlap, over the real control socket."""
+
+import random
+import time
+
+import msgspec
+import zmq
+
+from baton_connector.wire.messages import NEWS, Begun, Release, Watch, seal
+from baton_connector.wire.ticket import ask_for_ticket, new_lease_id
+from tests.support.scheduled import prompt, run_until_idle, unique
+
+
+class Split:
+    def __init__(self, tokens, max_tokens):
+        self.tokens, self.max_tokens = tokens, max_tokens
+        self.name, self.id, self.early_id = unique("reading"), new_lease_id(), new_lease_id()
+        self.answer = self.ticket_id = None  # of its decode leg
+        self.is_withdrawn = False
+
+
+class Front:
+    def __init__(self, prefill, decode):
+        self.prefill, self.decode, self.open, self.answers = prefill, decode, {}, []
+        self.withdrawals = 0
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.linger = 1000
+        prefill.add(name := unique("first"), [1], None)  # its first step tells its port
+        while name not in prefill.endings or prefill.control is None:
+            prefill.step()
+        self._socket.connect("tcp://{}:{}".format(*prefill.control))
+
+    def close(self):
+        self._context.destroy()
+
+    def ask(self, tokens, max_tokens=3, priority=0):
+        split = Split(tokens, max_tokens)
+        self.open[split.early_id] = split
+        self._socket.send(seal(Watch(split.early_id)))
+        self.prefill.add(split.name, tokens, ask_for_ticket(split.id, split.early_id), 1, priority)
+        return split
+
+    def leave(self, split):
+        del self.open[split.early_id]
+        self.prefill.abort(split.name)
+        self._hang_up(split)
+        for lease_id in (split.id, split.early_id):
+            self._socket.send(seal(Release(lease_id)))
+
+    def listen(self, wait_ms=0):
+        while self._socket.poll(wait_ms):
+            news, wait_ms = NEWS.unsigned(self._socket.recv()), 0
+            if (split := self.open.get(news.lease_id)) is None or split.is_withdrawn:
+                continue
+            if not isinstance(news, Begun):
+                self.withdrawals, split.is_withdrawn = self.withdrawals + 1, True
+                self._hang_up(split)
+            elif split.answer is None:
+                self._send(split, msgspec.json.decode(news.kv_transfer_params))
+        for split in [s for s in self.open.values() if s.name in self.prefill.endings]:
+            params = self.prefill.endings[split.name].kv_transfer_params
+            if params and params["baton"]["lease_id"] != split.ticket_id:
+                self._hang_up(split)
+                self._send(split, params)
+            self.answers.append(self.open.pop(split.early_id).answer)
+
+    def step(self):
+        self.prefill.step()
+        self.listen(wait_ms=1)
+        self.decode.step()
+
+    def run(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, "the schedulers are stuck"
+            self.step()
+
+    def finish(self):
+        self.run(lambda: not self.open)
+        run_until_idle(self.prefill, self.decode)
+
+    def follow(self, tokens, priority=0):
+        """Return once the decode engine's rank waits for the prompt's first chunk."""
+        split = self.ask(tokens, priority=priority)
+        self.prefill.step()
+        self.listen(wait_ms=30_000)
+        deadline = time.monotonic() + 30
+        while not self.prefill.readers():
+            assert time.monotonic() < deadline, "no rank reads"
+            self.decode.step()
+            time.sleep(0.001)
+        return split
+
+    def _send(self, split, params):
+        split.answer, split.ticket_id = unique("answer"), params["baton"]["lease_id"]
+        self.decode.add(split.answer, split.tokens, params, split.max_tokens)
+
+    def _hang_up(self, split):
+        if split.answer is not None:
+            self.decode.abort(split.answer)
+            split.answer = None
+
+
+def random_overlaps(front, seed, lengths, count=30):
+    """Prompts that share prefixes, are preempted by urgent ones, and are left on either side."""
+    prefill, decode, chance, left = front.prefill, front.decode, random.Random(seed), set()
+    for number in range(count):
+        tokens = prompt(chance.randrange(20), chance.choice(lengths))
+        front.ask(tokens, chance.randint(1, 6), priority=chance.randrange(1, 3))
+        if chance.random() < 0.2:  # it finds whatever earlier loads have left in the prefix cache
+            decode.add(f"whole-{number}", tokens, None)
+        for _ in range(chance.randrange(2 * len(tokens) // prefill.chunk_tokens + 4)):
+            front.step()
+            if (roll := chance.random()) < 0.02 and front.open:
+                front.leave(chance.choice(list(front.open.values())))
+            elif roll < 0.04 and decode.scheduler.requests:
+                left.add(victim := chance.choice(list(decode.scheduler.requests)))
+                decode.abort(victim)
+            elif roll < 0.08:
+                prefill.preempt_last()
+                prefill.add(unique("other"), prompt(30 + number, chance.choice(lengths)), None)
+    front.finish()
+    assert set(front.answers) <= left | set(decode.endings)
+    assert decode.transfers > count // 4 and front.withdrawals
+    assert not decode.recomputes
