@@ -115,6 +115,7 @@ bench: peers
 	$(BIN)/python -m bench.offload
 	$(BIN)/python -m bench.kv_speed
 	$(BIN)/python -m bench.kv_staged
+	$(BIN)/python -m bench.overlap
 	$(BIN)/python -m bench.splitting --chart docs/splitting.png
 
 clean:

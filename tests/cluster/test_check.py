@@ -15,7 +15,7 @@ def test_a_healthy_cluster_passes_and_is_left_as_it_was(cluster):
     assert list(statuses(found["proxy"])) == ["reach", "pools", "split"]
     assert [each["url"] for each in found["engines"]] == [cluster.prefill.url, cluster.decode.url]
     (pair,) = found["pairs"]
-    assert list(statuses(pair)) == ["layout", "kv", "answers", "blocks"]
+    assert list(statuses(pair)) == ["layout", "kv", "answers", "overlap", "blocks"]
     assert pair["lengths"] == [127, 128, 129, 257]
     assert pair["gap"] <= pair["tolerance"] == 0.001
     assert pair["speed"]["transport"] == "shm"

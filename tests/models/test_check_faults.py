@@ -18,7 +18,7 @@ from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]
 
-ALL_PASS = dict.fromkeys(("layout", "kv", "answers", "blocks"), "pass")
+ALL_PASS = dict.fromkeys(("layout", "kv", "answers", "overlap", "blocks"), "pass")
 
 
 @pytest.fixture(scope="module")

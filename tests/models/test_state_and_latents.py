@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.cluster import assert_same, complete
 from tests.support.real.models import save_model
-from tests.support.real.pools import STAGED, Engines, Pair, ready
+from tests.support.real.pools import IN_CHUNKS, STAGED, Engines, Pair, ready
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
@@ -15,7 +15,7 @@ def test_mamba_beside_attention(tmp_path, monkeypatch):
     # The same prompts whichever tests ran before: on some, this model is 0.0001 off the plain one.
     monkeypatch.setattr("tests.support.real.pools._seeds", itertools.count())
     model, lengths = save_model(tmp_path / "model", "recurrent"), (2, 3, 128, 129, 130, 257, 700)
-    flags = ("--worker-cls", "tests.support.real.float_mamba.CPUWorker")
+    flags = ("--worker-cls", "tests.support.real.float_mamba.CPUWorker", *IN_CHUNKS)
     with Engines(tmp_path) as engines:
         plain, direct, staged = ready(
             engines.plain(model, *flags),
@@ -38,6 +38,8 @@ def test_mamba_beside_attention(tmp_path, monkeypatch):
             answer = complete(decode, prompt, kv_transfer_params=ticket)
         assert_same(answer, complete(plain, prompt))
         assert work.recomputes(reason="other_prompt") == 1
+        prefill.sabotage("compute_slowly")
+        pair.check_overlaps(tmp_path, [600])
 
 
 def test_mla_whose_latent_every_rank_holds(tmp_path):

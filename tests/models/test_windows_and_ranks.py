@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.real.models import save_model
-from tests.support.real.pools import STAGED, Engines, Pair, ready
+from tests.support.real.pools import IN_CHUNKS, STAGED, Engines, Pair, ready
 from tests.support.waiting import free_port
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
@@ -33,9 +33,9 @@ def engines(tmp_path):
 
 
 @pytest.mark.full
-def test_window_edges_to_and_from_each_data_parallel_rank(model, shared, engines):
+def test_window_edges_to_and_from_each_data_parallel_rank(model, shared, engines, tmp_path):
     plain, single = shared
-    flags = ("--data-parallel-size", "2", "--api-server-count", "1")
+    flags = ("--data-parallel-size", "2", "--api-server-count", "1", *IN_CHUNKS)
     (replicas,) = ready(engines.baton("replicas", model, *flags, blocks=80, port=free_port()))
     ports = set()
     for rank in "01":
@@ -51,6 +51,9 @@ def test_window_edges_to_and_from_each_data_parallel_rank(model, shared, engines
         assert pair.split(prompt, ticket).received_bytes == 2 * (6 + 3) * PAGE_BYTES
         ports.add(ticket["baton"]["port"])
     assert len(ports) == 2
+    replicas.sabotage("compute_slowly")
+    Pair(plain, replicas, single).check_overlaps(tmp_path, [600, 700])
+    replicas.sabotage("behave")
     # Decode has the prompt's start, and the window reaches back into it.
     pair, prompt = Pair(plain, single, replicas), pair.fresh(639)
     pair.split(prompt[:520])
@@ -58,9 +61,9 @@ def test_window_edges_to_and_from_each_data_parallel_rank(model, shared, engines
     assert (work.cached, work.loaded, work.received_bytes) == (512, 126, 4 * PAGE_BYTES)
 
 
-def test_tensor_parallel_pools_of_equal_and_unequal_size(model, shared, engines):
+def test_tensor_parallel_pools_of_equal_and_unequal_size(model, shared, engines, tmp_path):
     plain, single = shared
-    flags = ("--tensor-parallel-size", "2")
+    flags = ("--tensor-parallel-size", "2", *IN_CHUNKS)
     double, staged = ready(
         engines.baton("double", model, *flags, blocks=48),
         engines.baton("staged", model, *flags, *STAGED, staging_mb=1),
@@ -68,6 +71,10 @@ def test_tensor_parallel_pools_of_equal_and_unequal_size(model, shared, engines)
     pairs = [(double, staged), (staged, double), (double, single), (single, double)]
     for prefill, decode in [*pairs, (staged, single), (single, staged)]:
         Pair(plain, prefill, decode).check_crosses((100, 257, 511, 1000), stops_early=EDGES)
+    double.sabotage("compute_slowly")
+    for decode in (staged, single):
+        Pair(plain, double, decode).check_overlaps(tmp_path, [600])
+    double.sabotage("behave")
     double.sabotage("cut_the_second_rank")
     for decode in (staged, single):
         pair = Pair(plain, double, decode)
@@ -76,14 +83,17 @@ def test_tensor_parallel_pools_of_equal_and_unequal_size(model, shared, engines)
 
 
 @pytest.mark.full
-def test_pipeline_stages(model, shared, engines, monkeypatch):
+def test_pipeline_stages(model, shared, engines, monkeypatch, tmp_path):
     plain, single = shared
     # On CPU only the warm-up, which an eager engine skips, makes the buffers between stages.
     monkeypatch.setenv("VLLM_USE_AOT_COMPILE", "0")
-    flags = ("--pipeline-parallel-size", "2", "--no-enforce-eager")
+    flags = ("--pipeline-parallel-size", "2", "--no-enforce-eager", *IN_CHUNKS)
     (stages,) = ready(engines.baton("stages", model, *flags, port=free_port()))
     for prefill, decode in [(stages, single), (single, stages)]:
         Pair(plain, prefill, decode).check_crosses((100, 257, 511, 1000), stops_early=EDGES)
+    stages.sabotage("compute_slowly")
+    Pair(plain, stages, single).check_overlaps(tmp_path, [600])
+    stages.sabotage("behave")
     stages.sabotage("cut_the_second_rank")
     pair = Pair(plain, stages, single)
     assert pair.split(pair.fresh(600)).recomputes(reason="cut") == 1

@@ -53,6 +53,7 @@ class Work:
         self.loaded = rise("decode", by_source, source="external_kv_transfer")
         self.received_bytes = rise("decode", "vllm:baton_received_bytes_total")
         self.shm_bytes = rise("decode", "vllm:baton_shm_bytes_total")
+        self.early_bytes = rise("decode", "vllm:baton_early_bytes_total")
         self.sent_bytes = rise("prefill", "vllm:baton_sent_bytes_total")
         self.expired = rise("prefill", "vllm:baton_expired_leases_total")
         self.recomputes = lambda **why: rise("decode", "vllm:baton_recomputes_total", **why)

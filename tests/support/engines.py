@@ -18,6 +18,7 @@ from tests.support.waiting import free_port, until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = "Write a long story that begins: Once upon a time there was a"  # it goes on on any route
+LOOPBACK = "127.0.0.1"
 ROOT = Path(__file__).parents[2]
 BATON = (sys.executable, "-m", "baton_deploy")
 NEVER_REFUSE = ("--no-load-shedding",)  # what CPU engines can keep up with depends on the machine
@@ -27,7 +28,6 @@ _ENVIRONMENT = {
     "BATON_KV_SECRET": "a secret for tests",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc, which reaches `Saboteur`
 }
 _WORDS = (
@@ -42,14 +42,17 @@ def on_path(folder):
 
 
 class Server:
-    def __init__(self, command, log, ready_path="/health", model=MODEL, variables=()):
+    def __init__(
+        self, command, log, ready_path="/health", model=MODEL, variables=(), host=LOOPBACK
+    ):
         port = free_port()
-        self.url, self.log, self.model = f"http://127.0.0.1:{port}", log, model
+        self.url, self.log, self.model = f"http://{host}:{port}", log, model
         self._ready_path = ready_path
+        own = {"VLLM_HOST_IP": host, **dict(variables)}
         with log.open("wb") as stream:
             self.process = subprocess.Popen(
-                [*command, "--host", "127.0.0.1", "--port", str(port)],
-                env={**os.environ, **_ENVIRONMENT, **on_path(ROOT), **dict(variables)},
+                [*command, "--host", host, "--port", str(port)],
+                env={**os.environ, **_ENVIRONMENT, **on_path(ROOT), **own},
                 stdout=stream,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -104,19 +107,19 @@ def prose(seed, num_words):
     return " ".join(random.Random(seed).choices(_WORDS.split(), k=num_words))
 
 
-def plain_engine(log, model=MODEL, context=4096, flags=(), variables=()):
+def plain_engine(log, model=MODEL, context=4096, flags=(), variables=(), host=LOOPBACK):
     """One vLLM server with nothing of Baton's: the reference for every answer."""
     command = [sys.executable, "-m", server_module(), "--model", model]
     command += ["--dtype", "float32", "--max-model-len", str(context), "--enforce-eager"]
     command += ["--enable-prompt-tokens-details", *flags]
-    return Server(command, log, model=model, variables=variables)
+    return Server(command, log, model=model, variables=variables, host=host)
 
 
-def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30, flags=()):
+def baton_engine(log, role, *vllm_flags, model=MODEL, lease_secs=30, flags=(), host=LOOPBACK):
     command = [*BATON, "engine", "--role", role, "--model", model, "--lease-secs", str(lease_secs)]
     command += flags
     command += ["--", "--worker-extension-cls", "tests.support.real.saboteur.Saboteur", *vllm_flags]
-    return Server(command, log, model=model)
+    return Server(command, log, model=model, host=host)
 
 
 def proxy(log, prefill, decode, *flags):

@@ -65,6 +65,11 @@ class Front:
                 self._send(split, params)
             self.answers.append(self.open.pop(split.early_id).answer)
 
+    def running(self):
+        """The one that the prefill engine would preempt first."""
+        last = [request.request_id for request in self.prefill.scheduler.running[-1:]]
+        return next((split for split in self.open.values() if split.name in last), None)
+
     def step(self):
         self.prefill.step()
         self.listen(wait_ms=1)
@@ -103,7 +108,7 @@ class Front:
 
 
 def random_overlaps(front, seed, lengths, count=30):
-    """Prompts that share prefixes, are preempted by urgent ones, and are left on either side."""
+    """Prompts that share prefixes, lose their blocks to others, and are left on either side."""
     prefill, decode, chance, left = front.prefill, front.decode, random.Random(seed), set()
     for number in range(count):
         tokens = prompt(chance.randrange(20), chance.choice(lengths))
@@ -117,9 +122,9 @@ def random_overlaps(front, seed, lengths, count=30):
             elif roll < 0.04 and decode.scheduler.requests:
                 left.add(victim := chance.choice(list(decode.scheduler.requests)))
                 decode.abort(victim)
-            elif roll < 0.08:
+            elif roll < 0.2 and (split := front.running()) and not split.is_withdrawn:
                 prefill.preempt_last()
-                prefill.add(unique("other"), prompt(30 + number, chance.choice(lengths)), None)
+                prefill.add(unique("other"), prompt(30 + number, prefill.chunk_tokens), None)
     front.finish()
     assert set(front.answers) <= left | set(decode.endings)
     assert decode.transfers > count // 4 and front.withdrawals

@@ -187,8 +187,10 @@ class ScheduledEngine:
 
     def preempt_last(self):
         """As the scheduler does to the last running request when it lacks a block."""
-        if self.scheduler.running:
-            self.scheduler._preempt_request(self.scheduler.running.pop(), time.monotonic())
+        if (scheduler := self.scheduler).running:
+            drops = getattr(scheduler, "requires_kv_delivery", False)
+            more = accepted(scheduler._preempt_request, drop_stale_output=drops)
+            scheduler._preempt_request(scheduler.running.pop(), time.monotonic(), **more)
 
     def readers(self):
         """The leases that its rank serves reads under."""

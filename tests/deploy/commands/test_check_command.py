@@ -108,8 +108,8 @@ def test_the_table_shows_each_engine_and_pair_once_however_its_url_is_typed(pref
         ["ENGINE", "ROLE", "REACH", "CONNECTOR"],
         [prefill.url, "prefill", "ok", "ok"],
         [decode.url, "decode", "ok", "ok"],
-        ["PREFILL", "DECODE", "LAYOUT", "KV", "ANSWERS", "BLOCKS", "GAP", "GB/s"],
-        [prefill.url, decode.url, "ok", "ok", "ok", "ok", "0.0000", "2.5", "tcp"],
+        ["PREFILL", "DECODE", "LAYOUT", "KV", "ANSWERS", "OVERLAP", "BLOCKS", "GAP", "GB/s"],
+        [prefill.url, decode.url, "ok", "ok", "ok", "-", "ok", "0.0000", "2.5", "tcp"],
         ["OK:", "8", "passed,", "0", "warned,", "0", "failed."],
     ]
 

@@ -20,7 +20,6 @@ from pathlib import Path
 import httpx
 
 _CLONE_NEWNET = 0x40000000
-_IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or "ip"
 # As Docker does. The mounts are private to the process, so no file of the machine changes.
 _ENTER = """
 mount --bind "$1/resolv.conf" /etc/resolv.conf && mount --bind "$1/hosts" /etc/hosts &&
@@ -89,9 +88,9 @@ class Namespaces(_Network):
 
     def _start(self):
         self._hub = hub = self._add("hub")
-        _ip(hub, "link add bridge0 type bridge", f"addr add {self._gateway}/24 dev bridge0")
-        _ip(hub, "link set bridge0 up")
-        self._inside = self.enter_context(ThreadPoolExecutor(initializer=_enter, initargs=[hub]))
+        ip(hub, "link add bridge0 type bridge", f"addr add {self._gateway}/24 dev bridge0")
+        ip(hub, "link set bridge0 up")
+        self._inside = self.enter_context(ThreadPoolExecutor(initializer=enter, initargs=[hub]))
         address = (self._gateway, 53)
         server = self._inside.submit(socketserver.UDPServer, address, _NameServer).result()
         self.enter_context(server).network = self
@@ -101,25 +100,31 @@ class Namespaces(_Network):
 
     def _add(self, suffix):
         name = f"{self._prefix}-{suffix}"
-        subprocess.run([_IP, "netns", "add", name], check=True, capture_output=True)
-        self.callback(subprocess.run, [_IP, "netns", "delete", name], check=True)
-        _ip(name, "link set lo up")
+        add_namespace(self, name)
         return name
 
     def _attach(self, address):
         own, cable, name = self._add(address), f"veth{self._count}", _host_name(address)
-        _ip(self._hub, f"link add {cable} type veth peer name eth0 netns {own}")
-        _ip(self._hub, f"link set {cable} master bridge0", f"link set {cable} up")
-        _ip(own, f"addr add {address}/24 dev eth0", "link set eth0 up")
-        _ip(own, f"route add default via {self._gateway}")
+        ip(self._hub, f"link add {cable} type veth peer name eth0 netns {own}")
+        ip(self._hub, f"link set {cable} master bridge0", f"link set {cable} up")
+        ip(own, f"addr add {address}/24 dev eth0", "link set eth0 up")
+        ip(own, f"route add default via {self._gateway}")
         (etc := self._folder / name).mkdir()
         (etc / "hosts").write_text(f"127.0.0.1 localhost\n{address} {name}\n")
         (etc / "resolv.conf").write_text(f"nameserver {self._gateway}\n")
 
     def command(self, address, words, shm_bytes=64 << 20):
-        enter = [_IP, "netns", "exec", f"{self._prefix}-{address}", "unshare", "--mount", "--uts"]
+        enter = [
+            tool("ip"),
+            "netns",
+            "exec",
+            f"{self._prefix}-{address}",
+            "unshare",
+            "--mount",
+            "--uts",
+        ]
         etc = self._folder / _host_name(address)
-        return [*enter, "sh", "-c", _ENTER, "sh", str(etc), str(shm_bytes), *words]
+        return [*inside, "sh", "-c", _ENTER, "sh", str(etc), str(shm_bytes), *words]
 
     def environment(self, address, variables):
         return variables
@@ -200,12 +205,25 @@ def _host_name(address):
     return f"host-{address.rpartition('.')[2]}"
 
 
-def _ip(namespace, *commands):
+def tool(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or name
+
+
+def add_namespace(stack, name):
+    """It is deleted when the `ExitStack` closes."""
+    subprocess.run([tool("ip"), "netns", "add", name], check=True, capture_output=True)
+    stack.callback(subprocess.run, [tool("ip"), "netns", "delete", name], check=True)
+    ip(name, "link set lo up")
+
+
+def ip(namespace, *commands):
     for command in commands:
-        subprocess.run([_IP, "-n", namespace, *command.split()], check=True, capture_output=True)
+        subprocess.run(
+            [tool("ip"), "-n", namespace, *command.split()], check=True, capture_output=True
+        )
 
 
-def _enter(namespace):
+def enter(namespace):
     """Moves the calling thread alone."""
     with Path("/run/netns", namespace).open() as file:
         if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):

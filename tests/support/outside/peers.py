@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.support.engines import Server, on_path, plain_engine
+from tests.support.engines import LOOPBACK, Server, on_path, plain_engine
 from tests.support.waiting import free_port
 
 _PEERS = Path(sys.prefix, "peers")
@@ -32,13 +32,22 @@ def _router(log, model, flags):
     return Server(command, log, model=model, variables=_with_peers())
 
 
-def nixl_engine(log, kv_role, model, ucx_transports="tcp,self", context=4096):
+def nixl_engine(
+    log,
+    kv_role,
+    model,
+    ucx_transports="tcp,self",
+    context=4096,
+    flags=(),
+    host=LOOPBACK,
+    device="lo",
+):
     transfer = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
     variables = {
-        "UCX_NET_DEVICES": "lo",
+        "UCX_NET_DEVICES": device,
         "UCX_TLS": ucx_transports,
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
     }
-    flags = ("--kv-transfer-config", json.dumps(transfer))
-    return plain_engine(log, model, context, flags=flags, variables=variables | _with_peers())
+    flags = ("--kv-transfer-config", json.dumps(transfer), *flags)
+    return plain_engine(log, model, context, flags, variables | _with_peers(), host)

@@ -5,10 +5,11 @@ import json
 from itertools import count
 
 from tests.support.cluster import Cluster, assert_same, complete
-from tests.support.engines import baton_engine, plain_engine
+from tests.support.engines import baton_engine, plain_engine, proxy
 from tests.support.real.models import CONTEXT
 
 STAGED = ("--worker-extension-cls", "tests.support.real.staging.Saboteur")
+IN_CHUNKS = ("--max-num-batched-tokens", "128", "--max-num-seqs", "16")
 
 _seeds = count()
 
@@ -58,6 +59,17 @@ class Pair(Cluster):
             answer = complete(self.decode, prompt, kv_transfer_params=ticket, **options)
         assert_same(answer, complete(self.plain, prompt, **options))
         return work
+
+    def check_overlaps(self, logs, lengths):
+        """Through a proxy. The prefill engine must compute in chunks, and slowly."""
+        with contextlib.closing(proxy(logs / "proxy.log", self.prefill, self.decode)) as front:
+            front.wait_until_ready()
+            for length in lengths:
+                prompt = self.fresh(length)
+                with self.watch() as work:
+                    assert_same(complete(front, prompt), complete(self.plain, prompt))
+                assert (work.loaded >= length - 1, work.recomputes()) == (True, 0)
+                assert work.received_bytes == work.sent_bytes > work.early_bytes > 0
 
     def check_crosses(self, lengths, stops_early=()):
         for length in lengths:

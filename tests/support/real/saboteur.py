@@ -2,7 +2,9 @@
 
 import gc
 import threading
+import time
 
+from baton_connector.memory.base import KVMemory
 from baton_connector.memory.host import HostMemory
 from baton_connector.transport import shm
 from baton_connector.transport.shm import Ring
@@ -21,6 +23,19 @@ def _write_then_damage(self, selection, chunk_bytes):
         # The receiver asks for the next chunk only after this one's checksum has passed.
         if number == 0:
             chunk[0][:] = bytes(len(chunk[0]))
+
+
+def _damage_if_early(self, parts, chunk_bytes):
+    last = None
+    for part in parts:
+        if last is not None:
+            self.erase_unchecked(last)
+        yield from _write(self, last := part, chunk_bytes)
+
+
+def _apply_then_wait(self, orders):
+    _apply(self, orders)
+    time.sleep(0.3 * orders.computes)
 
 
 def _wait_then_read(self, selection, chunk_bytes):
@@ -81,6 +96,13 @@ class Saboteur:
         """Zero one block of one layer in each load."""
         HostMemory.write = _write_then_damage
 
+    def damage_early_parts(self):
+        """Zero what crosses before its prefill has ended."""
+        HostMemory.write_parts = _damage_if_early
+
+    def compute_slowly(self):
+        WorkerSide.apply = _apply_then_wait
+
     def send_slowly(self):
         """Serve 2 MiB of KV a second: slow, yet never stalled."""
         _may_read.clear()
@@ -109,6 +131,7 @@ class Saboteur:
 
     def behave(self):
         HostMemory.read, HostMemory.write, WorkerSide.apply = _read, _write, _apply
+        HostMemory.write_parts = KVMemory.write_parts
         Connection.send, Ring.send = _SENDS[Connection], _SENDS[Ring]
         _share_memory_in(_SHM_FOLDER)
         _may_read.set()

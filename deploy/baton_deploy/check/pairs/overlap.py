@@ -20,20 +20,17 @@ _TRIES = 3
 _LATE_SECS = 1.0  # a very short prefill can end before the word of its beginning has come
 
 
+def can_overlap(pair: Handover) -> bool:
+    theirs, ours = pair.prefill.traits, pair.decode.traits
+    return bool(theirs and theirs.lends_early and ours and ours.loads_early)
+
+
 async def check_overlap(pair: Handover, references: References, tolerance: float) -> str:
     """`tolerance` is that of this pair's other answers."""
-    theirs, ours = pair.prefill.traits, pair.decode.traits
-    if not (theirs and theirs.lends_early and ours and ours.loads_early):
-        raise Fault(
-            "no_overlap",
-            "an engine does not say that it can, so KV crosses only after each prefill",
-            "start both with this release of Baton, and without --disable-log-stats. CPU engines "
-            "also need model runner V1, or vLLM 0.36",
-            Status.WARN,
-        )
-    most = (pair.context_tokens or 8 * theirs.chunk_tokens) - answers.ANSWER_TOKENS
+    chunk_tokens = pair.prefill.traits.chunk_tokens if pair.prefill.traits else 0
+    most = (pair.context_tokens or 8 * chunk_tokens) - answers.ANSWER_TOKENS
     # The first part must hold a whole block, and something must be left after it.
-    least = max(theirs.chunk_tokens, pair.prefill.block_tokens or 0) + theirs.chunk_tokens // 8
+    least = max(chunk_tokens, pair.prefill.block_tokens or 0) + chunk_tokens // 8
     has_chunks = least < most
     length, gaps = least + 1 if has_chunks else min(most, _SHORT_TOKENS), []
     for _ in range(_TRIES):

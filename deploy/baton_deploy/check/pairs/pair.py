@@ -9,7 +9,7 @@ from baton_deploy.check.pairs.answers import Reference
 from baton_deploy.check.pairs.answers import References as References
 from baton_deploy.check.pairs.blocks import check_blocks
 from baton_deploy.check.pairs.handover import Handover
-from baton_deploy.check.pairs.overlap import check_overlap
+from baton_deploy.check.pairs.overlap import can_overlap, check_overlap
 from baton_deploy.check.prompts import Prompt, lengths_around
 from baton_deploy.check.reading import Reading
 
@@ -33,7 +33,7 @@ class Pair:
         first, second = sorted((self._prefill, self._decode), key=lambda e: (e.role.value, e.url))
         async with first.turn, second.turn:
             if await run("layout", self._check_layout()) and await run("kv", self._check_kv()):
-                if await run("answers", self._check_answers()):
+                if await run("answers", self._check_answers()) and can_overlap(self.handover):
                     tolerance = self.result.tolerance or 0.0
                     await run("overlap", check_overlap(self.handover, self._references, tolerance))
                 await run("blocks", check_blocks(self.handover, self._at_start))
