@@ -114,15 +114,8 @@ class Namespaces(_Network):
         (etc / "resolv.conf").write_text(f"nameserver {self._gateway}\n")
 
     def command(self, address, words, shm_bytes=64 << 20):
-        enter = [
-            tool("ip"),
-            "netns",
-            "exec",
-            f"{self._prefix}-{address}",
-            "unshare",
-            "--mount",
-            "--uts",
-        ]
+        own = f"{self._prefix}-{address}"
+        inside = [tool("ip"), "netns", "exec", own, "unshare", "--mount", "--uts"]
         etc = self._folder / _host_name(address)
         return [*inside, "sh", "-c", _ENTER, "sh", str(etc), str(shm_bytes), *words]
 
