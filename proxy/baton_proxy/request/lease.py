@@ -60,9 +60,10 @@ class Lease:
         if not answer.has_ticket:
             return
         ticket = _read(answer)
-        self.engine.note_ticket(bytes(answer.kv_transfer_params), ticket and ticket.address)
+        address = ticket.address if ticket else None
+        self.engine.note_ticket(bytes(answer.kv_transfer_params), address)
         # Another connector's ticket has no address of ours; its lease has to expire.
-        self._addresses = [ticket.address] if ticket else []
+        self._addresses = [address] if address else []
         self._ids = [ticket.lease_id if ticket and ticket.lease_id == self.early_id else self.id]
         if not self.is_lent:
             self._lend(answer)

@@ -32,7 +32,8 @@ async def check_overlap(pair: Handover, references: References, tolerance: float
     # The first part must hold a whole block, and something must be left after it.
     least = max(chunk_tokens, pair.prefill.block_tokens or 0) + chunk_tokens // 8
     has_chunks = least < most
-    length, gaps = least + 1 if has_chunks else min(most, _SHORT_TOKENS), []
+    length = least + 1 if has_chunks else min(most, _SHORT_TOKENS)
+    gaps: list[float] = []
     for _ in range(_TRIES):
         key = (pair.prefill, pair.model, length)
         if gaps or key not in references:
