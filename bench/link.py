@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tests.support.deployed.networks import add_namespace, enter, ip, tool
+from tests.support.engines import Host
 
 HOSTS = {"prefill": "10.78.0.1", "decode": "10.78.0.2"}
 DEVICE = "link0"
@@ -42,13 +43,8 @@ class Link(contextlib.ExitStack):
         enter(front)
         return self
 
-    @contextlib.contextmanager
-    def on(self, host: str) -> Iterator[None]:
-        enter(self._names[host])
-        try:
-            yield
-        finally:
-            enter(self._names["front"])
+    def host(self, name: str) -> Host:
+        return Host(HOSTS[name], (tool("ip"), "netns", "exec", self._names[name]))
 
     def carry(self, bytes_per_sec: float) -> None:
         """So many of TCP's payload, from prefill to decode."""

@@ -20,7 +20,7 @@ from pathlib import Path
 from bench.link import DEVICE, HOSTS, Link
 from bench.splitting import Ask, Setup, Timed, run
 from bench.yardsticks import OWN_CORES, on_core, ratio
-from tests.support.engines import BATON, MODEL, Server, baton_engine
+from tests.support.engines import BATON, LOOPBACK, MODEL, Host, Server, baton_engine
 from tests.support.outside.peers import nixl_engine, vllm_router
 
 CHUNK_TOKENS, TOKEN_BYTES = 128, 46_080  # SmolLM2-135M's KV, in float32
@@ -32,11 +32,11 @@ _seeds = map(str, itertools.count())
 
 
 def start(stack: contextlib.ExitStack, logs: Path, link: Link | None) -> dict[str, Setup]:
-    def baton(role: str, host: str) -> Server:
+    def baton(role: str, host: Host) -> Server:
         flags = ("--kv-transport", "tcp") if link else ()
         return baton_engine(logs / f"{role}.log", role, *CHUNKS, flags=flags, host=host)
 
-    def nixl(role: str, host: str) -> Server:
+    def nixl(role: str, host: Host) -> Server:
         kv_role = "kv_producer" if role == "prefill" else "kv_consumer"
         transports, device = ("tcp,self", DEVICE) if link else ("sm,tcp,self", "lo")
         log = logs / f"nixl-{role}.log"
@@ -55,9 +55,9 @@ def start(stack: contextlib.ExitStack, logs: Path, link: Link | None) -> dict[st
         (nixl, {FRONTS[2]: router}),
     ):
         engines = []
-        for (role, host), core in zip(HOSTS.items(), OWN_CORES, strict=True):
-            with on_core(core), link.on(role) if link else contextlib.nullcontext():
-                engine = make_engine(role, host if link else "127.0.0.1")
+        for role, core in zip(HOSTS, OWN_CORES, strict=True):
+            with on_core(core):
+                engine = make_engine(role, link.host(role) if link else LOOPBACK)
             engine.http.headers["connection"] = "close"  # a thawed engine closes idle ones
             engines.append(stack.enter_context(contextlib.closing(engine)))
         for name, make_front in fronts.items():

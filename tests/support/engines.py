@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import openai
@@ -18,7 +19,6 @@ from tests.support.waiting import free_port, until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = "Write a long story that begins: Once upon a time there was a"  # it goes on on any route
-LOOPBACK = "127.0.0.1"
 ROOT = Path(__file__).parents[2]
 BATON = (sys.executable, "-m", "baton_deploy")
 NEVER_REFUSE = ("--no-load-shedding",)  # what CPU engines can keep up with depends on the machine
@@ -36,6 +36,14 @@ _WORDS = (
 )
 
 
+class Host(NamedTuple):
+    address: str
+    prefix: tuple = ()  # of the commands that run there
+
+
+LOOPBACK = Host("127.0.0.1")
+
+
 def on_path(folder):
     """The variable that puts a folder before the rest of Python's path."""
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
@@ -46,12 +54,12 @@ class Server:
         self, command, log, ready_path="/health", model=MODEL, variables=(), host=LOOPBACK
     ):
         port = free_port()
-        self.url, self.log, self.model = f"http://{host}:{port}", log, model
+        self.url, self.log, self.model = f"http://{host.address}:{port}", log, model
         self._ready_path = ready_path
-        own = {"VLLM_HOST_IP": host, **dict(variables)}
+        own = {"VLLM_HOST_IP": host.address, **dict(variables)}
         with log.open("wb") as stream:
             self.process = subprocess.Popen(
-                [*command, "--host", host, "--port", str(port)],
+                [*host.prefix, *command, "--host", host.address, "--port", str(port)],
                 env={**os.environ, **_ENVIRONMENT, **on_path(ROOT), **own},
                 stdout=stream,
                 stderr=subprocess.STDOUT,

@@ -46,7 +46,7 @@ def nixl_engine(
     variables = {
         "UCX_NET_DEVICES": device,
         "UCX_TLS": ucx_transports,
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": host.address,
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
     }
     flags = ("--kv-transfer-config", json.dumps(transfer), *flags)
