@@ -22,6 +22,7 @@ from bench.splitting import Ask, Setup, Timed, run
 from bench.yardsticks import OWN_CORES, on_core, ratio
 from tests.support.engines import BATON, LOOPBACK, MODEL, Host, Server, baton_engine
 from tests.support.outside.peers import nixl_engine, vllm_router
+from tests.support.real.pools import STAGED
 
 CHUNK_TOKENS, TOKEN_BYTES = 128, 46_080  # SmolLM2-135M's KV, in float32
 TOKENS = 8 * CHUNK_TOKENS
@@ -31,10 +32,13 @@ FRONTS = ("overlap", "one after the other", "NIXL")
 _seeds = map(str, itertools.count())
 
 
-def start(stack: contextlib.ExitStack, logs: Path, link: Link | None) -> dict[str, Setup]:
+def start(
+    stack: contextlib.ExitStack, logs: Path, link: Link | None, is_staged: bool
+) -> dict[str, Setup]:
     def baton(role: str, host: Host) -> Server:
         flags = ("--kv-transport", "tcp") if link else ()
-        return baton_engine(logs / f"{role}.log", role, *CHUNKS, flags=flags, host=host)
+        vllm_flags = CHUNKS + STAGED * is_staged
+        return baton_engine(logs / f"{role}.log", role, *vllm_flags, flags=flags, host=host)
 
     def nixl(role: str, host: Host) -> Server:
         kv_role = "kv_producer" if role == "prefill" else "kv_consumer"
@@ -49,11 +53,11 @@ def start(stack: contextlib.ExitStack, logs: Path, link: Link | None) -> dict[st
     def router(prefill: Server, decode: Server) -> Server:
         return vllm_router(logs / "router.log", prefill.url, decode.url)
 
+    kinds = {baton: {FRONTS[0]: proxy, FRONTS[1]: lambda *pair: proxy(*pair, "--no-overlap")}}
+    if not is_staged:
+        kinds[nixl] = {FRONTS[2]: router}
     setups = {}
-    for make_engine, fronts in (
-        (baton, {FRONTS[0]: proxy, FRONTS[1]: lambda *pair: proxy(*pair, "--no-overlap")}),
-        (nixl, {FRONTS[2]: router}),
-    ):
+    for make_engine, fronts in kinds.items():
         engines = []
         for role, core in zip(HOSTS, OWN_CORES, strict=True):
             with on_core(core):
@@ -125,12 +129,13 @@ def report(title: str, results: dict[str, dict[str, list[float]]]) -> None:
         print(line, flush=True)
 
 
-def run_cases(link: Link | None, shares: list[float], rounds: int) -> None:
+def run_cases(link: Link | None, shares: list[float], rounds: int, is_staged: bool) -> None:
     with contextlib.ExitStack() as stack:
-        setups = start(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), link)
+        logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        setups = start(stack, logs, link, is_staged)
         for share in shares:
-            results = {name: defaultdict(list) for name in FRONTS}
-            for _, name in itertools.product(range(rounds), FRONTS):
+            results = {name: defaultdict(list) for name in setups}
+            for _, name in itertools.product(range(rounds), setups):
                 with setups[name].thawed():
                     found = measure(setups[name], link, share, 0 < share < 1 and name != "NIXL")
                 for figure, value in found.items():
@@ -144,13 +149,14 @@ def main() -> None:
     parser.add_argument(
         "--shares", type=float, nargs="+", default=[0, 0.8, 1.5], help="0 stands for loopback"
     )
+    parser.add_argument("--staged", action="store_true", help="copy KV as from and to a device")
     options = parser.parse_args()
     if 0 in options.shares:
-        run_cases(None, [0], options.rounds)
+        run_cases(None, [0], options.rounds, options.staged)
     if shares := [share for share in options.shares if share]:
         os.environ["HF_HUB_OFFLINE"] = "1"  # no way leads out of the namespaces
         with Link() as link:
-            run_cases(link, shares, options.rounds)
+            run_cases(link, shares, options.rounds, options.staged)
 
 
 if __name__ == "__main__":

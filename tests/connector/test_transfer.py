@@ -169,6 +169,18 @@ def test_a_step_can_wait_for_a_load_but_never_for_nothing(prefill, receiver):
     assert receiver.take_finished()["request"].error is None
 
 
+@pytest.mark.parametrize(("moved", "waits"), [([5, 5, 1, 5], 3), ([5] * 20, 10)])
+def test_a_step_waits_on_only_while_kv_moves_flat_out(prefill, monkeypatch, moved, waits):
+    (sender,), left = prefill.senders, list(moved)
+
+    def wait_for(condition, secs):
+        sender._moved_bytes += left.pop(0) << 20
+
+    monkeypatch.setattr(sender._changed, "wait_for", wait_for)
+    sender.linger(0.005, most_times=10)
+    assert len(moved) - len(left) == waits
+
+
 def test_a_read_for_a_lease_that_never_comes_is_refused(closing, receiver):
     prefill = closing(Prefill([Cache(1)], SIGNER, stall_secs=0.4))
     assert load(receiver, prefill.lease([1, 2, 3], step=False)).error.reason is Reason.LEASE_GONE

@@ -35,6 +35,7 @@ logger = logging.getLogger("vllm.baton")
 
 STALL_SECS = 10.0
 _IDLE_SECS = 60.0
+_FLAT_OUT_BYTES_PER_SEC = 400e6
 _BEATS = 4  # in a time limit, to a reader that waits for the prefill
 # An early ticket leaves when its step is scheduled, and the steps before that one can be long.
 _BEATS_FOR_A_LEASE = 24
@@ -60,7 +61,8 @@ class Sender:
         self._changed = threading.Condition()
         self._holds = Holds[Connection]()
         self._reads: dict[Connection, Parts] = {}
-        self._sent_bytes = 0
+        self._sent_bytes = 0  # by complete reads
+        self._moved_bytes = 0  # roughly, by all
         self._closed = False
         self._rank_id = secrets.token_hex(8)
         self._listener = Listener(address, self._serve, stall_secs)
@@ -91,11 +93,18 @@ class Sender:
             # They have been cut, and so wait for nothing.
             self._changed.wait_for(lambda: not self._holds.has_trespassers)
 
-    def linger(self, secs: float) -> bool:
-        """Wait so long for the reads in progress to end. False if there are none."""
+    def linger(self, secs: float, most_times: int = 1) -> bool:
+        """Wait so long for the reads in progress to end. False if there are none.
+
+        It waits again while they move so fast that the processor limits them, and not the link.
+        """
         with self._changed:
             was_reading = self._holds.has_readers
-            self._changed.wait_for(lambda: not self._holds.has_readers, secs)
+            for _ in range(most_times):
+                earlier = self._moved_bytes
+                has_ended = self._changed.wait_for(lambda: not self._holds.has_readers, secs)
+                if has_ended or self._moved_bytes - earlier < _FLAT_OUT_BYTES_PER_SEC * secs:
+                    break
             return was_reading
 
     def take_finished(self) -> tuple[set[str], int]:
@@ -197,7 +206,10 @@ class Sender:
                 continue
             verdict = Accept(part.num_bytes, part.selection.num_tokens)
             connection.send_frame(seal(verdict, self._signer, read.nonce))
-            yield from parts.reading.chunks(part.selection)
+            with contextlib.closing(parts.reading.chunks(part.selection)) as chunks:
+                for chunk in chunks:
+                    yield chunk
+                    self._moved_bytes += read.chunk_bytes
             num_bytes, is_over = num_bytes + part.num_bytes, part.is_last
         with self._changed:
             self._sent_bytes += num_bytes

@@ -20,6 +20,7 @@ from baton_connector.vllm_adapter.setup import Setup
 # With nothing to compute, vLLM steps every millisecond while KV moves, and each step takes the GIL
 # and a core from the transfer. Such a step waits this long for it; so may a new request.
 _LINGER_SECS = 0.005
+_SENDER_LINGERS = 10  # at most, in a row. Its core is what limits a transfer over a fast link
 
 
 class WorkerSide:
@@ -92,7 +93,7 @@ class WorkerSide:
         if self._may_linger and self._empty_steps > 1:
             is_loading = self._receiver and self._receiver.linger(_LINGER_SECS)
             if self._sender and not is_loading:
-                self._sender.linger(_LINGER_SECS)
+                self._sender.linger(_LINGER_SECS, _SENDER_LINGERS)
 
     def take_results(self) -> "base.KVConnectorTransferResults":
         """`take_ended`, as vLLM 0.30 wants it."""
