@@ -112,10 +112,9 @@ def test_random_traffic_that_overlaps(engine, load):
     decode = engine("kv_consumer", blocks=12, chunk_tokens=512, **options)
     with contextlib.closing(Front(prefill, decode)) as front:
         random_overlaps(front, load, [*LENGTHS, 2500, 3000, 3584, 4000], count=24)
-    assert decode.early_bytes > 0
 
 
-@pytest.mark.parametrize("load", LOADS.keys() - {"window of blocks"})
+@pytest.mark.parametrize("load", [name for name in LOADS if name != "window of blocks"])
 def test_half_a_block_crosses_as_soon_as_it_is_computed(engine, load):
     prefill, decode = (
         engine(role, chunk_tokens=512, **LOADS[load]) for role in ("kv_producer", "kv_consumer")

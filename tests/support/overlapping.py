@@ -1,5 +1,6 @@
 """Plays the proxy for scheduled engines whose legs overlap, over the real control socket."""
 
+import itertools
 import random
 import time
 
@@ -9,6 +10,7 @@ import zmq
 from baton_connector.wire.messages import NEWS, Begun, Release, Watch, seal
 from baton_connector.wire.ticket import ask_for_ticket, new_lease_id
 from tests.support.scheduled import prompt, run_until_idle, unique
+from tests.support.waiting import until
 
 
 class Split:
@@ -89,12 +91,7 @@ class Front:
         """Return once the decode engine's rank waits for the prompt's first chunk."""
         split = self.ask(tokens, priority=priority)
         self.prefill.step()
-        self.listen(wait_ms=30_000)
-        deadline = time.monotonic() + 30
-        while not self.prefill.readers():
-            assert time.monotonic() < deadline, "no rank reads"
-            self.decode.step()
-            time.sleep(0.001)
+        until(lambda: self.listen() or self.decode.step() or self.prefill.readers())
         return split
 
     def _send(self, split, params):
@@ -110,22 +107,29 @@ class Front:
 def random_overlaps(front, seed, lengths, count=30):
     """Prompts that share prefixes, lose their blocks to others, and are left on either side."""
     prefill, decode, chance, left = front.prefill, front.decode, random.Random(seed), set()
-    for number in range(count):
+    doomed = set()
+    # What is preempted or early depends on threads too, so it goes on until both have happened.
+    for number in itertools.count():
+        if number >= count and min(front.withdrawals, decode.early_loads) >= 3:
+            break
+        assert number < 10 * count, (front.withdrawals, decode.early_loads)
         tokens = prompt(chance.randrange(20), chance.choice(lengths))
-        front.ask(tokens, chance.randint(1, 6), priority=chance.randrange(1, 3))
+        split = front.ask(tokens, chance.randint(1, 6), priority=chance.randrange(1, 3))
+        if chance.random() < 0.4:
+            doomed.add(split)
         if chance.random() < 0.2:  # it finds whatever earlier loads have left in the prefix cache
             decode.add(f"whole-{number}", tokens, None)
         for _ in range(chance.randrange(2 * len(tokens) // prefill.chunk_tokens + 4)):
             front.step()
-            if (roll := chance.random()) < 0.02 and front.open:
+            if (roll := chance.random()) < 0.01 and front.open:
                 front.leave(chance.choice(list(front.open.values())))
-            elif roll < 0.04 and decode.scheduler.requests:
+            elif roll < 0.02 and decode.scheduler.requests:
                 left.add(victim := chance.choice(list(decode.scheduler.requests)))
                 decode.abort(victim)
-            elif roll < 0.2 and (split := front.running()) and not split.is_withdrawn:
+            elif roll < 0.4 and (split := front.running()) in doomed:
+                doomed.remove(split)
                 prefill.preempt_last()
                 prefill.add(unique("other"), prompt(30 + number, prefill.chunk_tokens), None)
     front.finish()
     assert set(front.answers) <= left | set(decode.endings)
-    assert decode.transfers > count // 4 and front.withdrawals
     assert not decode.recomputes

@@ -172,7 +172,8 @@ class ScheduledEngine:
         self._shake_hands(self.rank.get_handshake_metadata())
         self._in_flight = deque()
         self.endings, self.recomputes, self.transfers, self.preemptions = {}, [], 0, 0
-        self.received_bytes = self.early_bytes = self.sent_bytes = self.computed = 0
+        self.received_bytes = self.sent_bytes = self.computed = 0
+        self.early_bytes = self.early_loads = 0
         self.control, self.before_forward = None, lambda: None
 
     def add(self, request_id, prompt, params, max_tokens=1, priority=0, logprobs=None, **inputs):
@@ -224,6 +225,7 @@ class ScheduledEngine:
                 self.transfers += len(stats.get("transfer_secs", []))
                 self.received_bytes += sum(stats.get("received_bytes", []))
                 self.early_bytes += sum(stats.get("early_bytes", []))
+                self.early_loads += len(stats.get("early_bytes", []))
                 (self.control,) = stats.get("controls", [self.control])
                 self.sent_bytes += sum(stats.get("sent_bytes", []))
 

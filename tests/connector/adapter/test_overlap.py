@@ -38,7 +38,6 @@ def front(closing, monkeypatch):
 def test_random_traffic_that_overlaps_on_every_kind_of_cache(front, model, is_async):
     both = front(model, 100, decode_blocks=24, blocks=40, is_async=is_async, policy="priority")
     random_overlaps(both, f"{model} {is_async}", [*LENGTHS, 700, 900, 900, 1000])
-    assert both.decode.early_bytes > 0
 
 
 @pytest.mark.parametrize("is_async", [False, True])
