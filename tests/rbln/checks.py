@@ -131,7 +131,7 @@ def test_half_a_block_crosses_as_soon_as_it_is_computed(engine, load):
 def test_a_chunk_is_fetched_before_the_next_is_computed_and_after_its_own_has_ended(
     engine, monkeypatch
 ):
-    prefill, decode, events = engine("kv_producer", meta=IS_0_11_0), engine("kv_consumer"), []
+    prefill, decode, events = engine("kv_producer"), engine("kv_consumer"), []
     done = SimpleNamespace(record=lambda stream: None, synchronize=lambda: events.append("wait"))
     npu = SimpleNamespace(Event=lambda: done, current_stream=lambda: None)
     with contextlib.closing(Front(prefill, decode)) as front:

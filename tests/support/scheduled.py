@@ -192,6 +192,7 @@ class ScheduledEngine:
             drops = getattr(scheduler, "requires_kv_delivery", False)
             more = accepted(scheduler._preempt_request, drop_stale_output=drops)
             scheduler._preempt_request(scheduler.running.pop(), time.monotonic(), **more)
+            getattr(scheduler, "prev_step_scheduled_req_ids", set()).clear()  # as a reset does
 
     def readers(self):
         """The leases that its rank serves reads under."""

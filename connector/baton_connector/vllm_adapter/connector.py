@@ -99,7 +99,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
         ours = {rank: m for rank, m in metadata.items() if isinstance(m, Handshake)}
-        if len(ours) == len(metadata):
+        if ours and len(ours) == len(metadata):  # vLLM 0.36 passes none, in place of a sibling's
             self._start(ours)
         else:
             self._late = LateHandshake(self._config.parallel_config.world_size)
