@@ -30,12 +30,13 @@ BLOCK_BYTES = 3 * 4 * 40_000
 
 
 class Following:
-    def __init__(self, closing, ranks=1, transport="auto", stall_secs=10, **shape):
-        self.sources = [Cache(seed=rank, rank=rank, ranks=ranks, **shape) for rank in range(ranks)]
-        self.prefill = closing(Prefill(self.sources, SIGNER, stall_secs=stall_secs))
-        self.cache = Cache(seed=9, **shape)
+    def __init__(self, closing, ranks=1, transport="auto", stall_secs=(10, 10)):
+        """`stall_secs` are the sender's and the receiver's."""
+        self.sources = [Cache(seed=rank, rank=rank, ranks=ranks) for rank in range(ranks)]
+        self.prefill = closing(Prefill(self.sources, SIGNER, stall_secs=stall_secs[0]))
+        self.cache = Cache(seed=9)
         self.receiver = closing(
-            Receiver(self.cache.memory, 0, SIGNER, stall_secs, transport, GROUPS)
+            Receiver(self.cache.memory, 0, SIGNER, stall_secs[1], transport, GROUPS)
         )
         self.lease = Open(new_lease_id(), "request", "digest", (THEIRS,), TOKENS)
         self.control = control = self.prefill.control
@@ -83,19 +84,19 @@ def test_a_block_crosses_from_every_rank_once_its_step_has_run(closing, ranks, t
 
 
 def test_a_step_may_outlast_the_readers_time_limit_and_is_not_in_its_time(closing):
-    both = Following(closing, stall_secs=0.8)
+    both = Following(closing, stall_secs=(1, 2))
     both.load()
-    time.sleep(1)  # the rank has yet to hear of the lease
+    time.sleep(2.2)  # the rank has yet to hear of the lease
     both.schedule(TOKENS)
-    time.sleep(1)
+    time.sleep(2.2)
     began = time.monotonic()
     both.prefill.step()
     outcome = both.outcome()
-    assert outcome.error is None and outcome.secs < time.monotonic() - began + 1
+    assert outcome.error is None and outcome.secs < time.monotonic() - began + 2
 
 
 def test_a_read_that_does_not_follow_gets_nothing_of_an_early_lease(closing):
-    both = Following(closing, stall_secs=1)
+    both = Following(closing, stall_secs=(0.4, 10))
     before = bytes(both.cache.data)
     both.schedule(TOKENS)
     both.prefill.step()

@@ -30,19 +30,23 @@ def servers(tmp_path_factory):
             engines.baton("decode", model),
         )
         for reader in (direct, staged):
-            reader.sabotage("compute_slowly")
-        yield SimpleNamespace(plain=plain, direct=direct, staged=staged, decode=decode)
+            reader.sabotage("compute_slowly", str(brake := logs / "brake"))
+        yield SimpleNamespace(plain=plain, direct=direct, staged=staged, decode=decode, brake=brake)
 
 
 @contextlib.contextmanager
-def halfway(pair, front):
+def halfway(pair, front, brake):
     """Yields while the decode engine loads a prompt that is being read. Then checks its answer."""
     prompt = pair.fresh(1000)
     with ThreadPoolExecutor() as pool:
-        asking = pool.submit(complete, front, prompt)
-        deferred = "vllm:num_requests_waiting_by_reason"
-        until(lambda: pair.decode.metrics()(deferred, reason="deferred"))
-        yield
+        brake.touch()
+        try:
+            asking = pool.submit(complete, front, prompt)
+            deferred = "vllm:num_requests_waiting_by_reason"
+            until(lambda: pair.decode.metrics()(deferred, reason="deferred"))
+            yield
+        finally:
+            brake.unlink()
         assert_same(asking.result(), complete(pair.plain, prompt))
 
 
@@ -56,7 +60,7 @@ def test_a_preempted_prefill_costs_no_recompute(servers, tmp_path, reader):
     pair = Pair(servers.plain, getattr(servers, reader), servers.decode)
     with contextlib.ExitStack() as stack:
         front = started(stack, proxy(tmp_path / "proxy.log", pair.prefill, pair.decode))
-        with pair.watch() as work, halfway(pair, front):
+        with pair.watch() as work, halfway(pair, front, servers.brake):
             pair.prefill.http.post("/reset_prefix_cache?reset_running_requests=true")
         legs = front.http.get("/status").json()["requests"][0]["legs"]
     assert [leg.get("problem") for leg in legs] == [None, "its ticket was withdrawn", None]
@@ -87,7 +91,7 @@ def test_a_prefill_engine_that_is_lost_halfway_costs_a_prefill_elsewhere(servers
         front = started(stack, proxy(tmp_path / "proxy.log", readers[0], pair.decode, *others))
         until(lambda: front.metrics()("baton_engine_healthy") == 3)
         before = pair.decode.metrics()
-        with halfway(pair, front):
+        with halfway(pair, front, servers.brake):
             load = front.metrics()
             (victim,) = (each for each in readers if load("baton_engine_load", url=each.url))
             os.killpg(victim.process.pid, number)

@@ -90,9 +90,9 @@ class Server:
     def metrics(self):
         return Scrape(self.http.get("/metrics").text)
 
-    def sabotage(self, method):
+    def sabotage(self, method, *args):
         """Call a method of `Saboteur` in each rank."""
-        response = self.http.post("/collective_rpc", json={"method": method})
+        response = self.http.post("/collective_rpc", json={"method": method, "args": args})
         return response.raise_for_status().json()["results"]
 
     def tokens(self, seed, count):

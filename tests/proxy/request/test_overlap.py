@@ -245,9 +245,9 @@ async def test_a_client_that_leaves_ends_both_legs(begin):
 
 
 async def test_a_decode_engine_is_not_hung_for_waiting_on_a_long_prefill(begin):
-    cluster, asking = await begin(holds=True, stall_secs=0.1)
+    cluster, asking = await begin(holds=True, stall_secs=0.5)
     cluster.decode.core.clear()  # as when the load has its last blocks, and no probe gets a token
-    await asyncio.sleep(1.5)
+    await asyncio.sleep(1)
     assert (cluster.decode.left, cluster.decode.probes_for_tokens) == (0, 0)
     for gate in (cluster.decode.core, cluster.decode.gate, cluster.prefill.gate):
         gate.set()

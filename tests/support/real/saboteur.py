@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from pathlib import Path
 
 from baton_connector.memory.base import KVMemory
 from baton_connector.memory.host import HostMemory
@@ -31,11 +32,6 @@ def _damage_if_early(self, parts, chunk_bytes):
         if last is not None:
             self.erase_unchecked(last)
         yield from _write(self, last := part, chunk_bytes)
-
-
-def _apply_then_wait(self, orders):
-    _apply(self, orders)
-    time.sleep(0.3 * orders.computes)
 
 
 def _wait_then_read(self, selection, chunk_bytes):
@@ -100,8 +96,17 @@ class Saboteur:
         """Zero what crosses before its prefill has ended."""
         HostMemory.write_parts = _damage_if_early
 
-    def compute_slowly(self):
-        WorkerSide.apply = _apply_then_wait
+    def compute_slowly(self, brake=None):
+        """A step takes 0.3 s more, or up to 5 s while the file `brake` exists."""
+
+        def apply_then_wait(side, orders):
+            _apply(side, orders)
+            for tenths in range(50 * orders.computes):
+                if tenths >= 3 and not (brake and Path(brake).exists()):
+                    break
+                time.sleep(0.1)
+
+        WorkerSide.apply = apply_then_wait
 
     def send_slowly(self):
         """Serve 2 MiB of KV a second: slow, yet never stalled."""
