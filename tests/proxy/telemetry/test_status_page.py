@@ -7,9 +7,10 @@ import httpx
 from playwright.async_api import expect
 
 from tests.support.outside.browser import browser_page
+from tests.support.simulated.early import Reader, Writer
 from tests.support.simulated.reporting import Reporting
 from tests.support.simulated.writer import writes
-from tests.support.waiting import free_port
+from tests.support.waiting import eventually, free_port
 
 MARKUP = '<img src=x onerror="document.title=1">'
 REMOTE = {"x-forwarded-for": "10.0.0.9"}
@@ -57,6 +58,25 @@ async def test_the_page_follows_the_cluster_and_loads_nothing_from_outside(serve
 
         await cluster.stop()
         await expect(page.get_by_role("status")).to_contain_text("No answer from the proxy")
+
+
+async def test_legs_that_overlap_are_drawn_one_above_the_other(serve):
+    cluster = await serve([Reader()], [Writer()])
+    asking = asyncio.create_task(cluster.ask())
+    await eventually(lambda: cluster.decode.seen)
+    await asyncio.sleep(0.2)
+    cluster.prefill.gate.set()
+    await asking
+    async with browser_page() as page:
+        await page.goto(f"{cluster.http.base_url}/")
+        newest = page.locator("#requests tr").first
+        await expect(newest).to_contain_text("overlap: ")
+        prefill, decode = await newest.evaluate(
+            "() => ['prefill_leg', 'decode_leg'].map("
+            "leg => document.querySelector(`#requests .${leg}`).getBoundingClientRect().toJSON())"
+        )
+    assert prefill["left"] <= decode["left"] < prefill["right"]
+    assert prefill["top"] < prefill["bottom"] <= decode["top"] < decode["bottom"]
 
 
 async def test_from_another_machine_the_page_asks_for_the_admin_key(serve):
