@@ -184,7 +184,7 @@ class Pairs:
 
 
 def _counts_loads(decode: Engine) -> bool:
-    return decode.work.report is not None and decode.work.report.traits is not None
+    return decode.traits is not None
 
 
 def _drop(table: dict[Engine, dict[Engine, Any]], decode: Engine, prefill: Engine) -> None:

@@ -213,8 +213,7 @@ class Router:
         return traffic
 
     def _get_to_know(self, engine: Engine) -> None:
-        report = engine.work.report
-        fingerprint = report.traits.fingerprint if report and report.traits else {}
+        fingerprint = engine.traits.fingerprint if engine.traits else {}
         kind = (next(iter(engine.models), None), fingerprint.get("kernel", ""))
         if kind not in self._paces:
             self._paces[kind] = Pace(self.targets, stops_streams=is_rbln(fingerprint))

@@ -56,8 +56,8 @@ class _Shelf:
     @property
     def hit_tokens(self) -> int:
         """Hits are multiples of this. RBLN's scheduler finds parts of blocks too."""
-        report = self.engine.work.report
-        return (report and report.traits and report.traits.hit_tokens) or self.block_tokens
+        traits = self.engine.traits
+        return (traits and traits.hit_tokens) or self.block_tokens
 
     @property
     def reach(self) -> float:
