@@ -9,7 +9,7 @@ from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Role
 from baton_proxy.formats import errors, headers, tickets
 from baton_proxy.request.failure import Fault
-from baton_proxy.request.lease import Lease
+from baton_proxy.request.lease import Lease, own_ticket
 from baton_proxy.request.leg import Leg
 from baton_proxy.request.overlap import Overlap
 from baton_proxy.request.request import Request
@@ -228,10 +228,11 @@ class Attempt:
         tokens, cached, counts = self._request.route.read_usage(prefilled.usage or {})
         leg.seat.note_answer(tokens, cached)
         self._services.metrics.note_prompt(self._request.record, tokens, cached)
-        if self._overlap is not None and lease.is_lent and not lease.keeps_early_ticket(prefilled):
+        ticket = own_ticket(prefilled)
+        if self._overlap is not None and lease.is_lent and not lease.keeps_early_ticket(ticket):
             self._overlap.drop_decode_leg()  # the word of its withdrawal was lost
         if prefilled.has_ticket or lease.is_lent:
-            lease.lend(prefilled, counts)
+            lease.lend(prefilled, ticket, counts)
             return
         self._unsplit = Unsplit.NO_TICKET
         lease.note_no_ticket()

@@ -49,17 +49,15 @@ class Lease:
     def lend_early(self, kv_transfer_params: bytes) -> None:
         self._lend(Prefilled(Raw(kv_transfer_params)))
 
-    def keeps_early_ticket(self, answer: Prefilled) -> bool:
-        """The leg's answer has none if the reader is done with the lease already."""
-        ticket = _read(answer)
+    def keeps_early_ticket(self, ticket: Ticket | None) -> bool:
+        """`ticket` is the leg's answer's, which has none if the reader is done with the lease."""
         return ticket is None or ticket.lease_id == self.early_id
 
-    def lend(self, answer: Prefilled, counts: CacheCounts) -> None:
+    def lend(self, answer: Prefilled, ticket: Ticket | None, counts: CacheCounts) -> None:
         """An early ticket that is still lent stays in use."""
         self.counts, self.ticket_at = counts, time.monotonic()
         if not answer.has_ticket:
             return
-        ticket = _read(answer)
         address = ticket.address if ticket else None
         self.engine.note_ticket(bytes(answer.kv_transfer_params), address)
         # Another connector's ticket has no address of ours; its lease has to expire.
@@ -107,7 +105,8 @@ class Lease:
         self.engine.leases += 1
 
 
-def _read(answer: Prefilled) -> Ticket | None:
+def own_ticket(answer: Prefilled) -> Ticket | None:
+    """None if it has no ticket, or another connector's."""
     try:
         return unverified_ticket(loose_json.decode(answer.kv_transfer_params))
     except TransferError:

@@ -31,28 +31,11 @@ class Overlap:
 
         Raises the failure of either. That of the prefill comes first, as it causes the other's.
         """
-        decoding, reading = self._decoding, self._start(prefill)
-        assert decoding is not None
-
-        async def comes_first(other: asyncio.Future[Any], *more: asyncio.Future[Any]) -> bool:
-            await asyncio.wait([reading, other, *more], return_when=asyncio.FIRST_COMPLETED)
-            return not (reading.done() or watched.withdrawn.done())
-
-        if await comes_first(watched.begun, watched.withdrawn) and (
-            sending := decoding.open_early(watched.begun.result())
-        ):
-            self.opening = self._start(sending)
-            if await comes_first(self.opening, watched.withdrawn):
-                self.opening.result()
-                ending = self._start(decoding.ends_badly())
-                try:
-                    if await comes_first(ending, watched.withdrawn) and ending.result():
-                        return False
-                finally:
-                    ending.cancel()
-                await comes_first(watched.withdrawn)
-            if watched.withdrawn.done():
-                self.drop_decode_leg()
+        reading = self._start(prefill)
+        if await self._decode_fails_first(reading, watched):
+            return False
+        if watched.withdrawn.done():
+            self.drop_decode_leg()
         await reading
         return True
 
@@ -69,6 +52,32 @@ class Overlap:
         # They refer back to the attempt, and the cycle would keep its body for the collector.
         self._tasks.clear()
         self._decoding = self.opening = None
+
+    async def _decode_fails_first(self, reading: "asyncio.Future[Any]", watched: Watched) -> bool:
+        """False once the prefill leg has ended or its lease is withdrawn, or if no leg can go."""
+        decoding, endings = self._decoding, (reading, watched.withdrawn)
+        assert decoding is not None
+
+        async def comes_first(step: asyncio.Future[Any]) -> bool:
+            await asyncio.wait([step, *endings], return_when=asyncio.FIRST_COMPLETED)
+            return not any(ending.done() for ending in endings)
+
+        if not await comes_first(watched.begun):
+            return False
+        if (sending := decoding.open_early(watched.begun.result())) is None:
+            return False
+        self.opening = self._start(sending)
+        if not await comes_first(self.opening):
+            return False
+        self.opening.result()
+        verdict = self._start(decoding.ends_badly())
+        try:
+            if await comes_first(verdict) and verdict.result():
+                return True
+        finally:
+            verdict.cancel()
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        return False
 
     def _start(self, work: Awaitable[Any]) -> "asyncio.Future[Any]":
         self._tasks.append(task := asyncio.ensure_future(work))
