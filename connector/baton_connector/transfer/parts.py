@@ -31,7 +31,8 @@ class Parts:
         self._num_tokens = 0  # that the parts so far cover
         self._is_over = False
 
-    def __bool__(self) -> bool:
+    @property
+    def has_next(self) -> bool:
         return bool(self._ready)
 
     def advance(self, lease: Open, final_tokens: int) -> None:

@@ -151,13 +151,15 @@ class Sender:
         with self._memory.read_parts(read.chunk_bytes) as reading:
             with self._changed:
                 if lease := self._holds.begin_read(read.lease_id, connection, read.follows):
-                    self._reads[connection] = Parts(read, self._groups, self._memory, reading)
+                    parts = Parts(read, self._groups, self._memory, reading)
+                    parts.advance(*self._holds.progress(connection))  # from now on, `apply` does
+                    self._reads[connection] = parts
             if lease is None:
                 detail = "the lease has expired or was already used"
                 self._refuse(connection, read, TransferError(Reason.LEASE_GONE, detail))
                 return
             try:
-                with contextlib.closing(self._chunks(connection, read)) as chunks:
+                with contextlib.closing(self._chunks(connection, read, parts)) as chunks:
                     send_chunks(ring or connection, chunks, read.nonce)
             finally:
                 with self._changed:
@@ -184,18 +186,19 @@ class Sender:
                 return
             connection.send_frame(seal(Pending(), self._signer, read.nonce))
 
-    def _chunks(self, connection: Connection, read: Read) -> Chunks:
+    def _chunks(self, connection: Connection, read: Read, parts: Parts) -> Chunks:
         """Those of each part, after the verdict that it sends for the part."""
+
+        def is_cut() -> bool:
+            return self._closed or connection not in self._reads
+
         num_bytes, is_over = 0, False
         while not is_over:
             with self._changed:
-                if (parts := self._reads.get(connection)) is not None:
-                    parts.advance(*self._holds.progress(connection))
-                    self._changed.wait_for(
-                        lambda: self._closed or self._reads.get(connection, True),
-                        self._stall_secs / _BEATS,
-                    )
-                if parts is None or self._closed or connection not in self._reads:
+                self._changed.wait_for(
+                    lambda: parts.has_next or is_cut(), self._stall_secs / _BEATS
+                )
+                if is_cut():
                     raise TransferError(Reason.CUT, "the lease has ended")
                 part = parts.take()
             if isinstance(part, TransferError):
