@@ -29,7 +29,7 @@ def cpu_has_bfloat16() -> bool:
 def wait_for_forward(device: torch.device) -> None:
     """An NPU's forward pass is only submitted, and nothing says that a copy waits for it.
 
-    A GPU's copies queue behind it, and releases of torch-rbln without events run it to its end.
+    A GPU's copies queue behind it. A torch-rbln without events is assumed to run it to its end.
     """
     npu = getattr(torch, "rbln", None)
     if device.type == "rbln" and npu is not None and hasattr(npu, "Event"):
