@@ -22,11 +22,10 @@ from bench.splitting import Ask, Setup, Timed, run
 from bench.yardsticks import OWN_CORES, on_core, ratio
 from tests.support.engines import BATON, LOOPBACK, MODEL, Host, Server, baton_engine
 from tests.support.outside.peers import nixl_engine, vllm_router
-from tests.support.real.pools import STAGED
+from tests.support.real.pools import CHUNK_TOKENS, IN_CHUNKS, STAGED
 
-CHUNK_TOKENS, TOKEN_BYTES = 128, 46_080  # SmolLM2-135M's KV, in float32
+TOKEN_BYTES = 46_080  # SmolLM2-135M's KV, in float32
 TOKENS = 8 * CHUNK_TOKENS
-CHUNKS = ("--max-num-batched-tokens", str(CHUNK_TOKENS), "--max-num-seqs", "16")
 FRONTS = ("overlap", "one after the other", "NIXL")
 
 _seeds = map(str, itertools.count())
@@ -37,14 +36,16 @@ def start(
 ) -> dict[str, Setup]:
     def baton(role: str, host: Host) -> Server:
         flags = ("--kv-transport", "tcp") if link else ()
-        vllm_flags = CHUNKS + STAGED * is_staged
+        vllm_flags = IN_CHUNKS + STAGED * is_staged
         return baton_engine(logs / f"{role}.log", role, *vllm_flags, flags=flags, host=host)
 
     def nixl(role: str, host: Host) -> Server:
         kv_role = "kv_producer" if role == "prefill" else "kv_consumer"
         transports, device = ("tcp,self", DEVICE) if link else ("sm,tcp,self", "lo")
         log = logs / f"nixl-{role}.log"
-        return nixl_engine(log, kv_role, MODEL, transports, flags=CHUNKS, host=host, device=device)
+        return nixl_engine(
+            log, kv_role, MODEL, transports, flags=IN_CHUNKS, host=host, device=device
+        )
 
     def proxy(prefill: Server, decode: Server, *flags: str) -> Server:
         command = [*BATON, "serve", "--prefill", prefill.url, "--decode", decode.url, *flags]

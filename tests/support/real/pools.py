@@ -9,7 +9,8 @@ from tests.support.engines import baton_engine, plain_engine, proxy
 from tests.support.real.models import CONTEXT
 
 STAGED = ("--worker-extension-cls", "tests.support.real.staging.Saboteur")
-IN_CHUNKS = ("--max-num-batched-tokens", "128", "--max-num-seqs", "16")
+CHUNK_TOKENS = 128
+IN_CHUNKS = ("--max-num-batched-tokens", str(CHUNK_TOKENS), "--max-num-seqs", "16")
 
 _seeds = count()
 
