@@ -92,7 +92,7 @@ async def test_long_jobs_leave_every_turn_of_the_loop_to_others_and_take_turns(m
 
 
 async def test_uploads_wait_for_memory_and_small_requests_do_not(serve):
-    cluster = await serve(max_payload_size=2 * MIB, body_memory_size=6 * MIB, read_timeout_secs=0.3)
+    cluster = await serve(max_payload_size=2 * MIB, body_memory_size=6 * MIB, read_timeout_secs=3)
     bodies, may_answer = cluster.proxy._services.bodies, asyncio.Event()
 
     async def hold_large_ones(seen, reply):
@@ -105,7 +105,7 @@ async def test_uploads_wait_for_memory_and_small_requests_do_not(serve):
     await eventually(
         lambda: cluster.decode.seen and bodies.waiting + len(cluster.decode.seen) == 12
     )
-    await asyncio.sleep(0.7)  # a client that is made to wait is not too slow
+    await asyncio.sleep(4)  # a client that is made to wait is not too slow
     metrics = await cluster.metrics()
     assert 0 < metrics("baton_body_bytes") <= 6 * MIB
     assert metrics("baton_waiting_uploads") >= 8
