@@ -20,6 +20,7 @@ class Ask(NamedTuple):
     tokens: int
     answer_tokens: int
     limit: int = MAX_TOKENS  # all that the proxy is told of that
+    priority: int = 0
 
 
 class Costs(NamedTuple):

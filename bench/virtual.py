@@ -102,10 +102,19 @@ class Replica:
             engine.tokens += streams - 1
 
     async def serve(self, ask: Ask) -> Outcome:
+        headroom = self.router.headroom("m")
+        headroom.note_arrival(ask.priority, ask.tokens, self._loop.time())
+        try:
+            return await self._serve(ask)
+        finally:
+            headroom.note_end(ask.priority)
+
+    async def _serve(self, ask: Ask) -> Outcome:
         since, router = self._loop.time(), self.router
         prompt = Prompt(text_of(ask))
         is_split = prompt.size // 4 >= router.min_prefill_tokens("m")
         demand = Demand("m", None, prompt, is_split, 0.0, 0, {}, None, ask.limit, True, since)
+        demand = demand._replace(priority=ask.priority)
         found: list[Places] = []
 
         def place() -> bool | Hold:
@@ -120,7 +129,7 @@ class Replica:
         router.note_arrival("m")
         if not (self.queue.is_clear("m") and place() is True):
             try:
-                await self.queue.wait("m", "client", prompt.size, place)
+                await self.queue.wait("m", ask.priority, prompt.size, place, ask.priority)
             except RefusedError:
                 return REFUSED
         answer, prefill, _ = found[0]

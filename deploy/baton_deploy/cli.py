@@ -13,21 +13,26 @@ from baton_deploy.commands import offload_server as server_command
 from baton_deploy.commands import probe as probe_command
 from baton_deploy.commands import serve as serve_command
 from baton_deploy.commands import up as up_command
+from baton_deploy.commands.admin import add, drain, status
 from baton_deploy.commands.check import check
 from baton_deploy.commands.options import (
+    BeforeVllm,
     ServeCommand,
     Text,
+    UpCommand,
     Word,
     option,
     proxy_options,
     read_settings,
 )
+from baton_deploy.commands.variables import typos
 from baton_deploy.launch.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
 from baton_proxy.fleet.discovery.sources import SOURCE_SETTINGS, can_find_engines
 from baton_proxy.fleet.engine import BOTH, POOLS, Pool, Role, read_pool
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_CHOSEN_BY_UP = (*SOURCE_SETTINGS, "kv_events_port", "kv_event_source")
 _DAY_SECS = 86400
 _COUNT = click.IntRange(min=1)
 _MODEL_HELP = "A model on the Hugging Face hub, a folder, or a URL such as s3://bucket/model."
@@ -75,6 +80,8 @@ _offload_server = option(
 @click.version_option(package_name="baton-pd")
 def main() -> None:
     """Serve a language model from split prefill and decode pools of vLLM engines."""
+    for typo in typos(os.environ, main.commands.values()):
+        click.echo(f"Warning: {typo}", err=True)
 
 
 @main.command(cls=ServeCommand)
@@ -90,7 +97,7 @@ def serve(**values: Any) -> None:
     serve_command.run(settings)
 
 
-@main.command()
+@main.command(cls=UpCommand)
 @option("model", type=Text(), default=DEFAULT_MODEL, help=_MODEL_HELP)
 @_weights_id
 @option("engine_count", type=_COUNT, help="Engines without a fixed role to start.")
@@ -98,7 +105,7 @@ def serve(**values: Any) -> None:
 @option("decode_count", type=_COUNT, help="Decode engines; likewise.")
 @_offload_options
 @_offload_server
-@proxy_options(*SOURCE_SETTINGS, "kv_events_port", "kv_event_source")
+@proxy_options(*_CHOSEN_BY_UP)
 @_vllm_flags
 def up(
     model: str,
@@ -115,11 +122,11 @@ def up(
         **({BOTH: engine_count} if engine_count else {}),
     }
     offload, weights_id = read_offload(values), values.pop("weights_id", None) or ""
-    settings = read_settings(values)
+    settings = read_settings(values, *_CHOSEN_BY_UP)
     up_command.run(settings, _model_name(model), counts, vllm_flags, offload, weights_id)
 
 
-@main.command()
+@main.command(cls=BeforeVllm)
 @option(
     "role",
     type=Word([role.value for role in POOLS]),
@@ -127,6 +134,8 @@ def up(
     help="The pool that the engine belongs to. With both, the proxy decides what it does.",
 )
 @option("model", type=Text(), required=True, help=_MODEL_HELP)
+@click.option("--host", type=Text(), help="Address that it serves HTTP on; by default, all.")
+@click.option("--port", type=click.IntRange(1, 65535), help="Its HTTP port; by default 8000.")
 @_weights_id
 @option("kv_host", type=Text(), help="Address that it serves KV on, unless it only decodes.")
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
@@ -175,7 +184,9 @@ def engine(
     connector = {name: value for name, value in given.items() if value is not None}
     if stop_with_parent is not None:
         engine_command.stop_with_parent(stop_with_parent)
-    vllm_flags = (*engine_command.drain_flags(drain_secs), *vllm_flags)
+    address = {"--host": (values.get("host") or "").strip("[]"), "--port": values.get("port")}
+    flags = [word for name, value in address.items() if value for word in (name, str(value))]
+    vllm_flags = (*flags, *engine_command.drain_flags(drain_secs), *vllm_flags)
     engine_command.run(
         read_pool(role), _model_name(model), connector, vllm_flags, read_offload(values)
     )
@@ -216,7 +227,8 @@ def offload_server(host: str, port: int, stop_with_parent: int | None, **values:
     server_command.run(read_offload(values) or Offload(), Address(host, port))
 
 
-main.add_command(check)
+for command in (check, status, drain, add):
+    main.add_command(command)
 
 
 def _model_name(typed: str) -> str:

@@ -63,11 +63,14 @@ services:
       serve --host 0.0.0.0 --port 8000 --prefill http://prefill:8000 --decode http://decode:8000
       ${BATON_PROXY_FLAGS:-}
     environment:
+      BATON_CONFIG: ${BATON_CONFIG_DIR:+/etc/baton/baton.yaml}
       BATON_API_KEY: ${BATON_API_KEY:-}
       BATON_ADMIN_KEY: ${BATON_ADMIN_KEY:-}
       BATON_PUBLIC_METRICS: ${BATON_PUBLIC_METRICS:-true}
       BATON_DRAIN_SECS: ${BATON_DRAIN_SECS:-60}
       BATON_OTLP_TRACES_ENDPOINT: ${BATON_OTLP_TRACES_ENDPOINT:-}
+    # The folder, since an editor replaces the file, and its key files lie beside it.
+    volumes: ["${BATON_CONFIG_DIR:-config}:/etc/baton:ro"]
     # On loopback until told otherwise: no key is needed yet, and Docker bypasses the firewall.
     ports: ["${BATON_PUBLISH:-127.0.0.1:8000}:8000"]
     depends_on: [prefill, decode]  # so that it drains before they stop
@@ -169,6 +172,7 @@ networks:
   monitoring: {}
 
 volumes:
+  config: {}
   models: {}
   compiled: {}
   offloaded: {}

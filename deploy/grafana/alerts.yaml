@@ -44,7 +44,9 @@ groups:
           description: docs/troubleshooting.md says which streams cannot be.
 
       - alert: BatonRefusingRequests
-        expr: sum by (namespace) (rate(baton_queue_refusals_total[5m])) > 0
+        expr: >-
+          sum by (namespace)
+          (rate(baton_queue_refusals_total{reason!~"max_running|tokens_per_minute"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
+import logging
+import math
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
@@ -14,16 +17,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from baton_connector.wire.watching import Watches
+from baton_proxy.config.watch import ConfigWatch
 from baton_proxy.dialects.plan import Unsplit
-from baton_proxy.dialects.table import ROUTES, find_route
-from baton_proxy.fleet.discovery.sources import Job, named_pools, sources
-from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
+from baton_proxy.dialects.table import ROUTES, find_route, meant_by
+from baton_proxy.fleet.discovery.sources import Job, Named, named_pools, sources
+from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role, started_for
 from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.kv_events import Subscriber, read_sources
 from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.pace import Targets
 from baton_proxy.fleet.readings import Readings
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.fleet.report import read_report
 from baton_proxy.formats import errors
 from baton_proxy.loop.jobs import in_background, keep_running
 from baton_proxy.loop.lateness import watch_lag
@@ -31,7 +36,7 @@ from baton_proxy.request.exchange import Exchange
 from baton_proxy.request.lease import release_orphans
 from baton_proxy.request.services import Services
 from baton_proxy.routing.budget import RetryBudget
-from baton_proxy.routing.policy import make_policy
+from baton_proxy.routing.policy import Policy, make_policy
 from baton_proxy.routing.quarantine import Quarantine
 from baton_proxy.routing.queue import Queue
 from baton_proxy.routing.router import Router
@@ -45,10 +50,12 @@ from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.server.uvicorn_parts import limited_protocol
 from baton_proxy.server.workers import add_worker_routes, describe_worker
 from baton_proxy.settings import Settings
+from baton_proxy.teams.team import HEADER_NAMES
 from baton_proxy.telemetry import access
 from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.status import Status
-from baton_proxy.upstream.calls import Calls
+from baton_proxy.telemetry.troubles import kv_fix
+from baton_proxy.upstream.calls import CallError, Calls
 from baton_proxy.upstream.connection_pool import PooledClient
 from baton_proxy.upstream.endpoint import tls_context
 from baton_proxy.upstream.releases import Releases
@@ -64,6 +71,8 @@ _IDLE_SECS = 75
 class Proxy:
     """The ASGI application. Inference routes bypass FastAPI, which serves all the others."""
 
+    _services: Services  # once it runs
+
     def __init__(
         self, settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.has_healthy
     ) -> None:
@@ -71,25 +80,31 @@ class Proxy:
         self.settings = settings
         self.fleet = Fleet()
         self.membership = Membership(self.fleet)
-        self._sources = sources(settings, self.membership)
+        self._named = Named(self.membership)
+        self._sources = sources(settings, self.membership, self._named)
         self.fleet.expected = named_pools(settings)
         targets = Targets.given_in(settings)
         self.metrics = Metrics(self.fleet, targets)
         split_paths = (route.path for route in ROUTES.values() if route.limit_keys)
         self.metrics.begin_at_zero(split_paths, (reason.value for reason in Unsplit))
         self.keys = Keys(settings)
+        self.teams = self.metrics.teams.teams
+        self.teams.follow(settings, time.monotonic())
+        self.config = ConfigWatch(settings, self._apply)
         self.drain = Drain()
         self._is_ready = is_ready
         self._engine_tls = tls_context(settings.engine_ca_file)
         _check_certificate(settings)
-        policies = {
-            Role.PREFILL: make_policy(settings.prefill_policy or settings.policy),
-            Role.DECODE: make_policy(settings.decode_policy or settings.policy),
-        }
+        policies = _policies(settings)
         self._router = Router(self.fleet, policies, settings.min_prefill_tokens, targets=targets)
         sizing = Sizing(self.fleet, self._router.traffics)
         self.metrics.wanted = lambda: sizing.wanted(time.monotonic())
-        self.status = Status(self.metrics, sizing.sample)
+
+        def each_second() -> None:
+            sizing.sample()
+            self._router.crossings.expire(time.monotonic())
+
+        self.status = Status(self.metrics, each_second)
         self._kv_events = Subscriber(
             read_sources(settings.kv_event_source),
             settings.kv_events_port if settings.kv_events else None,
@@ -102,9 +117,11 @@ class Proxy:
             self.keys,
             self.metrics,
             self._can_serve,
-            settings.public_metrics,
+            lambda: self.settings.public_metrics,
         )
-        add_worker_routes(self._admin, self.fleet, self.membership, self.keys, self._facts)
+        add_worker_routes(
+            self._admin, self.fleet, self.membership, self.keys, self._facts, self._ask_role
+        )
         add_status_routes(self._admin, self.keys, self._describe)
         self._tracing = _tracing(settings.otlp_traces_endpoint)
         self._with_cors = CORSMiddleware(
@@ -112,7 +129,7 @@ class Proxy:
             allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_allowed_origins],
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", *HEADER_NAMES],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -158,7 +175,10 @@ class Proxy:
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (route := find_route(scope["path"])) is None:
-            await self._admin(scope, receive, send)
+            if meant := meant_by(path := scope["path"]):
+                await Caller(scope, receive, send).refuse(errors.wrong_base_url(path, meant))
+            else:
+                await self._admin(scope, receive, send)
             return
         self.drain.requests.add(task := asyncio.current_task())
         try:
@@ -167,8 +187,35 @@ class Proxy:
             self.drain.requests.discard(task)
 
     def _can_serve(self, fleet: Fleet) -> bool:
-        can_answer = any(map(fleet.has_healthy, self._services.answering_roles))
+        engines = (e for r in self._services.answering_roles for e in fleet.able(r) if e.takes(r))
+        has_pools = all(fleet.pool(role) for role in Role)  # which may have been swapped
+        can_answer = any(not (has_pools and engine.miscast) for engine in engines)
         return can_answer and not self.drain.has_begun and self._is_ready(fleet)
+
+    def _apply(self, settings: Settings, keys: Keys) -> None:
+        """Requests that have begun keep the settings that they began with."""
+        if settings.log_level != self.settings.log_level:
+            logging.getLogger().setLevel(settings.log_level.upper() or logging.INFO)
+        self.settings, targets = settings, Targets.given_in(settings)
+        self.keys.adopt(keys)
+        self.teams.follow(settings, time.monotonic())
+        self._named.set(settings)
+        self.fleet.expected = named_pools(settings)
+        self._router.set_rules(_policies(settings), settings.min_prefill_tokens, targets)
+        self.metrics.set_targets(targets)
+        self._services.queue.set_bounds(*_queue_bounds(settings))
+        self._services = dataclasses.replace(
+            self._services, settings=settings, answering_roles=_answering_roles(settings)
+        )
+
+    async def _ask_role(self, url: str) -> Pool | None:
+        calls, engine = self._services.calls, Engine(url, BOTH)
+        try:
+            return started_for(read_report(await calls.metrics(engine)))
+        except CallError:
+            return None
+        finally:
+            calls.forget(engine)
 
     def _facts(self, role: Pool, engine: Engine) -> dict[str, Any]:
         """What routing adds to an engine's entry in `/workers`."""
@@ -182,18 +229,30 @@ class Proxy:
             "unpaired": self._router.pairs.reasons(engine, role),
         }
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self, request_id: str = "") -> dict[str, Any]:
+        warnings = [
+            *self.status.troubles.warnings(),
+            *(
+                f"KV transfers from {prefill.url} to {decode.url} keep failing ({cause}), so that "
+                f"pair is set aside. {kv_fix(cause)}"
+                for prefill, decode, cause in self._router.pairs.failing()
+            ),
+            *(f"{engine.url}: {engine.miscast}." for engine in self.fleet if engine.miscast),
+            *(f"{problem}." for problem in (self.config.problem, *self.keys.problems) if problem),
+        ]
         return {
             "ready": self._can_serve(self.fleet),
+            "warnings": warnings,
             "workers": [describe_worker(*row) | self._facts(*row) for row in self.fleet.members()],
             "problems": self.membership.problems,
-            **self.status.describe(),
+            **self.status.describe(request_id),
         }
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(access.flush)  # uvicorn then raises the signal again, which is fatal
+            stack.callback(self._router.crossings.expire, math.inf)
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             leases = stack.enter_context(contextlib.closing(Releases()))
             watches = stack.enter_context(contextlib.closing(Watches()))
@@ -212,6 +271,7 @@ class Proxy:
             lag = functools.partial(watch_lag, self.metrics.loop_lag.observe)
             jobs: tuple[Job, ...] = (
                 self.keys.follow_files,
+                self.config.run,
                 self.membership.run,
                 self.status.follow,
                 lag,
@@ -234,14 +294,14 @@ class Proxy:
     ) -> Services:
         settings = self.settings
         interval_secs = settings.health_check_interval_secs
-        fallback = () if settings.no_prefill_fallback else (Role.PREFILL,)
         return Services(
             settings=settings,
             keys=self.keys,
+            teams=self.teams,
             drain=self.drain,
             router=self._router,
             queue=self._make_queue(),
-            answering_roles=(Role.DECODE, *fallback),
+            answering_roles=_answering_roles(settings),
             legs=legs,
             calls=calls,
             leases=leases,
@@ -255,6 +315,7 @@ class Proxy:
             metrics=self.metrics,
             start_trace=self._tracing.start if self._tracing else None,
             on_record=self.status.requests.append,
+            on_verdict=self.status.troubles.note,
         )
 
     def _make_body_memory(self) -> BodyMemory:
@@ -264,13 +325,28 @@ class Proxy:
         return bodies
 
     def _make_queue(self) -> Queue:
-        settings, router = self.settings, self._router
-        sheds = not settings.no_load_shedding
-        queue = Queue(settings.queue_size, settings.queue_timeout_secs, router.running, sheds)
+        router, (size, timeout_secs, sheds) = self._router, _queue_bounds(self.settings)
+        queue = Queue(size, timeout_secs, router.running, sheds)
+        self.metrics.teams.waiting = queue.by_team
         router.on_room = queue.wake
         self.metrics.queued.set_function(queue.__len__)
         self.metrics.queued_for = lambda role: len(queue) * (role in (router.lacks_room, BOTH))
         return queue
+
+
+def _policies(settings: Settings) -> dict[Role, Policy]:
+    return {
+        Role.PREFILL: make_policy(settings.prefill_policy or settings.policy),
+        Role.DECODE: make_policy(settings.decode_policy or settings.policy),
+    }
+
+
+def _answering_roles(settings: Settings) -> tuple[Role, ...]:
+    return (Role.DECODE,) if settings.no_prefill_fallback else (Role.DECODE, Role.PREFILL)
+
+
+def _queue_bounds(settings: Settings) -> tuple[int | None, float | None, bool]:
+    return settings.queue_size, settings.queue_timeout_secs, not settings.no_load_shedding
 
 
 def _tracing(endpoint: str) -> "Tracing | None":

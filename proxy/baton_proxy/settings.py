@@ -1,130 +1,264 @@
-"""Every setting of the proxy, once. Each field is also a flag and a `BATON_*` variable."""
+"""Every setting of the proxy, once. Each is a flag, a `BATON_*` variable and a key of the file.
+
+Programs may give them by position, so new ones go last.
+"""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
+from enum import Enum
 from typing import Any
 
 FIRST_TOKEN_TARGET_MS, TOKEN_GAP_TARGET_MS = 2000, 250
+DEFAULT_TEAM = "default"  # of the clients that `--api-key` lets in, or that need no key
 _LOG_LEVELS = ("debug", "info", "warning", "warn", "error")
 
 
-def _about(text: str, **limits: float) -> dict[str, Any]:
-    return {"help": text, **limits}
+class Group(Enum):
+    """The headings of `--help`, in their order."""
+
+    COMMON = "Common options"
+    SECURITY = "Keys and TLS"
+    KUBERNETES = "Finding engines in Kubernetes"
+    QUEUE = "When the engines are full"
+    FAULTS = "When an engine fails"
+    ROUTING = "Choosing engines"
+    TELEMETRY = "Logs, metrics and traces"
+    LIMITS = "Clients' connections"
+    SHUTDOWN = "Shutting down"
+
+
+def _about(group: Group, text: str, restart: bool = False, **limits: float) -> dict[str, Any]:
+    """With `restart`, a running proxy cannot take a new value from its file."""
+    return {"group": group, "help": text, "restart": restart, **limits}
+
+
+@dataclass(frozen=True)
+class TeamSettings:
+    name: str
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    api_key_file: str = ""
+    priority: int = field(default=0, metadata={"min": -(2**63), "max": 2**63 - 1})  # as vLLM's
+    max_running: int | None = field(default=None, metadata={"min": 1})
+    tokens_per_minute: int | None = field(default=None, metadata={"min": 1})
+    first_token_target_ms: float | None = field(default=None, metadata={"min": 1})
+    token_gap_target_ms: float | None = field(default=None, metadata={"min": 1})
 
 
 @dataclass(frozen=True)
 class Settings:
-    host: str = field(default="127.0.0.1", metadata=_about("Address to listen on."))
-    port: int = field(default=8000, metadata=_about("Port to listen on.", min=0, max=65535))
+    host: str = field(
+        default="127.0.0.1",
+        metadata=_about(
+            Group.COMMON, "Address to listen on. 0.0.0.0 lets other machines in.", restart=True
+        ),
+    )
+    port: int = field(
+        default=8000,
+        metadata=_about(Group.COMMON, "Port to listen on.", restart=True, min=0, max=65535),
+    )
     prefill: tuple[str, ...] = field(
-        default=(), metadata=_about("URL of a prefill engine. Repeat it for several.")
+        default=(),
+        metadata=_about(
+            Group.COMMON, "URL of an engine that only reads prompts. Repeat it for several."
+        ),
     )
     decode: tuple[str, ...] = field(
-        default=(), metadata=_about("URL of a decode engine. Repeat it for several.")
+        default=(),
+        metadata=_about(
+            Group.COMMON, "URL of an engine that only writes answers. Repeat it for several."
+        ),
     )
-    policy: str = field(default="cache_aware", metadata=_about("How an engine is chosen."))
-    prefill_policy: str = field(default="", metadata=_about("Replaces --policy for prefill."))
-    decode_policy: str = field(default="", metadata=_about("Replaces --policy for decode."))
+    policy: str = field(
+        default="cache_aware",
+        metadata=_about(Group.ROUTING, "How an engine of a fixed pool is chosen."),
+    )
+    prefill_policy: str = field(
+        default="", metadata=_about(Group.ROUTING, "Another policy for the prefill pool.")
+    )
+    decode_policy: str = field(
+        default="", metadata=_about(Group.ROUTING, "Another policy for the decode pool.")
+    )
     min_prefill_tokens: int = field(
         default=64,
         metadata=_about(
-            "Skip the prefill engine when the decode engine would have to compute fewer than this "
-            "many prompt tokens. 0 never skips it. Where the targets apply, they decide instead.",
+            Group.ROUTING,
+            "Do not split a prompt with fewer uncached tokens than this. 0 splits all. It is "
+            "ignored where latency targets apply.",
             min=0,
         ),
     )
     api_key: tuple[str, ...] = field(
         default=(),
         repr=False,
-        metadata=_about("Key that clients must send. Repeat it for several."),
+        metadata=_about(
+            Group.COMMON,
+            "Key that clients must send. Repeat it for several. Without any, anyone may call.",
+        ),
     )
-    engine_api_key: str = field(default="", repr=False, metadata=_about("Key sent to engines."))
+    engine_api_key: str = field(
+        default="",
+        repr=False,
+        metadata=_about(Group.SECURITY, "Key that the proxy sends to engines."),
+    )
     admin_key: str = field(
-        default="", repr=False, metadata=_about("Key that opens admin routes to other machines.")
+        default="",
+        repr=False,
+        metadata=_about(
+            Group.SECURITY,
+            "Key for adding and draining engines, and for seeing the status from other machines.",
+        ),
     )
     public_metrics: bool = field(
-        default=False, metadata=_about("Serve /metrics, which names the engines, to anyone.")
+        default=False,
+        metadata=_about(
+            Group.TELEMETRY, "Serve /metrics, which names engines and teams, without the admin key."
+        ),
     )
     max_payload_size: int = field(
-        default=64 << 20, metadata=_about("Largest request body, in bytes.", min=1)
+        default=64 << 20,
+        metadata=_about(Group.LIMITS, "Largest request body, in bytes.", restart=True, min=1),
     )
     health_check_interval_secs: float = field(
-        default=5.0, metadata=_about("Time between probes of a healthy engine.", min=0.01)
+        default=5.0,
+        metadata=_about(
+            Group.FAULTS, "Time between checks of a healthy engine.", restart=True, min=0.01
+        ),
     )
     drain_secs: int = field(
-        default=30, metadata=_about("How long requests may take to finish after SIGTERM.", min=0)
+        default=30,
+        metadata=_about(
+            Group.SHUTDOWN, "How long requests may take to finish after SIGTERM.", min=0
+        ),
     )
     shutdown_delay_secs: float = field(
-        default=0.0, metadata=_about("How long new requests are still taken after SIGTERM.", min=0)
+        default=0.0,
+        metadata=_about(
+            Group.SHUTDOWN, "How long new requests are still taken after SIGTERM.", min=0
+        ),
     )
-    log_level: str = field(default="", metadata=_about(f"One of {', '.join(_LOG_LEVELS)}."))
-    # Faults
+    log_level: str = field(
+        default="", metadata=_about(Group.TELEMETRY, f"One of {', '.join(_LOG_LEVELS)}.")
+    )
     no_prefill_fallback: bool = field(
         default=False,
         metadata=_about(
-            "When no decode engine is healthy, answer 503 instead of using prefill engines."
+            Group.FAULTS,
+            "When no decode engine is healthy, answer 503 instead of using prefill engines.",
         ),
     )
     no_stream_resume: bool = field(
-        default=False, metadata=_about("End a stream with an error when its engine dies.")
+        default=False,
+        metadata=_about(
+            Group.FAULTS,
+            "End a stream with an error when its engine dies, instead of going on with another.",
+        ),
     )
     no_overlap: bool = field(
-        default=False, metadata=_about("Begin each decode leg only when its prefill has ended.")
+        default=False,
+        metadata=_about(Group.ROUTING, "Move a prompt's KV only once all of it is computed."),
     )
     keep_alive_secs: float = field(
         default=5.0,
         metadata=_about(
-            "Send a comment on a stream that has been silent this long. 0 sends none.", min=0
+            Group.LIMITS,
+            "Send a comment on a stream that has been silent this long. 0 sends none.",
+            min=0,
         ),
     )
     stall_secs: float = field(
         default=15.0,
         metadata=_about(
+            Group.FAULTS,
             "An engine that makes no progress for this long counts as hung. Long prompts get "
             "extra time.",
+            restart=True,
             min=0.01,
         ),
     )
     quarantine_secs: float = field(
         default=60.0,
         metadata=_about(
+            Group.FAULTS,
             "If two engines crash while serving a request, requests like it are refused for this "
             "long.",
+            restart=True,
             min=0,
         ),
     )
-    # The door
-    api_key_file: str = field(default="", metadata=_about("File of client keys, one a line."))
-    engine_api_key_file: str = field(
-        default="", metadata=_about("File whose first key is sent to engines.")
+    api_key_file: str = field(
+        default="", metadata=_about(Group.SECURITY, "File of client keys, one a line.")
     )
-    admin_key_file: str = field(default="", metadata=_about("File of admin keys, one a line."))
+    engine_api_key_file: str = field(
+        default="", metadata=_about(Group.SECURITY, "File whose first key is sent to engines.")
+    )
+    admin_key_file: str = field(
+        default="", metadata=_about(Group.SECURITY, "File of admin keys, one a line.")
+    )
     admin_port: int = field(
         default=0,
-        metadata=_about("Serve the admin routes on this port alone.", min=0, max=65535),
+        metadata=_about(
+            Group.SECURITY,
+            "Move the status page, /workers and /metrics to this port.",
+            restart=True,
+            min=0,
+            max=65535,
+        ),
     )
-    admin_host: str = field(default="", metadata=_about("Replaces --host for --admin-port."))
-    ssl_certfile: str = field(default="", metadata=_about("Serve HTTPS with this PEM chain."))
-    ssl_keyfile: str = field(default="", metadata=_about("Its private key, if in another file."))
+    admin_host: str = field(
+        default="",
+        metadata=_about(
+            Group.SECURITY, "Address that the admin port listens on, if not --host.", restart=True
+        ),
+    )
+    ssl_certfile: str = field(
+        default="",
+        metadata=_about(
+            Group.SECURITY, "Serve HTTPS with the certificate in this PEM file.", restart=True
+        ),
+    )
+    ssl_keyfile: str = field(
+        default="",
+        metadata=_about(
+            Group.SECURITY,
+            "File of that certificate's private key, if it has its own.",
+            restart=True,
+        ),
+    )
     engine_ca_file: str = field(
-        default="", metadata=_about("PEM authorities that https engines are checked against.")
+        default="",
+        metadata=_about(
+            Group.SECURITY,
+            "PEM file of the authorities that signed https engines' certificates.",
+            restart=True,
+        ),
     )
     cors_allowed_origins: tuple[str, ...] = field(
-        default=("*",), metadata=_about("Origin whose pages may call. Repeat it for several.")
+        default=("*",),
+        metadata=_about(
+            Group.SECURITY,
+            "Web site whose pages may call the proxy. Repeat it for several.",
+            restart=True,
+        ),
     )
     max_header_size: int = field(
-        default=64 << 10, metadata=_about("Largest request line and headers, in bytes.", min=1)
+        default=64 << 10,
+        metadata=_about(
+            Group.LIMITS, "Largest request line and headers, in bytes.", restart=True, min=1
+        ),
     )
     read_timeout_secs: float = field(
         default=20.0,
         metadata=_about(
-            "How long a client may take to send its headers, or pause in its body.", min=0.01
+            Group.LIMITS,
+            "How long a client may take to send its headers, or pause in its body.",
+            restart=True,
+            min=0.01,
         ),
     )
-    # Routing
     queue_size: int | None = field(
         default=None,
         metadata=_about(
+            Group.QUEUE,
             "Requests that may wait for room on the engines. By default, as many as fit in memory.",
             min=0,
         ),
@@ -132,53 +266,89 @@ class Settings:
     queue_timeout_secs: float | None = field(
         default=None,
         metadata=_about(
-            "How long a request may wait in the queue before it gets a 429. By default, as long "
-            "as its client does.",
+            Group.QUEUE,
+            "How long a request may wait before it gets a 429. By default, as long as its client "
+            "does.",
             min=0,
         ),
     )
     no_load_shedding: bool = field(
         default=False,
-        metadata=_about("Let requests wait even if the queue keeps growing. For batch jobs."),
+        metadata=_about(
+            Group.QUEUE, "Let requests wait even if the queue keeps growing. For batch jobs."
+        ),
     )
     kv_events: bool = field(
-        default=False, metadata=_about("Follow the engines' KV events to know what they cache.")
+        default=False,
+        metadata=_about(
+            Group.ROUTING,
+            "Learn what the engines have cached from their KV events. For several proxies.",
+            restart=True,
+        ),
     )
     kv_events_port: int = field(
         default=5557,
-        metadata=_about("Port on which engines publish their KV events.", min=1, max=65535),
+        metadata=_about(
+            Group.ROUTING,
+            "Port on which engines publish their KV events.",
+            restart=True,
+            min=1,
+            max=65535,
+        ),
     )
     kv_event_source: tuple[str, ...] = field(
         default=(),
         metadata=_about(
-            "URL=ENDPOINT of an engine that publishes elsewhere. Repeat it for several."
+            Group.ROUTING,
+            "Where one engine publishes them instead, as ENGINE_URL=tcp://HOST:PORT. Repeat it "
+            "for several.",
+            restart=True,
         ),
     )
-    # Discovery
     service_discovery: bool = field(
-        default=False, metadata=_about("Find engines among Kubernetes pods.")
+        default=False,
+        metadata=_about(Group.KUBERNETES, "Find engines among Kubernetes pods.", restart=True),
     )
     prefill_selector: tuple[str, ...] = field(
-        default=(), metadata=_about("Label of prefill pods, as key=value. Repeat it for several.")
+        default=(),
+        metadata=_about(
+            Group.KUBERNETES,
+            "Label of prefill pods, as key=value. Repeat it for several.",
+            restart=True,
+        ),
     )
     decode_selector: tuple[str, ...] = field(
-        default=(), metadata=_about("Label of decode pods, as key=value. Repeat it for several.")
+        default=(),
+        metadata=_about(
+            Group.KUBERNETES,
+            "Label of decode pods, as key=value. Repeat it for several.",
+            restart=True,
+        ),
     )
     service_discovery_port: int = field(
-        default=8000, metadata=_about("Port that those pods serve on.", min=1, max=65535)
+        default=8000,
+        metadata=_about(
+            Group.KUBERNETES, "Port that engine pods serve on.", restart=True, min=1, max=65535
+        ),
     )
     service_discovery_namespace: str = field(
-        default="", metadata=_about("Namespace of those pods, if not the proxy's own.")
+        default="",
+        metadata=_about(
+            Group.KUBERNETES, "Namespace of the engine pods, if not the proxy's own.", restart=True
+        ),
     )
-    # Telemetry
     otlp_traces_endpoint: str = field(
-        default="", metadata=_about("OpenTelemetry collector to send spans to.")
+        default="",
+        metadata=_about(
+            Group.TELEMETRY, "OpenTelemetry collector to send traces to.", restart=True
+        ),
     )
-    # What one client can hold
     write_timeout_secs: float = field(
         default=60.0,
         metadata=_about(
-            "Drop a client that has taken none of its answer for this long. 0 never does.",
+            Group.LIMITS,
+            "Drop a client that has read none of its answer for this long. 0 never does.",
+            restart=True,
             min=0,
             max=86_400,
         ),
@@ -186,26 +356,31 @@ class Settings:
     body_memory_size: int = field(
         default=384 << 20,
         metadata=_about(
-            "Bytes that request bodies may hold together before uploads wait. Twice "
-            "--max-payload-size is used if that is more.",
+            Group.LIMITS,
+            "Memory for all request bodies, in bytes; at least twice --max-payload-size. When it "
+            "is full, uploads wait.",
+            restart=True,
             min=0,
         ),
     )
-    # No fixed roles
     engine: tuple[str, ...] = field(
         default=(),
         metadata=_about(
-            "URL of an engine that can take either role. Repeat it for several, or list them "
-            "after --worker-urls."
+            Group.COMMON, "URL of an engine that can take either role. Repeat it for several."
         ),
     )
     selector: tuple[str, ...] = field(
         default=(),
-        metadata=_about("Label of such engines' pods, as key=value. Repeat it for several."),
+        metadata=_about(
+            Group.KUBERNETES,
+            "Label of pods that can take either role, as key=value. Repeat it for several.",
+            restart=True,
+        ),
     )
     first_token_target_ms: float | None = field(
         default=None,
         metadata=_about(
+            Group.COMMON,
             f"How soon a stream should begin; by default {FIRST_TOKEN_TARGET_MS}. Fixed pools "
             "follow the targets only if one is given.",
             min=1,
@@ -214,9 +389,22 @@ class Settings:
     token_gap_target_ms: float | None = field(
         default=None,
         metadata=_about(
-            f"The longest pause that a stream should have; by default {TOKEN_GAP_TARGET_MS}.", min=1
+            Group.COMMON,
+            f"The longest pause that a stream should have; by default {TOKEN_GAP_TARGET_MS}.",
+            min=1,
         ),
     )
+    config: str = field(
+        default="",
+        metadata=_about(
+            Group.COMMON,
+            "YAML file of teams and of any of these settings. It is read again when it changes.",
+            restart=True,
+        ),
+    )
+    teams: tuple[TeamSettings, ...] = ()  # only the file has these
+    # The names of those that the file cannot change, as a flag or a variable has set them.
+    overrides: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("api_key", "engine_api_key", "admin_key"):
@@ -248,11 +436,15 @@ class Settings:
         return "https" if self.ssl_certfile else "http"
 
 
-SETTINGS = fields(Settings)
+SETTINGS = tuple(setting for setting in fields(Settings) if setting.metadata)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def limits_of(setting: Field[Any]) -> dict[str, Any]:
+    return {name: setting.metadata[name] for name in ("min", "max") if name in setting.metadata}
 
 
 def fits_a_header(text: str) -> bool:

@@ -237,7 +237,7 @@ def test_a_fault_on_the_wire_fails_the_load_and_leaves_no_unchecked_byte(
 
 def test_loads_queued_behind_a_silent_engine_fail_together(closing, prefill, cache):
     wire = closing(Wire(prefill, "stall"))
-    receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=1))
+    receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=3))
     for number in range(20):
         start(receiver, prefill.lease([1, 2, 3]), request_id=str(number))
     outcomes = {}

@@ -44,6 +44,7 @@ from baton_connector.vllm_adapter.scheduler.decode import DecodeSide
 from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Metrics, Stats, Tally
+from baton_connector.wire.signing import NO_SECRET_WARNING
 
 logger = logging.getLogger("vllm.baton")
 
@@ -76,6 +77,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._tags: Tags | None = None
         if role is KVConnectorRole.SCHEDULER:
             rbln_patch.look_past_loads()
+            if not self._setup.signer.has_secret:
+                logger.warning(NO_SECRET_WARNING)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:

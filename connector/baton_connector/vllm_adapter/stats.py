@@ -131,9 +131,12 @@ class Metrics(KVConnectorPromMetrics):
             Gauge, "control", "Where leases end.", "host", "port", multiprocess_mode="mostrecent"
         )
         slots = make(Gauge, "slots", "Requests that run at once.", multiprocess_mode="mostrecent")
+        role = make(Gauge, "role", "As it was started.", "kv_role", multiprocess_mode="mostrecent")
         # A series that starts at 0 shows its first rise to `rate()`.
         for engine in per_engine_labelvalues.values():
             slots.labels(*engine).set(vllm_config.scheduler_config.max_num_seqs)
+            if (transfer := vllm_config.kv_transfer_config) is not None:
+                role.labels(*engine, transfer.kv_role).set(1)
             for metric in (*self._counters.values(), self._transfer_secs, self._live_leases):
                 metric.labels(*engine)
             for reason in Reason:

@@ -12,6 +12,10 @@ logger = logging.getLogger("vllm.baton")
 
 SECRET_VARIABLE = "BATON_KV_SECRET"
 SECRET_FILE_VARIABLE = "BATON_KV_SECRET_FILE"
+NO_SECRET_WARNING = (
+    f"{SECRET_VARIABLE} is not set, so KV is not signed, and crosses only on this machine's "
+    "loopback, to and from engines that have no secret either; give every engine the same one"
+)
 MAC_BYTES = 32
 
 _REREAD_SECS = 1.0

@@ -39,19 +39,21 @@ class Server:
     trust_fix: str  # how to make its certificate trusted
     name: str = ""  # the host name that `url` is one address of
 
-    async def ask(self, path: str, shape: type[_T], body: dict[str, Any] | None = None) -> _T:
-        data = await self.fetch(path, body)
+    async def ask(
+        self, path: str, shape: type[_T], body: dict[str, Any] | None = None, method: str = ""
+    ) -> _T:
+        data = await self.fetch(path, body, method=method)
         try:
             return msgspec.json.decode(data, type=shape)
         except (ValueError, RecursionError) as error:
             raise self.misread(path, str(error)) from None
 
     async def fetch(
-        self, path: str, body: dict[str, Any] | None = None, request_id: str = ""
+        self, path: str, body: dict[str, Any] | None = None, request_id: str = "", method: str = ""
     ) -> bytes:
         try:
             # httpx's own limits are for each read, so a server could trickle for ever.
-            call = self._call(path, body, request_id)
+            call = self._call(method or ("GET" if body is None else "POST"), path, body, request_id)
             response = await asyncio.wait_for(call, self.timeout_secs)
         except asyncio.TimeoutError:
             raise Fault(
@@ -73,7 +75,7 @@ class Server:
         )
 
     async def _call(
-        self, path: str, body: dict[str, Any] | None, request_id: str
+        self, method: str, path: str, body: dict[str, Any] | None, request_id: str
     ) -> httpx.Response:
         url = httpx.URL(self.url)
         named = url.copy_with(host=self.name) if self.name else url
@@ -83,7 +85,7 @@ class Server:
             "x-request-id": request_id,
         }
         return await self.client.request(
-            "GET" if body is None else "POST",
+            method,
             self.url + path,
             json=body,
             headers={name: value for name, value in headers.items() if value},

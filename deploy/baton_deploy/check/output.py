@@ -43,17 +43,17 @@ def printable(text: str) -> str:
 def _tables(results: Results) -> Iterator[str]:
     if proxy := results.proxy:
         checks: tuple[str, ...] = ("reach", "pools", "split")
-        yield _table(("proxy", *checks), [(proxy.url, *_marks(proxy, checks))])
+        yield table(("proxy", *checks), [(proxy.url, *_marks(proxy, checks))])
     if results.engines:
         checks = ("reach", "connector")
         rows = [(each.url, each.role, *_marks(each, checks)) for each in results.engines]
-        yield _table(("engine", "role", *checks), rows)
+        yield table(("engine", "role", *checks), rows)
     if results.pairs:
         checks = ("layout", "kv", "answers", "overlap", "blocks")
         rows = [(p.prefill, p.decode, *_marks(p, checks), *_figures(p)) for p in results.pairs]
-        table = _table(("prefill", "decode", *checks, "gap", "GB/s"), rows)
+        pairs = table(("prefill", "decode", *checks, "gap", "GB/s"), rows)
         is_mixed = any(pair.speed and pair.speed.is_mixed for pair in results.pairs)
-        yield table + ("\n* together with other clients' transfers" if is_mixed else "")
+        yield pairs + ("\n* together with other clients' transfers" if is_mixed else "")
 
 
 def _marks(subject: Subject, checks: Sequence[str]) -> list[str]:
@@ -68,8 +68,8 @@ def _figures(pair: PairResult) -> tuple[str, str]:
     return gap, f"{speed.gb_per_sec:.3g}{'*' * speed.is_mixed} {speed.transport}"
 
 
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [[name if "/" in name else name.upper() for name in head]]
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [[name if name == "GB/s" else name.upper() for name in head]]
     lines += [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(

@@ -59,6 +59,11 @@ class Proxy:
 
     async def check_reach(self) -> str:
         await self._list_workers()
+        try:  # so that a missing key shows now, and not after all the pairs
+            await self._door.clients.fetch("/v1/models")
+        except Refusal as refusal:
+            if refusal.cause == "wrong_key":
+                raise
         return f"lists {len(self.workers)} engines that are not draining"
 
     async def _list_workers(self) -> None:
@@ -151,7 +156,8 @@ class Proxy:
     async def _find(self, request_id: str) -> _Record | None:
         for _ in range(_TRIES):  # a record is made just after its answer is sent
             try:
-                records = (await self._door.admin.ask("/status", _Status)).requests
+                path = f"/status?request_id={request_id}"
+                records = (await self._door.admin.ask(path, _Status)).requests
             except Refusal as refusal:
                 if refusal.code == 404:  # an older release
                     return None

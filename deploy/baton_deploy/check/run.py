@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 
 from baton_connector.wire.client import LeaseClient
 from baton_deploy.check.calls import new_client
 from baton_deploy.check.engine import Engine
-from baton_deploy.check.findings import Fault, Results, SizeResult, Status
+from baton_deploy.check.findings import Fault, Results, SizeResult, Status, Subject
 from baton_deploy.check.pairs import sizing
 from baton_deploy.check.pairs.handover import Handover
 from baton_deploy.check.pairs.pair import Pair, References
@@ -27,6 +28,7 @@ async def run_checks(
             client = await stack.enter_async_context(new_client(targets.proxy_trust))
             proxy = Proxy(targets.door(client))
             results.proxy = proxy.result
+            tell(f"Checking the proxy {targets.proxy_url}")
             if not await proxy.result.run("reach", proxy.check_reach()):
                 return results
 
@@ -35,6 +37,7 @@ async def run_checks(
         results.engines = [engine.result for engine in engines]
         tell(f"Checking {len(engines)} engines")
         matches = await _check_engines(engines, model)
+        _tell_failures({engine.url: engine.result for engine in engines}, tell)
 
         leases = stack.enter_context(contextlib.closing(LeaseClient()))
         references: References = {}
@@ -43,6 +46,7 @@ async def run_checks(
         await _check_pairs(pairs, tell)
 
         if proxy:
+            tell("Checking that the proxy splits")
             await proxy.result.run("pools", proxy.check_pools())
             for engine in engines:
                 proxy.explain(engine)
@@ -52,6 +56,14 @@ async def run_checks(
         if work:
             results.size = await _size(pairs, work, tell)
     return results
+
+
+def _tell_failures(subjects: dict[str, Subject], tell: Callable[[str], None]) -> None:
+    """At once, as the other checks can take minutes. The results give each one's fix."""
+    for name, subject in subjects.items():
+        for finding in subject.checks:
+            if finding.status is Status.FAIL:
+                tell(f"{name} fails its {finding.check} check ({finding.cause})")
 
 
 async def _check_engines(engines: list[Engine], wanted: str) -> list[Match]:
@@ -107,13 +119,16 @@ def _note_no_partner(engine: Engine, wanted: str, others_have_one: bool) -> None
 async def _check_pairs(pairs: list[Pair], tell: Callable[[str], None]) -> None:
     """An engine is in one pair at a time. Each prefill engine begins at another decode engine."""
     rows: dict[Engine, list[Pair]] = {}
+    numbers = itertools.count(1)
     for pair in pairs:
         rows.setdefault(pair.handover.prefill, []).append(pair)
 
     async def check_row(first: int, row: list[Pair]) -> None:
         for pair in row[first:] + row[:first]:
-            tell(f"Checking {pair.result.prefill} -> {pair.result.decode}")
+            name = f"{pair.result.prefill} -> {pair.result.decode}"
+            tell(f"Checking pair {next(numbers)} of {len(pairs)}, {name}")
             await pair.check()
+            _tell_failures({name: pair.result}, tell)
 
     await asyncio.gather(*(check_row(n % len(row), row) for n, row in enumerate(rows.values())))
 

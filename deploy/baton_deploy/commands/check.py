@@ -1,25 +1,27 @@
 """The flags of `baton check`. Those that `baton serve` has too keep their variables."""
 
 import asyncio
+import dataclasses
 import math
 import sys
+import time
 from typing import Any
 
 import click
-import httpx
 from click.core import ParameterSource
 
 from baton_deploy.check import output
+from baton_deploy.check.findings import Results
 from baton_deploy.check.pairs.sizing import DEFAULT_CONCURRENCY, Workload
 from baton_deploy.check.run import run_checks
 from baton_deploy.check.targets import Targets
-from baton_deploy.commands.options import Text, option, read_settings
+from baton_deploy.commands.access import admin_options, read_access
+from baton_deploy.commands.options import Text, option
 from baton_proxy.fleet.engine import BOTH, Pool, Role
-from baton_proxy.server.keys import Keys
 from baton_proxy.settings import flag
-from baton_proxy.upstream.endpoint import plain_url, tls_context
+from baton_proxy.upstream.endpoint import plain_url
 
-_ANY_HOST = ("", "0.0.0.0", "::")
+_QUIET_SECS = 5.0
 _FLAGS: dict[Pool, str] = {Role.PREFILL: "prefill", Role.DECODE: "decode", BOTH: "engine"}
 _SIZE_FLAGS = ("prompt_tokens", "answer_tokens", "concurrency")
 
@@ -40,10 +42,7 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
 @click.option("--model", type=Text(), default="", help="The model; by default each pair's first.")
 @option("api_key", type=Text(), multiple=True, help="Key for requests through the proxy.")
 @option("api_key_file", type=Text(), default="", help="File whose first key is sent to the proxy.")
-@option("admin_key", type=Text(), default="", help="Key for the proxy's admin routes.")
-@option("admin_key_file", type=Text(), default="", help="File whose first key opens those routes.")
-@option("admin_port", type=click.IntRange(0, 65535), help="Port of the admin routes, if another.")
-@option("admin_host", type=Text(), default="", help="Address of the admin routes, if another.")
+@admin_options
 @option("port", type=Text(), default="8000", help="The clients' port, if the URL has the admin's.")
 @option("engine_api_key", type=Text(), default="", help="Key sent to engines.")
 @option(
@@ -95,14 +94,25 @@ def check(model: str, as_json: bool, size: bool, **values: Any) -> None:
         targets = _read_targets(values)
     except ValueError as error:
         raise click.UsageError(output.printable(str(error))) from None
-    results = asyncio.run(run_checks(targets, model, work, _tell))
+    results = asyncio.run(_run(targets, model, work))
     click.echo(output.as_json(results) if as_json else output.as_text(results))
     sys.exit(0 if results.is_ok else 1)
 
 
-def _tell(progress: str) -> None:
-    if sys.stderr.isatty():
-        click.echo(f"{output.printable(progress)} ...", err=True)
+async def _run(targets: Targets, model: str, work: Workload | None) -> Results:
+    """Progress goes to standard error, which is never silent for long."""
+    began = told_at = time.monotonic()
+
+    def tell(progress: str) -> None:
+        nonlocal told_at
+        told_at = time.monotonic()
+        click.echo(f"[{told_at - began:3.0f} s] {output.printable(progress)}", err=True)
+
+    checking = asyncio.create_task(run_checks(targets, model, work, tell))
+    while not (await asyncio.wait([checking], timeout=1))[0]:
+        if time.monotonic() - told_at >= _QUIET_SECS:
+            tell("Still checking")
+    return checking.result()
 
 
 def _is_typed(name: str) -> bool:
@@ -121,43 +131,4 @@ def _read_targets(values: dict[str, Any]) -> Targets:
             "give a proxy's URL, as in `baton check localhost:8000`, or engines of both pools "
             "with --prefill URL and --decode URL, or two-way ones with --engine URL"
         )
-    proxy_url, admin_url = _proxy_urls(values) if has_proxy else ("", "")
-    keys = Keys(read_settings({name: value for name, value in values.items() if "_key" in name}))
-    return Targets(
-        proxy_url=proxy_url,
-        admin_url=admin_url,
-        engines=engines,
-        client_key=keys.for_clients(),
-        admin_key=keys.for_admins(),
-        engine_key=keys.for_engines(),
-        engine_trust=tls_context(values["engine_ca_file"]),
-        timeout_secs=values["timeout_secs"],
-    )
-
-
-def _proxy_urls(values: dict[str, Any]) -> tuple[str, str]:
-    """Where its clients go, and where its admins. The URL may be either."""
-    typed, admin_port = values["proxy_url"], values["admin_port"]
-    if "@" in typed:  # not repeated, since it may hold a password
-        raise ValueError("the proxy's URL holds a user or password; use --api-key and --admin-key")
-    try:
-        url = plain_url(typed)
-    except ValueError:
-        raise ValueError(
-            f"{typed!r} is not a proxy's URL; write it like http://10.0.0.5:8000, with no path"
-        ) from None
-    if not admin_port:
-        return url, url
-    if httpx.URL(url).port == admin_port:
-        # Read only here: Kubernetes sets BATON_PORT to a URL beside a Service named baton.
-        return _moved(url, "", values["port"], "--port"), url
-    return url, _moved(url, values["admin_host"], str(admin_port), "--admin-host")
-
-
-def _moved(url: str, host: str, port: str, blamed_flag: str) -> str:
-    old = httpx.URL(url)
-    try:
-        new = old.copy_with(host=old.host if host in _ANY_HOST else host, port=int(port))
-        return plain_url(str(new))
-    except (httpx.InvalidURL, ValueError):
-        raise ValueError(f"{blamed_flag} cannot be {host or port!r}") from None
+    return dataclasses.replace(read_access(values, values["timeout_secs"]), engines=engines)

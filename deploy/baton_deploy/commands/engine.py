@@ -9,14 +9,13 @@ from typing import NoReturn
 
 import click
 
+from baton_connector.wire.signing import NO_SECRET_WARNING, SECRET_FILE_VARIABLE, SECRET_VARIABLE
 from baton_deploy.commands.offload_server import OwnServer
 from baton_deploy.launch import cpu, gpus, machine, model, rbln, releases
 from baton_deploy.launch.choices import Choices
 from baton_deploy.launch.offload import QUIET, Child, Offload
 from baton_deploy.launch.process import stop_with_parent as stop_with_parent
-from baton_proxy.fleet.engine import BOTH, Pool, Role
-
-_KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", BOTH: "kv_both"}
+from baton_proxy.fleet.engine import BOTH, KV_ROLES, Pool, Role
 
 
 def run(
@@ -31,6 +30,8 @@ def run(
             "only prefill engines offload, and those with --role both: a decode engine reads few "
             "prompts. Leave out the --offload flags and their variables"
         )
+    if not any(os.environ.get(n, "").strip() for n in (SECRET_VARIABLE, SECRET_FILE_VARIABLE)):
+        click.echo(f"Warning: {NO_SECRET_WARNING}.", err=True)
     weights_id = str(connector.get("weights_id", ""))
     model.check_identity(model_name, weights_id, vllm_flags)
     machine.check_vllm()
@@ -84,7 +85,7 @@ def vllm_command(
     choices = choices or cpu.choose(model_name)
     transfer = {
         "kv_connector": "BatonConnector",
-        "kv_role": _KV_ROLES[role],
+        "kv_role": KV_ROLES[role],
         "kv_load_failure_policy": "recompute" if choices.recomputes else "fail",
         "kv_connector_extra_config": dict(connector),
     }

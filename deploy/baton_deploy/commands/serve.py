@@ -5,6 +5,7 @@ import errno
 import gc
 import logging
 import resource
+import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -67,8 +68,11 @@ class GuestServer(uvicorn.Server):
 
 
 def run(settings: Settings) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     prepare_process(logging.INFO)
-    server = Server(build_proxy(settings).server_config())
+    proxy = build_proxy(settings)
+    signal.signal(signal.SIGHUP, lambda *_: proxy.config.ask())
+    server = Server(proxy.server_config())
     with listen(settings) as listener:
         logger.info("listening on %s://%s", settings.scheme, Address(*listener.getsockname()[:2]))
         # uvicorn raises the signal again once it has drained.

@@ -140,6 +140,7 @@ class _Cluster:
             decode=tuple(engine.url for engine in engines if engine.role is Role.DECODE),
             engine=tuple(engine.url for engine in engines if engine.role is BOTH),
             engine_api_key=engine_key,
+            overrides=settings.overrides | {"engine_api_key"},
         )
         self._proxy = build_proxy(settings, self._is_ready)
         self._server = GuestServer(self._proxy.server_config())

@@ -20,11 +20,13 @@ class Choices(Dialect):
     output = re.compile(rb'"(?:text|content|reasoning\w*)": ?"[^"]|"tool_calls"|"token_ids": ?\[')
     can_resume = True
     gives_token_ids = True
+    counts_on_request = True
 
     def __init__(self, body: Body) -> None:
         super().__init__(body)
         if body.value("n") not in (None, 1) or len(prompts(body)) > 1:
             self.notable = _ANY_EVENT  # every choice that begins must be seen to finish
+            self.has_several_choices = True
         self._unfinished: set[int] = set()
         self._identity: Json = {}
         self._prompt_ids: list[int] | None = None

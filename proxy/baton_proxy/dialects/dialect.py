@@ -69,6 +69,8 @@ class Dialect:
     output = re.compile(rb"^data:", re.MULTILINE)
     can_resume = False
     gives_token_ids = False
+    counts_on_request = False  # its usage comes only with `stream_options.include_usage`
+    has_several_choices = False
     drops_on_error = False  # whether a live engine breaks the connection when a request fails
 
     def __init__(self, body: Body) -> None:

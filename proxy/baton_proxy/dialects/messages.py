@@ -18,6 +18,7 @@ from baton_proxy.routing.cache.prompt import Prompt
 class MessagesRoute(Route):
     limit_keys = ("max_tokens",)
     prompt_keys = ("system", "messages", "tools")
+    takes_priority = False
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         return plan_length(self.prompt_tokens(body), min_tokens)

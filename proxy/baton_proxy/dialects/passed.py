@@ -22,6 +22,7 @@ class PassedChoices(Choices):
 
     can_resume = False
     gives_token_ids = False
+    counts_on_request = False
 
 
 ROUTES = [

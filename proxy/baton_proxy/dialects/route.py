@@ -21,6 +21,7 @@ _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
 _NOT_FOR_IDS = ("truncate_prompt_tokens", "return_prompt_text")
 # Rewriting more would hold up every stream, and no engine would tokenise it in time.
 MAX_TOKENIZED_BYTES = 2 << 20
+PRIORITY_HEADER = b"x-vllm-priority"
 
 
 class Question(NamedTuple):
@@ -69,12 +70,20 @@ class Route:
 
     # Its place in the queue and on an engine. `header` finds a header by its name in lower case.
 
-    def priority(self, body: Body, header: Callable[[bytes], bytes | None]) -> int:
-        """The lowest goes first."""
-        if (given := header(b"x-vllm-priority")) is not None:
+    def priorities(
+        self, body: Body, header: Callable[[bytes], bytes | None]
+    ) -> tuple[int | None, int | None]:
+        """The header's, which wins, and the body's. The lowest goes first."""
+        in_header = None
+        if (given := header(PRIORITY_HEADER)) is not None:
             with contextlib.suppress(ValueError):
-                return int(given)
-        return _number(body, "priority") or 0
+                in_header = int(given)
+        return in_header, _number(body, "priority")
+
+    @property
+    def takes_priority(self) -> bool:
+        """In its body."""
+        return self.needs_core and self.takes_json
 
     def session_id(self, body: Body, header: Callable[[bytes], bytes | None]) -> bytes | None:
         own, extras = body.value("session_id"), body.value("vllm_xargs")

@@ -18,5 +18,11 @@ ROUTES = {route.path: route for route in _routes() if "{" not in route.path}
 _VARIABLE = [route for route in _routes() if "{" in route.path]
 
 
+def meant_by(path: str) -> str | None:
+    """The route that a client with a wrong base URL was trying to call."""
+    meant = path.removeprefix("/v1") if path.startswith("/v1/") else f"/v1{path}"
+    return meant if meant in ROUTES or meant == "/v1/models" else None
+
+
 def find_route(path: str) -> Route | None:
     return ROUTES.get(path) or next((route for route in _VARIABLE if route.matches(path)), None)

@@ -1,5 +1,7 @@
 """What one engine is reading and writing now, and what that teaches about its pace."""
 
+from typing import NamedTuple
+
 from baton_proxy.fleet.curve import Gauge
 from baton_proxy.fleet.pace import Pace
 from baton_proxy.fleet.report import Report
@@ -20,6 +22,16 @@ class _Read:
         self.silence_secs: float | None = None  # its streams' longest, while it has had any
 
 
+class Standing(NamedTuple):
+    """A stream's. Prompts of a higher priority may hold it up, unless it has its own target."""
+
+    priority: int = 0
+    gap_secs: float | None = None
+
+
+USUAL = Standing()
+
+
 class Activity:
     """Requests are known by their seats."""
 
@@ -29,7 +41,8 @@ class Activity:
         self.answers = 0  # this replica's, from the moment that they are promised a place
         self.streams: set[object] = set()  # those of them that have gaps to protect
         self.guarded: set[object] = set()  # the streams that no prompt may hold up
-        # Of those, the ones that should end at once, and the steps after which that is in doubt.
+        self._standings: dict[object, Standing] = {}  # of the streams whose is not the usual
+        # The guarded that should end at once, and the steps after which that is in doubt.
         self.brief: dict[object, float] = {}
         self.running: dict[object, float] = {}  # those that have had output, and `_steps` by then
         self.other_streams = self.other_reads = 0  # other replicas', as its reports suggest
@@ -56,6 +69,19 @@ class Activity:
     def writing(self) -> int:
         """Answers that have begun, or may have without a sign."""
         return self.batch - len(self.streams) + len(self.running)
+
+    def streams_before(self, priority: int) -> tuple[int, int, float]:
+        """The streams that a prompt must heed, those that are guarded, and their least target."""
+        usual_secs, others = self.pace.targets.token_gap_secs, self.other_streams
+        if not self._standings and priority >= 0:
+            return len(self.streams) + others, len(self.guarded) + others, usual_secs
+        streams, gaps = others, [usual_secs] * others
+        for seat in self.streams:
+            its_priority, gap_secs = self._standings.get(seat, USUAL)
+            if gap_secs or its_priority <= priority:
+                streams += 1
+                gaps += [gap_secs or usual_secs] * (seat in self.guarded)
+        return streams, len(gaps), min(gaps, default=usual_secs)
 
     def backlog_secs(self, now: float) -> float:
         """Until this replica's prompts have been read."""
@@ -101,11 +127,15 @@ class Activity:
         if is_head or tokens is not None:
             self._head_since = now
 
-    def add_answer(self, seat: object, is_stream: bool, now: float) -> None:
+    def add_answer(
+        self, seat: object, is_stream: bool, now: float, standing: Standing = USUAL
+    ) -> None:
         self.answers += 1
         if is_stream:
             self.streams.add(seat)
             self.guarded.add(seat)
+            if standing != USUAL:
+                self._standings[seat] = standing
             self.joined_at = now
 
     def give_up_streams(self) -> None:
@@ -126,6 +156,7 @@ class Activity:
         self.streams.discard(seat)
         self.guarded.discard(seat)
         self.brief.pop(seat, None)
+        self._standings.pop(seat, None)
         began = self.running.pop(seat, None)
         return None if began is None else self._steps - began
 

@@ -39,6 +39,18 @@ Pool = Role | NoRole
 POOLS: tuple[Pool, ...] = (*Role, BOTH)
 
 
+KV_ROLES: dict[Pool, str] = {
+    Role.PREFILL: "kv_producer",
+    Role.DECODE: "kv_consumer",
+    BOTH: "kv_both",
+}
+
+
+def started_for(report: Report | None) -> Pool | None:
+    """None if an engine does not say."""
+    return next((pool for pool in POOLS if report and KV_ROLES[pool] == report.kv_role), None)
+
+
 def read_pool(name: str) -> Pool:
     """Raises `ValueError` if there is none of that name."""
     return BOTH if name == BOTH.value else Role(name)
@@ -75,6 +87,7 @@ class Engine(Endpoint):
         self.backlog = Backlog()
         self.activity = Activity(self, Pace(Targets()))  # the router gives it its kind's pace
         self.last_ticket: bytes | None = None
+        self.system_fingerprint: str | None = None  # once it has been asked for that
         self.lends_from = 0.0  # until then it is taken to have no connector, as it gave no ticket
         self.control = Control()
         self.control_addresses = self.control.addresses
@@ -114,6 +127,18 @@ class Engine(Endpoint):
     @property
     def traits(self) -> Traits | None:
         return self.work.report.traits if self.work.report else None
+
+    @property
+    def miscast(self) -> str | None:
+        """Why it cannot do what its pool is for."""
+        if (own := started_for(self.work.report)) in (None, BOTH, *self.roles) or own is None:
+            return None
+        pool = next(iter(self.roles))
+        named = "--engine" if pool is BOTH else f"--{pool.value}"
+        return (
+            f"it was started as a {own.value} engine, but is named with {named}, so KV cannot "
+            f"cross; name it with --{own.value}, or start it with --role {pool.value}"
+        )
 
     @property
     def honours_seeds(self) -> bool:
@@ -174,7 +199,10 @@ class Engine(Endpoint):
         return not (self.loads[role] or (role is Role.PREFILL and self.leases))
 
     def note_report(self, report: Report, own_legs: int) -> None:
+        was_miscast = self.miscast
         self.work.note(report, own_legs, self.activity.writing if BOTH in self.roles else None)
+        if self.miscast and not was_miscast:
+            logger.error("%s: %s", self, self.miscast)
 
     def note_answer(self) -> None:
         self._errors_in_a_row, self.suspect_since = 0, 0.0
@@ -212,6 +240,7 @@ class Engine(Endpoint):
         was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.last_ticket = False, problem, None
         self.control.is_known, self.answered_at, self.lends_from = False, 0.0, 0.0
+        self.system_fingerprint = None
         self.work.reset()
         for listener in self.on_lost if was_healthy else ():
             listener(self)

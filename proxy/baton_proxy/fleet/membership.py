@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _BY_HAND = "POST /workers"
 _SWEEP_SECS = 0.1
+_MAX_REMEMBERED = 1024
 
 
 class Sighting(NamedTuple):
@@ -32,6 +33,7 @@ class Membership:
         self._seen: dict[str, dict[_Key, Sighting]] = {}  # by source
         self._dismissed: set[_Key] = set()  # by hand, though a source still sees them
         self._draining: list[tuple[Pool, Engine]] = []
+        self.last_pools: dict[str, set[Pool]] = {}  # of the latest to be dismissed, by URL
         self.problems: dict[str, str] = {}  # by source, while it cannot tell what there is
 
     def report(self, source: str, sightings: Iterable[Sighting], problem: str = "") -> None:
@@ -48,6 +50,11 @@ class Membership:
                 if each.was and (old := (role, plain_url(each.was))) in before:
                     self._rename(old, url, each.name)
             self._reconcile()
+
+    def forget(self, source: str) -> None:
+        self._seen.pop(source, None)
+        self.problems.pop(source, None)
+        self._reconcile()
 
     def complain(self, source: str, problem: str) -> None:
         """A source cannot see. What it saw last stands, since the engines may well be fine."""
@@ -68,6 +75,9 @@ class Membership:
 
     def dismiss(self, engine: Engine, role: Pool | None = None) -> None:
         """From one pool, or from all. It stays away until it is added, or lost and found anew."""
+        self.last_pools[engine.url] = self.last_pools.pop(engine.url, set()) | engine.roles
+        if len(self.last_pools) > _MAX_REMEMBERED:
+            del self.last_pools[next(iter(self.last_pools))]
         for each in [role] if role else engine.roles:
             self._seen.get(_BY_HAND, {}).pop((each, engine.url), None)
             self._dismissed.add((each, engine.url))

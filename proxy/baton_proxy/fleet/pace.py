@@ -32,7 +32,8 @@ class Targets(NamedTuple):
     def given_in(cls, settings: Settings) -> "Targets | None":
         given = (settings.first_token_target_ms, settings.token_gap_target_ms)
         secs = (ms / 1000 if ms else default for ms, default in zip(given, cls(), strict=True))
-        return cls(*secs) if any(given) else None
+        teams = (t.first_token_target_ms or t.token_gap_target_ms for t in settings.teams)
+        return cls(*secs) if any(given) or any(teams) else None
 
 
 class Pace:
@@ -53,10 +54,10 @@ class Pace:
         self._trial_at = math.inf if stops_streams else 0.0
         self._trial_secs = _FIRST_TRIAL_SECS
 
-    def room_secs(self, step_secs: float, leaves_half: bool = False) -> float:
+    def room_secs(self, step_secs: float, leaves_half: bool = False, gap_secs: float = 0) -> float:
         """For how long prompts may be expected to hold up streams whose step takes so long."""
         share = min(self._share, 0.5) if leaves_half else self._share
-        return share * (self.targets.token_gap_secs - step_secs)
+        return share * ((gap_secs or self.targets.token_gap_secs) - step_secs)
 
     def note_others(self, are_seen: bool, now: float) -> None:
         self._others_at = now if are_seen else self._others_at

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 from collections.abc import Callable
 
 from baton_proxy.fleet.engine import Engine
@@ -46,7 +47,7 @@ class Readings:
         return has_report
 
     async def _read(self, engine: Engine) -> bool:
-        own_legs = len(engine.waits)
+        own_legs, asked_at = len(engine.waits), time.monotonic()
         try:
             report = read_report(await self._calls.metrics(engine))
         except OwnTroubleError:
@@ -55,6 +56,7 @@ class Readings:
             return False
         if report is None:
             return False
+        engine.work.asked_at = asked_at
         engine.note_report(report, max(own_legs, len(engine.waits)))
         if len(report.controls) >= report.ranks:
             engine.control.learn(report.controls)

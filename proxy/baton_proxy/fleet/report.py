@@ -18,7 +18,8 @@ from baton_connector.wire.traits import Traits
 _SAMPLE = re.compile(
     rb"\nvllm:(num_requests_running|num_requests_waiting|num_requests_waiting_by_reason"
     rb"|kv_cache_usage_perc|cache_config_info|prompt_tokens_by_source_total"
-    rb"|generation_tokens_total|baton_slots|baton_traits|baton_control|baton_peer_loads_total)"
+    rb"|generation_tokens_total|baton_slots|baton_traits|baton_control|baton_peer_loads_total"
+    rb"|baton_role)"
     rb"(\{.*\})? +(\S+)"
 )
 _CONNECTORS = {b"\nvllm:baton_": "BatonConnector", b"\nvllm:nixl_": "NixlConnector"}
@@ -44,6 +45,7 @@ class Report(NamedTuple):
     connectors: frozenset[str] = frozenset()  # those that show in its metrics
     controls: tuple[Address, ...] = ()  # where the ranks that have taken a step release leases
     written_tokens: float | None = None  # ever, for any client
+    kv_role: str | None = None  # as BatonConnector was started
 
 
 def read_report(page: bytes) -> Report | None:
@@ -85,6 +87,7 @@ def read_report(page: bytes) -> Report | None:
         caches_prefixes=config.get("enable_prefix_caching") != "False",
         stored_tokens=new_tokens + written,
         written_tokens=written if samples["generation_tokens_total"] else None,
+        kv_role=next((labels.get("kv_role") for labels, _ in samples["baton_role"]), None),
         traits=next(iter(traits), None),
         owes_traits=bool(samples["baton_slots"]) and not traits,
         peer_loads=dict(peer_loads),

@@ -18,6 +18,7 @@ class Workload:
     def __init__(self) -> None:
         self.tokens = 0  # of KV, for the requests of this replica that it is to answer
         self.sent_tokens = 0  # the part of those that it has been sent
+        self.asked_at = 0.0  # for its last report
         self.reset()
 
     def reset(self) -> None:

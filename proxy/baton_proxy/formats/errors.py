@@ -16,6 +16,7 @@ class ApiError(Exception):
         self.status = status
         self.body = body
         self.headers = dict(headers or {})
+        self.reason: str | None = None  # of a 429 of the proxy's own; a metric label
 
 
 def error_body(status: int, message: str, param: str | None = None, kind: str = "") -> bytes:
@@ -92,13 +93,31 @@ def quarantined(secs: int) -> ApiError:
     return ApiError(422, error_body(422, message), {"retry-after": str(secs)})
 
 
-def overloaded(retry_secs: int) -> ApiError:
-    message = f"The server is at capacity. Try again in {retry_secs} s."
-    return ApiError(429, error_body(429, message), {"retry-after": str(retry_secs)})
+def overloaded(retry_secs: int, reason: str = "overload") -> ApiError:
+    return _too_many_requests("The server is at capacity.", retry_secs, reason)
+
+
+def over_limit(team: str, limit: str, most: int, retry_secs: int) -> ApiError:
+    name = limit.replace("_", "-")
+    cause = f"Team {team} is over its limit {name}, which is {most}."
+    return _too_many_requests(cause, retry_secs, limit, name)
+
+
+def _too_many_requests(cause: str, secs: int, reason: str, param: str | None = None) -> ApiError:
+    body = error_body(429, f"{cause} Try again in {secs} s.", param)
+    error = ApiError(429, body, {"retry-after": str(secs)})
+    error.reason = reason
+    return error
 
 
 def not_found() -> ApiError:
     return ApiError(404, b'{"detail":"Not Found"}')
+
+
+def wrong_base_url(path: str, meant: str) -> ApiError:
+    fix = "leave /v1 out of" if path.startswith("/v1/") else "add /v1 to"
+    message = f"There is no route {path}. Call {meant}: {fix} the client's base URL."
+    return ApiError(404, error_body(404, message))
 
 
 def unauthorized() -> ApiError:

@@ -8,6 +8,7 @@ import msgspec
 _KEY = b'"usage":'  # quotes are escaped inside JSON strings, so generated text cannot match it
 _DETAILS_KEYS = ("prompt_tokens_details", "input_tokens_details")
 _READ, _CREATED = "cache_read_input_tokens", "cache_creation_input_tokens"  # /v1/messages
+_OUTPUT_KEYS = ("completion_tokens", "output_tokens")
 _decode_prefix = json.JSONDecoder().raw_decode
 
 
@@ -22,6 +23,23 @@ class PromptUsage(NamedTuple):
     tokens: int  # 0 if it does not tell
     cached: int | None
     counts: CacheCounts  # what the client is to be told
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int | None  # of those; None if the engine does not tell
+    output: int
+
+
+def usage_in(answer: bytes) -> Usage | None:
+    """That of one JSON answer or event, if it counts tokens."""
+    if (found := _find(answer)) is None:
+        return None
+    fields = found[0]
+    if isinstance(inner := fields.get("tokens"), dict):  # /cohere/v2/chat
+        fields = inner
+    usage = Usage(prompt_count(fields), cached_count(fields), _count(fields, *_OUTPUT_KEYS))
+    return usage if usage.prompt or usage.output else None
 
 
 def read_usage(usage: dict[str, Any]) -> PromptUsage:
@@ -55,18 +73,24 @@ def correct_usage(answer: bytes, counts: CacheCounts | None, carried: int = 0) -
     a cache hit: `counts` are the prefill engine's. A continued stream has `carried` tokens of its
     answer in its prompt.
     """
-    if (counts is None and not carried) or (at := answer.rfind(_KEY)) < 0:
+    if (counts is None and not carried) or (found := _find(answer)) is None:
         return answer
+    usage, start, end = found
+    _mend(usage, counts or cache_counts(usage), carried)
+    return answer[:start] + msgspec.json.encode(usage) + answer[end:]
+
+
+def _find(answer: bytes) -> tuple[dict[str, Any], int, int] | None:
+    """The last usage, and where it starts and ends."""
+    if (at := answer.rfind(_KEY)) < 0:
+        return None
     at += len(_KEY)
     rest = answer[at:].decode("latin-1").lstrip()  # one character a byte, so that offsets agree
     try:
         usage, end = _decode_prefix(rest)
     except ValueError:
-        return answer
-    if not isinstance(usage, dict):
-        return answer
-    _mend(usage, counts or cache_counts(usage), carried)
-    return answer[:at] + msgspec.json.encode(usage) + rest[end:].encode("latin-1")
+        return None
+    return (usage, at, len(answer) - len(rest) + end) if isinstance(usage, dict) else None
 
 
 def _mend(usage: dict[str, Any], counts: CacheCounts, carried: int) -> None:
@@ -81,7 +105,7 @@ def _mend(usage: dict[str, Any], counts: CacheCounts, carried: int) -> None:
         details["cached_tokens_per_turn"][0] = cached
     if carried or _READ in usage or _CREATED in usage:  # or the other counts are right as they are
         _replace(usage, {_READ: cached, _CREATED: created})
-        output = _count(usage, "completion_tokens", "output_tokens") + carried
+        output = _count(usage, *_OUTPUT_KEYS) + carried
         uncached = max(0, prompt - _count(usage, _READ, _CREATED))
         _replace(usage, {"prompt_tokens": prompt, "input_tokens": uncached})
         _replace(usage, {"completion_tokens": output, "output_tokens": output})

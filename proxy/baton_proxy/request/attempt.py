@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from baton_proxy.dialects.plan import Unsplit
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors, headers, tickets
+from baton_proxy.formats.usage import usage_in
 from baton_proxy.request.failure import Fault
 from baton_proxy.request.lease import Lease, own_ticket
 from baton_proxy.request.leg import Leg
@@ -15,6 +16,7 @@ from baton_proxy.request.overlap import Overlap
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import takes_ids
 from baton_proxy.request.services import Services
+from baton_proxy.request.tokens import learn_fingerprint
 from baton_proxy.routing.line import Hold
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.seats import AnswerSeat, PrefillSeat
@@ -40,6 +42,7 @@ class Attempt:
         # A stream that has lost its engine is given the time of a new one.
         self._since = time.monotonic() if request.timeline.output_at else request.timeline.began
         self._is_late = False
+        self._sent_at = 0.0  # the decode leg
 
     def admit(self) -> bool | Hold:
         """Take seats on the engines and return true, if they have room."""
@@ -64,6 +67,7 @@ class Attempt:
         self._decode = Leg(request, places.answer)
         self._prefill = Leg(request, places.prefill) if places.prefill else None
         self._unsplit = Unsplit[places.whole.name] if places.whole else unsplit
+        self._note_place(places.answer.engine)
         return True
 
     async def prefill_leg(self) -> None:
@@ -103,7 +107,8 @@ class Attempt:
         leg = self._decode_leg
         answer, counts = leg.answer, leg.loads.counts if leg.loads else None
         if leg.is_stream:
-            self._request.stream.begin_leg(counts, leg.engine.honours_seeds)
+            fingerprint = leg.engine.system_fingerprint or ""
+            self._request.stream.begin_leg(counts, leg.engine.honours_seeds, fingerprint)
             await self._relay_stream(leg)
         elif answer.status >= 400:
             raise leg.as_error()
@@ -112,6 +117,9 @@ class Attempt:
         else:
             self._note_output(leg)
             data = self._request.route.correct_usage(tickets.without_ticket(leg.data), counts)
+            request = self._request
+            request.usage = usage_in(data)
+            request.leg_usage = usage_in(leg.data) if leg.loads else None
             await self._caller.respond(answer.status, headers.to_client(answer.headers), data)
         return answer.status
 
@@ -120,6 +128,9 @@ class Attempt:
         self._request.timeline.end(is_cut=not self._request.stream.is_over)
         if self._overlap is not None:
             self._overlap.close()
+        request = self._request
+        if self._decode is not None and not (request.usage or request.stream.is_asked_for):
+            request.unseen_tokens = self._decode.seat.likely_output()
         for leg in (self._prefill, self._decode):
             if leg is not None:
                 leg.close()
@@ -155,13 +166,20 @@ class Attempt:
         assert self._decode is not None
         return self._decode
 
+    def _note_place(self, engine: Engine) -> None:
+        record, model = self._request.record, self._request.demand.model
+        record.model = model if model in engine.models else next(iter(engine.models), None)
+        is_unpaired = self._unsplit is Unsplit.NO_MATCHING_ENGINE
+        record.kv_reason = self._services.router.pairs.cause(engine) if is_unpaired else None
+
     def _can_overlap(self, leg: Leg[PrefillSeat]) -> bool:
         can_both = bool(leg.engine.early_controls) and self._decode_leg.engine.loads_early
         return can_both and not self._services.settings.no_overlap
 
     async def _read_prompt(self, leg: Leg[PrefillSeat], lease: Lease) -> bool:
         """False if the decode leg has an error, and there is no point in going on."""
-        route, body = self._request.route, self._request.stream.leg_body
+        route, stream = self._request.route, self._request.stream
+        body = stream.leg_body.changed(stream.overrides) if stream.overrides else stream.leg_body
         sending = self._send(leg, route.prefill_body(body, lease.id, lease.early_id))
         if lease.early_id is None:
             await sending
@@ -179,7 +197,10 @@ class Attempt:
                 raise leg.restarted()
             if verdict:
                 stream.note_proof()
+        if stream.usage.is_hidden and stream.dialect.has_several_choices:
+            await learn_fingerprint(self._services, leg.engine)
         leg.seat.send()
+        self._sent_at = time.monotonic()
         if lease is None:
             leg.seat.take_prompt()
         else:
@@ -187,21 +208,22 @@ class Attempt:
             self._services.router.pairs.note_ticket(lease.engine, leg.engine)
         request.timeline.begin("decode_leg")
         ticket = lease.ticket if lease else None
-        await self._send(leg, tickets.decode_body(stream.leg_body, ticket, **stream.additions))
-        is_altered = lease is not None or stream.hides_ids
+        additions = stream.additions
+        await self._send(leg, tickets.decode_body(stream.leg_body, ticket, **additions))
+        is_altered = lease is not None or bool(additions)
         if leg.answer.status >= 400 and is_altered and tickets.quotes_the_body(leg.data):
             raise leg.failure(Fault.QUOTED, "its error quotes the leg")
 
     def _demand(self, role: Role, is_split: bool) -> Demand:
         request = self._request
-        return Demand(
-            *request.demand[:3],
-            is_split,
+        return request.demand._replace(
+            is_split=is_split,
             role=role,
             answer_tokens=request.answer_tokens,
             is_stream=request.stream.is_asked_for,
             since=self._since,
             is_late=self._is_late,
+            is_retry=request.was_admitted,
         )
 
     def _send(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: bytes) -> Awaitable[None]:
@@ -281,8 +303,11 @@ class Attempt:
             self._request.blames.pop()()
         leg.note_output()
         leg.seat.note_output()
+        self._request.crossing, router = None, self._services.router
         if (lease := leg.loads) is not None:
-            self._services.router.pairs.note_output(lease.engine, leg.engine)
+            times = (self._sent_at, time.monotonic())
+            self._request.crossing = router.crossings.watch(lease.engine, leg.engine, *times)
+            router.pairs.note_output(lease.engine, leg.engine)
             lease.note_taken(self._services)
 
     def _end_phase(self, name: str) -> None:

@@ -1,14 +1,18 @@
 """One request's life, from its first header to its line in the access log."""
 
 import asyncio
+import time
 
 from baton_proxy.dialects.plan import Unsplit
-from baton_proxy.dialects.route import Route
+from baton_proxy.dialects.route import PRIORITY_HEADER, Route
 from baton_proxy.formats import errors, headers
 from baton_proxy.formats.body import Body, Form
 from baton_proxy.loop.pacing import paced, pause
+from baton_proxy.request.account import Account
 from baton_proxy.request.attempt import Attempt
+from baton_proxy.request.closing import close_record
 from baton_proxy.request.failure import EngineFailedError
+from baton_proxy.request.priority import decide
 from baton_proxy.request.recovery import Recovery
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import resume
@@ -18,7 +22,7 @@ from baton_proxy.request.waiting import take_turn
 from baton_proxy.routing.policy import Demand
 from baton_proxy.server.caller import Caller, CallerLeftError
 from baton_proxy.server.uploads import Upload
-from baton_proxy.streams.stream import Stream
+from baton_proxy.teams.team import Team
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.timeline import Timeline
 
@@ -35,13 +39,15 @@ class Exchange:
         start = services.start_trace
         trace = start(caller.method, route.path, caller.headers) if start else None
         self._timeline = Timeline(self._record, trace)
-        self._stream: Stream | None = None
+        self._request: Request | None = None
+        self._account: Account | None = None
 
     async def run(self) -> None:
         refusal = None
         try:
-            self._accept()
-            await self._serve(await self._read())
+            team = self._accept()
+            self._request = await self._read(team)
+            await self._serve(self._request, team)
         except errors.ApiError as error:
             # With its traceback it would keep this frame, and the body, for the collector.
             refusal = error.with_traceback(None)
@@ -57,12 +63,12 @@ class Exchange:
             self._settle(refusal)
         if refusal is None:
             return
-        if self._stream is not None and self._caller.has_started:
-            await self._caller.end_stream(self._stream.ending_for(refusal))
+        if self._request is not None and self._caller.has_started:
+            await self._caller.end_stream(self._request.stream.ending_for(refusal))
         else:
             await self._caller.refuse(refusal)
 
-    async def _serve(self, request: Request) -> None:
+    async def _serve(self, request: Request, team: Team) -> None:
         services, settings = self._services, self._services.settings
         if is_large := request.body.num_bytes > _ONE_STEP_BYTES:
             await pause()
@@ -74,7 +80,7 @@ class Exchange:
         self._caller.watch(keep_alive_secs, lambda: expects_refusal(services, request))
         if is_large:
             await pause()
-        await self._size_up(request, unsplit)
+        await self._size_up(request, team, unsplit)
         while True:
             if is_large:
                 await pause()
@@ -97,34 +103,41 @@ class Exchange:
             if request.stream.has_begun:
                 await resume(services, request)
 
-    async def _size_up(self, request: Request, unsplit: Unsplit | None) -> None:
-        """Learn what routing needs to know of a request."""
-        services, demand = self._services, request.demand
+    async def _size_up(self, request: Request, team: Team, unsplit: Unsplit | None) -> None:
+        """Learn what routing needs to know of a request, and hold it to its team's limits."""
+        services, demand, prompt = self._services, request.demand, None
         # An engine's front end answers these by itself, one for an unknown model with its 404.
         is_unknown = bool(demand.model) and not services.router.fleet.knows(demand.model)
         if is_unknown or not self._route.needs_core:
             request.may_wait = False
         elif unsplit is not Unsplit.PASS_THROUGH:
             prompt = self._route.read_prompt(request.body)
-            request.demand = Demand(demand.model, demand.session_id, prompt)
+            request.demand = demand._replace(prompt=prompt)
+        if self._route.needs_core:
+            self._account = Account(services, request, team)
+        if prompt is not None:
             services.router.note_arrival(demand.model)
             needs_ids = unsplit is None and services.settings.follows_kv_events
             if needs_ids and (ids := await token_ids(services, request)):
                 salt = request.body.value("cache_salt")
                 prompt.take_ids(ids, salt if isinstance(salt, str) else None)
 
-    def _accept(self) -> None:
+    def _accept(self) -> Team:
         caller, method = self._caller, self._route.method
         self._name(caller.request_id.decode("latin-1"))
-        self._services.keys.check_client(
+        name = self._record.team = self._services.keys.check_client(
             caller.header(b"authorization", b""), caller.header(b"x-api-key", b"")
         )
+        team = self._services.teams[name]
+        if team.settings.max_running or team.settings.tokens_per_minute:
+            caller.more_headers = lambda: team.headers(time.monotonic())
         if method not in (None, caller.method):
             raise errors.method_not_allowed(method or "")
         if self._services.drain.refuses_requests:
             raise errors.shutting_down()
+        return team
 
-    async def _read(self) -> Request:
+    async def _read(self, team: Team) -> Request:
         caller, route, settings = self._caller, self._route, self._services.settings
         body = await self._parse(await caller.read_body(settings.max_payload_size, self._upload))
         # The header would win over an id in the body, which vLLM makes the answer's id from.
@@ -134,16 +147,29 @@ class Exchange:
             caller.request_id, needs_id = b"", False
         engine_key = self._services.keys.for_engines()
         passed = headers.without_trace(caller.headers) if self._timeline.trace else caller.headers
+        given = team.settings
+        of_team = given.priority if self._services.teams.are_defined else None
+        priority = decide(route, body, caller.header, of_team)
+        if priority.header:
+            passed = [each for each in passed if each[0] != PRIORITY_HEADER] + priority.header
+        self._record.priority = priority.value
+        demand = Demand(
+            body.model(),
+            route.session_id(body, caller.header),
+            priority=priority.value,
+            first_token_secs=_secs(given.first_token_target_ms),
+            token_gap_secs=_secs(given.token_gap_target_ms),
+        )
         request = Request(
             route,
             headers.to_engine(passed, engine_key, needs_id, caller.request_id),
             body,
-            Demand(body.model(), route.session_id(body, caller.header)),
+            demand,
             self._record,
             may_resume=not settings.no_stream_resume,
             timeline=self._timeline,
         )
-        self._stream = request.stream
+        request.stream.overrides = priority.fields
         return request
 
     def _upload(self, most_bytes: int) -> Upload:
@@ -173,24 +199,25 @@ class Exchange:
         )
 
     def _settle(self, refusal: errors.ApiError | None) -> None:
-        record, metrics = self._record, self._services.metrics
-        if self._stream is not None and self._stream.is_over:
+        record, request = self._record, self._request
+        if request is not None and request.stream.is_over:
             record.status = 200  # clients often hang up as soon as they have the last event
         elif refusal is not None:
             record.status = refusal.status
+            record.refusal = refusal.reason or ("engine" if refusal.status == 429 else None)
         if record.status is not None:
             record.outcome = _outcome(record.status)
         elif self._caller.has_left:
             record.outcome = "client_left"
-        metrics.outcomes(record.route, record.outcome).inc()
-        if record.unsplit is not None:
-            metrics.unsplit.labels(record.unsplit).inc()
-        metrics.request.observe(self._timeline.close())
-        if self._stream is not None and self._stream.is_asked_for:
-            metrics.attainment.note(record)
-        record.write()
-        self._services.on_record(record)
+        if self._account is not None:
+            self._account.settle()
+        self._services.metrics.request.observe(self._timeline.close())
+        close_record(self._services, record, request)
 
 
 def _outcome(status: int) -> str:
     return "ok" if status < 400 else "client_error" if status < 500 else "server_error"
+
+
+def _secs(ms: float | None) -> float | None:
+    return ms / 1000 if ms else None

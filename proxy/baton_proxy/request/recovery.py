@@ -54,7 +54,7 @@ class Recovery:
                     raise give_up(self._services, self._request)
                 return
             case Fault.QUOTED:
-                self._request.stream.hides_ids = False
+                self._request.stream.drop_additions()
                 self.unsplit = self.unsplit or Unsplit.DECODE_REJECTED
                 return
             case Fault.STALE:

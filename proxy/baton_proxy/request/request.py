@@ -7,6 +7,9 @@ import xxhash
 from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats.body import Body
+from baton_proxy.formats.usage import Usage
+from baton_proxy.routing.crossings import Crossing
+from baton_proxy.routing.line import NO_SHARE
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.seats import ANSWER_TOKENS
 from baton_proxy.streams.stream import Stream
@@ -51,6 +54,12 @@ class Request:
         self.blames: list[Callable[[], None]] = []  # which hold once the request gets output
         self.may_wait = True  # for room on the engines; not if it needs none
         self.was_admitted = False
+        self.share = NO_SHARE
+        self.crossing: Crossing | None = None  # if the last leg that gave output had a ticket
+        # Of an answer that is no stream: as its client is told, and as its engine counted.
+        self.usage: Usage | None = None
+        self.leg_usage: Usage | None = None
+        self.unseen_tokens = 0  # that its engine has likely written, while it has neither
 
     def likeness(self) -> int:
         """Equal for requests that differ only in spacing, key order and incidentals."""

@@ -18,6 +18,7 @@ from baton_proxy.server.drain import Drain
 from baton_proxy.server.keys import Keys
 from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.settings import Settings
+from baton_proxy.teams.team import Teams
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.timeline import Trace
@@ -30,6 +31,7 @@ from baton_proxy.upstream.releases import Releases
 class Services:
     settings: Settings
     keys: Keys
+    teams: Teams
     drain: Drain
     router: Router
     queue: Queue
@@ -48,6 +50,7 @@ class Services:
     metrics: Metrics
     start_trace: Callable[[str, str, Headers], Trace] | None  # by method and route
     on_record: Callable[[Record], None]
+    on_verdict: Callable[[Record, bool], None]  # on its KV, and whether it had a ticket
 
     def answering_pool(
         self, demand: Demand, tried: Mapping[Role, Container[Engine]]

@@ -1,12 +1,13 @@
-"""Asks engines about a prompt's tokens, which only they can make."""
+"""Asks engines for what only they know, such as a prompt's tokens."""
 
+import contextlib
 import math
 import random
 import time
 
 from baton_proxy.dialects.route import Question
 from baton_proxy.dialects.turns import is_text_only
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats.body import PROMPT_KEYS
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
@@ -30,6 +31,15 @@ async def token_ids(services: Services, request: Request) -> list[int] | None:
         return await services.calls.tokenize(random.choice(willing), prompt)
     except CallError:
         return None
+
+
+async def learn_fingerprint(services: Services, engine: Engine) -> None:
+    """For a stream whose choices may end before the event that would tell it."""
+    if engine.system_fingerprint is None:
+        engine.system_fingerprint = ""  # only one request waits for it
+        with contextlib.suppress(CallError):
+            model = next(iter(engine.models), None)
+            engine.system_fingerprint = await services.calls.system_fingerprint(engine, model)
 
 
 async def expects_refusal(services: Services, request: Request) -> bool:

@@ -13,18 +13,19 @@ async def take_turn(services: Services, request: Request, caller: Caller, place:
     """Return once `place` has found room, or raise a 429."""
     queue, model = services.queue, request.demand.model or None
     request.timeline.begin("queue")
-    is_retry, request.was_admitted = request.was_admitted, True
     if not ((queue.is_clear(model) or not request.may_wait) and place() is True):
-        client = None if is_retry else caller.identity(bool(services.keys.for_clients()))
-        priority = request.route.priority(request.body, caller.header)
+        client = (
+            None if request.was_admitted else caller.identity(bool(services.keys.for_clients()))
+        )
+        priority, share = request.demand.priority, request.share
         caller.is_queued = True
         try:
-            await queue.wait(model, client, request.body.num_bytes, place, priority)
+            await queue.wait(model, client, request.body.num_bytes, place, priority, share)
         except RefusedError as error:
-            services.metrics.refusals.labels(error.reason.value).inc()
             await pause()  # thousands can be refused at once
-            raise errors.overloaded(error.retry_secs) from None
+            raise errors.overloaded(error.retry_secs, error.reason.value) from None
         finally:
             caller.is_queued = False
         await pause()
+    request.was_admitted = True
     services.metrics.phases["queue"].observe(request.timeline.end())

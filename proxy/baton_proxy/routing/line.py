@@ -1,14 +1,15 @@
-"""The order in which one model's requests wait: retries, then by priority, then clients in turn.
+"""The order in which one model's requests wait: retries, then by priority.
 
-Within its client's turn, a request that can no longer meet its target goes behind those that can,
-until it is due.
+Within a priority, the team that has been served the fewest tokens goes first, and its clients take
+turns. Within its client's turn, a request that can no longer meet its target goes behind those
+that can, until it is due.
 """
 
 import asyncio
 import bisect
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -26,6 +27,17 @@ class Hold(NamedTuple):
 Place = Callable[[], bool | Hold]  # false if nobody behind it may have a place either
 
 
+class Share(NamedTuple):
+    """A request's team, and what it is expected to cost that."""
+
+    team: str = ""
+    team_priority: int = 0
+    tokens: int = 0
+
+
+NO_SHARE = Share()
+
+
 @dataclass(eq=False)
 class Waiter:
     place: Place
@@ -33,6 +45,7 @@ class Waiter:
     priority: float  # the lowest goes first, as in vLLM
     num_bytes: int
     since: float
+    share: Share = NO_SHARE
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
     due_at: float | None = None  # once it is late
 
@@ -47,6 +60,28 @@ class _Turn(NamedTuple):
     late: Waiters
 
 
+class _Level:
+    """The requests of one priority."""
+
+    def __init__(self) -> None:
+        self.turns: OrderedDict[tuple[str, Hashable], _Turn] = OrderedDict()  # the next first
+        self.served: dict[str, float] = {}  # tokens by team, for as long as anyone waits here
+
+    def join(self, team: str, client: Hashable) -> _Turn:
+        if (turn := self.turns.get((team, client))) is None:
+            # A team that has asked for nothing has saved nothing up.
+            waiting = {name for name, _ in self.turns} if self.served.keys() - {team} else ()
+            least = min(map(self.served.__getitem__, waiting), default=0.0)
+            self.served[team] = max(self.served.get(team, least), least)
+            turn = self.turns[team, client] = _Turn(Waiters(), Waiters())
+        return turn
+
+    def in_order(self) -> Iterable[tuple[tuple[str, Hashable], _Turn]]:
+        if len(self.served) == 1:
+            return self.turns.items()
+        return sorted(self.turns.items(), key=lambda item: self.served[item[0][0]])
+
+
 class Line:
     def __init__(self) -> None:
         self.length = 0
@@ -54,10 +89,11 @@ class Line:
         self.by_client: dict[Hashable, Waiters] = {}  # likewise
         self.bytes_by_client: Counter[Hashable] = Counter()
         self._priorities: list[float] = []  # sorted
-        self._turns: dict[float, OrderedDict[Hashable, _Turn]] = {}  # the next client first
+        self._levels: dict[float, _Level] = {}
 
     def __contains__(self, waiter: Waiter) -> bool:
-        turn = self._turns.get(waiter.priority, OrderedDict()).get(waiter.client)
+        level = self._levels.get(waiter.priority)
+        turn = level.turns.get((waiter.share.team, waiter.client)) if level else None
         return turn is not None and waiter in turn[waiter.due_at is not None]
 
     @property
@@ -67,7 +103,7 @@ class Line:
     def in_order(self, flooders: Container[Hashable], now: float) -> Iterator[Waiter]:
         """Of a client that floods, its newest first: the older ones are late already."""
         for priority in self._priorities:
-            for client, (timely, late) in self._turns[priority].items():
+            for (_, client), (timely, late) in self._levels[priority].in_order():
                 if client in flooders:
                     parts = [reversed(timely), reversed(late)]
                 elif late and (next(iter(late)).due_at or 0) <= now:
@@ -78,16 +114,19 @@ class Line:
                     yield from islice(part, _SHOWN)
 
     def set_back(self, waiter: Waiter, due_at: float) -> None:
-        turn = self._turns[waiter.priority][waiter.client]
+        turn = self._levels[waiter.priority].turns[waiter.share.team, waiter.client]
         del turn.timely[waiter]
         turn.late[waiter], waiter.due_at = None, due_at
 
+    def charge(self, priority: float, team: str, tokens: int) -> None:
+        if (level := self._levels.get(priority)) is not None and team in level.served:
+            level.served[team] += tokens
+
     def add(self, waiter: Waiter) -> None:
-        if waiter.priority not in self._turns:
+        if waiter.priority not in self._levels:
             bisect.insort(self._priorities, waiter.priority)
-            self._turns[waiter.priority] = OrderedDict()
-        self._turns[waiter.priority].setdefault(waiter.client, _Turn(Waiters(), Waiters()))
-        self._turns[waiter.priority][waiter.client].timely[waiter] = None
+            self._levels[waiter.priority] = _Level()
+        self._levels[waiter.priority].join(waiter.share.team, waiter.client).timely[waiter] = None
         self.length += 1
         if waiter.client is not None:
             self.newcomers[waiter] = None
@@ -95,14 +134,16 @@ class Line:
             self.bytes_by_client[waiter.client] += waiter.num_bytes
 
     def remove(self, waiter: Waiter, ends_turn: bool = False) -> None:
-        client, turns = waiter.client, self._turns[waiter.priority]
-        del turns[client][waiter.due_at is not None][waiter]
-        if not any(turns[client]):
-            del turns[client]
-        elif ends_turn:
-            turns.move_to_end(client)
+        client, turns = waiter.client, self._levels[waiter.priority].turns
+        owner = (waiter.share.team, client)
+        del turns[owner][waiter.due_at is not None][waiter]
+        if ends_turn:
+            turns.move_to_end(owner)
+            self.charge(waiter.priority, waiter.share.team, waiter.share.tokens)
+        if not any(turns[owner]):
+            del turns[owner]
         if not turns:
-            del self._turns[waiter.priority]
+            del self._levels[waiter.priority]
             del self._priorities[bisect.bisect_left(self._priorities, waiter.priority)]
         self.length -= 1
         if client is not None:

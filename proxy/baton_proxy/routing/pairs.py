@@ -79,6 +79,17 @@ class Pairs:
             apart |= {decode: others[engine] for decode, others in aparts if engine in others}
         return {e.url: why for e, why in apart.items() if e.models.keys() & engine.models.keys()}
 
+    def cause(self, decode: Engine) -> str | None:
+        """In a word, why it lacks partners."""
+        for cause in (cause for _, each, cause in self.failing() if each is decode):
+            return cause if " " not in cause else "kv_load_failed"
+        return Reason.OTHER_FINGERPRINT.value if decode in self._mismatches else None
+
+    def failing(self) -> list[tuple[Engine, Engine, str]]:
+        """The prefill and decode engines of the pairs that are set aside, and why."""
+        now, rows = time.monotonic(), self._records.items()
+        return [(p, d, r.cause) for d, row in rows for p, r in row.items() if r.aside_until > now]
+
     def note_report(self, engine: Engine) -> None:
         if (report := engine.work.report) is None:
             return

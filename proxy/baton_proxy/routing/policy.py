@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing import policies
 from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.headroom import Need
 
 
 class Demand(NamedTuple):
@@ -27,6 +28,11 @@ class Demand(NamedTuple):
     since: float = 0.0  # when it began to wait for its first token
     is_late: bool = False  # it has been put behind those that can still meet that target
     may_wait: bool = True
+    priority: int = 0  # the lowest goes first
+    first_token_secs: float | None = None  # these two are its team's targets, if that has its own
+    token_gap_secs: float | None = None
+    is_retry: bool = False
+    above: Need | None = None  # what it must leave to higher priorities
 
     def uncached(self, engine: Engine) -> int:
         return min(self.missing.get(engine, self.tokens), self.tokens)

@@ -3,11 +3,12 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from enum import Enum
 from itertools import islice
 
-from baton_proxy.routing.line import RETRY_PRIORITY, Hold, Line, Place, Waiter
+from baton_proxy.routing.line import NO_SHARE, RETRY_PRIORITY, Hold, Line, Place, Share, Waiter
 from baton_proxy.routing.overload import RETRY_SECS, Overload
 
 _MAX_BYTES = 256 << 20  # that the waiting requests hold
@@ -44,10 +45,8 @@ class Queue:
         clock: Callable[[], float] | None = None,
     ) -> None:
         """`running` counts the requests of a model that are on engines."""
-        self._size = math.inf if size is None else size
-        self._timeout_secs = math.inf if timeout_secs is None else timeout_secs
+        self.set_bounds(size, timeout_secs, sheds)
         self._running = running
-        self._sheds = sheds
         self._clock = clock or time.monotonic
         self._look_secs = _LOOK_SECS
         self._lines: dict[Hashable, Line] = {}  # by model, while in use
@@ -60,6 +59,19 @@ class Queue:
     def __len__(self) -> int:
         return self._length
 
+    def set_bounds(self, size: int | None, timeout_secs: float | None, sheds: bool) -> None:
+        self._size = math.inf if size is None else size
+        self._timeout_secs = math.inf if timeout_secs is None else timeout_secs
+        self._sheds = sheds
+
+    def charge(self, model: Hashable, priority: int, team: str, tokens: int) -> None:
+        """A request has used so many tokens more than its `Share` said, or fewer."""
+        if (line := self._lines.get(model)) is not None:
+            line.charge(priority, team, tokens)
+
+    def by_team(self) -> Counter[str]:
+        return Counter(each.share.team for line in self._lines.values() for each in line.newcomers)
+
     def is_clear(self, model: Hashable) -> bool:
         """Whether a new request would pass nobody by going straight to the engines."""
         return (line := self._lines.get(model)) is None or not line.length
@@ -71,6 +83,7 @@ class Queue:
         num_bytes: int,
         place: Place,
         priority: int = 0,
+        share: Share = NO_SHARE,
     ) -> None:
         """Return once `place` has returned true, or raise what it raised, or `RefusedError`.
 
@@ -81,7 +94,7 @@ class Queue:
             line = self._lines[model] = Line()
             self._overloads[line] = Overload(line, now)
         rank = RETRY_PRIORITY if client is None else priority
-        waiter = Waiter(place, client, rank, num_bytes + _REQUEST_BYTES, now)
+        waiter = Waiter(place, client, rank, num_bytes + _REQUEST_BYTES, now, share)
         line.add(waiter)
         self._count(waiter, 1)
         self._serve(line)
@@ -109,11 +122,11 @@ class Queue:
 
     def _serve(self, line: Line) -> int:
         """Nobody passes a request that lacks room, or a long prompt might never get its turn."""
-        served, most_bytes, now = 0, math.inf, self._clock()
+        served, most_bytes, least_urgent, now = 0, math.inf, math.inf, self._clock()
         for _ in range(_PLACES_PER_TURN):
             waiters = islice(line.in_order(self._overloads[line].flooders, now), _MAX_PASSED)
             waiter = next((each for each in waiters if each.num_bytes < most_bytes), None)
-            if waiter is None or not (verdict := _try(waiter)):
+            if waiter is None or waiter.priority > least_urgent or not (verdict := _try(waiter)):
                 return served
             if not isinstance(verdict, Hold):
                 self._take(line, waiter, ends_turn=True)
@@ -122,15 +135,16 @@ class Queue:
                 line.set_back(waiter, verdict.due_at)
             else:
                 most_bytes = _REQUEST_BYTES + _SHORTER_SHARE * (waiter.num_bytes - _REQUEST_BYTES)
+                least_urgent = least_urgent if waiter.client is None else waiter.priority
                 self._look_secs = _HELD_LOOK_SECS
         self.wake()
         return served
 
     def _keep_bounds(self) -> None:
-        """At the cost of the client that holds the most, so that a flood costs only its own."""
+        """At the cost of the least urgent team's greediest client: a flood costs only its own."""
         while self._newcomers > self._size or (self._bytes > _MAX_BYTES and self._newcomers > 1):
-            lasts = [(line, _greediest(line)) for line in self._lines.values() if line.newcomers]
-            line, waiter = max(lasts, key=lambda pair: pair[0].bytes_by_client[pair[1].client])
+            lasts = [pair for line in self._lines.values() for pair in _newest_of_each(line)]
+            line, waiter = max(lasts, key=_greed)
             self._refuse(line, waiter, Refusal.FULL)
 
     def _shed(self, model: Hashable, line: Line, now: float) -> None:
@@ -184,7 +198,11 @@ def _try(waiter: Waiter) -> bool | Hold:
     return True
 
 
-def _greediest(line: Line) -> Waiter:
-    """The newest request of the client that holds the most; among equals, of the latest to come."""
-    held = line.bytes_by_client
-    return next(reversed(line.by_client[max(reversed(held), key=held.__getitem__)]))
+def _newest_of_each(line: Line) -> Iterator[tuple[Line, Waiter]]:
+    """Of each client, from the latest to come."""
+    return ((line, next(reversed(waiters))) for waiters in reversed(line.by_client.values()))
+
+
+def _greed(last: tuple[Line, Waiter]) -> tuple[int, int]:
+    line, waiter = last
+    return waiter.share.team_priority, line.bytes_by_client[waiter.client]

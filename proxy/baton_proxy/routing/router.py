@@ -13,6 +13,8 @@ from baton_proxy.fleet.pace import Pace, Targets
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.cache.caches import Caches
 from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.crossings import Crossings
+from baton_proxy.routing.headroom import Headroom
 from baton_proxy.routing.line import Hold
 from baton_proxy.routing.pairs import Pairs
 from baton_proxy.routing.policies import cache_aware
@@ -59,20 +61,37 @@ class Router:
         self.fleet = fleet
         self.caches = Caches()
         self.pairs = Pairs(fleet)
+        self.crossings = Crossings()
         self.on_room: Callable[[], None] = lambda: None
         self.lacks_room = Role.DECODE  # the pool that last made a request wait
-        self._policies = policies
-        self._min_prefill_tokens = min_prefill_tokens
         self._clock = clock
-        self._plans_always = targets is not None
-        self.targets = targets or Targets()
         self._paces: dict[tuple[str | None, str], Pace] = {}  # by model and kernel
+        self.set_rules(policies, min_prefill_tokens, targets)
+        self._headrooms: dict[str | None, Headroom] = {}  # by any name of the model
         self.traffics: dict[str | None, Traffic] = {}  # by the engines' first model
         self._traffic_of: dict[str | None, Traffic] = {}  # by any name that requests give
-        fleet.on_lost += [self.caches.forget, self.pairs.forget]
+        fleet.on_lost += [self.caches.forget, self.pairs.forget, self.crossings.forget]
         fleet.on_ready.append(self._get_to_know)
         for engine in fleet:
             self._get_to_know(engine)
+
+    def set_rules(
+        self, policies: Mapping[Role, Policy], min_prefill_tokens: int, targets: Targets | None
+    ) -> None:
+        self._policies, self._min_prefill_tokens = policies, min_prefill_tokens
+        self._plans_always, self.targets = targets is not None, targets or Targets()
+        for pace in self._paces.values():
+            pace.targets = self.targets
+
+    def headroom(self, model: str | None) -> Headroom:
+        """An adapter has its model's."""
+        if (found := self._headrooms.get(model)) is not None:
+            return found
+        engines = (e for e in self.fleet if e.models and (model is None or model in e.models))
+        if (engine := next(engines, None)) is None:
+            return Headroom()
+        found = self._headrooms.setdefault(next(iter(engine.models)), Headroom())
+        return self._headrooms.setdefault(model, found)
 
     def min_prefill_tokens(self, model: str | None) -> int:
         """0 where the targets decide what runs whole."""
@@ -102,6 +121,14 @@ class Router:
             if not (roomy := [e for e in answerers if e.work.has_room(e.load, tokens)]):
                 self.lacks_room = role
                 return None
+            above = self.headroom(demand.model).above(demand.priority, demand.now)
+            # A retry is first in the queue, and would hold up those that the room is for.
+            if above is not None and not demand.is_retry:
+                demand, self.lacks_room = demand._replace(above=above), role
+                if not above.is_met_with(tokens, answerers):
+                    return None
+                if not (roomy := _roomiest(_unhurried(roomy, demand))):
+                    return Hold()
         is_two_way = bool(self.fleet.pool(BOTH)) and any(BOTH in e.roles for e in answerers)
         if (is_two_way or self._plans_always) and demand.prompt and role is Role.DECODE:
             return self._plan(answerers, roomy, demand._replace(may_wait=may_wait), tried)
@@ -121,7 +148,7 @@ class Router:
         prefills: Sequence[Engine] = ()
         if demand.is_split:
             able = [e for e in self.candidates(Role.PREFILL, demand, tried) if e.lends_from <= now]
-            prefills = self._willing(_fitting(able, demand.tokens + 1))
+            prefills = self._willing(_fitting(_unhurried(able, demand), demand.tokens + 1))
         is_chosen = not any(BOTH in e.roles for e in answerers)
         if is_chosen or not isinstance(self._policies[Role.DECODE], cache_aware.Policy):
             partnered = self.pairs.partnered(roomy, prefills)
@@ -172,6 +199,7 @@ class Router:
         role = demand.role or Role.DECODE
         prefills = _fitting(self.candidates(Role.PREFILL, demand, tried), demand.tokens + 1)
         free = [e for e in prefills if not may_wait or _takes_prefill(e, demand.now)]
+        free = list(_unhurried(free, demand))
         decodes = self.pairs.partnered(answerers, free) or self.pairs.partnered(answerers, prefills)
         decode, on_decode = self._choose(role, decodes or answerers, demand)
         if decode in on_decode.missing and on_decode.missing[decode] < self._min_prefill_tokens:
@@ -182,6 +210,8 @@ class Router:
         if len(free) < len(prefills) and not self._partners(decode, free, demand):
             self.lacks_room = Role.PREFILL
             return None
+        if demand.above is not None:
+            partners = self._partners(decode, free, demand)
         # Among all of them: a busy engine that has the prompt may still be the soonest.
         prefill, on_prefill = self._choose(Role.PREFILL, self._willing(partners), demand)
         has_choice = len(self.fleet.pool(Role.PREFILL)) > 1
@@ -241,6 +271,7 @@ class Router:
 
     def note_report(self, engine: Engine) -> None:
         self.pairs.note_report(engine)
+        self.crossings.note_report(engine, self._clock())
         if (report := engine.work.report) is not None:
             engine.activity.note_report(report, engine.work.others, self._clock())
         self.on_room()
@@ -305,6 +336,19 @@ def _fitting(engines: Sequence[Engine], tokens: int) -> Sequence[Engine]:
         return fitting
     largest = max(engine.context_tokens or 0 for engine in engines)
     return [engine for engine in engines if engine.context_tokens == largest]
+
+
+def _unhurried(engines: Sequence[Engine], demand: Demand) -> Sequence[Engine]:
+    """Those that may read its prompt now, with regard to higher priorities."""
+    above = demand.above
+    return engines if above is None else [e for e in engines if above.lets_read(e, demand.now)]
+
+
+def _roomiest(engines: Sequence[Engine]) -> Sequence[Engine]:
+    """The slots that stay free should be spread, so that prompts from above have a choice."""
+    free = [(engine.work.slots or 0) - engine.all_load for engine in engines]
+    least = min(max(free, default=0), 2)
+    return [engine for engine, slots in zip(engines, free, strict=True) if slots >= least]
 
 
 def _takes_prefill(engine: Engine, now: float) -> bool:

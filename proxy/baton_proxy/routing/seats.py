@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from baton_proxy.fleet.activity import Standing
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.cache.caches import Caches, Claim
 from baton_proxy.routing.policy import Demand
@@ -64,7 +65,8 @@ class AnswerSeat(Seat):
         self._claim: Claim | None = None
         self._is_whole = self._has_output = False
         engine.work.tokens += self._tokens
-        engine.activity.add_answer(self, demand.is_stream, demand.now)
+        standing = Standing(demand.priority, demand.token_gap_secs)
+        engine.activity.add_answer(self, demand.is_stream, demand.now, standing)
 
     def take_prompt(self) -> None:
         """Its engine is to read the prompt too."""
@@ -82,12 +84,23 @@ class AnswerSeat(Seat):
             self.engine.work.sent_tokens += self._tokens
         self._sent_at = self._clock()
 
+    def likely_output(self) -> int:
+        """The tokens that its engine has written so far, for an answer that shows none."""
+        if self._sent_at is None:
+            return 0
+        activity, demand = self.engine.activity, self._demand
+        secs = self._clock() - self._sent_at
+        secs -= activity.reading.at(demand.uncached(self.engine) or 1) if self._is_whole else 0
+        return min(max(0, int(secs / activity.stepping.at(activity.batch))), demand.answer_tokens)
+
     def note_output(self) -> None:
         engine, demand, now = self.engine, self._demand, self._clock()
         activity, tokens = engine.activity, demand.uncached(engine)
         self._has_output = True
         if self._is_whole:
             activity.end_read(self, now, tokens)
+            if demand.above is not None:  # the next of its kind waits for that
+                self._on_leave()
         if demand.is_stream:
             activity.begin_stream(self, now)
             if not self._is_whole and self._sent_at is not None:

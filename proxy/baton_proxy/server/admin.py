@@ -27,7 +27,7 @@ def add_admin_routes(
     keys: Keys,
     metrics: Metrics,
     is_ready: Callable[[Fleet], bool],
-    public_metrics: bool,
+    public_metrics: bool | Callable[[], bool],
 ) -> None:
     def check_admin(request: Request) -> None:
         keys.check_admin(request.client.host if request.client else "", request.headers)
@@ -45,7 +45,9 @@ def add_admin_routes(
     async def readiness() -> Response:
         ready = is_ready(fleet)
         pools = {role.value: fleet.has_healthy(role) for role in Role}
-        return JSONResponse({"ready": ready, **pools}, 200 if ready else 503)
+        causes = {} if ready else {e.url: e.miscast for e in fleet if e.miscast}
+        more = {"problems": causes} if causes else {}
+        return JSONResponse({"ready": ready, **pools, **more}, 200 if ready else 503)
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
@@ -57,6 +59,6 @@ def add_admin_routes(
 
     @app.get("/metrics")
     async def scrape(request: Request) -> Response:
-        if not public_metrics:
+        if not (public_metrics() if callable(public_metrics) else public_metrics):
             check_admin(request)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)

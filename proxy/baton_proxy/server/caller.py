@@ -44,6 +44,7 @@ class Caller:
         self.is_queued = False  # it may yet get a 429
         # Asked when the client leaves: whether the request's task should go on all the same.
         self.goes_on: Callable[[], bool] | None = None
+        self.more_headers: Callable[[], Headers] | None = None  # for whatever it is answered
         self._state: dict[str, Any] = scope.get("state", {})
         self._upload: Upload | None = None
         self._receive = receive
@@ -121,6 +122,8 @@ class Caller:
         self.has_started = True
         if self.request_id:
             headers = [*headers, (b"x-request-id", self.request_id)]
+        if self.more_headers is not None:
+            headers = headers + self.more_headers()
         hold_head(self._server_send)
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 

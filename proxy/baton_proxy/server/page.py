@@ -13,7 +13,8 @@ from fastapi.responses import HTMLResponse
 from baton_proxy.server.keys import Keys
 
 
-def add_status_routes(app: FastAPI, keys: Keys, describe: Callable[[], dict[str, Any]]) -> None:
+def add_status_routes(app: FastAPI, keys: Keys, describe: Callable[..., dict[str, Any]]) -> None:
+    """`describe` is given the id of a request, if one is looked for."""
     folder = files("baton_proxy.telemetry") / "page"
     html, style, script = (
         (folder / f"status.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
@@ -33,7 +34,8 @@ def add_status_routes(app: FastAPI, keys: Keys, describe: Callable[[], dict[str,
     @app.get("/status")
     async def status(request: Request) -> Response:
         keys.check_admin(request.client.host if request.client else "", request.headers)
-        data = msgspec.json.encode(describe())
+        wanted = request.query_params.get("request_id")
+        data = msgspec.json.encode(describe(wanted) if wanted else describe())
         return Response(data, headers={"cache-control": "no-store"}, media_type="application/json")
 
 

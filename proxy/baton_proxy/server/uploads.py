@@ -40,7 +40,7 @@ class Upload:
     async def wait(self) -> None:
         memory = self._memory
         if memory.waiting >= _MAX_WAITING and not self._held_bytes:
-            raise errors.overloaded(retry_secs=1)
+            raise errors.overloaded(1, "uploads")
         memory.waiting += 1
         try:
             while not self.fits:  # noqa: ASYNC110

@@ -1,12 +1,12 @@
 """`/workers`: the engines, as this replica sees them. The shapes are vllm-router's."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
 
-from baton_proxy.fleet.engine import POOLS, Engine, Pool, read_pool
+from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Pool, read_pool
 from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors
@@ -25,7 +25,7 @@ def describe_worker(role: Pool, engine: Engine) -> dict[str, Any]:
         "is_draining": role in engine.draining,
         "load": engine.load_in(role),
         "models": list(engine.models),
-        "problem": engine.problem,
+        "problem": engine.problem or engine.miscast,
     }
 
 
@@ -35,7 +35,18 @@ def add_worker_routes(
     membership: Membership,
     keys: Keys,
     routing_facts: Callable[[Pool, Engine], dict[str, Any]],
+    ask_role: Callable[[str], Awaitable[Pool | None]] | None = None,
 ) -> None:
+    """`ask_role` finds out what the engine at a URL was started for."""
+
+    async def suitable_pools(url: str) -> list[Pool]:
+        """Where it is or was, or else where it belongs."""
+        known = engine.roles if (engine := fleet.get(url)) else membership.last_pools.get(url)
+        own = await ask_role(url) if ask_role else None
+        if known and own in (None, BOTH, *known):
+            return [pool for pool in POOLS if pool in known]
+        return [own or BOTH]
+
     def describe(role: Pool, engine: Engine) -> dict[str, Any]:
         return describe_worker(role, engine) | routing_facts(role, engine)
 
@@ -67,8 +78,9 @@ def add_worker_routes(
     async def add(request: Request) -> dict[str, Any]:
         keys.check_admin_key(request.headers)
         fields = await _read_fields(request)
-        url, role = _url(fields), _role(fields)
-        engine = membership.add(role, url)
+        url, is_auto = _url(fields), str(fields.get("worker_type")).strip().lower() == "auto"
+        for role in await suitable_pools(url) if is_auto else [_role(fields)]:
+            engine = membership.add(role, url)
         message = f"{url} gets requests whenever it is healthy."
         return {"success": True, "message": message, "worker": describe(role, engine)}
 

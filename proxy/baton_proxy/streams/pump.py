@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from time import monotonic
 
-from baton_proxy.formats.events import EVENT_END
+from baton_proxy.formats.events import EVENT_END, split_events
 from baton_proxy.loop.pacing import Steps, paced
 from baton_proxy.server.caller import Caller
 from baton_proxy.streams.framing import Framing
@@ -32,7 +32,7 @@ class Pump:
     __slots__ = (
         *("_engine", "_flood", "_framing", "_gaps", "_has_output", "_mould", "_on_output"),
         *("_piece_bytes", "_stream", "_timeline", "_token_at", "_transcript", "_wake"),
-        *("_longest_gap", "has_written", "is_done"),
+        *("_longest_gap", "_tokens", "has_written", "is_done"),
     )
 
     def __init__(
@@ -53,7 +53,7 @@ class Pump:
         self._framing, self._flood = Framing(), b""
         self._piece_bytes = _RESUMED_PIECE_BYTES if stream.is_resumed else _PIECE_BYTES
         self._token_at, self._longest_gap = timeline.output_at, 0.0
-        self._has_output = False
+        self._has_output, self._tokens = False, 0
         self._mould = NO_MOULD  # of the last piece, if that was one ordinary event
 
     def feed(self, data: bytes) -> bytes:
@@ -77,6 +77,7 @@ class Pump:
         if gap > self._longest_gap:
             self._longest_gap = gap
         self._token_at, self.has_written = now, True
+        self._tokens += 1
         return passed
 
     async def run(self, answer: Answer, caller: Caller) -> None:
@@ -102,6 +103,7 @@ class Pump:
                     await answer.pour(self, outlet)
         finally:
             caller.stop_following()
+            stream.usage.tokens += self._tokens
             self._timeline.note_stream(self._token_at, self._longest_gap)
         if stream.fault is None:
             with contextlib.suppress(LegError):
@@ -135,6 +137,7 @@ class Pump:
                 passed = stream.pass_on(data)
                 if not (framing or framing.has_seen_cr):
                     self._mould = mould_of(data, passed)
+                self._tokens += data.count(EVENT_END) - 1
                 return passed, True
             self._engine.note_progress()
         has_tokens, had_tokens = stream.dialect.output.search(data), self._token_at
@@ -144,6 +147,10 @@ class Pump:
             self._token_at = self._timeline.output_at
         if passed := stream.feed(data):
             self.has_written = True
+            if has_tokens:  # `feed` counts one of them, unless they are the first
+                self._tokens += sum(
+                    map(bool, map(stream.dialect.output.search, split_events(passed)))
+                ) - bool(had_tokens)
         if is_end or stream.is_over or stream.fault is not None:
             self.is_done = True
             self._wake()

@@ -15,6 +15,7 @@ from baton_proxy.loop.pacing import Steps, at_once
 from baton_proxy.streams import continuation
 from baton_proxy.streams.splice import DivergedError, Splice
 from baton_proxy.streams.transcript import Transcript
+from baton_proxy.streams.usage import StreamUsage
 
 _IDS = re.compile(rb'token_ids": ?\[')  # the prompt's too
 _EVENTS_PER_STEP = 64
@@ -48,12 +49,25 @@ class Stream:
             and body.value("return_token_ids") in (None, False)
             and continuation.holds_no_state(body)
         )
+        asks_for_usage = self.is_asked_for and dialect.counts_on_request and _lacks_usage(body)
+        self.usage = StreamUsage(is_hidden=asks_for_usage)
         self.leg_body = body  # what the next legs are written from
+        self.overrides: dict[str, object] = {}  # of both legs
 
     @property
     def additions(self) -> dict[str, object]:
         """What the next decode leg asks for beyond the client's request."""
-        return {"return_token_ids": True} if self.hides_ids else {}
+        additions = dict(self.overrides)
+        if self.hides_ids:
+            additions["return_token_ids"] = True
+        if self.usage.is_hidden:
+            additions["stream_options"] = {"include_usage": True}
+        return additions
+
+    def drop_additions(self) -> None:
+        """So that an error quotes the client's own request."""
+        self.hides_ids = self.usage.is_hidden = False
+        self.overrides = {}
 
     @property
     def is_resumed(self) -> bool:
@@ -64,7 +78,9 @@ class Stream:
         """Known only once a leg has failed."""
         return self._splice is not None and self._splice.has_output
 
-    def begin_leg(self, counts: CacheCounts | None, honours_seeds: bool = True) -> None:
+    def begin_leg(
+        self, counts: CacheCounts | None, honours_seeds: bool = True, fingerprint: str = ""
+    ) -> None:
         """The client is billed for the first run, however much of it a later one finds cached."""
         if self._counts is None or not self.has_begun:
             self._counts = counts
@@ -72,6 +88,7 @@ class Stream:
         self.fault, self.error_event = None, b""
         self._held.clear()
         self.dialect.begin_leg()
+        self.usage.begin_leg(fingerprint)
 
     def feed(self, data: bytes) -> bytes:
         """Take whole events from the leg, or nothing at its end. Return what the client gets."""
@@ -167,9 +184,13 @@ class Stream:
                 break
             if self.dialect.is_notable(event):
                 kind = self.dialect.classify(event)
-                event = without_ticket(
-                    self._route.correct_usage(event, self._counts, self._carried)
-                )
+                mended = self._route.correct_usage(event, self._counts, self._carried)
+                if (
+                    shown := self.usage.take(event, without_ticket(mended), self._held)
+                ) is not None:
+                    event = shown
+                elif kind is Kind.CLOSING:
+                    continue
             else:
                 kind = Kind.ORDINARY
             if kind is not Kind.LAST and not event.endswith(EVENT_END):  # the leg has ended
@@ -212,6 +233,17 @@ class Stream:
         if splice is None or self.transcript is None or not self.transcript.is_whole:
             return None
         return splice if self._may_resume or not splice.has_output else None
+
+
+def _lacks_usage(body: Body) -> bool:
+    """Options that are not plainly valid are left for the engine to judge."""
+    if (options := body.value("stream_options")) is None:
+        return True
+    return (
+        isinstance(options, dict)
+        and options.get("include_usage") in (None, False)
+        and options.get("continuous_usage_stats") in (None, False, True)
+    )
 
 
 def _without_ids(events: bytes) -> bytes:

@@ -75,12 +75,20 @@ class Record(msgspec.Struct):
     legs: list[Leg] = []
     phases: list[Phase] = []
     first_token_secs: float | None = None
-    prompt_tokens: int | None = None  # these two are the prefill engine's counts
-    cached_tokens: int | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None  # of those
     trace_id: str | None = None
     why: str | None = None  # it ran whole or was split, where the latency targets decide that
     longest_gap_secs: float | None = None
     overlap_secs: float | None = None  # by how much the decode leg began before the prefill's end
+    team: str | None = None  # None if its key is wrong
+    model: str | None = None  # as its engine names it
+    priority: int | None = None
+    output_tokens: int | None = None
+    estimated: bool = False  # no engine gave its counts of tokens
+    refusal: str | None = None  # the reason for a 429
+    kv_crossed: bool | None = None  # None if nothing tells
+    kv_reason: str | None = None  # why not
 
     def write(self) -> None:
         if logger.isEnabledFor(logging.INFO):

@@ -19,9 +19,12 @@ class Attainment(Collector):
         self._streams = self._first_token = self._token_gap = self._both = 0
         self._past = deque([self._counts()], maxlen=_SAMPLES)
 
-    def note(self, record: Record) -> None:
-        """Of a request for a stream. One that the cluster refuses or breaks meets no target."""
-        first_secs, gap_secs = self.targets
+    def note(self, record: Record, targets: Targets | None = None) -> bool | None:
+        """Of a request for a stream. One that the cluster refuses or breaks meets no target.
+
+        Returns whether it met both, or None if it does not count.
+        """
+        first_secs, gap_secs = targets or self.targets
         if record.status == 429 or record.outcome == "server_error":
             is_soon = is_steady = False
         elif record.first_token_secs is not None:
@@ -30,11 +33,12 @@ class Attainment(Collector):
         elif record.outcome == "client_left" and record.secs > first_secs:
             is_soon, is_steady = False, True
         else:
-            return
+            return None
         self._streams += 1
         self._first_token += is_soon
         self._token_gap += is_steady
         self._both += is_soon and is_steady
+        return is_soon and is_steady
 
     def sample(self) -> None:
         """Call it once a second."""

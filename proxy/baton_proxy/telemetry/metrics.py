@@ -12,10 +12,12 @@ from baton_proxy.fleet.engine import BOTH, Pool
 from baton_proxy.fleet.pace import Targets
 from baton_proxy.fleet.pressure import Pressure, pressure
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.teams.team import LIMITS
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.attainment import Attainment
 from baton_proxy.telemetry.histogram import Histogram, Histograms
 from baton_proxy.telemetry.outflow import Outflow
+from baton_proxy.telemetry.teams import TeamUse
 from baton_proxy.telemetry.timeline import Timeline
 
 _BUCKETS_SECS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -34,11 +36,14 @@ class Metrics:
         self.queued_for: Callable[[Pool], int] = lambda role: 0
         self.wanted: Callable[[], Mapping[Pool, int]] = dict
         registry.register(_EngineCollector(fleet, self))
-        self.attainment = Attainment(targets or Targets())
+        self.attainment = Attainment(Targets())
+        self.set_targets(targets)
         registry.register(self.attainment)
+        self.teams = TeamUse()
+        registry.register(self.teams)
         text = "1 if the latency targets were given, or there are engines without a fixed role."
         Gauge("baton_targets_apply", text, registry=registry).set_function(
-            lambda: targets is not None or BOTH in fleet.pools_in_use()
+            lambda: self._has_targets or BOTH in fleet.pools_in_use()
         )
         self.requests = Counter(
             "baton_requests", "Requests that ended.", ["route", "outcome"], registry=registry
@@ -69,8 +74,11 @@ class Metrics:
         self.refusals = Counter(
             "baton_queue_refusals", "Requests that got a 429.", ["reason"], registry=registry
         )
-        for reason in ("full", "overload", "deadline"):
+        for reason in ("full", "overload", "deadline", "uploads", "engine", *LIMITS):
             self.refusals.labels(reason)
+        text = "Split requests, by whether their KV crossed, or why not."
+        self._crossings = Counter("baton_handovers", text, ["outcome"], registry=registry)
+        self._crossed = self._crossings.labels("crossed")
         prefill_tokens = Counter(
             "baton_prefill_tokens", "Prompt tokens of prefill legs.", ["source"], registry=registry
         )
@@ -94,6 +102,13 @@ class Metrics:
             "baton_waiting_uploads", "Uploads that wait for that memory.", registry=registry
         )
         registry.register(_LogCollector())
+
+    def set_targets(self, given: Targets | None) -> None:
+        self._has_targets, self.attainment.targets = given is not None, given or Targets()
+
+    def note_crossing(self, record: Record) -> None:
+        outcome = "unproven" if record.kv_crossed is None else record.kv_reason
+        (self._crossings.labels(outcome) if outcome else self._crossed).inc()
 
     def begin_at_zero(self, routes: Iterable[str], reasons: Iterable[str]) -> None:
         """`rate` misses the first count of a series that was absent, and so would an alert."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from baton_proxy.fleet.engine import BOTH, Pool
 from baton_proxy.fleet.pressure import Pressure
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.metrics import Metrics
+from baton_proxy.telemetry.troubles import Troubles
 
 SAMPLE_SECS = 1.0
 _CHART_SAMPLES = 300
 _QUANTILE_SAMPLES = 10  # each point of a chart is of so many samples' requests
 _PRESSURE_SAMPLES = 30
-_REQUESTS = 30
+_REQUESTS, _KEPT_REQUESTS = 30, 5000  # that are shown, and that can be found
+_LEAST_ID_CHARS = 8
 _WAITING = 0.5  # requests on average, which make a pool the bottleneck
 _NEARLY_FULL = 0.8
 _GOOD_SHARE = 0.9
@@ -30,7 +33,8 @@ class Verdict(NamedTuple):
 class Status:
     def __init__(self, metrics: Metrics, on_sample: Callable[[], None] = lambda: None) -> None:
         self._on_sample = on_sample
-        self.requests: deque[Record] = deque(maxlen=_REQUESTS)
+        self.requests: deque[Record] = deque(maxlen=_KEPT_REQUESTS)
+        self.troubles = Troubles()
         self._metrics = metrics
         self._charted = {
             "first_token": metrics.first_token,
@@ -54,9 +58,23 @@ class Status:
         self._counts.append(self._read_counts())
         self._pressures.append(self._metrics.pressures())
         self._metrics.attainment.sample()
+        self._metrics.teams.sample()
+        self.troubles.sample()
         self._on_sample()
 
-    def describe(self) -> dict[str, Any]:
+    def find(self, text: str) -> list[Record]:
+        """The newest whose id holds `text`, or is in it, as in vLLM's id for the answer."""
+        if not (text := text.strip().lower()):
+            return list(islice(reversed(self.requests), _REQUESTS))
+        ids = [(record.request_id.lower(), record) for record in reversed(self.requests)]
+        found = [record for name, record in ids if name == text] or [
+            record
+            for name, record in ids
+            if text in name or (len(name) >= _LEAST_ID_CHARS and name in text)
+        ]
+        return found[:_REQUESTS]
+
+    def describe(self, request_id: str = "") -> dict[str, Any]:
         now = self._metrics.pressures()
         pools = {}
         for role, pool in now.items():
@@ -74,7 +92,8 @@ class Status:
             "engines_wanted": {role.value: count for role, count in wanted.items()},
             "advice": advice(pools, wanted, shares),
             "latency": list(self._points),
-            "requests": list(reversed(self.requests)),
+            "requests": self.find(request_id),
+            "teams": self._metrics.teams.describe(),
         }
 
     def _read_counts(self) -> dict[str, list[int]]:

@@ -77,6 +77,8 @@ class Spans:
             "http.response.status_code": record.status,
             "baton.request_id": record.request_id,
             "baton.outcome": record.outcome,
+            "baton.team": record.team,
+            "baton.output_tokens": record.output_tokens,
             "baton.unsplit": record.unsplit,
             "baton.resumed": record.resumed,
             "baton.first_token_secs": record.first_token_secs,

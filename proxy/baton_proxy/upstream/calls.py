@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from baton_proxy.formats import headers
+from baton_proxy.formats import headers, loose_json
 from baton_proxy.formats.errors import ApiError
 from baton_proxy.formats.tickets import was_aborted
 from baton_proxy.loop.lateness import ends_within
@@ -93,7 +93,7 @@ class Calls:
     async def generate(self, engine: Endpoint, model: str | None, timeout_secs: float) -> None:
         """Have the engine's core produce one token: the only proof that it works."""
         try:
-            body = json.dumps({"model": model, "prompt": "Hi", "max_tokens": 1}).encode()
+            body = _one_token(model)
             if was_aborted(await self._call(engine, "/v1/completions", body, timeout_secs)):
                 raise CallError("it aborts requests, as when it is shutting down")
         except CallError as error:
@@ -103,6 +103,13 @@ class Calls:
             body = json.dumps({"model": model, "input": "Hi"}).encode()
             await self._call(engine, "/pooling", body, timeout_secs, fails_from=500)
         engine.note_progress()
+
+    async def system_fingerprint(self, engine: Endpoint, model: str | None) -> str:
+        """Empty if its answers have none."""
+        match loose_json.decode(await self._call(engine, "/v1/completions", _one_token(model))):
+            case {"system_fingerprint": str(fingerprint)}:
+                return fingerprint
+        return ""
 
     async def ask(
         self,
@@ -158,3 +165,7 @@ class Calls:
         )
         with contextlib.closing(answer):
             return answer.status, await read_all(answer, _MAX_PAGE_BYTES)
+
+
+def _one_token(model: str | None) -> bytes:
+    return json.dumps({"model": model, "prompt": "Hi", "max_tokens": 1}).encode()

@@ -104,7 +104,7 @@ def test_the_table_shows_each_engine_and_pair_once_however_its_url_is_typed(pref
     env = {"BATON_DECODE": f"{decode.url}\r\n", "HTTP_PROXY": "http://127.0.0.1:1"}
     result = check("--prefill", typed[0], "--prefill", typed[1], env=env)
     assert result.exit_code == 0
-    assert [line.split() for line in click.unstyle(result.output).splitlines() if line] == [
+    assert [line.split() for line in click.unstyle(result.stdout).splitlines() if line] == [
         ["ENGINE", "ROLE", "REACH", "CONNECTOR"],
         [prefill.url, "prefill", "ok", "ok"],
         [decode.url, "decode", "ok", "ok"],

@@ -56,8 +56,9 @@ async def streaming(serve):
 
 @pytest.mark.parametrize("weights", ["same", None], ids=["baton", "no hints"])
 async def test_a_long_prompt_crosses_and_the_log_says_why(streaming, weights):
-    cluster, writer, reader = await streaming([Stepping(COSTS, weights) for _ in range(2)])
-    long = await answer(cluster, LONG, 300)
+    engines = [Stepping(COSTS, weights) for _ in range(2)]
+    cluster, writer, reader = await streaming(engines, token_gap_target_ms=2500)
+    long = await answer(cluster, 6 * LONG, 1500)
     assert (long.why, long.unsplit) == ("would_stall", None)
     assert (long.prefill, long.decode) == (reader.url, writer.url)
     assert len(writer.tickets) == 1 and long.longest_gap_secs > 0

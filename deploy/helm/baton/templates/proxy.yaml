@@ -23,12 +23,29 @@
 {{- include "baton.refuse" (list "proxy.flags" $proxy.flags $reasons) }}
 {{- include "baton.refuse" (list "proxy.env" (keys $proxy.env | sortAlpha) $reasons) }}
 
+{{- $config := $proxy.config }}
+{{- if $config }}
+{{- $config = ternary $config (toYaml $config) (kindIs "string" $config) }}
+{{- $read := fromYaml $config }}
+{{- with $read.Error }}
+{{- fail (printf "proxy.config is not a YAML mapping: %s" .) }}
+{{- end }}
+{{- range $name, $_ := $read }}
+{{- include "baton.refuse" (list "proxy.config" (list (printf "--%s" (lower $name))) $reasons) }}
+{{- end }}
+{{- else if $proxy.configSecret }}
+{{- fail "proxy.configSecret holds the files that proxy.config names; set that too" }}
+{{- end }}
+
 {{- /*
 Keys are files, since the proxy reads those again. Variables name them and the admin port, so that
 `baton check` finds both under `kubectl exec`.
 */}}
 {{- $keys := dict }}
 {{- $env := set $proxy.env "BATON_ADMIN_PORT" 9000 }}
+{{- if $config }}
+{{- $_ := set $env "BATON_CONFIG" "/etc/baton/baton.yaml" }}
+{{- end }}
 {{- range $flag, $key := dict "api-key" $secret.apiKeyKey "admin-key" $secret.adminKeyKey "engine-api-key" $secret.engineKeyKey }}
 {{- if $key }}
 {{- $_ := set $keys $flag $key }}
@@ -124,8 +141,11 @@ spec:
           {{- with $proxy.securityContext }}
           securityContext: {{- toYaml . | nindent 12 }}
           {{- end }}
-          {{- if or $keys $proxy.volumeMounts }}
+          {{- if or $keys $config $proxy.volumeMounts }}
           volumeMounts:
+            {{- if $config }}
+            - {name: baton-config, mountPath: /etc/baton, readOnly: true}
+            {{- end }}
             {{- if $keys }}
             - {name: secrets, mountPath: /run/secrets/baton, readOnly: true}
             {{- end }}
@@ -133,8 +153,17 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
           {{- end }}
-      {{- if or $keys $proxy.volumes }}
+      {{- if or $keys $config $proxy.volumes }}
       volumes:
+        {{- if $config }}
+        - name: baton-config
+          projected:
+            sources:
+              - configMap: {name: {{ include "baton.name" . }}-proxy}
+              {{- with $proxy.configSecret }}
+              - secret: {name: {{ quote . }}}
+              {{- end }}
+        {{- end }}
         {{- if $keys }}
         - name: secrets
           secret:
@@ -148,3 +177,11 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       {{- end }}
+{{- if $config }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "baton.metadata" (list . "proxy") | nindent 2 }}
+data:
+  baton.yaml: {{ toJson $config }}
+{{- end }}

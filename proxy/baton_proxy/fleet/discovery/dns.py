@@ -35,10 +35,10 @@ class NameWatch:
         self._named = Sighting(role, plain_url(url))
         self._url = httpx.URL(self._named.url)
         self._name = self._url.raw_host.decode()
-        self._source = f"DNS for {role.value} {self._named.url}"
+        self.source = f"DNS for {role.value} {self._named.url}"
         self._sightings = [self._named]
         self._addresses: list[str] = []
-        membership.report(self._source, self._sightings)
+        membership.report(self.source, self._sightings)
 
     async def run(self) -> None:
         loop, stop = asyncio.get_running_loop(), threading.Event()
@@ -73,14 +73,14 @@ class NameWatch:
             heir = next((address for address in self._addresses if address in answer), answer[0])
             self._sightings = [self._at(address, address == heir) for address in answer]
         self._addresses = answer
-        self._membership.report(self._source, self._sightings)
+        self._membership.report(self.source, self._sightings)
 
     def _at(self, address: str, is_heir: bool = False) -> Sighting:
         url, was = self._url.copy_with(host=address), self._named.url if is_heir else ""
         return Sighting(self._named.role, str(url), self._name, was)
 
     def _complain(self, cause: str) -> None:
-        self._membership.complain(self._source, f"cannot resolve {self._name}: {cause}")
+        self._membership.complain(self.source, f"cannot resolve {self._name}: {cause}")
 
 
 def _keep_looking_up(name: str, tell: Callable[[_Answer], None], stop: threading.Event) -> None:

@@ -1,5 +1,6 @@
 """Which sources of engines the settings ask for."""
 
+import asyncio
 import re
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -8,6 +9,7 @@ from baton_proxy.fleet.discovery.dns import NameWatch, is_named
 from baton_proxy.fleet.discovery.selectors import read_selector
 from baton_proxy.fleet.engine import BOTH, Pool, Role
 from baton_proxy.fleet.membership import Membership, Sighting
+from baton_proxy.loop.jobs import keep_running
 from baton_proxy.settings import Settings, flag
 from baton_proxy.upstream.endpoint import plain_url
 
@@ -37,21 +39,71 @@ def named_pools(settings: Settings) -> set[Pool]:
     return {pool for pool, name in names if getattr(settings, name)}
 
 
-def sources(settings: Settings, membership: Membership) -> list[Job]:
+def named_engines(settings: Settings) -> list[Sighting]:
+    """Raises `ValueError` for a bad URL, or one with two meanings."""
+    fixed = {*map(plain_url, (*settings.prefill, *settings.decode))}
+    if twice := sorted(fixed.intersection(map(plain_url, settings.engine))):
+        raise ValueError(f"{twice[0]} is named by --engine, and has a fixed role too; choose one")
+    return [
+        Sighting(role, url)
+        for role, name in _URLS.items()
+        for url in dict.fromkeys(map(plain_url, getattr(settings, name)))
+    ]
+
+
+class Named:
+    """The engines that the settings name by URL. One that they name no longer drains."""
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._watches: dict[Sighting, NameWatch | None] = {}
+        self._tasks: dict[NameWatch, asyncio.Task[None]] | None = None  # while it runs
+
+    def set(self, settings: Settings) -> None:
+        earlier, self._watches = self._watches, {}
+        for each in named_engines(settings):
+            if each in earlier:
+                self._watches[each] = earlier.pop(each)
+            elif is_named(each.url):
+                self._watches[each] = NameWatch(self._membership, each.role, each.url)
+            else:
+                self._watches[each] = None
+                self._membership.report(_source(each), [each])
+        for each, watch in earlier.items():
+            self._membership.forget(watch.source if watch else _source(each))
+            if watch and self._tasks:
+                self._tasks.pop(watch).cancel()
+        self._start_watches()
+
+    async def run(self) -> None:
+        tasks = self._tasks = {}
+        self._start_watches()
+        try:
+            await asyncio.Future()
+        finally:
+            self._tasks = None
+            for task in tasks.values():
+                task.cancel()
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+    def _start_watches(self) -> None:
+        for watch in filter(None, self._watches.values()):
+            if self._tasks is not None and watch not in self._tasks:
+                self._tasks[watch] = asyncio.create_task(keep_running(watch.run))
+
+
+def _source(named: Sighting) -> str:
+    return f"{flag(_URLS[named.role])} {named.url}"
+
+
+def sources(settings: Settings, membership: Membership, named: Named | None = None) -> list[Job]:
     """Report the engines that are named outright, and return the jobs that find the others.
 
     Raises `ValueError` for a setting that cannot work.
     """
-    jobs: list[Job] = []
-    fixed = {*map(plain_url, (*settings.prefill, *settings.decode))}
-    if twice := sorted(fixed.intersection(map(plain_url, settings.engine))):
-        raise ValueError(f"{twice[0]} is named by --engine, and has a fixed role too; choose one")
-    for role, name in _URLS.items():
-        for url in dict.fromkeys(map(plain_url, getattr(settings, name))):
-            if is_named(url):
-                jobs.append(NameWatch(membership, role, url).run)
-            else:
-                membership.report(f"{flag(name)} {url}", [Sighting(role, url)])
+    named = named or Named(membership)
+    named.set(settings)
+    jobs: list[Job] = [named.run]
     if settings.service_discovery:
         return jobs + _pod_watches(settings, membership)
     for name in _POD_SETTINGS:

@@ -17,24 +17,23 @@ STEP_SHARE = 0.85  # likewise, for a step without a prompt
 
 class Outlook:
     __slots__ = (
-        *("can_read", "cost", "engine", "fits", "guarded", "harm", "is_open", "own_secs"),
-        *("read_secs", "stalls", "step_secs", "streams", "wait_secs"),
+        *("can_read", "cost", "engine", "fits", "gap_secs", "guarded", "harm", "is_open"),
+        *("own_secs", "read_secs", "stalls", "step_secs", "streams", "wait_secs"),
     )
 
-    def __init__(self, engine: Engine, tokens: int, others_secs: float, now: float) -> None:
-        """It would compute `tokens`. Each prompt of another replica takes `others_secs` first."""
+    def __init__(self, engine: Engine, demand: Demand, others_secs: float) -> None:
+        """Each prompt of another replica takes `others_secs` first."""
         self.engine, activity = engine, engine.activity
-        self.own_secs = activity.backlog_secs(now)
+        self.own_secs = activity.backlog_secs(demand.now)
         self.wait_secs = self.own_secs + activity.other_reads * others_secs
-        self.read_secs = activity.reading.at(tokens or 1)
+        self.read_secs = activity.reading.at(demand.uncached(engine) or 1)
         self.cost = self.wait_secs + _MISS_WEIGHT * self.read_secs
         self.step_secs = activity.stepping.at(activity.batch + 1)
-        self.streams = len(activity.streams) + activity.other_streams
-        self.guarded = len(activity.guarded) + activity.other_streams
+        self.streams, self.guarded, self.gap_secs = activity.streams_before(demand.priority)
         self.can_read = engine.takes(Role.PREFILL)
         # Whether one more stream would take nothing from the engines that are free to read.
         self.is_open = self.guarded > len(activity.brief) or not self.can_read
-        most_secs = STEP_SHARE * activity.pace.targets.token_gap_secs
+        most_secs = STEP_SHARE * min(self.gap_secs, demand.token_gap_secs or self.gap_secs)
         is_full = self.guarded and self.step_secs > most_secs
         self.fits = not is_full or activity.stepping.at(1) > most_secs  # or else none ever would
         self.stalls = False  # the prompt would hold its streams up for too long
@@ -44,11 +43,11 @@ class Outlook:
         """It would compute `most_tokens` if it has lost what it should have cached."""
         activity = self.engine.activity
         pace = activity.pace
-        if self.step_secs + pace.chunk_secs <= _MEASURED_SHARE * pace.targets.token_gap_secs:
+        if self.step_secs + pace.chunk_secs <= _MEASURED_SHARE * self.gap_secs:
             return
         if pace.reading.is_known:
             secs = self._spent_secs(activity, now) + activity.reading.at(most_tokens or 1)
-            self.stalls = secs > pace.room_secs(self.step_secs, leaves_half)
+            self.stalls = secs > pace.room_secs(self.step_secs, leaves_half, self.gap_secs)
         else:
             queued = sum(read.tokens for read in activity.reads.values())
             self.stalls = most_tokens + queued > _UNTIMED_TOKENS
@@ -74,7 +73,7 @@ def survey(
     # Two replicas seldom pick the same gap. So when readers are short, that risk is the lesser.
     outlooks, has_readers = {}, not traffic.lacks_readers(now)
     for engine in engines:
-        outlook = outlooks[engine] = Outlook(engine, demand.uncached(engine), others_secs, now)
+        outlook = outlooks[engine] = Outlook(engine, demand, others_secs)
         if outlook.streams or not outlook.can_read:
             leaves_half = has_readers and engine.activity.pace.is_shared
             outlook.judge_stall(min(at_worst.get(engine, tokens), tokens), leaves_half, now)

@@ -68,7 +68,7 @@ class Planning:
         soonest = min(self._everyone, key=lambda each: each.read_secs)
         activity = soonest.engine.activity
         pace, step_secs = activity.pace, activity.stepping.at(1)
-        self._first_secs = first_secs = pace.targets.first_token_secs
+        self._first_secs = first_secs = demand.first_token_secs or pace.targets.first_token_secs
         self._read_secs = soonest.read_secs
         self._handover_secs = pace.handover.at(demand.tokens or 1)
         needed_secs = _MISJUDGED * (self._read_secs + self._handover_secs)
@@ -81,16 +81,19 @@ class Planning:
 
         self.steps = traffic.answer_steps(demand.tokens, demand.answer_tokens)
         self._answer_secs = self.steps * step_secs
-        self._mixes = pace.chunk_secs <= pace.room_secs(step_secs)
+        gap_secs = min(each.gap_secs for each in choices.fleet)
+        room_secs = pace.room_secs(step_secs, gap_secs=gap_secs)
+        self._mixes = pace.chunk_secs <= room_secs
         # Whether the prompt needs an engine without streams.
-        self.is_long = self._read_secs > pace.room_secs(step_secs) and not self._mixes
+        self.is_long = self._read_secs > room_secs and not self._mixes
         self._open = [each for each in choices.fleet if each.is_open]
         self._free = sum(each.can_read and not each.guarded for each in choices.fleet)
         taken_secs = self._read_secs + self._answer_secs
         kept = readers_to_keep(traffic, first_secs, taken_secs, self.is_long, demand.now)
-        slow_secs = pace.targets.token_gap_secs / 2
-        if not traffic.has_many_longs and any(each.step_secs > slow_secs for each in self._open):
+        if not traffic.has_many_longs and any(e.step_secs > gap_secs / 2 for e in self._open):
             kept = 0  # the streams need that engine more
+        elif demand.above and not (demand.token_gap_secs or self.is_long):
+            kept = 0  # prompts from above may hold its stream up
         self._spare = self._free - kept
 
     def decide(self) -> Plan | Hold | None:

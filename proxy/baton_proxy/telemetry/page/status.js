@@ -6,6 +6,7 @@ const TIMEOUT_MS = 5000;
 const CHART = { width: 380, height: 130, left: 46, top: 8, bottom: 112, least: 60 };
 
 const byId = (id) => document.getElementById(id);
+const wantedId = () => byId("search").value.trim();
 
 function make(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -29,6 +30,14 @@ function duration(secs) {
 
 const percent = (share) => `${Math.round(share * 100)}%`;
 
+const outOf = (count, most) => `${count.toLocaleString("en")}${most ? ` of ${most.toLocaleString("en")}` : ""}`;
+
+function figure(label, text, tone = "") {
+  const cell = make("td", `number ${tone}`, text);
+  cell.dataset.label = label;
+  return cell;
+}
+
 function bar(className, from, share, title) {
   const node = make("i", className);
   node.style.left = `${from * 100}%`;
@@ -51,7 +60,7 @@ function engineRows(engine) {
     "tr", "engine",
     make("td", "", engine.url),
     make("td", tone, `● ${state}${task}`),
-    make("td", "number", engine.slots ? `${load} of ${engine.slots}` : `${load}`),
+    make("td", "number", outOf(load, engine.slots)),
     make("td", "number", engine.kv_usage === null ? "–" : percent(engine.kv_usage)),
     make("td", "", engine.kv_usage === null ? "" : meter(engine.kv_usage)),
   );
@@ -80,6 +89,19 @@ function showPool(role, status) {
   // The scrolling box stays, so that it keeps its place.
   section.querySelector(".scroll").replaceChildren(make("table", "", head, ...engines.flatMap(engineRows)));
   section.classList.toggle("tight", status.bottleneck.pool === role);
+}
+
+function teamRow(team) {
+  return make(
+    "tr", "", make("td", "", team.name),
+    figure("priority", team.priority),
+    figure("open", outOf(team.running, team.max_running)),
+    figure("waiting", outOf(team.waiting)),
+    figure("tokens", outOf(team.tokens, team.tokens_per_minute)),
+    figure("requests", outOf(team.requests)),
+    figure("refused", outOf(team.refused), team.refused ? "warn" : ""),
+    figure("in targets", team.within_targets === null ? "–" : percent(team.within_targets)),
+  );
 }
 
 function roundUp(value) {
@@ -120,12 +142,17 @@ function showChart(name, status) {
 
 function requestRow(request, longest) {
   const words = [request.outcome === "client_left" ? "client left" : request.status ?? "failed"];
+  const isRecomputed = request.kv_crossed === false && !request.unsplit && request.kv_reason !== "no_answer";
+  if (request.refusal) words.push(request.refusal);
+  if (request.kv_crossed) words.push("KV crossed");
+  else if (request.kv_crossed === null) words.push("KV unproven");
+  else if (![request.unsplit, "no_answer"].includes(request.kv_reason)) words.push(`KV failed: ${request.kv_reason}`);
   if (request.unsplit) words.push(`whole: ${request.unsplit === "planned" ? request.why : request.unsplit}`);
   else if (request.why) words.push(`split: ${request.why}`);
   if (request.overlap_secs) words.push(`overlap: ${duration(request.overlap_secs)}`);
   if (request.resumed) words.push(`resume: ${request.resumed}`);
-  const tone = { ok: "", server_error: "bad" }[request.outcome] ?? "warn";
-  const outcome = make("td", tone, words.join(" · "));
+  const tone = { ok: isRecomputed ? "warn" : "", server_error: "bad" }[request.outcome] ?? "warn";
+  const outcome = make("td", `outcome ${tone}`, words.join(" · "));
   outcome.title = request.legs.map((leg) => `${leg.role} ${leg.engine}: ${leg.problem ?? leg.status ?? "no answer"}`).join("\n");
   const id = make("td", "id", request.request_id);
   id.title = request.request_id;
@@ -136,10 +163,10 @@ function requestRow(request, longest) {
   return make(
     "tr", "",
     make("td", "", new Date(request.time * 1000).toLocaleTimeString([], { hourCycle: "h23" })),
-    id, make("td", "", request.route), outcome,
-    make("td", "number", duration(request.first_token_secs)),
-    make("td", "number", duration(request.secs)),
-    make("td", "", make("div", "track legs", ...bars)),
+    id, make("td", "", request.team ?? "–"), make("td", "", request.route), outcome,
+    figure("first token", duration(request.first_token_secs)),
+    figure("all", duration(request.secs)),
+    make("td", "wide", make("div", "track legs", ...bars)),
   );
 }
 
@@ -158,7 +185,12 @@ function showAdvice({ targets, within_targets: within, advice }) {
 }
 
 function show(status) {
-  setState(...(status.ready ? ["Serving", "good"] : ["Not ready", "bad"]));
+  if (!status.ready) setState("Not ready", "bad");
+  else setState(...(status.warnings.length ? ["Degraded", "warn"] : ["Serving", "good"]));
+  byId("warnings").replaceChildren(...status.warnings.map((text) => make("li", "", text)));
+  byId("teams").hidden = !status.teams.length;
+  byId("teams").querySelector("tbody").replaceChildren(...status.teams.map(teamRow));
+  byId("unfound").hidden = !wantedId() || status.requests.length > 0;
   byId("models").textContent = [...new Set(status.workers.flatMap((engine) => engine.models))].join(", ");
   byId("verdict").textContent = status.bottleneck.text;
   byId("verdict").classList.toggle("tight", Boolean(status.bottleneck.pool) || !status.ready);
@@ -185,22 +217,30 @@ function askForKey(refusal) {
   byId("key").focus();
 }
 
+let nextPoll, polls = 0;
+
 async function poll() {
-  const main = document.querySelector("main"), key = sessionStorage.getItem("key");
+  const main = document.querySelector("main"), key = sessionStorage.getItem("key"), number = ++polls;
+  clearTimeout(nextPoll);
   try {
     const headers = key ? { authorization: `Bearer ${key}` } : {};
-    const answer = await fetch("status", { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const query = wantedId() && `?${new URLSearchParams({ request_id: wantedId() })}`;
+    const answer = await fetch(`status${query}`, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
     if (answer.status === 401) return askForKey(key ? "That is not this proxy's admin key." : "");
     if (!answer.ok) throw new Error(`status ${answer.status}`);
-    show(await answer.json());
+    const status = await answer.json();
+    if (number !== polls) return; // the search has changed meanwhile
+    show(status);
     main.hidden = false;
     main.classList.remove("stale");
   } catch (error) {
     setState(`No answer from the proxy (${error.message})`, "bad");
     main.classList.add("stale");
   }
-  setTimeout(poll, POLL_MS);
+  if (number === polls) nextPoll = setTimeout(poll, POLL_MS);
 }
+
+byId("search").addEventListener("input", poll);
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();

@@ -1,0 +1,1 @@
+"""The settings file: reading it, and following it while the proxy runs."""

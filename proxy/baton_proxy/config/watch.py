@@ -1,0 +1,83 @@
+"""Follows the settings file while the proxy runs. A bad one changes nothing."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from baton_proxy.config.file import ConfigError, key_of, load, read_text
+from baton_proxy.fleet.discovery.sources import can_find_engines
+from baton_proxy.server.keys import Keys
+from baton_proxy.settings import SETTINGS, Settings
+
+logger = logging.getLogger(__name__)
+
+_LOOK_SECS = 0.25
+_RETRY_LOOKS = 4  # a refused file may name a key file that has yet to be written
+_FIXED = [each.name for each in SETTINGS if each.metadata["restart"]]
+
+
+class ConfigWatch:
+    def __init__(self, settings: Settings, apply: Callable[[Settings, Keys], None]) -> None:
+        self.problem = ""  # why the proxy does not run as the file says
+        self._settings, self._apply = settings, apply
+        self._given = {name: getattr(settings, name) for name in settings.overrides}
+        self._is_asked = self._is_refused = False
+
+    def ask(self) -> None:
+        """For a reading, changed or not. It is safe in a signal handler."""
+        self._is_asked = True
+
+    async def run(self) -> None:
+        """Takes a text once two looks in a row have found it, so that it is not half written."""
+        taken: str | None = None
+        seen: str | None = None
+        looks = 0
+        while self._settings.config:
+            before, seen, looks = seen, await asyncio.to_thread(self._look), looks + 1
+            is_due = seen != taken or (self._is_refused and not looks % _RETRY_LOOKS)
+            if self._is_asked or (is_due and seen == before):
+                taken, was_asked, self._is_asked = seen, self._is_asked, False
+                await self._reload(seen, was_asked)
+            await asyncio.sleep(_LOOK_SECS)
+
+    def _look(self) -> str:
+        try:
+            return read_text(self._settings.config)
+        except ConfigError:
+            return ""
+
+    async def _reload(self, text: str, was_asked: bool) -> None:
+        path, self._is_refused = self._settings.config, False
+        try:
+            settings, keys, waiting = await asyncio.to_thread(self._prepare, text or None)
+        except ValueError as error:
+            problem, self._is_refused = f"{error}. The last good settings stay", True
+        else:
+            if was_asked or settings != self._settings:
+                self._apply(settings, keys)
+                self._settings = settings
+                logger.info("%s was read again, and is in force", path)
+            names = ", ".join(map(key_of, waiting))
+            problem = names and f"{path}: a change of {names} needs a restart; the rest is in force"
+        if problem and (was_asked or problem != self.problem):
+            logger.warning("%s", problem)
+        self.problem = problem
+
+    def _prepare(self, text: str | None) -> tuple[Settings, Keys, list[str]]:
+        """The settings to run with, their keys, and the changes that have to wait."""
+        old = self._settings
+        new = load(old.config, self._given, text)
+        waiting = [name for name in _FIXED if getattr(new, name) != getattr(old, name)]
+        new = dataclasses.replace(new, **{name: getattr(old, name) for name in waiting})
+        if _has_client_keys(old) and not _has_client_keys(new):
+            raise ConfigError(f"{old.config} has no client key; opening the proxy needs a restart")
+        if can_find_engines(old) and not can_find_engines(new):
+            raise ConfigError(f"{old.config} names no engine")
+        return new, Keys(new), waiting
+
+
+def _has_client_keys(settings: Settings) -> bool:
+    return bool(settings.api_key or settings.api_key_file) or any(
+        team.api_key or team.api_key_file for team in settings.teams
+    )

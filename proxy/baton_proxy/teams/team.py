@@ -1,0 +1,117 @@
+"""One team's books on this replica: its requests that have not ended, and its tokens a minute."""
+
+import math
+from collections.abc import Iterator
+
+from baton_proxy.formats import errors
+from baton_proxy.settings import DEFAULT_TEAM, Settings, TeamSettings
+
+MAX_RUNNING, TOKENS_PER_MINUTE = LIMITS = ("max_running", "tokens_per_minute")  # metric labels
+HEADER_NAMES = [
+    f"x-ratelimit-{name}-{unit}"
+    for name in ("limit", "remaining", "reset")
+    for unit in ("requests", "tokens")
+]
+
+_MINUTE_SECS = 60.0
+_WEIGHT = 0.1  # of the last request, in the means
+_MAX_GUESS_SECS = 60
+
+
+class Charge:
+    """What one request is expected to use, until it has ended."""
+
+    __slots__ = ("since", "tokens")
+
+    def __init__(self, tokens: int, since: float) -> None:
+        self.tokens, self.since = tokens, since
+
+
+class Team:
+    def __init__(self, settings: TeamSettings, now: float) -> None:
+        self.settings, self.name = settings, settings.name
+        self.running: dict[Charge, None] = {}  # oldest first
+        self._used, self._used_at = 0.0, now  # tokens that have not come back yet
+        self._mean_output: float | None = None
+        self._mean_secs = 0.0
+
+    def change(self, settings: TeamSettings, now: float) -> None:
+        self._refill(now)
+        self.settings = settings
+
+    def admit(self, prompt_tokens: int, answer_tokens: int, now: float) -> Charge:
+        """`answer_tokens` is the most or, without a limit, a guess. Raises a 429."""
+        if self._mean_output is not None:
+            answer_tokens = min(answer_tokens, math.ceil(self._mean_output))
+        charge = Charge(prompt_tokens + answer_tokens, now)
+        self._refill(now)
+        if waits := dict(self._waits(charge)):
+            limit = max(waits, key=waits.__getitem__)
+            most = getattr(self.settings, limit)
+            raise errors.over_limit(self.name, limit, most, max(1, math.ceil(waits[limit])))
+        self._used += charge.tokens
+        self.running[charge] = None
+        return charge
+
+    def settle(self, charge: Charge, prompt_tokens: int, output_tokens: int, now: float) -> None:
+        del self.running[charge]
+        self._refill(now)
+        self._used = max(0.0, self._used + prompt_tokens + output_tokens - charge.tokens)
+        if output_tokens and self._mean_output is None:
+            self._mean_output, self._mean_secs = output_tokens, now - charge.since
+        elif output_tokens and self._mean_output is not None:
+            self._mean_output += _WEIGHT * (output_tokens - self._mean_output)
+            self._mean_secs += _WEIGHT * (now - charge.since - self._mean_secs)
+
+    def headers(self, now: float) -> list[tuple[bytes, bytes]]:
+        """OpenAI's, for the limits that it has."""
+        states = []
+        if most := self.settings.max_running:
+            left = most - len(self.running)
+            states.append((b"requests", most, left, 0 if left > 0 else self._secs_to_an_end(now)))
+        if most := self.settings.tokens_per_minute:
+            self._refill(now)
+            states.append(
+                (b"tokens", most, int(most - self._used), self._used / most * _MINUTE_SECS)
+            )
+        return [
+            (b"x-ratelimit-%b-%b" % (name, unit), value)
+            for unit, limit, left, secs in states
+            for name, value in (
+                (b"limit", b"%d" % limit),
+                (b"remaining", b"%d" % max(0, left)),
+                (b"reset", b"%ds" % math.ceil(secs)),
+            )
+        ]
+
+    def _waits(self, charge: Charge) -> Iterator[tuple[str, float]]:
+        """For how long each limit that stands in its way will."""
+        if len(self.running) >= (self.settings.max_running or math.inf):
+            yield MAX_RUNNING, self._secs_to_an_end(charge.since)
+        # One that is larger than the limit has to be served some time: when nothing is owed.
+        most = self.settings.tokens_per_minute
+        if most and (lack := self._used + min(charge.tokens, most) - most) > 0:
+            yield TOKENS_PER_MINUTE, lack / most * _MINUTE_SECS
+
+    def _secs_to_an_end(self, now: float) -> float:
+        oldest = next(iter(self.running))
+        return min(max(1.0, oldest.since + self._mean_secs - now), _MAX_GUESS_SECS)
+
+    def _refill(self, now: float) -> None:
+        most, secs, self._used_at = self.settings.tokens_per_minute, now - self._used_at, now
+        self._used = max(0.0, self._used - most * secs / _MINUTE_SECS) if most else 0.0
+
+
+class Teams(dict[str, Team]):
+    """By name. The default team is always among them."""
+
+    are_defined = False
+
+    def follow(self, settings: Settings, now: float) -> None:
+        """A team that stays keeps its books. The requests of one that goes run to their end."""
+        wanted = {team.name: team for team in (TeamSettings(DEFAULT_TEAM), *settings.teams)}
+        for name in self.keys() - wanted.keys():
+            del self[name]
+        for name, each in wanted.items():
+            self.setdefault(name, Team(each, now)).change(each, now)
+        self.are_defined = bool(settings.teams)

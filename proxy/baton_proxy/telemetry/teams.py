@@ -1,0 +1,89 @@
+"""Each team's use of the cluster, for the metrics and the status page."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton_proxy.teams.team import Teams
+from baton_proxy.telemetry.access import Record
+
+_KINDS = ("prompt", "cached", "output")
+_SAMPLES = 60
+
+
+class TeamUse(Collector):
+    def __init__(self) -> None:
+        self.teams = Teams()
+        self.waiting: Callable[[], Mapping[str, int]] = dict
+        self._tokens: dict[tuple[str, str], list[int]] = {}  # by team and model, then by kind
+        self._refusals: Counter[tuple[str, str]] = Counter()
+        self._counts: Counter[tuple[str, str]] = Counter()  # by team, and what is counted
+        self._past = deque([Counter[tuple[str, str]]()], maxlen=_SAMPLES)
+
+    def note_usage(self, record: Record) -> None:
+        team = record.team or ""
+        prompt, output = max(0, record.prompt_tokens or 0), max(0, record.output_tokens or 0)
+        tokens = self._tokens.setdefault((team, record.model or ""), [0, 0, 0])
+        tokens[0] += prompt
+        tokens[1] += max(0, record.cached_tokens or 0)
+        tokens[2] += output
+        self._counts[team, "tokens"] += prompt + output
+
+    def note_request(self, record: Record) -> None:
+        if record.team is not None:
+            self._counts[record.team, "requests"] += 1
+            if record.refusal is not None:
+                self._counts[record.team, "refused"] += 1
+                self._refusals[record.team, record.refusal] += 1
+
+    def note_stream(self, record: Record, is_within_targets: bool | None) -> None:
+        if record.team is not None and is_within_targets is not None:
+            self._counts[record.team, "streams"] += 1
+            self._counts[record.team, "within_targets"] += is_within_targets
+
+    def sample(self) -> None:
+        """Call it once a second."""
+        self._past.append(self._counts.copy())
+
+    def describe(self) -> list[dict[str, Any]]:
+        """The counts are of the last minute. Empty if the settings name no team."""
+        recent, waiting, rows = self._counts - self._past[0], self.waiting(), []
+        for name, team in self.teams.items() if self.teams.are_defined else ():
+            given, streams = team.settings, recent[name, "streams"]
+            if (
+                given.api_key
+                or given.api_key_file
+                or team.running
+                or self._counts[name, "requests"]
+            ):
+                row = {
+                    "name": name,
+                    "priority": given.priority,
+                    "running": len(team.running),
+                    "waiting": waiting.get(name, 0),
+                    "max_running": given.max_running,
+                    "tokens_per_minute": given.tokens_per_minute,
+                    **{count: recent[name, count] for count in ("requests", "refused", "tokens")},
+                    "within_targets": recent[name, "within_targets"] / streams if streams else None,
+                }
+                rows.append(row)
+        return sorted(rows, key=lambda row: (row["priority"], row["name"]))
+
+    def collect(self) -> Iterator[Metric]:
+        text = "Tokens used. Those that were cached are among the prompt's too."
+        tokens = CounterMetricFamily("baton_tokens", text, labels=["team", "model", "kind"])
+        for owner, counts in self._tokens.items():
+            for kind, count in zip(_KINDS, counts, strict=True):
+                tokens.add_metric([*owner, kind], count)
+        text = "A team's requests that got a 429."
+        refusals = CounterMetricFamily("baton_team_refusals", text, labels=["team", "reason"])
+        for labels, count in self._refusals.items():
+            refusals.add_metric(labels, count)
+        text = "A team's requests that wait or run."
+        running = GaugeMetricFamily("baton_team_running_requests", text, labels=["team"])
+        for name, team in self.teams.items():
+            running.add_metric([name], len(team.running))
+        yield from (tokens, refusals, running)
