@@ -110,6 +110,7 @@ bench: peers
 	$(BIN)/python -m bench.routing_scale $(TRACE)
 	$(BIN)/python -m bench.goodput --trace $(TRACE) --chart docs/goodput.png
 	for part in live vendor death; do $(BIN)/python -m bench.goodput $$part; done
+	$(BIN)/python -m bench.teams
 	$(BIN)/python -m bench.overload
 	$(BIN)/python -m bench.bystander
 	$(BIN)/python -m bench.offload

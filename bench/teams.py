@@ -72,25 +72,28 @@ def play(layout: Layout, costs: Costs, chats: list[Ask], batch: int | None, secs
     return Result(quantiles(firsts, n=100)[-1] if firsts else 0.0, sum(work), len(refused))
 
 
-def chats_for(layout: Layout, costs: Costs, mix: Mix, secs: float, seed: int = 0) -> list[Ask]:
+def chats_for(layout: Layout, costs: Costs, mix: Mix, number: int, seed: int = 0) -> list[Ask]:
+    """About so many, after the warm-up."""
     busy_secs = costs.busy_secs(Ask(0, (), mix.tokens, mix.answer_tokens))
-    return steady(mix, seed)(CHAT_SHARE * len(layout.pools()) / busy_secs, secs)
+    rate = CHAT_SHARE * len(layout.pools()) / busy_secs
+    return steady(mix, seed)(rate, WARM_UP_SECS + number / rate)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--secs", type=float, default=900.0, help="of virtual time, for each run")
+    parser.add_argument("--chats", type=int, default=1000, help="requests in each run")
     parser.add_argument("--kind", choices=KINDS, action="append")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--engines", type=int, help="only the layouts of that size")
     given = parser.parse_args()
+    layouts = [each for each in LAYOUTS if given.engines in (None, len(each.pools()))]
     print("kind layout  chat    p99 alone  beside  work  refused  beside, at one priority")
     for kind in given.kind or ("rbln", "gpu"):
-        for layout, (name, mix) in ((each, chat) for each in LAYOUTS for chat in CHATS.items()):
+        for layout, (name, mix) in ((each, chat) for each in layouts for chat in CHATS.items()):
             costs = KINDS[kind]
-            secs = WARM_UP_SECS + given.secs * 16 / (costs.slots * len(layout.pools()))
-            chats = chats_for(layout, costs, mix, secs, given.seed)
+            chats = chats_for(layout, costs, mix, given.chats, given.seed)
             alone, batch, both, equal = (
-                play(layout, costs, asks, priority, secs)
+                play(layout, costs, asks, priority, chats[-1].secs)
                 for asks, priority in ((chats, None), ([], 10), (chats, 10), (chats, 0))
             )
             first_secs = alone.first_token_secs

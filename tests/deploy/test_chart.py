@@ -233,3 +233,13 @@ def test_the_autoscalers_query_counts_the_engines_that_a_pool_needs(tmp_path):
     path.write_text(yaml.safe_dump({"tests": [test]}))
     result = tool("promtool", "test", "rules", path)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_settings_file_passes_as_it_is_and_replaces_no_pod(tmp_path):
+    (file := tmp_path / "baton.yaml").write_text("# {{ é }}\nteams: {a: {api-key-file: a.keys}}\n")
+    flags = ["--set-file", f"proxy.config={file}", "--set", "proxy.configSecret=teams"]
+    objects = Objects(tool("helm", "template", "baton", CHART, "--namespace", "baton", *flags))
+    assert objects.all("ConfigMap")[0]["data"] == {"baton.yaml": file.read_text()}
+    other = render({"proxy": {"config": {"queue-size": 1}, "configSecret": "teams"}})
+    assert other.pod("proxy") == objects.pod("proxy")
+    assert "proxy.config cannot set --port" in template({"proxy": {"config": "port: 1"}}).stderr

@@ -40,7 +40,8 @@ def run(objects, tmp_path, monkeypatch):
     """Returns what the command hands to `module.run`, and the container's variables."""
 
     def invoke(component, module, arguments=None):
-        calls, start = [], as_started(objects.pod(component), tmp_path, ADDRESS)
+        files = {name: text for m in objects.all("ConfigMap") for name, text in m["data"].items()}
+        calls, start = [], as_started(objects.pod(component), tmp_path, ADDRESS, files)
         monkeypatch.setattr(module, "run", lambda *given: calls.append(given))
         result = CliRunner().invoke(cli.main, arguments or start.args, env=start.env)
         assert result.exit_code == 0, result.output
@@ -120,3 +121,9 @@ def test_lmcaches_server_runs_only_when_it_is_shared(case, objects, run, tmp_pat
     if case == "everything":
         (offload, address), _ = run("lmcache", offload_server)
         assert (offload, address) == (Offload(0.5, tmp_path / "kv", 100), ("0.0.0.0", 5555))
+
+
+def test_the_proxy_reads_the_charts_settings_file(case, run):
+    (settings,), _ = run("proxy", serve)
+    limits = [team.tokens_per_minute for team in settings.teams]
+    assert limits == ([2_000_000] if case == "everything" else [])

@@ -315,3 +315,14 @@ def test_the_manual_s_settings_are_read_as_they_are_meant(tmp_path, parse):
     (settings,) = parse(found["proxy"])
     assert (len(settings.admin_key), settings.public_metrics) == (64, False)
     assert (tmp_path / "deploy/compose/.env").stat().st_mode & 0o077 == 0
+
+
+def test_the_proxy_takes_a_folder_with_a_settings_file(parse, tmp_path):
+    assert parse(services()["proxy"])[0].config == ""
+    (tmp_path / "baton.yaml").write_text("teams: {chat: {api-key-file: chat.keys}}")
+    (tmp_path / "chat.keys").write_text("sk-1")
+    proxy = services(BATON_CONFIG_DIR=str(tmp_path))["proxy"]
+    (mount,), variables = proxy["volumes"], proxy["environment"]
+    assert (mount["source"], mount["read_only"]) == (str(tmp_path), True)
+    variables["BATON_CONFIG"] = variables["BATON_CONFIG"].replace(mount["target"], mount["source"])
+    assert [team.name for team in parse(proxy)[0].teams] == ["chat"]

@@ -8,6 +8,7 @@ import pytest
 
 from baton_deploy.commands.serve import Server
 from baton_proxy.app import Proxy
+from baton_proxy.config.file import load
 from baton_proxy.settings import Settings
 from tests.support.metrics import Scrape
 from tests.support.stand_in import StandIn
@@ -39,6 +40,15 @@ class Running:
 
     async def workers(self):
         return {w["url"]: w for w in (await self.http.get("/workers")).json()["workers"]}
+
+    async def status(self, **query):
+        return (await self.http.get("/status", params=query)).json()
+
+    async def record(self, response):
+        """That of a response, or of an id."""
+        name = response if isinstance(response, str) else response.headers["x-request-id"]
+        records = self.proxy.status.requests
+        return await eventually(lambda: next((r for r in records if r.request_id == name), None))
 
     def known(self, stand_in):
         """The proxy's own record of an engine."""
@@ -76,7 +86,9 @@ async def serve():
             decodes = like.decodes if like else await pool(decode)
             urls = {"prefill": [e.url for e in prefills], "decode": [e.url for e in decodes]}
             urls["engine"] = [e.url for e in await pool(both)]
-            proxy = Proxy(Settings(**urls, **{**DEFAULTS, **settings}))
+            given = {**{name: each for name, each in urls.items() if each}, **DEFAULTS, **settings}
+            path = given.pop("config", None)
+            proxy = Proxy(load(str(path), given) if path else Settings(**given))
             config = proxy.server_config()
             config.http = http or config.http
             server = Server(config)

@@ -13,6 +13,8 @@ from baton_connector.wire.address import Address
 from baton_connector.wire.signing import NO_SECRET
 from baton_connector.wire.ticket import Ticket, requested_lease_id, write_ticket
 
+WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+
 
 class Seen(NamedTuple):
     path: str

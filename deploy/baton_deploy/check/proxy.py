@@ -59,12 +59,16 @@ class Proxy:
 
     async def check_reach(self) -> str:
         await self._list_workers()
-        try:  # so that a missing key shows now, and not after all the pairs
-            await self._door.clients.fetch("/v1/models")
-        except Refusal as refusal:
-            if refusal.cause == "wrong_key":
-                raise
         return f"lists {len(self.workers)} engines that are not draining"
+
+    async def takes_key(self) -> bool:
+        """The last check needs it, and the pairs before that can take minutes."""
+        try:
+            await self._door.clients.fetch("/v1/models")
+        except Fault as fault:
+            if fault.cause == "wrong_key":
+                self.result.note("split", fault)
+        return not self.result.has_failed
 
     async def _list_workers(self) -> None:
         try:
@@ -156,8 +160,7 @@ class Proxy:
     async def _find(self, request_id: str) -> _Record | None:
         for _ in range(_TRIES):  # a record is made just after its answer is sent
             try:
-                path = f"/status?request_id={request_id}"
-                records = (await self._door.admin.ask(path, _Status)).requests
+                records = (await self._door.admin.ask("/status", _Status)).requests
             except Refusal as refusal:
                 if refusal.code == 404:  # an older release
                     return None

@@ -29,7 +29,9 @@ async def run_checks(
             proxy = Proxy(targets.door(client))
             results.proxy = proxy.result
             tell(f"Checking the proxy {targets.proxy_url}")
-            if not await proxy.result.run("reach", proxy.check_reach()):
+            if not (
+                await proxy.result.run("reach", proxy.check_reach()) and await proxy.takes_key()
+            ):
                 return results
 
         client = await stack.enter_async_context(new_client(targets.engine_trust))

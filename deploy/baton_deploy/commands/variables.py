@@ -39,7 +39,7 @@ def typos(environment: Mapping[str, str], commands: Iterable[click.Command]) -> 
         near = difflib.get_close_matches(end, ends, 1, _NEARNESS)
         # A word too few or too many, as in BATON_SECRET.
         near = near or sorted((e for e in ends if f"_{end}_" in f"_{e}_"), key=_brevity)
-        near = near or [each for each in sorted(ends) if "_" in each and f"_{each}_" in f"_{end}_"]
+        near = near or sorted((e for e in ends if end.startswith(f"{e}_")), key=_brevity)[::-1]
         if near:
             yield f"the variable {name!r} is unknown, and ignored; did you mean {_PREFIX}{near[0]}?"
 

@@ -179,6 +179,7 @@ class Router:
         is_long = planning.is_long or not reader.takes(Role.DECODE)
         traffic = self._traffic(writer, demand)
         traffic.note_placed(demand.tokens, plan.reader.read_secs, planning.steps, is_long)
+        traffic.yielding.fresh += demand.above is not None
         if plan.why in (Why.LEAST_HARM, Why.STRAGGLERS):
             reader.activity.give_up_streams()
         answer = self._answer_seat(writer, demand)

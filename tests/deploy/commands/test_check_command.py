@@ -112,6 +112,7 @@ def test_the_table_shows_each_engine_and_pair_once_however_its_url_is_typed(pref
         [prefill.url, decode.url, "ok", "ok", "ok", "-", "ok", "0.0000", "2.5", "tcp"],
         ["OK:", "8", "passed,", "0", "warned,", "0", "failed."],
     ]
+    assert f"Checking pair 1 of 1, {prefill.url} -> {decode.url}" in result.stderr
 
 
 def test_size_prints_a_ratio(pair, prefill, decode):
@@ -300,6 +301,7 @@ def test_it_runs_with_the_variables_of_a_real_proxy(stack, prefill, decode, tmp_
         )
     found = report(real.url, env={**env, "BATON_API_KEY": None})
     assert "--api-key" in only_failure(found, "split", "wrong_key")["fix"]
+    assert found["engines"] == found["pairs"] == []  # it has failed at once
     assert "--admin-port" in only_failure(report(real.url), "reach", "refused")["fix"]
 
 

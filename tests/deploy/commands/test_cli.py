@@ -60,7 +60,7 @@ def test_variables_are_read_as_people_save_them(settings_of):
 
 def test_every_setting_is_in_the_help_and_the_manual():
     text = "".join(CliRunner().invoke(cli.main, ["serve", "--help"]).output.split())
-    manual = (ROOT / "docs/proxy.md").read_text()
+    manual = (ROOT / "docs/settings.md").read_text()
     for setting in SETTINGS:
         assert f"BATON_{setting.name.upper()}" in text
         assert f"`{flag(setting.name)}`" in manual
@@ -156,3 +156,62 @@ def test_the_access_log_reaches_standard_output_while_it_runs_and_as_it_stops(tm
         until(lambda: logged_ids() == ["first"])
         ask("last")
     assert logged_ids() == ["first", "last"]
+
+
+def test_flags_win_over_variables_and_those_over_the_file(settings_of, tmp_path):
+    (file := tmp_path / "baton.yaml").write_text("decode: a\nport: 1\nqueue-size: 1\nhost: file\n")
+    variables = {"BATON_PORT": "2", "BATON_QUEUE_SIZE": "2", "BATON_HOST": ""}
+    settings = settings_of("--port", "8000", BATON_CONFIG=str(file), **variables)
+    assert (settings.port, settings.queue_size, settings.host) == (8000, 2, "file")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("BATON_API_KEYS", "BATON_API_KEY"),
+        ("BATON_APIKEY", "BATON_API_KEY"),
+        ("baton_api_key", "BATON_API_KEY"),
+        ("BATON_SECRET", "BATON_KV_SECRET"),
+        ("BATON_CONFIG_FILE", "BATON_CONFIG"),
+        ("BATON_LEASE_SEC", "BATON_LEASE_SECS"),
+    ],
+)
+def test_a_variable_that_is_nearly_a_real_one_is_pointed_out(monkeypatch, typed, meant):
+    monkeypatch.setattr(serve, "run", lambda settings: None)
+    result = CliRunner().invoke(cli.main, ["serve", "--decode", "a"], env={typed: "sk-1"})
+    assert typed in result.stderr and f"did you mean {meant}?" in result.stderr
+    assert "sk-1" not in result.output
+
+
+@pytest.mark.parametrize("service", ["BATON", "BATON_ADMIN", "BATON_PREFILL", "BATON_KV"])
+def test_what_kubernetes_injects_for_a_service_is_neither_a_setting_nor_a_typo(
+    monkeypatch, service
+):
+    link, given = "tcp://10.0.0.5:8000", []
+    ends = {"PORT": link, "PORT_8000_TCP": link, "PORT_8000_TCP_PORT": "8000"}
+    ends |= {"SERVICE_HOST": "10.0.0.5", "SERVICE_PORT": "8000", "SERVICE_PORT_HTTP": "8000"}
+    env = {f"{service}_{end}": value for end, value in ends.items()} | {"BATON_MODELS_DIR": "/m"}
+    monkeypatch.setattr(serve, "run", given.append)
+    assert CliRunner().invoke(cli.main, ["serve", "--decode", "a"], env=env).output == ""
+    assert given == [Settings(decode=("a",))]
+
+
+def test_an_engine_takes_a_host_and_a_port_and_points_other_flags_to_vllm(monkeypatch):
+    given, start = [], ["engine", "--role", "both", "--model", "m"]
+    monkeypatch.setattr(engine, "run", lambda *arguments: given.append(arguments[3]))
+    CliRunner().invoke(cli.main, [*start, "--port", "8100", "--host", "[::1]", "--", "-tp", "2"])
+    assert given == [("--host", "::1", "--port", "8100", "-tp", "2")]
+    assert "-- --dtype" in CliRunner().invoke(cli.main, [*start, "--dtype", "half"]).output
+
+
+@pytest.mark.parametrize("secret", ["", " \n", "secret"])
+def test_an_engine_without_a_secret_warns(secret):
+    arguments = ["engine", "--role", "both", "--model", "s3://refused/at-once"]
+    result = CliRunner().invoke(cli.main, arguments, env={"BATON_KV_SECRET": secret})
+    assert ("BATON_KV_SECRET is not set" in result.stderr) == (secret != "secret")
+
+
+def test_the_help_begins_with_the_common_flags():
+    common, *others = CliRunner().invoke(cli.main, ["serve", "--help"]).output.split("\n\n")[2:]
+    assert all(f"  --{name} " in common for name in ("engine", "port", "api-key", "config"))
+    assert max(section.count("\n  --") for section in (common, *others)) <= 11

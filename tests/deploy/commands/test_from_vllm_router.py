@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 from baton_deploy import cli
 from baton_deploy.commands import serve
+from baton_deploy.commands.router_flags import ADVICE
 from baton_proxy.routing.policy import policy_names
 from tests.support.engines import ROOT, proxy
 from tests.support.outside.peers import vllm_router
@@ -152,3 +153,10 @@ def test_the_router_s_metrics_exist():
     (library,) = PEERS.glob("vllm_router_rs*.so")
     code = library.read_bytes()
     assert [name for name in column("Metrics", 0) if name.encode() not in code] == []
+
+
+def test_each_flag_that_is_not_taken_gets_advice(theirs):
+    assert set(ADVICE) == set(theirs) - {*OURS, "--worker-urls"}
+    assert set(re.findall(r"--[a-z-]+", " ".join(ADVICE.values()))) <= set(OURS)
+    result = CliRunner().invoke(cli.serve, ["--prometheus-port=29000"])
+    assert (result.exit_code, "use --admin-port" in result.output) == (2, True)

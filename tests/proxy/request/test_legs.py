@@ -12,7 +12,7 @@ import pytest
 from baton_proxy.dialects.table import ROUTES
 from tests.support.answers import CHAT, MESSAGES, RESPONSES
 from tests.support.simulated.writer import DONE
-from tests.support.stand_in import StandIn, event, usage
+from tests.support.stand_in import WITH_USAGE, StandIn, event, usage
 
 
 async def test_prefill_is_asked_for_one_token_and_decode_for_the_clients_request(serve):
@@ -30,7 +30,7 @@ async def test_prefill_is_asked_for_one_token_and_decode_for_the_clients_request
     }
     body = second.body
     assert body.pop("kv_transfer_params")["baton"]["lease_id"] == lease_id
-    assert body == {"prompt": "Hello", **asked, "return_token_ids": True}
+    assert body == {"prompt": "Hello", **asked, **WITH_USAGE, "return_token_ids": True}
     assert (first.path, second.path) == (CHAT, CHAT)
     assert response.headers["content-type"] == "text/event-stream"
     assert lease_id not in response.text
@@ -142,7 +142,7 @@ async def test_both_legs_share_a_request_id_and_get_no_client_key(serve):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_cached_token_counts_are_the_prefill_engines(serve, stream):
     cluster = await serve()
-    text = (await cluster.ask(stream=stream)).text
+    text = (await cluster.ask(**WITH_USAGE if stream else {})).text
     last = text.split("\n\n")[-3].removeprefix("data: ") if stream else text
     assert json.loads(last)["usage"] == usage(cached=128)
 

@@ -7,7 +7,7 @@ import pytest
 from baton_connector.wire import watching
 from tests.support.outside.collector import Collector, attributes
 from tests.support.simulated.early import Reader, Writer
-from tests.support.stand_in import event
+from tests.support.stand_in import WITH_USAGE, event
 from tests.support.waiting import eventually, free_port
 
 
@@ -21,7 +21,7 @@ def begin(serve):
         if holds:
             writers[0].gate.clear()
         cluster = await serve(readers, writers, policy="round_robin", **settings)
-        asking = asyncio.create_task(cluster.ask(stream=stream))
+        asking = asyncio.create_task(cluster.ask(**WITH_USAGE if stream else {}))
         await eventually(lambda: writers[0].seen)
         return cluster, asking
 

@@ -15,7 +15,7 @@ from baton_proxy.request.leg import Leg
 from baton_proxy.request.request import Request
 from baton_proxy.routing.policy import Demand
 from baton_proxy.upstream.connection import read_all
-from tests.support.stand_in import event
+from tests.support.stand_in import WITH_USAGE, event
 from tests.support.waiting import eventually
 
 
@@ -89,7 +89,7 @@ def with_new_route(tmp_path, monkeypatch):
 
 async def test_one_new_file_is_a_route_that_splits(with_new_route, serve):
     cluster = await serve()
-    response = await cluster.ask("/v1/poems", max_lines=14, stream=True)
+    response = await cluster.ask("/v1/poems", max_lines=14, **WITH_USAGE)
     (prefill,), (decode,) = cluster.prefill.seen, cluster.decode.seen
     assert (prefill.path, prefill.body["max_lines"]) == ("/v1/poems", 1)
     assert (decode.body["max_lines"], "baton" in decode.body["kv_transfer_params"]) == (14, True)

@@ -24,7 +24,7 @@ from tests.support.answers import (
     text_of,
 )
 from tests.support.simulated.writer import DONE, story, writes
-from tests.support.stand_in import StandIn, event, typed
+from tests.support.stand_in import WITH_USAGE, StandIn, event, typed
 from tests.support.waiting import eventually
 
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 1}
@@ -35,7 +35,7 @@ async def broken(serve, fields, first, second=(), **settings):
     cluster = await serve(decode=2, decode_policy="round_robin", **settings)
     writes(cluster.decodes[0], **first)
     writes(cluster.decodes[1], **dict(second))
-    response = await cluster.ask(stream=True, **{"max_tokens": 8, **fields})
+    response = await cluster.ask(**WITH_USAGE, **{"max_tokens": 8, **fields})
     return cluster, events_of(response.text)
 
 
@@ -71,7 +71,7 @@ async def test_a_replay_that_diverges_is_continued_from_what_was_sent(serve):
     writes(cluster.decodes[0], dies_after=3)
     writes(cluster.decodes[1], seed=50)
     cluster.decodes[0].token_status = 500  # so that it stays out
-    response = await cluster.ask(stream=True, max_tokens=8, seed=1, min_tokens=5)
+    response = await cluster.ask(**WITH_USAGE, max_tokens=8, seed=1, min_tokens=5)
     _, asked = (seen.body for seen in cluster.decodes[1].seen)
     assert asked["prompt"] == [7, 8, 102, 103, 104]
     assert (asked["max_tokens"], asked["min_tokens"]) == (5, 2)

@@ -6,6 +6,7 @@ import re
 import httpx
 from playwright.async_api import expect
 
+from baton_proxy.settings import TeamSettings
 from tests.support.outside.browser import browser_page
 from tests.support.simulated.early import Reader, Writer
 from tests.support.simulated.reporting import Reporting
@@ -118,4 +119,30 @@ async def test_without_roles_the_page_shows_what_was_decided_and_gives_advice(se
         await expect(page.locator("#advice")).to_contain_text("100% of streams began within")
         await expect(page.locator("#advice")).to_contain_text("with 2 engines fewer")
         await expect(page.locator("#requests tr").first).to_contain_text("whole: free_engine")
+        assert page.errors == []
+
+
+async def test_on_a_phone_it_warns_shows_teams_and_finds_a_request(serve):
+    prefill, decode = Reporting(weights="w"), Reporting(weights="w")
+    decode.peers[prefill.control.port], decode.unreachable = prefill, {prefill}
+    teams = (TeamSettings("nightly batch", ("sk-1",), priority=10, tokens_per_minute=1),)
+    cluster = await serve([prefill], [decode], teams=teams)
+    for name in ("the-first-of-them", *map(str, range(40))):
+        await cluster.ask(headers={"x-api-key": "sk-1", "x-request-id": name}, stream=True)
+    async with browser_page(viewport={"width": 390, "height": 800}) as page:
+        await page.goto(f"{cluster.http.base_url}/")
+        await expect(page.get_by_role("status")).to_have_text("Degraded")
+        await expect(page.locator("#warnings")).to_contain_text("KV transfers failed for 1 request")
+        await expect(page.locator("#warnings")).to_contain_text("over its tokens-per-minute")
+        await expect(page.locator("#teams tbody")).to_contain_text("nightly batch10")
+        await expect(page.locator("#requests tr").first).to_contain_text("429 · tokens_per_minute")
+        await page.get_by_role("searchbox").fill(" cmpl-The-First-Of-Them ")
+        await expect(page.locator("#requests tr")).to_have_count(1)
+        await expect(page.locator("#requests")).to_contain_text("KV failed: unreachable")
+        edges = await page.locator("td, input, li").evaluate_all(
+            "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+        )
+        assert 300 < max(edges) <= 390
+        await page.get_by_role("searchbox").fill(MARKUP)
+        await expect(page.locator("#unfound")).to_be_visible()
         assert page.errors == []

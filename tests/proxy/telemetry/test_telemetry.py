@@ -101,7 +101,7 @@ async def test_a_resumed_stream_has_one_first_token_and_the_phases_of_both_tries
     times = [secs for each in phases for secs in (each["start"], each["start"] + each["secs"])]
     assert times == pytest.approx(sorted(times), abs=2e-6)
     assert phases[3]["start"] <= line["first_token_secs"] <= phases[4]["start"] < line["secs"]
-    assert (line["prompt_tokens"], line["cached_tokens"]) == (500, 128)
+    assert [line[f"{kind}_tokens"] for kind in ("prompt", "cached", "output")] == [2, 128, 8]
 
 
 async def test_the_series_that_alerts_read_are_there_before_their_first_count(serve):

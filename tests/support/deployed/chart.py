@@ -59,7 +59,12 @@ EVERYTHING = {
         "maxUnavailable": "25%",
     },
     "decode": {"npuClaimTemplate": "npus", "nodeSelector": {}, "tolerations": []},
-    "proxy": {**_POD, "flags": ["--policy", "round_robin", "--max-payload-size", 100000000]},
+    "proxy": {
+        **_POD,
+        "flags": ["--policy", "round_robin", "--max-payload-size", 100000000],
+        "config": {"teams": {"default": {"tokens-per-minute": 2000000}}},
+        "configSecret": "teams",
+    },
     "service": {"type": "LoadBalancer", "port": 80, "annotations": {"note": AWKWARD}},
     "lmcache": {**_PLACE, "enabled": True, "memoryGb": 0.5, "disk": {"claim": "kv", "gb": 100}},
     "networkPolicy": {"clients": [{"podSelector": {"matchLabels": {"app": "client"}}}]},
@@ -136,8 +141,11 @@ class Start(NamedTuple):
     env: dict
 
 
-def as_started(pod, root, address="127.0.0.1"):
-    """Its arguments and variables, with the Secret's files written and the mounts under `root`."""
+def as_started(pod, root, address="127.0.0.1", files=()):
+    """Its arguments and variables, with the Secret's files written and the mounts under `root`.
+
+    `files` are those of its projected volumes, by name.
+    """
     (container,) = pod["spec"]["containers"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container.get("volumeMounts", ())}
     for volume in pod["spec"].get("volumes", ()):
@@ -145,6 +153,8 @@ def as_started(pod, root, address="127.0.0.1"):
         folder.mkdir(parents=True, exist_ok=True)
         for item in volume.get("secret", {}).get("items", ()):
             (folder / item["path"]).write_text(SECRET[item["key"]])
+        for name, text in dict(files).items() if "projected" in volume else ():
+            (folder / name).write_text(text)
     env = {}
 
     def expand(text):

@@ -80,7 +80,9 @@ class Planning:
         self._is_pressed = self._waited_secs >= self._slack_secs / 2
 
         self.steps = traffic.answer_steps(demand.tokens, demand.answer_tokens)
-        self._answer_secs = self.steps * step_secs
+        # An engine that is free to it may still be busy with streams of a lower priority.
+        free_steps = [each.step_secs for each in choices.fleet if not each.streams]
+        self._answer_secs = self.steps * min(free_steps, default=step_secs)
         gap_secs = min(each.gap_secs for each in choices.fleet)
         room_secs = pace.room_secs(step_secs, gap_secs=gap_secs)
         self._mixes = pace.chunk_secs <= room_secs

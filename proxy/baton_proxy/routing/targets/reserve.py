@@ -23,5 +23,5 @@ def readers_to_keep(
 
 def can_lend_reader(traffic: Traffic, free: int) -> bool:
     """Whether the long prompts of the moment can do with one fewer of the `free` engines."""
-    is_rare = traffic.longs.now <= RARE_SHARE * traffic.placed.now
+    is_rare = traffic.longs.now <= RARE_SHARE * (traffic.placed.now - traffic.yielding.now)
     return is_rare or free - 1 >= max(1.0, traffic.long_secs.now)

@@ -28,6 +28,7 @@ class Traffic:
         self.tokens, self.read_secs, self.steps = Flow(), Flow(), Flow()  # of those placed
         # The prompts that are too long to be read beside streams.
         self.longs, self.long_secs = Flow(), Flow()
+        self.yielding = Flow()  # of those placed, the ones that have a higher priority above them
         self.lates = Flow()  # requests that missed their target for lack of a reader
         self.peak_long_secs = 0.0
         self.reader_waits_at = self.slot_waits_at = -math.inf  # when one last lacked either
@@ -37,7 +38,7 @@ class Traffic:
 
     @property
     def has_many_longs(self) -> bool:
-        return self.longs.lately > RARE_SHARE * self.placed.lately
+        return self.longs.lately > RARE_SHARE * (self.placed.lately - self.yielding.lately)
 
     @property
     def mean_long_secs(self) -> float:
