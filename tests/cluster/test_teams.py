@@ -51,7 +51,7 @@ def test_totals_are_one_engines_usage_and_clients_see_no_difference(cluster, fro
     wanted = [0, 0, 0]
     for number, (path, fields) in enumerate(cases):
         body = request_for(
-            path, front.model, f"{number // 2} {prose(f'teams {number // 2}', 40)}", 4, **fields
+            path, front.model, f"{number // 2} {prose(f'teams {number // 2}', 140)}", 4, **fields
         )
         body.pop("stream_options", None)
         usage = cluster.plain.http.post(path, json={**body, "stream": False}).json()["usage"]

@@ -89,7 +89,7 @@ proxy:
   replicas: 2
   host: 0.0.0.0  # "::" where pods have IPv6 addresses
   flags: []      # more for `baton serve`
-  # A settings file (docs/settings.md), as a mapping or by --set-file. A change needs no new pods.
+  # A settings file (docs/teams.md), as a mapping or by --set-file. A change needs no new pods.
   config: ""
   configSecret: ""  # a Secret that you create, whose keys are the files beside that one
   env: {}

@@ -120,7 +120,7 @@ class _Reader:
         for key, value in self._pairs(node, owner):
             if (name := _name(key)) not in names:
                 near = difflib.get_close_matches(name, names, 1)
-                fix = f"did you mean {key_of(near[0])}?" if near else "see docs/settings.md"
+                fix = f"did you mean {key_of(near[0])}?" if near else "see docs/teams.md"
                 if name in _OF_A_TEAM or name in _SETTINGS:
                     fix = f"it belongs {'under a team' if name in _OF_A_TEAM else 'at the top'}"
                 raise self._error(key, f"{key.value[:40]!r} is no setting of {owner}; {fix}")

@@ -60,7 +60,7 @@ def test_variables_are_read_as_people_save_them(settings_of):
 
 def test_every_setting_is_in_the_help_and_the_manual():
     text = "".join(CliRunner().invoke(cli.main, ["serve", "--help"]).output.split())
-    manual = (ROOT / "docs/settings.md").read_text()
+    manual = (ROOT / "docs/proxy.md").read_text()
     for setting in SETTINGS:
         assert f"BATON_{setting.name.upper()}" in text
         assert f"`{flag(setting.name)}`" in manual
