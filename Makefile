@@ -11,7 +11,7 @@ TORCH_INDEX := https://download.pytorch.org/whl/cpu
 # could not keep the result, an engine would take twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup peers programs demo ruff lint quick test test-programs test-full bench clean
+.PHONY: setup peers programs demo ruff lint quick test test-programs test-images test-full bench clean
 .PHONY: light light-plain light-vllm heavy
 
 setup: .venv/.baton .venv/.lmcache
@@ -85,7 +85,12 @@ test-programs: peers programs
 	@$(AT_ONCE) light ONLY='and programs and not full'
 	@$(MAKE) heavy ONLY='and programs and not full'
 
-test-full: lint peers programs
+test-images: .venv/.model
+	@tests/support/outside/programs.sh images
+	$(PYTEST) tests/images --durations 10
+
+test-full: lint peers
+	@tests/support/outside/programs.sh images
 	@$(AT_ONCE) light
 	@$(MAKE) heavy
 

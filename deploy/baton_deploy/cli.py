@@ -26,6 +26,7 @@ from baton_deploy.commands.options import (
     read_settings,
 )
 from baton_deploy.commands.variables import typos
+from baton_deploy.launch import init
 from baton_deploy.launch.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
 from baton_proxy.fleet.discovery.sources import SOURCE_SETTINGS, can_find_engines
 from baton_proxy.fleet.engine import BOTH, POOLS, Pool, Role, read_pool
@@ -71,6 +72,9 @@ def _offload_options(command: Callable[..., None]) -> Callable[..., None]:
 _weights_id = option(
     "weights_id", type=Text(), help="Names the weights, alike on every engine. A URL needs it."
 )
+_npus = option(
+    "npus", type=_COUNT, help="NPUs or GPUs that an engine spreads its model over; by default 1."
+)
 _offload_server = option(
     "offload_server", type=Text(), help="Or keep it in the running LMCache server at HOST:PORT."
 )
@@ -80,6 +84,7 @@ _offload_server = option(
 @click.version_option(package_name="baton-pd")
 def main() -> None:
     """Serve a language model from split prefill and decode pools of vLLM engines."""
+    init.step_aside()
     for typo in typos(os.environ, main.commands.values()):
         click.echo(f"Warning: {typo}", err=True)
 
@@ -99,6 +104,7 @@ def serve(**values: Any) -> None:
 
 @main.command(cls=UpCommand)
 @option("model", type=Text(), default=DEFAULT_MODEL, help=_MODEL_HELP)
+@_npus
 @_weights_id
 @option("engine_count", type=_COUNT, help="Engines without a fixed role to start.")
 @option("prefill_count", type=_COUNT, help="Prefill engines; 1 unless --engine-count is given.")
@@ -122,8 +128,9 @@ def up(
         **({BOTH: engine_count} if engine_count else {}),
     }
     offload, weights_id = read_offload(values), values.pop("weights_id", None) or ""
+    devices = _devices(values)
     settings = read_settings(values, *_CHOSEN_BY_UP)
-    up_command.run(settings, _model_name(model), counts, vllm_flags, offload, weights_id)
+    up_command.run(settings, _model_name(model), counts, vllm_flags, offload, weights_id, *devices)
 
 
 @main.command(cls=BeforeVllm)
@@ -136,6 +143,7 @@ def up(
 @option("model", type=Text(), required=True, help=_MODEL_HELP)
 @click.option("--host", type=Text(), help="Address that it serves HTTP on; by default, all.")
 @click.option("--port", type=click.IntRange(1, 65535), help="Its HTTP port; by default 8000.")
+@_npus
 @_weights_id
 @option("kv_host", type=Text(), help="Address that it serves KV on, unless it only decodes.")
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
@@ -187,8 +195,9 @@ def engine(
     address = {"--host": (values.get("host") or "").strip("[]"), "--port": values.get("port")}
     flags = [word for name, value in address.items() if value for word in (name, str(value))]
     vllm_flags = (*flags, *engine_command.drain_flags(drain_secs), *vllm_flags)
+    devices, offload = _devices(values), read_offload(values)
     engine_command.run(
-        read_pool(role), _model_name(model), connector, vllm_flags, read_offload(values)
+        read_pool(role), _model_name(model), connector, vllm_flags, offload, *devices
     )
 
 
@@ -229,6 +238,10 @@ def offload_server(host: str, port: int, stop_with_parent: int | None, **values:
 
 for command in (check, status, drain, add):
     main.add_command(command)
+
+
+def _devices(values: dict[str, Any]) -> list[int]:
+    return [count] if (count := values.pop("npus", None)) else []
 
 
 def _model_name(typed: str) -> str:

@@ -1,4 +1,4 @@
-# Gives each engine an RBLN NPU of its own:
+# Gives each engine BATON_NPUS NPUs of its own:
 #   docker compose -f compose.yaml -f compose.rbln.yaml up --wait
 #
 # Copies of a service get the same devices, so --scale would put two engines on one NPU. Compose
@@ -14,20 +14,22 @@ x-npu-engine: &npu-engine
 services:
   prefill:
     <<: *npu-engine
+    extends: {file: npus.yaml, service: "prefill-on-${BATON_NPUS:-1}-npus"}
     build:
       args:
         BASE_IMAGE: ${BATON_BASE_IMAGE:-ghcr.io/rbln-sw/rbln-serve:0.11.3a1}
     container_name: ${COMPOSE_PROJECT_NAME}-prefill
-    devices: ["rebellions.ai/npu=${BATON_PREFILL_NPU:-0}"]
     environment:
       OMP_NUM_THREADS: !reset null
+      BATON_NPUS: ${BATON_NPUS:-}
 
   decode:
     <<: *npu-engine
+    extends: {file: npus.yaml, service: "decode-on-${BATON_NPUS:-1}-npus"}
     container_name: ${COMPOSE_PROJECT_NAME}-decode
-    devices: ["rebellions.ai/npu=${BATON_DECODE_NPU:-1}"]
     environment:
       OMP_NUM_THREADS: !reset null
+      BATON_NPUS: ${BATON_NPUS:-}
 
   lmcache:
     image: *image
@@ -35,24 +37,24 @@ services:
   # A second engine for each pool, and the pattern for more. The alias is what the proxy finds.
   prefill-2:
     <<: *npu-engine
+    extends: {file: npus.yaml, service: "prefill-2-on-${BATON_NPUS:-1}-npus"}
     profiles: [prefill-2]
-    extends: {file: compose.yaml, service: prefill}
     build: !reset null
     pull_policy: never
     container_name: ${COMPOSE_PROJECT_NAME}-prefill-2
-    devices: ["rebellions.ai/npu=${BATON_PREFILL_2_NPU:-3}"]
     environment:
       OMP_NUM_THREADS: !reset null
+      BATON_NPUS: ${BATON_NPUS:-}
     networks:
       default: {aliases: [prefill]}
 
   decode-2:
     <<: *npu-engine
+    extends: {file: npus.yaml, service: "decode-2-on-${BATON_NPUS:-1}-npus"}
     profiles: [decode-2]
-    extends: {file: compose.yaml, service: decode}
     container_name: ${COMPOSE_PROJECT_NAME}-decode-2
-    devices: ["rebellions.ai/npu=${BATON_DECODE_2_NPU:-2}"]
     environment:
       OMP_NUM_THREADS: !reset null
+      BATON_NPUS: ${BATON_NPUS:-}
     networks:
       default: {aliases: [decode]}

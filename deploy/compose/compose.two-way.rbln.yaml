@@ -1,4 +1,4 @@
-# Gives each two-way engine an RBLN NPU of its own:
+# Gives each two-way engine BATON_NPUS NPUs of its own:
 #   docker compose -f compose.yaml -f compose.two-way.yaml -f compose.two-way.rbln.yaml up --wait
 #
 # Copies of a service would share an NPU, so to add an engine, add a service like engine-2.
@@ -14,23 +14,24 @@ x-npu-engine: &npu-engine
 services:
   engine:
     <<: *npu-engine
+    extends: {file: npus.yaml, service: "engine-on-${BATON_NPUS:-1}-npus"}
     build:
       args:
         BASE_IMAGE: ${BATON_BASE_IMAGE:-ghcr.io/rbln-sw/rbln-serve:0.11.3a1}
     container_name: ${COMPOSE_PROJECT_NAME}-engine
-    devices: ["rebellions.ai/npu=${BATON_ENGINE_NPU:-0}"]
     environment:
       OMP_NUM_THREADS: !reset null
+      BATON_NPUS: ${BATON_NPUS:-}
 
   engine-2:
     <<: *npu-engine
-    extends: {file: compose.two-way.yaml, service: engine}
+    extends: {file: npus.yaml, service: "engine-2-on-${BATON_NPUS:-1}-npus"}
     build: !reset null
     pull_policy: never
     container_name: ${COMPOSE_PROJECT_NAME}-engine-2
-    devices: ["rebellions.ai/npu=${BATON_ENGINE_2_NPU:-1}"]
     environment:
       OMP_NUM_THREADS: !reset null
+      BATON_NPUS: ${BATON_NPUS:-}
     networks:
       default: {aliases: [engine]}  # which is what the proxy finds
 

@@ -6,7 +6,8 @@ name: baton
 x-service: &service
   restart: unless-stopped
   security_opt: ["no-new-privileges:true"]
-  logging: {driver: local}  # which rotates, unlike the default
+  # By default logs grow without end. Podman has no `local` driver.
+  logging: {driver: json-file, options: {max-size: 20m, max-file: "5"}}
 
 x-baton: &baton
   <<: *service
@@ -66,7 +67,7 @@ services:
       BATON_CONFIG: ${BATON_CONFIG_DIR:+/etc/baton/baton.yaml}
       BATON_API_KEY: ${BATON_API_KEY:-}
       BATON_ADMIN_KEY: ${BATON_ADMIN_KEY:-}
-      BATON_PUBLIC_METRICS: ${BATON_PUBLIC_METRICS:-true}
+      BATON_PUBLIC_METRICS: ${BATON_PUBLIC_METRICS:-}
       BATON_DRAIN_SECS: ${BATON_DRAIN_SECS:-60}
       BATON_OTLP_TRACES_ENDPOINT: ${BATON_OTLP_TRACES_ENDPOINT:-}
     # The folder, since an editor replaces the file, and its key files lie beside it.
@@ -126,6 +127,20 @@ services:
     <<: *service
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
+    entrypoint:
+      - sh
+      - -c
+      - |
+        case "$${ADMIN_KEY:+1}$$IS_PUBLIC" in
+          [1TtYy]*) exec prometheus "$$@" ;;
+        esac
+        echo "Prometheus could not read the proxy's metrics; set BATON_ADMIN_KEY" >&2
+        exit 1
+      - prometheus
+    environment:
+      # Compose replaces a container when a variable changes, but not when an inline config does.
+      ADMIN_KEY: ${BATON_ADMIN_KEY:-}
+      IS_PUBLIC: ${BATON_PUBLIC_METRICS:-}
     command:
       - --config.file=/etc/prometheus/prometheus.yaml
       - --storage.tsdb.path=/prometheus

@@ -2,6 +2,7 @@
 #   docker build -f deploy/docker/engine.Dockerfile -t baton-engine:0.1.0 .
 #   docker build -f deploy/docker/engine.Dockerfile -t baton-engine:0.1.0-rbln \
 #       --build-arg BASE_IMAGE=ghcr.io/rbln-sw/rbln-serve:0.11.3a1 .
+# docs/deployment.md names the other bases.
 ARG BASE_IMAGE=vllm/vllm-openai-cpu:v0.30.0
 
 FROM ${BASE_IMAGE}

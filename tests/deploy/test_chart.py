@@ -243,3 +243,14 @@ def test_a_settings_file_passes_as_it_is_and_replaces_no_pod(tmp_path):
     other = render({"proxy": {"config": {"queue-size": 1}, "configSecret": "teams"}})
     assert other.pod("proxy") == objects.pod("proxy")
     assert "proxy.config cannot set --port" in template({"proxy": {"config": "port: 1"}}).stderr
+
+
+@pytest.mark.parametrize("file", ["values-rbln.yaml", "values-gpu.yaml"])
+def test_npus_are_reserved_used_and_reachable_by_one_value(file):
+    values = yaml.safe_load((CHART / file).read_text())
+    values["engines"]["npus"] = 4
+    objects = render(values)
+    engine = objects.container("prefill")
+    assert list(engine["resources"]["limits"].values()) == [4]
+    assert {"name": "BATON_NPUS", "value": "4"} in engine["env"]
+    assert open_ports(objects, "prefill", "decode") == {5600, 5601, 5602, 5603, 5604}

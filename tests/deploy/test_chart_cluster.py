@@ -1,22 +1,17 @@
 """The chart and the overlays on a real API server. The tests play the kubelet."""
 
-import asyncio
 import contextlib
-import json
 import re
+import time
 
-import httpx
 import pytest
+import yaml
 
-from tests.support.deployed.chart import OVERLAYS, VALUES, Container, pod_address, render, tool
-from tests.support.engines import STORY, prose
-from tests.support.metrics import Scrape
+from tests.support.deployed.chart import CHART, OVERLAYS, VALUES, render, tool
 from tests.support.outside.kubernetes import ApiServer, Release
-from tests.support.simulated.fleets import Host
 from tests.support.waiting import until
 
 STRICT = ("--server-side", "--validate=strict", "--dry-run=server", "--warnings-as-errors")
-CLIENT = {"authorization": "Bearer client"}
 
 # The fields of the two operators' resources that the chart uses, with their types.
 CUSTOM = {
@@ -143,59 +138,6 @@ def test_an_upgrade_leaves_the_secret_and_unchanged_pods_alone(server, release):
     assert generations == {"baton-proxy": 2, "baton-prefill": 1, "baton-decode": 1}
 
 
-def start_proxy(stack, release, folder):
-    variables = {"KUBECONFIG": str(release.proxy_kubeconfig())}
-    proxy = Container(release.objects.pod("proxy"), folder / "proxy", **variables)
-    stack.enter_context(contextlib.closing(proxy)).wait_for("startupProbe")
-    proxy.http = stack.enter_context(httpx.Client(trust_env=False, timeout=300))
-    return proxy
-
-
-def serving(proxy):
-    fleet = proxy.http.get(f"{proxy.url('admin')}/workers").json()
-    assert not fleet["problems"]
-    workers = [each for each in fleet["workers"] if each["is_healthy"] and not each["is_draining"]]
-    return {each["url"]: each["worker_type"] for each in workers}
-
-
-async def test_the_proxy_follows_its_own_pods_under_the_shipped_role(server, release, tmp_path):
-    prefill, decode, stranger = [await Host(pod_address(), 8000).start() for _ in range(3)]
-
-    def follow(stack):
-        release.install({})
-        proxy = start_proxy(stack, release, tmp_path)
-        assert (proxy.passes("livenessProbe"), proxy.passes("readinessProbe")) == (True, False)
-        path = release.add_pod("decode", stranger.address)
-        labels = {"app.kubernetes.io/instance": "another"}
-        server.call("PATCH", path, {"metadata": {"labels": labels}})
-        release.add_pod("prefill", prefill.address)
-        path = release.add_pod("decode", decode.address)
-        until(lambda: serving(proxy) == {prefill.url: "prefill", decode.url: "decode"})
-        assert proxy.passes("readinessProbe")
-
-        url, body = proxy.url("http"), {"model": "model", "prompt": prose(0, 200)}
-        assert proxy.http.post(f"{url}/v1/completions", json=body).status_code == 401
-        answer = proxy.http.post(f"{url}/v1/completions", json=body, headers=CLIENT)
-        assert (answer.json()["choices"][0]["text"], len(prefill.seen)) == (decode.url, 1)
-        for route in ("/metrics", "/workers", "/status"):
-            assert proxy.http.get(url + route, headers=CLIENT).status_code == 404
-        # As from Prometheus's pod. The autoscaler's series must be there.
-        remote = {"x-forwarded-for": "10.0.0.9"}
-        scrape = Scrape(proxy.http.get(f"{proxy.url('admin')}/metrics", headers=remote).text)
-        queries = json.dumps(render(VALUES["everything"]).all("ScaledObject"))
-        names = sorted(set(re.findall(r"baton_\w+", queries)))
-        assert [scrape(name, role="prefill") for name in names] == [0, 1, 0]
-
-        server.call("DELETE", path)
-        until(lambda: serving(proxy) == {prefill.url: "prefill"})
-
-    with contextlib.ExitStack() as stack:
-        for host in (prefill, decode, stranger):
-            stack.callback(host.control.close)
-            stack.callback(host.kill)
-        await asyncio.to_thread(follow, stack)
-
-
 def test_the_proxys_account_may_do_nothing_else(release):
     release.install({})
     as_proxy = {"KUBECONFIG": str(release.proxy_kubeconfig())}
@@ -211,46 +153,48 @@ def test_the_proxys_account_may_do_nothing_else(release):
     assert words(rights()) - words(rights("-n", "default")) == {"pods [] [] [list watch]"}
 
 
-@pytest.mark.full
-@pytest.mark.engines
-def test_the_charts_own_commands_serve_and_a_deleted_pod_drains(server, release, tmp_path):
-    from huggingface_hub.constants import HF_HUB_CACHE
+def deployment(server, release, name):
+    return server.call("GET", f"/apis/apps/v1/namespaces/{release.namespace}/deployments/{name}")
 
-    release.install({"drainSecs": 300, "engines": {"resources": {"requests": {"cpu": 1}}}})
-    # The weights that are here already, and no port beyond loopback.
-    variables = {"HF_HUB_CACHE": HF_HUB_CACHE, "GLOO_SOCKET_IFNAME": "lo"}
-    with contextlib.ExitStack() as stack:
-        pools, paths = {}, {}
-        for role in ("prefill", "decode"):
-            pools[role] = Container(release.objects.pod(role), tmp_path / role, **variables)
-            stack.callback(pools[role].close)
-        proxy, decode = start_proxy(stack, release, tmp_path), pools["decode"]
-        for role, engine in pools.items():
-            engine.wait_for("startupProbe")
-            assert engine.passes("livenessProbe")
-            paths[role] = release.add_pod(role, engine.address)
-        until(lambda: len(serving(proxy)) == 2)
-        checked = proxy.exec("check", proxy.url("http"))  # as the notes say, with no key or port
-        assert checked.returncode == 0, checked.stdout + checked.stderr
 
-        def loaded_tokens():
-            scrape = Scrape(proxy.http.get(f"{decode.url('engine')}/metrics").text)
-            return scrape("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+def test_turning_autoscaling_on_keeps_a_pools_engines(server, release):
+    scaling = {"prometheusUrl": "http://p:9090", "decode": {"maxReplicas": 8}}
+    release.install({"decode": {"replicas": 3}})
+    release.install({"autoscaling": scaling})
+    assert deployment(server, release, "baton-decode")["spec"]["replicas"] == 3
+    assert release.tool("kubectl", "scale", "deploy/baton-decode", "--replicas=6").returncode == 0
+    release.install({"autoscaling": scaling, "drainSecs": 60})
+    assert deployment(server, release, "baton-decode")["spec"]["replicas"] == 6
 
-        before = loaded_tokens()
-        body = {"prompt": f"{prose(0, 300)} {STORY}", "max_tokens": 150, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        url = f"{proxy.url('http')}/v1/completions"
-        with proxy.http.stream("POST", url, json=body, headers=CLIENT) as response:
-            events = (line[6:] for line in response.iter_lines() if line.startswith("data: "))
-            next(events), next(events)
-            assert loaded_tokens() - before >= 300
-            server.call("DELETE", paths["decode"])
-            until(lambda: len(serving(proxy)) == 1)  # what the preStop wait is for
-            decode.process.terminate()
-            *_, usage, done = events
-        assert (json.loads(usage)["usage"]["completion_tokens"], done) == (150, "[DONE]")
-        assert decode.process.wait(120) == 0
-        assert "draining in-flight requests count=1" in decode.log.read_text()
-        scrape = Scrape(proxy.http.get(f"{proxy.url('admin')}/metrics").text)
-        assert scrape("baton_retries_total") == 0
+
+def test_two_engines_on_npus_roll_one_at_a_time(server, release):
+    """Under Kubernetes' own controllers. A pod of these is gone as soon as it is deleted."""
+    values = VALUES["rbln"] | yaml.safe_load((CHART / "values-two-way.yaml").read_text())
+    path = f"{release.path}/pods"
+
+    def pods():
+        query = "labelSelector=app.kubernetes.io/component=both"
+        return {each["metadata"]["name"] for each in server.call("GET", f"{path}?{query}")["items"]}
+
+    def make_ready(name, since):
+        conditions = [{"type": "Ready", "status": "True", "lastTransitionTime": since}]
+        server.call("PATCH", f"{path}/{name}/status", {"status": {"conditions": conditions}})
+
+    assert "an upgrade is\nan outage" in release.install(VALUES["rbln"])
+    assert "outage" not in release.install(values)
+    with contextlib.closing(release.controllers()):
+        old = until(lambda: len(found := pods()) == 2 and found, 120)
+        for name in old:
+            make_ready(name, "2020-01-01T00:00:00Z")
+        until(
+            lambda: (
+                deployment(server, release, "baton-both")["status"].get("availableReplicas") == 2
+            )
+        )
+        release.install(values | {"drainSecs": 60})
+        (new,) = until(lambda: pods() - old)
+        make_ready(new, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+        time.sleep(2)  # for which the proxies may not have taken it in
+        assert (len(pods() & old), len(pods())) == (1, 2)
+        make_ready(new, "2020-01-01T00:00:00Z")
+        until(lambda: not pods() & old and len(pods()) == 2, 120)

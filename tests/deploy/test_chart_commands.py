@@ -59,7 +59,7 @@ def run(objects, tmp_path, monkeypatch):
 def test_an_engine_starts_as_its_pod_expects(case, objects, run, vllm_parser, tmp_path, role):
     from vllm import envs
 
-    (its_role, model, connector, flags, offload), env = run(role, engine)
+    (its_role, model, connector, flags, offload, *_), env = run(role, engine)
     choices = Choices([], {})  # the others would look the model up
     command = engine.vllm_command(its_role, model, connector, flags, choices)
     vllm, container = vllm_parser.parse_args(command[3:]), objects.container(role)

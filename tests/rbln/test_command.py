@@ -209,3 +209,53 @@ def test_two_way_engines_get_a_chunk_that_fits_in_a_gap_and_an_npu_each(baton):
     assert json.loads(value(command, "--kv-transfer-config"))["kv_role"] == "kv_both"
     _, engines = baton("0.12.0", [REBEL] * 3, "up", "--engine-count", "3")
     assert [each.name for each in engines] == ["engine-0", "engine-1", "engine-2"]
+
+
+PER_RANK = "VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK"
+
+
+@pytest.mark.parametrize(
+    ("release", "chip", "flags", "per_rank", "tensor", "says"),
+    [
+        ("0.11.2.post1", ATOM, [], "4", None, ""),
+        ("0.11.2.post1", ATOM, ["-tp", "2"], "2", None, ""),
+        ("0.11.2.post1", ATOM, ["-tp", "3"], "1", None, "use 3 of the 4 --npus"),
+        ("0.12.0", REBEL, [], None, "4", ""),
+        ("0.12.0", REBEL, ["-pp", "2"], None, "2", ""),
+        ("0.12.0", REBEL, ["-tp", "1"], None, None, "use 1 of the 4 --npus"),
+    ],
+)
+def test_one_setting_spreads_an_engine_over_its_npus(
+    baton, release, chip, flags, per_rank, tensor, says
+):
+    arguments = ("engine", "--role", "both", "--", *flags)
+    output, (_, command, variables) = baton(release, [chip] * 4, *arguments, BATON_NPUS="4")
+    assert (variables.get(PER_RANK), value(command, "--tensor-parallel-size")) == (per_rank, tensor)
+    assert says in output and ("--npus" in output) == bool(says)
+
+
+def test_npus_that_are_missing_or_too_few_for_the_ranks_are_refused(baton):
+    start = ("engine", "--role", "both", "--npus", "2")
+    assert "fewer NPUs are visible" in baton("0.12.0", [REBEL], *start)[0]
+    assert "need 4 devices" in baton("0.12.0", [REBEL] * 4, *start, "--", "-tp", "4")[0]
+    _, engines = baton("0.12.0", [REBEL] * 4, "up", "--npus", "2")
+    assert [list(engine.npus.values()) for engine in engines] == [["0,1"], ["2,3"]]
+
+
+@pytest.mark.parametrize(
+    ("release", "chip", "npus", "warns"),
+    [
+        ("0.11.2.post1", ATOM, 1, True),
+        ("0.11.2.post1", ATOM, 2, False),
+        ("0.12.0", REBEL, 1, False),
+    ],
+)
+def test_weights_that_cannot_fit_are_warned_of(baton, folder, release, chip, npus, warns):
+    config = {"vocab_size": 128256, "hidden_size": 4096, "tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("model", "consolidated"):  # the second is a copy that vLLM does not load
+        with (folder / f"{name}.safetensors").open("wb") as file:
+            file.truncate(2 * 8_030_261_248)  # Llama-3.1-8B, as a hole
+    output, started = baton(release, [chip] * 2, "engine", "--role", "both", "--npus", str(npus))
+    assert started
+    assert ("of the 14,808 that 1 NPU can use" in output, "--npus 2" in output) == (warns, warns)

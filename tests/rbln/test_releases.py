@@ -13,7 +13,7 @@ from tests.offload.server import CacheServer
 from tests.support import releases, vendor
 from tests.support.engines import MODEL, ROOT
 
-NEWEST, *OLDER = vendor.RELEASES
+NEWEST, *OLDER = EVERY = [*vendor.RELEASES, *vendor.PRE_RELEASES]
 
 
 def run_checks(release, file, **variables):
@@ -32,7 +32,7 @@ def test_the_vendors_scheduler_allocation_and_hooks(release):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("release", vendor.RELEASES)
+@pytest.mark.parametrize("release", EVERY)
 def test_lmcaches_rbln_back_end_under_the_vendors_code(release, tmp_path):
     with contextlib.closing(CacheServer(tmp_path)) as server:
         port = str(server.wait_until_ready().address.port)
@@ -40,7 +40,7 @@ def test_lmcaches_rbln_back_end_under_the_vendors_code(release, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("release", vendor.RELEASES)
+@pytest.mark.parametrize("release", EVERY)
 def test_the_vendors_plug_in_takes_the_path_that_builds_connectors(release, tmp_path):
     command = [sys.executable, "tests/rbln/configure.py", MODEL]
     environment = vendor.environment(

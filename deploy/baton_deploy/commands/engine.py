@@ -11,8 +11,9 @@ import click
 
 from baton_connector.wire.signing import NO_SECRET_WARNING, SECRET_FILE_VARIABLE, SECRET_VARIABLE
 from baton_deploy.commands.offload_server import OwnServer
-from baton_deploy.launch import cpu, gpus, machine, model, rbln, releases
+from baton_deploy.launch import cpu, flags, gpus, machine, model, rbln, releases
 from baton_deploy.launch.choices import Choices
+from baton_deploy.launch.guard import guarded
 from baton_deploy.launch.offload import QUIET, Child, Offload
 from baton_deploy.launch.process import stop_with_parent as stop_with_parent
 from baton_proxy.fleet.engine import BOTH, KV_ROLES, Pool, Role
@@ -24,6 +25,7 @@ def run(
     connector: Mapping[str, object],
     vllm_flags: Sequence[str],
     offload: Offload | None = None,
+    devices: int | None = None,
 ) -> NoReturn:
     if offload and role is Role.DECODE:
         raise click.UsageError(
@@ -36,12 +38,16 @@ def run(
     model.check_identity(model_name, weights_id, vllm_flags)
     machine.check_vllm()
     kind = "two-way" if role is BOTH else role.value
-    if npus := rbln.find_npus():
-        choices = npus.choose(role, model_name, vllm_flags, os.environ)
+    npus = rbln.find_npus()
+    hardware = npus or gpus.find_gpus()
+    vllm_flags, variables = spread(devices, hardware, vllm_flags, os.environ)
+    if npus:
+        choices = npus.choose(role, model_name, vllm_flags, variables)
         click.echo(f"Starting a {kind} engine on {npus}: {choices.summary}", err=True)
-    elif found := gpus.find_gpus():
+        warn_if_too_large(npus, model_name, vllm_flags, variables)
+    elif hardware:
         choices = Choices(flags=(), environment={})
-        click.echo(f"Starting a {kind} engine on {found}, with vLLM's defaults", err=True)
+        click.echo(f"Starting a {kind} engine on {hardware}, with vLLM's defaults", err=True)
     else:
         choices = cpu.choose(model_name)
     offload = _start_offloading(offload, npus, vllm_flags) if offload else None
@@ -50,11 +56,37 @@ def run(
     environment = {
         "VLLM_RPC_BASE_PATH": machine.socket_folder(),
         **choices.environment,
-        **os.environ,
+        **variables,
     }
     if lmcache:
         environment = {**QUIET, **environment, **lmcache.environment}
-    os.execve(command[0], command, environment)
+    with guarded():
+        os.execve(command[0], command, environment)
+
+
+def spread(
+    devices: int | None,
+    hardware: rbln.Npus | gpus.Gpus | None,
+    vllm_flags: Sequence[str],
+    variables: Mapping[str, str],
+) -> tuple[Sequence[str], dict[str, str]]:
+    """The flags and variables of an engine that is to use so many devices, if that is given."""
+    more: dict[str, str] = {}
+    if devices and isinstance(hardware, rbln.Npus):
+        vllm_flags, more = hardware.spread(devices, vllm_flags, variables)
+    elif devices and hardware:
+        vllm_flags = flags.with_ranks_for(devices, vllm_flags)
+        flags.check_use(devices, flags.num_ranks(flags.read_flags(vllm_flags)))
+    elif devices:
+        click.echo("Warning: --npus is ignored, since vLLM finds no NPU or GPU.", err=True)
+    return vllm_flags, {**variables, **more}
+
+
+def warn_if_too_large(
+    npus: rbln.Npus, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
+) -> None:
+    if lack := npus.lack_of_memory(model_name, vllm_flags, variables):
+        click.echo(f"Warning: {lack}.", err=True)
 
 
 def drain_flags(drain_secs: float) -> list[str]:

@@ -20,6 +20,7 @@ import uvloop
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.signing import SECRET_VARIABLE
+from baton_deploy.commands.engine import spread, warn_if_too_large
 from baton_deploy.commands.offload_server import OwnServer
 from baton_deploy.commands.sample import show_sample
 from baton_deploy.commands.serve import (
@@ -39,6 +40,7 @@ from baton_proxy.settings import Settings
 _POLL_SECS = 0.25
 _NOT_FOR_ENGINES = (
     VARIABLE_PREFIX,  # a decode engine would refuse these; the others get flags instead
+    "BATON_NPUS",  # they get what follows from it
     "BATON_DRAIN_SECS",  # the proxy's: by the time that the engines stop, it has drained
 )
 
@@ -50,6 +52,7 @@ def run(
     vllm_flags: Sequence[str],
     offload: Offload | None = None,
     weights_id: str = "",
+    devices: int | None = None,
 ) -> None:
     model.check_identity(model_name, weights_id, vllm_flags)
     prepare_process(logging.WARNING)
@@ -60,6 +63,7 @@ def run(
         npus, num_engines = rbln.find_npus(), sum(counts.values())
         hardware = npus or gpus.find_gpus()
         environment = _engine_environment(settings.engine_api_key)
+        vllm_flags, environment = spread(devices, hardware, vllm_flags, environment)
         if weights_id:
             environment["BATON_WEIGHTS_ID"] = weights_id
         if offload:
@@ -77,6 +81,8 @@ def run(
         engines = [EngineProcess(role, i) for role, count in counts.items() for i in range(count)]
         cluster = _Cluster(settings, engines, environment.get("VLLM_API_KEY", ""), listener)
         cluster.offload, cluster.starts_lmcache = offload, own_server is not None
+        if npus:
+            warn_if_too_large(npus, model_name, vllm_flags, environment)
         if not model.is_in_store(model_name):
             click.echo(f"Fetching {model_name}")
             folder = model.fetch(model_name)

@@ -13,7 +13,7 @@ _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 _OF_A_SERVICE = re.compile(r".*_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_[A-Z]+)?)")
 # Compose reads these, and a shell that has them may run a command too.
 _OF_COMPOSE = re.compile(
-    r"BATON_(\w+_(IMAGE|FLAGS|NPU\w*)|MODELS_DIR|CONFIG_DIR|CPU_THREADS|GRAFANA_PORT|PUBLISH)"
+    r"BATON_(\w+_(IMAGE|FLAGS|NPU|GPU)|MODELS_DIR|CONFIG_DIR|CPU_THREADS|GRAFANA_PORT|PUBLISH)"
 )
 _PREFIX, _NEARNESS = "BATON_", 0.75
 

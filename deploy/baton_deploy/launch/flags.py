@@ -49,5 +49,24 @@ def num_ranks(given: argparse.Namespace) -> int:
     return int(replicas * each * given.prefill_context_parallel_size)
 
 
+def with_ranks_for(devices: int, vllm_flags: Sequence[str]) -> list[str]:
+    """With the tensor-parallel size that uses so many devices, unless one is given."""
+    tensor = devices // num_ranks(read_flags(vllm_flags))
+    is_given = read_flags(["-tp", "2", *vllm_flags]) == read_flags(["-tp", "3", *vllm_flags])
+    more = [] if is_given or tensor < 2 else ["--tensor-parallel-size", str(tensor)]
+    return [*more, *vllm_flags]
+
+
+def check_use(devices: int, used: int) -> None:
+    if used > devices:
+        raise click.UsageError(
+            f"vLLM's flags and variables need {used} devices, and --npus is {devices}"
+        )
+    if used < devices:
+        click.echo(
+            f"Warning: vLLM's flags and variables use {used} of the {devices} --npus.", err=True
+        )
+
+
 def replaces_connector(vllm_flags: Sequence[str]) -> bool:
     return any(flag.replace("_", "-").startswith("--kv-transfer-config") for flag in vllm_flags)

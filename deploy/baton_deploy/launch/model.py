@@ -1,5 +1,6 @@
 """Finds a model's files. `huggingface_hub` comes with vLLM, so it is imported only when needed."""
 
+import fnmatch
 import functools
 import json
 import re
@@ -62,9 +63,26 @@ def fetch(name: str) -> Path:
 def float32_bytes(folder: Path) -> int:
     """Roughly the memory that the model's weights take on CPU."""
     config = _read_config(folder / "config.json")
-    stored_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
-    return stored_bytes * (2 if is_half else 1)
+    return stored_bytes(str(folder)) * (2 if is_half else 1)
+
+
+def stored_bytes(name: str) -> int:
+    """Of its weights' files, with nothing downloaded. 0 if that cannot be had."""
+    if is_in_store(name):
+        return 0
+    if Path(name).exists():
+        sizes = {file.name: file.stat().st_size for file in Path(name).glob("*.safetensors")}
+    else:
+        from huggingface_hub import model_info
+
+        try:
+            files = model_info(name, files_metadata=True, timeout=10).siblings or []
+        except Exception:
+            return 0
+        sizes = {file.rfilename: file.size or 0 for file in files}
+    wanted = fnmatch.filter(sizes, "*.safetensors")
+    return sum(sizes[f] for f in wanted if not any(fnmatch.fnmatch(f, no) for no in _NOT_FILES))
 
 
 def context_tokens(name: str) -> int | None:

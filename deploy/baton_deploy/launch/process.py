@@ -16,11 +16,11 @@ import psutil
 
 from baton_connector.wire.address import Address
 from baton_deploy.launch.gpus import Share
+from baton_deploy.launch.guard import PR_SET_PDEATHSIG
 from baton_proxy.fleet.engine import BOTH, Pool
 
 LOOPBACK = "127.0.0.1"
 
-_PR_SET_PDEATHSIG = 1
 _STOP_SECS = 8.0
 _TAIL_LINES = 20
 # As it exits, one of vLLM's libraries prints more than a screen of leak warnings.
@@ -125,7 +125,7 @@ def reserve_port(address: Address | None = None) -> socket.socket:
 def stop_with_parent(parent_pid: int, number: int = signal.SIGTERM) -> None:
     """Have Linux send this process a signal when its parent ends, even by SIGKILL."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
     if os.getppid() != parent_pid:  # it ended while this process was starting
         sys.exit(1)
 

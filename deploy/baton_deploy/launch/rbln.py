@@ -11,9 +11,9 @@ from importlib.util import find_spec
 
 import click
 
-from baton_deploy.launch import model
+from baton_deploy.launch import fit, model
 from baton_deploy.launch.choices import Choices
-from baton_deploy.launch.flags import num_ranks, read_flags
+from baton_deploy.launch.flags import check_use, num_ranks, read_flags, with_ranks_for
 from baton_proxy.fleet.engine import BOTH, Pool, Role
 
 _ATOM_PREFIX = "RBLN-CA"
@@ -76,6 +76,38 @@ class Npus:
             block_tokens=block,
         )
 
+    @property
+    def is_atom(self) -> bool:
+        return self.chip.upper().startswith(_ATOM_PREFIX)
+
+    def spread(
+        self, count: int, vllm_flags: Sequence[str], variables: Mapping[str, str]
+    ) -> tuple[Sequence[str], dict[str, str]]:
+        """The flags, and more variables, with which an engine uses `count` NPUs.
+
+        A rank can have several ATOMs, but only one REBEL.
+        """
+        if not _npu_name(count - 1):
+            raise click.ClickException(
+                f"--npus is {count}, and fewer NPUs are visible; check the container's devices."
+            )
+        more = {}
+        if not self.is_atom:
+            vllm_flags = with_ranks_for(count, vllm_flags)
+        elif variables.keys().isdisjoint(_NPUS_PER_RANK):
+            more[_NPUS_PER_RANK[0]] = str(max(1, count // num_ranks(read_flags(vllm_flags))))
+        given = read_flags(vllm_flags)
+        check_use(count, num_ranks(given) * _npus_per_rank({**variables, **more}, given))
+        return vllm_flags, more
+
+    def lack_of_memory(
+        self, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
+    ) -> str | None:
+        given = read_flags(vllm_flags)
+        ranks = given.tensor_parallel_size * given.pipeline_parallel_size
+        npus, config = ranks * _npus_per_rank(variables, given), model.text_config(model_name)
+        return fit.lack_of_memory(self.is_atom, npus, model.stored_bytes(model_name), config, given)
+
     def resumes_after_loads(self) -> bool:
         """0.11.0 batches a request whose load has ended as a decode, whatever it has left."""
         return self._is_from(0, 11, 2)
@@ -85,7 +117,7 @@ class Npus:
     ) -> list[dict[str, str]]:
         """For each engine, the variable that gives it NPUs of its own."""
         given = read_flags(vllm_flags)
-        per_rank = given.rbln_num_devices_per_local_rank or _npus_per_rank(variables)
+        per_rank = _npus_per_rank(variables, given)
         # Before 0.12 an entry names a rank's whole group: entry 1 is NPUs 4 to 7, at 4 a rank.
         names, per_entry = ["RBLN_DEVICES"], per_rank
         if self._is_from(0, 12):
@@ -122,7 +154,7 @@ def find_npus() -> Npus | None:
             "devices, or use an environment with a CPU vLLM."
         )
     npus = Npus(metadata.version("vllm-rbln"), chip)
-    is_atom = chip.upper().startswith(_ATOM_PREFIX)
+    is_atom = npus.is_atom
     if not npus._is_from(0, 11) or (is_atom and npus._is_from(0, 12)):
         raise click.ClickException(
             f"BatonConnector cannot run on {npus}; install "
@@ -164,7 +196,9 @@ def _check_on(variables: Mapping[str, str], name: str, otherwise: str) -> None:
         raise click.ClickException(f"With {name}={variables[name]!r}, {otherwise}; unset it.")
 
 
-def _npus_per_rank(variables: Mapping[str, str]) -> int:
+def _npus_per_rank(variables: Mapping[str, str], given: argparse.Namespace) -> int:
+    if given.rbln_num_devices_per_local_rank:
+        return int(given.rbln_num_devices_per_local_rank)
     name = next((name for name in _NPUS_PER_RANK if name in variables), "")
     text = variables.get(name, "1").strip()
     if not text.isdecimal() or not int(text):

@@ -1,6 +1,5 @@
-# These defaults run a small model on CPUs. For NPUs, add values-rbln.yaml, and for engines without
-# fixed roles, values-two-way.yaml.
-# docs/kubernetes.md is the manual.
+# These defaults run a small model on CPUs. For devices, add values-rbln.yaml or values-gpu.yaml,
+# and for engines without fixed roles, values-two-way.yaml. docs/kubernetes.md is the manual.
 
 # A model on the Hugging Face hub, or a folder under /models.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -57,7 +56,7 @@ engines:
   vllmFlags: []
   env: {}
   envFrom: []
-  npus: 0  # a pod
+  npus: 0  # that each engine reserves, and spreads its model over
   npuResource: rebellions.ai/npu
   npuClaimTemplate: ""  # a DRA ResourceClaimTemplate, asked for in place of npuResource
   resources:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from tests.deploy.launch.test_guard import lives
 from tests.support.engines import BATON, STORY, baton_engine
 from tests.support.waiting import until
 
@@ -18,7 +19,7 @@ STREAM = {"prompt": STORY, "stream": True, "ignore_eos": True, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """The last two tests each end one of the engines."""
+    """Two tests each end one of the engines."""
     logs, flags = tmp_path_factory.mktemp("life"), ("--drain-secs", "300")
     prefill = baton_engine(logs / "prefill.log", "prefill", lease_secs=300, flags=flags)
     decode = baton_engine(logs / "decode.log", "decode", "--max-num-seqs", "1", flags=flags)
@@ -94,3 +95,11 @@ def test_a_stream_in_flight_at_sigterm_completes(pair):
     assert (json.loads(usage)["usage"]["completion_tokens"], done) == (150, "[DONE]")
     assert late.status_code == 500  # which the proxy retries on another engine
     assert engine.process.wait(120) == 0
+
+
+def test_an_engine_that_is_killed_leaves_no_process(tmp_path):
+    with contextlib.closing(baton_engine(tmp_path / "log", "both")) as engine:
+        family = psutil.Process(engine.wait_until_ready().process.pid).children(recursive=True)
+        assert any("Worker" in each.name() for each in family)
+        engine.process.kill()
+        until(lambda: not any(map(lives, family)))

@@ -1,20 +1,15 @@
 """The Helm chart and the overlays, rendered, and their containers as a kubelet would start them."""
 
-import contextlib
 import json
 import os
-import random
 import re
-import signal
 import subprocess
 from typing import NamedTuple
 
-import httpx
 import yaml
 
-from tests.support.engines import BATON, ROOT
+from tests.support.engines import ROOT
 from tests.support.outside.programs import program
-from tests.support.waiting import until
 
 CHART = ROOT / "deploy/helm/baton"
 OVERLAYS = ROOT / "deploy/kubernetes/overlays"
@@ -141,10 +136,10 @@ class Start(NamedTuple):
     env: dict
 
 
-def as_started(pod, root, address="127.0.0.1", files=()):
+def as_started(pod, root, address="127.0.0.1", files=(), is_contained=False):
     """Its arguments and variables, with the Secret's files written and the mounts under `root`.
 
-    `files` are those of its projected volumes, by name.
+    `files` are those of its projected volumes, by name. Paths lead there, unless `is_contained`.
     """
     (container,) = pod["spec"]["containers"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container.get("volumeMounts", ())}
@@ -159,7 +154,7 @@ def as_started(pod, root, address="127.0.0.1", files=()):
 
     def expand(text):
         text = re.sub(r"\$\$|\$\((\w+)\)", lambda m: env[m[1]] if m[1] else "$", text)
-        for path in mounts.values():
+        for path in () if is_contained else mounts.values():
             text = re.sub(f"(^|=)(?={path}(/|$))", lambda m: f"{m[1]}{root}", text)
         return text
 
@@ -177,48 +172,3 @@ def as_started(pod, root, address="127.0.0.1", files=()):
                 value = SECRET[source["secretKeyRef"]["key"]]
         env[variable["name"]] = value
     return Start([expand(word) for word in container["args"]], env)
-
-
-def pod_address():
-    """On loopback, and so unusual that the pods' own ports are free there."""
-    return "127." + ".".join(str(random.SystemRandom().randint(2, 254)) for _ in range(3))
-
-
-class Container:
-    """As a process at an address of its own. `variables` win over the pod's."""
-
-    def __init__(self, pod, root, **variables):
-        self.address, (self.spec,) = pod_address(), pod["spec"]["containers"]
-        root.mkdir()
-        args, env = as_started(pod, root, self.address)
-        args = [word.replace("--host=0.0.0.0", f"--host={self.address}") for word in args]
-        self.log, self._env = root / "log", {**os.environ, **env, **variables}
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*BATON, *args], env=self._env, stdout=log, stderr=log, start_new_session=True
-            )
-
-    def url(self, port_name):
-        (port,) = (each for each in self.spec["ports"] if each["name"] == port_name)
-        return f"http://{self.address}:{port['containerPort']}"
-
-    def exec(self, *args):
-        return subprocess.run([*BATON, *args], env=self._env, capture_output=True, text=True)
-
-    def passes(self, probe_name):
-        assert self.process.poll() is None, self.log.read_text()[-6000:]
-        match self.spec[probe_name]:
-            case {"exec": {"command": ["baton", *args]}}:
-                return self.exec(*args).returncode == 0
-            case {"httpGet": {"path": path, "port": port}}:
-                with contextlib.suppress(httpx.TransportError):
-                    return httpx.get(self.url(port) + path, trust_env=False).is_success
-        return False
-
-    def wait_for(self, probe_name):
-        until(lambda: self.passes(probe_name), limit_secs=600)
-
-    def close(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()

@@ -27,8 +27,8 @@ unpack_prometheus() (
         && mv usr/bin/prometheus usr/bin/promtool ../tools/bin
 )
 
-install_chromium() {
-    apt-get -qq update && apt-get -qq install --no-install-recommends chromium >/dev/null
+debian() {
+    apt-get -qq update && apt-get -qq install --no-install-recommends "$@" >/dev/null
 }
 
 # pyenv puts a python3.10 on the PATH even if it cannot run one.
@@ -40,8 +40,11 @@ link_python() {
 }
 
 need "helm kubectl docker-compose" conda_forge tools kubernetes-helm kubernetes-client docker-compose
-need "kube-apiserver etcd" conda_forge kubernetes kubernetes-server etcd
+need "kube-apiserver kube-controller-manager etcd" conda_forge kubernetes kubernetes-server etcd
 need nginx conda_forge nginx nginx
 need "prometheus promtool" unpack_prometheus
-need chromium install_chromium
+need chromium debian chromium
 need python3.10/bin/python3.10 link_python
+if [ "${1:-}" = images ]; then
+    need "buildah bwrap debootstrap tini-static ip" debian buildah bubblewrap debootstrap tini iproute2
+fi

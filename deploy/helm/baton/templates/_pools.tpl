@@ -18,7 +18,7 @@ brings no new defaults, so none of the values about two-way engines may be count
 {{- toJson $roles }}
 {{- end }}
 
-{{/* Takes (list $ role): the pool's settings as JSON, with `ranks` and `copies` from its flags. */}}
+{{/* Takes (list $ role): the pool's settings as JSON, with `copies` and its possible `layouts` of ranks. */}}
 {{- define "baton.pool" -}}
 {{- $values := (first .).Values -}}
 {{- $role := last . -}}
@@ -50,6 +50,7 @@ brings no new defaults, so none of the values about two-way engines may be count
   "VLLM_API_KEY" "put it in the Secret, and set secret.engineKeyKey"
   "BATON_KV_SECRET" "put it in the Secret"
   "BATON_MODEL" "set model"
+  "BATON_NPUS" "set npus"
   "BATON_KV_PORT" "the NetworkPolicy expects 5600"
   "BATON_DRAIN_SECS" "set drainSecs"
   "BATON_OFFLOAD_GB" "set lmcache.memoryGb"
@@ -72,6 +73,12 @@ brings no new defaults, so none of the values about two-way engines may be count
 {{- if and $pool.npus (not $pool.npuClaimTemplate) (lt (int $pool.npus) $needed) }}
 {{- fail (printf "the %s pool's vllmFlags ask for %d ranks, and its npus is %d; each rank needs an NPU" $role $needed (int $pool.npus)) }}
 {{- end }}
+{{- /* On REBEL or a GPU, an engine makes a rank of each device, unless it is given a tensor-parallel size. */}}
+{{- $layouts := list $pool.ranks }}
+{{- if not (regexMatch " (--tensor[-_]parallel[-_]size|-tp)[ =]" (printf " %s" (join " " $pool.vllmFlags))) }}
+{{- $layouts = append $layouts (mul $pool.ranks (max 1 (div $pool.npus $needed))) }}
+{{- end }}
+{{- $_ := set $pool "layouts" (uniq $layouts) }}
 {{- toJson $pool }}
 {{- end }}
 

@@ -27,6 +27,9 @@
   "HF_HOME" "/cache/huggingface"
   "HF_HUB_CACHE" "/models/hub"
 }}
+{{- if gt (int $pool.npus) 1 }}
+{{- $_ := set $env "BATON_NPUS" (int $pool.npus) }}
+{{- end }}
 {{- if $values.weights.readOnly }}
 {{- $_ := set $env "HF_HUB_OFFLINE" "1" }}
 {{- end }}
@@ -54,6 +57,15 @@ metadata: {{- include "baton.metadata" (list $ $role) | nindent 2 }}
 spec:
   {{- if not (dig $role "maxReplicas" 0 $values.autoscaling) }}
   replicas: {{ int $pool.replicas }}
+  {{- else }}
+  {{- /* Left out of an upgrade, the field would fall back to 1 before the autoscaler had a say. */}}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" (include "baton.name" $) $role) }}
+  replicas: {{ max .spec.replicas $pool.replicas }}
+  {{- end }}
+  {{- end }}
+  {{- if $hasNpus }}
+  {{- /* The proxies must have taken a new engine in before the next old one goes. */}}
+  minReadySeconds: 30
   {{- end }}
   progressDeadlineSeconds: {{ add $pool.startupSecs $stopping.grace 600 }}
   strategy:

@@ -21,16 +21,18 @@ one, since some network plug-ins ignore the end of a range.
 {{- $pool := include "baton.pool" (list $ $role) | fromJson }}
 {{- $control := list }}
 {{- $data := list }}
+{{- range $ranks := $pool.layouts }}
 {{- range $copy := until (int $pool.copies) }}
-{{- $port := add 5600 (mul $copy (add1 $pool.ranks)) }}
-{{- $control = append $control $port }}
-{{- range $rank := until (int $pool.ranks) }}
+{{- $port := add 5600 (mul $copy (add1 $ranks)) }}
+{{- $control = append $control $port | uniq }}
+{{- range $rank := until (int $ranks) }}
 {{- $data = append $data (add $port 1 $rank) }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- $callers := dict "proxy" (concat $http.proxy $control) "monitoring" $http.monitoring }}
 {{- range without $roles "prefill" }}
-{{- $_ := set $callers . (concat $control $data) }}
+{{- $_ := set $callers . (concat $control $data | uniq) }}
 {{- end }}
 {{- $_ := set $doors $role $callers }}
 {{- $_ := set $offloaders $role (list 5555) }}

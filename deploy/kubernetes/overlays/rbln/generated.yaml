@@ -10,6 +10,7 @@ metadata:
     app.kubernetes.io/version: 0.1.0
 spec:
   replicas: 1
+  minReadySeconds: 30
   progressDeadlineSeconds: 7965
   strategy:
     type: RollingUpdate
@@ -156,6 +157,7 @@ metadata:
     app.kubernetes.io/version: 0.1.0
 spec:
   replicas: 1
+  minReadySeconds: 30
   progressDeadlineSeconds: 7965
   strategy:
     type: RollingUpdate

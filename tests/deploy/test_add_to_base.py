@@ -10,9 +10,9 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from tests.support.deployed.dockerfile import Dockerfile, context, is_in_context
 
 from tests.support.deployed.compose import Stack, config
-from tests.support.deployed.dockerfile import Dockerfile, context, is_in_context
 from tests.support.deployed.networks import Loopback
 from tests.support.engines import ROOT
 

@@ -1,0 +1,73 @@
+"""Ends an engine's other processes when its front end has been killed, and could not.
+
+They would keep their memory and their devices for ever. This runs as a child of the front end.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import psutil
+
+PR_SET_PDEATHSIG = 1
+_LOOK_SECS = 0.5
+_PATIENCE_SECS = 3.0
+
+
+@contextlib.contextmanager
+def guarded() -> Iterator[None]:
+    """Around this process's becoming vLLM. Children that it has already see to their own end."""
+    if sys.platform != "linux":
+        yield
+        return
+    spared = [str(child.pid) for child in psutil.Process().children()]
+    quiet = subprocess.DEVNULL
+    command = [sys.executable, "-m", __name__, str(os.getpid()), *spared]
+    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
+
+
+def _watch(parent_pid: int, spared: set[int]) -> None:
+    # What is sent to the whole group must not end this one first.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGHUP)
+    parent, own = psutil.Process(parent_pid), set[psutil.Process]()
+    # Orphans get another parent, so they have to be known beforehand.
+    while os.getppid() == parent_pid:
+        own = {each for each in own if _lives(each)}
+        own.update(child for child in _children(parent) if child.pid not in spared)
+        signal.sigtimedwait({signal.SIGHUP}, _LOOK_SECS)
+    own.update([child for each in own for child in _children(each, recursive=True)])
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for process in own:
+            with contextlib.suppress(psutil.Error):
+                # Python's tracker frees their shared memory once they have gone, and then ends.
+                if "resource_tracker" not in " ".join(process.cmdline()):
+                    end(process)
+        deadline = time.monotonic() + _PATIENCE_SECS
+        while any(map(_lives, own)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def _children(process: psutil.Process, recursive: bool = False) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return process.children(recursive)
+    return []
+
+
+def _lives(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+if __name__ == "__main__":
+    _watch(int(sys.argv[1]), {os.getpid(), *map(int, sys.argv[2:])})
