@@ -1,22 +1,18 @@
-"""The Dockerfiles' own steps, run against throwaway Python environments. No image is built."""
+"""The engine image's install step, on throwaway Python environments that stand for odd bases."""
 
+import contextlib
 import json
 import os
 import re
-import stat
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
-from tests.support.deployed.dockerfile import Dockerfile, context, is_in_context
 
-from tests.support.deployed.compose import Stack, config
-from tests.support.deployed.networks import Loopback
-from tests.support.engines import ROOT
+from tests.support.engines import ROOT, Server
 
-PROXY, ENGINE = (Dockerfile(ROOT / f"deploy/docker/{n}.Dockerfile") for n in ("proxy", "engine"))
+pytestmark = pytest.mark.slow
+
 # Builds that no index has, from wheel files that are gone, as in a real image.
 VENDORS = {"vllm": "0.24.0+cpu", "torch": "2.11.0+vendor"}
 
@@ -52,60 +48,24 @@ def packages(environment):
     return {name.partition("-")[0].lower() for name in names}
 
 
-def build_engine(tmp_path, base, **arguments):
-    try:
-        ENGINE.build(tmp_path / "image", base, **arguments)
-    except subprocess.CalledProcessError as error:
-        return error.output
-    return None
-
-
-def check_that_it_serves(scripts, folder):
-    with Loopback(folder) as network, Stack(config(), network, folder) as stack:
-        stack.variables["PATH"] = scripts
-        network.join("prefill", "decode")
-        stack.start("proxy").wait_until_healthy()
-
-
-def test_a_builder_gets_the_source_and_nothing_else():
-    sent = context()
-    assert {"pyproject.toml", "README.md", "proxy/baton_proxy/app.py"} <= set(sent)
-    listed = ["git", "ls-files", "*/baton_*/*"]
-    assert set(subprocess.check_output(listed, cwd=ROOT, text=True).split()) <= set(sent)
-    private = ("deploy/compose/.env", ".git/config", ".venv/pyvenv.cfg", "weights.safetensors")
-    for name in (*private, "proxy/baton_proxy/__pycache__/app.pyc", "tests/conftest.py"):
-        assert not is_in_context(name)
-
-
-def test_both_images_run_baton_and_the_proxy_s_is_not_root():
-    assert [json.loads(each.last("ENTRYPOINT")) for each in (PROXY, ENGINE)] == [["baton"]] * 2
-    assert PROXY.last("USER") == "10001:10001"
+def add_to(base, lmcache="lmcache>=0.5.7,<0.6"):
+    """What it says if it fails."""
+    command = ["python3", ROOT / "deploy/docker/add_to_base.py", ROOT, lmcache]
+    variables = {**os.environ, "PATH": f"{base}/bin:{os.defpath}"}
+    result = subprocess.run(command, env=variables, cwd=base, capture_output=True, text=True)
+    return result.stdout + result.stderr if result.returncode else None
 
 
 def test_the_default_base_is_the_vllm_that_is_tested():
     (version,) = re.findall(r"^vllm.cpu==(.*)", (ROOT / "constraints.txt").read_text(), re.M)
-    assert ENGINE.steps[0] == ["ARG", f"BASE_IMAGE=vllm/vllm-openai-cpu:v{version}"]
+    dockerfile = (ROOT / "deploy/docker/engine.Dockerfile").read_text()
+    assert f"\nARG BASE_IMAGE=vllm/vllm-openai-cpu:v{version}\n" in dockerfile
 
 
 @pytest.mark.parametrize(("made_up", "missing"), [({}, "vllm"), (VENDORS, "pip")])
 def test_a_base_that_cannot_work_is_named(tmp_path, made_up, missing):
     base = make_base(tmp_path / "base", made_up, with_pip=False)
-    assert re.search(f"has no {missing}.*BASE_IMAGE", build_engine(tmp_path, base))
-
-
-@pytest.mark.full
-def test_the_proxy_s_image_is_small_has_no_torch_and_serves(tmp_path):
-    image = tmp_path / "image"
-    variables = PROXY.build(image, make_base(tmp_path / "base", {}))
-    assert [path.relative_to(image) for path in image.glob("*/*")] == [Path("opt/baton")]
-    installed = packages(image / "opt/baton")
-    assert "baton_pd" in installed
-    assert not installed & {"torch", "vllm", "numpy", "lmcache", "pip"}
-    assert sum(size for *_, size in files_of(image)) < 200e6
-    assert all(path.stat().st_mode & stat.S_IROTH for path in image.rglob("*"))  # for its user
-    tracing = "import baton_proxy.telemetry.tracing, opentelemetry.exporter.otlp.proto.grpc"
-    subprocess.run(["python3", "-c", tracing], env=variables, cwd="/", check=True)
-    check_that_it_serves(variables["PATH"], tmp_path)
+    assert re.search(f"has no {missing}.*BASE_IMAGE", add_to(base))
 
 
 @pytest.mark.full
@@ -115,11 +75,12 @@ def test_a_base_with_the_oldest_versions_keeps_every_file(tmp_path):
     oldest = [f"{name}=={version}" for name, version in floors]
     base = make_base(tmp_path / "base", {**VENDORS, "lmcache": "0.5.7+vendor"}, oldest)
     before, had = files_of(base), packages(base)
-    assert build_engine(tmp_path, base) is None
+    assert add_to(base) is None
     assert before < files_of(base)
     assert packages(base) - had == {"baton_pd"}
-    assert not list((tmp_path / "image").glob("*/*"))
-    check_that_it_serves(f"{base}/bin", tmp_path)
+    command = [base / "bin/baton", "serve", "--decode", "127.0.0.1:1"]
+    with contextlib.closing(Server(command, tmp_path / "log")) as proxy:
+        proxy.wait_until_ready()
 
 
 @pytest.mark.full
@@ -127,7 +88,7 @@ def test_a_base_with_the_oldest_versions_keeps_every_file(tmp_path):
 def test_a_base_that_conflicts_fails_the_build_untouched(tmp_path, old):
     base = make_base(tmp_path / "base", real=[old])
     before = files_of(base)
-    output = build_engine(tmp_path, base)
+    output = add_to(base)
     assert f"(constraint) {old}" in output
     assert "will not replace" in output
     assert files_of(base) == before
@@ -136,30 +97,6 @@ def test_a_base_that_conflicts_fails_the_build_untouched(tmp_path, old):
 @pytest.mark.full
 def test_lmcache_can_be_left_out_and_its_failure_says_how(tmp_path):
     base = make_base(tmp_path / "base")
-    (first := tmp_path / "first").mkdir()
-    assert "--build-arg LMCACHE=" in build_engine(first, base, LMCACHE="lmcache<0")
-    assert build_engine(tmp_path, base, LMCACHE="") is None
+    assert "--build-arg LMCACHE=" in add_to(base, "lmcache<0")
+    assert add_to(base, "") is None
     assert "lmcache" not in packages(base)
-
-
-@pytest.mark.full
-def test_beside_a_real_vllm_it_adds_the_connector_and_lmcache(tmp_path):
-    # The tests' own packages are lent from outside the environment, where pip changes nothing.
-    base, lent = make_base(tmp_path / "base", {}, with_pip=False), tmp_path / "lent"
-    not_vllm_s = "baton|^(lmcache|aiofiles|nvtx|sortedcontainers|kubernetes|xxhash)"
-    lent.mkdir()
-    for path in Path(sysconfig.get_path("purelib")).iterdir():
-        if not re.search(not_vllm_s, path.name):
-            (lent / path.name).symlink_to(path)
-    (site_of(base) / "lent.pth").write_text(str(lent))
-    assert build_engine(tmp_path, base) is None
-    added = {"baton_pd", "kubernetes_asyncio", "xxhash"}
-    assert packages(base) == added | {"lmcache", "aiofiles", "nvtx", "sortedcontainers"}
-    use = """
-import lmcache.v1.multiprocess.server, baton_connector.vllm_adapter.offload, vllm.plugins
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-vllm.plugins.load_general_plugins()
-KVConnectorFactory.get_connector_class_by_name("BatonConnector")
-"""
-    quiet = {**os.environ, "LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
-    subprocess.run([base / "bin/python", "-c", use], cwd="/", env=quiet, check=True)

@@ -1,12 +1,12 @@
 """The Compose files, as `docker-compose config` reads them. No engine and no Docker runs."""
 
 import asyncio
-import contextlib
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 import textwrap
 from importlib import metadata
 from pathlib import Path
@@ -18,21 +18,19 @@ from click.testing import CliRunner
 from baton_deploy import cli
 from baton_deploy.commands import engine, offload_server, serve
 from baton_proxy.fleet.engine import Role
+from tests.support import vendor
 from tests.support.deployed.compose import (
     CPU,
     FOLDER,
     RBLN,
     SECRET,
-    Stack,
     config,
     run_config,
     seconds,
 )
-from tests.support.deployed.networks import Loopback
 from tests.support.engines import ROOT
 from tests.support.outside.programs import program
-from tests.support.simulated.fleets import Host
-from tests.support.waiting import until
+from tests.support.stand_in import StandIn
 
 EVERY_PROFILE = ["*"]
 both = pytest.mark.parametrize("files", [CPU, RBLN], ids=["cpu", "rbln"])
@@ -59,15 +57,6 @@ def parse(monkeypatch):
         return calls.pop()
 
     return parse
-
-
-@pytest.fixture
-def stack(tmp_path):
-    with (
-        Loopback(tmp_path) as network,
-        Stack(config(CPU, EVERY_PROFILE), network, tmp_path) as stack,
-    ):
-        yield stack
 
 
 @both
@@ -198,8 +187,8 @@ def test_each_rbln_engine_has_its_own_npu_and_time_to_compile():
         assert seconds(service["healthcheck"]["start_period"]) >= 2 * 3600
         assert service["healthcheck"]["test"]
         assert "OMP_NUM_THREADS" not in service["environment"]
-    (device,) = services(RBLN, BATON_DECODE_NPU="rsd1")["decode"]["devices"]
-    assert device["source"] == "rebellions.ai/npu=rsd1"
+    (device,) = services(RBLN, BATON_DECODE_NPU="5")["decode"]["devices"]
+    assert device["source"] == "rebellions.ai/npu=5"
 
 
 @pytest.mark.parametrize("name", ["prefill", "decode", "prefill-2", "decode-2"])
@@ -209,13 +198,6 @@ def test_compose_refuses_to_put_two_engines_on_one_npu(tmp_path, name):
     assert (result.returncode, "must be unique" in result.stderr) == (1, True)
     if "-" not in name:
         assert services([*CPU, scaled])[name]["scale"] == 2
-
-
-def test_the_lmcache_profile_says_when_no_engine_would_use_it(stack):
-    lmcache = stack.start("lmcache")
-    assert lmcache.process.wait(60) != 0
-    assert "set BATON_OFFLOAD_SERVER=lmcache:5555" in lmcache.log.read_text()
-    assert not lmcache.is_healthy()
 
 
 def test_prometheus_accepts_its_files_where_they_are_mounted(tmp_path):
@@ -252,48 +234,57 @@ def test_grafana_is_given_the_dashboard_and_this_prometheus():
     assert json.loads(mounted[home].read_text())["panels"]
 
 
-async def test_the_proxy_s_command_follows_a_scaled_service(stack):
-    async def start(name):
-        host = await Host(stack.network.join(name), 8000).start()
-        stack.callback(host.control.close)
-        stack.callback(host.kill)
-        return host
-
-    def answerers():
-        with contextlib.suppress(KeyError):  # of an error, while no engine serves
-            answers = [proxy.http.post("/v1/completions", json={"prompt": "a"}) for _ in range(6)]
-            return {answer.json()["choices"][0]["text"] for answer in answers}
-
-    async def until_served_by(*hosts):
-        await asyncio.to_thread(until, lambda: answerers() == {host.url for host in hosts}, 60)
-
-    stack.project = config(BATON_PROXY_FLAGS="--policy round_robin --no-prefill-fallback")
-    _, first = await start("prefill"), await start("decode")
-    proxy = await asyncio.to_thread(stack.start("proxy").wait_until_healthy)
-    await until_served_by(first)
-    second = await start("decode")
-    await until_served_by(first, second)
-    stack.network.leave(first.address)
-    await until_served_by(second)
-    proxy.stop()
-    assert not proxy.is_healthy()
-
-
 @pytest.mark.parametrize(("status", "exit_status"), [(200, 0), (503, 1)])
-async def test_an_engine_s_health_check_reads_the_status(stack, status, exit_status):
-    host = await Host(stack.network.join("decode"), 8000).start()
-    stack.callback(host.control.close)
-    stack.callback(host.kill)
-    host.health = status
-    words = stack.project["services"]["decode"]["healthcheck"]["test"][1:]
-    variables = stack.variables | {"http_proxy": f"http://{host.address}:1"}
-    command = stack.network.command(host.address, words)
-    check = await asyncio.create_subprocess_exec(*command, env=variables)
+async def test_the_health_check_reads_the_status(status, exit_status):
+    engine = await StandIn().start()
+    engine.health, port = status, engine.url.rpartition(":")[2]
+    *_, script = services()["decode"]["healthcheck"]["test"]
+    command = [sys.executable, "-c", script.replace("8000", port)]
+    check = await asyncio.create_subprocess_exec(*command, env={"http_proxy": "http://127.0.0.1:1"})
     assert await check.wait() == exit_status
+    engine.kill()
+    engine.control.close()
+
+
+def test_metrics_are_private_and_a_new_admin_key_replaces_prometheus(parse):
+    assert not parse(services()["proxy"])[0].public_metrics
+    flags = ("--hash", "prometheus")
+    hashes = {
+        run_config(CPU, ["monitoring"], flags, **SECRET, BATON_ADMIN_KEY=key).stdout
+        for key in "aab"
+    }
+    assert len(hashes) == 2
+
+
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("more", [["rbln"], ["two-way", "two-way.rbln"]], ids=["pools", "two-way"])
+def test_one_variable_gives_each_engine_its_npus_and_has_it_use_them(parse, more, count):
+    files = [*CPU, *(FOLDER / f"compose.{name}.yaml" for name in more)]
+    found = engines(services(files, BATON_NPUS=str(count))).values()
+    groups = [[int(each["source"].partition("=")[2]) for each in s["devices"]] for s in found]
+    assert sorted(groups) == [list(range(n * count, (n + 1) * count)) for n in range(len(found))]
+    assert {parse(service)[5] for service in found} == {count}
+
+
+@pytest.mark.parametrize("more", [["gpu"], ["two-way", "two-way.gpu"]], ids=["pools", "two-way"])
+def test_each_gpu_engine_has_its_own_gpu(parse, more):
+    found = engines(services([*CPU, *(FOLDER / f"compose.{name}.yaml" for name in more)])).values()
+    wanted = [each["deploy"]["resources"]["reservations"]["devices"] for each in found]
+    assert sorted(device["device_ids"] for (device,) in wanted) == [["0"], ["1"]]
+    assert all(parse(each) and "OMP_NUM_THREADS" not in each["environment"] for each in found)
+    (build,) = (each["build"] for each in found if "build" in each)
+    assert build["args"]["BASE_IMAGE"].startswith("vllm/vllm-openai:")
+
+
+@pytest.mark.parametrize("more", [["rbln"], ["two-way", "two-way.rbln"]], ids=["pools", "two-way"])
+def test_the_default_base_on_rbln_holds_a_tested_release(more):
+    found = engines(services([*CPU, *(FOLDER / f"compose.{name}.yaml" for name in more)])).values()
+    (base,) = (each["build"]["args"]["BASE_IMAGE"] for each in found if "build" in each)
+    assert base.rpartition(":")[2] in vendor.PRE_RELEASES
 
 
 def test_the_manual_lists_every_variable():
-    text = "".join(file.read_text() for file in FOLDER.glob("compose*.yaml"))
+    text = "".join(file.read_text() for file in FOLDER.glob("*.yaml"))
     used = set(re.findall(r"(?<!\$)\$\{(\w+):", text))
     table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`((?:BATON|HF)_\w+)`", " ".join(table))) == used
@@ -310,8 +301,8 @@ def test_the_manual_s_settings_are_read_as_they_are_meant(tmp_path, parse):
     output = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=path)
     found = json.loads(output)["services"]
     assert {"grafana", "prometheus"} < set(found)
-    assert found["decode"]["devices"]
-    assert parse(found["decode"])[3][-2:] == ("--max-model-len", "8192")
+    assert found["engine"]["devices"] != found["engine-2"]["devices"]
+    assert parse(found["engine"])[3][-2:] == ("--max-model-len", "8192")
     (settings,) = parse(found["proxy"])
     assert (len(settings.admin_key), settings.public_metrics) == (64, False)
     assert (tmp_path / "deploy/compose/.env").stat().st_mode & 0o077 == 0

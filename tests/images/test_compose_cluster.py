@@ -1,15 +1,16 @@
-"""The Compose project's own commands, with real engines, each at an address of its own."""
+"""The Compose project, from the real images, with real engines."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
+import signal
 
 import httpx
 import pytest
 
-from tests.support.answers import COMPLETIONS, TOLERANCE, events_of, request_for
-from tests.support.deployed.compose import CPU, Stack, config
-from tests.support.deployed.networks import best_network
-from tests.support.engines import MODEL, STORY, prose
+from tests.images.checks import check_that_it_reaps, outlives, vllm_of
+from tests.images.docker import Stack
+from tests.support.answers import COMPLETIONS, TOLERANCE, request_for
+from tests.support.deployed.compose import CPU, config
+from tests.support.engines import MODEL, prose
 from tests.support.metrics import Scrape
 from tests.support.waiting import until
 
@@ -19,7 +20,6 @@ BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 ADMIN = {"authorization": "Bearer admin"}
 VARIABLES = {
     "BATON_ADMIN_KEY": "admin",
-    "BATON_PUBLIC_METRICS": "false",
     "BATON_OFFLOAD_SERVER": "lmcache:5555",
     "BATON_OFFLOAD_GB": "0.5",
     "BATON_DRAIN_SECS": "300",
@@ -69,18 +69,44 @@ def targets_up(prometheus):
         return sorted(each["metric"]["role"] for each in results)
 
 
-@pytest.fixture
-def stack(tmp_path):
-    from huggingface_hub import constants
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [("lmcache", "set BATON_OFFLOAD_SERVER=lmcache:5555"), ("prometheus", "set BATON_ADMIN_KEY")],
+)
+def test_a_profile_that_could_do_nothing_says_why(network, tmp_path, name, fix):
+    with Stack(config(CPU, ["*"]), network, tmp_path) as stack:
+        service = stack.start(name)
+        assert service.process.wait(60) != 0
+        assert fix in service.log.read_text()
 
-    # No hub can be reached from a namespace, so the engines get the copy that `Reference` fetches.
-    hub = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
-    project = config(CPU, ["lmcache", "monitoring"], **VARIABLES)
-    with best_network(tmp_path) as network, Stack(project, network, tmp_path, **hub) as stack:
+
+def test_the_proxy_is_confined_and_follows_its_settings_folder(network, tmp_path):
+    (folder := tmp_path / "settings").mkdir()
+    (folder / "baton.yaml").write_text("teams: {chat: {api-key: sk-1}}")
+    with Stack(config(BATON_CONFIG_DIR=str(folder)), network, tmp_path) as stack:
+        proxy = stack.start("proxy").wait_until_healthy()
+        status = proxy.exec("cat", "/proc/1/status").stdout
+        assert "Uid:\t10001" in status and "CapBnd:\t0000000000000000" in status
+        assert "Read-only" in proxy.exec("touch", "/tmp/file").stderr
+        assert proxy.http.get("/metrics").status_code == 401
+        (folder / "new").write_text("teams: {rag: {api-key: sk-2}}")
+        (folder / "new").replace(folder / "baton.yaml")  # as an editor saves it
+        until(
+            lambda: proxy.http.get("/v1/models", headers={"x-api-key": "sk-2"}).status_code != 401
+        )
+        assert "rag" in proxy.exec("baton", "status", "localhost:8000").stdout
+        assert proxy.stop() == 128 + signal.SIGTERM
+
+
+@pytest.fixture
+def stack(network, tmp_path, models):
+    project = config(CPU, ["lmcache", "monitoring"], BATON_MODELS_DIR=str(models), **VARIABLES)
+    with Stack(project, network, tmp_path, HF_HUB_OFFLINE="1") as stack:
         yield stack
 
 
-def test_it_answers_rightly_scales_offloads_is_watched_and_drains(stack):
+@pytest.mark.timeout(1800)
+def test_it_answers_rightly_scales_offloads_is_watched_and_outlives_containers(stack):
     reference = Reference()
     lmcache, first = stack.start("lmcache"), stack.start("decode")
     lmcache.wait_until_healthy()
@@ -113,6 +139,8 @@ def test_it_answers_rightly_scales_offloads_is_watched_and_drains(stack):
     checked = proxy.exec("baton", "check", "http://127.0.0.1:8000")  # as the manual has it
     assert checked.returncode == 0, checked.stdout + checked.stderr
 
+    check_that_it_reaps(first)
+
     # --scale decode=2. The name has the new address long before the engine listens there.
     second = stack.start("decode")
     prometheus = stack.network.client(f"http://{stack.start('prometheus').address}:9090")
@@ -129,16 +157,14 @@ def test_it_answers_rightly_scales_offloads_is_watched_and_drains(stack):
     assert prometheus.get("/api/v1/rules").json()["data"]["groups"]
 
     # --scale decode=1, under a stream. It must end where it began, and not by being resumed.
-    body = request_for(COMPLETIONS, MODEL, STORY, 80, stream=True, ignore_eos=True)
-    with proxy.http.stream("POST", COMPLETIONS, json=body) as stream, ThreadPoolExecutor() as pool:
-        chunks = stream.iter_text()
-        text = next(chunks)
-        running = "vllm:num_requests_running"
-        (leaving,) = until(lambda: [each for each in (first, second) if metrics(each)(running)])
-        stopping = pool.submit(leaving.stop)
-        *_, usage, done = events_of(text + "".join(chunks))
-    assert (usage["usage"]["completion_tokens"], done, stopping.result()) == (80, "[DONE]", 0)
-    assert metrics(proxy)("baton_stream_resumes_total") == 0
+    leaving, status = outlives(proxy.http, [first, second], lambda engine: engine.stop())
+    assert (status, metrics(proxy)("baton_stream_resumes_total")) == (0, 0)
     (staying,) = {first, second} - {leaving}
     until(lambda: serving(proxy) == {"http://prefill:8000", url(staying)}, 60)
     check_transfers([prose("five", 150)], [staying])
+
+    # The last decode engine is killed, and the prefill engine goes on with its stream.
+    outlives(proxy.http, [staying], lambda engine: engine.kill())
+    assert metrics(proxy)("baton_stream_resumes_total", how="replayed") == 1
+    assert prefill.kill(vllm_of(prefill)) == 128 + signal.SIGKILL
+    assert lmcache.stop() == 0

@@ -14,11 +14,11 @@ RBLN = (*CPU, FOLDER / "compose.rbln.yaml")
 SECRET = {"BATON_KV_SECRET": "a secret for tests"}
 
 
-def run_config(files, profiles=(), **variables):
+def run_config(files, profiles=(), flags=("--format", "json"), **variables):
     """With no variables but these: a developer's own `.env` is left out too."""
     command = [program("docker-compose"), "--env-file", os.devnull]
     command += [f"--file={file}" for file in files] + [f"--profile={name}" for name in profiles]
-    command += ["config", "--format", "json"]
+    command += ["config", *flags]
     return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 

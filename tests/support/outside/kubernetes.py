@@ -6,6 +6,7 @@ import json
 import ssl
 import subprocess
 import uuid
+from types import SimpleNamespace
 
 import httpx
 import trustme
@@ -190,10 +191,20 @@ class Release:
         return result.stdout
 
     def proxy_kubeconfig(self):
+        return self._kubeconfig("proxy", self.proxy_token())
+
+    def proxy_token(self):
         """With the rights of the proxy's pods."""
         account = self.objects.pod("proxy")["spec"]["serviceAccountName"]
         answer = self.server.call("POST", f"{self.path}/serviceaccounts/{account}/token", {})
-        return self._kubeconfig("proxy", answer["status"]["token"])
+        return answer["status"]["token"]
+
+    def controllers(self):
+        """Those that turn Deployments into pods, until `close`."""
+        flags = [f"--kubeconfig={self._admin}", "--controllers=deployment,replicaset"]
+        flags += ["--leader-elect=false", "--secure-port=0"]
+        process = self.server._run("kube-controller-manager", *flags)
+        return SimpleNamespace(close=process.kill)
 
     def add_pod(self, component, address):
         """As a Deployment and a kubelet would. Returns its path."""
