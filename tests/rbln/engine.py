@@ -19,7 +19,7 @@ from tests.support import arithmetic
 from tests.support.scheduled import ScheduledEngine, model_config
 
 RELEASE = metadata.version("vllm-rbln")
-IS_0_12, IS_0_11_0 = RELEASE == "0.12.0", RELEASE == "0.11.0"
+IS_0_12, IS_0_11_0 = RELEASE.startswith("0.12."), RELEASE == "0.11.0"
 BLOCK = 1024
 SHAPE = {"block_size": BLOCK, "num_kv_heads": 3, "head_size": 32, "dtype": torch.float16}
 FULL = FullAttentionSpec(**SHAPE)
