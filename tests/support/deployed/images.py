@@ -1,6 +1,7 @@
 """Builds the real Dockerfiles with buildah, on bases that are assembled here, with no registry."""
 
 import hashlib
+import inspect
 import json
 import os
 import re
@@ -32,7 +33,7 @@ def buildah(*words):
 
 def build(dockerfile, tag, context=ROOT):
     authorities = Path(ssl.get_default_verify_paths().cafile).resolve()  # for pip's index
-    flags = ["--isolation=chroot", "--pull-never", "--format=docker", "--force-rm"]
+    flags = ["--isolation=chroot", "--pull-never", "--format=docker"]
     flags += [f"--volume={authorities}:/etc/ssl/certs/ca-certificates.crt:ro"]
     return buildah("build", *flags, "--file", dockerfile, "--tag", tag, context)
 
@@ -53,16 +54,23 @@ def assemble_bases():
         '[containers]\ncgroups = "disabled"\n[engine]\nevents_logger = "file"\nlock_type = "file"\n'
     )
     buildah("rm", "--all")
-    recipe = Path(__file__).read_bytes() + (ROOT / "constraints.txt").read_bytes()
-    if (done := FOLDER / hashlib.sha256(recipe).hexdigest()).exists():
+    if (done := FOLDER / _recipe()).exists():
         return
     buildah("rmi", "--all", "--force")
+    for outdated in FOLDER.glob("?" * len(done.name)):
+        outdated.unlink()
     dockerfile = (ROOT / "deploy/docker/engine.Dockerfile").read_text()
     vllm = re.search(r"^ARG BASE_IMAGE=(.*)", dockerfile, re.M)[1]
     _assemble(PYTHON_BASE, "scratch", _add_debian, f"--env=PATH={_PATH}")
     _assemble(f"docker.io/{vllm}", PYTHON_BASE, _add_vllm, f"--env=PATH=/opt/venv/bin:{_PATH}")
     _assemble(f"docker.io/{PROMETHEUS}", PYTHON_BASE, _add_prometheus, "--user=65534:65534")
     done.touch()
+
+
+def _recipe():
+    steps = map(inspect.getsource, (_add_debian, _add_vllm, _add_prometheus))
+    parts = (*steps, _DEBIAN, _NOT_VLLMS.pattern, (ROOT / "constraints.txt").read_text())
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
 
 
 def _assemble(name, base, fill, *settings):
