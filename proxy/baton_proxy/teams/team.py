@@ -16,6 +16,7 @@ HEADER_NAMES = [
 _MINUTE_SECS = 60.0
 _WEIGHT = 0.1  # of the last request, in the means
 _MAX_GUESS_SECS = 60
+_MOST_ANSWER_TOKENS = 4096  # that are expected of an answer, until the team has had one
 
 
 class Charge:
@@ -41,8 +42,7 @@ class Team:
 
     def admit(self, prompt_tokens: int, answer_tokens: int, now: float) -> Charge:
         """`answer_tokens` is the most or, without a limit, a guess. Raises a 429."""
-        if self._mean_output is not None:
-            answer_tokens = min(answer_tokens, math.ceil(self._mean_output))
+        answer_tokens = min(answer_tokens, math.ceil(self._mean_output or _MOST_ANSWER_TOKENS))
         charge = Charge(prompt_tokens + answer_tokens, now)
         self._refill(now)
         if waits := dict(self._waits(charge)):

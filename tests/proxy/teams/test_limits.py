@@ -72,6 +72,12 @@ async def test_tokens_are_charged_as_the_engine_counts_them(serve):
     assert (await cluster.ask("/tokenize", headers=key("rag"))).status_code == 200
 
 
+async def test_a_token_limit_that_no_engine_would_take_is_left_to_the_engine(serve):
+    cluster = await serve(teams=(team("a", tokens_per_minute=10**6),))
+    response = await cluster.ask(headers=key("a"), max_tokens=10**400, priority=10**400)
+    assert (response.status_code, (await cluster.record(response)).priority) == (200, 2**63 - 1)
+
+
 def test_retry_after_is_true_and_the_rate_holds():
     chance, now, used = random.Random(0), 0.0, 0
     books = Team(team("a", tokens_per_minute=6000), now)

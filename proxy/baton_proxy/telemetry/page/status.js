@@ -142,11 +142,11 @@ function showChart(name, status) {
 
 function requestRow(request, longest) {
   const words = [request.outcome === "client_left" ? "client left" : request.status ?? "failed"];
-  const isRecomputed = request.kv_crossed === false && !request.unsplit && request.kv_reason !== "no_answer";
+  const isRecomputed = request.kv_crossed === false && ![request.unsplit, "no_answer"].includes(request.kv_reason);
   if (request.refusal) words.push(request.refusal);
   if (request.kv_crossed) words.push("KV crossed");
   else if (request.kv_crossed === null) words.push("KV unproven");
-  else if (![request.unsplit, "no_answer"].includes(request.kv_reason)) words.push(`KV failed: ${request.kv_reason}`);
+  else if (isRecomputed) words.push(`KV failed: ${request.kv_reason}`);
   if (request.unsplit) words.push(`whole: ${request.unsplit === "planned" ? request.why : request.unsplit}`);
   else if (request.why) words.push(`split: ${request.why}`);
   if (request.overlap_secs) words.push(`overlap: ${duration(request.overlap_secs)}`);
