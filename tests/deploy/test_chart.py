@@ -65,15 +65,16 @@ def test_the_manuals_own_overlay_and_values_work(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(textwrap.dedent(text))
     (tmp_path / "deploy").symlink_to(ROOT / "deploy")
-    files = [CHART / "values-rbln.yaml", *sorted(tmp_path.glob("*.yaml"))]
+    shipped = [CHART / "values-rbln.yaml", CHART / "values-two-way.yaml"]
+    files = [*shipped, *sorted(tmp_path.glob("*.yaml"))]
     charted = Objects(tool("helm", "template", "baton", CHART, *(f"-f{each}" for each in files)))
     patched = Objects(tool("kubectl", "kustomize", tmp_path / "site"))
-    assert (len(charted.all("ScaledObject")), len(charted.all("PodMonitor"))) == (2, 1)
-    for objects in (charted, patched):
-        for role in POOLS:
+    assert (len(charted.all("ScaledObject")), len(charted.all("PodMonitor"))) == (1, 1)
+    for objects, roles in ((charted, ["both"]), (patched, POOLS)):
+        for role in roles:
             container = objects.container(role)
             assert container["image"] == "registry.example.com/baton-engine:0.1.0-rbln"
-            model = {"name": "BATON_MODEL", "value": "meta-llama/Llama-3.1-8B-Instruct"}
+            model = {"name": "BATON_MODEL", "value": "Qwen/Qwen3-0.6B"}
             assert model in container["env"]
 
 
