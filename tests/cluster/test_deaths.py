@@ -84,7 +84,7 @@ def test_streams_outlive_a_hung_core_and_a_killed_engine(cluster, tmp_path):
         assert metrics("baton_unsplit_requests_total", reason="no_decode_engine") == 6
 
         # The same dead engine as the whole prefill pool, and then as both pools.
-        other = started(stack, proxy(tmp_path / "other.log", victim, cluster.prefill))
+        other = started(stack, proxy(tmp_path / "other.log", victim, cluster.plain))
         assert_same(complete(other, STORY), complete(cluster.plain, STORY))
         empty = stack.enter_context(
             contextlib.closing(proxy(tmp_path / "empty.log", victim, victim))

@@ -104,6 +104,7 @@ class Clients:
     async def stream(self, **fields):
         count, temperature = self._chance.randint(1, 60), self._chance.randrange(2)
         body = {"prompt": "Hello", "stream": True, "max_tokens": count, "temperature": temperature}
+        body["stream_options"] = {"include_usage": True}
         text = await self._post(json={**body, **fields})
         assert "error" not in text, text[-300:]
         assert 'token_ids": [' not in text

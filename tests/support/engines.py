@@ -69,10 +69,15 @@ class Server:
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def wait_until_ready(self, path=None):
+        path = path or self._ready_path
+
         def is_ready():
             assert self.process.poll() is None, "it has exited"
             with contextlib.suppress(httpx.TransportError):
-                return self.http.get(path or self._ready_path).status_code == 200
+                if self.http.get(path).status_code != 200:
+                    return False
+                # A proxy is ready with one engine, while it may still be meeting the others.
+                return path != "/readiness" or "not probed" not in self.http.get("/workers").text
 
         try:
             until(is_ready, limit_secs=800)

@@ -32,11 +32,11 @@ def run(
             "only prefill engines offload, and those with --role both: a decode engine reads few "
             "prompts. Leave out the --offload flags and their variables"
         )
+    machine.check_vllm()
     if not any(os.environ.get(n, "").strip() for n in (SECRET_VARIABLE, SECRET_FILE_VARIABLE)):
         click.echo(f"Warning: {NO_SECRET_WARNING}.", err=True)
     weights_id = str(connector.get("weights_id", ""))
     model.check_identity(model_name, weights_id, vllm_flags)
-    machine.check_vllm()
     kind = "two-way" if role is BOTH else role.value
     npus = rbln.find_npus()
     hardware = npus or gpus.find_gpus()

@@ -49,6 +49,7 @@ async def test_no_request_fails_at_200_a_second(serve, pool, fault):
         if number == 100:
             fault(victim)
         body = {"prompt": "Hello", "stream": number % 3 > 0, "temperature": number % 2}
+        body |= {"stream_options": {"include_usage": True}} if body["stream"] else {}
         async with session.post("/v1/completions", json=body) as response:
             assert response.status == 200
             if body["stream"]:
