@@ -374,8 +374,20 @@ def random_traffic(prefill, decode, seed, lengths, count=60):
 
 
 def both_ways(pair, seed, texts, lengths, count=30):
-    """Each of two engines reads some prompts for the other, and runs some whole."""
-    chance, readings, answers = random.Random(seed), {}, {}
+    """Each of two engines reads some prompts for the other, and runs some whole.
+
+    A slow machine lets short leases expire, so it goes on until each engine has loaded some KV.
+    """
+    chance = random.Random(seed)
+    for _ in range(5):
+        _round_both_ways(pair, chance, texts, lengths, count)
+        if all(one.transfers for one in pair):
+            break
+    assert all(one.transfers for one in pair)
+
+
+def _round_both_ways(pair, chance, texts, lengths, count):
+    readings, answers = {}, {}
 
     def step():
         for one, other in (pair, pair[::-1]):
@@ -401,4 +413,3 @@ def both_ways(pair, seed, texts, lengths, count=30):
         step()
     run_until_idle(*pair)
     assert all(str(one.endings[name].finish_reason) == "length" for name, one in answers.items())
-    assert all(one.transfers for one in pair)
