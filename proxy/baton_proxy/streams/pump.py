@@ -147,10 +147,10 @@ class Pump:
             self._token_at = self._timeline.output_at
         if passed := stream.feed(data):
             self.has_written = True
-            if has_tokens:  # `feed` counts one of them, unless they are the first
-                self._tokens += sum(
-                    map(bool, map(stream.dialect.output.search, split_events(passed)))
-                ) - bool(had_tokens)
+            if has_tokens and not (stream.is_over and stream.usage.is_told):
+                outputs = map(stream.dialect.output.search, split_events(passed))
+                # `feed` counts one of them, unless they are the first.
+                self._tokens += sum(map(bool, outputs)) - bool(had_tokens)
         if is_end or stream.is_over or stream.fault is not None:
             self.is_done = True
             self._wake()

@@ -23,6 +23,10 @@ class StreamUsage:
         self._first = self._last = self._of_leg = b""
         self._leg_events = 0
 
+    @property
+    def is_told(self) -> bool:
+        return bool(self._last)
+
     def begin_leg(self, fingerprint: str) -> None:
         self.fingerprint, self._of_leg, self._leg_events = fingerprint, b"", 0
 
