@@ -12,6 +12,7 @@ from baton_proxy.formats.tickets import quotes_the_body, was_aborted
 _OVER_THE_CONTEXT = re.compile(
     rb"context length|maximum model length|max_model_len|max_total_tokens", re.IGNORECASE
 )
+_STATED_CONTEXT = re.compile(rb"maximum (?:context length is|model length of) (\d{1,9})")
 _OVER_A_FLAG = re.compile(
     rb"--[a-z]+-[a-z]|greater than max allowed|At most \d+ \w+\(s\)|must be at most|not enabled"
     rb"|with speculative decoding|This model does not support|provide a chat template"
@@ -73,3 +74,8 @@ class EngineFailedError(Exception):
         self.in_prefill_leg = False
         self.ticket_of: Engine | None = None  # if the leg had a ticket, and gave no output
         self.ticket_at = 0.0
+
+    @property
+    def stated_context_tokens(self) -> int | None:
+        words = self.last_words.body if self.last_words else b""
+        return int(found[1]) if (found := _STATED_CONTEXT.search(words)) else None

@@ -134,7 +134,7 @@ class Recovery:
         if failure.fault is Fault.TOO_LONG:
             if self._others(failure.role, engine):
                 await health.is_alive(engine)  # it may have been restarted with less
-            limit = engine.context_tokens or 0
+            limit = failure.stated_context_tokens or engine.context_tokens or 0
             others = self._candidates(failure.role)
             no_larger = [each for each in others if (each.context_tokens or 0) <= limit]
             request.tried[failure.role].update(no_larger)

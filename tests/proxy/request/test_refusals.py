@@ -107,6 +107,21 @@ async def test_a_request_goes_to_engines_whose_context_holds_it(serve, fields):
     assert (await cluster.http.get("/v1/models")).json()["data"][0]["max_model_len"] == 16_384
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum context length is 512 tokens. However, you requested 16 output",
+        "The decoder prompt (length 600) is longer than the maximum model length of 512.",
+    ],
+)
+async def test_a_refusals_own_limit_counts_where_a_probe_tells_of_another(serve, message):
+    """As when the probe is slow, or the engine has been restarted once more."""
+    cluster = await serve(0, [with_context(16_384), with_context(16_384)])
+    cluster.decodes[0].behave = vllm_error(400, message)
+    assert await statuses(cluster, 12, prompt="a" * 600) == SERVED
+    assert cluster.decodes[0].seen
+
+
 async def test_a_prompt_that_was_taken_for_shorter_moves_to_a_larger_context(serve):
     cluster = await serve(0, [with_context(512), with_context(512), with_context(16_384)])
     assert await statuses(cluster, 12, prompt="a" * 600) == SERVED
