@@ -135,8 +135,9 @@ class Recovery:
             if self._others(failure.role, engine):
                 await health.is_alive(engine)  # it may have been restarted with less
             limit = failure.stated_context_tokens or engine.context_tokens or 0
+            untold = math.inf if engine.context_tokens else 0  # unless it is like this one
             others = self._candidates(failure.role)
-            no_larger = [each for each in others if (each.context_tokens or 0) <= limit]
+            no_larger = [each for each in others if (each.context_tokens or untold) <= limit]
             request.tried[failure.role].update(no_larger)
         elif failure.fault is not Fault.UNABLE:
             if failure.fault is Fault.BUSY:

@@ -122,6 +122,13 @@ async def test_a_refusals_own_limit_counts_where_a_probe_tells_of_another(serve,
     assert cluster.decodes[0].seen
 
 
+async def test_an_engine_that_tells_of_no_context_may_have_a_larger_one(serve):
+    cluster = await serve(0, [with_context(512), StandIn()])
+    assert cluster.known(cluster.decodes[1]).context_tokens is None
+    assert await statuses(cluster, 12, prompt="a" * 600) == SERVED
+    assert cluster.decodes[0].seen
+
+
 async def test_a_prompt_that_was_taken_for_shorter_moves_to_a_larger_context(serve):
     cluster = await serve(0, [with_context(512), with_context(512), with_context(16_384)])
     assert await statuses(cluster, 12, prompt="a" * 600) == SERVED
