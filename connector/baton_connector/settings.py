@@ -23,6 +23,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     transport: Transport = "auto"
     weights_id: str = ""
     copy_stall_ms: Annotated[float, msgspec.Meta(gt=0)] = 20.0
+    lends_cache: bool | None = None  # by default, unless its role is `kv_consumer`
 
     def hosts(self, signer: Signer, own_address: Callable[[], str]) -> tuple[str, str]:
         """Return the address to listen on, and the one that peers are told to dial."""

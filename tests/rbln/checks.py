@@ -16,6 +16,7 @@ from baton_connector.vllm_adapter.rank import devices
 from baton_connector.vllm_adapter.scheduler import rbln_patch
 from tests.connector.adapter.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
+from tests.support.fetching import answer, fetch, random_fetches, run, wish_for
 from tests.support.overlapping import Front, random_overlaps
 from tests.support.scheduled import both_ways, hand_over, prompt, random_traffic, run_until_idle
 from tests.support.waiting import until
@@ -389,3 +390,64 @@ if not IS_0_12:
 def test_what_a_release_cannot_do_is_refused_at_start_up(engine, options, fix):
     with pytest.raises(ValueError, match=fix):
         engine("kv_consumer", **options)
+
+
+FETCHES = {name: options for name, options in LOADS.items() if "in place" not in name}
+
+
+def resumes_at_chunk_edges(one):
+    """As the kernels need. The scheduler itself resumes anywhere."""
+    compute = one._run
+
+    def checked(request_id, num_tokens):
+        start = one.scheduler.requests[request_id].num_computed_tokens - num_tokens
+        assert num_tokens == 1 or start % one.chunk_tokens == 0
+        return compute(request_id, num_tokens)
+
+    one._run = checked
+    return one
+
+
+@only(not IS_0_11_0)
+@pytest.mark.parametrize("kind", FETCHES)
+def test_random_fetches(engine, kind):
+    engines = [engine("kv_both", blocks=14, **FETCHES[kind]) for _ in range(3)]
+    random_fetches([*map(resumes_at_chunk_edges, engines)], kind, LENGTHS, count=25)
+
+
+@only(not IS_0_11_0)
+@pytest.mark.parametrize(("chunk_tokens", "fetched"), [(128, 1408), (256, 1280), (512, 1024)])
+def test_a_fetch_ends_at_the_edge_of_the_readers_chunk(engine, chunk_tokens, fetched):
+    reader = resumes_at_chunk_edges(engine("kv_producer", chunk_tokens=chunk_tokens))
+    holder = engine("kv_consumer", lends_cache=True)
+    answer(holder, prompt(1, 1500))
+    assert fetch(reader, holder, prompt(1, 2000)) == (fetched, 2000 - fetched)
+    assert reader.received_bytes == fetched * reader.traits.token_bytes
+    assert not holder.scheduler.kv_cache_manager._req_sub_hashes
+
+
+@only(not IS_0_11_0)
+def test_a_sub_block_hit_that_cancels_a_fetch_frees_the_holders_blocks(engine):
+    reader, holder = engine("kv_both"), engine("kv_both")
+    for one in (reader, holder):
+        answer(one, prompt(1, 700))
+    assert fetch(reader, holder, prompt(1, 900)) == (0, 900 - 640)
+    assert (reader.told["fetches"], holder.told["lent_tokens"]) == (["unneeded"], [640])
+
+
+@only(not IS_0_11_0)
+def test_a_running_stream_lends_all_but_its_last_chunk(engine):
+    reader, holder = engine("kv_both"), engine("kv_both")
+    wish = wish_for(holder, is_move=True)
+    holder.add("chat-00000000", prompt(1, 300), None, max_tokens=400)
+    stream = holder.scheduler.requests["chat-00000000"]
+    run([holder], lambda: stream.num_tokens >= 530)
+    reader.add("chat-11111111", list(stream.all_token_ids), wish)
+    run([holder, reader], lambda: reader.endings)
+    assert reader.told["fetched_tokens"] == [512]
+
+
+@only(IS_0_11_0)
+def test_a_release_that_cannot_go_on_after_a_load_neither_fetches_nor_lends(engine):
+    answer(one := engine("kv_both"), prompt(1, 300))
+    assert not (one.traits.fetches or one.traits.lends_cache or one.told["cards"])

@@ -11,7 +11,7 @@ import pickle
 import random
 import time
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import nullcontext
 from unittest import mock
 
@@ -175,6 +175,7 @@ class ScheduledEngine:
         self.received_bytes = self.sent_bytes = self.computed = 0
         self.early_bytes = self.early_loads = 0
         self.control, self.before_forward = None, lambda: None
+        self.told = defaultdict(list)  # all of its connector's stats
 
     def add(self, request_id, prompt, params, max_tokens=1, priority=0, logprobs=None, **inputs):
         extra = {"kv_transfer_params": params}
@@ -220,6 +221,8 @@ class ScheduledEngine:
                 stats = outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats
                 stats = (stats or {}).get("BatonConnector", stats or {})
                 stats = getattr(stats, "data", stats)  # a child's, before vLLM 0.30
+                for name, values in stats.items():
+                    self.told[name] += values
                 for text in stats.get("traits", []):
                     self.traits = msgspec.json.decode(text, type=Traits)
                 self.recomputes += stats.get("recomputes", [])
@@ -311,7 +314,10 @@ class ScheduledEngine:
         start, stop = request.num_computed_tokens - num_tokens, request.num_computed_tokens
         tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
         for lease in (lease for lease in self.readers() if lease.request_id != request_id):
-            written = {block for table in tables for block in table[start // self._block_size :]}
+            # A stream that moves goes on in the block that its lease ends in, behind that end.
+            is_behind = lease.is_of_cache and start >= lease.num_tokens
+            first = max(start, is_behind * (lease.num_tokens + self._block_size - 1))
+            written = {block for table in tables for block in table[first // self._block_size :]}
             assert not written & (set().union(*lease.block_ids) - {0}), "it writes under a reader"
         arithmetic.forward(self.layers, tables, token_ids[:stop], start)
         return [_SAMPLED] if stop >= request.num_tokens else []

@@ -24,6 +24,7 @@ class Open:
     digest: str
     block_ids: tuple[tuple[int, ...], ...]  # for each cache group, in prompt order
     num_tokens: int = 0  # of the prompt, whose KV those blocks hold
+    is_of_cache: bool = False  # vLLM knows no such request, so the connector frees its blocks
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Outcome:
     error: TransferError | None = None
     shared_bytes: int = 0  # those of `num_bytes` that came through shared memory
     early_bytes: int = 0  # and those that were served while the prompt was still being read
+    link_secs: float = 0.0  # of `secs`, those in which KV was on its way
 
     def merged(self, other: "Outcome") -> "Outcome":
         return Outcome(
@@ -47,6 +48,7 @@ class Outcome:
             self.error or other.error,
             self.shared_bytes + other.shared_bytes,
             self.early_bytes + other.early_bytes,
+            max(self.link_secs, other.link_secs),
         )
 
 
@@ -76,6 +78,10 @@ class Loads:
 
     def is_waiting(self, request_id: str) -> bool:
         return request_id in self._waiting
+
+    def ticket(self, request_id: str) -> Ticket | None:
+        """One that has not been used."""
+        return self._waiting.get(request_id)
 
     def is_loading(self, request_id: str) -> bool:
         return request_id in self._loading

@@ -1,4 +1,4 @@
-"""A prefill engine's control socket, and the leases behind it."""
+"""An engine's control socket, and the leases behind it."""
 
 import contextlib
 import logging
@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from baton_connector.ledger.leases import Close, Leases, Open, Order
+from baton_connector.transfer.borrowing import Lend, answer_borrower
 from baton_connector.transfer.watchers import Outbox, Watchers
 from baton_connector.transport import zmtp
 from baton_connector.transport.tcp import Connection, Listener
@@ -19,7 +20,10 @@ from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import (
     CONTROL,
     Begun,
+    Borrow,
     Description,
+    Fetched,
+    Lent,
     RankInfo,
     Release,
     Renew,
@@ -52,6 +56,7 @@ class ControlServer:
         self._lock = threading.Lock()
         self._leases = Leases(lease_secs)
         self._watchers = Watchers()
+        self.lend: Lend = lambda wanted: Lent()  # called on the connection's thread, and may block
         self._listener = Listener(address, self._serve, _IDLE_SECS)
         self.port = self._listener.port
 
@@ -76,6 +81,10 @@ class ControlServer:
         with self._lock:
             return self._leases.open(lease, time.monotonic())
 
+    def tell(self, news: Fetched) -> None:
+        with self._lock:
+            self._watchers.tell(news)
+
     def take_orders(self) -> tuple[list[Order], int]:
         """What the ranks must be told, and how many leases are live after that."""
         with self._lock:
@@ -96,7 +105,7 @@ class ControlServer:
             while unreadable < _MAX_UNREADABLE:
                 frame = zmtp.receive_message(connection, _MAX_REQUEST_BYTES)
                 try:
-                    answer = self._handle(frame, outbox)
+                    answer = self._handle(frame, connection, outbox)
                 except TransferError as error:
                     logger.debug("dropped a control message: %s", error)
                     unreadable += 1
@@ -104,7 +113,7 @@ class ControlServer:
                 if answer is not None:
                     outbox.send(answer)
 
-    def _handle(self, frame: bytes, outbox: Outbox) -> bytes | None:
+    def _handle(self, frame: bytes, connection: Connection, outbox: Outbox) -> bytes | None:
         message = CONTROL.unsigned(frame)
         if isinstance(message, Renew):
             with self._lock:
@@ -118,5 +127,7 @@ class ControlServer:
                 self._watchers.watch(message.lease_id, outbox)
         else:
             check_signature(frame, self._signer)
+            if isinstance(message, Borrow):
+                return answer_borrower(connection, outbox.send, message, self._signer, self.lend)
             return seal(self._description, self._signer, message.nonce)
         return None

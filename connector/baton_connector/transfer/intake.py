@@ -48,6 +48,7 @@ class Intake:
         self.awaits_prefill = self.by_ring = False
         self.num_bytes = self.early_bytes = 0
         self.waited_secs = 0.0  # for the prefill
+        self.link_secs = 0.0
 
     def run(self, channel: Channel) -> None:
         order, (connection, their_nonce, ring) = self._order, channel
@@ -86,8 +87,9 @@ class Intake:
                     Reason.MALFORMED, f"the peer offers {offer.num_bytes} bytes, not {num_bytes}"
                 )
             num_tokens, self.has_last = part.num_tokens, part.num_tokens == read.num_tokens
-            self._unchecked = part
+            self._unchecked, began = part, time.monotonic()
             yield part
+            self.link_secs += time.monotonic() - began
             self._unchecked = None
             self.num_bytes += num_bytes
             self.early_bytes += 0 if self.has_last else num_bytes

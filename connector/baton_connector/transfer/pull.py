@@ -86,11 +86,13 @@ class Pull:
             logger.exception("a KV load failed unexpectedly")
             return Outcome(error=TransferError(Reason.INTERNAL, repr(error)))
         reads = self._reads
+        link_secs = [0.0, *(read.link_secs for read in reads)]
         return Outcome(
             sum(read.num_bytes for read in reads),
             time.monotonic() - started - min((read.waited_secs for read in reads), default=0),
             shared_bytes=sum(read.num_bytes for read in reads if read.by_ring),
             early_bytes=sum(read.early_bytes for read in reads),
+            link_secs=max(link_secs) if self._order.ticket.is_early else sum(link_secs),
         )
 
     def _read_ranks(self, plan: Plan) -> None:

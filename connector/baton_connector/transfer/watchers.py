@@ -1,4 +1,4 @@
-"""Tells those who asked on the control socket that an early lease has begun, or is withdrawn."""
+"""Tells those who asked on the control socket what has become of an early lease, or a wish."""
 
 import contextlib
 import threading
@@ -7,7 +7,7 @@ from collections import OrderedDict
 from baton_connector.transport import zmtp
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import TransferError
-from baton_connector.wire.messages import Begun, Withdrawn, seal
+from baton_connector.wire.messages import News, Withdrawn, seal
 
 _MAX_WATCHES = 1 << 14  # peers choose what they watch
 
@@ -19,7 +19,7 @@ class Outbox:
         self._connection = connection
         self._sending = threading.Lock()
         self._changed = threading.Condition()
-        self._news: dict[str, Begun | Withdrawn] = {}  # only the latest of each lease matters
+        self._news: dict[str, News] = {}  # only the latest of each lease matters
         self._thread: threading.Thread | None = None
         self._is_closed = False
 
@@ -34,7 +34,7 @@ class Outbox:
             thread.start()
             self._thread = thread
 
-    def post(self, news: Begun | Withdrawn) -> None:
+    def post(self, news: News) -> None:
         with self._changed:
             if not self._is_closed:
                 self._news[news.lease_id] = news
@@ -55,7 +55,7 @@ class Outbox:
                     self.send(seal(news))
         self._connection.cut()
 
-    def _take(self) -> list[Begun | Withdrawn]:
+    def _take(self) -> list[News]:
         with self._changed:
             self._changed.wait_for(lambda: self._news or self._is_closed)
             batch, self._news = self._news, {}
@@ -67,22 +67,24 @@ class Watchers:
 
     def __init__(self) -> None:
         self._outboxes: OrderedDict[str, Outbox] = OrderedDict()
-        self._begun: dict[str, Begun] = {}  # for a watcher who comes after the fact
+        self._told: OrderedDict[str, News] = OrderedDict()  # for a watcher who comes too late
 
     def watch(self, lease_id: str, outbox: Outbox) -> None:
         self._outboxes[lease_id] = outbox
         self._outboxes.move_to_end(lease_id)
         if len(self._outboxes) > _MAX_WATCHES:
             self._outboxes.popitem(last=False)
-        if begun := self._begun.get(lease_id):
-            outbox.post(begun)
+        if news := self._told.get(lease_id):
+            outbox.post(news)
 
-    def tell(self, news: Begun | Withdrawn) -> None:
-        if isinstance(news, Begun):
-            self._begun[news.lease_id] = news
+    def tell(self, news: News) -> None:
+        if not isinstance(news, Withdrawn):
+            self._told[news.lease_id] = news
+            if len(self._told) > _MAX_WATCHES:
+                self._told.popitem(last=False)
         if outbox := self._outboxes.get(news.lease_id):
             outbox.post(news)
 
     def forget(self, lease_id: str) -> None:
         self._outboxes.pop(lease_id, None)
-        self._begun.pop(lease_id, None)
+        self._told.pop(lease_id, None)

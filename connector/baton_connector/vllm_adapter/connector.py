@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -29,6 +30,7 @@ from baton_connector.ledger.admission import Admission
 from baton_connector.ledger.standstill import Standstill
 from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.identity import identify_engine
+from baton_connector.vllm_adapter.internals import Owners
 from baton_connector.vllm_adapter.lmcache.tags import Tags
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Rank, Reports
 from baton_connector.vllm_adapter.multi.late_handshake import LateHandshake
@@ -39,9 +41,12 @@ from baton_connector.vllm_adapter.rank.devices import CopyOp, Runtime
 from baton_connector.vllm_adapter.rank.layouts import check_layout, layout_to_ask_for
 from baton_connector.vllm_adapter.rank.worker import WorkerSide
 from baton_connector.vllm_adapter.scheduler import rbln_patch
-from baton_connector.vllm_adapter.scheduler.abilities import read_traits
+from baton_connector.vllm_adapter.scheduler.abilities import read_traits, token_bytes
 from baton_connector.vllm_adapter.scheduler.decode import DecodeSide
+from baton_connector.vllm_adapter.scheduler.fetch import Fetches
+from baton_connector.vllm_adapter.scheduler.lend import Lender
 from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
+from baton_connector.vllm_adapter.scheduler.prefix_cache import PrefixCache
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Metrics, Stats, Tally
 from baton_connector.wire.signing import NO_SECRET_WARNING
@@ -66,7 +71,10 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         )
         self._prefill: PrefillSide | None = None
         self._decode: DecodeSide | None = None
+        self._lender: Lender | None = None
+        self._fetches: Fetches | None = None
         self._worker: WorkerSide | None = None
+        self._owners = Owners()
         self._streams: set[str] = set()  # the requests that have begun to run, and want an answer
         self._runtime = Runtime()
         self._invalid_blocks: set[int] = set()
@@ -85,8 +93,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         return layout_to_ask_for(vllm_config)
 
     def shutdown(self) -> None:
-        sides = (self._worker, self._prefill, self._decode)
-        self._worker = self._prefill = self._decode = None
+        sides = (self._worker, self._lender, self._prefill, self._decode)
+        self._worker = self._lender = self._prefill = self._decode = self._fetches = None
         for side in sides:
             if side is not None:
                 side.close()
@@ -108,8 +116,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._late = LateHandshake(self._config.parallel_config.world_size)
 
     def has_pending_push_work(self) -> bool:
-        """Have an idle engine take the steps that bring a late handshake."""
-        return self._late is not None
+        """Have an idle engine take the steps that bring a late handshake, or serve its cache."""
+        return self._late is not None or bool(self._lender and self._lender.has_work)
 
     def _start(self, handshakes: dict[Rank, Handshake]) -> None:
         ranks, setup = [handshakes[rank] for rank in sorted(handshakes)], self._setup
@@ -120,8 +128,14 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._tags = Tags(self._config, setup, identity, ranks)
         logger.info("Baton's fingerprint of this engine: %s", fingerprint)
         lends_early = setup.prefills and all(rank.lends_early for rank in ranks)
-        self._tally.traits(read_traits(self._config, self._cache, identity, lends_early))
-        if setup.prefills:
+        traits = replace(
+            read_traits(self._config, self._cache, identity, lends_early),
+            lends_cache=setup.lends_cache and self._owners.scheduler is not None,
+            fetches=setup.fetches,
+            token_bytes=token_bytes(setup.groups, ranks),
+        )
+        self._tally.traits(traits)
+        if setup.listens:
             senders = [rank.sender for rank in ranks if rank.sender is not None]
             # Each stage of a pipeline has a step in flight, and asynchronous scheduling one more.
             in_flight = self._config.parallel_config.pipeline_parallel_size + 1
@@ -129,10 +143,19 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._prefill = PrefillSide(
                 setup, senders, fingerprint, self._tally, digest, lends_early, in_doubt
             )
-        if setup.decodes:
+            if traits.lends_cache:
+                cache = PrefixCache(self._owners.scheduler, self._config, setup.groups)
+                sizes = (len(ranks), self._cache.num_blocks, in_doubt)
+                self._lender = Lender(
+                    setup, self._owners, cache, self._prefill, self._tally, *sizes
+                )
+        if setup.decodes or setup.fetches:
             self._decode = DecodeSide(
                 setup, fingerprint, setup.groups[0].block_size, self._tally, digest
             )
+            if setup.fetches:
+                tell = self._prefill.control.tell if self._prefill else lambda news: None
+                self._fetches = Fetches(setup, self._decode, traits, self._tally, tell)
             if not setup.recomputes and releases.can_recompute():
                 logger.warning(
                     "a failed KV transfer will fail its request; set kv_load_failure_policy to "
@@ -152,22 +175,29 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         if self._late:
             self._late.requests.append(request)
             return
-        if self._decode:  # first, so that no other fault can leave a lease unreleased
+        # First, so that no other fault can leave a lease unreleased.
+        if self._decode and self._setup.decodes:
             self._decode.admit(request)
         try:
             if self._tags:
                 self._tags.apply(request)
             self._setup.adapters.digest(request)  # as it is at first use, with a ticket or without
-            if self._prefill:
+            if self._lender:
+                self._lender.admit(request)
+            if self._prefill and self._setup.prefills:
                 self._prefill.admit(request)
+            if self._fetches:  # last, as the prompt may just have lost a token
+                self._fetches.admit(request)
         except Exception:
             logger.exception("could not prepare request %r for a hand-over", request.request_id)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if self._late:
+        if self._late or (self._fetches and self._fetches.puts_off(request, num_computed_tokens)):
             return None, False
+        if self._lender:
+            self._lender.asked(request, num_computed_tokens)
         self._standstill.asked(request.num_tokens)
         offer = self._decode.offer(request, num_computed_tokens) if self._decode else 0
         would_load = offer > 0 or self._has_siblings
@@ -183,6 +213,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._shared_loads.allocated(request)
         if self._decode:
             self._decode.allocated(request, tables, num_external_tokens)
+        if self._fetches:
+            self._fetches.allocated(request, num_external_tokens)
         self._admission.allocated(request.request_id, tables, request.num_tokens)
         if not num_external_tokens and request.max_tokens > 1:
             self._streams.add(request.request_id)
@@ -193,6 +225,12 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._admission.end_step()
         if self._prefill:
             self._prefill.step(scheduler_output)
+        if self._lender:
+            self._lender.step()
+        if self._fetches:
+            self._fetches.step()
+        if self._owners.is_stopping:
+            self._tally.stopping()
         leases = self._prefill.take_orders() if self._prefill else []
         computes = scheduler_output.total_num_scheduled_tokens > 0
         if self._prefill and (decode := self._decode):
@@ -218,8 +256,12 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._shared_loads.hear(connector_output)
         if reports.sent_bytes:
             self._tally.sent(reports.sent_bytes)
+        if self._lender:
+            self._lender.hear(reports.unpinned)
         if self._decode:
-            self._decode.hear(reports.outcomes, connector_output.finished_recving or ())
+            loads = self._decode.hear(reports.outcomes, connector_output.finished_recving or ())
+            if self._fetches and loads:
+                self._fetches.hear(loads)
         # vLLM 0.22 has asked for this step's stats already, and may now go idle.
         carrier = connector_output.kv_connector_stats
         if carrier is not None and not isinstance(carrier, Stats):  # MultiConnector's
@@ -235,13 +277,15 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        if self._decode:
-            self._decode.ended(request)
+        for side in (self._decode, self._fetches, self._lender):
+            if side is not None:
+                side.ended(request)
         self._admission.forget(request.request_id)
         self._streams.discard(request.request_id)
         self._shared_loads.ended(request)
+        prefill = self._prefill if self._setup.prefills else None
         try:
-            ticket = self._prefill.lease(request, block_ids) if self._prefill else None
+            ticket = prefill.lease(request, block_ids) if prefill else None
         except Exception:
             logger.exception("could not write a ticket for request %r", request.request_id)
             ticket = None

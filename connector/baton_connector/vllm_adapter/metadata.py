@@ -21,7 +21,7 @@ class Handshake(KVConnectorHandshakeMetadata):
 
     layers: tuple[LayerInfo, ...]
     kernel: str
-    sender: RankInfo | None  # None on an engine that only decodes
+    sender: RankInfo | None  # None on an engine that only loads
     whole_orders: frozenset[str] = frozenset()  # of the pages that cannot be split by head
     has_siblings: bool = False  # under MultiConnector
     has_lmcache: bool = False  # among them
@@ -46,6 +46,7 @@ class Reports(KVConnectorWorkerMetadata):
     outcomes: list[tuple[str, Outcome]] = field(default_factory=list)
     sent_bytes: int = 0
     handshakes: dict[Rank, Handshake] = field(default_factory=dict)
+    unpinned: list[str] = field(default_factory=list)  # cached prefixes that a rank is done with
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "Reports":
         assert isinstance(other, Reports)
@@ -53,4 +54,5 @@ class Reports(KVConnectorWorkerMetadata):
             self.outcomes + other.outcomes,
             self.sent_bytes + other.sent_bytes,
             self.handshakes | other.handshakes,
+            self.unpinned + other.unpinned,
         )

@@ -11,11 +11,13 @@
 | 0.36  | Model runner V2 tells a connector of a step before it zeroes or copies any block      |
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import vllm
 from vllm.config import VllmConfig
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.request import Request
 
@@ -60,6 +62,13 @@ def needs_logits(request: Request) -> bool:
     params = request.sampling_params or request.pooling_params
     limit = getattr(request, "prefix_cache_hit_limit", None)
     return limit is not None or bool(params and params.skip_reading_prefix_cache)
+
+
+def block_hasher(config: VllmConfig, block_tokens: int) -> Callable[[Request], Any]:
+    """The one that the engine gives its own requests. Since 0.34 it may look ahead."""
+    lookahead = [config.num_hash_lookahead_tokens] if _VERSION >= (0, 34) else []  # type: ignore[attr-defined]
+    hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+    return get_request_block_hasher(block_tokens, hash_function, *lookahead)
 
 
 def is_too_old() -> bool:

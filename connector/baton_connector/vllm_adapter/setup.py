@@ -1,17 +1,22 @@
 """What one engine's connector is to do and where it listens, read from vLLM's configuration."""
 
+import logging
+
 from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from baton_connector.layout.groups import Group, Kind
-from baton_connector.settings import read_settings, read_signer
+from baton_connector.settings import Settings, read_settings, read_signer
+from baton_connector.transport.tcp import Listener
 from baton_connector.vllm_adapter.identity import hashes_media
-from baton_connector.vllm_adapter.releases import check_engine
+from baton_connector.vllm_adapter.releases import can_recompute, check_engine
 from baton_connector.vllm_adapter.requirements import check_vllm
 from baton_connector.vllm_adapter.specs import read_groups
 from baton_connector.vllm_adapter.weights import Adapters, check_weights_have_a_name
 from baton_connector.wire.address import Address
+
+logger = logging.getLogger("vllm.baton")
 
 
 class Setup:
@@ -31,6 +36,13 @@ class Setup:
         self.decodes: bool = transfer.is_kv_consumer
         self.adapters = Adapters()
         self.recomputes = transfer.kv_load_failure_policy == "recompute"
+        # A state that has no block for each prefix is never cached.
+        has_prefixes = all(g.block_size and g.kind is not Kind.LOCAL for g in self.groups)
+        can_share = has_prefixes and can_recompute()
+        wants = self.prefills if (given := self.settings.lends_cache) is None else given
+        self.lends_cache = wants and can_share and bool(config.cache_config.enable_prefix_caching)
+        self.fetches = can_share and self.recomputes  # or a failed fetch would fail its request
+        self.listens = self.prefills or self.lends_cache
         self.hashes_media = hashes_media(config)
         self._first_port = parallel.data_parallel_index * (1 + parallel.world_size)
 
@@ -42,5 +54,15 @@ class Setup:
         return self._address(1 + rank)
 
     def _address(self, offset: int) -> tuple[Address, str]:
-        listen, advertised = self.settings.hosts(self.signer, get_ip)
-        return Address(listen, self.settings.port_at(self._first_port + offset)), advertised
+        """A decode engine may have been given a prefill engine's settings, and must still start."""
+        if not self.prefills:
+            try:
+                Listener(self._as_set(self.settings, offset)[0], lambda _: None, 1).close()
+            except (OSError, ValueError) as error:
+                logger.warning("%s. This decode engine lends its cache on a free port", error)
+                return self._as_set(Settings(), offset)
+        return self._as_set(self.settings, offset)
+
+    def _as_set(self, settings: Settings, offset: int) -> tuple[Address, str]:
+        listen, advertised = settings.hosts(self.signer, get_ip)
+        return Address(listen, settings.port_at(self._first_port + offset)), advertised

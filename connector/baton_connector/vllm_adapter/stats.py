@@ -21,6 +21,9 @@ from baton_connector.wire.traits import Traits
 
 _BUCKETS_SECS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _MAX_PEER_SERIES = 1024  # prefill engines come and go, and an unsigned ticket can name any address
+FETCH_OUTCOMES = ("loaded", "missed", "unneeded", "late", "slow", "failed")
+
+Labels = tuple[object, ...]
 
 
 @dataclass
@@ -71,6 +74,22 @@ class Tally:
     def peer(self, address: Address, outcome: str) -> None:
         self._data["peers"].append((str(address), outcome))
 
+    def link(self, address: Address, num_bytes: int, secs: float) -> None:
+        self._data["links"].append((str(address), num_bytes, secs))
+
+    def fetch(self, outcome: str, num_tokens: int) -> None:
+        self._data["fetches"].append(outcome)
+        self._data["fetched_tokens"].append(num_tokens)
+
+    def lent(self, num_tokens: int) -> None:
+        self._data["lent_tokens"].append(num_tokens)
+
+    def card(self, card: str) -> None:
+        self._data["cards"].append(card)
+
+    def stopping(self) -> None:
+        self._data["stopping"].append(1)
+
     def traits(self, traits: Traits) -> None:
         self._data["traits"].append(msgspec.json.encode(traits).decode())
 
@@ -113,6 +132,8 @@ class Metrics(KVConnectorPromMetrics):
             "early_bytes": make(Counter, "early_bytes", "KV loaded ahead of its prefill's end."),
             "sent_bytes": make(Counter, "sent_bytes", "KV served by complete reads."),
             "expired_leases": make(Counter, "expired_leases", "Leases that nobody released."),
+            "fetched_tokens": make(Counter, "fetched_tokens", "Loaded from others' caches."),
+            "lent_tokens": make(Counter, "lent_tokens", "Leased to others from the cache."),
         }
         self._transfer_secs = make(
             Histogram, "transfer_seconds", "Time to load one prompt's KV.", buckets=_BUCKETS_SECS
@@ -122,7 +143,11 @@ class Metrics(KVConnectorPromMetrics):
         )
         self._recomputes = make(Counter, "recomputes", "Tickets that brought no KV.", "reason")
         self._peers = make(Counter, "peer_loads", "Tickets by prefill engine.", "peer", "outcome")
-        self._peer_series: dict[tuple[object, ...], None] = {}  # least recently used first
+        self._link_bytes = make(Counter, "link_bytes", "KV loaded, by its engine.", "peer")
+        self._link_secs = make(Counter, "link_seconds", "Time that it was on its way.", "peer")
+        self._peer_series: defaultdict[Any, dict[Labels, None]] = defaultdict(dict)  # oldest first
+        self._fetches = make(Counter, "fetches", "Wishes for a cached prefix.", "outcome")
+        self._stopping = make(Gauge, "stopping", "After SIGTERM.", multiprocess_mode="mostrecent")
         # Only the scheduler side knows these, so they appear with the engine's first step.
         self._traits = make(
             Gauge, "traits", "What peers must match.", "traits", multiprocess_mode="mostrecent"
@@ -130,6 +155,10 @@ class Metrics(KVConnectorPromMetrics):
         self._controls = make(
             Gauge, "control", "Where leases end.", "host", "port", multiprocess_mode="mostrecent"
         )
+        self._cards = make(
+            Gauge, "card", "What others fetch by.", "card", multiprocess_mode="mostrecent"
+        )
+        self._last_cards: dict[int, str] = {}
         slots = make(Gauge, "slots", "Requests that run at once.", multiprocess_mode="mostrecent")
         role = make(Gauge, "role", "As it was started.", "kv_role", multiprocess_mode="mostrecent")
         # A series that starts at 0 shows its first rise to `rate()`.
@@ -141,6 +170,8 @@ class Metrics(KVConnectorPromMetrics):
                 metric.labels(*engine)
             for reason in Reason:
                 self._recomputes.labels(*engine, reason.value)
+            for outcome in FETCH_OUTCOMES:
+                self._fetches.labels(*engine, outcome)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine, data = self.per_engine_labelvalues[engine_idx], transfer_stats_data
@@ -157,11 +188,23 @@ class Metrics(KVConnectorPromMetrics):
         for host, port in data.get("controls", ()):
             self._controls.labels(*engine, host, port).set(1)
         for peer, outcome in data.get("peers", ()):
-            self._count_peer((*engine, peer, outcome))
+            self._count_peer(self._peers, (*engine, peer, outcome))
+        for peer, num_bytes, secs in data.get("links", ()):
+            self._count_peer(self._link_bytes, (*engine, peer), num_bytes)
+            self._count_peer(self._link_secs, (*engine, peer), secs)
+        for outcome in data.get("fetches", ()):
+            self._fetches.labels(*engine, outcome).inc()
+        for card in data.get("cards", ()):  # a new secret makes a new one
+            self._cards.labels(*engine, self._last_cards.get(engine_idx, card)).set(0)
+            self._cards.labels(*engine, card).set(1)
+            self._last_cards[engine_idx] = card
+        if data.get("stopping"):
+            self._stopping.labels(*engine).set(1)
 
-    def _count_peer(self, labels: tuple[object, ...]) -> None:
-        self._peers.labels(*labels).inc()
-        self._peer_series[labels] = self._peer_series.pop(labels, None)
-        if len(self._peer_series) > _MAX_PEER_SERIES:
-            del self._peer_series[oldest := next(iter(self._peer_series))]
-            self._peers.remove(*oldest)
+    def _count_peer(self, counter: Any, labels: Labels, amount: float = 1) -> None:
+        counter.labels(*labels).inc(amount)
+        series = self._peer_series[counter]
+        series[labels] = series.pop(labels, None)
+        if len(series) > _MAX_PEER_SERIES:
+            del series[oldest := next(iter(series))]
+            counter.remove(*oldest)

@@ -68,7 +68,7 @@ class Release(Message, frozen=True):
 
 
 class Watch(Message, frozen=True):
-    """Asks for the `Begun` and `Withdrawn` of an early lease. It may be repeated."""
+    """Asks for the news of an early lease, or of a wish. It may be repeated."""
 
     lease_id: LeaseId
 
@@ -82,6 +82,44 @@ class Withdrawn(Message, frozen=True):
     """The prompt has lost its blocks. If it is read again, its leg's answer has another ticket."""
 
     lease_id: LeaseId
+
+
+class Fetched(Message, frozen=True):
+    """What came of a request's wish, for whoever watches that wish's id."""
+
+    lease_id: LeaseId
+    outcome: str  # as in the engine's metrics
+    num_tokens: Count
+    first_counts: tuple[Count, Count] | None = None  # see `Lent`
+
+
+class Borrow(Message, frozen=True):
+    """Begins a talk that `transfer/borrowing.py` describes."""
+
+    nonce: Nonce
+
+
+class Ready(Message, frozen=True):
+    nonce: Nonce
+
+
+class Wanted(Message, frozen=True):
+    """A prompt, with all that its KV depends on."""
+
+    lease_id: LeaseId
+    token_ids: bytes  # 8 bytes each, little-endian
+    salt: str | None
+    adapter: str | None
+    media: tuple[tuple[str, Count, Count], ...]  # each one's hash, first token and length
+    grain_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**31)]  # what is lent is a multiple
+    patience_ms: Count
+    moved_id: str = ""  # what the ids of a moving stream's requests begin with
+
+
+class Lent(Message, frozen=True):
+    kv_transfer_params: bytes = b""  # as JSON, with the signed ticket; empty if nothing is lent
+    # The prompt tokens that a moving stream's request had found cached, and has added to the cache.
+    first_counts: tuple[Count, Count] | None = None
 
 
 class Describe(Message, frozen=True):
@@ -186,10 +224,14 @@ class FrameReader(Generic[_M]):
         return self.unsigned(frame)
 
 
-CONTROL = FrameReader[Renew | Release | Watch | Describe](
-    msgspec.msgpack.Decoder(Renew | Release | Watch | Describe)
-)
-NEWS = FrameReader[Begun | Withdrawn](msgspec.msgpack.Decoder(Begun | Withdrawn))
+News = Begun | Withdrawn | Fetched
+_Control = Renew | Release | Watch | Describe | Borrow
+
+CONTROL = FrameReader[_Control](msgspec.msgpack.Decoder(_Control))
+NEWS = FrameReader[News](msgspec.msgpack.Decoder(News))
+READY = FrameReader(msgspec.msgpack.Decoder(Ready))
+WANTED = FrameReader(msgspec.msgpack.Decoder(Wanted))
+LENT = FrameReader(msgspec.msgpack.Decoder(Lent))
 DESCRIPTION = FrameReader(msgspec.msgpack.Decoder(Description))
 HELLO = FrameReader(msgspec.msgpack.Decoder(Hello))
 READ = FrameReader[Read | Share](msgspec.msgpack.Decoder(Read | Share))

@@ -41,6 +41,8 @@ class Ticket(msgspec.Struct, frozen=True):
     weights_digest: _Short = ""
     adapter_digest: _Short = ""
     is_early: bool = False  # its prompt was still being read when it was written
+    # With this, it is for so many of the prompt's first tokens, which its engine had cached.
+    num_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
 
     @property
     def address(self) -> Address:
@@ -77,8 +79,9 @@ def requested_early_lease_id(params: object) -> str | None:
 
 def write_ticket(ticket: Ticket, signer: Signer) -> dict[str, Any]:
     fields = {"version": TICKET_VERSION, **msgspec.to_builtins(ticket)}
-    if not ticket.is_early:
-        del fields["is_early"]
+    for name in ("is_early", "num_tokens"):
+        if not fields[name]:
+            del fields[name]
     signature = signer.sign(_CONTEXT, _canonical(fields)).hex()
     # vLLM tells the connector of a request that its HTTP handler rejects only if this flag is set.
     return {"do_remote_prefill": True, _KEY: {**fields, "signature": signature}}

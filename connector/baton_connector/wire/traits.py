@@ -38,6 +38,9 @@ class Traits(msgspec.Struct, frozen=True):
     lends_early: bool = False  # it serves KV while the prompt is still being read
     loads_early: bool = False  # it takes such tickets
     chunk_tokens: int = 0  # the most that it computes in one step; 0 if it does not say
+    lends_cache: bool = False  # other engines may fetch the prefixes that it has cached
+    fetches: bool = False  # it heeds a request's wish for such a prefix
+    token_bytes: int = 0  # the KV of one token, on all of its ranks
 
     @property
     def repeats_seeded_answers(self) -> bool:

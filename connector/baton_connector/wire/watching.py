@@ -1,4 +1,4 @@
-"""Waits at prefill engines' control sockets for early tickets, on the caller's event loop."""
+"""Waits at engines' control sockets for early tickets and other news, on the caller's loop."""
 
 import asyncio
 import contextlib
@@ -9,20 +9,21 @@ import zmq
 from baton_connector.wire.address import Address
 from baton_connector.wire.client import dial_control
 from baton_connector.wire.failure import TransferError
-from baton_connector.wire.messages import NEWS, Begun, Watch, seal
+from baton_connector.wire.messages import NEWS, Begun, Fetched, Watch, seal
 
 # An engine forgets the watches of a connection that breaks, and closes one that is silent for 30 s.
 _REPEAT_SECS = 5.0
 
 
 class Watched:
-    """One early lease. Neither word need ever come, as the leg's answer has a ticket too."""
+    """One early lease, or one wish. No word need ever come: a leg's answer has a ticket too."""
 
     def __init__(self, addresses: Iterable[Address]) -> None:
         self.addresses = list(addresses)
         loop = asyncio.get_running_loop()
         self.begun: asyncio.Future[bytes] = loop.create_future()  # the ticket's JSON
         self.withdrawn: asyncio.Future[None] = loop.create_future()
+        self.fetched: asyncio.Future[Fetched] = loop.create_future()
 
 
 class Watches:
@@ -78,7 +79,10 @@ class Watches:
                 news = NEWS.unsigned(socket.recv())
                 if (watched := self._open.get(news.lease_id)) is None:
                     continue
-                if not isinstance(news, Begun):
+                if isinstance(news, Fetched):
+                    if not watched.fetched.done():
+                        watched.fetched.set_result(news)
+                elif not isinstance(news, Begun):
                     if not watched.withdrawn.done():
                         watched.withdrawn.set_result(None)
                 elif not watched.begun.done():

@@ -28,4 +28,5 @@ def test_scheduling_on_another_release(release):
     assert number in subprocess.check_output(ask, env=environment, text=True)
     some = ["-k", ONE_GROUP] if number < "0.30" else [HERE / "test_requirements.py"]
     some += [HERE / "test_overlap.py", HERE / "test_siblings.py"]
+    some += [HERE / "test_fetching.py"] * (number >= "0.30")
     releases.run_tests(environment, HERE / "test_scheduling.py", *some)

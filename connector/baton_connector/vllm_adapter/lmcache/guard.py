@@ -111,6 +111,9 @@ class LMCacheMPConnector(private.Connector, lmcache_mp_connector.LMCacheMPConnec
         tracker = self.tracker_of(request)
         if carries_ticket(request.kv_transfer_params):  # it would wait for a lookup of nothing
             return 0, False
+        # A fetch has failed. LMCache would offer what it has by now, and then not load it.
+        if tracker.state is LMCacheMPRequestState.READY and not tracker.num_lmcache_hit_tokens:
+            return 0, False
         began = tracker.lookup_started_at
         if began is not None and time.monotonic() - began > _LOOKUP_SECS:
             logger.warning("LMCache's lookup for request %r does not end", request.request_id)

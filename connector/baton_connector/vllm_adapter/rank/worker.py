@@ -8,6 +8,7 @@ from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from baton_connector.ledger.leases import Open
 from baton_connector.ledger.loads import Start
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.transfer.sender import Sender
@@ -42,12 +43,12 @@ class WorkerSide:
         self._rank = (stage, rank)
         self._sender = self._receiver = None
         transport, groups = setup.settings.transport, setup.groups
-        if setup.prefills:
+        if setup.listens:
             address = setup.data_address(stage * parallel.tensor_parallel_size + rank)
             self._sender = Sender(
                 memory, *address, setup.signer, transport=transport, groups=groups
             )
-        if setup.decodes:
+        if setup.decodes or setup.fetches:
             self._receiver = Receiver(
                 memory, rank, setup.signer, transport=transport, groups=groups
             )
@@ -59,6 +60,7 @@ class WorkerSide:
         self._step: Orders | None = None
         self._empty_steps = 0
         self._loading: dict[str, Start] = {}
+        self._of_cache: set[str] = set()  # the requests of leases that vLLM does not know
         self._reports = Reports()
         self.handshake = Handshake(
             memory.layers,
@@ -74,7 +76,9 @@ class WorkerSide:
         if self._sender is None or orders is self._step:
             return
         self._step = orders
-        if is_computing := self._sender.is_computing:
+        cached = {o.request_id for o in orders.leases if isinstance(o, Open) and o.is_of_cache}
+        self._of_cache |= cached
+        if (is_computing := self._sender.is_computing) or cached:
             wait_for_forward(self._device)
         if is_computing or orders.leases:
             self._sender.apply(orders.leases)
@@ -105,15 +109,20 @@ class WorkerSide:
         self._memory.pump(ends_step=True)
         sent, sent_bytes = self._sender.take_finished() if self._sender else (set(), 0)
         outcomes = self._receiver.take_finished() if self._receiver else {}
+        if unpinned := sent & self._of_cache:
+            self._reports.unpinned += unpinned
+            self._of_cache -= unpinned
+            sent -= unpinned
         self._reports.sent_bytes += sent_bytes
         self._reports.outcomes += outcomes.items()
         ended = [self._loading.pop(request_id) for request_id in outcomes]
         return sent, set(outcomes), [load for load in ended if outcomes[load.request_id].error]
 
     def take_reports(self) -> Reports | None:
-        if not (self._reports.outcomes or self._reports.sent_bytes or self._reports.handshakes):
+        reports = self._reports
+        if not (reports.outcomes or reports.sent_bytes or reports.handshakes or reports.unpinned):
             return None
-        reports, self._reports = self._reports, Reports()
+        self._reports = Reports()
         return reports
 
     def close(self) -> None:

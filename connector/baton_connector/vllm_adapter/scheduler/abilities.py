@@ -1,13 +1,16 @@
 """What an engine tells proxies that it can do, where RBLN's differ from vLLM's own."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from baton_connector.layout.groups import Group
 from baton_connector.vllm_adapter.identity import Identity
+from baton_connector.vllm_adapter.metadata import Handshake
 from baton_connector.vllm_adapter.scheduler.rbln_patch import VENDOR_SCHEDULER
 from baton_connector.wire.traits import Traits, is_rbln
 
@@ -25,6 +28,14 @@ def read_traits(
     honours_seeds = not _is_0_12_or_later(vendor) and not vendor.envs.VLLM_RBLN_SAMPLER
     hit_tokens = _sub_block_tokens(vendor, config, cache) or 0
     return replace(traits, honours_seeds=honours_seeds, hit_tokens=hit_tokens)
+
+
+def token_bytes(groups: Sequence[Group], ranks: Sequence[Handshake]) -> int:
+    """At most: a window or a state has less to move for a long prompt."""
+    layers = ((groups[layer.group], layer) for rank in ranks for layer in rank.layers)
+    return sum(
+        each.num_heads * each.head_bytes // g.block_size for g, each in layers if g.block_size
+    )
 
 
 def _sub_block_tokens(vendor: Any, config: VllmConfig, cache: KVCacheConfig) -> int | None:

@@ -1,4 +1,4 @@
-"""The scheduler side of a decode engine: checks tickets, starts loads and ends leases."""
+"""The scheduler side of an engine that loads KV: checks tickets, starts loads and ends leases."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from vllm.v1.request import Request, RequestStatus
 
 from baton_connector.layout.groups import tokens_to_cross
-from baton_connector.ledger.loads import Cancel, Loads, Outcome, Start
+from baton_connector.ledger.loads import Cancel, Load, Loads, Outcome, Start
 from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
@@ -36,36 +36,40 @@ class DecodeSide:
         self._leases = LeaseClient()
         # Counted only when the request runs: vLLM also hands over the tickets of requests that
         # its HTTP handler rejected, on a dummy prompt which it aborts at once.
-        self._refused: dict[str, TransferError] = {}
+        self._refused: dict[str, tuple[TransferError, Address | None]] = {}
 
     def admit(self, request: Request) -> None:
         """Judge a request's ticket, from the ticket alone."""
-        if not carries_ticket(request.kv_transfer_params):
-            return
+        if carries_ticket(request.kv_transfer_params):
+            self.take(request, request.kv_transfer_params)
+
+    def take(self, request: Request, params: object) -> bool:
+        """Whether the ticket in `params` is accepted for the request."""
         ticket = None
         try:
-            ticket = read_ticket(request.kv_transfer_params, self._setup.signer)
+            ticket = read_ticket(params, self._setup.signer)
             self._check(ticket, request)
         except Exception as error:
             if not isinstance(error, TransferError):
                 logger.exception("could not check the ticket of request %r", request.request_id)
                 error = TransferError(Reason.INTERNAL, repr(error))
-            self._refused[request.request_id] = error
+            self._refused[request.request_id] = error, control_address(params)
             self._release(ticket)  # unless nothing vouches for its address; the proxy does then
-        else:
-            self._loads.accept(request.request_id, ticket)
-            self._leases.keep(ticket.address, ticket.lease_id, ticket.lease_ms / 1000)
+            return False
+        self._loads.accept(request.request_id, ticket)
+        self._leases.keep(ticket.address, ticket.lease_id, ticket.lease_ms / 1000)
+        return True
 
     def offer(self, request: Request, num_local_tokens: int) -> int:
         """How many tokens can be loaded. Pure, because vLLM asks again until blocks are free.
 
-        The offer is all the rest that can cross, never a part: RBLN's kernels cannot resume a
-        prefill just anywhere. vLLM computes the last token in any case, so that alone is no offer.
+        The offer reaches to the ticket's end, never less: RBLN's kernels cannot resume a prefill
+        just anywhere. vLLM computes the last token in any case, so that alone is no offer.
         """
-        length = request.num_prompt_tokens
-        if num_local_tokens >= length - 1 or not self._loads.is_waiting(request.request_id):
+        ticket = self._loads.ticket(request.request_id)
+        if ticket is None or num_local_tokens >= request.num_prompt_tokens - 1:
             return 0
-        return tokens_to_cross(self._setup.groups, length) - num_local_tokens
+        return max(0, self._reach(ticket, request) - num_local_tokens)
 
     def allocated(
         self, request: Request, block_ids: Sequence[Sequence[int]], num_external_tokens: int
@@ -73,10 +77,9 @@ class DecodeSide:
         """Spend the ticket, on a load or on nothing."""
         request_id = request.request_id
         if (refusal := self._refused.pop(request_id, None)) is not None:
-            self._recompute(request_id, refusal, control_address(request.kv_transfer_params))
-        elif num_external_tokens and self._loads.is_waiting(request_id):
-            groups = self._setup.groups
-            num_tokens = tokens_to_cross(groups, request.num_prompt_tokens)
+            self.note_recompute(request_id, *refusal)
+        elif num_external_tokens and (ticket := self._loads.ticket(request_id)):
+            groups, num_tokens = self._setup.groups, self._reach(ticket, request)
             missing = [
                 group.missing(table, num_tokens - num_external_tokens, num_tokens)
                 for group, table in zip(groups, block_ids, strict=True)
@@ -110,35 +113,59 @@ class DecodeSide:
         """Their prompts are computed here instead, and their leases' blocks come free."""
         why = "this engine is full of leases of its own, which may wait for that lease's blocks"
         for request_id in list(self._loads.waiting):
-            self._refused[request_id] = TransferError(Reason.LEASE_GONE, f"given up: {why}")
-            self._release(self._loads.drop(request_id))
+            self._release(ticket := self._loads.drop(request_id))
+            error = TransferError(Reason.LEASE_GONE, f"given up: {why}")
+            self._refused[request_id] = error, ticket.address if ticket else None
+
+    def give_up_load(self, request_id: str) -> None:
+        """Unless it has ended by then, it fails, and the prompt is computed here."""
+        self._loads.cancel(request_id)
+
+    def release(self, address: Address, lease_id: str) -> None:
+        """A lease whose ticket this side has not seen."""
+        self._leases.release(address, lease_id)
 
     def take_orders(self) -> list[Start | Cancel]:
         return self._loads.take_orders()
 
-    def hear(self, outcomes: Iterable[tuple[str, Outcome]], finished: Iterable[str]) -> None:
-        """Take single ranks' outcomes, and the ids that all ranks have now reported."""
+    def hear(
+        self, outcomes: Iterable[tuple[str, Outcome]], finished: Iterable[str]
+    ) -> dict[str, Load]:
+        """Take single ranks' outcomes, and the ids that all have reported. Return those loads."""
+        ended = {}
         for request_id, outcome in outcomes:
             self._loads.report(request_id, outcome)
         for request_id in finished:
             if (load := self._loads.finish(request_id)) is None:
                 continue
             self._release(load.ticket)
-            outcome = load.outcome
+            ended[request_id], outcome = load, load.outcome
             if outcome.error is None:
                 self._tally.transfer(
                     outcome.num_bytes, outcome.secs, outcome.shared_bytes, outcome.early_bytes
                 )
                 self._tally.peer(load.ticket.address, "ok")
+                self._tally.link(load.ticket.address, outcome.num_bytes, outcome.link_secs)
             elif not load.cancelled:
-                self._recompute(request_id, outcome.error, load.ticket.address)
+                self.note_recompute(request_id, outcome.error, load.ticket.address)
+        return ended
+
+    def note_recompute(self, request_id: str, error: TransferError, peer: Address | None) -> None:
+        self._tally.recompute(error.reason)
+        if peer is not None:
+            self._tally.peer(peer, error.reason.value)
+        logger.warning("no KV was loaded for request %r: %s", request_id, error)
 
     def close(self) -> None:
         self._leases.close()
 
+    def _reach(self, ticket: Ticket, request: Request) -> int:
+        """The tokens that a request has once its load has ended."""
+        return ticket.num_tokens or tokens_to_cross(self._setup.groups, request.num_prompt_tokens)
+
     def _check(self, ticket: Ticket, request: Request) -> None:
         self._identity.check(ticket)
-        if ticket.digest != prompt_digest(request):
+        if ticket.digest != prompt_digest(request) or ticket.num_tokens >= request.num_tokens:
             raise TransferError(
                 Reason.OTHER_PROMPT,
                 "the ticket is for other tokens, salt, adapter or media; give both pools the same "
@@ -165,9 +192,3 @@ class DecodeSide:
     def _release(self, ticket: Ticket | None) -> None:
         if ticket is not None:
             self._leases.release(ticket.address, ticket.lease_id)
-
-    def _recompute(self, request_id: str, error: TransferError, peer: Address | None) -> None:
-        self._tally.recompute(error.reason)
-        if peer is not None:
-            self._tally.peer(peer, error.reason.value)
-        logger.warning("no KV was loaded for request %r: %s", request_id, error)

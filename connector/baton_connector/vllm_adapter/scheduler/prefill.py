@@ -1,4 +1,4 @@
-"""The scheduler side of a prefill engine: turns a prefill into a lease and a ticket."""
+"""The scheduler side of an engine that lends KV: turns a prefill into a lease and a ticket."""
 
 import logging
 from collections.abc import Sequence
@@ -41,12 +41,17 @@ class PrefillSide:
         self._tally = tally
         self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
         self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
-        address, self._host = setup.control_address()
+        address, host = setup.control_address()
         self._control = ControlServer(address, ranks, setup.signer, setup.settings.lease_secs)
         self._lends_early = lends_early
         self._early = EarlyLeases(setup.groups, self._control, self._early_ticket, steps_in_doubt)
-        tally.control(Address(self._host, self._control.port))
-        logger.info("Baton serves leases on %s, port %d", self._host, self._control.port)
+        self.address = Address(host, self._control.port)
+        tally.control(self.address)
+        logger.info("Baton serves leases on %s, port %d", *self.address)
+
+    @property
+    def control(self) -> ControlServer:
+        return self._control
 
     def admit(self, request: Request) -> None:
         """Stop one token early if the decode engine could not compute the last one again."""
@@ -101,7 +106,7 @@ class PrefillSide:
             or request.num_computed_tokens < request.num_prompt_tokens
         ):
             return None
-        ticket = self._ticket(request, lease_id, early.digest if early else "")
+        ticket = self.ticket(request, lease_id, early.digest if early else "")
         # Written first: once the lease is open, vLLM must hear of the pin whatever happens.
         params = write_ticket(ticket, self._setup.signer)
         # A state takes in whatever was computed, also past the prompt.
@@ -111,18 +116,18 @@ class PrefillSide:
         return params if self._control.open(lease) else None
 
     def _early_ticket(self, request: Request, lease_id: str) -> tuple[Open, dict[str, Any]]:
-        ticket = self._ticket(request, lease_id, is_early=True)
+        ticket = self.ticket(request, lease_id, is_early=True)
         tables = tuple(() for _ in self._setup.groups)
         lease = Open(lease_id, request.request_id, ticket.digest, tables, request.num_prompt_tokens)
         return lease, write_ticket(ticket, self._setup.signer)
 
-    def _ticket(
+    def ticket(
         self, request: Request, lease_id: str, digest: str = "", is_early: bool = False
     ) -> Ticket:
         return Ticket(
             engine_id=self._control.engine_id,
-            host=self._host,
-            port=self._control.port,
+            host=self.address.host,
+            port=self.address.port,
             lease_id=lease_id,
             lease_ms=round(self._setup.settings.lease_secs * 1000),
             digest=digest or self._whole_digests.get(request.request_id) or prompt_digest(request),

@@ -1,0 +1,201 @@
+"""Gets a ticket for a request's prefix from the engines that its wish names.
+
+    asking --a ticket--> waiting --blocks--> loading --every rank has reported--> (gone)
+
+The request is put off while it is asking, and each other end is a plain compute. The ticket itself
+is judged, loaded and released like any other.
+"""
+
+import functools
+import logging
+import math
+import threading
+import time
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+from vllm.v1.request import Request
+
+from baton_connector.ledger.loads import Load
+from baton_connector.transfer.borrowing import borrow
+from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter.scheduler.decode import DecodeSide
+from baton_connector.vllm_adapter.setup import Setup
+from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.wire.address import Address
+from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.fetching import Wish, read_card, read_wish
+from baton_connector.wire.messages import Fetched, Lent, Wanted
+from baton_connector.wire.ticket import carries_ticket, new_lease_id, unverified_ticket
+from baton_connector.wire.traits import Traits, is_rbln
+
+logger = logging.getLogger("vllm.baton")
+
+_Answer = Lent | TransferError | None  # None if it came too late
+
+
+@dataclass
+class _Fetch:
+    request: Request
+    wish: Wish
+    lease_id: str = field(default_factory=new_lease_id)
+    holders: list[Address] = field(default_factory=list)  # until their answers have been read
+    answers: dict[Address, _Answer] = field(default_factory=dict)  # other threads write them
+    first_counts: tuple[int, int] | None = None
+    num_tokens: int = 0  # that are being loaded
+    began_at: float = 0.0  # to load
+
+
+class Fetches:
+    def __init__(
+        self,
+        setup: Setup,
+        decode: DecodeSide,
+        traits: Traits,
+        tally: Tally,
+        tell: Callable[[Fetched], None],
+    ) -> None:
+        self._setup, self._decode, self._tally, self._tell = setup, decode, tally, tell
+        self._token_bytes = traits.token_bytes
+        block_tokens = math.lcm(*(group.block_size for group in setup.groups))
+        # RBLN's kernels resume a prefill only at the edge of a chunk, which may lie within a block.
+        self._grain_tokens = traits.chunk_tokens if is_rbln(traits.fingerprint) else block_tokens
+        self._open: dict[str, _Fetch] = {}
+
+    def admit(self, request: Request) -> None:
+        params, request_id = request.kv_transfer_params, request.request_id
+        try:
+            if carries_ticket(params) or (wish := read_wish(params)) is None:
+                return
+            fetch = self._open[request_id] = _Fetch(request, wish)
+            fetch.holders = list({read_card(card, self._setup.signer) for card in wish.cards})
+        except TransferError as error:
+            self._decode.note_recompute(request_id, error, None)
+            self._end(request_id, "failed")
+            return
+        if not self._can_name(request):
+            self._end(request_id, "unneeded")
+            return
+        try:
+            wanted = self._wanted(fetch)
+            for holder in fetch.holders:
+                asking = functools.partial(self._ask, holder, wanted, fetch.answers)
+                threading.Thread(target=asking, name="baton-ask", daemon=True).start()
+        except Exception:
+            self._end(request_id, "failed")  # or it would wait for answers that cannot come
+            raise
+
+    def puts_off(self, request: Request, num_local_tokens: int) -> bool:
+        """Whether an answer is awaited that could bring more than the request has here."""
+        if (fetch := self._open.get(request.request_id)) is None or not fetch.holders:
+            return False
+        if len(fetch.answers) == len(fetch.holders):
+            self._choose(fetch)
+            return False
+        last = request.num_prompt_tokens - 1
+        return fetch.wish.is_move or num_local_tokens < last - last % self._grain_tokens
+
+    def allocated(self, request: Request, num_external_tokens: int) -> None:
+        if (fetch := self._open.get(request.request_id)) is None:
+            return
+        if num_external_tokens:
+            fetch.num_tokens, fetch.began_at = num_external_tokens, time.monotonic()
+        else:
+            self._end(request.request_id, "unneeded")
+
+    def step(self) -> None:
+        now = time.monotonic()
+        for request_id, fetch in list(self._open.items()):
+            if fetch.holders and len(fetch.answers) == len(fetch.holders):
+                self._choose(fetch)  # so that its lease is renewed while it queues
+            elif fetch.num_tokens and now > fetch.began_at + fetch.wish.patience_ms / 1000:
+                self._decode.give_up_load(request_id)
+
+    def hear(self, loads: Mapping[str, Load]) -> None:
+        for request_id in loads.keys() & self._open.keys():
+            fetch, load = self._open[request_id], loads[request_id]
+            if load.outcome.error is None:
+                self._end(request_id, "loaded", fetch.num_tokens)
+                continue
+            if load.cancelled:  # the link is no faster than this, which routing must learn
+                num_bytes, secs = fetch.num_tokens * self._token_bytes, time.monotonic()
+                self._tally.link(load.ticket.address, num_bytes, secs - fetch.began_at)
+            self._end(request_id, "slow" if load.cancelled else "failed")
+
+    def ended(self, request: Request) -> None:
+        if request.request_id in self._open:
+            self._end(request.request_id, "unneeded")
+
+    def _can_name(self, request: Request) -> bool:
+        """Whether its tokens and media's hashes say all that its KV depends on, and KV will do."""
+        return not (
+            request.prompt_embeds is not None
+            or request.resumable
+            or releases.needs_logits(request)
+            or (request.mm_features and not self._setup.hashes_media)
+        )
+
+    def _wanted(self, fetch: _Fetch) -> Wanted:
+        request, media = fetch.request, fetch.request.mm_features
+        return Wanted(
+            fetch.lease_id,
+            array("q", request.prompt_token_ids or ()).tobytes(),
+            request.cache_salt or None,
+            request.lora_request.lora_name if request.lora_request else None,
+            tuple((f.identifier, f.mm_position.offset, f.mm_position.length) for f in media),
+            self._grain_tokens,
+            fetch.wish.patience_ms,
+            request.request_id.rpartition("-")[0] if fetch.wish.is_move else "",
+        )
+
+    def _ask(self, holder: Address, wanted: Wanted, answers: dict[Address, _Answer]) -> None:
+        try:
+            answers[holder] = borrow(holder, wanted, self._setup.signer)
+        except TransferError as error:
+            answers[holder] = error
+        except Exception as error:  # unanswered, the request would wait for ever
+            logger.exception("could not ask %s for a prefix", holder)
+            answers[holder] = TransferError(Reason.INTERNAL, repr(error))
+
+    def _choose(self, fetch: _Fetch) -> None:
+        """Keep the longest of the prefixes that are on offer."""
+        request_id, answers = fetch.request.request_id, fetch.answers
+        for holder, answer in answers.items():
+            if isinstance(answer, TransferError):
+                self._decode.note_recompute(request_id, answer, holder)
+            elif answer is not None:
+                fetch.first_counts = fetch.first_counts or answer.first_counts
+        if best := max(_offers(answers), key=lambda offer: offer[0], default=None):
+            fetch.holders.remove(best[1])
+            self._release(fetch)
+            if not self._decode.take(fetch.request, best[2]):
+                self._end(request_id, "failed")
+        elif any(isinstance(answer, TransferError) for answer in answers.values()):
+            self._end(request_id, "failed")
+        else:
+            self._end(request_id, "late" if None in answers.values() else "missed")
+
+    def _release(self, fetch: _Fetch) -> None:
+        """A release that overtakes its question is remembered, and then nothing is lent."""
+        while fetch.holders:
+            if fetch.answers.get(holder := fetch.holders.pop()) != Lent():
+                self._decode.release(holder, fetch.lease_id)
+
+    def _end(self, request_id: str, outcome: str, num_tokens: int = 0) -> None:
+        self._tally.fetch(outcome, num_tokens)
+        if (fetch := self._open.pop(request_id, None)) is not None:
+            self._release(fetch)
+            self._tell(Fetched(fetch.wish.id, outcome, num_tokens, fetch.first_counts))
+
+
+def _offers(answers: Mapping[Address, _Answer]) -> Iterator[tuple[int, Address, object]]:
+    """Each ticket, after its tokens and its holder. One that is unreadable counts as none."""
+    for holder, answer in answers.items():
+        if isinstance(answer, Lent) and answer.kv_transfer_params:
+            try:
+                params = msgspec.json.decode(answer.kv_transfer_params)
+                yield unverified_ticket(params).num_tokens, holder, params
+            except (msgspec.DecodeError, TransferError) as error:
+                logger.warning("the ticket that %s has lent is unreadable: %s", holder, error)

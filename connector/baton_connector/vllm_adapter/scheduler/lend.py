@@ -1,0 +1,182 @@
+"""Leases the prefixes that this engine has cached to the engines that ask for them.
+
+A question waits for the end of the step that runs, and for nothing else: it takes no slot, no new
+block and no turn in the queue. The lease opens in the ranks as the next step begins.
+"""
+
+import logging
+import time
+from array import array
+from collections import deque
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import Request
+
+from baton_connector.ledger.leases import Open
+from baton_connector.vllm_adapter.identity import prompt_digest
+from baton_connector.vllm_adapter.internals import Owners
+from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
+from baton_connector.vllm_adapter.scheduler.prefix_cache import Pin, PrefixCache
+from baton_connector.vllm_adapter.setup import Setup
+from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.wire.fetching import write_card
+from baton_connector.wire.messages import Lent, Wanted
+from baton_connector.wire.ticket import write_ticket
+
+logger = logging.getLogger("vllm.baton")
+
+_CARD_SECS = 1.0  # between looks at whether the secret has changed
+
+
+@dataclass
+class _Question:
+    wanted: Wanted
+    request: Request
+    digest: str
+    answer: "futures.Future[Lent]"
+
+
+@dataclass
+class _Loan:
+    pin: Pin
+    ranks_left: int
+
+
+class Lender:
+    def __init__(
+        self,
+        setup: Setup,
+        owners: Owners,
+        cache: PrefixCache,
+        prefill: PrefillSide,
+        tally: Tally,
+        num_ranks: int,
+        num_blocks: int,
+        steps_in_doubt: int,
+    ) -> None:
+        """Another connector's load can fail unseen for `steps_in_doubt`."""
+        self._setup, self._owners, self._cache = setup, owners, cache
+        self._prefill, self._tally = prefill, tally
+        self._num_ranks, self._most_blocks = num_ranks, num_blocks // 2
+        self._steps_in_doubt, self._steps = steps_in_doubt, 0
+        self._doubts: dict[str, tuple[int, int]] = {}  # a request's own hit, and until which step
+        self._questions: deque[_Question] = deque()
+        self._loans: dict[str, _Loan] = {}  # by their requests' ids
+        self._adapters: dict[str, tuple[LoRARequest, str] | None] = {}  # with their digests
+        self._answers: dict[str, tuple[Request, Any]] = {}  # that may move, with their counts
+        self._card, self._card_at = "", 0.0
+        self._is_closed = False
+        prefill.control.lend = self._lend
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._questions or self._loans)
+
+    def admit(self, request: Request) -> None:
+        if request.max_tokens > 1:
+            self._answers[request.request_id] = request, request.prefill_stats
+        if (adapter := request.lora_request) is not None:
+            # vLLM may cache by an adapter's name alone. So one that had two meanings lends nothing.
+            name, now = adapter.lora_name, (adapter, self._setup.adapters.digest(request))
+            known = self._adapters.setdefault(name, now)
+            if known and (known[0].lora_path, known[1]) != (adapter.lora_path, now[1]):
+                self._adapters[name] = None
+
+    def asked(self, request: Request, num_local_tokens: int) -> None:
+        if self._steps_in_doubt:
+            self._doubts[request.request_id] = num_local_tokens, self._steps + self._steps_in_doubt
+
+    def ended(self, request: Request) -> None:
+        self._answers.pop(request.request_id, None)
+
+    def step(self) -> None:
+        """Call it once a step has been scheduled, and before its orders are taken."""
+        if self._doubts:
+            self._doubts = {
+                key: each for key, each in self._doubts.items() if each[1] >= self._steps
+            }
+        self._steps += 1
+        for _ in range(len(self._questions)):
+            question = self._questions.popleft()
+            if question.answer.set_running_or_notify_cancel():
+                try:
+                    question.answer.set_result(self._answer(question))
+                except Exception as error:
+                    question.answer.set_exception(error)
+        if (now := time.monotonic()) >= self._card_at:
+            card = write_card(self._prefill.address, self._setup.signer)
+            if card != self._card:
+                self._tally.card(card)
+            self._card, self._card_at = card, now + _CARD_SECS
+
+    def hear(self, unpinned: list[str]) -> None:
+        """Each rank names each loan once, after its last reader has left."""
+        for request_id in unpinned:
+            loan = self._loans[request_id]
+            loan.ranks_left -= 1
+            if not loan.ranks_left:
+                self._loans.pop(request_id).pin.free()
+
+    def close(self) -> None:
+        self._is_closed = True
+        for question in list(self._questions):
+            question.answer.cancel()
+
+    def _lend(self, wanted: Wanted) -> Lent:
+        """On the reader's connection's thread, which also does the hashing."""
+        known = self._adapters.get(wanted.adapter) if wanted.adapter else None
+        if wanted.adapter and known is None:
+            return Lent()
+        answer = futures.Future[Lent]()
+        try:
+            request = self._cache.as_request(wanted, known[0] if known else None)
+            self._questions.append(_Question(wanted, request, prompt_digest(request), answer))
+            self._owners.wake()
+            return answer.result(0 if self._is_closed else 1 + wanted.patience_ms / 1000)
+        except (futures.TimeoutError, futures.CancelledError):
+            answer.cancel()
+        except Exception:
+            logger.exception("could not look for a prefix that another engine has asked for")
+        return Lent()
+
+    def _answer(self, question: _Question) -> Lent:
+        wanted, request = question.wanted, question.request
+        counts = self._first_counts(wanted) if wanted.moved_id else None
+        is_void = wanted.adapter and self._adapters[wanted.adapter] is None
+        if is_void or request.request_id in self._loans:
+            return Lent(first_counts=counts)
+        ticket = self._prefill.ticket(request, wanted.lease_id, question.digest)
+        in_doubt = {request_id: tokens for request_id, (tokens, _) in self._doubts.items()}
+        if (pin := self._cache.pin(wanted, request, in_doubt)) is None:
+            return Lent(first_counts=counts)
+        lease = Open(
+            wanted.lease_id, request.request_id, ticket.digest, pin.block_ids, pin.num_tokens, True
+        )
+        is_moving = counts is not None  # so its blocks are held in any case
+        if not ((is_moving or self._has_room_for(pin)) and self._prefill.control.open(lease)):
+            pin.free()
+            return Lent(first_counts=counts)
+        self._loans[request.request_id] = _Loan(pin, self._num_ranks)
+        self._tally.lent(pin.num_tokens)
+        ticket = msgspec.structs.replace(ticket, num_tokens=pin.num_tokens)
+        return Lent(msgspec.json.encode(write_ticket(ticket, self._setup.signer)), counts)
+
+    def _has_room_for(self, pin: Pin) -> bool:
+        """Pinned blocks cannot be evicted, and the engine's own requests need some."""
+        pins = [pin, *(loan.pin for loan in self._loans.values())]
+        blocks = set[int]().union(*(table for each in pins for table in each.block_ids))
+        return len(pins) == 1 or len(blocks) <= self._most_blocks
+
+    def _first_counts(self, wanted: Wanted) -> tuple[int, int] | None:
+        """A moved stream's usage must be what this engine would have told at its end."""
+        for request_id, (request, stats) in self._answers.items():
+            if request_id.rpartition("-")[0] == wanted.moved_id and request.num_output_tokens:
+                prompt = array("q", request.prompt_token_ids or ()).tobytes()
+                is_same = (request.cache_salt or None) == wanted.salt
+                if is_same and wanted.token_ids.startswith(prompt):
+                    return stats.num_cached_tokens, getattr(stats, "num_cache_creation_tokens", 0)
+        return None

@@ -1,0 +1,108 @@
+"""Finds and pins a prompt's prefix in the engine's own cache, with vLLM's own look-up.
+
+The prompt becomes a request that is never queued. So what is found is what that request would have
+found here, block by block, with its salt, adapter and media, whatever hash the engine uses.
+"""
+
+import math
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.request import Request
+
+from baton_connector.layout.groups import Group
+from baton_connector.vllm_adapter import internals, releases
+from baton_connector.wire.messages import Wanted
+
+
+class Pin(NamedTuple):
+    num_tokens: int
+    block_ids: tuple[tuple[int, ...], ...]
+    free: Callable[[], None]
+
+
+class PrefixCache:
+    def __init__(self, scheduler: Any, config: VllmConfig, groups: Sequence[Group]) -> None:
+        self._scheduler, self._groups = scheduler, groups
+        self._block_tokens = math.lcm(*(group.block_size for group in groups))
+        self._hasher = releases.block_hasher(config, self._manager.block_pool.hash_block_size)
+
+    @property
+    def _manager(self) -> Any:
+        """The vendor's scheduler replaces the one that a connector is shown."""
+        return self._scheduler.kv_cache_manager
+
+    def as_request(self, wanted: Wanted, adapter: LoRARequest | None, limit: int = 0) -> Request:
+        """On any thread. With a `limit`, no hit can be longer."""
+        media = [
+            MultiModalFeatureSpec(None, "", name, PlaceholderRange(offset, length))
+            for name, offset, length in wanted.media
+        ]
+        return Request(
+            f"baton-{wanted.lease_id}",
+            array("q", wanted.token_ids)[: limit + 1 if limit else None].tolist(),
+            SamplingParams(max_tokens=1),
+            None,
+            mm_features=media,
+            lora_request=adapter,
+            cache_salt=wanted.salt,
+            block_hasher=self._hasher,
+        )
+
+    def pin(self, wanted: Wanted, request: Request, in_doubt: Mapping[str, int]) -> Pin | None:
+        """The longest prefix that is cached, final, and a multiple of the reader's grain.
+
+        `in_doubt` gives, for some running requests, the tokens beyond which their KV may be wrong.
+        """
+        while True:
+            blocks, num_tokens = internals.look_up(self._manager, request)
+            # Of a block that it has found in part, vLLM would make a copy first.
+            if (limit := num_tokens - num_tokens % self._block_tokens) == num_tokens:
+                pin = self._pin_hit(request, blocks, num_tokens)
+                limit = self._final_tokens(pin, in_doubt)
+                limit -= limit % wanted.grain_tokens
+                if 0 < limit == pin.num_tokens:
+                    return pin
+                pin.free()
+            if not limit:
+                return None
+            # Looked up anew, since a shorter prefix of a window or a state lies in other blocks.
+            request = self.as_request(wanted, request.lora_request, limit)
+
+    def _pin_hit(self, request: Request, blocks: KVCacheBlocks, num_tokens: int) -> Pin:
+        manager = self._manager
+        # Under the request's id, as cascade attention compares a block's users with the requests.
+        internals.hold(manager, request, blocks, num_tokens)
+        tables = tuple(map(tuple, manager.get_block_ids(request.request_id)))
+        find_part = getattr(manager, "get_computed_blocks_sub_block", None)  # the vendor's
+        if part := find_part and find_part(request, num_tokens):
+            ends = zip(tables, part.group_matches, strict=True)
+            tables = tuple((*table, match.src_block.block_id) for table, match in ends)
+            num_tokens += part.num_tokens
+
+        def free() -> None:
+            if part:
+                manager.release_sub_block_match(part)
+            manager.free(request)
+
+        return Pin(num_tokens, tables, free)
+
+    def _final_tokens(self, pin: Pin, in_doubt: Mapping[str, int]) -> int:
+        """vLLM lists a block as cached when it schedules it, which is before it is computed."""
+        final_tokens = pin.num_tokens
+        for other in self._scheduler.running:
+            computed = min(other.num_computed_tokens, in_doubt.get(other.request_id, final_tokens))
+            if computed >= final_tokens:
+                continue
+            tables = self._manager.get_blocks(other.request_id).blocks
+            for group, ours, theirs in zip(self._groups, pin.block_ids, tables, strict=True):
+                for at in range(computed // group.block_size, min(len(ours), len(theirs))):
+                    if ours[at] and ours[at] == theirs[at].block_id:
+                        final_tokens = min(final_tokens, max(computed, at * group.block_size))
+        return final_tokens
