@@ -145,7 +145,7 @@ def up(
 @click.option("--port", type=click.IntRange(1, 65535), help="Its HTTP port; by default 8000.")
 @_npus
 @_weights_id
-@option("kv_host", type=Text(), help="Address that it serves KV on, unless it only decodes.")
+@option("kv_host", type=Text(), help="Address that it serves KV on.")
 @option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
 @option("lease_secs", type=click.FloatRange(0.1, 86400), help="How long unclaimed KV is held.")
 @option("staging_mb", type=click.IntRange(min=1), help="Host memory that a rank stages KV in.")

@@ -34,6 +34,7 @@ from baton_proxy.loop.jobs import in_background, keep_running
 from baton_proxy.loop.lateness import watch_lag
 from baton_proxy.request.exchange import Exchange
 from baton_proxy.request.lease import release_orphans
+from baton_proxy.request.move import follow_leavers
 from baton_proxy.request.services import Services
 from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import Policy, make_policy
@@ -97,6 +98,7 @@ class Proxy:
         _check_certificate(settings)
         policies = _policies(settings)
         self._router = Router(self.fleet, policies, settings.min_prefill_tokens, targets=targets)
+        self._router.fetches.is_on = not settings.no_fetch
         sizing = Sizing(self.fleet, self._router.traffics)
         self.metrics.wanted = lambda: sizing.wanted(time.monotonic())
 
@@ -202,6 +204,7 @@ class Proxy:
         self._named.set(settings)
         self.fleet.expected = named_pools(settings)
         self._router.set_rules(_policies(settings), settings.min_prefill_tokens, targets)
+        self._router.fetches.is_on = not settings.no_fetch
         self.metrics.set_targets(targets)
         self._services.queue.set_bounds(*_queue_bounds(settings))
         self._services = dataclasses.replace(
@@ -274,6 +277,7 @@ class Proxy:
                 self.config.run,
                 self.membership.run,
                 self.status.follow,
+                functools.partial(follow_leavers, lambda: self._services),
                 lag,
             )
             async with (

@@ -157,6 +157,10 @@ class Settings:
         default=False,
         metadata=_about(Group.ROUTING, "Move a prompt's KV only once all of it is computed."),
     )
+    no_fetch: bool = field(
+        default=False,
+        metadata=_about(Group.ROUTING, "Fetch no prefix from another engine, and move no stream."),
+    )
     keep_alive_secs: float = field(
         default=5.0,
         metadata=_about(

@@ -15,7 +15,7 @@ import torch
 
 from tests.support.cluster import assert_same, complete
 from tests.support.real.models import png, save_adapter, save_model, save_vision_model
-from tests.support.real.pools import STAGED, Engines, Pair, ready
+from tests.support.real.pools import STAGED, Engines, Pair, ready, wish_for
 from tests.support.waiting import free_port, until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
@@ -105,6 +105,30 @@ def test_a_ticket_serves_only_its_own_adapter_and_embeddings(pair, prefilled, as
     ours, theirs = (a["choices"][0]["logprobs"]["token_logprobs"] for a in (answer, whole))
     assert ours == pytest.approx(theirs, abs=1e-4)
     assert (work.loaded, work.recomputes(reason="other_prompt")) == (200 * crosses, not crosses)
+
+
+@pytest.mark.parametrize(
+    ("held", "asked", "is_lent"),
+    [
+        ({"model": "same"}, {"model": "same"}, True),
+        ({"model": "same"}, {}, False),
+        ({}, {"model": "same"}, False),
+        ({"model": "differs"}, {"model": "differs"}, False),
+        ({"cache_salt": "ours"}, {"cache_salt": "ours"}, True),
+        ({"cache_salt": "ours"}, {"cache_salt": "theirs"}, False),
+    ],
+    ids=str,
+)
+def test_a_cached_prefix_serves_only_its_own_adapter_and_salt(pair, held, asked, is_lent):
+    prompt = pair.fresh(300)
+    ask(pair.prefill, prompt=prompt[:270], **held)
+    with pair.watch() as work:
+        answer = ask(pair.decode, prompt=prompt, **asked, kv_transfer_params=wish_for(pair.prefill))
+    whole = ask(pair.decode, prompt=prompt, **{**asked, "cache_salt": "no hit, and no wish"})
+    ours, theirs = (a["choices"][0]["logprobs"]["token_logprobs"] for a in (answer, whole))
+    assert ours == pytest.approx(theirs, abs=1e-4)
+    cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert work.loaded == cached == 256 * is_lent
 
 
 def test_preempted_requests_keep_their_answers(pair):

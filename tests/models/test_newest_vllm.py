@@ -46,6 +46,7 @@ def test_kv_crosses_both_ways_and_between_releases(engines):
     plain, direct, staged, older = engines
     for prefill, decode in [(direct, staged), (staged, direct), (older, direct), (direct, older)]:
         Pair(plain, prefill, decode).check_crosses((2, 129, EDGE, 700), stops_early=[EDGE])
+        Pair(plain, prefill, decode).check_fetches(held=700, length=900, fetched=640)
 
 
 def test_a_request_for_the_prompts_logits_is_recomputed(engines):

@@ -29,6 +29,7 @@ def test_mamba_beside_attention(tmp_path, monkeypatch):
             pair.split(prompt[:257])
             work = pair.split(prompt)
             assert (work.cached, work.loaded, work.recomputes()) == (256, 343, 0)
+            pair.check_fetches(held=300, length=600, fetched=256)
         # The state of a prefill that ran on past its prompt is of no use, and is not used.
         prompt = pair.fresh(200)
         body = {"prompt": prompt, "max_tokens": 5, "prompt_logprobs": 0}
@@ -54,3 +55,4 @@ def test_mla_whose_latent_every_rank_holds(tmp_path):
         )
         for prefill, decode in [(single, double), (double, single)]:
             Pair(plain, prefill, decode).check_crosses((2, 16, 17, 300))
+            Pair(plain, prefill, decode).check_fetches(held=100, length=200, fetched=96)

@@ -46,6 +46,7 @@ def test_window_edges_to_and_from_each_data_parallel_rank(model, shared, engines
         Pair(plain, single, replicas).check_crosses(LENGTHS, stops_early=EDGES)
         pair = Pair(plain, replicas, single)
         pair.check_crosses((300, 511), stops_early=EDGES)
+        pair.check_fetches(held=700, length=900, fetched=640)
         ticket = pair.ticket(prompt := pair.fresh(700))
         # Two full layers need six blocks, and two sliding ones the last three.
         assert pair.split(prompt, ticket).received_bytes == 2 * (6 + 3) * PAGE_BYTES
@@ -71,6 +72,7 @@ def test_tensor_parallel_pools_of_equal_and_unequal_size(model, shared, engines,
     pairs = [(double, staged), (staged, double), (double, single), (single, double)]
     for prefill, decode in [*pairs, (staged, single), (single, staged)]:
         Pair(plain, prefill, decode).check_crosses((100, 257, 511, 1000), stops_early=EDGES)
+        Pair(plain, prefill, decode).check_fetches(held=700, length=900, fetched=640)
     double.sabotage("compute_slowly")
     for decode in (staged, single):
         Pair(plain, double, decode).check_overlaps(tmp_path, [600])

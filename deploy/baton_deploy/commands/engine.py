@@ -52,6 +52,8 @@ def run(
         choices = cpu.choose(model_name)
     offload = _start_offloading(offload, npus, vllm_flags) if offload else None
     lmcache = offload.child(choices.block_tokens, weights_id) if offload else None
+    if role is Role.DECODE:  # the other roles lend unasked
+        connector = {"lends_cache": True, **connector}
     command = vllm_command(role, model_name, connector, vllm_flags, choices, lmcache)
     environment = {
         "VLLM_RPC_BASE_PATH": machine.socket_folder(),

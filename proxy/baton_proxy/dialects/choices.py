@@ -125,7 +125,14 @@ class Choices(Dialect):
         if not self._is_plain or not self._prompt_ids:
             return None
         # Tokens that gave no text yet are half a character, which a new engine could not finish.
-        del self._token_ids[self._whole_tokens :]
-        text, last = self._text.getvalue(), self._last_event_tokens
-        self._carried_chars = len(text)
-        return Emitted(text, self._prompt_ids, self._token_ids.tolist(), last_event_tokens=last)
+        return Emitted(
+            self._text.getvalue(),
+            self._prompt_ids,
+            self._token_ids[: self._whole_tokens].tolist(),
+            last_event_tokens=self._last_event_tokens,
+            has_loose_tokens=len(self._token_ids) > self._whole_tokens,
+        )
+
+    def go_on_from(self, token_ids: list[int]) -> None:
+        del self._token_ids[len(token_ids) :]
+        self._whole_tokens, self._carried_chars = len(token_ids), self._text.tell()

@@ -51,6 +51,7 @@ class Emitted(NamedTuple):
     token_ids: list[int] | None = None
     prompt_count: int | None = None
     last_event_tokens: int = 0
+    has_loose_tokens: bool = False  # some have been sent after those, which gave no text yet
 
 
 def counts(usage: Json | None, ids: list[int]) -> bool | None:
@@ -98,7 +99,7 @@ class Dialect:
         """How vLLM itself ends a stream that fails after its status has gone out."""
         return b"data: %b\n\n%b" % (error, DONE)
 
-    # The rest is used only after an engine has died.
+    # The rest is used only after an engine has died, or as it leaves.
 
     def parts(self, event: Json) -> Iterator[Run | Mark]:
         yield from ()
@@ -122,3 +123,6 @@ class Dialect:
     def emitted(self) -> Emitted | None:
         """None unless all that was remembered is plain text."""
         return None
+
+    def go_on_from(self, token_ids: list[int]) -> None:
+        """The next leg's prompt ends with these tokens of the answer."""

@@ -104,21 +104,34 @@ def read_prompt(
     space = _spell([body.value(key) or None for key in _SPACE_KEYS])
     if has_ids:
         ids = bytes(given[0]).translate(None, b" \t\r\n")
-        return Prompt(ids, space, tokens=ids.count(b",") + 1)
+        # With a comma at its end, it is a prefix of the lists that go on from it.
+        return Prompt(ids[:-1] + b",", space, ids.count(b",") + 1, answer_at=None)
     value = {key: body.value(key) for key in body.fields if key in keys}.get
     parts = [_spell(_unmarked(each)) for each in (value("tools"), value("documents")) if each]
     if system := value("system") or value("instructions"):
         # vLLM leaves the block out of a list of blocks, but not out of a plain string.
         _add_turn(parts, {"role": "system", "content": _without_billing(system)})
     turns = value("messages") or value("input")
+    answer_part, was_answer = 0, False
     if isinstance(turns, list):
         for turn in _without_billing_turns(turns) if drops_billing else turns:
+            if (is_answer := _is_answer(turn)) and not was_answer:
+                answer_part = len(parts)
+            was_answer = is_answer
             _add_turn(parts, turn)
     elif turns:
         _add_turn(parts, {"role": "user", "content": turns})
     else:
         _add_content(parts, value("prompt"))
-    return Prompt(b"".join(parts), space)
+        return Prompt(b"".join(parts), space, answer_at=None)
+    return Prompt(b"".join(parts), space, answer_at=sum(map(len, parts[:answer_part])))
+
+
+def _is_answer(turn: object) -> bool:
+    """Or a part of one, which /v1/responses gives as items of their own."""
+    return isinstance(turn, dict) and (
+        turn.get("role") == "assistant" or turn.get("type") in ("reasoning", "function_call")
+    )
 
 
 def _prompts(field: Raw | None) -> list[Raw]:

@@ -56,6 +56,9 @@ class Activity:
         self._calm = (0.0, 0.0, 0.0)  # steps without a read: seconds, steps, and answers in them
         self._reported: tuple[float, float, int] | None = None  # when, all tokens, and own tokens
         self._others_wrote_at = 0.0
+        # For how long it has had others' requests and given no token. What is left of a prompt of
+        # unknown length is taken to need as long again.
+        self.stuck_secs = 0.0
 
     def adopt(self, pace: Pace) -> None:
         self.pace = pace
@@ -167,6 +170,9 @@ class Activity:
         written = report.written_tokens
         self._reported = None if written is None else (now, written, own)
         self.pace.note_others(bool(others), now)
+        had_others = self.other_reads and others
+        is_stuck = had_others and earlier is not None and written == earlier[1]
+        self.stuck_secs = self.stuck_secs + now - earlier[0] if earlier and is_stuck else 0.0
         if not others:
             self.other_streams = self.other_reads = 0
             return

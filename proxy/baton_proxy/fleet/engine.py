@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _MAX_ERRORS_IN_A_ROW = 3  # one or two may well be the requests' own
 _MAX_SHUN_SECS = 30
 _NO_TICKET_SECS = 300
+_OUT_SECS = 0.2  # its last tokens may be read after its death is known
 
 
 class Role(str, Enum):
@@ -90,6 +91,10 @@ class Engine(Endpoint):
         self.system_fingerprint: str | None = None  # once it has been asked for that
         self.lends_from = 0.0  # until then it is taken to have no connector, as it gave no ticket
         self.control = Control()
+        # These two outlast its being put out, so that the streams that it still writes can move.
+        self.cards: Sequence[str] = ()  # empty unless other engines may fetch from its cache
+        self.last_traits: Traits | None = None
+        self._out_at = 0.0
         self.control_addresses = self.control.addresses
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
         self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
@@ -150,6 +155,16 @@ class Engine(Endpoint):
         return self.traits is not None and self.traits.loads_early
 
     @property
+    def fetches(self) -> bool:
+        report = self.work.report
+        return report is not None and report.traits is not None and report.traits.fetches
+
+    @property
+    def writes_while_out(self) -> bool:
+        """As one that is shutting down does, and one that has died does not."""
+        return not self.is_healthy and self.token_at > self._out_at + _OUT_SECS
+
+    @property
     def early_controls(self) -> Sequence[Address]:
         """Where it gives tickets as its prefills begin. Empty if it does not."""
         report = self.work.report
@@ -199,7 +214,8 @@ class Engine(Endpoint):
         return not (self.loads[role] or (role is Role.PREFILL and self.leases))
 
     def note_report(self, report: Report, own_legs: int) -> None:
-        was_miscast = self.miscast
+        was_miscast, self.last_traits = self.miscast, report.traits
+        self.cards = report.cards if report.traits and report.traits.lends_cache else ()
         self.work.note(report, own_legs, self.activity.writing if BOTH in self.roles else None)
         if self.miscast and not was_miscast:
             logger.error("%s: %s", self, self.miscast)
@@ -241,6 +257,7 @@ class Engine(Endpoint):
         self.is_healthy, self.problem, self.last_ticket = False, problem, None
         self.control.is_known, self.answered_at, self.lends_from = False, 0.0, 0.0
         self.system_fingerprint = None
+        self._out_at = time.monotonic() if was_healthy else self._out_at
         self.work.reset()
         for listener in self.on_lost if was_healthy else ():
             listener(self)

@@ -61,4 +61,6 @@ class Readings:
         if len(report.controls) >= report.ranks:
             engine.control.learn(report.controls)
         self._on_report(engine)
+        if report.is_stopping and engine.is_healthy:
+            engine.mark_unhealthy("it is shutting down")
         return True

@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,7 +19,7 @@ _SAMPLE = re.compile(
     rb"\nvllm:(num_requests_running|num_requests_waiting|num_requests_waiting_by_reason"
     rb"|kv_cache_usage_perc|cache_config_info|prompt_tokens_by_source_total"
     rb"|generation_tokens_total|baton_slots|baton_traits|baton_control|baton_peer_loads_total"
-    rb"|baton_role)"
+    rb"|baton_role|baton_card|baton_stopping|baton_link_bytes_total|baton_link_seconds_total)"
     rb"(\{.*\})? +(\S+)"
 )
 _CONNECTORS = {b"\nvllm:baton_": "BatonConnector", b"\nvllm:nixl_": "NixlConnector"}
@@ -46,6 +46,9 @@ class Report(NamedTuple):
     controls: tuple[Address, ...] = ()  # where the ranks that have taken a step release leases
     written_tokens: float | None = None  # ever, for any client
     kv_role: str | None = None  # as BatonConnector was started
+    cards: tuple[str, ...] = ()  # by which other engines fetch from its ranks' caches
+    links: Mapping[str, tuple[float, float]] = {}  # bytes loaded and their seconds, by peer
+    is_stopping: bool = False  # it has had SIGTERM, and only finishes what it has
 
 
 def read_report(page: bytes) -> Report | None:
@@ -71,9 +74,8 @@ def read_report(page: bytes) -> Report | None:
     by_source = "prompt_tokens_by_source_total"
     new_tokens = total(by_source) - total(by_source, source="local_cache_hit")
     written = total("generation_tokens_total")
-    peer_loads: defaultdict[tuple[str, str], float] = defaultdict(float)
-    for labels, value in samples["baton_peer_loads_total"]:
-        peer_loads[labels.get("peer", ""), labels.get("outcome", "")] += value
+    link_bytes = _sums(samples["baton_link_bytes_total"], "peer")
+    link_secs = _sums(samples["baton_link_seconds_total"], "peer")
     traits = [_traits(labels.get("traits", "")) for labels, _ in samples["baton_traits"]]
     return Report(
         running=total("num_requests_running"),
@@ -90,7 +92,10 @@ def read_report(page: bytes) -> Report | None:
         kv_role=next((labels.get("kv_role") for labels, _ in samples["baton_role"]), None),
         traits=next(iter(traits), None),
         owes_traits=bool(samples["baton_slots"]) and not traits,
-        peer_loads=dict(peer_loads),
+        peer_loads=_sums(samples["baton_peer_loads_total"], "peer", "outcome"),
+        cards=tuple(labels.get("card", "") for labels, is_new in samples["baton_card"] if is_new),
+        links={peer[0]: (each, link_secs.get(peer, 0.0)) for peer, each in link_bytes.items()},
+        is_stopping=total("baton_stopping") > 0,
         connectors=frozenset(name for sign, name in _CONNECTORS.items() if sign in page),
         controls=tuple(
             Address(labels["host"], port)
@@ -98,6 +103,15 @@ def read_report(page: bytes) -> Report | None:
             if labels.get("host") and 0 < (port := _count(labels, "port")) < 1 << 16
         ),
     )
+
+
+def _sums(samples: _Samples, *names: str) -> dict[Any, float]:
+    """By the values of those labels."""
+    sums: dict[tuple[str, ...], float] = {}
+    for labels, value in samples:
+        key = tuple(labels.get(name, "") for name in names)
+        sums[key] = sums.get(key, 0.0) + value
+    return sums
 
 
 def _cache_tokens(config: Mapping[str, str], ranks: int) -> int | None:

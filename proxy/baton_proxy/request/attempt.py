@@ -8,10 +8,13 @@ from typing import Any
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors, headers, tickets
-from baton_proxy.formats.usage import usage_in
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.usage import CacheCounts, usage_in
 from baton_proxy.request.failure import Fault
+from baton_proxy.request.fetch import Wish
 from baton_proxy.request.lease import Lease, own_ticket
 from baton_proxy.request.leg import Leg
+from baton_proxy.request.move import move
 from baton_proxy.request.overlap import Overlap
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import takes_ids
@@ -107,9 +110,7 @@ class Attempt:
         leg = self._decode_leg
         answer, counts = leg.answer, leg.loads.counts if leg.loads else None
         if leg.is_stream:
-            fingerprint = leg.engine.system_fingerprint or ""
-            self._request.stream.begin_leg(counts, leg.engine.honours_seeds, fingerprint)
-            await self._relay_stream(leg)
+            await self._relay_stream(leg, counts)
         elif answer.status >= 400:
             raise leg.as_error()
         elif self._caller.has_started:
@@ -129,8 +130,11 @@ class Attempt:
         if self._overlap is not None:
             self._overlap.close()
         request = self._request
-        if self._decode is not None and not (request.usage or request.stream.is_asked_for):
-            request.unseen_tokens = self._decode.seat.likely_output()
+        if self._decode is not None:
+            seat, usage = self._decode.seat, request.usage
+            seat.written_tokens = usage.output if usage else request.stream.usage.tokens
+            if not (usage or request.stream.is_asked_for):
+                request.unseen_tokens = seat.likely_output()
         for leg in (self._prefill, self._decode):
             if leg is not None:
                 leg.close()
@@ -180,6 +184,7 @@ class Attempt:
         """False if the decode leg has an error, and there is no point in going on."""
         route, stream = self._request.route, self._request.stream
         body = stream.leg_body.changed(stream.overrides) if stream.overrides else stream.leg_body
+        body = self._with_wish(leg, body)
         sending = self._send(leg, route.prefill_body(body, lease.id, lease.early_id))
         if lease.early_id is None:
             await sending
@@ -208,11 +213,25 @@ class Attempt:
             self._services.router.pairs.note_ticket(lease.engine, leg.engine)
         request.timeline.begin("decode_leg")
         ticket = lease.ticket if lease else None
-        additions = stream.additions
-        await self._send(leg, tickets.decode_body(stream.leg_body, ticket, **additions))
-        is_altered = lease is not None or bool(additions)
+        additions, body = stream.additions, self._with_wish(leg, stream.leg_body)
+        await self._send(leg, tickets.decode_body(body, ticket, **additions))
+        is_altered = lease is not None or leg.wish is not None or bool(additions)
         if leg.answer.status >= 400 and is_altered and tickets.quotes_the_body(leg.data):
             raise leg.failure(Fault.QUOTED, "its error quotes the leg")
+
+    def _with_wish(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: Body) -> Body:
+        if (fetch := leg.seat.fetch) is None or not (cards := fetch.holder.cards):
+            return body
+        services, record = self._services, self._request.record
+        leg.wish = Wish(services.watches, leg.engine, cards, fetch.patience_secs)
+        services.router.pairs.note_ticket(fetch.holder, leg.engine)
+        record.fetched_from, record.fetched_tokens = fetch.holder.url, None
+        return leg.wish.add_to(body)
+
+    def _note_fetch(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat]) -> None:
+        """The word comes a step or more ahead of the leg's output."""
+        if leg.wish is not None and (word := leg.wish.fetched) is not None:
+            self._request.record.fetched_tokens = word.num_tokens
 
     def _demand(self, role: Role, is_split: bool) -> Demand:
         request = self._request
@@ -246,6 +265,7 @@ class Attempt:
                 self._overlap.drop_decode_leg()
             return
         leg.engine.note_answer()
+        self._note_fetch(leg)
         prefilled = tickets.read_prefilled(leg.data)
         tokens, cached, counts = self._request.route.read_usage(prefilled.usage or {})
         leg.seat.note_answer(tokens, cached)
@@ -277,19 +297,28 @@ class Attempt:
             leg = self._decode = Leg(request, seat)
         return leg
 
-    async def _relay_stream(self, leg: Leg[AnswerSeat]) -> None:
+    async def _relay_stream(self, leg: Leg[AnswerSeat], counts: CacheCounts | None) -> None:
         request, caller = self._request, self._caller
-        timeline, gaps = request.timeline, self._services.metrics.token_gap
-        timeline.begin("relay")
+        request.timeline.begin("relay")
+        pump = self._begin_stream(leg, counts)
         await caller.start_stream(headers.to_client(leg.answer.headers))
-        pump = Pump(leg.engine, request.stream, timeline, gaps, self._note_first_tokens)
         try:
-            await pump.run(leg.answer, caller)
+            while await pump.run(leg.answer, caller):
+                if (successor := await move(self._services, leg)) is not None:
+                    leg = self._decode = successor
+                    pump = self._begin_stream(leg, leg.counts)
+                pump.is_paused = False
         except LegError as error:
             raise leg.broken(error) from None
         if request.stream.fault is not None:
             raise leg.stream_failure()
         self._end_phase("relay")
+
+    def _begin_stream(self, leg: Leg[AnswerSeat], counts: CacheCounts | None) -> Pump:
+        request, engine, gaps = self._request, leg.engine, self._services.metrics.token_gap
+        request.stream.begin_leg(counts, engine.honours_seeds, engine.system_fingerprint or "")
+        leg.pump = Pump(engine, request.stream, request.timeline, gaps, self._note_first_tokens)
+        return leg.pump
 
     def _note_first_tokens(self) -> None:
         leg = self._decode_leg
@@ -303,6 +332,9 @@ class Attempt:
             self._request.blames.pop()()
         leg.note_output()
         leg.seat.note_output()
+        if leg.counts is not None:  # it has taken over, and the prompt's story has been told
+            return
+        self._note_fetch(leg)
         self._request.crossing, router = None, self._services.router
         if (lease := leg.loads) is not None:
             times = (self._sent_at, time.monotonic())

@@ -22,6 +22,7 @@ def close_record(services: Services, record: Record, request: Request | None) ->
         own = Targets(demand.first_token_secs or first_secs, demand.token_gap_secs or gap_secs)
         metrics.teams.note_stream(record, metrics.attainment.note(record, own))
     metrics.teams.note_request(record)
+    metrics.note_sources(record)
     services.on_record(record)
     if request is None or (crossing := request.crossing) is None:
         has_ticket = record.unsplit is None and any(leg.role == "decode" for leg in record.legs)
@@ -30,7 +31,7 @@ def close_record(services: Services, record: Record, request: Request | None) ->
         services.on_verdict(record, False)
         record.write()
         return
-    usage = request.leg_usage or request.stream.usage.of_leg()
+    usage = None if record.moves else request.leg_usage or request.stream.usage.of_leg()
 
     def finish() -> None:
         record.kv_crossed, record.kv_reason = crossing.verdict(usage)

@@ -9,10 +9,13 @@ from baton_proxy.fleet.engine import Wait
 from baton_proxy.formats import errors, headers, loose_json
 from baton_proxy.formats.errors import ApiError
 from baton_proxy.formats.events import parse_event
+from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.request.failure import EngineFailedError, Fault, fault_of
+from baton_proxy.request.fetch import Wish
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.request import Request
 from baton_proxy.routing.seats import PrefillSeat, Seat
+from baton_proxy.streams.pump import Pump
 from baton_proxy.telemetry import access
 from baton_proxy.upstream.connection import Answer, LegError, read_all
 from baton_proxy.upstream.connection_pool import PooledClient
@@ -30,9 +33,12 @@ class Leg(Generic[SeatT]):
         self.engine = seat.engine
         self.loads: Lease | None = None  # whose ticket it carries
         self.is_early = False  # the prompt of that ticket is still being read
+        self.wish: Wish | None = None
+        self.counts: CacheCounts | None = None  # for the client, if it has taken a stream over
+        self.pump: Pump | None = None  # while its stream is being relayed
         self.is_stream = False
         self.data = b""  # all of an answer that is no stream
-        self._request = request
+        self.request = request
         self._entry = access.Leg(seat.role.value, seat.engine.url)
         self._answer: Answer | None = None
         self._is_closed = False
@@ -44,7 +50,7 @@ class Leg(Generic[SeatT]):
 
     async def send(self, client: PooledClient, method: str, body: bytes) -> None:
         """Wait for a whole answer, or a stream's first event. Raises `EngineFailedError`."""
-        request, engine = self._request, self.engine
+        request, engine = self.request, self.engine
         request.record.legs.append(self._entry)
         self._begin_wait()
         trace = request.timeline.trace
@@ -75,15 +81,15 @@ class Leg(Generic[SeatT]):
     def note_output(self) -> None:
         """Output, unlike a preamble, shows that the engine's core works and has read the prompt."""
         engine = self.engine
-        if self._request.route.needs_core:
+        if self.request.route.needs_core:
             engine.note_answer()
         engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0, is_running=True)
 
-    def close(self) -> None:
+    def close(self, problem: str = "") -> None:
         """Give back the seat and the connection. An engine that is still at work stops."""
         if self._is_closed:
             return
-        self._is_closed = True
+        self._is_closed, self._entry.problem = True, problem or self._entry.problem
         self._hang_up()
         self.seat.leave()
 
@@ -91,7 +97,7 @@ class Leg(Generic[SeatT]):
         """Hang up, and pass the seat on to a new leg."""
         self._entry.problem, self._is_closed = problem, True
         self._hang_up()
-        return Leg(self._request, self.seat)
+        return Leg(self.request, self.seat)
 
     def as_error(self) -> ApiError:
         """Its answer, for the client."""
@@ -102,14 +108,14 @@ class Leg(Generic[SeatT]):
     # What went wrong. `recovery.py` decides who is to blame.
 
     def broken(self, error: LegError) -> EngineFailedError:
-        drops_on_error = self.is_stream and self._request.stream.dialect.drops_on_error
+        drops_on_error = self.is_stream and self.request.stream.dialect.drops_on_error
         if drops_on_error and self.engine.is_healthy:
             return self.failure(Fault.ERRED, str(error))  # it may be the request's fault
         fault = Fault.STALE if error.is_stale else Fault.DROPPED
         return self.failure(fault if error.sent else Fault.UNREACHED, str(error))
 
     def stream_failure(self) -> EngineFailedError:
-        stream = self._request.stream
+        stream = self.request.stream
         if stream.fault is Kind.DIVERGED:
             return self.failure(Fault.DIVERGED, "its replay diverged")
         if stream.fault is Kind.RESTARTED:
@@ -145,10 +151,13 @@ class Leg(Generic[SeatT]):
     def _hang_up(self) -> None:
         if self._answer is not None:
             self._answer.close()
+        if self.wish is not None:
+            self.wish.close()
+        self.pump = None
         self.engine.waits.pop(self, None)
 
     def _begin_wait(self) -> None:
-        request = self._request
+        request = self.request
         self.engine.waits[self] = Wait(
             time.monotonic(),
             request.rough_tokens,
@@ -168,7 +177,7 @@ class Leg(Generic[SeatT]):
         raise self.failure(fault, f"status {status}", last_words)
 
     def _unseen_tokens(self) -> int:
-        request = self._request
+        request = self.request
         if isinstance(self.seat, PrefillSeat) or request.stream.is_asked_for:
             return 0
         return request.answer_tokens

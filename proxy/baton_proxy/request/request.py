@@ -54,6 +54,8 @@ class Request:
         self.blames: list[Callable[[], None]] = []  # which hold once the request gets output
         self.may_wait = True  # for room on the engines; not if it needs none
         self.was_admitted = False
+        self.failed_moves: list[Engine] = []  # where its stream was to go
+        self.moves_from = 0.0  # until then, its stream is left where it is
         self.share = NO_SHARE
         self.crossing: Crossing | None = None  # if the last leg that gave output had a ticket
         # Of an answer that is no stream: as its client is told, and as its engine counted.

@@ -34,10 +34,17 @@ async def resume(services: Services, request: Request) -> None:
     if (emitted := stream.emitted()) is None:
         raise give_up(services, request)
     try:
-        prompt_ids, token_ids = await _Tokens(services, request).of(emitted)
+        prompt_ids, token_ids = await ids_to_go_on_from(services, request, emitted)
     except CallError:
         raise give_up(services, request) from None
     stream.carry_on(prompt_ids, token_ids, lambda: _note(services, request, "continued"))
+
+
+async def ids_to_go_on_from(
+    services: Services, request: Request, emitted: Emitted
+) -> tuple[list[int], list[int]]:
+    """Those of the prompt, and of what has been sent of the answer. Raises `CallError`."""
+    return await _Tokens(services, request).of(emitted)
 
 
 def give_up(services: Services, request: Request) -> errors.ApiError:
@@ -67,7 +74,6 @@ class _Tokens:
         self._request = request
 
     async def of(self, emitted: Emitted) -> tuple[list[int], list[int]]:
-        """The ids of the prompt, and of what has been sent of the answer."""
         if emitted.prompt_ids is not None and emitted.token_ids is not None:
             return emitted.prompt_ids, await self._whole_characters(emitted)
         if (chat := as_chat(self._request.body)) is None:

@@ -11,6 +11,15 @@ from baton_proxy.routing.cache.prompt import Prompt
 from baton_proxy.routing.headroom import Need
 
 
+class Fetch(NamedTuple):
+    """What an engine would take from another's cache, before it computes the rest of a prompt."""
+
+    holder: Engine
+    tokens: int
+    secs: float  # that it is expected to take
+    patience_secs: float
+
+
 class Demand(NamedTuple):
     """What a policy may know of a request."""
 
@@ -33,9 +42,13 @@ class Demand(NamedTuple):
     token_gap_secs: float | None = None
     is_retry: bool = False
     above: Need | None = None  # what it must leave to higher priorities
+    fetches: Mapping[Engine, Fetch] = {}  # by reader; `missing` is what they leave
 
     def uncached(self, engine: Engine) -> int:
         return min(self.missing.get(engine, self.tokens), self.tokens)
+
+    def fetch_secs(self, engine: Engine) -> float:
+        return self.fetches[engine].secs if engine in self.fetches else 0.0
 
 
 class Policy(Protocol):

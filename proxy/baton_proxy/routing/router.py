@@ -12,6 +12,7 @@ from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.pace import Pace, Targets
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.cache.caches import Caches
+from baton_proxy.routing.cache.fetches import Fetches
 from baton_proxy.routing.cache.prompt import Prompt
 from baton_proxy.routing.crossings import Crossings
 from baton_proxy.routing.headroom import Headroom
@@ -62,6 +63,7 @@ class Router:
         self.caches = Caches()
         self.pairs = Pairs(fleet)
         self.crossings = Crossings()
+        self.fetches = Fetches(self.caches, self.pairs)
         self.on_room: Callable[[], None] = lambda: None
         self.lacks_room = Role.DECODE  # the pool that last made a request wait
         self._clock = clock
@@ -71,6 +73,7 @@ class Router:
         self.traffics: dict[str | None, Traffic] = {}  # by the engines' first model
         self._traffic_of: dict[str | None, Traffic] = {}  # by any name that requests give
         fleet.on_lost += [self.caches.forget, self.pairs.forget, self.crossings.forget]
+        fleet.on_lost.append(self.fetches.links.forget)
         fleet.on_ready.append(self._get_to_know)
         for engine in fleet:
             self._get_to_know(engine)
@@ -158,7 +161,7 @@ class Router:
         if decodes := [e for e in roomy if e.roles == {Role.DECODE}]:
             sure = self.caches.missing(decodes, prompt, demand.model, Role.DECODE)
             likely, at_worst = likely | sure, at_worst | sure
-        demand = demand._replace(missing=likely)
+        demand = self.fetches.weigh(everyone, demand._replace(missing=likely))
         traffic, tokens = self._traffic(answerers[0], demand), demand.tokens
         outlooks = survey(everyone, demand, at_worst, traffic)
         readers = [
@@ -207,7 +210,7 @@ class Router:
             return self._whole(decode, on_decode, Whole.CACHED_ON_DECODE)
         if not (partners := self._partners(decode, prefills, demand)):
             whole = Whole.NO_MATCHING_ENGINE if prefills else Whole.NO_PREFILL_ENGINE
-            return self._whole(decode, on_decode, whole)
+            return self._whole(decode, self.fetches.weigh([decode], on_decode), whole)
         if len(free) < len(prefills) and not self._partners(decode, free, demand):
             self.lacks_room = Role.PREFILL
             return None
@@ -215,7 +218,7 @@ class Router:
             partners = self._partners(decode, free, demand)
         # Among all of them: a busy engine that has the prompt may still be the soonest.
         prefill, on_prefill = self._choose(Role.PREFILL, self._willing(partners), demand)
-        has_choice = len(self.fleet.pool(Role.PREFILL)) > 1
+        has_choice = prefill.fetches or len(self.fleet.pool(Role.PREFILL)) > 1
         seat = PrefillSeat(prefill, on_prefill, self.caches, self.on_room, self._clock, has_choice)
         self._note_placed(seat, demand)
         return Places(self._answer_seat(decode, on_decode), seat)
@@ -263,6 +266,30 @@ class Router:
         roomy = [e for e in engines if e.work.has_room(e.load, demand.tokens + ANSWER_TOKENS)]
         return self._answer_seat(*self._choose(role, roomy or engines, demand))
 
+    def move_targets(
+        self, holder: Engine, demand: Demand, tokens: int, link_secs: float
+    ) -> list[Engine]:
+        """The engines with room for a stream of so many tokens, whose KV would come in time."""
+        theirs, now = holder.last_traits, self._clock()
+        if not (self.fetches.is_on and holder.cards and theirs):
+            return []
+        return [
+            engine
+            for engine in self._willing(self.candidates(Role.DECODE, demand, [holder]))
+            if engine.fetches and engine.traits and engine.traits.mismatch(theirs) is None
+            if demand.model or next(iter(engine.models), None) == next(iter(holder.models), None)
+            if (engine.context_tokens or 0) >= (holder.context_tokens or 0)
+            if engine.work.has_room(engine.load, tokens + ANSWER_TOKENS)
+            if self.pairs.partners(engine, [holder])
+            if self.fetches.link_secs(holder, engine, tokens, now) <= link_secs
+        ]
+
+    def move(self, targets: Sequence[Engine], demand: Demand, tokens: int) -> AnswerSeat:
+        """A place on one of `move_targets`. Engines that are free to read stay so, if they can."""
+        writers = [e for e in targets if BOTH not in e.roles or e.activity.batch]
+        demand = demand._replace(now=self._clock(), tokens=tokens, is_split=False, fetches={})
+        return self._answer_seat(*self._choose(Role.DECODE, writers or targets, demand))
+
     def running(self, model: Hashable) -> int:
         """This replica's requests on the engines that answer for a model."""
         engines = self.fleet.candidates(Role.DECODE, model if isinstance(model, str) else None, ())
@@ -273,6 +300,7 @@ class Router:
     def note_report(self, engine: Engine) -> None:
         self.pairs.note_report(engine)
         self.crossings.note_report(engine, self._clock())
+        self.fetches.links.note_report(engine, self._clock())
         if (report := engine.work.report) is not None:
             engine.activity.note_report(report, engine.work.others, self._clock())
         self.on_room()
@@ -312,6 +340,8 @@ class Router:
         missing = self.caches.missing(engines, prompt, demand.model, role) if prompt else {}
         if missing or demand.role is not role:
             demand = demand._replace(missing=missing, role=role)
+        if role is Role.PREFILL:
+            demand = self.fetches.weigh(engines, demand)
         return policy.choose(engines, demand), demand
 
     def _sample(

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from baton_proxy.fleet.activity import Standing
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.cache.caches import Caches, Claim
-from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.policy import Demand, Fetch
 from baton_proxy.routing.targets.traffic import Traffic
 
 ANSWER_TOKENS = 256  # assumed of each answer, until its engine reports what it holds
+_KEPT_ANSWER_TOKENS = 32  # a shorter answer is not worth remembering for the next turn
 
 
 class Seat:
@@ -43,7 +44,7 @@ class AnswerSeat(Seat):
 
     __slots__ = (
         *("_caches", "_claim", "_clock", "_demand", "_has_output", "_is_whole", "_on_leave"),
-        *("_sent_at", "_tokens", "_traffic", "why"),
+        *("_sent_at", "_tokens", "_traffic", "why", "written_tokens"),
     )
 
     def __init__(
@@ -62,11 +63,21 @@ class AnswerSeat(Seat):
         self._tokens = min(demand.tokens + ANSWER_TOKENS, engine.work.cache_tokens)
         self._sent_at: float | None = None
         self.why: str | None = None  # it was chosen, if the targets decided
+        self.written_tokens = 0  # of the whole answer; set it before the seat is left
         self._claim: Claim | None = None
         self._is_whole = self._has_output = False
         engine.work.tokens += self._tokens
         standing = Standing(demand.priority, demand.token_gap_secs)
         engine.activity.add_answer(self, demand.is_stream, demand.now, standing)
+
+    @property
+    def demand(self) -> Demand:
+        return self._demand
+
+    @property
+    def fetch(self) -> Fetch | None:
+        """If its engine is to read the prompt too."""
+        return self._demand.fetches.get(self.engine) if self._is_whole else None
 
     def take_prompt(self) -> None:
         """Its engine is to read the prompt too."""
@@ -76,7 +87,7 @@ class AnswerSeat(Seat):
         self._is_whole, tokens = True, demand.uncached(engine)
         engine.activity.add_read(self, tokens, self._clock(), is_seen=demand.is_stream)
         if BOTH in engine.roles:
-            self._claim = self._caches.claim(engine, demand.prompt, tokens)
+            self._claim = self._caches.claim(engine, demand.prompt, _stored(demand, engine))
 
     def send(self) -> None:
         """A leg that began early calls it again when its prompt has been read."""
@@ -95,10 +106,10 @@ class AnswerSeat(Seat):
 
     def note_output(self) -> None:
         engine, demand, now = self.engine, self._demand, self._clock()
-        activity, tokens = engine.activity, demand.uncached(engine)
+        activity, tokens = engine.activity, _stored(demand, engine)
         self._has_output = True
         if self._is_whole:
-            activity.end_read(self, now, tokens)
+            activity.end_read(self, now, None if self.fetch else tokens)
             if demand.above is not None:  # the next of its kind waits for that
                 self._on_leave()
         if demand.is_stream:
@@ -125,13 +136,16 @@ class AnswerSeat(Seat):
                 self._traffic.note_answer(demand.tokens, demand.answer_tokens, steps)
         if self._claim is not None:
             self._caches.settle(self._claim, was_read=False)
+        written = self.written_tokens if self._has_output and engine.is_healthy else 0
+        if written >= _KEPT_ANSWER_TOKENS and demand.prompt is not None:
+            self._caches.note_answering(engine, self.role, demand.prompt, written, written)
         self._on_leave()
 
 
 class PrefillSeat(Seat):
     """Its prompt counts as cached from the start, so that others like it follow it there."""
 
-    __slots__ = ("_caches", "_claim", "_clock", "_demand", "_on_leave", "_read_tokens")
+    __slots__ = ("_caches", "_claim", "_clock", "_demand", "_on_leave", "_read_tokens", "fetch")
 
     def __init__(
         self,
@@ -145,10 +159,11 @@ class PrefillSeat(Seat):
         super().__init__(engine, Role.PREFILL)
         self._demand, self._caches, self._on_leave, self._clock = demand, caches, on_leave, clock
         self._read_tokens: int | None = None
-        tokens, prompt = demand.uncached(engine), demand.prompt
+        self.fetch = demand.fetches.get(engine)
+        tokens, prompt = demand.uncached(engine), demand.prompt if is_indexed else None
         engine.backlog.add(self, tokens, demand.now)
         engine.activity.add_read(self, tokens, demand.now)
-        self._claim = caches.claim(engine, prompt, tokens) if prompt and is_indexed else None
+        self._claim = caches.claim(engine, prompt, _stored(demand, engine)) if prompt else None
 
     def note_answer(self, prompt_tokens: int, cached_tokens: int | None) -> None:
         """The engine's own counts: 0 and None for those that it does not give."""
@@ -159,14 +174,21 @@ class PrefillSeat(Seat):
         self._caches.count(demand.prompt, demand.model, prompt_tokens)
         if cached_tokens is not None:
             self._read_tokens = max(0, prompt_tokens - cached_tokens)
-            if self._claim is not None and (known := self._claim.known) is not None:
+            if self._claim and (known := self._claim.known) is not None and not self.fetch:
                 cached = cached_tokens * demand.tokens // prompt_tokens  # in the estimate's scale
                 self._caches.prefixes[self.role].correct(engine, known, cached)
 
     def _give_back(self) -> None:
         engine, now = self.engine, self._clock()
-        engine.backlog.remove(self, now, self._read_tokens)
-        engine.activity.end_read(self, now, self._read_tokens)
+        timed = None if self.fetch else self._read_tokens  # a fetch tells nothing of its pace
+        engine.backlog.remove(self, now, timed)
+        engine.activity.end_read(self, now, timed)
         if self._claim is not None:
             self._caches.settle(self._claim, was_read=self._read_tokens is not None)
         self._on_leave()
+
+
+def _stored(demand: Demand, engine: Engine) -> int:
+    """The tokens that a prompt adds to an engine's cache."""
+    fetch = demand.fetches.get(engine)
+    return demand.uncached(engine) + (fetch.tokens if fetch else 0)

@@ -32,7 +32,7 @@ class Pump:
     __slots__ = (
         *("_engine", "_flood", "_framing", "_gaps", "_has_output", "_mould", "_on_output"),
         *("_piece_bytes", "_stream", "_timeline", "_token_at", "_transcript", "_wake"),
-        *("_longest_gap", "_tokens", "has_written", "is_done"),
+        *("_longest_gap", "tokens", "has_written", "is_done", "is_paused"),
     )
 
     def __init__(
@@ -45,6 +45,7 @@ class Pump:
     ) -> None:
         """`on_output` is called once, when the model has begun to answer."""
         self.is_done = False  # the leg has no more to give, for whichever reason
+        self.is_paused = False
         self.has_written = False  # since the caller last looked
         self._engine, self._stream = engine, stream
         self._timeline, self._gaps, self._on_output = timeline, gaps, on_output
@@ -53,7 +54,7 @@ class Pump:
         self._framing, self._flood = Framing(), b""
         self._piece_bytes = _RESUMED_PIECE_BYTES if stream.is_resumed else _PIECE_BYTES
         self._token_at, self._longest_gap = timeline.output_at, 0.0
-        self._has_output, self._tokens = False, 0
+        self._has_output, self.tokens = False, 0
         self._mould = NO_MOULD  # of the last piece, if that was one ordinary event
 
     def feed(self, data: bytes) -> bytes:
@@ -77,21 +78,31 @@ class Pump:
         if gap > self._longest_gap:
             self._longest_gap = gap
         self._token_at, self.has_written = now, True
-        self._tokens += 1
+        self.tokens += 1
         return passed
 
-    async def run(self, answer: Answer, caller: Caller) -> None:
-        """Until the client has all of its stream, or `Stream.fault` is set. Raises `LegError`."""
+    def pause(self) -> None:
+        """Have `run` return, by the next token at the latest. It can be called again."""
+        self.is_paused = True
+        self._wake()
+
+    async def run(self, answer: Answer, caller: Caller) -> bool:
+        """Until the client has all of its stream, `Stream.fault` is set or, with true, a pause.
+
+        Raises `LegError`.
+        """
         stream, self._wake = self._stream, answer.wake
         caller.follow(self)
         try:
             while not self.is_done:
+                if self.is_paused and self._has_output and stream.is_midway:
+                    return True
                 passed = b"" if self._flood else self.feed(await answer.read())
                 if self._flood:
                     passed = await paced(self._feed_flood())
                 if stream.is_over and answer.has_ended:
                     await caller.end_stream(passed)  # in one write
-                    return
+                    return False
                 if passed or not caller.has_body:  # the head goes with the first
                     self._engine.held_legs += 1
                     try:
@@ -99,16 +110,17 @@ class Pump:
                     finally:
                         self._engine.held_legs -= 1
                 del passed  # the first is large
-                if not self.is_done and (outlet := caller.outlet()) is not None:
+                if not (self.is_done or self.is_paused) and (outlet := caller.outlet()) is not None:
                     await answer.pour(self, outlet)
         finally:
             caller.stop_following()
-            stream.usage.tokens += self._tokens
+            stream.usage.tokens, self.tokens = stream.usage.tokens + self.tokens, 0
             self._timeline.note_stream(self._token_at, self._longest_gap)
         if stream.fault is None:
             with contextlib.suppress(LegError):
                 await read_all(answer)  # its last bytes, so that the connection can be kept
             await caller.end_stream()
+        return False
 
     def _feed_flood(self) -> Steps[bytes]:
         flood, self._flood, passed = self._flood, b"", []
@@ -137,7 +149,7 @@ class Pump:
                 passed = stream.pass_on(data)
                 if not (framing or framing.has_seen_cr):
                     self._mould = mould_of(data, passed)
-                self._tokens += data.count(EVENT_END) - 1
+                self.tokens += data.count(EVENT_END) - 1
                 return passed, True
             self._engine.note_progress()
         has_tokens, had_tokens = stream.dialect.output.search(data), self._token_at
@@ -150,7 +162,7 @@ class Pump:
             if has_tokens and not (stream.is_over and stream.usage.is_told):
                 outputs = map(stream.dialect.output.search, split_events(passed))
                 # `feed` counts one of them, unless they are the first.
-                self._tokens += sum(map(bool, outputs)) - bool(had_tokens)
+                self.tokens += sum(map(bool, outputs)) - bool(had_tokens)
         if is_end or stream.is_over or stream.fault is not None:
             self.is_done = True
             self._wake()

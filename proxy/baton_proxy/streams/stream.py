@@ -74,6 +74,28 @@ class Stream:
         return self._splice is not None
 
     @property
+    def is_midway(self) -> bool:
+        """Whether the client has all that the leg has given, and that was no ending."""
+        return not (self._held or self.needs_proof or self.dialect.is_finished)
+
+    @property
+    def can_move(self) -> bool:
+        """A seeded answer would change, as a continued stream draws anew."""
+        body = self._body
+        return (
+            self._may_resume
+            and self.dialect.gives_token_ids
+            and (continuation.is_greedy(body) or not continuation.can_replay(body))
+            and continuation.holds_no_state(body)
+        )
+
+    @property
+    def shows_tokens(self) -> bool:
+        """Whether the client sees more of a token than its text."""
+        logprobs = self._body.value("logprobs")
+        return not self.hides_ids or (logprobs is not None and logprobs is not False)
+
+    @property
     def has_output(self) -> bool:
         """Known only once a leg has failed."""
         return self._splice is not None and self._splice.has_output
@@ -155,13 +177,15 @@ class Stream:
         on_proof: Callable[[], None] = lambda: None,
     ) -> None:
         assert self._splice is not None
-        limit = self._route.token_limit(self._body) or self._route.default_limit
-        # Text that was tokenised anew can come to more tokens than made it.
-        carried = len(token_ids) if limit is None else min(len(token_ids), limit - 1)
-        left = None if limit is None else limit - carried
-        self._ids, self._carried, self._on_proof = prompt_ids + token_ids, carried, on_proof
-        self.leg_body = self._route.continue_from(self._body, self._ids, carried, left)
+        self._ids, self._carried = prompt_ids + token_ids, self._share_limit(token_ids)[0]
+        self.leg_body, self._on_proof = self.continuation(prompt_ids, token_ids), on_proof
+        self.dialect.go_on_from(token_ids)
         self._splice.begin_leg(is_continued=True)
+
+    def continuation(self, prompt_ids: list[int], token_ids: list[int]) -> Body:
+        """What `carry_on` would write the next legs from. It changes nothing."""
+        ids = prompt_ids + token_ids
+        return self._route.continue_from(self._body, ids, *self._share_limit(token_ids))
 
     @property
     def needs_proof(self) -> bool:
@@ -175,6 +199,14 @@ class Stream:
         if self._on_proof is not None:
             self._on_proof()
             self._on_proof = None
+
+    def _share_limit(self, token_ids: list[int]) -> tuple[int, int | None]:
+        """The answer's tokens that count as written, and those that are left."""
+        if (limit := self._route.token_limit(self._body) or self._route.default_limit) is None:
+            return len(token_ids), None
+        # Text that was tokenised anew can come to more tokens than made it.
+        carried = min(len(token_ids), limit - 1)
+        return carried, limit - carried
 
     def _sift(self, data: bytes) -> list[bytes]:
         passed: list[bytes] = []

@@ -89,6 +89,10 @@ class Record(msgspec.Struct):
     refusal: str | None = None  # the reason for a 429
     kv_crossed: bool | None = None  # None if nothing tells
     kv_reason: str | None = None  # why not
+    fetched_tokens: int | None = 0  # of `cached_tokens`; None if its engine has not told
+    fetched_from: str | None = None  # the engine that was asked
+    computed_tokens: int | None = None  # the rest of the prompt
+    moves: int = 0  # of its stream, from engines that were leaving
 
     def write(self) -> None:
         if logger.isEnabledFor(logging.INFO):

@@ -62,6 +62,10 @@ class Metrics:
         )
         for how in ("replayed", "continued", "failed"):
             self.resumes.labels(how)
+        text = "Tries to move a stream off an engine that leaves."
+        self.moves = Counter("baton_stream_moves", text, ["outcome"], registry=registry)
+        for outcome in ("moved", "stayed"):
+            self.moves.labels(outcome)
         self.quarantined = Counter(
             "baton_quarantined_requests", "Requests refused as fatal to engines.", registry=registry
         )
@@ -84,6 +88,8 @@ class Metrics:
         )
         self._cached_tokens = prefill_tokens.labels("cached")
         self._computed_tokens = prefill_tokens.labels("computed")
+        self._sources = _SourceCollector()
+        registry.register(self._sources)
         names = ("queue", "prefill_leg", "decode_leg", "relay")
         self.phases = {name: Histogram(_BUCKETS_SECS) for name in names}
         text = "Time that requests spent in a phase."
@@ -125,6 +131,16 @@ class Metrics:
             self._cached_tokens.inc(cached)
             self._computed_tokens.inc(tokens - cached)
 
+    def note_sources(self, record: Record) -> None:
+        """Of a request that has ended, if its engine has counted cached tokens."""
+        prompt, cached, sources = record.prompt_tokens, record.cached_tokens, self._sources
+        if prompt and cached is not None and 0 <= cached <= prompt:
+            fetched = min(record.fetched_tokens or 0, cached)
+            record.computed_tokens = prompt - cached
+            sources.cached += cached - fetched
+            sources.fetched += fetched
+            sources.computed += prompt - cached
+
     def note_first_token(self, timeline: Timeline, ticket_at: float) -> None:
         """`ticket_at` is 0 for a stream that runs whole."""
         now = time.monotonic()
@@ -142,6 +158,17 @@ class Metrics:
         histogram = Histogram(bounds)
         self.registry.register(Histograms(f"baton_{name}_seconds", text, {"": histogram}))
         return histogram
+
+
+class _SourceCollector(Collector):
+    cached = fetched = computed = 0
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        text = "Prompt tokens, by where the engine that read them had their KV from."
+        family = CounterMetricFamily("baton_prompt_tokens", text, labels=["source"])
+        for source in ("cached", "fetched", "computed"):
+            family.add_metric([source], getattr(self, source))
+        yield family
 
 
 class _LogCollector(Collector):

@@ -77,8 +77,12 @@ class Answer:
             if seen.find(EVENT_END, searched) >= 0 or ANY_EVENT_END.search(seen, searched):
                 break
             searched = max(0, len(seen) - 1)
-        if seen:
-            self._parts.insert(0, bytes(seen))
+        self.put_back(bytes(seen))
+
+    def put_back(self, data: bytes) -> None:
+        """What was read is to be read again."""
+        if data:
+            self._parts.insert(0, data)
 
     async def peek_at_all(self) -> bytes:
         """Wait for the end, which a long body never reaches. It all stays to be read."""

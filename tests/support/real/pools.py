@@ -4,6 +4,9 @@ import contextlib
 import json
 from itertools import count
 
+from baton_connector.wire.fetching import write_wish
+from baton_connector.wire.ticket import new_lease_id
+from baton_proxy.fleet.report import read_report
 from tests.support.cluster import Cluster, assert_same, complete
 from tests.support.engines import baton_engine, plain_engine, proxy
 from tests.support.real.models import CONTEXT
@@ -44,6 +47,11 @@ def ready(*servers):
     return [server.wait_until_ready() for server in servers]
 
 
+def wish_for(holder):
+    """As the proxy writes it."""
+    return write_wish(new_lease_id(), read_report(holder.http.get("/metrics").content).cards, 60)
+
+
 class Pair(Cluster):
     """Two engines and the plain one that they must equal, with the test in the proxy's place."""
 
@@ -78,3 +86,11 @@ class Pair(Cluster):
             assert (work.loaded, work.recomputes()) == (length - (length in stops_early), 0), length
             assert work.computed <= 1
             assert work.received_bytes == work.sent_bytes > 0
+
+    def check_fetches(self, held, length, fetched):
+        """The prefill engine has read `held` tokens of a prompt, and is idle when it is asked."""
+        prompt = self.fresh(length)
+        complete(self.prefill, prompt[:held], max_tokens=1)
+        work = self.split(prompt, wish_for(self.prefill))
+        assert (work.loaded, work.computed, work.recomputes()) == (fetched, length - fetched, 0)
+        assert work.received_bytes == work.sent_bytes > 0

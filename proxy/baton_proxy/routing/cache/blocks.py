@@ -7,7 +7,7 @@ leaves the cache would be known. vLLM evicts children first, so such a parent is
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, Event
@@ -43,6 +43,10 @@ class BlockIndex:
 
     def __len__(self) -> int:
         return sum(len(cache.keys) for cache in self._caches.values())
+
+    @property
+    def followed(self) -> Collection[Engine]:
+        return self._caches.keys()
 
     def follows(self, engine: Engine) -> bool:
         """Only once it has told of a block, since it may not publish at all."""

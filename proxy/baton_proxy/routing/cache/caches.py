@@ -1,5 +1,6 @@
 """All that is known of what the engines have cached, from either index."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.cache.blocks import BlockIndex
 from baton_proxy.routing.cache.prefixes import Hit, PrefixIndex
 from baton_proxy.routing.cache.prompt import END_CUTS, Prompt
+from baton_proxy.routing.cache.turns import Turns
 
 _FIRST_TOKENS_PER_BYTE = 0.25
 _FIRST_BYTES = 4096
@@ -18,6 +20,7 @@ _MAX_MISCOUNTS = 3
 # within this share of its cache or, if it does not tell the size of that, within so many tokens.
 _SURE_SHARE = 0.5
 _SURE_TOKENS = 16_384
+_LENDERS = 8  # that are looked at in each index
 
 
 class Claim(NamedTuple):
@@ -28,19 +31,40 @@ class Claim(NamedTuple):
     known: Hit | None  # what the engine had of it before
 
 
+class Holding(NamedTuple):
+    """What an engine is likely to have of a prompt, in tokens."""
+
+    cached: int
+    missing: int
+    cut: int | None = None  # where its prefix ends in the text, unless KV events have told
+    has_answer: bool = False
+
+    def beyond(self, other: "Holding") -> int:
+        """Estimates of one prefix can differ, so where both have a cut, that decides."""
+        if self.cut and other.cut and (self.cut, self.has_answer) <= (other.cut, other.has_answer):
+            return 0
+        return max(0, self.cached - other.cached)
+
+
+NOTHING = Holding(0, 0)
+
+
 class Caches:
     def __init__(self) -> None:
         # An engine without a fixed role is in the first index, whatever it did with a prompt.
         # On decode a prefix matters only where it is most of the prompt, or of its last turn's.
         self.prefixes = {Role.PREFILL: PrefixIndex(), Role.DECODE: PrefixIndex(last_cuts=END_CUTS)}
         self.blocks = BlockIndex()
-        self.reading: dict[Engine, dict[Prompt, None]] = {}  # the prompts of open claims
+        self.reading: dict[Engine, dict[Prompt, int]] = {}  # open claims, and the bytes it had
+        self._turns = Turns()
         self._densities: dict[str | None, tuple[float, float]] = {}  # tokens and bytes, by model
         # How often in a row `/tokenize` has not come to the tokens that a prompt really had.
         self._miscounts: dict[str | None, int] = {}
 
     def estimate(self, prompt: Prompt, model: str | None) -> None:
         """Give a prompt its likely number of tokens, unless it has the true one."""
+        if prompt.text is not None:
+            self._turns.mark(prompt, lambda key: any(key in i for i in self.prefixes.values()))
         if not prompt.is_counted:
             tokens, size = self._density(model)
             prompt.tokens = max(1, round(prompt.size * tokens / size))
@@ -77,20 +101,50 @@ class Caches:
         """What `missing` is likely to be, and what it is if only recent prefixes are trusted."""
         likely, at_worst = {}, {}
         for engine, hit in self.prefixes[role].find(prompt, engines).items():
-            if hit.cached:
-                likely[engine] = hit.missing
-                if hit.age <= _sure_tokens(engine):
+            if hit.cached or hit.answer_tokens:
+                # A chat template can change an answer, so that is never sure.
+                likely[engine] = max(0, hit.missing - hit.answer_tokens)
+                if hit.cached and hit.age <= _sure_tokens(engine):
                     at_worst[engine] = hit.missing
-        if (ids := prompt.token_ids) and self._miscounts.get(model, 0) < _MAX_MISCOUNTS:
+        if ids := self._ids(prompt, model):
             for engine, cached in self.blocks.find(engines, ids, model, prompt.salt).items():
                 # Its events know better, except of the prompts that it has yet to read.
                 missing = min(len(ids) - cached, self._after_open_legs(engine, prompt))
                 likely[engine] = at_worst[engine] = missing
         return likely, at_worst
 
+    def lenders(self, prompt: Prompt, model: str | None) -> dict[Engine, Holding]:
+        """Engines of any pool that could lend much of a prompt at once."""
+        found = set(self.blocks.followed if self._ids(prompt, model) else ())
+        for index in self.prefixes.values():
+            found |= index.holders(prompt, _LENDERS)
+        if not (able := [engine for engine in found if engine.cards and engine.is_healthy]):
+            return {}
+        held = self.holdings(able, prompt, model, is_read=True)
+        return {engine: held[engine] for engine in able if held.get(engine, NOTHING).cached}
+
+    def holdings(
+        self, engines: Sequence[Engine], prompt: Prompt, model: str | None, is_read: bool = False
+    ) -> dict[Engine, Holding]:
+        """With `is_read`, the prompts that engines have yet to read do not count."""
+        unread = {engine: self._unread_keys(engine) for engine in engines} if is_read else None
+        held: dict[Engine, Holding] = {}
+        for index in self.prefixes.values():
+            for engine, hit in index.find(prompt, engines, unread).items():
+                more = hit.answer_tokens
+                one = Holding(hit.cached + more, max(0, hit.missing - more), hit.cut, more > 0)
+                held[engine] = max(one, held.get(engine, one), key=lambda each: each.cached)
+        if ids := self._ids(prompt, model):
+            for engine, cached in self.blocks.find(engines, ids, model, prompt.salt).items():
+                if not is_read:
+                    cached = max(cached, len(ids) - self._after_open_legs(engine, prompt))
+                held[engine] = Holding(cached, len(ids) - cached)
+        return held
+
     def claim(self, engine: Engine, prompt: Prompt, new_tokens: int) -> Claim:
-        self.reading.setdefault(engine, {})[prompt] = None
-        return Claim(engine, prompt, self.prefixes[Role.PREFILL].add(engine, prompt, new_tokens))
+        known = self.prefixes[Role.PREFILL].add(engine, prompt, new_tokens)
+        self.reading.setdefault(engine, {})[prompt] = known.cut if known else 0
+        return Claim(engine, prompt, known)
 
     def settle(self, claim: Claim, was_read: bool) -> None:
         engine, prompt, known = claim
@@ -101,11 +155,15 @@ class Caches:
         if not was_read:
             self.prefixes[Role.PREFILL].withdraw(engine, prompt, known)
 
-    def note_answering(self, engine: Engine, role: Role, prompt: Prompt, new_tokens: int) -> None:
-        """An engine has a prompt's KV now, whether it loaded or computed it."""
+    def note_answering(
+        self, engine: Engine, role: Role, prompt: Prompt, new_tokens: int, answer_tokens: int = 0
+    ) -> None:
+        """An engine has a prompt's KV now, whether it loaded or computed it, and its answer's."""
         role = Role.PREFILL if BOTH in engine.roles else role
         index, report = self.prefixes[role], engine.work.report
-        index.add(engine, prompt, new_tokens)
+        index.add(engine, prompt, new_tokens, answer_tokens)
+        if answer_tokens:
+            self._turns.note_answered(prompt)
         if role is Role.DECODE:  # older ones could never be trusted, and slow look-ups down
             index.expire(engine, (report and report.cache_tokens) or _SURE_TOKENS)
 
@@ -113,6 +171,13 @@ class Caches:
         for index in self.prefixes.values():
             index.forget(engine)
         self.blocks.forget(engine)
+
+    def _ids(self, prompt: Prompt, model: str | None) -> Sequence[int] | None:
+        return prompt.token_ids if self._miscounts.get(model, 0) < _MAX_MISCOUNTS else None
+
+    def _unread_keys(self, engine: Engine) -> set[int]:
+        claims = self.reading.get(engine, {}).items()
+        return {key for each, had in claims for key in each.keys[bisect_right(each.cuts, had) :]}
 
     def _after_open_legs(self, engine: Engine, prompt: Prompt) -> int:
         coming = {key for other in self.reading.get(engine, ()) for key in other.keys}

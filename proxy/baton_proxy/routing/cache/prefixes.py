@@ -9,7 +9,7 @@ a hit which was not expected can lengthen it again.
 import math
 import random
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
 from baton_proxy.fleet.engine import Engine
@@ -27,12 +27,15 @@ class Hit(NamedTuple):
     missing: int
     age: float  # tokens that the engine has stored since
     cut: int  # where the prefix ends, in bytes
+    # So many more are cached if the prompt goes on with the answer that the engine wrote there.
+    answer_tokens: int = 0
 
 
 class _Stamp(NamedTuple):
     own: float  # `_Shelf.own` when the prefix was last used
     reported: float  # the engine's count at that time, which takes in other replicas' requests
     tokens_per_byte: float  # of the prompt that used it
+    answer_tokens: int = 0  # that followed, if it was a whole prompt
 
 
 class _Shelf:
@@ -74,7 +77,10 @@ class _Shelf:
         missing = shared - cached + (prompt.size - cut) * prompt.tokens / prompt.size
         report = self.engine.work.report
         others = report.stored_tokens - stamp.reported if report else 0
-        return Hit(cached, round(missing), max(self.own - stamp.own, others), cut)
+        more = 0
+        if answer := min(stamp.answer_tokens, prompt.size - cut):  # a token is a byte or more
+            more = max(0, int(shared + answer - _TEMPLATE_TOKENS)) // step * step - cached
+        return Hit(cached, round(missing), max(self.own - stamp.own, others), cut, more)
 
 
 class PrefixIndex:
@@ -87,8 +93,19 @@ class PrefixIndex:
     def __len__(self) -> int:
         return sum(len(shelf.entries) for shelf in self._shelves.values())
 
-    def find(self, prompt: Prompt, among: Collection[Engine] | None = None) -> dict[Engine, Hit]:
-        """The longest prefix that each engine should still have. It may skip those not `among`."""
+    def __contains__(self, key: int) -> bool:
+        return key in self._holders
+
+    def find(
+        self,
+        prompt: Prompt,
+        among: Collection[Engine] | None = None,
+        unread: Mapping[Engine, Container[int]] | None = None,
+    ) -> dict[Engine, Hit]:
+        """The longest prefix that each engine should still have. It may skip those not `among`.
+
+        An engine's `unread` keys do not count.
+        """
         hits: dict[Engine, Hit] = {}
         if self._holders.keys().isdisjoint(prompt.keys):
             return hits
@@ -98,7 +115,9 @@ class PrefixIndex:
             for shelf in holders if len(holders) <= len(asked) else asked:
                 if shelf.engine not in hits and key in shelf.entries:
                     hit = shelf.hit(key, prompt, cut)
-                    if hit.age <= shelf.reach:
+                    if hit.age <= shelf.reach and not (
+                        unread and key in unread.get(shelf.engine, ())
+                    ):
                         hits[shelf.engine] = hit
         return hits
 
@@ -112,7 +131,9 @@ class PrefixIndex:
             found.update(shelf.engine for shelf in holders)
         return found
 
-    def add(self, engine: Engine, prompt: Prompt, new_tokens: int) -> Hit | None:
+    def add(
+        self, engine: Engine, prompt: Prompt, new_tokens: int, answer_tokens: int = 0
+    ) -> Hit | None:
         """Note that an engine has a prompt. Return its longest entry before, in reach or not."""
         if (shelf := self._shelves.get(engine)) is None:
             shelf = self._shelves[engine] = _Shelf(engine)
@@ -126,6 +147,8 @@ class PrefixIndex:
             else:
                 holders[key] = holders.get(key, ()) + shelf.alone
             entries[key] = stamp
+        if answer_tokens:
+            entries[prompt.keys[-1]] = stamp._replace(answer_tokens=answer_tokens)
         shelf.own += new_tokens + -new_tokens % shelf.block_tokens
         self._trim(shelf)
         return known

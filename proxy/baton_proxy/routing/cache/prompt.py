@@ -5,11 +5,12 @@
 
 Cuts thin out, so a long prompt costs few hashes, and crowd again near the end, where the next
 question about the same text will part from this one. A hash covers all the text before its cut, so
-two prompts agree on it whichever other cuts they have.
+two prompts agree on it whichever other cuts they have. One more cut lies where a conversation's
+last answer begins, which is where the prompt of its last turn ended.
 """
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Sequence
 
 import xxhash
 
@@ -33,23 +34,61 @@ _GRID = _grid()
 
 
 class Prompt:
-    __slots__ = ("cuts", "is_counted", "keys", "salt", "size", "token_ids", "tokens")
+    __slots__ = (
+        *("_seed", "cuts", "is_counted", "is_plain", "keys", "salt", "size", "text", "token_ids"),
+        "tokens",
+    )
 
-    def __init__(self, text: bytes, space: bytes = b"", tokens: int | None = None) -> None:
-        """Prompts of different `space` share no prefix. `tokens` is their number, if known."""
+    def __init__(
+        self, text: bytes, space: bytes = b"", tokens: int | None = None, answer_at: int | None = 0
+    ) -> None:
+        """Prompts of different `space` share no prefix. `tokens` is their number, if known.
+
+        `answer_at` is where its last answer begins: 0 if it has none, and None if nothing shows it.
+        """
         self.size = size = max(1, len(text))
         self.is_counted = tokens is not None
         self.tokens = tokens or 0  # the router estimates it otherwise
         self.token_ids: Sequence[int] | None = None  # only to match KV events
         self.salt: str | None = None  # likewise
-        tail = max(_TAIL_STEP, (size - _TAIL_BYTES) // _TAIL_STEP * _TAIL_STEP + _TAIL_STEP)
+        self.is_plain = answer_at is None
+        self.text = text if self.is_plain else None  # until `cut_at_longest`
+        tail = _tail(size)
         self.cuts = [*_GRID[: bisect_left(_GRID, tail)], *range(tail, size, _TAIL_STEP), size]
-        self.keys: list[int] = []
-        state, view, start = xxhash.xxh3_64(xxhash.xxh3_64_digest(space)), memoryview(text), 0
-        for cut in self.cuts:
-            state.update(view[start:cut])
-            self.keys.append(state.intdigest())
-            start = cut
+        if answer_at and answer_at not in self.cuts:
+            insort(self.cuts, answer_at)
+        self._seed = xxhash.xxh3_64_digest(space)
+        self.keys = self._hashes(text, self.cuts)
 
     def take_ids(self, ids: Sequence[int], salt: str | None) -> None:
         self.token_ids, self.salt, self.tokens, self.is_counted = ids, salt, len(ids), True
+
+    def lasting_keys(self) -> list[int]:
+        """Of the empty prefix, and of those that every longer prompt is cut at too."""
+        grid = set(_GRID[: bisect_left(_GRID, _tail(self.size))])
+        pairs = zip(self.keys, self.cuts, strict=True)
+        return [hash(self._seed), *(key for key, cut in pairs if cut in grid)]
+
+    def cut_at_longest(self, sizes: Iterable[int], is_known: Callable[[int], bool]) -> None:
+        """Add a cut at the last of `sizes` whose hash is known, and let go of the text."""
+        text, self.text = self.text or b"", None
+        cuts = sorted(size for size in sizes if size < len(text))
+        for cut, key in reversed([*zip(cuts, self._hashes(text, cuts), strict=True)]):
+            if is_known(key):
+                if self.cuts[at := bisect_left(self.cuts, cut)] != cut:
+                    self.cuts.insert(at, cut)
+                    self.keys.insert(at, key)
+                return
+
+    def _hashes(self, text: bytes, cuts: Sequence[int]) -> list[int]:
+        keys, state, view, start = [], xxhash.xxh3_64(self._seed), memoryview(text), 0
+        for cut in cuts:
+            state.update(view[start:cut])
+            keys.append(state.intdigest())
+            start = cut
+        return keys
+
+
+def _tail(size: int) -> int:
+    """Where the cuts begin to crowd."""
+    return max(_TAIL_STEP, (size - _TAIL_BYTES) // _TAIL_STEP * _TAIL_STEP + _TAIL_STEP)

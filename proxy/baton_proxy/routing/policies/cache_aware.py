@@ -49,7 +49,8 @@ class Policy:
             if 1 / _PACE_NOISE < secs_per_token / usual < _PACE_NOISE:
                 secs_per_token = usual  # or an idle pool would fill only one engine's cache
             others = engine.work.others * (self._mean_tokens + LEG_TOKENS)
-            ahead = engine.backlog.secs_left(now, secs_per_token) + others * secs_per_token
+            ahead = engine.backlog.secs_left(now, secs_per_token) + demand.fetch_secs(engine)
+            ahead += max(others * secs_per_token, engine.activity.stuck_secs)
             costs.append(ahead + _MISS_WEIGHT * demand.uncached(engine) * secs_per_token)
         return costs
 

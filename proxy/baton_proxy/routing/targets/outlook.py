@@ -25,9 +25,11 @@ class Outlook:
         """Each prompt of another replica takes `others_secs` first."""
         self.engine, activity = engine, engine.activity
         self.own_secs = activity.backlog_secs(demand.now)
-        self.wait_secs = self.own_secs + activity.other_reads * others_secs
+        self.wait_secs = self.own_secs + max(
+            activity.other_reads * others_secs, activity.stuck_secs
+        )
         self.read_secs = activity.reading.at(demand.uncached(engine) or 1)
-        self.cost = self.wait_secs + _MISS_WEIGHT * self.read_secs
+        self.cost = self.wait_secs + demand.fetch_secs(engine) + _MISS_WEIGHT * self.read_secs
         self.step_secs = activity.stepping.at(activity.batch + 1)
         self.streams, self.guarded, self.gap_secs = activity.streams_before(demand.priority)
         self.can_read = engine.takes(Role.PREFILL)
