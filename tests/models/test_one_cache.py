@@ -48,8 +48,9 @@ def front(fleet, tmp_path):
 
         def start(*flags, **pools):
             named = [f"--{pool}={each.url}" for pool, some in pools.items() for each in some]
-            command = [*BATON, "serve", *named, *NEVER_REFUSE, *flags]
+            command = [*BATON, "serve", *named, *NEVER_REFUSE, "--admin-key=admin", *flags]
             proxy = Server(command, tmp_path / "proxy.log", "/readiness", fleet.plain.model)
+            proxy.http.headers["authorization"] = "Bearer admin"
             return stack.enter_context(contextlib.closing(proxy)).wait_until_ready()
 
         yield start
@@ -74,7 +75,8 @@ def test_a_second_turn_computes_only_what_is_new(fleet, front, is_stream):
     proxy = front("--min-prefill-tokens=0", prefill=[fleet.prefill], decode=[fleet.decode])
     first, new = (fleet.plain.tokens(f"turn {next(_seeds)}", count) for count in (40, 30))
     body = {"prompt": first, "max_tokens": 400, "ignore_eos": True, "return_token_ids": True}
-    content = observe(proxy.http.post(COMPLETIONS, json={**body, "stream": is_stream}))["content"]
+    body |= {"model": proxy.model, "stream": is_stream}
+    content = observe(proxy.http.post(COMPLETIONS, json=body))["content"]
     second = first + content["choices"][0]["token_ids"] + new
     before = computed(fleet.prefill, fleet.decode)
     assert_same(complete(proxy, second), complete(fleet.plain, second))
@@ -92,13 +94,13 @@ def test_a_second_turn_computes_only_what_is_new(fleet, front, is_stream):
 def test_a_prefix_on_an_engine_that_others_keep_busy_is_fetched_by_the_idle_one(fleet, front):
     readers = {each.url: each for each in (fleet.prefill, fleet.both)}
     proxy = front(prefill=readers.values(), decode=[fleet.decode])
-    prefix = fleet.plain.tokens("busy", 700)
-    complete(proxy, prefix + fleet.plain.tokens("one question", 200), max_tokens=1)
+    prefix = fleet.plain.tokens("busy", 660)
+    complete(proxy, prefix + fleet.plain.tokens("one question", 350), max_tokens=1)
     holder = readers.pop(last_record(proxy)["legs"][0]["engine"])
     (idle,), prompt = readers.values(), prefix + fleet.plain.tokens("another", 100)
     holder.sabotage("compute_slowly")
-    with ThreadPoolExecutor(8) as pool:
-        others = [pool.submit(complete, holder, fleet.plain.tokens(n, 1000), 1) for n in range(8)]
+    with ThreadPoolExecutor(3) as pool:
+        others = [pool.submit(complete, holder, fleet.plain.tokens(n, 1000), 1) for n in range(3)]
         until(lambda: proxy.http.get("/workers").text.count('"other_load":0') < 3)
         before = computed(idle)
         answer = complete(proxy, prompt)
@@ -112,6 +114,7 @@ def test_a_fetch_that_fails_counts_as_no_hit(fleet, front):
     proxy = front("--min-prefill-tokens=0", prefill=[fleet.prefill], decode=[fleet.decode])
     first = fleet.plain.tokens("damaged", 200)
     body = {"prompt": first, "max_tokens": 200, "ignore_eos": True, "return_token_ids": True}
+    body["model"] = proxy.model
     second = first + proxy.http.post(COMPLETIONS, json=body).json()["choices"][0]["token_ids"]
     fleet.decode.sabotage("flip_a_bit")
     assert_same(complete(proxy, second), complete(fleet.plain, second))

@@ -93,6 +93,7 @@ def test_pipeline_stages(model, shared, engines, monkeypatch, tmp_path):
     (stages,) = ready(engines.baton("stages", model, *flags, port=free_port()))
     for prefill, decode in [(stages, single), (single, stages)]:
         Pair(plain, prefill, decode).check_crosses((100, 257, 511, 1000), stops_early=EDGES)
+        Pair(plain, prefill, decode).check_fetches(held=700, length=900, fetched=640)
     stages.sabotage("compute_slowly")
     Pair(plain, stages, single).check_overlaps(tmp_path, [600])
     stages.sabotage("behave")

@@ -14,10 +14,13 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
 )
 
+from baton_connector.transfer.intake import Intake
 from baton_connector.vllm_adapter.lmcache import guard
+from baton_connector.wire.failure import Reason, TransferError
 from tests.offload.scheduled import computed, fresh, lmcache_of, random_prefills, start_load
 from tests.offload.server import GUARDED, STOCK, forget_host_memory, kv_files
 from tests.support import arithmetic
+from tests.support.fetching import answer, fetch, random_fetches, run, wish_for
 from tests.support.real.models import save_adapter, save_model
 from tests.support.scheduled import (
     BLOCK,
@@ -121,6 +124,39 @@ def test_random_traffic_both_ways(engine, monkeypatch, order):
     monkeypatch.setattr(ScheduledEngine, "chunk_tokens", 200)
     pair = [engine(order, role="kv_both", blocks=20, lease_secs=1) for _ in range(2)]
     both_ways(pair, 0, [fresh(1000) for _ in range(5)], [1, 128, 129, 512, 1000])
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_fetched_prefix_is_offloaded_with_the_rest_of_its_prompt(engine, plain, order):
+    reader, holder, tokens = engine(order), plain("kv_both"), fresh(1000)
+    answer(holder, tokens[:600])
+    assert fetch(reader, holder, tokens) == (4 * BLOCK, 1000 - 4 * BLOCK)
+    assert computed(reader, tokens) == REST
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_random_fetches_beside_lmcache(engine, order):
+    engines = [engine(order, role="kv_both", blocks=40) for _ in range(3)]
+    random_fetches(engines, order, [300, 700, 900], count=20)
+
+
+def test_a_fetch_that_fails_is_computed_though_lmcache_has_the_prompt_by_then(
+    engine, plain, monkeypatch
+):
+    reader, other, holder, tokens = engine("after"), engine("after"), plain("kv_both"), fresh(1000)
+    answer(holder, tokens)
+    tried = []
+
+    def fail(*_):
+        tried.append(True)
+        raise TransferError(Reason.CHECKSUM, "damaged")
+
+    monkeypatch.setattr(Intake, "run", fail)
+    reader.add(name := unique("fetching"), tokens, wish_for(holder))
+    run([reader, holder], lambda: tried)
+    computed(other, tokens)
+    run_until_idle(reader, holder)
+    assert name in reader.endings and reader.recomputes == ["checksum"]
 
 
 def test_what_the_guards_do_not_cover_is_refused(engine, monkeypatch):
