@@ -4,7 +4,7 @@ import json
 import random
 import statistics
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -59,14 +59,14 @@ class Cache:
     def count(self, blocks: Sequence[Hashable]) -> int:
         return next((n for n, block in enumerate(blocks) if block not in self._blocks), len(blocks))
 
-    def use(self, blocks: Sequence[Hashable]) -> int:
+    def use(self, blocks: Sequence[Hashable], on_evicted: Callable = lambda block: None) -> int:
         """Return how many were there already."""
         cached = self.count(blocks)
         for block in reversed(blocks):
             self._blocks[block] = None
             self._blocks.move_to_end(block)
         while len(self._blocks) > CACHE_BLOCKS:
-            self._blocks.popitem(last=False)
+            on_evicted(self._blocks.popitem(last=False)[0])
         return cached
 
 

@@ -12,6 +12,7 @@ _MOST_DECAY = 0.05  # for each report with blocked requests, as longer ones leav
 # A replica refills each of its slots as it frees, and the others learn of none. So one that holds
 # less than the rest may overbook by this share of the difference, and then they have to hold back.
 _OVERBOOKING = 0.25
+_USUAL_WEIGHT = 0.1  # of each report
 
 
 class Workload:
@@ -24,6 +25,7 @@ class Workload:
     def reset(self) -> None:
         self.report: Report | None = None
         self.others = 0  # requests on it that are not this replica's
+        self.usual_others = 0.0  # over the last few seconds
         self.slots: int | None = None
         self.cache_tokens = _NOMINAL_CACHE_TOKENS
         self.surplus_tokens = 0.0  # KV that it reported beyond `sent_tokens`; may be negative
@@ -38,6 +40,7 @@ class Workload:
         """`writing` requests are known to be past their prompts, on an engine that reads many."""
         self.report, self._rounding = report, random.random()
         self.others = max(0, report.running + report.waiting - own_legs)
+        self.usual_others += _USUAL_WEIGHT * (self.others - self.usual_others)
         self.cache_tokens = report.cache_tokens or _NOMINAL_CACHE_TOKENS
         if report.kv_usage is not None:
             self.surplus_tokens = report.kv_usage * self.cache_tokens - self.sent_tokens

@@ -1,5 +1,6 @@
 """Prefill goes where the first token will come soonest, and decode where most KV memory is free."""
 
+import math
 from collections.abc import Sequence
 
 from baton_proxy.fleet.backlog import LEG_TOKENS
@@ -14,6 +15,8 @@ _FIRST_SECS_PER_TOKEN = 1e-4  # until any engine has answered
 _TRUST_SHARE, _TRUST_SECS, _PACE_NOISE = 0.25, 1.0, 1.5
 _MEAN_WEIGHT = 0.02
 _OTHERS_ANSWER_TOKENS = 256
+_REPORT_AGE_SECS = 0.125  # on average
+_USUAL_SIZE = 4.0  # times the mean, as the prompts that one meets are mostly the long ones
 
 
 class Policy:
@@ -43,12 +46,16 @@ class Policy:
         all_tokens, all_secs = map(sum, zip(*paces, strict=True))
         usual = all_secs / all_tokens if all_secs > 1e-9 else _FIRST_SECS_PER_TOKEN
         doubt = max(_TRUST_SHARE * all_tokens / len(engines), _TRUST_SECS / usual)
+        # Other replicas' prompts may have come and gone since the last report. Where they usually
+        # are counts for that share, and so each replica comes to keep to engines of its own.
+        fresh = math.exp(-_REPORT_AGE_SECS / ((self._mean_tokens + LEG_TOKENS) * usual))
         costs = []
         for engine, (tokens, secs) in zip(engines, paces, strict=True):
             secs_per_token = (secs + doubt * usual) / (tokens + doubt)
             if 1 / _PACE_NOISE < secs_per_token / usual < _PACE_NOISE:
                 secs_per_token = usual  # or an idle pool would fill only one engine's cache
-            others = engine.work.others * (self._mean_tokens + LEG_TOKENS)
+            legs = fresh * engine.work.others + (1 - fresh) * _USUAL_SIZE * engine.work.usual_others
+            others = legs * (self._mean_tokens + LEG_TOKENS)
             ahead = engine.backlog.secs_left(now, secs_per_token) + demand.fetch_secs(engine)
             ahead += max(others * secs_per_token, engine.activity.stuck_secs)
             costs.append(ahead + _MISS_WEIGHT * demand.uncached(engine) * secs_per_token)
