@@ -122,6 +122,7 @@ bench: peers
 	$(BIN)/python -m bench.kv_speed
 	$(BIN)/python -m bench.kv_staged
 	$(BIN)/python -m bench.overlap
+	$(BIN)/python -m bench.one_cache
 	$(BIN)/python -m bench.splitting --chart docs/splitting.png
 
 clean:

@@ -98,7 +98,7 @@ services:
   decode:
     <<: [*engine, *engine-image]
     command: >-
-      engine --role decode -- --host 0.0.0.0 --port 8000
+      engine --role decode --kv-port 5600 -- --host 0.0.0.0 --port 8000
       ${BATON_VLLM_FLAGS:-} ${BATON_DECODE_FLAGS:-}
     environment: *engine-environment
 

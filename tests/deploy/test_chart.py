@@ -175,8 +175,9 @@ def test_each_port_is_open_to_those_that_need_it_and_no_others():
     } == {
         ("client", "proxy"): {8000},
         ("proxy", "prefill"): {8000, 5557, *control},
-        ("proxy", "decode"): {8000, 5557},
-        ("decode", "prefill"): control | data,
+        ("proxy", "decode"): {8000, 5557, 5600},
+        **{(caller, "prefill"): control | data for caller in POOLS},
+        **{(caller, "decode"): {5600, 5601} for caller in POOLS},
         ("prefill", "lmcache"): {5555},
         ("prometheus", "proxy"): {9000},
         ("prometheus", "prefill"): {8000},

@@ -66,7 +66,7 @@ def test_an_engine_starts_as_its_pod_expects(case, objects, run, vllm_parser, tm
     assert {name for name in env if name.startswith("VLLM_")} <= envs.environment_variables.keys()
     assert (its_role.value, vllm.host, vllm.port) == (role, ADDRESS, 8000)
     assert container["ports"] == [{"name": "engine", "containerPort": vllm.port}]
-    assert connector.get("port") == (5600 if role == "prefill" else None)
+    assert connector.get("port") == 5600
     assert Path(env[SECRET_FILE_VARIABLE]).read_text() == "kv"
     assert vllm.otlp_traces_endpoint == VALUES[case].get("otlpTracesEndpoint")
     assert ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL" in env) is (case == "otherwise")

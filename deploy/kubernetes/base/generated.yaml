@@ -136,6 +136,17 @@ spec:
   ingress:
   - ports:
     - protocol: TCP
+      port: 5600
+    - protocol: TCP
+      port: 5601
+    from:
+    - podSelector:
+        matchLabels:
+          app.kubernetes.io/component: decode
+          app.kubernetes.io/instance: baton
+          app.kubernetes.io/name: baton
+  - ports:
+    - protocol: TCP
       port: 8000
     from:
     - namespaceSelector:
@@ -143,7 +154,20 @@ spec:
           kubernetes.io/metadata.name: monitoring
   - ports:
     - protocol: TCP
+      port: 5600
+    - protocol: TCP
+      port: 5601
+    from:
+    - podSelector:
+        matchLabels:
+          app.kubernetes.io/component: prefill
+          app.kubernetes.io/instance: baton
+          app.kubernetes.io/name: baton
+  - ports:
+    - protocol: TCP
       port: 8000
+    - protocol: TCP
+      port: 5600
     from:
     - podSelector:
         matchLabels:
@@ -187,6 +211,17 @@ spec:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: monitoring
+  - ports:
+    - protocol: TCP
+      port: 5600
+    - protocol: TCP
+      port: 5601
+    from:
+    - podSelector:
+        matchLabels:
+          app.kubernetes.io/component: prefill
+          app.kubernetes.io/instance: baton
+          app.kubernetes.io/name: baton
   - ports:
     - protocol: TCP
       port: 8000

@@ -85,6 +85,7 @@ class Spans:
             "baton.overlap_secs": record.overlap_secs,
             "baton.prompt_tokens": record.prompt_tokens,
             "baton.cached_tokens": record.cached_tokens,
+            "baton.fetched_tokens": record.fetched_tokens or None,
         }
         _describe(self._root, facts)
         if record.outcome == "server_error":

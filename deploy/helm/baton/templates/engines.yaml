@@ -96,9 +96,7 @@ spec:
             - engine
             - --role={{ $role }}
             - --drain-secs={{ int $stopping.drain }}
-            {{- if ne $role "decode" }}
             - --kv-port=5600
-            {{- end }}
             {{- if and $offloads $values.lmcache.shared }}
             - --offload-server={{ include "baton.name" $ }}-lmcache:5555
             {{- else if $offloads }}

@@ -9,11 +9,8 @@
 {{- /* For each component, who may reach which of its ports. */}}
 {{- $http := dict "proxy" (list 8000 | concat (ternary (list 5557) list .Values.kvEvents)) "monitoring" (list 8000) }}
 {{- $doors := dict "proxy" (dict "clients" (list 8000) "monitoring" (list 9000)) }}
-{{- if has "decode" $roles }}
-{{- $_ := set $doors "decode" $http }}
-{{- end }}
 {{- $offloaders := dict }}
-{{- range $role := without $roles "decode" }}
+{{- range $role := $roles }}
 {{- /*
 Each data-parallel copy has a control port, and then a port for each rank. They are listed one by
 one, since some network plug-ins ignore the end of a range.
@@ -31,11 +28,14 @@ one, since some network plug-ins ignore the end of a range.
 {{- end }}
 {{- end }}
 {{- $callers := dict "proxy" (concat $http.proxy $control) "monitoring" $http.monitoring }}
-{{- range without $roles "prefill" }}
+{{- /* Any engine may fetch a prefix from any other. */}}
+{{- range $roles }}
 {{- $_ := set $callers . (concat $control $data | uniq) }}
 {{- end }}
 {{- $_ := set $doors $role $callers }}
+{{- if ne $role "decode" }}
 {{- $_ := set $offloaders $role (list 5555) }}
+{{- end }}
 {{- end }}
 {{- if and .Values.lmcache.enabled .Values.lmcache.shared }}
 {{- $_ := set $doors "lmcache" $offloaders }}

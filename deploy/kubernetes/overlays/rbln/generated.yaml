@@ -43,6 +43,7 @@ spec:
         - engine
         - --role=decode
         - --drain-secs=120
+        - --kv-port=5600
         - --
         - --host=$(VLLM_HOST_IP)
         - --port=8000

@@ -150,6 +150,8 @@ function requestRow(request, longest) {
   if (request.unsplit) words.push(`whole: ${request.unsplit === "planned" ? request.why : request.unsplit}`);
   else if (request.why) words.push(`split: ${request.why}`);
   if (request.overlap_secs) words.push(`overlap: ${duration(request.overlap_secs)}`);
+  if (request.fetched_tokens) words.push(`fetched: ${request.fetched_tokens} tokens`);
+  if (request.moves) words.push("moved");
   if (request.resumed) words.push(`resume: ${request.resumed}`);
   const tone = { ok: isRecomputed ? "warn" : "", server_error: "bad" }[request.outcome] ?? "warn";
   const outcome = make("td", `outcome ${tone}`, words.join(" · "));

@@ -1,0 +1,213 @@
+"""When a prefix is fetched from another engine, waited for, or computed again."""
+
+import json
+
+import pytest
+
+from baton_connector.wire.address import Address
+from baton_connector.wire.traits import Traits
+from baton_proxy.dialects.table import find_route
+from baton_proxy.fleet.backlog import LEG_TOKENS
+from baton_proxy.fleet.engine import BOTH, Engine, Role
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.fleet.report import Report
+from baton_proxy.formats.body import Body
+from baton_proxy.routing.policy import Demand, make_policy
+from baton_proxy.routing.router import Router
+from tests.support.answers import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from tests.support.engines import prose
+from tests.support.simulated.sharing import Sharing
+
+BLOCK, TOKEN_BYTES, TOKEN_SECS = 128, 50_000, 0.001
+SYSTEM = prose("system", 1500)
+
+
+class World:
+    """A router, on engines that compute 1,000 tokens a second."""
+
+    def __init__(self, *pools, policy="cache_aware"):
+        self.now, self._reports = 1000.0, {}
+        self.engines = [Engine(f"e{number}:1", pool) for number, pool in enumerate(pools)]
+        policies = {role: make_policy(policy) for role in Role}
+        self.router = Router(Fleet(self.engines), policies, clock=lambda: self.now)
+        for number, engine in enumerate(self.engines):
+            traits = Traits({}, lends_cache=True, fetches=True, token_bytes=TOKEN_BYTES)
+            address = Address("127.0.0.1", 1 + number)
+            sizes = {"block_tokens": BLOCK, "cache_tokens": 100_000, "written_tokens": 0}
+            self._reports[engine] = Report(**sizes, cards=("card",), controls=(address,))
+            self.report(engine, traits=traits)
+            engine.mark_healthy({"m": {}})
+
+    def report(self, engine, **changes):
+        self._reports[engine] = report = self._reports[engine]._replace(**changes)
+        engine.note_report(report, 0)
+        self.router.note_report(engine)
+
+    def keep_busy(self, engine, secs=2):
+        """With another client's prompt, whose length nothing tells."""
+        for _ in range(4 * secs):
+            self.now += 0.25
+            self.report(engine, running=1)
+
+    def place(self, path=COMPLETIONS, only=None, **fields):
+        prompt = find_route(path).read_prompt(Body(json.dumps(fields).encode()))
+        demand = Demand("m", None, prompt, True, answer_tokens=400, is_stream=True, since=self.now)
+        tried = set(self.engines) - {only} if only else ()
+        answerers = self.router.candidates(Role.DECODE, demand)
+        return self.router.place(answerers, demand, tried, False)
+
+    def serve(self, path=COMPLETIONS, written=1, only=None, **fields):
+        """Return the engine that read the prompt, and its fetch."""
+        answer, prefill, _ = self.place(path, only, **fields)
+        seat, demand = prefill or answer, answer.demand
+        self.now += (LEG_TOKENS + demand.uncached(seat.engine)) * TOKEN_SECS
+        if prefill:
+            prefill.note_answer(demand.tokens, None)
+            prefill.leave()
+        answer.send()
+        answer.note_output()
+        answer.written_tokens = written
+        answer.leave()
+        return seat.engine, seat.fetch
+
+
+def turns(path, *texts):
+    if path == COMPLETIONS:
+        return {"prompt": "".join(texts)}
+    roles = ("user", "assistant") * len(texts)
+    said = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    return {"input" if path == RESPONSES else "messages": said}
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
+@pytest.mark.parametrize("first", ["Tell a story.", prose("long", 5000)], ids=["short", "long"])
+def test_each_turn_fetches_the_last_answer_from_its_own_writer(path, first):
+    world, said = World(Role.PREFILL, Role.DECODE, Role.DECODE), [first]
+    writer = None
+    for number in range(3):
+        before = {engine: engine.activity.joined_at for engine in world.engines}
+        world.now += 1
+        _, fetch = world.serve(path, 400, **turns(path, *said))
+        if number:
+            assert fetch.holder is writer and 2 * BLOCK <= fetch.tokens <= 5 * BLOCK
+        (writer,) = (e for e in world.engines if e.activity.joined_at != before[e])
+        world.serve(path, 400, **turns(path, f"Another conversation, number {number}"))
+        said += [prose(number, 320), prose(f"question {number}", 150)]
+
+
+@pytest.mark.parametrize("answer", ["x" * 400, prose("answer", 320)], ids=["dense", "usual"])
+def test_the_next_turn_runs_on_a_two_way_writer_that_has_no_stream(answer):
+    world = World(BOTH, BOTH)
+    writer, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
+    assert world.serve(CHAT, **turns(CHAT, "Hello", answer, "Go on")) == (writer, None)
+
+
+def test_an_answer_that_fills_no_block_is_not_fetched():
+    world = World(Role.PREFILL, Role.DECODE)
+    world.serve(CHAT, 40, **turns(CHAT, "Hello"))
+    assert world.serve(CHAT, **turns(CHAT, "Hello", prose(1, 30), "Go on"))[1] is None
+
+
+@pytest.mark.parametrize("other", [{"cache_salt": "theirs"}, {"model": "adapter"}])
+def test_nothing_is_asked_for_across_salts_or_adapters(other):
+    world = World(Role.PREFILL, Role.DECODE)
+    world.serve(CHAT, 400, **turns(CHAT, SYSTEM))
+    assert world.serve(CHAT, **turns(CHAT, SYSTEM, prose(1, 320), "Go on"), **other)[1] is None
+
+
+def with_a_holder(*pools, **options):
+    world = World(*pools, **options)
+    holder, _ = world.serve(prompt=SYSTEM + prose("first", 500))
+    for number in range(200):  # so that the usual prompt is tiny, and says nothing of another's
+        world.serve(prompt=f"Hello {number}")
+    (other,) = (each for each in world.engines[:2] if each is not holder)
+    return world, holder, other
+
+
+FLEETS = [(Role.PREFILL, Role.PREFILL, Role.DECODE), (BOTH, BOTH)]
+
+
+@pytest.mark.parametrize("pools", FLEETS)
+def test_an_idle_holder_reads_the_prompt_and_a_busy_one_lends_its_prefix(pools):
+    world, holder, other = with_a_holder(*pools)
+    assert world.serve(prompt=SYSTEM + prose("second", 500)) == (holder, None)
+    world.keep_busy(holder)
+    reader, fetch = world.serve(prompt=SYSTEM + prose("third", 500))
+    assert (reader, fetch.holder) == (other, holder) and fetch.tokens > 1400
+    assert world.serve(prompt=SYSTEM + prose("fourth", 500)) == (other, None)
+
+
+def test_a_new_engine_warms_up_under_any_policy():
+    world, holder, other = with_a_holder(*FLEETS[0], policy="round_robin")
+    assert world.serve(prompt=SYSTEM + prose("second", 500), only=other)[1].holder is holder
+
+
+def test_a_prefix_that_is_still_being_computed_is_followed_and_not_fetched():
+    world = World(*FLEETS[0])
+    first, second = (world.place(prompt=SYSTEM + question).prefill for question in "ab")
+    assert (second.engine, second.fetch) == (first.engine, None)
+    (other,) = set(world.engines[:2]) - {first.engine}
+    assert world.place(prompt=SYSTEM + "c", only=other).prefill.fetch is None
+
+
+@pytest.mark.parametrize("measured_by", ["the reader", "the decode engine"])
+def test_a_slow_link_turns_fetching_off_until_it_is_forgotten(measured_by):
+    world, holder, other = with_a_holder(*FLEETS[0])
+    peer, num_bytes = str(holder.work.report.controls[0]), 2000 * TOKEN_BYTES
+    witness = other if measured_by == "the reader" else world.engines[2]
+
+    def fetches():
+        places = world.place(prompt=SYSTEM + prose("second", 500), only=other)
+        for seat in places[:2]:
+            seat.leave()
+        return places.prefill.fetch is not None
+
+    world.report(witness, links={peer: (num_bytes, 0.5)})  # 2 s to compute
+    assert fetches()
+    world.report(witness, links={peer: (2 * num_bytes, 0.5 + 6)})
+    assert not fetches()
+    world.now += 1200
+    assert fetches()
+
+
+@pytest.mark.parametrize(
+    ("lacks", "traits"),
+    [
+        ("holder", Traits({}, fetches=True)),
+        ("holder", None),
+        ("holder", Traits({"weights": "other"}, lends_cache=True)),
+        ("reader", Traits({}, lends_cache=True)),
+        ("reader", None),
+    ],
+)
+def test_released_and_other_engines_are_never_asked(lacks, traits):
+    world, holder, other = with_a_holder(*FLEETS[0])
+    world.report(holder if lacks == "holder" else other, traits=traits)
+    assert world.place(prompt=SYSTEM + prose("second", 500), only=other).prefill.fetch is None
+
+
+def test_replicas_keep_to_engines_that_the_others_seldom_use():
+    world = World(*FLEETS[0])
+    theirs, ours, _ = world.engines
+    for number in range(30):
+        world.report(theirs, running=number % 2, written_tokens=number)
+        world.serve(prompt=f"Hello {number}")
+    world.report(theirs, running=0)
+    assert {world.serve(prompt=f"Hi {number}")[0] for number in range(6)} == {ours}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "settings", "fetched"),
+    [("loaded", {}, 96), (None, {}, None), ("loaded", {"no_fetch": True}, 0)],
+)
+async def test_the_log_says_what_the_reader_has_told(serve, outcome, settings, fetched):
+    prefill, decode = Sharing(), Sharing(pause_secs=0)
+    prefill.outcome = outcome
+    cluster = await serve([prefill], [decode], **settings)
+    await cluster.ask(prompt=[7, 8], max_tokens=100, stream=True)
+    response = await cluster.ask(prompt=[7, 8, *range(102, 202), 5])
+    record = await cluster.record(response)
+    assert (record.fetched_tokens, "baton_fetch" in response.text) == (fetched, False)
+    assert record.fetched_from == (None if settings else decode.url)
+    assert [wish.cards for wish in prefill.wishes] == [(decode.card,)] * (not settings)
+    assert not decode.wishes
