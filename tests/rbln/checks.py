@@ -12,8 +12,10 @@ from vllm_rbln.v1.core import rbln_scheduler
 from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 
 from baton_connector.ledger.admission import Admission
+from baton_connector.transfer.intake import Intake
 from baton_connector.vllm_adapter.rank import devices
 from baton_connector.vllm_adapter.scheduler import rbln_patch
+from baton_connector.wire.failure import Reason, TransferError
 from tests.connector.adapter.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
 from tests.support.fetching import answer, fetch, random_fetches, run, wish_for
@@ -433,6 +435,16 @@ def test_a_sub_block_hit_that_cancels_a_fetch_frees_the_holders_blocks(engine):
         answer(one, prompt(1, 700))
     assert fetch(reader, holder, prompt(1, 900)) == (0, 900 - 640)
     assert (reader.told["fetches"], holder.told["lent_tokens"]) == (["unneeded"], [640])
+
+
+@only(not IS_0_11_0)
+def test_a_fetch_that_fails_is_computed_and_not_counted_as_cached(engine, monkeypatch):
+    reader, holder = engine("kv_both"), engine("kv_both")
+    answer(reader, prompt(1, 1025))
+    answer(holder, prompt(1, 2500))
+    monkeypatch.setattr(Intake, "run", mock.Mock(side_effect=TransferError(Reason.CUT, "cut")))
+    assert fetch(reader, holder, prompt(1, 2600)) == (0, 2600 - BLOCK)
+    assert [*reader.endings.values()][-1].prefill_stats.num_cached_tokens == BLOCK
 
 
 @only(not IS_0_11_0)

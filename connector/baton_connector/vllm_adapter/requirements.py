@@ -46,7 +46,7 @@ _OF_CLASSES: dict[type, str] = {
 _OF_A_REQUEST = """
     request_id status kv_transfer_params sampling_params pooling_params max_tokens num_tokens
     num_prompt_tokens num_computed_tokens prompt_token_ids prompt_embeds prompt_is_token_ids
-    cache_salt lora_request mm_features resumable is_finished num_preemptions"""
+    cache_salt lora_request mm_features resumable is_finished num_preemptions prefill_stats"""
 
 
 def check_vllm() -> None:

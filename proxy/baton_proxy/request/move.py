@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats.errors import ApiError
 from baton_proxy.formats.events import parse_event, split_events
 from baton_proxy.formats.usage import CacheCounts
@@ -57,20 +57,22 @@ def _pause_some(services: Services, engine: Engine) -> None:
             continue
         if not request.stream.can_move or len(request.failed_moves) >= _MAX_FAILURES:
             request.moves_from = math.inf
-        elif _targets(services, leg):
+        elif _takers(services, leg)[1]:
             pump.pause()
             room -= 1
         else:
             request.moves_from = now + _RETRY_SECS / 2
 
 
-def _targets(services: Services, old: Leg[AnswerSeat]) -> list[Engine]:
-    request = old.request
-    tokens = (
-        old.seat.demand.tokens + request.stream.usage.tokens + (old.pump.tokens if old.pump else 0)
+def _takers(services: Services, old: Leg[AnswerSeat]) -> tuple[Role, list[Engine]]:
+    """The engines that its stream could go to now, and their pool."""
+    request, demand = old.request, old.seat.demand
+    tokens = demand.tokens + request.stream.usage.tokens + (old.pump.tokens if old.pump else 0)
+    role, engines = services.answering_pool(demand, {})
+    found = services.router.fetches.takers(
+        engines, old.engine, tokens, _LINK_SECS, time.monotonic()
     )
-    found = services.router.move_targets(old.engine, old.seat.demand, tokens, _LINK_SECS)
-    return [engine for engine in found if engine not in request.failed_moves] or found
+    return role, [engine for engine in found if engine not in request.failed_moves] or found
 
 
 async def move(services: Services, old: Leg[AnswerSeat]) -> Leg[AnswerSeat] | None:
@@ -104,9 +106,10 @@ class _Move:
 
     async def run(self) -> Leg[AnswerSeat] | None:
         services, old, request = self._services, self._old, self._request
-        if not (targets := _targets(services, old)):
+        role, takers = _takers(services, old)
+        if not takers:
             return None
-        new = Leg(request, services.router.move(targets, old.seat.demand, self._num_tokens))
+        new = Leg(request, services.router.move(role, takers, old.seat.demand, self._num_tokens))
         new.wish = wish = Wish(services.watches, new.engine, old.engine.cards, _PATIENCE_SECS, True)
         opening = asyncio.create_task(self._open(new, wish))
         problem = "its request has ended"

@@ -164,6 +164,11 @@ class Router:
         demand = self.fetches.weigh(everyone, demand._replace(missing=likely))
         traffic, tokens = self._traffic(answerers[0], demand), demand.tokens
         outlooks = survey(everyone, demand, at_worst, traffic)
+        # Where it could only wait and then stall streams for sure, it risks that at once.
+        if all(e.harm for e in outlooks.values()) and (
+            hopes := self.fetches.hopes(everyone, demand)
+        ):
+            outlooks = survey(everyone, demand, at_worst | hopes, traffic)
         readers = [
             outlooks[e]
             for e in prefills
@@ -266,29 +271,11 @@ class Router:
         roomy = [e for e in engines if e.work.has_room(e.load, demand.tokens + ANSWER_TOKENS)]
         return self._answer_seat(*self._choose(role, roomy or engines, demand))
 
-    def move_targets(
-        self, holder: Engine, demand: Demand, tokens: int, link_secs: float
-    ) -> list[Engine]:
-        """The engines with room for a stream of so many tokens, whose KV would come in time."""
-        theirs, now = holder.last_traits, self._clock()
-        if not (self.fetches.is_on and holder.cards and theirs):
-            return []
-        return [
-            engine
-            for engine in self._willing(self.candidates(Role.DECODE, demand, [holder]))
-            if engine.fetches and engine.traits and engine.traits.mismatch(theirs) is None
-            if demand.model or next(iter(engine.models), None) == next(iter(holder.models), None)
-            if (engine.context_tokens or 0) >= (holder.context_tokens or 0)
-            if engine.work.has_room(engine.load, tokens + ANSWER_TOKENS)
-            if self.pairs.partners(engine, [holder])
-            if self.fetches.link_secs(holder, engine, tokens, now) <= link_secs
-        ]
-
-    def move(self, targets: Sequence[Engine], demand: Demand, tokens: int) -> AnswerSeat:
-        """A place on one of `move_targets`. Engines that are free to read stay so, if they can."""
-        writers = [e for e in targets if BOTH not in e.roles or e.activity.batch]
+    def move(self, role: Role, takers: Sequence[Engine], demand: Demand, tokens: int) -> AnswerSeat:
+        """A place for a stream of so many tokens. Readers stay free, if others will do."""
+        writers = [e for e in takers if BOTH not in e.roles or e.activity.batch] or takers
         demand = demand._replace(now=self._clock(), tokens=tokens, is_split=False, fetches={})
-        return self._answer_seat(*self._choose(Role.DECODE, writers or targets, demand))
+        return self._answer_seat(*self._choose(role, self._willing(writers), demand))
 
     def running(self, model: Hashable) -> int:
         """This replica's requests on the engines that answer for a model."""

@@ -12,6 +12,7 @@ from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import Report
 from baton_proxy.formats.body import Body
+from baton_proxy.routing.line import Hold
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.routing.router import Router
 from tests.support.answers import CHAT, COMPLETIONS, MESSAGES, RESPONSES
@@ -49,12 +50,12 @@ class World:
             self.now += 0.25
             self.report(engine, running=1)
 
-    def place(self, path=COMPLETIONS, only=None, **fields):
+    def place(self, path=COMPLETIONS, only=None, may_wait=False, **fields):
         prompt = find_route(path).read_prompt(Body(json.dumps(fields).encode()))
         demand = Demand("m", None, prompt, True, answer_tokens=400, is_stream=True, since=self.now)
         tried = set(self.engines) - {only} if only else ()
         answerers = self.router.candidates(Role.DECODE, demand)
-        return self.router.place(answerers, demand, tried, False)
+        return self.router.place(answerers, demand, tried, may_wait)
 
     def serve(self, path=COMPLETIONS, written=1, only=None, **fields):
         """Return the engine that read the prompt, and its fetch."""
@@ -100,6 +101,25 @@ def test_the_next_turn_runs_on_a_two_way_writer_that_has_no_stream(answer):
     world = World(BOTH, BOTH)
     writer, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
     assert world.serve(CHAT, **turns(CHAT, "Hello", answer, "Go on")) == (writer, None)
+
+
+def test_where_every_engine_has_streams_the_next_turn_runs_on_its_writer_at_once():
+    world = World(BOTH, BOTH)
+    writer, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
+    for engine in world.engines:
+        engine.activity.add_answer(object(), True, world.now)
+    second = turns(CHAT, "Hello", prose("answer", 320), "Go on")
+    answer, prefill, _ = world.place(CHAT, may_wait=True, **second)
+    assert (answer.engine, answer.why, prefill) == (writer, "within_gap", None)
+    assert isinstance(world.place(CHAT, may_wait=True, **second, cache_salt="cold"), Hold)
+
+
+def test_timings_that_make_the_curve_flat_do_not_stop_a_fetch():
+    world = World(Role.PREFILL, Role.DECODE)
+    world.serve(CHAT, 400, **turns(CHAT, "Hello"))
+    for tokens, secs in [(20, 3.0), (21, 3.0), (2000, 2.0)]:  # the first ones compiled
+        world.engines[0].activity.pace.reading.note(tokens, secs, world.now)
+    assert world.serve(CHAT, **turns(CHAT, "Hello", prose("answer", 320), "Go on"))[1]
 
 
 def test_an_answer_that_fills_no_block_is_not_fetched():

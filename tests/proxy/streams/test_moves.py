@@ -71,6 +71,15 @@ async def test_a_draining_engine_hands_its_stream_over(leaving, fields):
     assert scrape("baton_retries_total") == scrape("baton_stream_resumes_total") == 0
 
 
+@pytest.mark.parametrize("may_fall_back", [True, False])
+async def test_the_last_decode_engines_stream_goes_where_new_requests_go(leaving, may_fall_back):
+    await leaving.begin(settings={"no_prefill_fallback": not may_fall_back})
+    cluster = leaving.cluster
+    cluster.proxy.membership.add(Role.PREFILL, (await cluster.start(Sharing())).url)
+    leaving.drain()
+    assert (await leaving.end()).moves == may_fall_back
+
+
 async def test_many_streams_move_a_few_at_a_time_and_then_move_again(leaving):
     await leaving.begin(second := Sharing(pause_secs=0.03), count=12)
     leaving.drain()

@@ -119,6 +119,9 @@ class Fetches:
             if load.outcome.error is None:
                 self._end(request_id, "loaded", fetch.num_tokens)
                 continue
+            # Before vLLM 0.30, a request that keeps its own hit would count these as cached too.
+            if (stats := fetch.request.prefill_stats) is not None:
+                stats.set(stats.num_prompt_tokens, stats.num_local_cached_tokens, 0)
             if load.cancelled:  # the link is no faster than this, which routing must learn
                 num_bytes, secs = fetch.num_tokens * self._token_bytes, time.monotonic()
                 self._tally.link(load.ticket.address, num_bytes, secs - fetch.began_at)

@@ -1,4 +1,4 @@
-"""Whether an engine that is to read a prompt should first fetch a prefix that another one holds."""
+"""Whether an engine should fetch a prefix that another holds, for a prompt or a moving stream."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from baton_proxy.routing.cache.caches import NOTHING, Caches
 from baton_proxy.routing.cache.links import Links
 from baton_proxy.routing.pairs import Pairs
 from baton_proxy.routing.policy import Demand, Fetch
+from baton_proxy.routing.seats import ANSWER_TOKENS
 
 _HOLDERS = 3  # that are weighed for each reader
 # A fetch may take this many times as long as computing would, as it leaves the reader to others
@@ -42,9 +43,9 @@ class Fetches:
                 theirs = held[holder]
                 if holder is reader or not (tokens := theirs.beyond(own.get(reader, NOTHING))):
                     continue
-                left, reading = max(1, theirs.missing), reader.activity.reading
-                saved_secs = reading.at(left + tokens) - reading.at(left)
-                link_secs = self.link_secs(holder, reader, tokens, demand.now)
+                left = max(1, theirs.missing)
+                saved_secs = _saved_secs(reader, tokens, left)
+                link_secs = self._link_secs(holder, reader, tokens, demand.now)
                 secs = link_secs + waits[holder] + _TALK_SECS
                 if link_secs < saved_secs and (gain := _SLOWNESS * saved_secs - secs) > best_gain:
                     patience_secs = max(_LEAST_PATIENCE_SECS, saved_secs)
@@ -52,9 +53,39 @@ class Fetches:
                     best_gain, missing[reader] = gain, min(left, demand.uncached(reader))
         return demand._replace(fetches=fetches, missing=missing) if fetches else demand
 
-    def link_secs(self, holder: Engine, reader: Engine, tokens: int, now: float) -> float:
+    def hopes(self, readers: Sequence[Engine], demand: Demand) -> dict[Engine, int]:
+        """What readers would compute if their fetch works, or the answer that they wrote is kept."""
+        held = self._caches.holdings(readers, demand.prompt, demand.model) if demand.prompt else {}
+        hopeful = (e for e in readers if e in demand.fetches or held.get(e, NOTHING).has_answer)
+        return {engine: demand.uncached(engine) for engine in hopeful}
+
+    def takers(
+        self, engines: Sequence[Engine], holder: Engine, tokens: int, most_secs: float, now: float
+    ) -> list[Engine]:
+        """Those that have room for a stream of the holder's, and would have its KV in time."""
+        if not (self.is_on and holder.cards and (theirs := holder.last_traits)):
+            return []
+        return [
+            engine
+            for engine in engines
+            if engine is not holder and self._pairs.partners(engine, [holder])
+            # `Pairs` has forgotten a holder that is shutting down.
+            if engine.fetches and engine.traits and engine.traits.mismatch(theirs) is None
+            if (engine.context_tokens or 0) >= (holder.context_tokens or 0)
+            if engine.work.has_room(engine.load, tokens + ANSWER_TOKENS)
+            if self._link_secs(holder, engine, tokens, now) <= most_secs
+        ]
+
+    def _link_secs(self, holder: Engine, reader: Engine, tokens: int, now: float) -> float:
         token_bytes = reader.traits.token_bytes if reader.traits else 0
         return tokens * token_bytes / self.links.bytes_per_sec(holder, reader, now)
+
+
+def _saved_secs(reader: Engine, tokens: int, left: int) -> float:
+    """At least half of their share: a few noisy timings can make the curve flat."""
+    whole_secs = reader.activity.reading.at(tokens + left)
+    rest_secs = reader.activity.reading.at(left)
+    return max(whole_secs - rest_secs, whole_secs * tokens / (tokens + left) / 2)
 
 
 def _step_left_secs(holder: Engine, now: float) -> float:
