@@ -87,9 +87,8 @@ async def move(services: Services, old: Leg[AnswerSeat]) -> Leg[AnswerSeat] | No
             return None
         if emitted.has_loose_tokens and request.stream.shows_tokens:  # they would come twice
             return None
-        return await _Move(
-            services, old, *await ids_to_go_on_from(services, request, emitted)
-        ).run()
+        prompt_ids, token_ids = await ids_to_go_on_from(services, request, emitted)
+        return await _Move(services, old, prompt_ids, token_ids).run()
     except CallError:
         request.moves_from = time.monotonic() + _RETRY_SECS
         return None

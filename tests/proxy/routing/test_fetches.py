@@ -108,6 +108,8 @@ def test_where_every_engine_has_streams_the_next_turn_runs_on_its_writer_at_once
     writer, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
     for engine in world.engines:
         engine.activity.add_answer(object(), True, world.now)
+    for tokens in (20, 100, 500):
+        writer.activity.pace.reading.note(tokens, tokens * TOKEN_SECS, world.now)
     second = turns(CHAT, "Hello", prose("answer", 320), "Go on")
     answer, prefill, _ = world.place(CHAT, may_wait=True, **second)
     assert (answer.engine, answer.why, prefill) == (writer, "within_gap", None)

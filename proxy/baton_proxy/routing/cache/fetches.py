@@ -54,7 +54,7 @@ class Fetches:
         return demand._replace(fetches=fetches, missing=missing) if fetches else demand
 
     def hopes(self, readers: Sequence[Engine], demand: Demand) -> dict[Engine, int]:
-        """What readers would compute if their fetch works, or the answer that they wrote is kept."""
+        """What readers would compute if their fetch works, or their last answer is unchanged."""
         held = self._caches.holdings(readers, demand.prompt, demand.model) if demand.prompt else {}
         hopeful = (e for e in readers if e in demand.fetches or held.get(e, NOTHING).has_answer)
         return {engine: demand.uncached(engine) for engine in hopeful}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from baton_proxy.fleet.backlog import LEG_TOKENS
 from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.workload import Workload
 from baton_proxy.routing.policy import Demand
 
 # A token that is computed again delays its own request once, and those that queue behind it too.
@@ -16,6 +17,7 @@ _TRUST_SHARE, _TRUST_SECS, _PACE_NOISE = 0.25, 1.0, 1.5
 _MEAN_WEIGHT = 0.02
 _OTHERS_ANSWER_TOKENS = 256
 _REPORT_AGE_SECS = 0.125  # on average
+_PASSING_LEGS = 2
 _USUAL_SIZE = 4.0  # times the mean, as the prompts that one meets are mostly the long ones
 
 
@@ -46,16 +48,13 @@ class Policy:
         all_tokens, all_secs = map(sum, zip(*paces, strict=True))
         usual = all_secs / all_tokens if all_secs > 1e-9 else _FIRST_SECS_PER_TOKEN
         doubt = max(_TRUST_SHARE * all_tokens / len(engines), _TRUST_SECS / usual)
-        # Other replicas' prompts may have come and gone since the last report. Where they usually
-        # are counts for that share, and so each replica comes to keep to engines of its own.
         fresh = math.exp(-_REPORT_AGE_SECS / ((self._mean_tokens + LEG_TOKENS) * usual))
         costs = []
         for engine, (tokens, secs) in zip(engines, paces, strict=True):
             secs_per_token = (secs + doubt * usual) / (tokens + doubt)
             if 1 / _PACE_NOISE < secs_per_token / usual < _PACE_NOISE:
                 secs_per_token = usual  # or an idle pool would fill only one engine's cache
-            legs = fresh * engine.work.others + (1 - fresh) * _USUAL_SIZE * engine.work.usual_others
-            others = legs * (self._mean_tokens + LEG_TOKENS)
+            others = _others_legs(engine.work, fresh) * (self._mean_tokens + LEG_TOKENS)
             ahead = engine.backlog.secs_left(now, secs_per_token) + demand.fetch_secs(engine)
             ahead += max(others * secs_per_token, engine.activity.stuck_secs)
             costs.append(ahead + _MISS_WEIGHT * demand.uncached(engine) * secs_per_token)
@@ -73,3 +72,13 @@ class Policy:
                 others += min(unseen, work.others) * self._mean_tokens
             loads.append((work.tokens + others + demand.uncached(engine)) / work.cache_tokens)
         return loads
+
+
+def _others_legs(work: Workload, fresh: float) -> float:
+    """Only the share `fresh` of the prompts in the last report is likely to be there still.
+
+    For the rest it counts where other replicas usually are, so each comes to keep to engines of its
+    own. A whole queue is believed as it was reported.
+    """
+    legs = fresh * work.others + (1 - fresh) * _USUAL_SIZE * work.usual_others
+    return max(legs, work.others) if work.others > _PASSING_LEGS else legs
