@@ -243,6 +243,8 @@ class Engine(Endpoint):
     def mark_healthy(self, models: dict[str, dict[str, Any]]) -> None:
         was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.models = True, None, models
+        if self.work.report is None:  # it may be another process by now
+            self.cards = ()
         if not was_healthy:
             logger.info("%s is ready", self)
             for listener in self.on_ready:

@@ -28,7 +28,7 @@ from baton_proxy.upstream.connection import LegError
 _LOOK_SECS = 0.1
 _AT_ONCE = 8  # from one engine. The others go on streaming until it is their turn.
 _MAX_FAILURES = 3
-_RETRY_SECS = 1.0
+_RETRY_SECS = 0.5
 _LINK_SECS = 3.0  # a stream whose KV should take longer stays
 _PATIENCE_SECS = 5.0  # for the holder's answer, and again for the KV
 _PAUSE_SECS = 15.0  # at most, for the client
@@ -47,21 +47,23 @@ async def follow_leavers(get_services: Callable[[], Services]) -> None:
 
 
 def _pause_some(services: Services, engine: Engine) -> None:
-    legs = [leg for leg in engine.waits if isinstance(leg, Leg) and leg.pump]
-    room, now = _AT_ONCE - sum(leg.pump.is_paused for leg in legs if leg.pump), time.monotonic()
-    for leg in legs:
-        request, pump = leg.request, leg.pump
+    now = time.monotonic()
+    legs = [(leg, leg.pump) for leg in engine.waits if isinstance(leg, Leg) and leg.pump]
+    # A stream whose client does not read may take long to come to its pause, and loses its turn.
+    room = _AT_ONCE - sum(pump.is_paused and now < leg.request.moves_from for leg, pump in legs)
+    for leg, pump in legs:
+        request = leg.request
         if room <= 0:
             return
-        if not pump or pump.is_paused or engine.takes(leg.seat.role) or now < request.moves_from:
+        if pump.is_paused or engine.takes(leg.seat.role) or now < request.moves_from:
             continue
         if not request.stream.can_move or len(request.failed_moves) >= _MAX_FAILURES:
             request.moves_from = math.inf
-        elif _takers(services, leg)[1]:
+            continue
+        request.moves_from = now + _RETRY_SECS
+        if _takers(services, leg)[1]:
             pump.pause()
             room -= 1
-        else:
-            request.moves_from = now + _RETRY_SECS / 2
 
 
 def _takers(services: Services, old: Leg[AnswerSeat]) -> tuple[Role, list[Engine]]:
@@ -77,22 +79,24 @@ def _takers(services: Services, old: Leg[AnswerSeat]) -> tuple[Role, list[Engine
 
 async def move(services: Services, old: Leg[AnswerSeat]) -> Leg[AnswerSeat] | None:
     """Return the leg that the stream goes on with, or None if it stays with the old one."""
-    request = old.request
+    request, retry_secs = old.request, _RETRY_SECS
+    request.moves_from = math.inf
     old.engine.held_legs += 1
     try:
         async with services.resuming:
             await paced(request.stream.catch_up())
         if (emitted := request.stream.emitted()) is None:  # such as one with reasoning
-            request.moves_from = math.inf if request.stream.has_output else 0.0
+            retry_secs = math.inf if request.stream.has_output else 0.0
             return None
         if emitted.has_loose_tokens and request.stream.shows_tokens:  # they would come twice
+            retry_secs = 0.0
             return None
         prompt_ids, token_ids = await ids_to_go_on_from(services, request, emitted)
         return await _Move(services, old, prompt_ids, token_ids).run()
     except CallError:
-        request.moves_from = time.monotonic() + _RETRY_SECS
         return None
     finally:
+        request.moves_from = time.monotonic() + retry_secs
         old.engine.held_legs -= 1
 
 
@@ -121,7 +125,6 @@ class _Move:
         services.metrics.moves.labels("stayed" if problem else "moved").inc()
         if problem:
             request.failed_moves.append(new.engine)
-            request.moves_from = time.monotonic() + _RETRY_SECS
             return None
         old.close("its stream has moved")
         request.record.moves += 1

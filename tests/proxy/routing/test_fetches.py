@@ -208,6 +208,14 @@ def test_released_and_other_engines_are_never_asked(lacks, traits):
     assert world.place(prompt=SYSTEM + prose("second", 500), only=other).prefill.fetch is None
 
 
+def test_an_engine_that_comes_back_without_metrics_is_not_asked_at_its_old_address():
+    (engine,) = World(BOTH).engines
+    engine.mark_unhealthy("it has died")
+    assert engine.cards
+    engine.mark_healthy(engine.models)
+    assert not engine.cards
+
+
 def test_replicas_keep_to_engines_that_the_others_seldom_use():
     world = World(*FLEETS[0])
     theirs, ours, _ = world.engines

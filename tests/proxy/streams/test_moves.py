@@ -6,6 +6,7 @@ import pytest
 
 from baton_proxy.fleet.engine import Role
 from baton_proxy.request import move
+from baton_proxy.streams.stream import Stream
 from tests.support.answers import events_of, fold, text_of
 from tests.support.simulated.sharing import Sharing
 from tests.support.simulated.writer import PROMPT_IDS, story
@@ -88,6 +89,16 @@ async def test_many_streams_move_a_few_at_a_time_and_then_move_again(leaving):
     cluster.proxy.membership.add(Role.DECODE, (await cluster.start(Sharing())).url)
     cluster.proxy.membership.dismiss(cluster.known(second))
     assert (await leaving.end()).moves == 2
+
+
+async def test_a_stream_that_does_not_come_to_its_pause_holds_up_no_other(leaving, monkeypatch):
+    monkeypatch.setattr(move, "_AT_ONCE", 1)
+    await leaving.begin(Sharing(), old=Sharing(pause_secs=0.02), count=2)
+    first, _ = leaving.cluster.known(leaving.old).waits
+    monkeypatch.setattr(Stream, "is_midway", property(lambda s: s is not first.request.stream))
+    leaving.drain()
+    await leaving.end()
+    assert (await leaving.cluster.metrics())("baton_stream_moves_total", outcome="moved") == 1
 
 
 async def test_an_engine_that_says_it_is_stopping_gets_no_request_and_loses_its_stream(leaving):
