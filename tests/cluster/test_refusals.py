@@ -60,4 +60,5 @@ def test_a_prefill_engine_publishes_the_address_that_its_tickets_name(cluster):
         read_report(engine.http.get("/metrics").content).controls
         for engine in (cluster.prefill, cluster.decode)
     )
-    assert (prefill, decode) == (((ticket["baton"]["host"], ticket["baton"]["port"]),), ())
+    assert prefill == ((ticket["baton"]["host"], ticket["baton"]["port"]),)
+    assert len(decode) == 1 and decode != prefill  # it lends its cache

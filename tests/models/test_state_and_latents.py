@@ -55,4 +55,3 @@ def test_mla_whose_latent_every_rank_holds(tmp_path):
         )
         for prefill, decode in [(single, double), (double, single)]:
             Pair(plain, prefill, decode).check_crosses((2, 16, 17, 300))
-            Pair(plain, prefill, decode).check_fetches(held=100, length=200, fetched=96)

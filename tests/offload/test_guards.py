@@ -135,8 +135,10 @@ def test_a_fetched_prefix_is_offloaded_with_the_rest_of_its_prompt(engine, plain
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_random_fetches_beside_lmcache(engine, order):
-    engines = [engine(order, role="kv_both", blocks=40) for _ in range(3)]
+def test_random_fetches_beside_lmcache(engine, plain, order):
+    # The last one stores nothing in LMCache, which would otherwise have all that is lent.
+    engines = [engine(order, role="kv_both", blocks=40) for _ in range(2)]
+    engines.append(plain("kv_both", blocks=40))
     random_fetches(engines, order, [300, 700, 900], count=20)
 
 

@@ -222,7 +222,7 @@ class ScheduledEngine:
                 stats = (stats or {}).get("BatonConnector", stats or {})
                 stats = getattr(stats, "data", stats)  # a child's, before vLLM 0.30
                 for name, values in stats.items():
-                    self.told[name] += values
+                    self.told[name] += values if isinstance(values, list) else []  # or a sibling's
                 for text in stats.get("traits", []):
                     self.traits = msgspec.json.decode(text, type=Traits)
                 self.recomputes += stats.get("recomputes", [])

@@ -6,6 +6,7 @@ import time
 import pytest
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.request import Request
 
 from baton_connector.transfer import borrowing
 from baton_connector.transport.tcp import Connection
@@ -97,12 +98,7 @@ def test_a_prefix_ends_where_the_media_differ(engine, monkeypatch):
         return {"mm_features": [MultiModalFeatureSpec(None, "image", *each) for each in specs]}
 
     reader, holder = engine(), engine()
-    for one in (reader, holder):  # the model has no encoder
-        monkeypatch.setattr(
-            one.scheduler,
-            "_try_schedule_encoder_inputs",
-            lambda r, at, count, budget, **_: ([], count, budget, []),
-        )
+    monkeypatch.setattr(Request, "has_encoder_inputs", False)  # the model has no encoder
     answer(holder, TEXT, **images("cat", "dog"))
     assert fetch(reader, holder, TEXT, **images("cat", "cow"))[0] == 3 * BLOCK
     assert fetch(reader, holder, TEXT, **images("hen", "dog"))[0] == 0
@@ -195,7 +191,9 @@ def test_lent_blocks_are_not_evicted_and_do_not_look_common_to_all_requests(engi
     holder.add("shares", TEXT, None, max_tokens=9)
     holder.add("does not", prompt(2, 200), None, max_tokens=9)
     holder.step()
-    assert holder.scheduler.kv_cache_manager.get_num_common_prefix_blocks("shares") == [0]
+    manager = holder.scheduler.kv_cache_manager
+    if hasattr(manager, "get_num_common_prefix_blocks"):  # for cascade attention, until vLLM 0.34
+        assert manager.get_num_common_prefix_blocks("shares") == [0]
     run_until_idle(reader, holder)
     assert reader.computed == 20
 
