@@ -152,8 +152,9 @@ def moved(fleet, proxy, path, leave, is_warm=False, **fields):
 @pytest.mark.parametrize(
     ("path", "min_tokens", "is_warm", "fields"),
     [
-        (CHAT, 0, False, {}),
-        (COMPLETIONS, 4000, False, {"logprobs": 1}),
+        # Not a completion's: vLLM's own `text_offset` varies with how it groups broken characters.
+        (CHAT, 0, False, {"logprobs": True}),
+        (COMPLETIONS, 4000, False, {"return_token_ids": True}),
         (CHAT, 4000, True, {"temperature": 1, "top_p": 1e-6}),
     ],
 )

@@ -88,10 +88,11 @@ async def move(services: Services, old: Leg[AnswerSeat]) -> Leg[AnswerSeat] | No
         if (emitted := request.stream.emitted()) is None:  # such as one with reasoning
             retry_secs = math.inf if request.stream.has_output else 0.0
             return None
-        if emitted.has_loose_tokens and request.stream.shows_tokens:  # they would come twice
+        prompt_ids, token_ids = await ids_to_go_on_from(services, request, emitted)
+        is_mid_character = emitted.has_loose_tokens or token_ids != emitted.token_ids
+        if is_mid_character and request.stream.shows_tokens:  # its last tokens would come twice
             retry_secs = 0.0
             return None
-        prompt_ids, token_ids = await ids_to_go_on_from(services, request, emitted)
         return await _Move(services, old, prompt_ids, token_ids).run()
     except CallError:
         return None

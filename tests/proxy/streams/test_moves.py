@@ -101,6 +101,24 @@ async def test_a_stream_that_does_not_come_to_its_pause_holds_up_no_other(leavin
     assert (await leaving.cluster.metrics())("baton_stream_moves_total", outcome="moved") == 1
 
 
+async def test_a_client_that_sees_tokens_is_not_moved_within_a_character(leaving):
+    def halves(engine):
+        stream = engine.behave
+
+        def behave(seen, reply):
+            is_question = seen.path == "/detokenize"
+            return reply.json({"prompt": "\ufffd"}) if is_question else stream(seen, reply)
+
+        engine.behave = behave
+        return engine
+
+    old = Sharing(group=2, pause_secs=0.02)
+    await leaving.begin(new := halves(Sharing()), old=old, return_token_ids=True)
+    leaving.drain()
+    assert not (await leaving.end()).moves
+    assert {seen.path for seen in new.seen} == {"/detokenize"}
+
+
 async def test_an_engine_that_says_it_is_stopping_gets_no_request_and_loses_its_stream(leaving):
     await leaving.begin(Sharing(), old=Sharing(pause_secs=0.025))
     leaving.old.token_status = 500
