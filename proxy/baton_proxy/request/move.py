@@ -40,10 +40,14 @@ async def follow_leavers(get_services: Callable[[], Services]) -> None:
     """Pause the streams that should move now. Their own requests' tasks do the rest."""
     while True:
         await asyncio.sleep(_LOOK_SECS)
-        services = get_services()
-        for engine in services.router.fleet:
-            if engine.waits and (engine.draining or engine.writes_while_out):
-                _pause_some(services, engine)
+        _look(get_services())
+
+
+def _look(services: Services) -> None:
+    """Apart from the loop, whose variable would keep an engine that has left."""
+    for engine in services.router.fleet:
+        if engine.waits and (engine.draining or engine.writes_while_out):
+            _pause_some(services, engine)
 
 
 def _pause_some(services: Services, engine: Engine) -> None:
