@@ -1,16 +1,21 @@
 """The chart's pods, from the real images, with real engines and a real API server."""
 
 import contextlib
+import functools
+import itertools
 import json
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
 from tests.images.checks import check_that_it_reaps, outlives, vllm_of
 from tests.images.kubelet import Pod
+from tests.support.answers import COMPLETIONS, events_of, request_for
 from tests.support.deployed.chart import CHART, VALUES, render
+from tests.support.engines import MODEL
 from tests.support.metrics import Scrape
 from tests.support.outside.kubernetes import ApiServer, Release
 from tests.support.waiting import until
@@ -42,6 +47,19 @@ def serving(proxy):
 
 def scrape(proxy):
     return Scrape(proxy.http.get(f"{proxy.url('admin')}/metrics").text)
+
+
+def delete_under_a_seeded_stream(http, pod):
+    """That one cannot move, and outlasts the pod's notice. Returns the exit status."""
+    seeded = {"temperature": 1, "seed": 1, "ignore_eos": True}
+    body = request_for(COMPLETIONS, MODEL, "Once", 1500, stream=True, **seeded)
+    with http.stream("POST", COMPLETIONS, json=body) as stream, ThreadPoolExecutor() as pool:
+        chunks = stream.iter_text()
+        text = "".join(itertools.islice(chunks, 150))  # by then the pod's streams fill a block
+        deleting = pool.submit(pod.delete)
+        *_, usage, done = events_of(text + "".join(chunks))
+    assert (usage["usage"]["completion_tokens"], done) == (1500, "[DONE]")
+    return deleting.result()
 
 
 @pytest.mark.parametrize("is_two_way", [False, True], ids=["pools", "two-way"])
@@ -86,9 +104,12 @@ def test_pods_serve_drain_and_die_unnoticed(release, network, models, tmp_path, 
             _, status = outlives(proxy.http, engines, lambda pod: pod.kill(vllm_of(pod)))
             assert status == 128 + signal.SIGKILL
             assert scrape(proxy)("baton_stream_resumes_total", how="replayed") == 1
-        else:
-            leaving, status = outlives(proxy.http, engines[1:], Pod.delete, tokens=600)
+        else:  # one stream moves to the prefill pod with its KV, and the other is waited for
+            delete = functools.partial(delete_under_a_seeded_stream, proxy.http)
+            leaving, status = outlives(proxy.http, engines[1:], delete, tokens=600)
             assert (status, scrape(proxy)("baton_retries_total")) == (0, 0)
+            assert scrape(proxy)("baton_stream_moves_total", outcome="moved") == 1
+            assert Scrape(engines[0].http.get("/metrics").text)("vllm:baton_fetched_tokens_total")
             assert "draining in-flight requests count=1" in leaving.log.read_text()
         assert scrape(proxy)("baton_tokens_total", team="chat", kind="output") >= 160
         assert proxy.delete() == 128 + signal.SIGTERM

@@ -156,7 +156,7 @@ def test_it_answers_rightly_scales_offloads_is_watched_and_outlives_containers(s
     assert {each["metric"]["role"] for each in pools["data"]["result"]} == {"prefill", "decode"}
     assert prometheus.get("/api/v1/rules").json()["data"]["groups"]
 
-    # --scale decode=1, under a stream. It must end where it began, and not by being resumed.
+    # --scale decode=1, under a stream. It moves or ends there, and is not resumed after a death.
     leaving, status = outlives(proxy.http, [first, second], lambda engine: engine.stop())
     assert (status, metrics(proxy)("baton_stream_resumes_total")) == (0, 0)
     (staying,) = {first, second} - {leaving}
