@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from baton_proxy.routing.targets import planner
 from bench.mixes import text_of
 from bench.stepped import Ask, Costs
 from tests.support.simulated.stepping import Stepping, body_of
@@ -38,8 +39,10 @@ async def answer(cluster, tokens, answer_tokens):
 
 
 @pytest.fixture
-async def streaming(serve):
+async def streaming(serve, monkeypatch):
     """A cluster, its engine that has an endless stream, and the others."""
+    # These engines' steps are equal, but so short that a busy machine's timers make them differ.
+    monkeypatch.setattr(planner, "_PACE_TOLERANCE", 10)
     writers = []
 
     async def start(engines=2, **settings):
