@@ -11,6 +11,7 @@ from tests.support.answers import (
     CHAT,
     COMPLETIONS,
     assert_alike,
+    events_of,
     observe,
     request_for,
 )
@@ -146,15 +147,26 @@ def moved(fleet, proxy, path, leave, is_warm=False, **fields):
         response = streaming.result()
     assert computed(fleet.prefill, new) - before <= 2 * BLOCK
     assert (last_record(proxy)["moves"], last_record(proxy)["resumed"]) == (1, None)
-    return observe(response), observe(fleet.plain.http.post(path, json=body)), old
+    return seen(response), seen(fleet.plain.http.post(path, json=body)), old
+
+
+def seen(response):
+    """Offsets are checked apart, as vLLM's vary with how it groups tokens into events."""
+    chars, observed = 0, observe(response)
+    for (choice,) in filter(None, (each["choices"] for each in events_of(response.text)[:-1])):
+        if "text_offset" in (logprobs := choice.get("logprobs") or {}):
+            *offsets, _ = itertools.accumulate(map(len, logprobs["tokens"]), initial=chars)
+            assert logprobs["text_offset"] == offsets
+            observed["content"]["choices"][0]["logprobs"]["text_offset"] = "*"
+        chars += len(choice.get("text", ""))
+    return observed
 
 
 @pytest.mark.parametrize(
     ("path", "min_tokens", "is_warm", "fields"),
     [
-        # Not a completion's: vLLM's own `text_offset` varies with how it groups broken characters.
         (CHAT, 0, False, {"logprobs": True}),
-        (COMPLETIONS, 4000, False, {"return_token_ids": True}),
+        (COMPLETIONS, 4000, False, {"return_token_ids": True, "logprobs": 1}),
         (CHAT, 4000, True, {"temperature": 1, "top_p": 1e-6}),
     ],
 )
