@@ -1,11 +1,8 @@
-import random
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton_connector.layout import fingerprint
-from baton_connector.layout.fingerprint import check_fingerprint, digest_weights, make_fingerprint
+from baton_connector.layout.fingerprint import check_fingerprint, make_fingerprint
 from baton_connector.layout.pages import Selection
 from baton_connector.layout.plan import plan_reads
 from baton_connector.transport.chunks import cut_into_chunks
@@ -72,25 +69,3 @@ def test_a_fingerprint_mismatch_gives_both_values_and_the_fix():
         check_fingerprint(ours, {**ours, "block_size": "16"})
     with pytest.raises(TransferError, match="added_later"):
         check_fingerprint(ours, {**ours, "added_later": "1"})
-
-
-def save_model(folder, weights, config=b"{}"):
-    folder.mkdir(exist_ok=True)
-    (folder / "model.safetensors").write_bytes(weights)
-    (folder / "config.json").write_bytes(config)
-    return digest_weights(folder)
-
-
-def test_weights_are_known_by_content_and_not_by_path(tmp_path):
-    weights = random.Random(0).randbytes(300_000)
-    digest = save_model(tmp_path / "a", weights)
-    assert save_model(tmp_path / "b", weights) == digest
-    assert save_model(tmp_path / "a", weights[:-1] + bytes([weights[-1] ^ 1])) != digest
-    assert save_model(tmp_path / "a", weights, b'{"rope_theta": 5}') != digest
-    assert digest_weights(tmp_path) is None
-
-
-def test_large_weights_are_sampled_from_end_to_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_MAX_SAMPLES", 4)
-    weights = bytes(1 << 20)
-    assert save_model(tmp_path, weights) != save_model(tmp_path, weights[: 3 << 18] + b"x" * 2**18)

@@ -28,6 +28,7 @@ _ENVIRONMENT = {
     "BATON_KV_SECRET": "a secret for tests",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc, which reaches `Saboteur`
 }
 _WORDS = (

@@ -347,6 +347,15 @@ def hand_over(prefill, decode, tokens, max_tokens=3):
     return decode.received_bytes - before
 
 
+def assert_nothing_else_crosses(prefill, decode, length):
+    """Fill the prefill engine's cache with what looks like an earlier request's KV."""
+    earlier = -7  # no token's
+    for layer in prefill.layers:
+        layer.kv.fill_(earlier)
+    assert hand_over(prefill, decode, prompt(1, length)) > 0
+    assert not any((layer.kv == earlier).any() for layer in decode.layers)
+
+
 def random_traffic(prefill, decode, seed, lengths, count=60):
     """Requests that share prefixes, tickets that are used twice, and aborts on both sides."""
     chance, aborted = random.Random(seed), set()

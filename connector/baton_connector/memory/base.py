@@ -71,6 +71,10 @@ class KVMemory(ABC):
         next few and weigh them by 0. A NaN there would spoil every later user of the block.
         """
 
+    def erase(self, selection: Selection) -> None:
+        """Zero whole blocks, on the engine's thread. A memory that is staged must replace this."""
+        self.erase_unchecked(selection)
+
     def limit_stall(self, secs: float) -> None:  # noqa: B027
         """From now on, one step's copies may hold the engine's thread for so long."""
 

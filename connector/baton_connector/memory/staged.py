@@ -33,7 +33,7 @@ _T = TypeVar("_T")
 
 
 class Device(Protocol):
-    """Both calls block until the bytes have arrived."""
+    """Its copies block until the bytes have arrived."""
 
     batch_bytes: int  # the most to copy in one call; network threads wait for it meanwhile
     moves_whole_blocks: bool  # however little of one it is given, so stores are saved up
@@ -41,6 +41,8 @@ class Device(Protocol):
     def fetch(self, moves: Sequence[Move]) -> None: ...
 
     def store(self, moves: Sequence[Move]) -> None: ...
+
+    def erase(self, runs: Sequence[Run]) -> None: ...
 
 
 class _Job:
@@ -147,8 +149,10 @@ class StagedMemory(KVMemory):
         """A chunk goes to the device only after its checksum has passed."""
 
     def _plan(self, part: Selection, job: _Job) -> Iterator[list[Run]]:
-        runs = (Run(layer, range(start, stop)) for layer, start, stop in self._ranges(part))
-        return cut_into_chunks(runs, job.chunk_bytes)
+        return cut_into_chunks(self._runs(part), job.chunk_bytes)
+
+    def _runs(self, part: Selection) -> Iterator[Run]:
+        return (Run(layer, range(start, stop)) for layer, start, stop in self._ranges(part))
 
     def _hand_out(self, job: _Job, num_bytes: int) -> Chunks:
         while num_bytes:
@@ -194,6 +198,9 @@ class StagedMemory(KVMemory):
         raise job.error or TransferError(Reason.CUT, "the engine is shutting down")
 
     # On the engine's thread
+
+    def erase(self, selection: Selection) -> None:
+        self._device.erase(list(self._runs(selection)))
 
     def limit_stall(self, secs: float) -> None:
         self._budget.limit_secs = secs

@@ -70,7 +70,7 @@ class Parts:
 def _check(read: Read, lease: Open) -> None:
     if read.digest != lease.digest:
         raise TransferError(Reason.OTHER_PROMPT, "the lease holds the KV of another prompt")
-    if read.num_tokens not in (0, lease.num_tokens):
+    if read.num_tokens != lease.num_tokens:  # or it could ask for the rest of the last block
         raise TransferError(
             Reason.OTHER_PROMPT,
             f"the lease holds the cache after {lease.num_tokens} tokens, not {read.num_tokens}; "

@@ -9,6 +9,9 @@ def register() -> None:
     """The `vllm.general_plugins` entry point, which vLLM may call more than once."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from baton_connector.vllm_adapter.configuring import extend_vllm_config
+
+    extend_vllm_config()
     try:
         KVConnectorFactory.register_connector(_NAME, __name__, _NAME)
     except ValueError:  # already registered

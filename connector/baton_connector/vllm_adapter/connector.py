@@ -28,7 +28,7 @@ from vllm.v1.request import Request
 
 from baton_connector.ledger.admission import Admission
 from baton_connector.ledger.standstill import Standstill
-from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import identify_engine
 from baton_connector.vllm_adapter.internals import Owners
 from baton_connector.vllm_adapter.lmcache.tags import Tags
@@ -43,13 +43,19 @@ from baton_connector.vllm_adapter.rank.worker import WorkerSide
 from baton_connector.vllm_adapter.scheduler import rbln_patch
 from baton_connector.vllm_adapter.scheduler.abilities import read_traits, token_bytes
 from baton_connector.vllm_adapter.scheduler.decode import DecodeSide
+from baton_connector.vllm_adapter.scheduler.erasing import Erasures
 from baton_connector.vllm_adapter.scheduler.fetch import Fetches
 from baton_connector.vllm_adapter.scheduler.lend import Lender
 from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
 from baton_connector.vllm_adapter.scheduler.prefix_cache import PrefixCache
+from baton_connector.vllm_adapter.scheduler.reloads import Reloads
 from baton_connector.vllm_adapter.setup import Setup
-from baton_connector.vllm_adapter.stats import Metrics, Stats, Tally
+from baton_connector.vllm_adapter.stats import Metrics, Stats
+from baton_connector.vllm_adapter.weights import Weights, identify_weights
+from baton_connector.wire.salts import salt_in
 from baton_connector.wire.signing import NO_SECRET_WARNING
+from baton_connector.wire.ticket import requested_lease_id
+from baton_connector.wire.traits import Traits
 
 logger = logging.getLogger("vllm.baton")
 
@@ -62,7 +68,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._config = vllm_config
         self._cache = kv_cache_config
         self._setup = Setup(vllm_config, kv_cache_config)
-        self._tally = Tally()
+        self._tally = self._setup.tally
         self._admission = Admission(
             self._setup.groups, kv_cache_config.num_blocks, vllm_config.num_speculative_tokens
         )
@@ -75,6 +81,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._fetches: Fetches | None = None
         self._worker: WorkerSide | None = None
         self._owners = Owners()
+        self._erasures = Erasures(self._setup.groups, self._owners.scheduler)
+        self._ranks: list[Handshake] = []
         self._streams: set[str] = set()  # the requests that have begun to run, and want an answer
         self._runtime = Runtime()
         self._invalid_blocks: set[int] = set()
@@ -83,10 +91,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._has_siblings = False
         self._late: LateHandshake | None = None
         self._tags: Tags | None = None
-        if role is KVConnectorRole.SCHEDULER:
-            rbln_patch.look_past_loads()
-            if not self._setup.signer.has_secret:
-                logger.warning(NO_SECRET_WARNING)
+        if role is KVConnectorRole.SCHEDULER and not self._setup.signer.has_secret:
+            logger.warning(NO_SECRET_WARNING)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -109,6 +115,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
+        rbln_patch.look_past_loads(self._owners.scheduler)
         ours = {rank: m for rank, m in metadata.items() if isinstance(m, Handshake)}
         if ours and len(ours) == len(metadata):  # vLLM 0.36 passes none, in place of a sibling's
             self._start(ours)
@@ -116,25 +123,18 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._late = LateHandshake(self._config.parallel_config.world_size)
 
     def has_pending_push_work(self) -> bool:
-        """Have an idle engine take the steps that bring a late handshake, or serve its cache."""
-        return self._late is not None or bool(self._lender and self._lender.has_work)
+        """Have an idle engine take the steps that bring a late handshake, tell its news or lend."""
+        has_questions = bool(self._lender and self._lender.has_work)
+        return self._late is not None or self._tally.has_new_weights or has_questions
 
     def _start(self, handshakes: dict[Rank, Handshake]) -> None:
-        ranks, setup = [handshakes[rank] for rank in sorted(handshakes)], self._setup
-        identity = identify_engine(self._config, setup.groups, ranks, setup.settings.weights_id)
-        fingerprint, digest = identity
-        self._has_siblings = any(rank.has_siblings for rank in ranks)
-        if any(rank.has_lmcache for rank in ranks):
-            self._tags = Tags(self._config, setup, identity, ranks)
-        logger.info("Baton's fingerprint of this engine: %s", fingerprint)
-        lends_early = setup.prefills and all(rank.lends_early for rank in ranks)
-        traits = replace(
-            read_traits(self._config, self._cache, identity, lends_early),
-            lends_cache=setup.lends_cache and self._owners.scheduler is not None,
-            fetches=setup.fetches,
-            token_bytes=token_bytes(setup.groups, ranks),
-        )
-        self._tally.traits(traits)
+        ranks = self._ranks = [handshakes[rank] for rank in sorted(handshakes)]
+        setup, self._has_siblings = self._setup, any(rank.has_siblings for rank in ranks)
+        weights = identify_weights(self._config, setup.settings.weights_id)
+        traits = self._identify(weights)
+        fingerprint, digest = traits.fingerprint, traits.weights_digest
+        lends_early = traits.lends_early
+        Reloads(self._config, self._owners, setup.adapters, weights, self._take_new_weights)
         if setup.listens:
             senders = [rank.sender for rank in ranks if rank.sender is not None]
             # Each stage of a pipeline has a step in flight, and asynchronous scheduling one more.
@@ -163,6 +163,31 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
                     "in BatonConnector's entry too"
                 )
 
+    def _identify(self, weights: Weights) -> Traits:
+        """From now on, the engine's KV is known by these weights."""
+        config, setup, ranks = self._config, self._setup, self._ranks
+        identity = identify_engine(config, setup.groups, ranks, weights)
+        logger.info("Baton's fingerprint of this engine: %s", identity.fingerprint)
+        for side in (self._prefill, self._decode):
+            if side is not None:
+                side.identity = identity
+        if any(rank.has_lmcache for rank in ranks):
+            self._tags = Tags(config, setup, identity, ranks)
+        lends_early = setup.prefills and all(rank.lends_early for rank in ranks)
+        traits = replace(
+            read_traits(config, self._cache, identity, lends_early),
+            lends_cache=setup.lends_cache and self._owners.scheduler is not None,
+            fetches=setup.fetches,
+            token_bytes=token_bytes(setup.groups, ranks),
+            checks_weights=self._owners.has_core,
+        )
+        self._tally.traits(traits)
+        return traits
+
+    def _take_new_weights(self, weights: Weights) -> None:
+        self._identify(weights)
+        self._tally.has_new_weights = True
+
     def _start_late(self, late: LateHandshake) -> None:
         self._late = None
         self._start(late.ranks)
@@ -175,16 +200,20 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         if self._late:
             self._late.requests.append(request)
             return
-        # First, so that no other fault can leave a lease unreleased.
+        if not request.cache_salt and (salt := salt_in(request.request_id)):
+            internals.set_salt(request, salt)
+        # Next, so that no other fault can leave a lease unreleased.
         if self._decode and self._setup.decodes:
             self._decode.admit(request)
         try:
             if self._tags:
                 self._tags.apply(request)
-            self._setup.adapters.digest(request)  # as it is at first use, with a ticket or without
+            self._setup.adapters.keep_apart(request)
             if self._lender:
                 self._lender.admit(request)
             if self._prefill and self._setup.prefills:
+                if requested_lease_id(request.kv_transfer_params):
+                    self._erasures.admit(request)
                 self._prefill.admit(request)
             if self._fetches:  # last, as the prompt may just have lost a token
                 self._fetches.admit(request)
@@ -231,6 +260,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._fetches.step()
         if self._owners.is_stopping:
             self._tally.stopping()
+        self._tally.has_new_weights = False
         leases = self._prefill.take_orders() if self._prefill else []
         computes = scheduler_output.total_num_scheduled_tokens > 0
         if self._prefill and (decode := self._decode):
@@ -240,6 +270,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         return Orders(
             leases=leases,
             loads=self._decode.take_orders() if self._decode else [],
+            erasures=self._erasures.due(scheduler_output),
             wants_handshake=self._late is not None,
             computes=computes,
             has_streams=bool(self._streams),
@@ -277,7 +308,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        for side in (self._decode, self._fetches, self._lender):
+        for side in (self._decode, self._fetches, self._lender, self._erasures):
             if side is not None:
                 side.ended(request)
         self._admission.forget(request.request_id)

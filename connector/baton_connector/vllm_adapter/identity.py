@@ -14,7 +14,7 @@ from vllm.v1.request import Request
 from baton_connector.layout.fingerprint import check_fingerprint, layer_shapes, make_fingerprint
 from baton_connector.layout.groups import Group, Kind
 from baton_connector.vllm_adapter.metadata import Handshake
-from baton_connector.vllm_adapter.weights import identify_weights
+from baton_connector.vllm_adapter.weights import Weights
 from baton_connector.wire.ticket import Ticket
 from baton_connector.wire.traits import Traits, comparable
 
@@ -58,9 +58,8 @@ class Identity(NamedTuple):
 
 
 def identify_engine(
-    config: VllmConfig, groups: Sequence[Group], ranks: Sequence[Handshake], weights_id: str
+    config: VllmConfig, groups: Sequence[Group], ranks: Sequence[Handshake], weights: Weights
 ) -> Identity:
-    weights = identify_weights(config, weights_id)
     fingerprint = engine_fingerprint(config, groups[0].block_size, ranks, weights.name)
     # Left out for plain full attention, so that it matches on every release of Baton.
     if [group.kind for group in groups] != [Kind.FULL]:
@@ -68,16 +67,19 @@ def identify_engine(
     if orders := sorted({order for rank in ranks for order in rank.whole_orders}):
         num_ranks = config.parallel_config.tensor_parallel_size
         fingerprint |= make_fingerprint(pages=orders, ranks=num_ranks)
+    media = config.model_config.multimodal_config
+    if media and media.mm_processor_kwargs:  # a medium's hash covers only its request's
+        fingerprint |= make_fingerprint(media=media.mm_processor_kwargs)
     return Identity(fingerprint, weights.digest)
 
 
 def engine_fingerprint(
-    config: VllmConfig, block_size: int, ranks: Sequence[Handshake], weights_id: str
+    config: VllmConfig, block_size: int, ranks: Sequence[Handshake], weights_name: str
 ) -> dict[str, str]:
     model = config.model_config
     overrides = model.hf_overrides
     return make_fingerprint(
-        weights=identify_weights(config, weights_id).name,
+        weights=weights_name,
         overrides=overrides.__qualname__ if callable(overrides) else overrides or {},
         config=_separate_config(model),
         quantization=(model.quantization, model.quantization_config),

@@ -1,8 +1,10 @@
 """Every private name of vLLM's that Baton touches. `test_requirements.py` fails if one changes."""
 
+import functools
 import inspect
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.engine import EngineCoreRequestType
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
+
+ENABLES_EMBEDS = "_resolve_mm_embedding_inputs"  # a method of `VllmConfig`, since 0.30
+OF_A_CORE = """
+    collective_rpc sleep add_lora add_request reset_encoder_cache is_running _send_abort_outputs
+    _send_abort_outputs_to_client"""
 
 
 class Owners:
@@ -27,6 +34,30 @@ class Owners:
         self.scheduler: Any = kinds.get("SchedulerInterface")
         self._core: Any = kinds.get("EngineCoreProc")
 
+    @property
+    def has_core(self) -> bool:
+        return self._core is not None
+
+    def intercept(self, name: str, around: Callable[..., Any]) -> None:
+        """Give the core's calls of a method to `around`, with that method as the first argument."""
+        if self._core is not None:
+            wrap(self._core, name, lambda method: lambda *a, **k: around(method, *a, **k))
+
+    def abort(self, request_ids: Sequence[str]) -> None:
+        """Between two steps. Their clients are told as at a shutdown."""
+        aborted = self.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
+        self._core._send_abort_outputs(aborted)
+
+    def turn_away(self, request: Request) -> None:
+        """Abort a request that the scheduler has not been given."""
+        self._core._send_abort_outputs_to_client([request.request_id], request.client_index)
+
+    def drop_caches(self) -> None:
+        """Unlike vLLM's own reset, this works while blocks are held."""
+        manager = self.scheduler.kv_cache_manager
+        manager.evict_blocks(set(range(manager.block_pool.num_gpu_blocks)))
+        self._core.reset_encoder_cache()
+
     def wake(self) -> None:
         """From any thread: have the engine ask again whether it has work."""
         if self._core is not None:
@@ -36,6 +67,12 @@ class Owners:
     def is_stopping(self) -> bool:
         """After SIGTERM. vLLM's `/health` does not show it."""
         return self._core is not None and not self._core.is_running()
+
+
+def wrap(owner: object, name: str, make: Callable[[Any], Any]) -> None:
+    """Replace a method, if this release has it. vLLM decodes arguments by their annotations."""
+    if (method := getattr(owner, name, None)) is not None:
+        setattr(owner, name, functools.wraps(method)(make(method)))
 
 
 def look_up(manager: KVCacheManager, request: Request) -> tuple[KVCacheBlocks, int]:
@@ -64,6 +101,32 @@ def drop_last_token(request: Request) -> None:
             setattr(request, name, values[:-1])
     request._all_token_ids.pop()
     request.num_prompt_tokens -= 1
+    _hash_anew(request)
+
+
+def set_salt(request: Request, salt: str) -> None:
+    """For a request that has not been scheduled yet."""
+    request.cache_salt = salt
+    _hash_anew(request)
+
+
+def hash_apart(request: Request, space: str) -> None:
+    """Have a new request share cached blocks only within `space`. All else sees its own salt."""
+    if (hasher := request._block_hasher) is None:
+        return
+
+    def hash_blocks(request: Request) -> Any:
+        salt, request.cache_salt = request.cache_salt, f"{request.cache_salt or ''}/{space}"
+        try:
+            return hasher(request)
+        finally:
+            request.cache_salt = salt
+
+    request._block_hasher = hash_blocks
+    _hash_anew(request)
+
+
+def _hash_anew(request: Request) -> None:
     request.block_hashes.clear()
     request.update_block_hashes()
 

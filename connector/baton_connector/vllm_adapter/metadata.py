@@ -34,6 +34,7 @@ class Orders(KVConnectorMetadata):
 
     leases: list[Order] = field(default_factory=list)
     loads: list[Start | Cancel] = field(default_factory=list)
+    erasures: list[list[int]] = field(default_factory=list)  # block ids, for each cache group
     wants_handshake: bool = False
     computes: bool = True  # the step has a forward pass
     has_streams: bool = True  # some answers are being written, and a copy would hold them up

@@ -12,8 +12,9 @@ from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
+from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -33,20 +34,23 @@ _OF_CLASSES: dict[type, str] = {
     KVConnectorOutput: """
         finished_sending finished_recving kv_connector_worker_meta kv_connector_stats""",
     KVCacheBlocks: "get_block_ids",
+    KVCacheManager: "get_block_ids evict_blocks",
+    EngineCoreProc: internals.OF_A_CORE,
     SchedulerOutput: """
         total_num_scheduled_tokens num_scheduled_tokens scheduled_new_reqs scheduled_cached_reqs""",
     NewRequestData: "req_id block_ids num_computed_tokens",
     CachedRequestData: "req_ids new_block_ids num_computed_tokens",
     RequestStatus: "WAITING_FOR_REMOTE_KVS FINISHED_LENGTH_CAPPED FINISHED_STOPPED FINISHED_ERROR",
     SamplingParams: "skip_reading_prefix_cache extra_args",
-    LoRARequest: "lora_name lora_int_id lora_path",
+    LoRARequest: "lora_name lora_int_id lora_path load_inplace",
     MultiModalFeatureSpec: "identifier mm_position",
     PlaceholderRange: "offset length",
 }
 _OF_A_REQUEST = """
     request_id status kv_transfer_params sampling_params pooling_params max_tokens num_tokens
     num_prompt_tokens num_computed_tokens prompt_token_ids prompt_embeds prompt_is_token_ids
-    cache_salt lora_request mm_features resumable is_finished num_preemptions prefill_stats"""
+    cache_salt lora_request mm_features resumable is_finished num_preemptions prefill_stats
+    client_index"""
 
 
 def check_vllm() -> None:
@@ -72,6 +76,7 @@ def _missing() -> Iterator[str]:
         request = Request("probe", [0, 0], SamplingParams(), None)
         yield from _absent(request, "Request", _OF_A_REQUEST)
         internals.drop_last_token(request)
+        internals.hash_apart(request, "probe")
     except (AttributeError, TypeError) as error:
         yield f"a Request that it can make and shorten ({error})"
 

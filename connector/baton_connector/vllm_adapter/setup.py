@@ -9,11 +9,14 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from baton_connector.layout.groups import Group, Kind
 from baton_connector.settings import Settings, read_settings, read_signer
 from baton_connector.transport.tcp import Listener
+from baton_connector.vllm_adapter import vendor
+from baton_connector.vllm_adapter.adapters import Adapters
 from baton_connector.vllm_adapter.identity import hashes_media
 from baton_connector.vllm_adapter.releases import can_recompute, check_engine
 from baton_connector.vllm_adapter.requirements import check_vllm
 from baton_connector.vllm_adapter.specs import read_groups
-from baton_connector.vllm_adapter.weights import Adapters, check_weights_have_a_name
+from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.vllm_adapter.weights import begin_digest, check_weights_have_a_name, started_ns
 from baton_connector.wire.address import Address
 
 logger = logging.getLogger("vllm.baton")
@@ -29,12 +32,15 @@ class Setup:
         full = Group(Kind.FULL, config.cache_config.block_size)
         self.groups = read_groups(cache) if cache else (full,)
         check_engine(config, self.groups)
+        vendor.check_engine(config, self.groups)
         self.settings = read_settings(transfer.kv_connector_extra_config)
         check_weights_have_a_name(config, self.settings.weights_id)
+        begin_digest(config, self.settings.weights_id)  # unless the plug-in has
         self.signer = read_signer()
         self.prefills: bool = transfer.is_kv_producer
         self.decodes: bool = transfer.is_kv_consumer
-        self.adapters = Adapters()
+        self.tally = Tally()
+        self.adapters = Adapters(started_ns(config), self.tally.adapter)
         self.recomputes = transfer.kv_load_failure_policy == "recompute"
         # A state that has no block for each prefix is never cached.
         has_prefixes = all(g.block_size and g.kind is not Kind.LOCAL for g in self.groups)

@@ -54,6 +54,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._data: defaultdict[str, list[Any]] = defaultdict(list)
+        self.has_new_weights = False  # so the engine should take a step, which publishes them
 
     def transfer(
         self, num_bytes: int, secs: float, shared_bytes: int = 0, early_bytes: int = 0
@@ -92,6 +93,10 @@ class Tally:
 
     def traits(self, traits: Traits) -> None:
         self._data["traits"].append(msgspec.json.encode(traits).decode())
+
+    def adapter(self, name: str, digest: str) -> None:
+        self._data["adapters"].append((name, digest))
+        self.has_new_weights = True
 
     def control(self, address: Address) -> None:
         self._data["controls"].append((address.host, str(address.port)))
@@ -158,7 +163,10 @@ class Metrics(KVConnectorPromMetrics):
         self._cards = make(
             Gauge, "card", "What others fetch by.", "card", multiprocess_mode="mostrecent"
         )
-        self._last_cards: dict[int, str] = {}
+        self._adapters = make(
+            Gauge, "adapter", "Its weights.", "name", "digest", multiprocess_mode="mostrecent"
+        )
+        self._latest: dict[tuple[Any, Labels], str] = {}
         slots = make(Gauge, "slots", "Requests that run at once.", multiprocess_mode="mostrecent")
         role = make(Gauge, "role", "As it was started.", "kv_role", multiprocess_mode="mostrecent")
         # A series that starts at 0 shows its first rise to `rate()`.
@@ -184,7 +192,9 @@ class Metrics(KVConnectorPromMetrics):
         for reason in data.get("recomputes", ()):
             self._recomputes.labels(*engine, reason).inc()
         for traits in data.get("traits", ()):
-            self._traits.labels(*engine, traits).set(1)
+            self._replace(self._traits, tuple(engine), traits)
+        for name, digest in data.get("adapters", ()):
+            self._replace(self._adapters, (*engine, name), digest)
         for host, port in data.get("controls", ()):
             self._controls.labels(*engine, host, port).set(1)
         for peer, outcome in data.get("peers", ()):
@@ -195,11 +205,17 @@ class Metrics(KVConnectorPromMetrics):
         for outcome in data.get("fetches", ()):
             self._fetches.labels(*engine, outcome).inc()
         for card in data.get("cards", ()):  # a new secret makes a new one
-            self._cards.labels(*engine, self._last_cards.get(engine_idx, card)).set(0)
-            self._cards.labels(*engine, card).set(1)
-            self._last_cards[engine_idx] = card
+            self._replace(self._cards, tuple(engine), card)
         if data.get("stopping"):
             self._stopping.labels(*engine).set(1)
+
+    def _replace(self, gauge: Any, labels: Labels, text: str) -> None:
+        """The last label is the news. Under several front ends the old series stays, at 0."""
+        gauge.labels(*labels, text).set(1)
+        if (old := self._latest.get((gauge, labels), text)) != text:
+            gauge.labels(*labels, old).set(0)
+            gauge.remove(*labels, old)
+        self._latest[gauge, labels] = text
 
     def _count_peer(self, counter: Any, labels: Labels, amount: float = 1) -> None:
         counter.labels(*labels).inc(amount)

@@ -1,17 +1,24 @@
-"""Names a model's or an adapter's weights by what they are, never by where they lie."""
+"""Names a model's weights by what they are, never by where they lie."""
 
+import contextlib
 import functools
+import json
+import re
 import secrets
-import time
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from safetensors import safe_open
+from vllm import envs
 from vllm.config import VllmConfig
-from vllm.v1.request import Request
 
-from baton_connector.layout.fingerprint import digest_weights, weight_files
+from baton_connector.layout import digests
+
+_SAVING_NOTES = ("_name_or_path", "transformers_version")  # in a config.json
 
 
 class Weights(NamedTuple):
@@ -19,35 +26,153 @@ class Weights(NamedTuple):
     digest: str = ""  # of the files, if that says which weights the engine runs
 
 
+class Source(NamedTuple):
+    """Where weights are loaded from."""
+
+    model: str
+    revision: str | None
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> "Source":
+        model = config.model_config
+        # vLLM 0.30 resolves a revision once; older ones load what the cache then points to.
+        revision = getattr(model.revision, "resolved", None) or model.revision
+        return cls(model.model_weights or model.model, revision)
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.model).exists()
+
+    def files(self) -> Path | None:
+        """Its own folder or file, or its snapshot in the hub's cache."""
+        return Path(self.model) if self.is_local else hub_snapshot(*self, "config.json")
+
+
+def unknown_weights() -> str:
+    """A name that matches no other."""
+    return f"unknown-{secrets.token_hex(8)}"
+
+
+def hub_snapshot(name: str, revision: str | None, file_name: str) -> Path | None:
+    try:
+        file = try_to_load_from_cache(name, file_name, revision=revision)
+    except HFValidationError:  # another hub's way to name a model, or one file of it
+        return None
+    return Path(file).parent if isinstance(file, str) else None
+
+
+def digest_files(path: Path) -> str | None:
+    return digests.digest_weights(path, Path(envs.VLLM_CACHE_ROOT, "baton-digests"))
+
+
+def begin_digest(config: VllmConfig, weights_id: str) -> None:
+    """Read a large folder while the engine loads and compiles, so that its hashes are known."""
+    if not _given_name(config, weights_id) and (source := Source.of(config)).is_local:
+        _digest_in_background(Path(source.model))
+
+
 def check_weights_have_a_name(config: VllmConfig, weights_id: str) -> None:
     """Weights that are streamed from an object store leave no file to digest, and no commit."""
-    source = config.model_config.model_weights or config.model_config.model
-    if "://" in source and not weights_id and config.load_config.load_format != "dummy":
-        raise _nameless(source)
+    if "://" in (model := Source.of(config).model) and not _given_name(config, weights_id):
+        raise _nameless(model)
 
 
 def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
+    """Those that the engine has started with."""
     check_weights_have_a_name(config, weights_id)
-    model = config.model_config
-    if weights_id or config.load_config.load_format == "dummy":
-        return Weights(weights_id or "dummy")
-    source = model.model_weights or model.model
-    if Path(source).exists():
-        _check_unchanged(Path(source), config)
-        name = digest = digest_weights(Path(source))
-    else:
-        # vLLM 0.30 resolves a revision once; older ones load what the cache then points to.
-        name = getattr(model.revision, "resolved", None)
-        try:
-            file = try_to_load_from_cache(source, "config.json", revision=name or model.revision)
-        except HFValidationError:  # another hub's way to name a model, or one file of it
-            raise _nameless(source) from None
-        snapshot = Path(file).parent if isinstance(file, str) else None
-        name = name or (snapshot.name if snapshot else None)
-        digest = digest_weights(snapshot) if snapshot else None
+    if name := _given_name(config, weights_id):
+        return Weights(name)
+    return identify_source(Source.of(config), started_ns(config))
+
+
+def identify_source(source: Source, loaded_from_ns: int) -> Weights:
+    """Raises `ValueError` unless its files are sure to be those that have been loaded."""
+    files = source.files()
+    digest = digest_files(files) if files else None
+    name = digest
+    if files is None:
+        name = _commit(source)
+    elif not source.is_local and _is_as_it_came(files):
+        name = files.name
+    # The files are digested after they were loaded, which on RBLN can be an hour later.
+    elif changed := digests.changed_since(files, loaded_from_ns):
+        raise ValueError(
+            f"{changed} changed while this engine started, so BatonConnector cannot tell which "
+            "weights it loaded; start the engine again"
+        )
     if not name:
-        raise _nameless(source)
+        raise _nameless(source.model)
     return Weights(name, digest or "")
+
+
+def quick_name(config: VllmConfig, weights_id: str) -> str:
+    """The weights' name or, where that could take long to get, one for all models of the shape."""
+    source = Source.of(config)
+    if _given_name(config, weights_id) or not (source.is_local and _is_large(source)):
+        return identify_weights(config, weights_id).name
+    return outline(source)
+
+
+def outline(source: Source) -> str:
+    """A checkpoint's settings and the names of its tensors: all but the values."""
+    settings: list[object] = []
+    tensors: list[str] = []
+    if (files := source.files()) is not None:
+        for file in digests.config_files(files):
+            text = file.read_text(errors="replace")
+            settings.append(_without_notes(text) if file.name == "config.json" else text)
+        for file in digests.weight_files(files):
+            tensors += _tensor_names(file)
+    return json.dumps([settings, sorted(tensors)], sort_keys=True)
+
+
+def started_ns(config: VllmConfig) -> int:
+    # vLLM makes it from the clock, before it loads anything. Under Ray it has a suffix.
+    return int(config.instance_id.partition("_")[0])
+
+
+def _given_name(config: VllmConfig, weights_id: str) -> str:
+    return weights_id or ("dummy" if config.load_config.load_format == "dummy" else "")
+
+
+def _is_large(source: Source) -> bool:
+    return digests.is_large(Path(source.model))
+
+
+def _commit(source: Source) -> str | None:
+    try:
+        validate_repo_id(source.model)
+    except HFValidationError:  # such as one file of a repository, which the commit does not tell
+        return None
+    return source.revision if re.fullmatch("[0-9a-f]{40}", source.revision or "") else None
+
+
+def _is_as_it_came(snapshot: Path) -> bool:
+    """Whether its commit still names it. A cache either links all of its files or copies all."""
+    files = [*digests.weight_files(snapshot), *digests.config_files(snapshot)]
+    links = [file for file in files if file.is_symlink()]
+    return len(links) in (0, len(files)) and not any(map(digests.is_edited_in_cache, links))
+
+
+@functools.cache
+def _digest_in_background(path: Path) -> None:
+    def run() -> None:
+        with contextlib.suppress(OSError):  # `identify_weights` meets it again, and tells
+            if digests.is_large(path):
+                digest_files(path)
+
+    threading.Thread(target=run, name="baton-digest", daemon=True).start()
+
+
+def _without_notes(config: str) -> object:
+    return {name: value for name, value in json.loads(config).items() if name not in _SAVING_NOTES}
+
+
+def _tensor_names(file: Path) -> list[str]:
+    if file.suffix != ".safetensors":
+        return [f"{file.name} of {file.stat().st_size} bytes"]
+    with safe_open(file, "pt") as tensors:
+        return list(tensors.keys())
 
 
 def _nameless(source: str) -> ValueError:
@@ -55,53 +180,3 @@ def _nameless(source: str) -> ValueError:
         f"BatonConnector cannot tell which weights {source} holds, so it cannot check that two "
         "engines agree; name them with `weights_id` in kv_connector_extra_config"
     )
-
-
-class Adapters:
-    """vLLM may read an adapter's folder at any time, and does not say when it has."""
-
-    def __init__(self) -> None:
-        self._digests: dict[tuple[int, str], str] = {}
-
-    def digest(self, request: Request) -> str:
-        """Empty without an adapter, or for one that is no local folder.
-
-        Once the folder has changed, the engine may hold either version, so this matches no other.
-        """
-        adapter = request.lora_request
-        if adapter is None:
-            return ""
-        folder, key = Path(adapter.lora_path), (adapter.lora_int_id, adapter.lora_path)
-        if not folder.is_dir():
-            return self._digests.get(key, "")
-        found = _digest_once(folder, tuple(f.stat().st_ctime_ns for f in weight_files(folder)))
-        if self._digests.setdefault(key, found) != found:
-            self._digests[key] = f"changed-{secrets.token_hex(8)}"
-        return self._digests[key]
-
-
-def predates_engine(folder: Path, config: VllmConfig) -> bool:
-    """Whether an adapter's folder is sure to hold what the engine has loaded from it."""
-    paths = (folder, folder / "adapter_config.json", *weight_files(folder))
-    stats = [stat for path in paths if path.exists() for stat in (path.stat(), path.lstat())]
-    return bool(stats) and max(stat.st_ctime_ns for stat in stats) < _started_ns(config)
-
-
-@functools.lru_cache(maxsize=1024)
-def _digest_once(folder: Path, changed_ns: tuple[int, ...]) -> str:
-    return digest_weights(folder) or ""
-
-
-def _check_unchanged(folder: Path, config: VllmConfig) -> None:
-    """The files are digested after they were loaded, which on RBLN can be an hour later."""
-    for file in weight_files(folder):
-        if _started_ns(config) < file.stat().st_mtime_ns <= time.time_ns():
-            raise ValueError(
-                f"{file} changed while this engine started, so BatonConnector cannot tell which "
-                "weights it loaded; start the engine again"
-            )
-
-
-def _started_ns(config: VllmConfig) -> int:
-    # vLLM makes it from the clock, before it loads anything. Under Ray it has a suffix.
-    return int(config.instance_id.partition("_")[0])

@@ -166,7 +166,7 @@ class Read(Message, frozen=True):
     pieces: tuple[Piece, ...]
     positions: tuple[tuple[Count, Count], ...]  # for each cache group: first block, and last + 1
     chunk_bytes: Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 26)]
-    num_tokens: Count = 0  # where the last blocks end; 0 asks for them whole
+    num_tokens: Count = 0  # the lease's, and so where the last blocks end
     by_ring: bool = False
     follows: bool = False  # it takes the KV in parts, as the prefill computes them
 

@@ -20,6 +20,7 @@ TICKET_VERSION = 1
 _KEY = "baton"
 _LEASE_ID_KEY = "baton_lease_id"
 _EARLY_LEASE_ID_KEY = "baton_early_lease_id"
+_WEIGHTS_KEY = "baton_weights"
 _CONTEXT = b"ticket"
 _LEASE_ID_PATTERN = r"\A[0-9a-f]{32}\Z"
 
@@ -37,9 +38,8 @@ class Ticket(msgspec.Struct, frozen=True):
     lease_ms: Annotated[int, msgspec.Meta(ge=100, le=86_400_000)]
     digest: _Short
     fingerprint: Annotated[dict[_Short, _Short], msgspec.Meta(max_length=32)]
-    # Digests of files, empty where unknown. The first lets a hub model match a copy in a folder.
-    weights_digest: _Short = ""
-    adapter_digest: _Short = ""
+    weights_digest: _Short = ""  # if it is known. It lets a hub model match a copy in a folder
+    adapter_digest: _Short = ""  # if the prompt has an adapter
     is_early: bool = False  # its prompt was still being read when it was written
     # With this, it is for so many of the prompt's first tokens, which its engine had cached.
     num_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
@@ -75,6 +75,15 @@ def requested_early_lease_id(params: object) -> str | None:
     if not isinstance(params, dict) or not params.get("do_remote_decode"):
         return None
     return _as_lease_id(params.get(_EARLY_LEASE_ID_KEY))
+
+
+def expect_weights(weights: str, adapter_digest: str) -> dict[str, Any]:
+    """For `kv_transfer_params`. An engine that has loaded others by then aborts the request."""
+    return {_WEIGHTS_KEY: [weights, adapter_digest]}
+
+
+def expected_weights(params: object) -> object:
+    return params.get(_WEIGHTS_KEY) if isinstance(params, dict) else None
 
 
 def write_ticket(ticket: Ticket, signer: Signer) -> dict[str, Any]:

@@ -21,8 +21,29 @@ _FIXES = {
     "layers": "the same model, speculative decoding and hybrid cache manager flags",
     "groups": "the same prefix caching and hybrid cache manager flags, on the same kind of NPU",
     "pages": "the same cache layout and kernel flags",
+    "media": "the same --mm-processor-kwargs",
     "ranks": "the same --tensor-parallel-size, since this cache cannot be split by head",
 }
+# These decide what a model answers. The rest of a fingerprint says only how its KV is stored.
+_OF_THE_MODEL = (
+    "weights",
+    "overrides",
+    "config",
+    "quantization",
+    "rope",
+    "window",
+    "dtype",
+    "media",
+)
+
+
+class Generation(msgspec.Struct, frozen=True):
+    """What an engine adds to requests on its own, which their bodies do not show."""
+
+    defaults: dict[str, float] = {}  # of sampling, from its generation config
+    most_tokens: int | None = None  # of any answer
+    parses_reasoning: bool = False
+    keeps_state: bool = False  # of its own for each answer: logits processors, or a watermark
 
 
 class Traits(msgspec.Struct, frozen=True):
@@ -41,6 +62,10 @@ class Traits(msgspec.Struct, frozen=True):
     lends_cache: bool = False  # other engines may fetch the prefixes that it has cached
     fetches: bool = False  # it heeds a request's wish for such a prefix
     token_bytes: int = 0  # the KV of one token, on all of its ranks
+    generation: Generation | None = None  # None if it does not say
+    checks_weights: bool = False  # it aborts a request that expects others
+    reads_salt_in_id: bool = False
+    screens_embeds: bool = False  # it takes a client's embeddings only if it was told to
 
     @property
     def repeats_seeded_answers(self) -> bool:
@@ -48,6 +73,12 @@ class Traits(msgspec.Struct, frozen=True):
         if self.honours_seeds is None:
             return not is_rbln(self.fingerprint)
         return self.honours_seeds
+
+    def has_same_model(self, other: "Traits") -> bool:
+        """Whether one of the two engines may go on with an answer of the other's."""
+        if self.generation and other.generation and self.generation != other.generation:
+            return False
+        return self.differences(other).keys().isdisjoint(_OF_THE_MODEL)
 
     def mismatch(self, prefill: "Traits") -> str | None:
         """Why a decode engine with these traits would refuse that prefill engine's tickets."""
@@ -85,7 +116,7 @@ def comparable(
 ) -> Mapping[str, str]:
     """Another engine's fingerprint, with our name for its weights if they are the same files."""
     name = ours.fingerprint.get("weights", "")
-    # A folder is named by its digest. Two hub commits tell more than a digest's samples do.
+    # A folder is named by its digest. Two hub commits can also differ in files that it leaves out.
     one_is_a_folder = ours.weights_digest in (name, fingerprint.get("weights"))
     if one_is_a_folder and weights_digest == ours.weights_digest != "":
         return {**fingerprint, "weights": name}

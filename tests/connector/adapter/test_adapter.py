@@ -1,6 +1,5 @@
 """The adapter against vLLM's real classes, without an engine."""
 
-import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -24,7 +23,6 @@ from baton_connector import vllm_adapter
 from baton_connector.layout.pages import Selection
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.rank.caches import kernel_layout, open_memory
-from baton_connector.vllm_adapter.weights import Adapters
 from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import Piece
 
@@ -88,7 +86,7 @@ def test_the_digest_covers_everything_that_shapes_the_kv():
     assert digest(request_id="another leg") == digests[0]
 
 
-def test_two_hub_commits_differ_even_where_their_sampled_weights_do_not():
+def test_two_hub_commits_differ_even_where_their_weights_do_not():
     def check(ours, theirs):
         ticket = SimpleNamespace(fingerprint={"weights": theirs}, weights_digest="digest")
         Identity({"weights": ours}, "digest").check(ticket)
@@ -97,18 +95,6 @@ def test_two_hub_commits_differ_even_where_their_sampled_weights_do_not():
     check("digest", "commit")
     with pytest.raises(TransferError, match="'commit' here and 'later commit'"):
         check("commit", "later commit")
-
-
-def test_an_adapter_that_changes_under_an_engine_matches_no_other_engines(tmp_path):
-    def digests(weights, *engines):
-        time.sleep(0.05)  # file times are coarse
-        (tmp_path / "adapter_model.safetensors").write_bytes(weights)
-        request = SimpleNamespace(lora_request=LoRARequest("name", 1, str(tmp_path)))
-        return {engine.digest(request) for engine in engines}
-
-    running = Adapters(), Adapters()
-    assert len(digests(b"old", *running)) == len(digests(b"old", *running, Adapters())) == 1
-    assert len(digests(b"new", *running, Adapters(), Adapters())) == 3
 
 
 def test_memory_is_the_tensors_own_and_a_shared_layer_crosses_once():

@@ -20,7 +20,13 @@ from baton_connector.vllm_adapter.rank.devices import GatheringDevice
 from baton_connector.vllm_adapter.rank.geometry import Layer, describe
 from baton_connector.vllm_adapter.rank.layouts import check_layout
 from tests.connector.adapter.test_scheduling import LENGTHS, MODELS
-from tests.support.scheduled import SHAPE, ScheduledEngine, model_config, random_traffic
+from tests.support.scheduled import (
+    SHAPE,
+    ScheduledEngine,
+    assert_nothing_else_crosses,
+    model_config,
+    random_traffic,
+)
 
 
 def configured(backend=None, model=None):
@@ -170,3 +176,19 @@ def test_random_traffic_through_model_runner_v2_and_a_gathering_device(closing, 
     )
     assert isinstance(decode.rank._worker._memory._device, GatheringDevice)
     random_traffic(prefill, decode, 0, LENGTHS, count=30)
+
+
+@pytest.mark.parametrize("layout", ["LBHNC", "LBNHC"])
+def test_the_unused_end_of_a_block_stays_on_its_gpu(closing, layout):
+    kind = type("Engine", (GpuEngine,), {"layout": layout})
+    prefill, decode = (closing(kind(role)) for role in ("kv_producer", "kv_consumer"))
+    assert_nothing_else_crosses(prefill, decode, 200)
+
+
+@pytest.mark.parametrize(("device", "num_kernels"), [("cuda", 1), ("cpu", 2)])
+def test_the_hosts_cpu_matters_to_a_state_only_where_it_computes_that(device, num_kernels):
+    state, kernels = MODELS["state"]["specs"][1], set()
+    for has_bfloat16 in (True, False):
+        with mock.patch.object(caches, "cpu_has_bfloat16", return_value=has_bfloat16):
+            kernels.add(caches._kernel(None, "layer", state, device))
+    assert len(kernels) == num_kernels

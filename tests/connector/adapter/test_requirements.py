@@ -73,6 +73,7 @@ def test_a_name_that_the_hub_would_refuse_needs_a_weights_id_too():
     config = SimpleNamespace(
         model_config=streamed_from("maker/model-GGUF:Q4_K_M"),
         load_config=SimpleNamespace(load_format="auto"),
+        instance_id="0",
     )
     with pytest.raises(ValueError, match="`weights_id`"):
         identify_weights(config, "")

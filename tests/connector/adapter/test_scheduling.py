@@ -31,6 +31,7 @@ from tests.support.scheduled import (
     CONTEXT,
     SHAPE,
     ScheduledEngine,
+    assert_nothing_else_crosses,
     both_ways,
     hand_over,
     model_config,
@@ -65,6 +66,14 @@ LENGTHS = [1, 2, 120, 128, 129, 250, 256, 327, 383, 384, 512, 600]
 def test_random_traffic_with_aborts_replays_and_a_tight_cache(engine, seed, options):
     prefill, decode = engine("kv_producer", blocks=512), engine("kv_consumer", blocks=10, **options)
     random_traffic(prefill, decode, seed, LENGTHS)
+
+
+@pytest.mark.parametrize("length", [2, 200, 300])
+@pytest.mark.parametrize("options", [{}, {"chunk_tokens": 96}, {"is_async": True}], ids=str)
+@pytest.mark.parametrize("model", ["full", "window", "chunks"])
+def test_the_unused_end_of_a_block_stays_on_its_engine(engine, model, options, length):
+    prefill = engine("kv_producer", **MODELS[model], **options)
+    assert_nothing_else_crosses(prefill, engine("kv_consumer", **MODELS[model]), length)
 
 
 def test_steps_wait_for_a_load_only_when_there_is_nothing_to_compute(engine, monkeypatch):
@@ -248,7 +257,7 @@ def test_a_request_for_the_prompts_logits_is_computed_and_its_lease_released(eng
 
 @pytest.mark.parametrize(
     "place",
-    ["scheduler.decode.prompt_digest", "weights.Adapters.digest", "identity.Identity.check"],
+    ["scheduler.decode.prompt_digest", "adapters.Adapters.digest", "identity.Identity.check"],
 )
 def test_a_fault_while_a_ticket_is_checked_still_releases_its_lease(engine, monkeypatch, place):
     prefill, decode = engine("kv_producer"), engine("kv_consumer")

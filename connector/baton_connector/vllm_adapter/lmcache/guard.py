@@ -31,7 +31,7 @@ from baton_connector.vllm_adapter.lmcache import private
 from baton_connector.vllm_adapter.lmcache.copies import Copier
 from baton_connector.vllm_adapter.lmcache.tags import SKIP_SAVE, TAG, short_hash, unique_tag
 from baton_connector.vllm_adapter.specs import layer_specs, read_groups
-from baton_connector.vllm_adapter.weights import identify_weights
+from baton_connector.vllm_adapter.weights import quick_name
 from baton_connector.wire.ticket import carries_ticket
 
 logger = logging.getLogger("vllm.baton")
@@ -214,7 +214,7 @@ def _model_name(config: VllmConfig, cache: KVCacheConfig, weights_id: str) -> st
     parallel = config.parallel_config
     _, _, spec = next(layer_specs(cache))
     return "baton-" + short_hash(
-        identify_weights(config, weights_id).name,
+        quick_name(config, weights_id),
         (releases.VLLM, current_platform.device_name, getattr(spec, "dtype", None)),
         (spec.block_size, parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
         (len(cache.kv_cache_groups), config.num_speculative_tokens),

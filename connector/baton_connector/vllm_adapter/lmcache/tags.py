@@ -8,7 +8,6 @@ import hashlib
 import json
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
 
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
@@ -17,7 +16,6 @@ from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.identity import Identity
 from baton_connector.vllm_adapter.metadata import Handshake
 from baton_connector.vllm_adapter.setup import Setup
-from baton_connector.vllm_adapter.weights import predates_engine
 from baton_connector.wire.ticket import carries_ticket
 
 TAG = "lmcache.tag.baton"
@@ -38,10 +36,11 @@ class Tags:
     def __init__(
         self, config: VllmConfig, setup: Setup, identity: Identity, ranks: Sequence[Handshake]
     ) -> None:
-        self._config, self._setup = config, setup
+        self._setup = setup
         media = config.model_config.multimodal_config
         self._engine = short_hash(
-            identity.fingerprint,
+            # Users' offloaded KV is under tags that name the media's settings only below.
+            {name: value for name, value in identity.fingerprint.items() if name != "media"},
             releases.VLLM,
             # Unlike a transfer, LMCache keeps each rank's share as it is.
             [rank.layers for rank in ranks],
@@ -66,18 +65,11 @@ class Tags:
             extra["kv_transfer_params"] = {TAG: tag}
 
     def _may_share(self, request: Request) -> bool:
-        adapter = request.lora_request
         return not (
             carries_ticket(request.kv_transfer_params)  # its KV is BatonConnector's to load
             or releases.needs_logits(request)
             or request.prompt_embeds is not None  # its token ids say nothing
             or request.resumable  # its prompt will grow
             or (request.mm_features and not self._setup.hashes_media)
-            or (
-                adapter is not None
-                and not (
-                    self._setup.adapters.digest(request)
-                    and predates_engine(Path(adapter.lora_path), self._config)
-                )
-            )
+            or not self._setup.adapters.may_offload(request)
         )

@@ -19,7 +19,7 @@ from baton_connector.layout.plan import first_head
 from baton_connector.memory.base import KVMemory
 from baton_connector.memory.host import HostMemory
 from baton_connector.memory.staged import Device, StagedMemory
-from baton_connector.vllm_adapter import internals, releases
+from baton_connector.vllm_adapter import internals, releases, vendor
 from baton_connector.vllm_adapter.rank.devices import (
     GatheringDevice,
     Part,
@@ -82,9 +82,10 @@ def kernel_layout(
     """Name all that decides the order of the bytes within a head, with "+" between the names."""
     layers = list(_layers(config, cache, tensors, rank)) if tensors else []
     if any(has_vendor_shape(layer, tensor) for layer, tensor in layers):
-        # Nothing promises that two releases rotate keys alike, or that the runtime's bytes are
-        # those of a tensor.
-        return f"rbln-vllm{releases.VLLM}" + ("-runtime" if layers[0][1].is_meta else "")
+        # Nothing promises that two releases rotate keys alike, that two kinds of chip keep them
+        # alike, or that the runtime's bytes are those of a tensor.
+        access = "runtime" if layers[0][1].is_meta else ""
+        return "-".join(filter(None, (f"rbln-vllm{releases.VLLM}", vendor.chip(), access)))
     device = layers[0][1].device.type if layers else "cpu"
     names = {_kernel(config, name, spec, device) for _, name, spec in layer_specs(cache)}
     # Nothing promises that a GPU's kernels keep their order from one release to the next.
@@ -95,7 +96,7 @@ def kernel_layout(
 def _kernel(config: VllmConfig, name: str, spec: KVCacheSpec, device: str) -> str:
     if isinstance(spec, MambaSpec):
         # CPUs with bfloat16 instructions run other kernels for it.
-        return f"state{spec.shapes}{spec.dtypes}{cpu_has_bfloat16()}"
+        return f"state{spec.shapes}{spec.dtypes}{cpu_has_bfloat16() if device == 'cpu' else ''}"
     assert isinstance(spec, AttentionSpec)
     if device != "cpu" or isinstance(spec, MLAAttentionSpec):
         layer = config.compilation_config.static_forward_context.get(name)

@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 
 from baton_connector.layout.pages import Pages
-from baton_connector.memory.pool import PAGE_BYTES, Move
+from baton_connector.memory.pool import PAGE_BYTES, Move, Run
 
 Part = tuple[Pages, torch.Tensor]
 CopyOp = Callable[
@@ -66,6 +66,9 @@ class TensorDevice:
         device, host = self._views(moves)
         torch._foreach_copy_(device, host)
 
+    def erase(self, runs: Sequence[Run]) -> None:
+        self.store(_from_zeros(runs))
+
     def _views(self, moves: Sequence[Move]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         device, host = [], []
         for run, buffer in moves:
@@ -111,6 +114,10 @@ class GatheringDevice:
             device.copy_(host)
         torch._foreach_copy_(cache, gathered)
 
+    @torch.inference_mode()
+    def erase(self, runs: Sequence[Run]) -> None:
+        torch._foreach_zero_([self._bytes[r.layer][r.span.start : r.span.stop] for r in runs])
+
     def _lay_out(
         self, moves: Sequence[Move]
     ) -> tuple[list[torch.Tensor], list[torch.Tensor], list[tuple[torch.Tensor, torch.Tensor]]]:
@@ -135,6 +142,13 @@ class GatheringDevice:
         hosts = [self._pool[stretch.start : stretch.stop] for stretch in stretches]
         pairs = zip(buffer.split(list(map(len, stretches))), hosts, strict=True)
         return cache, [buffer[offset] for offset in offsets], list(pairs)
+
+
+def _from_zeros(runs: Sequence[Run]) -> list[Move]:
+    """An NPU is sure to support only copies."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+    zeros = memoryview(mmap.mmap(-1, max(map(len, runs)), flags))
+    return [Move(run, zeros[: len(run)]) for run in runs]
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -216,6 +230,9 @@ class RuntimeDevice:
                 self._call(name, block_id, "h2d")
             finally:
                 self._mirror.madvise(mmap.MADV_DONTNEED)
+
+    def erase(self, runs: Sequence[Run]) -> None:
+        self.store(_from_zeros(runs))
 
     def _by_block(self, moves: Sequence[Move]) -> dict[tuple[str, int], list[Move]]:
         blocks = defaultdict(list)

@@ -8,6 +8,7 @@ from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from baton_connector.layout.pages import Selection
 from baton_connector.ledger.leases import Open
 from baton_connector.ledger.loads import Start
 from baton_connector.transfer.receiver import Receiver
@@ -17,6 +18,7 @@ from baton_connector.vllm_adapter.metadata import Handshake, Orders, Reports
 from baton_connector.vllm_adapter.rank.caches import Tensors, device_of, kernel_layout, open_memory
 from baton_connector.vllm_adapter.rank.devices import Runtime, wait_for_forward
 from baton_connector.vllm_adapter.setup import Setup
+from baton_connector.wire.messages import Piece
 
 # With nothing to compute, vLLM steps every millisecond while KV moves, and each step takes the GIL
 # and a core from the transfer. Such a step waits this long for it; so may a new request.
@@ -40,6 +42,9 @@ class WorkerSide:
         memory = open_memory(config, cache, tensors, rank, setup.settings.staging_mb, runtime)
         kernel = kernel_layout(config, cache, tensors, rank)
         self._memory = memory
+        # The others cross only as far as the prompt goes.
+        whole = (pages.info for pages in memory.pages.values() if not pages.token_bytes)
+        self._crossing_whole = [Piece(each.name, each.first_head, each.num_heads) for each in whole]
         self._rank = (stage, rank)
         self._sender = self._receiver = None
         transport, groups = setup.settings.transport, setup.groups
@@ -78,10 +83,14 @@ class WorkerSide:
         self._step = orders
         cached = {o.request_id for o in orders.leases if isinstance(o, Open) and o.is_of_cache}
         self._of_cache |= cached
-        if (is_computing := self._sender.is_computing) or cached:
+        erasing = Selection(self._crossing_whole, orders.erasures)
+        must_erase = bool(orders.erasures) and self._memory.measure(erasing) > 0
+        if (is_computing := self._sender.is_computing) or cached or must_erase:
             wait_for_forward(self._device)
         if is_computing or orders.leases:
             self._sender.apply(orders.leases)
+        if must_erase:
+            self._memory.erase(erasing)
 
     def apply(self, orders: Orders) -> None:
         if orders.wants_handshake:

@@ -9,17 +9,26 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from baton_connector.layout.groups import Group
+from baton_connector.vllm_adapter.configuring import takes_unasked_embeds
 from baton_connector.vllm_adapter.identity import Identity
 from baton_connector.vllm_adapter.metadata import Handshake
-from baton_connector.vllm_adapter.scheduler.rbln_patch import VENDOR_SCHEDULER
-from baton_connector.wire.traits import Traits, is_rbln
+from baton_connector.vllm_adapter.vendor import VENDOR_SCHEDULER
+from baton_connector.wire.traits import Generation, Traits, is_rbln
 
 
 def read_traits(
     config: VllmConfig, cache: KVCacheConfig, identity: Identity, lends_early: bool = False
 ) -> Traits:
     chunk_tokens = config.scheduler_config.max_num_batched_tokens
-    traits = Traits(*identity, lends_early=lends_early, loads_early=True, chunk_tokens=chunk_tokens)
+    traits = Traits(
+        *identity,
+        lends_early=lends_early,
+        loads_early=True,
+        chunk_tokens=chunk_tokens,
+        generation=_generation(config),
+        reads_salt_in_id=True,
+        screens_embeds=not takes_unasked_embeds(config),
+    )
     if not is_rbln(identity.fingerprint):
         return replace(traits, honours_seeds=True)
     if (vendor := sys.modules.get(VENDOR_SCHEDULER)) is None:
@@ -35,6 +44,22 @@ def token_bytes(groups: Sequence[Group], ranks: Sequence[Handshake]) -> int:
     layers = ((groups[layer.group], layer) for rank in ranks for layer in rank.layers)
     return sum(
         each.num_heads * each.head_bytes // g.block_size for g, each in layers if g.block_size
+    )
+
+
+def _generation(config: VllmConfig) -> Generation:
+    """As vLLM's front end works it out."""
+    model = config.model_config
+    given = model.get_diff_sampling_param()
+    defaults = {name: float(v) for name, v in given.items() if isinstance(v, int | float)}
+    is_the_models_own = model.generation_config in ("auto", "vllm")
+    overridden = model.override_generation_config.get("max_new_tokens")
+    most_tokens = overridden if is_the_models_own else given.get("max_tokens")
+    return Generation(
+        defaults,
+        int(most_tokens) if most_tokens else None,
+        parses_reasoning=bool(config.structured_outputs_config.reasoning_parser),
+        keeps_state=bool(model.logits_processors or getattr(config, "watermark_config", None)),
     )
 
 

@@ -30,7 +30,7 @@ class DecodeSide:
     ) -> None:
         """`block_size` is not needed: each of the setup's groups has its own."""
         self._setup = setup
-        self._identity = Identity(fingerprint, weights_digest)
+        self.identity = Identity(fingerprint, weights_digest)
         self._tally = tally
         self._loads = Loads()
         self._leases = LeaseClient()
@@ -164,19 +164,18 @@ class DecodeSide:
         return ticket.num_tokens or tokens_to_cross(self._setup.groups, request.num_prompt_tokens)
 
     def _check(self, ticket: Ticket, request: Request) -> None:
-        self._identity.check(ticket)
+        self.identity.check(ticket)
         if ticket.digest != prompt_digest(request) or ticket.num_tokens >= request.num_tokens:
             raise TransferError(
                 Reason.OTHER_PROMPT,
                 "the ticket is for other tokens, salt, adapter or media; give both pools the same "
                 "tokenizer, chat template and time zone",
             )
-        adapter = self._setup.adapters.digest(request)
-        if adapter and ticket.adapter_digest not in ("", adapter):
+        if ticket.adapter_digest != self._setup.adapters.digest(request):
             raise TransferError(
                 Reason.OTHER_PROMPT,
                 "the adapter has the same name on the prefill engine, but other weights, or its "
-                "folder has changed under an engine; load changed weights under a new name",
+                "folder has changed under an engine; load the same weights on both again",
             )
         if releases.needs_logits(request):
             raise TransferError(

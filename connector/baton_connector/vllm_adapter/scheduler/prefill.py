@@ -37,7 +37,7 @@ class PrefillSide:
         steps_in_doubt: int = 0,
     ) -> None:
         self._setup = setup
-        self._identity = Identity(fingerprint, weights_digest)
+        self.identity = Identity(fingerprint, weights_digest)
         self._tally = tally
         self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
         self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
@@ -131,8 +131,8 @@ class PrefillSide:
             lease_id=lease_id,
             lease_ms=round(self._setup.settings.lease_secs * 1000),
             digest=digest or self._whole_digests.get(request.request_id) or prompt_digest(request),
-            fingerprint=self._identity.fingerprint,
-            weights_digest=self._identity.weights_digest,
+            fingerprint=self.identity.fingerprint,
+            weights_digest=self.identity.weights_digest,
             adapter_digest=self._setup.adapters.digest(request),
             is_early=is_early,
         )

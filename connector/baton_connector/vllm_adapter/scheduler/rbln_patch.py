@@ -15,31 +15,43 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from baton_connector.vllm_adapter.vendor import VENDOR_SCHEDULER
+
 logger = logging.getLogger("vllm.baton")
 
-VENDOR_SCHEDULER = "vllm_rbln.v1.core.rbln_scheduler"
 _RELEASES = ("0.11.", "0.12.")  # of those, only the ones that have the cap are patched
+_QUEUES = ("kv_holding_waiting", "skipped_waiting")  # of loads: since vLLM 0.31, and before
+_OF_A_QUEUE = ("__iter__", "add_request", "remove_requests")
 
 
-def look_past_loads() -> None:
-    """Called while a scheduler is built. Does nothing unless it is the vendor's."""
+def look_past_loads(scheduler: Any) -> None:
+    """Called once a scheduler has been built. Does nothing unless it is the vendor's."""
     module: Any = sys.modules.get(VENDOR_SCHEDULER)
-    if not hasattr(module, "DecodeBatchBudget"):
+    if not (hasattr(module, "DecodeBatchBudget") and isinstance(scheduler, module.RBLNScheduler)):
         return
-    if not (release := metadata.version("vllm-rbln")).startswith(_RELEASES):
+    release = metadata.version("vllm-rbln")
+    queue_name = next((name for name in _QUEUES if hasattr(scheduler, name)), "")
+    queue = getattr(scheduler, queue_name, None)
+    if (
+        release.startswith(_RELEASES)
+        and hasattr(scheduler, "finished_recving_kv_req_ids")
+        and all(hasattr(queue, name) for name in _OF_A_QUEUE)
+    ):
+        scheduler.schedule = _hiding_loads(scheduler, queue_name)
+    else:
         logger.warning(
-            "Baton does not know vllm-rbln %s, and leaves its scheduler as it is. If that still "
-            "stops at a request whose KV is loading, one slow transfer delays all new requests",
+            "Baton does not know the scheduler of vllm-rbln %s, and leaves it as it is. If it "
+            "still stops at a request whose KV is loading, one slow transfer delays all new ones",
             release,
         )
-    elif not hasattr(module.RBLNScheduler.schedule, "looks_past_loads"):
-        module.RBLNScheduler.schedule = _hiding_loads(module.RBLNScheduler.schedule)
 
 
-def _hiding_loads(schedule: Callable[..., Any]) -> Callable[..., Any]:
+def _hiding_loads(scheduler: Any, queue_name: str) -> Callable[..., Any]:
+    schedule = scheduler.schedule
+
     @functools.wraps(schedule)
-    def patched(scheduler: Any, *arguments: Any, **options: Any) -> Any:
-        queue = scheduler.skipped_waiting
+    def patched(*arguments: Any, **options: Any) -> Any:
+        queue = getattr(scheduler, queue_name)
         loading = [
             request
             for request in queue
@@ -47,16 +59,15 @@ def _hiding_loads(schedule: Callable[..., Any]) -> Callable[..., Any]:
             and request.request_id not in scheduler.finished_recving_kv_req_ids
         ]
         if not loading:
-            return schedule(scheduler, *arguments, **options)
+            return schedule(*arguments, **options)
         places = {request.request_id: place for place, request in enumerate(queue)}
         queue.remove_requests(loading)
         try:
-            return schedule(scheduler, *arguments, **options)
+            return schedule(*arguments, **options)
         finally:
             # Each goes back to its place, ahead of the requests that this step has set aside.
             queue.remove_requests(others := list(queue))
             for request in sorted(loading + others, key=lambda r: places.get(r.request_id, inf)):
                 queue.add_request(request)
 
-    vars(patched)["looks_past_loads"] = True
     return patched

@@ -1,0 +1,68 @@
+"""What Baton adds while vLLM builds the configuration of an engine that has BatonConnector.
+
+That is the only moment at which the HTTP front end can be reached, and it comes before the engine
+has loaded anything. Engines with other connectors are left as they are.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from baton_connector.vllm_adapter import internals, weights
+
+_Step = Callable[[VllmConfig], None]
+
+
+@functools.cache
+def extend_vllm_config() -> None:
+    internals.wrap(VllmConfig, "__post_init__", _digesting_early)
+    internals.wrap(VllmConfig, internals.ENABLES_EMBEDS, _as_without_a_connector)
+
+
+def takes_unasked_embeds(config: VllmConfig) -> bool:
+    """As it does where vLLM has loaded no plug-in of Baton's before it built the configuration."""
+    media = config.model_config.multimodal_config
+    return getattr(media, "allow_missing_mm_embeddings", False) and not config.ec_transfer_config
+
+
+def _digesting_early(finish: _Step) -> _Step:
+    def step(config: VllmConfig) -> None:
+        finish(config)
+        for settings in _own_settings(config):
+            weights.begin_digest(config, settings.get("weights_id", ""))
+
+    return step
+
+
+def _as_without_a_connector(resolve: _Step) -> _Step:
+    """Since 0.30, vLLM lets an engine that loads KV take embeddings, even without their tensors.
+
+    Baton sends none. A client's can kill the engine, which is why a plain one refuses them.
+    """
+
+    def step(config: VllmConfig) -> None:
+        transfer = config.kv_transfer_config
+        if _own_settings(config):
+            config.kv_transfer_config = None
+        try:
+            resolve(config)
+        finally:
+            config.kv_transfer_config = transfer
+
+    return step
+
+
+def _own_settings(config: VllmConfig) -> list[Mapping[str, Any]]:
+    """BatonConnector's, if the engine has that."""
+
+    def search(entry: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+        settings = entry.get("kv_connector_extra_config") or {}
+        if entry.get("kv_connector") == "BatonConnector":
+            yield settings
+        for child in settings.get("connectors", ()):
+            yield from search(child)
+
+    transfer = config.kv_transfer_config
+    return list(search(vars(transfer))) if transfer and config.model_config else []

@@ -1,0 +1,14 @@
+"""Limits of the vendor's. The connector checks them, and `baton engine` does so sooner."""
+
+import re
+
+SPANS_BLOCKS = "RBLN-CR13"  # the one chip that can store a chunk which lies in two blocks
+WRONG_WITH_WINDOWS = (
+    "With a sliding window, the prefix cache of vllm-rbln {} can give a prompt another's KV; "
+    "install vllm-rbln 0.12.0 or a later full release."
+)
+
+
+def precedes_0_12(release: str) -> bool:
+    """Whether it is one of 0.12.0's pre-releases."""
+    return re.match(r"0\.12\.0\.?(a|b|rc|dev)", release) is not None
