@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
-from vllm_rbln.v1.core import rbln_scheduler
 from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 
 from baton_connector.ledger.admission import Admission
@@ -20,7 +19,14 @@ from tests.connector.adapter.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
 from tests.support.fetching import answer, fetch, random_fetches, run, wish_for
 from tests.support.overlapping import Front, random_overlaps
-from tests.support.scheduled import both_ways, hand_over, prompt, random_traffic, run_until_idle
+from tests.support.scheduled import (
+    assert_nothing_else_crosses,
+    both_ways,
+    hand_over,
+    prompt,
+    random_traffic,
+    run_until_idle,
+)
 from tests.support.waiting import until
 
 IN_PLACE = RBLNSlidingWindowSpec(**SHAPE, sliding_window=128)
@@ -183,13 +189,43 @@ def test_a_load_in_flight_keeps_no_other_request_out(engine, load, streams):
 
 
 @only(not IS_0_11_0)
-def test_the_scheduler_of_an_unknown_release_is_left_alone(monkeypatch):
-    scheduler = SimpleNamespace(schedule=(original := object()))
-    monkeypatch.setattr(rbln_scheduler, "RBLNScheduler", scheduler)
-    monkeypatch.setattr(rbln_patch.metadata, "version", lambda name: "0.13.0")
+@pytest.mark.parametrize("unknown", ["release", "queue"])
+def test_a_scheduler_that_the_patch_does_not_know_is_left_alone(engine, monkeypatch, unknown):
+    if unknown == "release":
+        monkeypatch.setattr(rbln_patch, "_RELEASES", ("0.10.",))
+    else:
+        monkeypatch.setattr(rbln_patch, "_QUEUES", ("renamed",))
     with mock.patch.object(rbln_patch.logger, "warning") as warning:
-        rbln_patch.look_past_loads()
-    assert (scheduler.schedule, warning.call_count) == (original, 1)
+        prefill, decode = engine("kv_producer"), engine("kv_consumer")
+    assert sum("leaves it as it is" in call.args[0] for call in warning.call_args_list) == 2
+    assert hand_over(prefill, decode, prompt(1, 300)) > 0
+
+
+def test_kv_does_not_cross_between_two_kinds_of_chip(engine, monkeypatch):
+    prefill = engine("kv_producer")
+    monkeypatch.setenv("STAND_IN_NPUS", "RBLN-CA25")
+    decode = engine("kv_consumer")
+    assert hand_over(prefill, decode, prompt(1, 300)) == 0
+    assert decode.recomputes == ["other_fingerprint"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "chunk_tokens", "starts"),
+    [("CR03", 768, False), ("CR03", 2048, False), ("CR13", 768, True), ("CR13", 2048, False)],
+)
+def test_a_chunk_that_the_chip_cannot_store_is_refused(
+    engine, monkeypatch, chip, chunk_tokens, starts
+):
+    monkeypatch.setenv("STAND_IN_NPUS", f"RBLN-{chip}")
+    with contextlib.nullcontext() if starts else pytest.raises(ValueError, match="two blocks"):
+        engine("kv_producer", chunk_tokens=chunk_tokens, prefix_caching=False)
+
+
+@only(IS_0_12)
+@pytest.mark.parametrize("length", [100, 1100])
+def test_the_unused_end_of_a_window_stays_on_its_engine(engine, length):
+    specs = [FULL, SlidingWindowSpec(**SHAPE, sliding_window=BLOCK)]
+    assert_nothing_else_crosses(engine("kv_producer", specs), engine("kv_consumer", specs), length)
 
 
 def test_every_chunk_of_every_waiting_prompt_runs_before_a_streams_next_token(engine):

@@ -56,6 +56,7 @@ class Attention(AttentionLayerBase):
     """All that the allocation code asks of a layer."""
 
     attn_type = "decoder"
+    layer_index = 0
 
     def __init__(self, spec):
         self.spec = spec
@@ -70,6 +71,12 @@ class Attention(AttentionLayerBase):
 
     def get_kv_cache_spec(self, vllm_config):
         return self.spec
+
+
+def _device_tensors(is_on):
+    """A constant until 0.12.0, and a function since."""
+    switches = {"USE_DEVICE_TENSOR": is_on, "use_device_tensor": lambda: is_on}
+    return mock.patch.multiple(rbln_model_runner, create=True, **switches)
 
 
 class VendorEngine(ScheduledEngine):
@@ -120,10 +127,7 @@ class VendorEngine(ScheduledEngine):
             initialize_metadata_builders=mock.Mock(),
             may_reinitialize_input_batch=mock.Mock(),
         )
-        with (
-            set_current_vllm_config(config),
-            mock.patch.object(rbln_model_runner, "USE_DEVICE_TENSOR", not self._meta, create=True),
-        ):
+        with set_current_vllm_config(config), _device_tensors(not self._meta):
             runner.initialize_kv_cache(cache)
             if IS_0_12:
                 runner.register_kv_caches_with_connector()
@@ -159,9 +163,6 @@ class VendorEngine(ScheduledEngine):
             plan.preempted_req_ids if IS_0_11_0 else plan.kv_connector_metadata
         )
         if plan.kv_cache_copy_ops:  # sub-block prefix hits
-            with (
-                self._variables(),
-                mock.patch.object(rbln_model_runner, "USE_DEVICE_TENSOR", True, create=True),
-            ):
+            with self._variables(), _device_tensors(True):
                 self.runner._process_kv_cache_copy_ops(plan.kv_cache_copy_ops)
         return self.runner.maybe_get_kv_connector_output(plan)

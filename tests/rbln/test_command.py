@@ -5,18 +5,21 @@ import os
 import socket
 import sys
 from importlib import metadata
+from types import SimpleNamespace
 from unittest import mock
-from urllib.parse import urlsplit
 
 import pytest
 from click.testing import CliRunner
 
+from baton_connector.wire.address import Address
 from baton_deploy import cli
-from baton_deploy.commands import up
+from baton_deploy.commands import engine, up
 from baton_deploy.launch import model
+from baton_deploy.launch.offload import Offload
 from tests.support import vendor
 
-REBEL, ATOM = "RBLN-CR03", "RBLN-CA22"
+REBEL, CR13, ATOM = "RBLN-CR03", "RBLN-CR13", "RBLN-CA22"
+CHUNK = ["--max-num-batched-tokens"]
 
 
 @pytest.fixture
@@ -92,6 +95,12 @@ def test_each_release_gets_its_switches(baton, release, chip, model_impl, switch
         ({"sliding_window": 128}, ["--max-model-len", "512"], ("512", "512", "4")),
         ({"sliding_window": 2047}, ["--disable-sliding-window"], ("1024", "512", "4")),
         ({"sliding_window": 4096, "use_sliding_window": False}, [], ("1024", "512", "4")),
+        ({}, ["--max-num-batched-tokens", "2048"], ("2048", "2048", "4")),
+        ({}, ["--max-num-batched-tokens", "768"], ("1536", "768", "4")),
+        ({}, ["--max-num-batched-tokens", "256"], ("1024", "256", "4")),
+        ({"sliding_window": 512}, ["--max-num-batched-tokens", "384"], ("1536", "384", "4")),
+        ({}, ["--block-size", "768"], ("768", "384", "4")),
+        ({}, ["--block-size", "960"], ("960", "320", "4")),
     ],
 )
 def test_the_sizes_that_are_printed_are_those_that_vllm_gets(baton, folder, config, flags, sizes):
@@ -115,6 +124,9 @@ def test_the_sizes_that_are_printed_are_those_that_vllm_gets(baton, folder, conf
         ("0.12.0", [], [], {}, "no NPU is visible"),
         ("0.12.0", [REBEL], ["--model-impl", "Optimum"], {}, "builds no KV connector"),
         ("0.12.0", [REBEL], ["--block-size", "big"], {}, "--block-size"),
+        ("0.12.0", [REBEL], [*CHUNK, "768", "--block-size", "1024"], {}, "span two blocks of 1024"),
+        ("0.12.0", [CR13], [*CHUNK, "2K", "--block-size", "1024"], {}, "span two blocks of 1024"),
+        ("0.12.0", [REBEL], [*CHUNK, "2048", "--max-model-len", "1K"], {}, "that divides 1024"),
         ("0.11.0", [ATOM], [], {"VLLM_RBLN_USE_VLLM_MODEL": "0"}, "no KV connector is built"),
         ("0.11.2.post1", [ATOM], [], {"VLLM_RBLN_USE_DEVICE_TENSOR": "False"}, "cannot reach"),
     ],
@@ -143,6 +155,25 @@ def test_up_gives_each_engine_its_own_npus(baton, release, flags, variables, nam
     assert (
         f"decode-0 gets NPU {shares[1]}: block size 1024, chunk size 128, max_num_seqs 8" in output
     )
+
+
+@pytest.mark.parametrize(
+    ("chip", "typed", "block"),
+    [(REBEL, "2K", 2048), (REBEL, "1k", 2000), (CR13, "768", 1024), (CR13, "2048", 2048)],
+)
+def test_blocks_follow_a_chunk_that_the_chip_could_not_store(baton, chip, typed, block):
+    arguments = ("engine", "--role", "prefill", "--", *CHUNK, typed)
+    output, (_, command, _) = baton("0.12.0", [chip], *arguments)
+    assert value(command, "--block-size") == str(block)
+    assert (f"other engines --block-size {block} too" in output) == (block != 1024)
+
+
+@pytest.mark.parametrize("command", [("engine", "--role", "decode"), ("up",)])
+def test_a_release_candidate_starts_only_without_a_sliding_window(baton, folder, command):
+    (folder / "config.json").write_text('{"sliding_window": 512}')
+    output, started = baton("0.12.0rc1", [REBEL] * 2, *command)
+    assert (started, "another's KV; install vllm-rbln 0.12.0" in output) == ([], True)
+    assert baton("0.12.0rc1", [REBEL] * 2, *command, "--", "--disable-sliding-window")[1]
 
 
 def test_up_refuses_more_engines_than_npus(baton):
@@ -176,19 +207,30 @@ def connectors(command):
 
 
 @pytest.mark.parametrize("release", vendor.RELEASES)
-def test_the_vendors_lmcache_is_used_where_it_is_installed(baton, monkeypatch, folder, release):
+def test_the_vendors_lmcache_keeps_kv_in_memory_where_it_is_installed(baton, monkeypatch, release):
     monkeypatch.syspath_prepend(vendor.LMCACHE_STAND_IN)
-    flags = ("--role", "prefill", "--offload-gb", "0.5", "--offload-dir", str(folder))
-    output, (_, command, environment) = baton(release, [REBEL], "engine", *flags)
+    flags = ("--role", "prefill", "--offload-gb", "0.5")
+    _, (_, command, environment) = baton(release, [REBEL], "engine", *flags)
     assert connectors(command) == ["BatonConnector", "RBLNLMCacheConnectorV1"]
-    assert "no checksums" in output
     with mock.patch.dict(os.environ, environment):
         from lmcache.inprocess.v1.config import LMCacheEngineConfig
 
         config = LMCacheEngineConfig.from_env()
-    assert (config.max_local_cpu_size, config.chunk_size) == (0.5, 1024)
-    assert urlsplit(config.remote_url).path == str(folder / "lmcache-rbln-v1")
-    assert "cannot limit" in baton(release, [REBEL], "engine", *flags, "--offload-disk-gb", "1")[0]
+    assert (config.max_local_cpu_size, config.chunk_size, config.remote_url) == (0.5, 1024, None)
+
+
+@pytest.mark.parametrize("release", vendor.RELEASES)
+def test_a_folder_is_always_the_checked_one(baton, monkeypatch, folder, release):
+    monkeypatch.syspath_prepend(vendor.LMCACHE_STAND_IN)
+    server = SimpleNamespace(has_started=lambda: True, offload=Offload(server=Address("cache", 1)))
+    monkeypatch.setattr(engine, "OwnServer", start := mock.Mock(return_value=server))
+    flags = ("--role", "prefill", "--offload-dir", str(folder), "--offload-disk-gb", "1")
+    output, started = baton(release, [REBEL], "engine", *flags)
+    if release == "0.11.0":
+        assert (started, "and only to memory" in output) == ([], True)
+    else:
+        assert connectors(started[1]) == ["BatonConnector", "LMCacheMPConnector"]
+        start.assert_called_once_with(Offload(folder=folder, disk_gb=1))
 
 
 @pytest.mark.parametrize("release", vendor.RELEASES)

@@ -32,6 +32,12 @@ def test_the_vendors_scheduler_allocation_and_hooks(release):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("release", vendor.REFUSED)
+def test_a_release_that_can_give_wrong_kv_does_not_start(release):
+    run_checks(release, "refused_checks.py")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("release", EVERY)
 def test_lmcaches_rbln_back_end_under_the_vendors_code(release, tmp_path):
     with contextlib.closing(CacheServer(tmp_path)) as server:

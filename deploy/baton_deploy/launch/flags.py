@@ -1,6 +1,7 @@
 """Reads the few of the user's vLLM flags that Baton's choices depend on."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 
 import click
@@ -17,14 +18,16 @@ def read_flags(vllm_flags: Sequence[str]) -> argparse.Namespace:
         underscored = (each[:2] + each[2:].replace("-", "_") for each in spellings)
         parser.add_argument(*dict.fromkeys((*spellings, *underscored)), type=kind, default=default)
 
-    for name in ("block-size", "max-num-seqs", "rbln-num-devices-per-local-rank"):
+    add("block-size", kind=size)
+    for name in ("max-num-seqs", "rbln-num-devices-per-local-rank"):
         add(name, kind=int)
     for name, short in _PARALLELISMS.items():
         add(f"{name}-parallel-size", short, kind=size, default=1)
     add("data-parallel-size-local", "-dpl", kind=int)
     add("gpu-memory-utilization", "--device-memory-utilization", kind=float)
-    add("max-num-batched-tokens", kind=str)  # vLLM also reads "1K"
-    for name in ("max-model-len", "model", "device-ids"):
+    add("max-num-batched-tokens", kind=tokens)
+    add("max-model-len", kind=context)
+    for name in ("model", "device-ids"):
         add(name, kind=str, default="")
     for name in ("model-impl", "load-format"):
         add(name, kind=str.lower)
@@ -40,6 +43,20 @@ def size(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def tokens(text: str) -> int:
+    """For vLLM, 1k is 1,000 and 1K is 1,024."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", text.strip(), re.IGNORECASE):
+        number, suffix = match.groups()
+        power = "kmgt".index(suffix.lower()) + 1
+        return int(float(number) * 1000**power if suffix.islower() else int(number) * 1024**power)
+    return size(text)
+
+
+def context(text: str) -> int | None:
+    """None where vLLM is to choose."""
+    return None if text.strip().lower() in ("-1", "auto") else tokens(text)
 
 
 def num_ranks(given: argparse.Namespace) -> int:

@@ -27,7 +27,6 @@ VARIABLE_PREFIX = "BATON_OFFLOAD_"
 
 _SERIES = (0, 5, 7), (0, 6)  # the first release that the guards know, and the first they do not
 _INSTALL = "pip install 'lmcache>=0.5.7,<0.6'"
-_VENDOR_FOLDER = "lmcache-rbln-v1"
 
 
 class Child(NamedTuple):
@@ -52,8 +51,8 @@ class Offload:
         return [f"--offload-{name}={value}" for name, value in given.items() if value is not None]
 
     def is_in_engine(self, npus: Npus | None) -> bool:
-        """The vendor's connector keeps KV in each rank, and does not talk to a server."""
-        return npus is not None and self.server is None and find_spec("lmcache_rbln") is not None
+        """The vendor's connector keeps KV in each rank. Its files have no checksums or limit."""
+        return bool(npus and not self.server and not self.folder and find_spec("lmcache_rbln"))
 
     def needs_server(self, npus: Npus | None) -> bool:
         return self.server is None and not self.is_in_engine(npus)
@@ -65,9 +64,7 @@ class Offload:
                 "--kv-transfer-config would replace the connectors that offloading needs; leave "
                 "out one or the other"
             )
-        if self.is_in_engine(npus):
-            self._check_for_vendor()
-        else:
+        if not self.is_in_engine(npus):
             _check_upstream(npus)
         if self.server:
             _check_listens(self.server)
@@ -99,24 +96,7 @@ class Offload:
             "LMCACHE_PRE_CACHING_HASH_ALGORITHM": "sha256_cbor",
             "PYTHONHASHSEED": "0",
         }
-        if self.folder:  # as a "remote", because LMCache forgets its local disk at a restart
-            environment["LMCACHE_REMOTE_URL"] = f"fs://localhost:0{self.folder / _VENDOR_FOLDER}"
         return Child({"kv_connector": "RBLNLMCacheConnectorV1", "kv_role": "kv_both"}, environment)
-
-    def _check_for_vendor(self) -> None:
-        instead = "run `baton offload-server`, and name it with --offload-server"
-        if self.disk_gb:
-            raise click.ClickException(f"lmcache-rbln cannot limit its folder's size; {instead}.")
-        if self.folder and re.search("[,?#]", str(self.folder)):
-            raise click.ClickException(
-                f"lmcache-rbln cannot use {str(self.folder)!r}; choose a path without , ? and #."
-            )
-        if self.folder:
-            click.echo(
-                "Warning: lmcache-rbln's files have no checksums and no size limit. For both, "
-                f"{instead}.",
-                err=True,
-            )
 
 
 def read_offload(values: dict[str, Any]) -> Offload | None:
@@ -161,14 +141,13 @@ def _read_address(typed: str) -> Address:
 def _check_upstream(npus: Npus | None) -> None:
     if npus and not npus.resumes_after_loads():
         raise click.ClickException(
-            f"On {npus}, only the vendor's own LMCache connector can offload; install "
-            "lmcache-rbln from the vendor's portal, or vllm-rbln 0.11.2.post1 or later."
+            f"On {npus}, only the vendor's own LMCache connector can offload, and only to memory; "
+            "install lmcache-rbln from the vendor's portal, or vllm-rbln 0.11.2.post1 or later."
         )
-    fix = f"lmcache-rbln from the vendor's portal, or run {_INSTALL}" if npus else f"it: {_INSTALL}"
     try:
         version = metadata.version("lmcache")
     except metadata.PackageNotFoundError:
-        raise click.ClickException(f"Offloading needs LMCache; install {fix}") from None
+        raise click.ClickException(f"Offloading needs LMCache; install it: {_INSTALL}") from None
     if not _SERIES[0] <= tuple(map(int, re.findall(r"\d+", version)[:3])) < _SERIES[1]:
         raise click.ClickException(f"Baton cannot offload with LMCache {version}; run {_INSTALL}")
 

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +10,11 @@ from importlib.util import find_spec
 
 import click
 
+from baton_connector.wire.rbln import SPANS_BLOCKS, WRONG_WITH_WINDOWS, precedes_0_12
 from baton_deploy.launch import fit, model
 from baton_deploy.launch.choices import Choices
 from baton_deploy.launch.flags import check_use, num_ranks, read_flags, with_ranks_for
+from baton_deploy.launch.rbln_sizes import choose_sizes, sliding_window
 from baton_proxy.fleet.engine import BOTH, Pool, Role
 
 _ATOM_PREFIX = "RBLN-CA"
@@ -22,12 +23,6 @@ _MODEL_PATH = "VLLM_RBLN_USE_VLLM_MODEL"
 _DEVICE_TENSORS = "VLLM_RBLN_USE_DEVICE_TENSOR"
 _NPUS_PER_RANK = ("VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK", "VLLM_RBLN_TP_SIZE")  # and its old name
 
-_BLOCK_TOKENS = 1024
-# A chunk is padded to its full size, and a decode engine mostly reads short prompts. Small chunks
-# do not shorten a stall: no decode step runs until every waiting prompt has been read.
-# A two-way engine's chunk is the least stall that a prompt can cause, and must fit in a gap beside
-# a step, or not even short prompts could run whole. It still has to read long prompts well.
-_CHUNK_TOKENS = {Role.PREFILL: 512, Role.DECODE: 128, BOTH: 256}
 # A prefill engine reads one prompt at a time, and needs more only to stand in for decode.
 # A two-way engine writes as a decode engine does, and reading takes no more slots than those.
 _MAX_SEQS = {Role.PREFILL: 4, Role.DECODE: 8, BOTH: 8}
@@ -45,8 +40,11 @@ class Npus:
         self, role: Pool, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
     ) -> Choices:
         given = read_flags(vllm_flags)
-        block = given.block_size or _block_tokens(model_name, given)
-        chunk = given.max_num_batched_tokens or min(_CHUNK_TOKENS[role], block)
+        if precedes_0_12(self.version) and sliding_window(model_name, given):
+            raise click.ClickException(WRONG_WITH_WINDOWS.format(self.version))
+        may_span = self.chip.upper() == SPANS_BLOCKS and self._is_from(0, 12)
+        block, chunk, follows_chunk = choose_sizes(role, model_name, given, may_span)
+        advice = f"; give the other engines --block-size {block} too" if follows_chunk else ""
         seqs = given.max_num_seqs or max(_MAX_SEQS[role], given.pipeline_parallel_size)
         flags = ["--block-size", block, "--max-num-batched-tokens", chunk, "--max-num-seqs", seqs]
         environment = {"VLLM_ENGINE_READY_TIMEOUT_S": "9600"}  # the model compiles first
@@ -72,7 +70,7 @@ class Npus:
             [str(flag) for flag in flags],
             environment,
             recomputes=self.resumes_after_loads(),
-            summary=f"block size {block}, chunk size {chunk}, max_num_seqs {seqs}",
+            summary=f"block size {block}, chunk size {chunk}, max_num_seqs {seqs}{advice}",
             block_tokens=block,
         )
 
@@ -172,23 +170,6 @@ def _npu_name(index: int) -> str:
             "from the vendor's portal."
         ) from None
     return str(rebel.get_npu_name(index) or "").strip()
-
-
-def _block_tokens(model_name: str, given: argparse.Namespace) -> int:
-    config, typed = model.text_config(model_name), given.max_model_len
-    context = int(typed) if typed.isdecimal() else model.context_tokens(model_name)
-    block = min(_BLOCK_TOKENS, context or _BLOCK_TOKENS)
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    if given.disable_sliding_window or not isinstance(window, int) or window <= 0:
-        return block
-    # The vendor's sliding-window kernel cuts a block into whole windows.
-    block = math.lcm(block, window)
-    if context and block > context:
-        raise click.ClickException(
-            f"Whole sliding windows of {window} tokens would need blocks of {block}, more than the "
-            f"context of {context}; pass vLLM --disable-sliding-window, or a --block-size."
-        )
-    return block
 
 
 def _check_on(variables: Mapping[str, str], name: str, otherwise: str) -> None:
