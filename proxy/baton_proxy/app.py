@@ -32,6 +32,7 @@ from baton_proxy.fleet.report import read_report
 from baton_proxy.formats import errors
 from baton_proxy.loop.jobs import in_background, keep_running
 from baton_proxy.loop.lateness import watch_lag
+from baton_proxy.request.crashes import Crashes
 from baton_proxy.request.exchange import Exchange
 from baton_proxy.request.lease import release_orphans
 from baton_proxy.request.move import follow_leavers
@@ -298,6 +299,8 @@ class Proxy:
     ) -> Services:
         settings = self.settings
         interval_secs = settings.health_check_interval_secs
+        health = Health(calls, interval_secs, settings.stall_secs, legs.cut, readings.read)
+        readings.on_doubt = health.look_at
         return Services(
             settings=settings,
             keys=self.keys,
@@ -310,11 +313,12 @@ class Proxy:
             calls=calls,
             leases=leases,
             watches=watches,
-            health=Health(calls, interval_secs, settings.stall_secs, legs.cut, readings.read),
+            health=health,
             readings=readings,
             bodies=self._make_body_memory(),
             resuming=asyncio.Lock(),
             budget=RetryBudget(),
+            crashes=Crashes(),
             quarantine=Quarantine(settings.quarantine_secs),
             metrics=self.metrics,
             start_trace=self._tracing.start if self._tracing else None,

@@ -42,6 +42,7 @@ class TeamSettings:
     tokens_per_minute: int | None = field(default=None, metadata={"min": 1})
     first_token_target_ms: float | None = field(default=None, metadata={"min": 1})
     token_gap_target_ms: float | None = field(default=None, metadata={"min": 1})
+    cache: str = ""  # teams that give the same name share cached prompts
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ class StandIn:
         self.front.set()
         self.core.set()
         self.tls, self.version, self.context = None, "0.30.0", None
+        self.root, self.is_sleeping = None, None  # the second is told only in development mode
         self.behave = self.answer
         self.control = ControlServer(Address("127.0.0.1", 0), [], NO_SECRET, lease_secs=600)
         self._writers = set()
@@ -109,6 +110,12 @@ class StandIn:
         self.core.set()
         for writer in self._writers:
             writer.transport.abort()
+
+    def stop_as_vllm_does(self):
+        """After SIGTERM: the core ends and nobody listens, but open connections stay open."""
+        self.core.clear()
+        self.health = 503
+        self._server.close()
 
     @property
     def live_leases(self):
@@ -146,8 +153,12 @@ class StandIn:
                     await reply.json(None, self.health)
                 elif seen.path == "/v1/models":
                     card = {"id": self.model, "object": "model", "max_model_len": self.context}
+                    card |= {"root": self.root} if self.root else {}
                     adapters = [{"id": name, "parent": self.model} for name in self.adapters]
                     await reply.json({"data": [card, *adapters]})
+                elif seen.path == "/is_sleeping":
+                    status = 404 if self.is_sleeping is None else 200
+                    await reply.json({"is_sleeping": self.is_sleeping}, status)
                 elif seen.path == "/version":
                     await reply.json({"version": self.version})
                 elif seen.path == "/metrics":

@@ -33,7 +33,7 @@ class Choices(Dialect):
         # Flat, since an object for each token would give the collector seconds of work.
         self._text, self._token_ids = io.StringIO(), array("q")
         self._whole_tokens = self._last_event_tokens = 0  # up to the last event with text
-        self._is_plain = True
+        self._is_plain, self._has_deltas = True, False
         self._carried_chars = 0
 
     def begin_leg(self) -> None:
@@ -99,6 +99,7 @@ class Choices(Dialect):
             is_parsed = any(delta[field] for field in delta.keys() - {"role", "content"})
             if is_parsed or (text and not token_ids):
                 self._is_plain = False
+            self._has_deltas |= bool(delta)
             self._token_ids.extend(token_ids or ())
             if text:
                 self._text.write(text)
@@ -131,6 +132,7 @@ class Choices(Dialect):
             self._token_ids[: self._whole_tokens].tolist(),
             last_event_tokens=self._last_event_tokens,
             has_loose_tokens=len(self._token_ids) > self._whole_tokens,
+            may_lag=self._has_deltas,
         )
 
     def go_on_from(self, token_ids: list[int]) -> None:

@@ -52,6 +52,7 @@ class Emitted(NamedTuple):
     prompt_count: int | None = None
     last_event_tokens: int = 0
     has_loose_tokens: bool = False  # some have been sent after those, which gave no text yet
+    may_lag: bool = False  # a parser holds back what could be the start of a marker
 
 
 def counts(usage: Json | None, ids: list[int]) -> bool | None:

@@ -13,6 +13,7 @@ from baton_connector.wire.traits import Traits
 from baton_proxy.fleet.activity import Activity
 from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.control import Control
+from baton_proxy.fleet.identity import Identity
 from baton_proxy.fleet.pace import Pace, Targets
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
@@ -80,6 +81,7 @@ class Engine(Endpoint):
         self.on_ready: Sequence[Callable[[Engine], None]] = ()
         self.on_lost: Sequence[Callable[[Engine], None]] = ()
         self.problem: str | None = "not probed yet"
+        self.identity = Identity()
         self.models = {}
         self.load = 0  # the requests of this replica that hold a seat on it
         self.loads = dict.fromkeys(Role, 0)  # the same, by the seats' roles
@@ -91,9 +93,9 @@ class Engine(Endpoint):
         self.system_fingerprint: str | None = None  # once it has been asked for that
         self.lends_from = 0.0  # until then it is taken to have no connector, as it gave no ticket
         self.control = Control()
-        # These two outlast its being put out, so that the streams that it still writes can move.
+        # These outlast its being put out, so that the streams that it still writes can move.
         self.cards: Sequence[str] = ()  # empty unless other engines may fetch from its cache
-        self.last_traits: Traits | None = None
+        self.has_bowed_out = False  # it was told to stop or sleep, which is no request's doing
         self._out_at = 0.0
         self.control_addresses = self.control.addresses
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
@@ -132,6 +134,10 @@ class Engine(Endpoint):
     @property
     def traits(self) -> Traits | None:
         return self.work.report.traits if self.work.report else None
+
+    @property
+    def last_traits(self) -> Traits | None:
+        return self.identity.report.traits if self.identity.report else None
 
     @property
     def miscast(self) -> str | None:
@@ -186,6 +192,7 @@ class Engine(Endpoint):
     @models.setter
     def models(self, cards: dict[str, dict[str, Any]]) -> None:
         self._models = cards
+        self.identity.note_cards(cards)
         sizes = (card.get("max_model_len") for card in cards.values())
         # The most that a prompt and its answer may come to, if it says.
         self.context_tokens = max((size for size in sizes if isinstance(size, int)), default=None)
@@ -214,7 +221,8 @@ class Engine(Endpoint):
         return not (self.loads[role] or (role is Role.PREFILL and self.leases))
 
     def note_report(self, report: Report, own_legs: int) -> None:
-        was_miscast, self.last_traits = self.miscast, report.traits
+        was_miscast = self.miscast
+        self.identity.note_report(report)
         self.cards = report.cards if report.traits and report.traits.lends_cache else ()
         self.work.note(report, own_legs, self.activity.writing if BOTH in self.roles else None)
         if self.miscast and not was_miscast:
@@ -243,14 +251,17 @@ class Engine(Endpoint):
     def mark_healthy(self, models: dict[str, dict[str, Any]]) -> None:
         was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.models = True, None, models
+        self.has_bowed_out = False
         if self.work.report is None:  # it may be another process by now
             self.cards = ()
+            self.identity.note_report(None)
         if not was_healthy:
             logger.info("%s is ready", self)
             for listener in self.on_ready:
                 listener(self)
 
-    def mark_unhealthy(self, problem: str) -> None:
+    def mark_unhealthy(self, problem: str, has_bowed_out: bool = False) -> None:
+        self.has_bowed_out |= has_bowed_out
         if problem != self.problem:
             level = logging.WARNING if self.is_healthy else logging.INFO
             logger.log(level, "%s is out: %s", self, problem)

@@ -9,7 +9,13 @@ from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.stalls import StallWatch
 from baton_proxy.loop.jobs import in_background, keep_running
-from baton_proxy.upstream.calls import CallError, Calls, CallTimeoutError, OwnTroubleError
+from baton_proxy.upstream.calls import (
+    AbortedError,
+    CallError,
+    Calls,
+    CallTimeoutError,
+    OwnTroubleError,
+)
 
 # A busy engine can be slow once; a refused connection or an error status needs no second opinion.
 _MAX_TIMEOUTS = 2
@@ -17,6 +23,9 @@ _UNHEALTHY_INTERVAL_SECS = 0.5
 _MIN_INTERVAL_SECS = 0.05  # however many legs fail
 _VERDICT_SECS = 1.0
 _SURVEY_SECS, _SURVEY_SECS_PER_ENGINE = 0.25, 0.01  # at least, between two surveys
+_SLEEP_SECS = 0.5  # for an answer on that. A core that sleeps has nothing else to do.
+# After SIGTERM, vLLM ends its core and keeps its connections open, and so does one that sleeps.
+_STRANDED_SECS, _STRANDED_LOOK_SECS = 2.0, 0.25
 
 
 class Health:
@@ -46,7 +55,7 @@ class Health:
     async def watching(self, fleet: Fleet) -> AsyncIterator[None]:
         self._probes = {engine: _Probe(self, engine) for engine in fleet}
         firsts = [probe.verdict for probe in self._probes.values()]
-        async with fleet.tending(self._watch):
+        async with fleet.tending(self._watch), in_background(keep_running(self._free_stranded)):
             if firsts:  # engines that are up already should be in before the first request arrives
                 await asyncio.wait(firsts, timeout=_VERDICT_SECS)
             yield
@@ -58,6 +67,15 @@ class Health:
                 await keep_running(probe.run)
         finally:
             del self._probes[engine]
+
+    async def _free_stranded(self) -> None:
+        """Cut the silent legs of engines that cannot serve, once another could take them."""
+        while True:
+            await asyncio.sleep(_STRANDED_LOOK_SECS)
+            stranded = [engine for engine, probe in self._probes.items() if probe.strands_legs()]
+            for engine in stranded if any(each.takes_requests for each in self._probes) else ():
+                engine.has_bowed_out = True  # one that crashes ends its legs itself
+                self.cut(engine, f"it has stopped serving: {engine.problem}")
 
     def eject(self, engine: Engine, problem: str) -> None:
         if engine.is_healthy:
@@ -101,9 +119,13 @@ class _Probe:
         self._loop = asyncio.get_running_loop()
         self._timeouts = 0
         self._has_joined = False
-        self.stalls = StallWatch(health.calls, engine, health.stall_secs, self._give_up)
+        self._stopped_at: float | None = None  # since then it has refused, or slept
+        self._tells_of_sleep = True  # by a route, which vLLM has only in its development mode
         self.needs_token = False
         self.wake = asyncio.Event()
+        self.stalls = StallWatch(
+            health.calls, engine, health.stall_secs, self._give_up, self.wake.set
+        )
         # Of the next check to begin: one that is under way may predate the failure in question.
         self.verdict: asyncio.Future[bool] = self._loop.create_future()
 
@@ -126,10 +148,18 @@ class _Probe:
             await self.wake.wait()
             alarm.cancel()
 
+    def strands_legs(self) -> bool:
+        engine = self._engine
+        if self._stopped_at is None or len(engine.waits) <= engine.held_legs:
+            return False
+        return time.monotonic() - max(self._stopped_at, engine.progress_at) > _STRANDED_SECS
+
     async def _check(self) -> bool:
         engine, calls, began = self._engine, self._health.calls, time.monotonic()
+        has_answered = False
         try:
             await calls.health(engine)
+            has_answered = True
             engine.models = await calls.models(engine)
         except OwnTroubleError:
             raise
@@ -139,11 +169,35 @@ class _Probe:
                 self._give_up(f"frozen: {error}")
             return False
         except CallError as error:
-            # Its legs stay open: an engine that is draining stops listening, but finishes them.
+            # Its legs stay open while they show progress: one that is draining may finish them.
             engine.mark_unhealthy(str(error))
+            self._stopped_at = None if has_answered else self._stopped_at or began
+            self._tells_of_sleep = True  # it may come back as another process
             return False
         self._timeouts = 0
-        return True
+        return not await self._is_put_to_sleep()
+
+    async def _is_put_to_sleep(self) -> bool:
+        """Or paused. It passes every other check, and holds each request until it is woken."""
+        if is_asleep := await self._sleeps():
+            self._engine.mark_unhealthy("it is asleep or paused", has_bowed_out=True)
+        self._stopped_at = (self._stopped_at or time.monotonic()) if is_asleep else None
+        return is_asleep
+
+    async def _sleeps(self) -> bool:
+        engine, health = self._engine, self._health
+        if (report := engine.identity.report) is None or report.is_asleep is None:
+            return False
+        if self._tells_of_sleep:  # its metrics show no pause
+            try:
+                question = ("/is_sleeping", "is_sleeping", None, _SLEEP_SECS)
+                return await health.calls.ask(engine, *question) is True
+            except CallError as error:
+                self._tells_of_sleep = not error.lacks_route
+        if report.is_asleep and health.get_to_know is not None:
+            await health.get_to_know(engine)  # while it is out, nothing else reads its metrics
+            report = engine.work.report
+        return bool(report and report.is_asleep)
 
     async def _check_generation(self) -> None:
         """An engine that was put out comes back only once it has generated a token."""
@@ -161,13 +215,16 @@ class _Probe:
             except CallError as error:
                 is_busy = isinstance(error, CallTimeoutError) or error.status in (429, 503)
                 if not (was_in and is_busy):
-                    engine.mark_unhealthy(f"generates no token: {error}")
+                    engine.mark_unhealthy(
+                        f"generates no token: {error}", isinstance(error, AbortedError)
+                    )
                 return
         if not was_in:
             self._has_joined = True
             if self._health.get_to_know is not None:
                 await self._health.get_to_know(engine)
-            engine.mark_healthy(engine.models)
+            if not await self._is_put_to_sleep():
+                engine.mark_healthy(engine.models)
 
     def _give_up(self, problem: str) -> None:
         self._engine.mark_unhealthy(problem)

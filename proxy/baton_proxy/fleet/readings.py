@@ -20,6 +20,7 @@ _TRAITS_SECS = 15.0
 
 class Readings:
     def __init__(self, fleet: Fleet, calls: Calls, on_report: Callable[[Engine], None]) -> None:
+        self.on_doubt: Callable[[Engine], None] = lambda engine: None  # that it can still serve
         self._fleet = fleet
         self._calls = calls
         self._on_report = on_report
@@ -33,6 +34,8 @@ class Readings:
             await asyncio.sleep(secs * random.uniform(0.8, 1.2))  # replicas must not act in step
             if engine.is_healthy:
                 misses = 0 if await self.read(engine) else misses + 1
+                if misses == 1 and engine.work.report is not None:
+                    self.on_doubt(engine)
                 if misses == _MAX_MISSES:
                     engine.work.reset()
 
@@ -40,7 +43,8 @@ class Readings:
         """Also called before an engine joins, so that its first request is paired rightly."""
         earlier, has_report = engine.work.report, await self._read(engine)
         was_asked = earlier is not None and earlier.owes_traits
-        if engine.work.report is not None and engine.work.report.owes_traits and not was_asked:
+        report = engine.work.report
+        if report is not None and report.owes_traits and not (was_asked or report.is_asleep):
             with contextlib.suppress(CallError):
                 await self._calls.generate(engine, next(iter(engine.models), None), _TRAITS_SECS)
             return await self._read(engine)
@@ -56,11 +60,13 @@ class Readings:
             return False
         if report is None:
             return False
+        if report.is_asleep and engine.work.report and not engine.work.report.is_asleep:
+            self.on_doubt(engine)
         engine.work.asked_at = asked_at
         engine.note_report(report, max(own_legs, len(engine.waits)))
         if len(report.controls) >= report.ranks:
             engine.control.learn(report.controls)
         self._on_report(engine)
         if report.is_stopping and engine.is_healthy:
-            engine.mark_unhealthy("it is shutting down")
+            engine.mark_unhealthy("it is shutting down", has_bowed_out=True)
         return True

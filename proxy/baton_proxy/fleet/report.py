@@ -19,7 +19,8 @@ _SAMPLE = re.compile(
     rb"\nvllm:(num_requests_running|num_requests_waiting|num_requests_waiting_by_reason"
     rb"|kv_cache_usage_perc|cache_config_info|prompt_tokens_by_source_total"
     rb"|generation_tokens_total|baton_slots|baton_traits|baton_control|baton_peer_loads_total"
-    rb"|baton_role|baton_card|baton_stopping|baton_link_bytes_total|baton_link_seconds_total)"
+    rb"|baton_role|baton_card|baton_stopping|baton_link_bytes_total|baton_link_seconds_total"
+    rb"|baton_adapter|engine_sleep_state)"
     rb"(\{.*\})? +(\S+)"
 )
 _CONNECTORS = {b"\nvllm:baton_": "BatonConnector", b"\nvllm:nixl_": "NixlConnector"}
@@ -49,6 +50,8 @@ class Report(NamedTuple):
     cards: tuple[str, ...] = ()  # by which other engines fetch from its ranks' caches
     links: Mapping[str, tuple[float, float]] = {}  # bytes loaded and their seconds, by peer
     is_stopping: bool = False  # it has had SIGTERM, and only finishes what it has
+    is_asleep: bool | None = None
+    adapters: Mapping[str, str] = {}  # the digests of their weights, by name
 
 
 def read_report(page: bytes) -> Report | None:
@@ -67,6 +70,10 @@ def read_report(page: bytes) -> Report | None:
     def total(name: str, **wanted: str) -> int:
         return round(sum(v for labels, v in samples[name] if wanted.items() <= labels.items()))
 
+    def current(name: str) -> list[Mapping[str, str]]:
+        """Of a gauge whose labels are its news."""
+        return [labels for labels, is_new in samples[name] if is_new]
+
     waiting, by_reason = total("num_requests_waiting"), "num_requests_waiting_by_reason"
     usages = [value for _, value in samples["kv_cache_usage_perc"]]
     config = next((labels for labels, _ in samples["cache_config_info"]), {})
@@ -76,7 +83,10 @@ def read_report(page: bytes) -> Report | None:
     written = total("generation_tokens_total")
     link_bytes = _sums(samples["baton_link_bytes_total"], "peer")
     link_secs = _sums(samples["baton_link_seconds_total"], "peer")
-    traits = [_traits(labels.get("traits", "")) for labels, _ in samples["baton_traits"]]
+    traits = [_traits(labels.get("traits", "")) for labels in current("baton_traits")]
+    awake = [
+        v for labels, v in samples["engine_sleep_state"] if labels.get("sleep_state") == "awake"
+    ]
     return Report(
         running=total("num_requests_running"),
         waiting=waiting,
@@ -93,9 +103,11 @@ def read_report(page: bytes) -> Report | None:
         traits=next(iter(traits), None),
         owes_traits=bool(samples["baton_slots"]) and not traits,
         peer_loads=_sums(samples["baton_peer_loads_total"], "peer", "outcome"),
-        cards=tuple(labels.get("card", "") for labels, is_new in samples["baton_card"] if is_new),
+        cards=tuple(labels.get("card", "") for labels in current("baton_card")),
         links={peer[0]: (each, link_secs.get(peer, 0.0)) for peer, each in link_bytes.items()},
         is_stopping=total("baton_stopping") > 0,
+        is_asleep=not all(awake) if awake else None,
+        adapters={e.get("name", ""): e.get("digest", "") for e in current("baton_adapter")},
         connectors=frozenset(name for sign, name in _CONNECTORS.items() if sign in page),
         controls=tuple(
             Address(labels["host"], port)

@@ -30,13 +30,18 @@ _ARRIVAL_SECS = 0.1  # a leg sent later than this into a silence cannot be in th
 
 class StallWatch:
     def __init__(
-        self, calls: Calls, engine: Engine, stall_secs: float, on_hang: Callable[[str], None]
+        self,
+        calls: Calls,
+        engine: Engine,
+        stall_secs: float,
+        on_hang: Callable[[str], None],
+        on_silence: Callable[[], None],
     ) -> None:
         self._calls = calls
         self._engine = engine
         self._stall_secs = stall_secs
         self._tick_secs = stall_secs / _TICKS
-        self._on_hang = on_hang
+        self._on_hang, self._on_silence = on_hang, on_silence
         self._questioning: asyncio.Task[None] | None = None
         self._stands_still = False  # as two readings of its metrics show
         self._is_blind = False  # the proxy cannot open a connection
@@ -65,6 +70,7 @@ class StallWatch:
         if quiet_secs < _QUIET_TICKS * self._tick_secs:
             self._stop_questioning()
         elif self._questioning is None:
+            self._on_silence()
             self._questioning = asyncio.create_task(keep_running(self._question))
         elif quiet_secs > self._patience_secs(began):
             self._on_hang(f"hung: it made no progress in {quiet_secs:.0f} s")
@@ -79,7 +85,7 @@ class StallWatch:
         # An inline image is far fewer tokens than its size suggests.
         tokens = min(tokens, engine.context_tokens or tokens)
         may_compile = not engine.answered_at or any(wait.is_last_chance for wait in waits)
-        extra: float = _EXTRA_STALLS if may_compile else 0
+        extra: float = _EXTRA_STALLS if may_compile and engine.is_healthy else 0
         unseen = max(wait.unseen_tokens for wait in engine.waits.values())
         is_streaming = any(wait.is_running for wait in engine.waits.values())
         if unseen and not (self._stands_still or is_streaming):

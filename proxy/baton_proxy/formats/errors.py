@@ -137,8 +137,9 @@ def too_large(limit_bytes: int) -> ApiError:
     return ApiError(413, error_body(413, f"The request body is over {limit_bytes} bytes."))
 
 
-def engines_failed() -> ApiError:
-    return ApiError(502, error_body(502, "Two engines failed while they ran this request."))
+def engines_failed(count: int = 2) -> ApiError:
+    many = "Two" if count == 2 else "Several"
+    return ApiError(502, error_body(502, f"{many} engines failed while they ran this request."))
 
 
 def unavailable(cause: str) -> ApiError:

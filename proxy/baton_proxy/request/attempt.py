@@ -22,7 +22,8 @@ from baton_proxy.request.services import Services
 from baton_proxy.request.tokens import learn_fingerprint
 from baton_proxy.routing.line import Hold
 from baton_proxy.routing.policy import Demand
-from baton_proxy.routing.seats import AnswerSeat, PrefillSeat
+from baton_proxy.routing.router import Places
+from baton_proxy.routing.seats import ANSWER_TOKENS, AnswerSeat, PrefillSeat
 from baton_proxy.server.caller import Caller, CallerLeftError
 from baton_proxy.streams.pump import Pump
 from baton_proxy.upstream.connection import LegError
@@ -61,7 +62,10 @@ class Attempt:
             others = services.router.candidates(Role.PREFILL, demand, tried)
             if len(suspects := {each for each in others if each.is_suspect}) < len(others):
                 tried = tried | suspects
-        if (places := services.router.place(answerers, demand, tried, request.may_wait)) is None:
+        places = self._place_apart(answerers, demand, tried) if request.has_lost_an_engine else None
+        if places is None:
+            places = services.router.place(answerers, demand, tried, request.may_wait)
+        if places is None:
             return False
         if isinstance(places, Hold):
             self._is_late = places.due_at is not None
@@ -71,6 +75,10 @@ class Attempt:
         self._prefill = Leg(request, places.prefill) if places.prefill else None
         self._unsplit = Unsplit[places.whole.name] if places.whole else unsplit
         self._note_place(places.answer.engine)
+        if request.has_lost_an_engine:
+            request.victim.note_placed(
+                places.answer.engine, self._prefill.engine if self._prefill else None
+            )
         return True
 
     async def prefill_leg(self) -> None:
@@ -78,8 +86,7 @@ class Attempt:
             return
         request = self._request
         request.timeline.begin("prefill_leg")
-        if request.vets_engines:
-            await self._vet(leg)
+        await self._vet(leg)
         lease = self._lease = Lease(leg.engine, self._can_overlap(leg))
         self._caller.goes_on = None if lease.early_id else lease.see_through
         try:
@@ -170,6 +177,19 @@ class Attempt:
         assert self._decode is not None
         return self._decode
 
+    def _place_apart(
+        self, answerers: list[Engine], demand: Demand, tried: set[Engine]
+    ) -> Places | Hold | None:
+        """From the other victims of a crash, among the engines that have room."""
+        request, router = self._request, self._services.router
+        roomy = [each for each in answerers if each.work.has_room(each.load, ANSWER_TOKENS)]
+        if not (writers := request.victim.apart(roomy)):
+            return None
+        readers = router.candidates(Role.PREFILL, demand, tried)
+        partners = [e for e in readers if router.pairs.partnered(writers, [e])]
+        tried = tried | (set(partners) - set(request.victim.apart(partners, only_reads=True)))
+        return router.place(writers, demand, tried, request.may_wait)
+
     def _note_place(self, engine: Engine) -> None:
         record, model = self._request.record, self._request.demand.model
         record.model = model if model in engine.models else next(iter(engine.models), None)
@@ -195,8 +215,7 @@ class Attempt:
 
     async def _open(self, leg: Leg[AnswerSeat], lease: Lease | None) -> None:
         request, stream = self._request, self._request.stream
-        if request.vets_engines:
-            await self._vet(leg)
+        await self._vet(leg)
         if stream.needs_proof and request.route.counts_prompt_last:
             if (verdict := await takes_ids(self._services, request, leg.engine)) is False:
                 raise leg.restarted()
@@ -213,7 +232,7 @@ class Attempt:
             self._services.router.pairs.note_ticket(lease.engine, leg.engine)
         request.timeline.begin("decode_leg")
         ticket = lease.ticket if lease else None
-        additions, body = stream.additions, self._with_wish(leg, stream.leg_body)
+        additions, body = stream.additions, leg.expecting(self._with_wish(leg, stream.leg_body))
         await self._send(leg, tickets.decode_body(body, ticket, **additions))
         is_altered = lease is not None or leg.wish is not None or bool(additions)
         if leg.answer.status >= 400 and is_altered and tickets.quotes_the_body(leg.data):
@@ -252,6 +271,11 @@ class Attempt:
 
     async def _vet(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat]) -> None:
         """So that an engine which was failing already does not count as the request's victim."""
+        request = self._request
+        if request.has_lost_an_engine and (end := await request.victim.take_turn(leg.engine)):
+            leg.on_heard = end
+        elif not request.vets_engines:
+            return
         await self._services.health.is_alive(leg.engine, needs_token=True)
         if not leg.engine.is_healthy:
             raise leg.failure(Fault.UNREACHED, "")
@@ -323,6 +347,10 @@ class Attempt:
     def _note_first_tokens(self) -> None:
         leg = self._decode_leg
         self._note_output(leg)
+        if (demand := self._request.demand).written_by is None:
+            model = leg.engine.identity.model(demand.model)
+            self._request.demand = demand._replace(written_by=model)
+            self._request.stream.generation = model.generation
         if not (timeline := self._request.timeline).output_at:  # or an earlier leg had the first
             ticket_at = leg.loads.ticket_at if leg.loads else 0.0
             self._services.metrics.note_first_token(timeline, ticket_at)

@@ -95,7 +95,7 @@ class Exchange:
                 self._record.status = await attempt.relay()
                 return
             except EngineFailedError as error:
-                failure = error
+                failure = recovery.note(error)
             finally:
                 attempt.settle()
             await pause()  # all of an engine's requests can fail at once

@@ -4,6 +4,7 @@ import re
 from enum import Enum, auto
 
 from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.identity import Model
 from baton_proxy.formats import headers
 from baton_proxy.formats.errors import ApiError, is_in_vllms_shape
 from baton_proxy.formats.tickets import quotes_the_body, was_aborted
@@ -71,6 +72,7 @@ class EngineFailedError(Exception):
         self.fault = fault
         self.problem = problem
         self.last_words = last_words  # what the client gets if nothing more is tried
+        self.model: Model | None = None  # that it was chosen for
         self.in_prefill_leg = False
         self.ticket_of: Engine | None = None  # if the leg had a ticket, and gave no output
         self.ticket_at = 0.0

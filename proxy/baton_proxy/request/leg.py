@@ -2,11 +2,13 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from baton_proxy.dialects.dialect import Kind
 from baton_proxy.fleet.engine import Wait
 from baton_proxy.formats import errors, headers, loose_json
+from baton_proxy.formats.body import TICKET_KEY, Body
 from baton_proxy.formats.errors import ApiError
 from baton_proxy.formats.events import parse_event
 from baton_proxy.formats.usage import CacheCounts
@@ -25,6 +27,10 @@ logger = logging.getLogger(__name__)
 SeatT = TypeVar("SeatT", bound=Seat)
 
 
+def _nothing() -> None:
+    pass
+
+
 class Leg(Generic[SeatT]):
     """It shares nothing with its request's other legs, so several can be open at once."""
 
@@ -36,9 +42,11 @@ class Leg(Generic[SeatT]):
         self.wish: Wish | None = None
         self.counts: CacheCounts | None = None  # for the client, if it has taken a stream over
         self.pump: Pump | None = None  # while its stream is being relayed
+        self.on_heard: Callable[[], None] = _nothing  # at its first output, and at its end
         self.is_stream = False
         self.data = b""  # all of an answer that is no stream
         self.request = request
+        self._model = seat.engine.identity.model(request.demand.model)
         self._entry = access.Leg(seat.role.value, seat.engine.url)
         self._answer: Answer | None = None
         self._is_closed = False
@@ -47,6 +55,12 @@ class Leg(Generic[SeatT]):
     def answer(self) -> Answer:
         assert self._answer is not None
         return self._answer
+
+    def expecting(self, body: Body) -> Body:
+        """So that no other weights go on with an answer than those that were chosen for it."""
+        if self.request.demand.written_by is None or not (more := self._model.as_expectation()):
+            return body
+        return body.changed({TICKET_KEY: {**(body.value(TICKET_KEY) or {}), **more}})
 
     async def send(self, client: PooledClient, method: str, body: bytes) -> None:
         """Wait for a whole answer, or a stream's first event. Raises `EngineFailedError`."""
@@ -84,6 +98,7 @@ class Leg(Generic[SeatT]):
         if self.request.route.needs_core:
             engine.note_answer()
         engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0, is_running=True)
+        self.on_heard()
 
     def close(self, problem: str = "") -> None:
         """Give back the seat and the connection. An engine that is still at work stops."""
@@ -143,6 +158,7 @@ class Leg(Generic[SeatT]):
     ) -> EngineFailedError:
         self._entry.problem = problem
         failure = EngineFailedError(self.engine, self.seat.role, fault, problem, last_words)
+        failure.model = self._model
         failure.in_prefill_leg = isinstance(self.seat, PrefillSeat)
         if self.loads is not None and self.loads.is_lent:
             failure.ticket_of, failure.ticket_at = self.loads.engine, self.loads.ticket_at
@@ -154,6 +170,7 @@ class Leg(Generic[SeatT]):
         if self.wish is not None:
             self.wish.close()
         self.pump = None
+        self.on_heard()
         self.engine.waits.pop(self, None)
 
     def _begin_wait(self) -> None:
@@ -161,7 +178,7 @@ class Leg(Generic[SeatT]):
         self.engine.waits[self] = Wait(
             time.monotonic(),
             request.rough_tokens,
-            request.lost_legs > 0,
+            request.has_lost_an_engine,
             self._unseen_tokens(),
             is_early=self.is_early,
         )

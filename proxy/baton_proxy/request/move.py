@@ -74,7 +74,7 @@ def _takers(services: Services, old: Leg[AnswerSeat]) -> tuple[Role, list[Engine
     """The engines that its stream could go to now, and their pool."""
     request, demand = old.request, old.seat.demand
     tokens = demand.tokens + request.stream.usage.tokens + (old.pump.tokens if old.pump else 0)
-    role, engines = services.answering_pool(demand, {})
+    role, engines = services.answering_pool(request.demand, {})
     found = services.router.fetches.takers(
         engines, old.engine, tokens, _LINK_SECS, time.monotonic()
     )
@@ -156,7 +156,7 @@ class _Move:
 
     async def _open(self, new: Leg[AnswerSeat], wish: Wish) -> str:
         stream = self._request.stream
-        body = wish.add_to(stream.continuation(self._prompt_ids, self._token_ids))
+        body = new.expecting(wish.add_to(stream.continuation(self._prompt_ids, self._token_ids)))
         new.seat.send()
         try:
             await new.send(self._services.legs, "POST", body.splice(stream.additions))

@@ -11,13 +11,14 @@ import time
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors
+from baton_proxy.request.crashes import Death
 from baton_proxy.request.failure import EngineFailedError, Fault
+from baton_proxy.request.leg import Leg
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import give_up
 from baton_proxy.request.services import Services
 
-# A request that two engines died under may be what kills them, and must not meet a third.
-_MAX_LOST_LEGS = 2
+_MAX_LOST_LEGS = 8  # through no fault of its own, as when a whole fleet is restarted
 _MAX_ERRORS = 2  # from engines that were doing well
 _MAX_REFUSALS = 8  # each can cost a prefill, and a whole fleet may be alike
 _BUSY_SECS = 1.0
@@ -35,11 +36,21 @@ class Recovery:
         self._errors = {False: 0, True: 0}
         self._refusals = {False: 0, True: 0}
         self._last_words: errors.ApiError | None = None
+        self._lost_legs = 0
+        self._death: Death | None = None  # if that is what the last failure was
 
     def check_quarantine(self) -> None:
         if (secs := self._services.quarantine.secs_left(self._request.likeness)) > 0:
             self._services.metrics.quarantined.inc()
             raise errors.quarantined(math.ceil(secs))
+
+    def note(self, failure: EngineFailedError) -> EngineFailedError:
+        """Before its legs are closed, and those of the engine's other requests."""
+        if failure.fault in (Fault.STALE, Fault.DROPPED, Fault.ERRED):
+            waits = reversed(failure.engine.waits.items())
+            there = ((leg.request.victim, w.is_running) for leg, w in waits if isinstance(leg, Leg))
+            self._death = self._services.crashes.note(failure.engine, self._request.victim, there)
+        return failure
 
     async def judge(self, failure: EngineFailedError) -> None:
         """Return if the request should be tried again; if not, raise what its client gets."""
@@ -98,6 +109,8 @@ class Recovery:
         if not await self._passes_a_probe(engine):
             self._request.vets_engines = True  # several may be shutting down at once
             self._lose(failure)
+        elif await self._has_other_weights(failure):
+            self._count_loss()
         elif failure.ticket_of is not None:
             await self._judge_ticket(failure, failure.ticket_of, failed_at)
         else:
@@ -167,6 +180,14 @@ class Recovery:
             await health.survey()
         return model not in engine.models
 
+    async def _has_other_weights(self, failure: EngineFailedError) -> bool:
+        """An engine that loads new ones aborts its requests, which is nobody's fault."""
+        engine, model = failure.engine, failure.model
+        if not (model and model.as_expectation()):
+            return False
+        await self._services.readings.read(engine)
+        return not model.is_same(engine.identity.model(self._request.demand.model))
+
     async def _passes_a_probe(self, engine: Engine) -> bool:
         return await self._services.health.is_alive(engine, needs_token=True) and engine.is_healthy
 
@@ -208,11 +229,21 @@ class Recovery:
     def _lose(self, failure: EngineFailedError) -> None:
         if not failure.engine.is_healthy:
             self._avoid(failure)
-        self._request.needs_new_connections = True  # a kept one may lead to another dead engine
-        self._request.lost_legs += 1
-        if self._request.lost_legs >= _MAX_LOST_LEGS:
-            self._services.quarantine.add(self._request.likeness())
-            raise errors.engines_failed()
+        request, victim = self._request, self._request.victim
+        request.needs_new_connections = True  # a kept one may lead to another dead engine
+        if self._death is not None and not failure.engine.has_bowed_out:
+            request.has_lost_an_engine = True
+            victim.lose(self._death)
+        if victim.is_convicted:
+            self._services.quarantine.add(request.likeness())
+        if victim.is_convicted or victim.is_hopeless:
+            raise errors.engines_failed(len(victim.deaths))
+        self._count_loss()
+
+    def _count_loss(self) -> None:
+        self._lost_legs += 1
+        if self._lost_legs >= _MAX_LOST_LEGS:
+            raise errors.engine_lost()
 
     def _others(self, role: Role, engine: Engine) -> list[Engine]:
         return [each for each in self._candidates(role) if each is not engine]

@@ -1,5 +1,6 @@
 """A request that has been read: what all of its attempts share."""
 
+import functools
 from collections.abc import Callable
 
 import xxhash
@@ -8,6 +9,7 @@ from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.usage import Usage
+from baton_proxy.request.crashes import Victim
 from baton_proxy.routing.crossings import Crossing
 from baton_proxy.routing.line import NO_SHARE
 from baton_proxy.routing.policy import Demand
@@ -47,7 +49,7 @@ class Request:
         self.stream = Stream(route, body, may_resume)
         # By role, since an engine that has refused to read a prompt may still answer it.
         self.tried: dict[Role, set[Engine]] = {Role.PREFILL: set(), Role.DECODE: set()}
-        self.lost_legs = 0  # to engines that died or hung
+        self.has_lost_an_engine = False  # that died or hung
         self.needs_new_connections = False
         self.is_wary = False  # of engines whose last leg failed
         self.vets_engines = False  # each must generate a token before it gets a leg
@@ -63,8 +65,12 @@ class Request:
         self.leg_usage: Usage | None = None
         self.unseen_tokens = 0  # that its engine has likely written, while it has neither
 
+    @functools.cached_property
+    def victim(self) -> Victim:
+        return Victim()
+
     def likeness(self) -> int:
-        """Equal for requests that differ only in spacing, key order and incidentals."""
+        """Equal for one team's requests that differ only in spacing, key order and incidentals."""
         keys = sorted(self.body.fields.keys() - _INCIDENTAL_KEYS)
         data = self.body.only(keys).splice({}).translate(None, _SPACING)
-        return xxhash.xxh3_64_intdigest(self.route.path.encode() + data)
+        return xxhash.xxh3_64_intdigest(f"{self.record.team} {self.route.path}".encode() + data)

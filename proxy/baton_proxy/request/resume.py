@@ -11,7 +11,7 @@ from baton_proxy.formats import errors, loose_json
 from baton_proxy.loop.pacing import paced
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
-from baton_proxy.streams.continuation import is_greedy
+from baton_proxy.streams.continuation import is_greedy, shows_all
 from baton_proxy.upstream.calls import CallError
 
 _MAX_CHARACTER_TOKENS = 4
@@ -25,6 +25,8 @@ async def resume(services: Services, request: Request) -> None:
     async with services.resuming:
         await paced(stream.catch_up())
     engines = services.answerers(request.demand)
+    if request.demand.written_by and not engines:
+        raise give_up(services, request)
     unseeded = [engine for engine in engines if not engine.honours_seeds]
     if stream.replay(honours_seeds=not unseeded or len(unseeded) < len(engines)):
         if not is_greedy(request.body) and stream.has_output:
@@ -75,7 +77,10 @@ class _Tokens:
 
     async def of(self, emitted: Emitted) -> tuple[list[int], list[int]]:
         if emitted.prompt_ids is not None and emitted.token_ids is not None:
-            return emitted.prompt_ids, await self._whole_characters(emitted)
+            token_ids = await self._whole_characters(emitted)
+            if emitted.may_lag and token_ids:
+                await self._check_nothing_is_held(emitted.text, token_ids)
+            return emitted.prompt_ids, token_ids
         if (chat := as_chat(self._request.body)) is None:
             raise CallError("the prompt cannot be rendered")
         prompt_ids = await self._ask("/tokenize", chat, "tokens")
@@ -83,6 +88,16 @@ class _Tokens:
             raise CallError("the prompt was rendered differently")
         text = {"prompt": emitted.text, "add_special_tokens": False}
         return prompt_ids, await self._ask("/tokenize", text, "tokens")
+
+    async def _check_nothing_is_held(self, sent: str, token_ids: list[int]) -> None:
+        try:
+            written = await self._ask("/detokenize", {"tokens": token_ids}, "prompt")
+        except CallError as error:
+            if error.lacks_route:
+                return
+            raise
+        if not shows_all(sent, written):
+            raise CallError("the engine's parser has held back some of the text")
 
     async def _whole_characters(self, emitted: Emitted) -> list[int]:
         """An event of several tokens can end with part of a character, which its text lacks."""

@@ -9,6 +9,7 @@ from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.readings import Readings
 from baton_proxy.formats.headers import Headers
+from baton_proxy.request.crashes import Crashes
 from baton_proxy.routing.budget import RetryBudget
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.quarantine import Quarantine
@@ -46,6 +47,7 @@ class Services:
     # Held while a broken stream's transcript is read. One at a time, the first go on soonest.
     resuming: asyncio.Lock
     budget: RetryBudget
+    crashes: Crashes
     quarantine: Quarantine
     metrics: Metrics
     start_trace: Callable[[str, str, Headers], Trace] | None  # by method and route

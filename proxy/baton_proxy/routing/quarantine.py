@@ -1,4 +1,4 @@
-"""Remembers, for a while, the requests that two engines died under."""
+"""Remembers, for a while, the requests that were found to crash engines."""
 
 import time
 from collections.abc import Callable

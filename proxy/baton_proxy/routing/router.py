@@ -106,7 +106,10 @@ class Router:
             traffic.arrivals.fresh += 1
 
     def candidates(self, role: Role, demand: Demand, tried: Container[Engine] = ()) -> list[Engine]:
-        return self.fleet.candidates(role, demand.model, tried)
+        engines = self.fleet.candidates(role, demand.model, tried)
+        if (model := demand.written_by) is None:
+            return engines
+        return [each for each in engines if model.is_same(each.identity.model(demand.model))]
 
     def place(
         self, answerers: Sequence[Engine], demand: Demand, tried: Container[Engine], may_wait: bool

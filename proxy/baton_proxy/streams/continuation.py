@@ -1,5 +1,12 @@
-"""Which requests can be replayed or continued."""
+"""Which requests can be replayed or continued.
 
+A continuation has only the tokens so far. All else that vLLM keeps for a request must be carried
+over, or the stream cannot go on. `tests/proxy/streams/test_state.py` accounts for every field.
+"""
+
+import re
+
+from baton_connector.wire.traits import Generation
 from baton_proxy.dialects.turns import prompts
 from baton_proxy.formats.body import Body
 
@@ -15,9 +22,18 @@ _STATEFUL: dict[str, tuple[object, ...]] = {
     "text": ({}, {"format": {"type": "text"}}),
     "output_config": ({},),
     "truncation": ("disabled",),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
+    "thinking": ({"type": "disabled"},),
+    "routed_experts_prompt_start": (0,),
+    # Hidden reasoning is output that no event shows, and spaces depend on the token before.
+    **dict.fromkeys(("include_reasoning", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("enable_response_messages", "return_weight_versions"), (False,)),
+    **dict.fromkeys(("logits_processors", "previous_input_messages"), ([],)),
+    **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "mm_payload"), ()),
 }
+# A repetition penalty counts the prompt's tokens like the answer's, so it carries over.
+_OUTPUT_PENALTIES = ("presence_penalty", "frequency_penalty")
+# Streams leave special tokens out, and tokenizers differ in the spaces that they write.
+_UNSEEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|\s")
 
 
 def can_replay(body: Body, honours_seeds: bool = True) -> bool:
@@ -35,6 +51,36 @@ def holds_no_state(body: Body) -> bool:
     for key in body.fields.keys() & _STATEFUL.keys():
         if body.value(key) not in (None, *_STATEFUL[key]):
             return False
+    extras = body.value("vllm_xargs") or {}  # for the engine's own logits processors
+    if not isinstance(extras, dict) or extras.keys() - {"session_id"}:
+        return False
     has_tools = len(body.fields.get("tools", b"")) > len("null")
     uses_tools = has_tools and body.value("tool_choice") not in ("none", {"type": "none"})
     return not uses_tools and len(prompts(body)) <= 1
+
+
+def adds_no_state(generation: Generation | None, body: Body, shows_ids: bool) -> bool:
+    """Whether an engine's own settings leave it at that. Only ids tell of unseen reasoning."""
+    if generation is None:
+        return True
+    if generation.keeps_state or (generation.parses_reasoning and not shows_ids):
+        return False
+    return not any(generation.defaults.get(k) and body.value(k) is None for k in _OUTPUT_PENALTIES)
+
+
+def token_limit_on(generation: Generation | None, asked: int | None) -> int | None:
+    """The limit that an engine gives an answer."""
+    if generation is None:
+        return asked
+    limits = (asked or generation.defaults.get("max_tokens"), generation.most_tokens)
+    return min((int(limit) for limit in limits if limit), default=None)
+
+
+def shows_all(sent: str, written: str) -> bool:
+    """Whether the client has the text of all the tokens, or a parser still holds some of it."""
+    return _UNSEEN.sub("", sent) == _UNSEEN.sub("", written) and _end(sent) == _end(written)
+
+
+def _end(text: str) -> str:
+    """Its last character, and the white space after that."""
+    return text[len(seen) - 1 :] if (seen := text.rstrip()) else text[-1:]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+from baton_connector.wire.traits import Generation
 from baton_proxy.dialects.dialect import Emitted, Kind
 from baton_proxy.dialects.route import Route
 from baton_proxy.dialects.turns import is_text_only
@@ -30,6 +31,7 @@ class Stream:
         self.fault: Kind | None = None  # why the leg can go no further
         self.error_event = b""
         self.has_diverged = False
+        self.generation: Generation | None = None  # of the engine that began it, if that says
         self._route = route
         self._body = body
         self._may_resume = may_resume
@@ -86,7 +88,7 @@ class Stream:
             self._may_resume
             and self.dialect.gives_token_ids
             and (continuation.is_greedy(body) or not continuation.can_replay(body))
-            and continuation.holds_no_state(body)
+            and self._holds_no_state()
         )
 
     @property
@@ -166,7 +168,7 @@ class Stream:
 
     def emitted(self) -> Emitted | None:
         body = self._body
-        if self._resumable() and continuation.holds_no_state(body):
+        if self._resumable() and self._holds_no_state():
             return self.dialect.emitted() if is_text_only(body) else None
         return None
 
@@ -200,9 +202,15 @@ class Stream:
             self._on_proof()
             self._on_proof = None
 
+    def _holds_no_state(self) -> bool:
+        body, shows_ids = self._body, self.dialect.gives_token_ids
+        is_plain = continuation.adds_no_state(self.generation, body, shows_ids)
+        return is_plain and continuation.holds_no_state(body)
+
     def _share_limit(self, token_ids: list[int]) -> tuple[int, int | None]:
         """The answer's tokens that count as written, and those that are left."""
-        if (limit := self._route.token_limit(self._body) or self._route.default_limit) is None:
+        asked = self._route.token_limit(self._body) or self._route.default_limit
+        if (limit := continuation.token_limit_on(self.generation, asked)) is None:
             return len(token_ids), None
         # Text that was tokenised anew can come to more tokens than made it.
         carried = min(len(token_ids), limit - 1)

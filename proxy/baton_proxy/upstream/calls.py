@@ -36,8 +36,17 @@ class CallError(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def lacks_route(self) -> bool:
+        """The server is there, and knows no such call."""
+        return self.status in (200, 404)
+
 
 class CallTimeoutError(CallError):
+    pass
+
+
+class AbortedError(CallError):
     pass
 
 
@@ -95,7 +104,7 @@ class Calls:
         try:
             body = _one_token(model)
             if was_aborted(await self._call(engine, "/v1/completions", body, timeout_secs)):
-                raise CallError("it aborts requests, as when it is shutting down")
+                raise AbortedError("it aborts requests, as when it is shutting down")
         except CallError as error:
             if error.status not in (400, 404, 501):
                 raise
@@ -124,7 +133,7 @@ class Calls:
         try:
             return json.loads(page)[key]
         except (ValueError, KeyError, TypeError):
-            raise CallError(f"{path} answered without `{key}`") from None
+            raise CallError(f"{path} answered without `{key}`", 200) from None
 
     async def _call(
         self,

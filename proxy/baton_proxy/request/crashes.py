@@ -1,0 +1,121 @@
+"""Tells the request that crashes engines from those that were only there.
+
+A request is convicted when it alone is common to two deaths or more. So the victims of one death
+are kept apart: on different engines, and one after another where they have to share one.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from weakref import WeakKeyDictionary
+
+from baton_proxy.fleet.engine import Engine
+
+_ONE_DEATH_SECS = 2.0  # an engine's legs all fail within this
+_TURN_SECS, _LAST_TURN_SECS = 2.0, 10.0  # the longest wait for one, after one death and after two
+_MAX_DEATHS = 3  # that nothing else explains, before a request is given up even so
+
+
+class Death:
+    """Or a failure that may turn out to be one. Engines are known by their URLs."""
+
+    def __init__(self) -> None:
+        self.at = time.monotonic()
+        self.victims: set[Victim] = set()
+        self.silent: set[Victim] = set()  # those that had no output: a prompt is the likelier cause
+        self.culprit: Victim | None = None
+        self.placed: Counter[str] = Counter()
+        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._standings: dict[str, tuple[int, int]] = {}
+
+    def standing(self, engine: Engine) -> tuple[int, int]:
+        """Least for the engine that had least to lose. All victims must see the same order."""
+        return self._standings.setdefault(engine.url, (engine.activity.batch, engine.rank))
+
+
+class Victim:
+    """A request, as far as the deaths of engines go."""
+
+    def __init__(self) -> None:
+        self.deaths: list[Death] = []
+
+    @property
+    def is_convicted(self) -> bool:
+        return any(death.culprit is self for death in self.deaths)
+
+    @property
+    def is_hopeless(self) -> bool:
+        return len(self._unexplained) >= _MAX_DEATHS
+
+    def lose(self, death: Death) -> None:
+        """Whichever victim comes first names the culprit for all."""
+        self.deaths.append(death)
+        if len(deaths := self._unexplained) < 2:
+            return
+        common = set.intersection(*(each.victims for each in deaths))
+        if len(deaths) >= _MAX_DEATHS and len(common) > 1:
+            common &= death.silent  # the others had their turn on that engine, and it lived
+        if len(common) == 1:
+            for each in deaths:
+                (each.culprit,) = common
+
+    def apart(self, engines: Sequence[Engine], only_reads: bool = False) -> Sequence[Engine]:
+        """Those with the fewest of its fellows. A few silent ones get engines to themselves."""
+        if not (deaths := self._unexplained) or len(deaths[-1].victims) == 1 or not engines:
+            return engines
+        death, is_silent = deaths[-1], self in deaths[-1].silent
+        engines = sorted(engines, key=death.standing)
+        reserved = min(len(death.silent), len(engines) // 2)
+        if not is_silent:
+            engines = engines[reserved:]
+        elif reserved == len(death.silent):
+            engines = engines[:reserved]
+        if only_reads and not is_silent:  # its prompt has been read before, and did no harm
+            return engines
+        fewest = min(death.placed[engine.url] for engine in engines)
+        return [engine for engine in engines if death.placed[engine.url] == fewest]
+
+    def note_placed(self, writer: Engine, reader: Engine | None) -> None:
+        for death in self._unexplained[-1:]:
+            death.placed[writer.url] += 1
+            if reader is not None and self in death.silent:
+                death.placed[reader.url] += 1
+
+    async def take_turn(self, engine: Engine) -> Callable[[], None] | None:
+        """Wait until no fellow's prompt is being read there. Return what ends its own turn."""
+        deaths = self._unexplained
+        if not deaths or (len(deaths) == 1 and self not in deaths[0].silent):
+            return None
+        turn, held = deaths[-1].turns[engine.url], contextlib.ExitStack()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(turn.acquire(), _LAST_TURN_SECS if deaths[1:] else _TURN_SECS)
+            held.callback(turn.release)
+        return held.close
+
+    @property
+    def _unexplained(self) -> list[Death]:
+        return [death for death in self.deaths if death.culprit is None]
+
+
+class Crashes:
+    def __init__(self) -> None:
+        self._latest: WeakKeyDictionary[Engine, Death] = WeakKeyDictionary()
+
+    def note(self, engine: Engine, victim: Victim, there: Iterable[tuple[Victim, bool]]) -> Death:
+        """As a leg fails. `there` are the engine's requests, newest first, and which had output."""
+        death = self._latest.get(engine)
+        if not death or death in victim.deaths or time.monotonic() - death.at > _ONE_DEATH_SECS:
+            death = self._latest[engine] = Death()
+        for each, had_output in (*_unknown(there, death), (victim, False)):
+            if each not in death.victims:
+                death.victims.add(each)
+                death.silent.update(() if had_output else (each,))
+        return death
+
+
+def _unknown(there: Iterable[tuple[Victim, bool]], death: Death) -> Iterable[tuple[Victim, bool]]:
+    """Thousands of legs can fail at once, and all but the first have been noted."""
+    return itertools.takewhile(lambda pair: pair[0] not in death.victims, there)
