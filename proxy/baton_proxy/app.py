@@ -92,7 +92,7 @@ class Proxy:
         self.keys = Keys(settings)
         self.teams = self.metrics.teams.teams
         self.teams.follow(settings, time.monotonic())
-        self.config = ConfigWatch(settings, self._apply)
+        self.config = ConfigWatch(settings, self.keys, self._apply)
         self.drain = Drain()
         self._is_ready = is_ready
         self._engine_tls = tls_context(settings.engine_ca_file)

@@ -8,8 +8,11 @@ from dataclasses import Field, dataclass, field, fields
 from enum import Enum
 from typing import Any
 
+from baton_connector.wire.references import is_reference
+
 FIRST_TOKEN_TARGET_MS, TOKEN_GAP_TARGET_MS = 2000, 250
 DEFAULT_TEAM = "default"  # of the clients that `--api-key` lets in, or that need no key
+IS_A_NAME = "looks like the name of a variable, which anyone could guess; give the key itself"
 _LOG_LEVELS = ("debug", "info", "warning", "warn", "error")
 
 
@@ -106,7 +109,8 @@ class Settings:
         repr=False,
         metadata=_about(
             Group.SECURITY,
-            "Key for adding and draining engines, and for seeing the status from other machines.",
+            "Key for adding and draining engines. It also opens the status to other machines, and "
+            "on a port with client keys.",
         ),
     )
     public_metrics: bool = field(
@@ -184,8 +188,8 @@ class Settings:
         default=60.0,
         metadata=_about(
             Group.FAULTS,
-            "If two engines crash while serving a request, requests like it are refused for this "
-            "long.",
+            "Once a request is found to crash engines, its team's requests like it are refused for "
+            "this long.",
             restart=True,
             min=0,
         ),
@@ -410,6 +414,14 @@ class Settings:
     teams: tuple[TeamSettings, ...] = ()  # only the file has these
     # The names of those that the file cannot change, as a flag or a variable has set them.
     overrides: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    enable_mm_embeds: bool = field(
+        default=False,
+        metadata=_about(
+            Group.LIMITS,
+            "Pass clients' image, audio and video embeddings on to engines with another connector "
+            "than Baton's. Bad ones can crash an engine.",
+        ),
+    )
 
     def __post_init__(self) -> None:
         for name in ("api_key", "engine_api_key", "admin_key"):
@@ -417,6 +429,8 @@ class Settings:
             for key in (value,) if isinstance(value, str) else value:
                 if not fits_a_header(key):
                     raise ValueError(f"{flag(name)} must be printable ASCII, to fit in a header")
+                if is_reference(key.strip("\"'")):
+                    raise ValueError(f"{flag(name)} {IS_A_NAME}")
         for name, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 unit = "milliseconds" if name.endswith("_ms") else "seconds"

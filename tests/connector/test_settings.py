@@ -89,3 +89,20 @@ def test_secrets_rotate_while_engines_run_and_no_step_breaks_a_pair(signer_of, t
 def test_an_unusable_secret_file_stops_the_start(signer_of, saved, cause):
     with pytest.raises(ValueError, match=f"BATON_KV_SECRET_FILE .*{cause}"):
         signer_of("file", saved)
+
+
+def test_a_comment_is_no_secret_and_one_that_is_commented_out_stops_working(signer_of, tmp_path):
+    signer = signer_of("file", b"# rotated in May\nleaked\n")
+    assert (trusts(Signer("leaked"), signer), trusts(signer, Signer("# rotated in May"))) == (
+        True,
+        False,
+    )
+    (tmp_path / "file").write_text("#leaked\n")
+    assert [trusts(signer, Signer(each)) for each in ("leaked", "#leaked", "")] == [False] * 3
+
+
+@pytest.mark.parametrize("name", ["${KV_SECRET}", "$(KV_SECRET)", '"{{ secret }}"'])
+def test_the_name_of_a_secret_is_not_taken_for_one(signer_of, name):
+    for make in (lambda: Signer(name), lambda: signer_of("file", name.encode())):
+        with pytest.raises(ValueError, match="is the name of a secret"):
+            make()

@@ -35,14 +35,20 @@ class Running:
         writer.write(b"content-length: %d\r\n\r\n%b" % (len(body), body))
         return reader, writer
 
+    async def admin(self, path, **query):
+        """With the key that `baton status` would find."""
+        keys = self.proxy.keys
+        key = keys.for_admins() or keys.for_own_user().decode() or "none"
+        return await self.http.get(path, params=query, headers={"authorization": f"Bearer {key}"})
+
     async def metrics(self):
-        return Scrape((await self.http.get("/metrics")).text)
+        return Scrape((await self.admin("/metrics")).text)
 
     async def workers(self):
-        return {w["url"]: w for w in (await self.http.get("/workers")).json()["workers"]}
+        return {w["url"]: w for w in (await self.admin("/workers")).json()["workers"]}
 
     async def status(self, **query):
-        return (await self.http.get("/status", params=query)).json()
+        return (await self.admin("/status", **query)).json()
 
     async def record(self, response):
         """That of a response, or of an id."""

@@ -2,11 +2,13 @@
 
 import hmac
 import logging
+import secrets
 import time
 from pathlib import Path
 
 from baton_connector.wire.address import is_loopback
 from baton_connector.wire.failure import Reason, TransferError
+from baton_connector.wire.references import is_reference
 
 logger = logging.getLogger("vllm.baton")
 
@@ -19,6 +21,7 @@ NO_SECRET_WARNING = (
 MAC_BYTES = 32
 
 _REREAD_SECS = 1.0
+_IS_A_NAME = "is the name of a secret, which nothing has filled in; give the secret itself"
 
 
 class Signer:
@@ -31,9 +34,13 @@ class Signer:
     def __init__(self, secret: str = "", file: Path | None = None) -> None:
         # A secret saved from an editor or `echo` ends in a newline on some engines only.
         key = secret.removeprefix("\ufeff").strip().encode()
+        if is_reference(key.decode().strip("\"'")):
+            raise ValueError(f"{SECRET_VARIABLE} {_IS_A_NAME}")
         self._own_keys = [key] if key else []
         self._file = file
         self._file_keys = _read_keys(file) if file else []
+        if file and not self._file_keys:
+            raise ValueError(f"{SECRET_FILE_VARIABLE} {file} holds no secret")
         self._read_at = time.monotonic()
 
     @property
@@ -63,7 +70,10 @@ class Signer:
         if self._file and time.monotonic() - self._read_at >= _REREAD_SECS:
             self._read_at = time.monotonic()
             try:
-                self._file_keys = _read_keys(self._file)
+                # With all of them commented out, no KV crosses until there is a new one.
+                self._file_keys = (
+                    _read_keys(self._file) or self._own_keys or [secrets.token_bytes()]
+                )
             except ValueError as error:  # perhaps it is being rewritten
                 logger.warning("%s; its last secrets stay in use", error)
         return self._file_keys + self._own_keys or [b""]
@@ -80,10 +90,12 @@ def _read_keys(file: Path) -> list[bytes]:
         lines = file.read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise ValueError(f"{SECRET_FILE_VARIABLE} {file} is not readable UTF-8: {error}") from None
-    keys = [line.strip().encode() for line in lines if line.strip()]
-    if not keys:
+    if not (written := [line.strip() for line in lines if line.strip()]):
         raise ValueError(f"{SECRET_FILE_VARIABLE} {file} holds no secret")
-    return keys
+    keys = [line for line in written if not line.startswith("#")]
+    if any(is_reference(key.strip("\"'")) for key in keys):
+        raise ValueError(f"a line of {SECRET_FILE_VARIABLE} {file} {_IS_A_NAME}")
+    return [key.encode() for key in keys]
 
 
 NO_SECRET = Signer()

@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 import click
 import httpx
 
+from baton_connector.wire.address import is_loopback
 from baton_deploy.check.targets import Targets
 from baton_deploy.commands.options import Text, is_given, option, read_settings
 from baton_proxy.server.keys import Keys
+from baton_proxy.server.own_user import ask_for_key
 from baton_proxy.upstream.endpoint import plain_url, tls_context
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -42,11 +44,17 @@ def read_access(values: dict[str, Any], timeout_secs: float) -> Targets:
         *urls,
         engines=[],
         client_key=keys.for_clients(),
-        admin_key=keys.for_admins(),
+        admin_key=keys.for_admins() or _own_users_key(urls[1]),
         engine_key=keys.for_engines(),
         engine_trust=tls_context(settings.engine_ca_file),
         timeout_secs=timeout_secs,
     )
+
+
+def _own_users_key(admin_url: str) -> str:
+    url = httpx.URL(admin_url)
+    is_here = is_loopback(url.host) or url.host in _ANY_HOST
+    return ask_for_key(url.port) if is_here and url.port else ""
 
 
 def _proxy_urls(typed: str, port: str, admin_host: str, admin_port: int) -> tuple[str, str]:

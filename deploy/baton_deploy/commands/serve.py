@@ -18,6 +18,7 @@ from baton_connector.wire.address import Address
 from baton_proxy.app import Proxy
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.server.keys import Keys
+from baton_proxy.server.own_user import offer_key
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry import access
 from baton_proxy.telemetry.outflow import Outflow
@@ -28,7 +29,17 @@ _GC_OBJECTS = 50_000
 _LAST_WORDS_SECS = 1  # for the errors of requests that outlasted the drain
 
 
-class Server(uvicorn.Server):
+class _OpenToItsUser(uvicorn.Server):
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        with contextlib.ExitStack() as stack:
+            if sockets and isinstance(proxy := self.config.app, Proxy):
+                port = sockets[0].getsockname()[1]
+                if offer := await offer_key(port, proxy.keys.for_own_user):
+                    stack.callback(offer.close)
+            await super().serve(sockets)
+
+
+class Server(_OpenToItsUser):
     """Runs a `Proxy.server_config()` with its admin port, and drains with the listeners open.
 
     uvicorn alone would close them first, and `/readiness` could not say what is going on.
@@ -53,7 +64,7 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-class GuestServer(uvicorn.Server):
+class GuestServer(_OpenToItsUser):
     """Leaves the signals to its caller, which has engines to stop too."""
 
     @contextlib.contextmanager

@@ -7,6 +7,7 @@ the key `0123` into 83, and Helm's `2e+06` into a string.
 import contextlib
 import dataclasses
 import difflib
+import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -16,9 +17,11 @@ from typing import Any
 
 import yaml
 
+from baton_proxy.config import variables
 from baton_proxy.fleet.discovery.sources import named_engines
 from baton_proxy.routing.policy import make_policy
-from baton_proxy.server.keys import Keys, read_keys
+from baton_proxy.server.key_files import mistake_in, read_keys
+from baton_proxy.server.keys import Keys
 from baton_proxy.settings import (
     DEFAULT_TEAM,
     SETTINGS,
@@ -35,11 +38,23 @@ _TEAM_NAME = re.compile(r"\w[\w .@/-]{0,62}")
 _CHECKS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("engine", "prefill", "decode"), plain_url),
     **dict.fromkeys(("policy", "prefill_policy", "decode_policy"), make_policy),
-    **dict.fromkeys(("api_key_file", "admin_key_file", "engine_api_key_file"), read_keys),
+    **dict.fromkeys(("admin_key_file", "engine_api_key_file"), read_keys),
+    "api_key_file": functools.partial(read_keys, may_be_revoked=True),
 }
+_OF_CLIENT_KEYS = re.compile(r"\b(?:teams|(?<![-_])api[-_]key(?:[-_]file)?)[\"']? *:", re.I)
+_KEY_LIKE = re.compile(r"\bsk-[^\s:;,'\"]+")  # in case one stands where a name or a path should
+_YAMLS_TAGS = "tag:yaml.org,2002:"
 
 
 class ConfigError(ValueError):
+    pass
+
+
+class KeylessError(ConfigError):
+    """The file is sound, but that keys are missing from it."""
+
+
+class OpenDoorError(KeylessError):
     pass
 
 
@@ -54,14 +69,16 @@ def read_text(path: str) -> str:
 
 def load(path: str, given: Mapping[str, Any], text: str | None = None) -> Settings:
     """The file's settings, under those `given` by flags and variables. Raises `ConfigError`."""
-    reader = _Reader(path)
-    values = reader.read(read_text(path) if text is None else text, skipped=given)
+    reader, text = _Reader(path), read_text(path) if text is None else text
+    values = reader.read(text, skipped=given)
     try:
         settings = Settings(**{**values, **given, "config": path}, overrides=frozenset(given))
-        Keys(settings)
+        keys = Keys(settings)
         named_engines(settings)
     except ValueError as error:
         raise reader.locate(str(error)) from None
+    if not keys.guards_clients:
+        reader.check_is_meant_to_be_open(text, settings)
     return settings
 
 
@@ -75,25 +92,39 @@ class _Reader:
         # Not resolved: Kubernetes swaps the folder that a link leads to.
         self._folder = Path(path).expanduser().absolute().parent
         self._named: dict[str, yaml.Node] = {}  # by what other modules' errors call them
+        self._is_empty = True
 
     def read(self, text: str, skipped: Collection[str]) -> dict[str, Any]:
         try:
-            root = yaml.compose(text, yaml.SafeLoader)
+            root = yaml.compose(variables.mark(text), yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             raise self._not_yaml(error) from None
         except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
+            line = text.count("\n", 0, text.find(chr(error.character))) + 1
             raise ConfigError(f"{self._path}, line {line}: it has a control character") from None
         except RecursionError:
             raise ConfigError(f"{self._path} is nested too deep") from None
         values: dict[str, Any] = {}
         for name, key, node in self._settings(root, [*_SETTINGS, "teams"], "the file"):
+            self._is_empty = False
             if name == "teams":
                 values[name] = tuple(self._team(*pair) for pair in self._pairs(node, name))
             elif name not in skipped:
                 values[name] = self._value(_SETTINGS[name], node)
                 self._named[f"--{key_of(name)}"] = key
         return values
+
+    def check_is_meant_to_be_open(self, text: str, settings: Settings) -> None:
+        risk = "so anyone could call the proxy"
+        if self._is_empty:
+            raise OpenDoorError(f"{self._path} is empty, {risk}; fill it in, or leave --config out")
+        for number, line in enumerate(text.splitlines(), 1):
+            # The default team can have settings without a key.
+            if _OF_CLIENT_KEYS.search(line.partition("#")[2] if settings.teams else line):
+                raise OpenDoorError(
+                    f"{self._path}, line {number}: no team or client key is left, {risk}; give "
+                    "one, or delete such lines to run without keys"
+                )
 
     def locate(self, message: str) -> ConfigError:
         """At the first setting of the file that `message` names."""
@@ -111,7 +142,7 @@ class _Reader:
         settings = self._settings(node, _OF_A_TEAM, f"team {name}")
         team = TeamSettings(name, **{n: self._value(_OF_A_TEAM[n], v) for n, _, v in settings})
         if not (team.api_key or team.api_key_file or name == DEFAULT_TEAM):
-            raise self._error(key, f"team {name} has no key; give it an api-key-file")
+            raise self._error(key, f"team {name} has no key; give it an api-key-file", KeylessError)
         return team
 
     def _settings(
@@ -119,11 +150,7 @@ class _Reader:
     ) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
         for key, value in self._pairs(node, owner):
             if (name := _name(key)) not in names:
-                near = difflib.get_close_matches(name, names, 1)
-                fix = f"did you mean {key_of(near[0])}?" if near else "see docs/teams.md"
-                if name in _OF_A_TEAM or name in _SETTINGS:
-                    fix = f"it belongs {'under a team' if name in _OF_A_TEAM else 'at the top'}"
-                raise self._error(key, f"{key.value[:40]!r} is no setting of {owner}; {fix}")
+                raise self._error(key, _unknown(name, names, owner))
             yield name, key, value
 
     def _pairs(self, node: yaml.Node | None, owner: str) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
@@ -137,7 +164,7 @@ class _Reader:
                 raise self._error(key, "a name must be plain text")
             if (first := seen.setdefault(_name(key), key)) is not key:
                 line = first.start_mark.line + 1
-                raise self._error(key, f"{key.value[:40]} is given on line {line} too")
+                raise self._error(key, f"{_shown(_name(key))} is given on line {line} too")
         # `<<: *anchor`, on a copy, since another team may use this node too.
         merged = yaml.MappingNode(node.tag, list(node.value))
         try:
@@ -157,15 +184,23 @@ class _Reader:
         if not isinstance(node, yaml.ScalarNode):
             raise self._error(node, f"{name} takes plain values, and no list or mapping here")
         if not (text := node.value.strip()) or node.tag.endswith(":null"):
-            raise self._error(node, f"{name} has no value; give one, or leave the line out")
+            cause = f"{name} has no value; give one, or leave the line out"
+            raise self._error(node, cause, KeylessError if "api-key" in name else ConfigError)
+        if not node.tag.startswith(_YAMLS_TAGS):
+            raise self._error(node, f"{name} has a tag; only the spelling ${{NAME}} is filled in")
+        is_key, filled = setting.name.endswith("_key"), text
         try:
-            value = _convert(setting, text)
+            filled = variables.fill_in(text, is_key)
+            if is_key and not node.style and (mistake := mistake_in(text)):
+                raise ValueError(f"it looks like {mistake}; put it in quotes if it is one key")
+            value = _convert(setting, filled)
             if setting.name.endswith("file"):
                 value = str(self._folder / Path(value).expanduser())
             if check := _CHECKS.get(setting.name):
                 check(value)
         except (ValueError, RuntimeError) as error:  # the second is for `~nobody`
-            raise self._error(node, f"{name}: {error}") from None
+            cause = str(error).replace(filled, variables.unmark(text))
+            raise self._error(node, f"{name}: {cause}") from None
         return value
 
     def _not_yaml(self, error: yaml.MarkedYAMLError) -> ConfigError:
@@ -176,8 +211,28 @@ class _Reader:
             cause += f", {error.context} that begins on line {began}"
         return ConfigError(f"{self._path}, line {line}: it is not YAML: {cause}")
 
-    def _error(self, node: yaml.Node, cause: str) -> ConfigError:
-        return ConfigError(f"{self._path}, line {node.start_mark.line + 1}: {cause}")
+    def _error(
+        self, node: yaml.Node, cause: str, kind: type[ConfigError] = ConfigError
+    ) -> ConfigError:
+        return kind(f"{self._path}, line {node.start_mark.line + 1}: {_KEY_LIKE.sub('…', cause)}")
+
+
+def _unknown(name: str, names: Collection[str], owner: str) -> str:
+    if (first := re.split(r"[\s:=]", name)[0]) in names:
+        return f"{key_of(first)} must be followed by a colon and a space"
+    near = difflib.get_close_matches(name, names, 1)
+    fix = f"did you mean {key_of(near[0])}?" if near else "see docs/teams.md"
+    if name in _OF_A_TEAM or name in _SETTINGS:
+        fix = f"it belongs {'under a team' if name in _OF_A_TEAM else 'at the top'}"
+    return f"{_shown(name)} is no setting of {owner}; {fix}"
+
+
+def _shown(name: str) -> str:
+    """Only a name that is nearly a setting's, as any other may be or hold a key."""
+    known = [*_SETTINGS, *_OF_A_TEAM, "teams"]
+    near = difflib.get_close_matches(name, known, 1, cutoff=0.75)
+    is_safe = near and name.replace("_", "").isalpha() and len(name) <= len(near[0]) + 2
+    return repr(key_of(name)) if is_safe else "this name"
 
 
 def _name(key: yaml.Node) -> str:

@@ -13,6 +13,7 @@ class CompletionsRoute(Route):
     limit_keys = ("max_tokens",)
     default_limit = 16
     prompt_keys = ("prompt",)
+    takes_media = False
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         if body.value("echo") and body.value("logprobs") is not None:

@@ -18,7 +18,7 @@ from baton_proxy.routing.cache.prompt import Prompt
 class MessagesRoute(Route):
     limit_keys = ("max_tokens",)
     prompt_keys = ("system", "messages", "tools")
-    takes_priority = False
+    takes_priority = takes_media = False
 
     def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
         return plan_length(self.prompt_tokens(body), min_tokens)
@@ -94,4 +94,4 @@ class Messages(Dialect):
         return Emitted(text, prompt_count=self._prompt_count) if self._is_plain else None
 
 
-ROUTES = [MessagesRoute("/v1/messages", Messages)]
+ROUTES = [MessagesRoute("/v1/messages", Messages, keeps_salt_from=(0, 29))]

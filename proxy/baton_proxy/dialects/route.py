@@ -1,6 +1,7 @@
 """What the proxy must know of a route."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +22,7 @@ _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
 _NOT_FOR_IDS = ("truncate_prompt_tokens", "return_prompt_text")
 # Rewriting more would hold up every stream, and no engine would tokenise it in time.
 MAX_TOKENIZED_BYTES = 2 << 20
+ALWAYS, NEVER = (), (math.inf,)  # as releases of vLLM
 PRIORITY_HEADER = b"x-vllm-priority"
 
 
@@ -44,6 +46,7 @@ class Route:
     prefill_changes: ClassVar[Mapping[str, object]] = {}  # beyond the limit and the ticket
     # Whether its streams say what prompt the engine has read only when they end.
     counts_prompt_last: ClassVar[bool] = False
+    takes_media: ClassVar[bool] = True  # as vLLM's own parts, with their ids and embeddings
 
     def __init__(
         self,
@@ -52,6 +55,7 @@ class Route:
         method: str | None = "POST",
         takes_json: bool = True,
         needs_core: bool = True,
+        keeps_salt_from: tuple[float, ...] = ALWAYS,
     ) -> None:
         self.path = path
         self.dialect = dialect  # of its events
@@ -59,6 +63,7 @@ class Route:
         self.takes_json = takes_json
         # Whether an answer proves that the engine's core works; its front end tokenises alone.
         self.needs_core = needs_core
+        self.keeps_salt_from = keeps_salt_from  # before that release, vLLM ignores `cache_salt`
 
     def matches(self, path: str) -> bool:
         """For a route whose path has a variable part."""

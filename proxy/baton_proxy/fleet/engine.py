@@ -91,6 +91,7 @@ class Engine(Endpoint):
         self.activity = Activity(self, Pace(Targets()))  # the router gives it its kind's pace
         self.last_ticket: bytes | None = None
         self.system_fingerprint: str | None = None  # once it has been asked for that
+        self.release: tuple[int, ...] | None = None  # of its vLLM, likewise
         self.lends_from = 0.0  # until then it is taken to have no connector, as it gave no ticket
         self.control = Control()
         # These outlast its being put out, so that the streams that it still writes can move.
@@ -269,7 +270,7 @@ class Engine(Endpoint):
         was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.last_ticket = False, problem, None
         self.control.is_known, self.answered_at, self.lends_from = False, 0.0, 0.0
-        self.system_fingerprint = None
+        self.system_fingerprint = self.release = None
         self._out_at = time.monotonic() if was_healthy else self._out_at
         self.work.reset()
         for listener in self.on_lost if was_healthy else ():

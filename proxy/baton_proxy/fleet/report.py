@@ -50,6 +50,7 @@ class Report(NamedTuple):
     cards: tuple[str, ...] = ()  # by which other engines fetch from its ranks' caches
     links: Mapping[str, tuple[float, float]] = {}  # bytes loaded and their seconds, by peer
     is_stopping: bool = False  # it has had SIGTERM, and only finishes what it has
+    says_it_caches: bool = False
     is_asleep: bool | None = None
     adapters: Mapping[str, str] = {}  # the digests of their weights, by name
 
@@ -106,6 +107,7 @@ def read_report(page: bytes) -> Report | None:
         cards=tuple(labels.get("card", "") for labels in current("baton_card")),
         links={peer[0]: (each, link_secs.get(peer, 0.0)) for peer, each in link_bytes.items()},
         is_stopping=total("baton_stopping") > 0,
+        says_it_caches=config.get("enable_prefix_caching") == "True",
         is_asleep=not all(awake) if awake else None,
         adapters={e.get("name", ""): e.get("digest", "") for e in current("baton_adapter")},
         connectors=frozenset(name for sign, name in _CONNECTORS.items() if sign in page),

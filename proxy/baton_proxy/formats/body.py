@@ -48,7 +48,7 @@ def first_byte(value: Raw) -> bytes:
 
 
 class Body:
-    __slots__ = ("_vast_keys", "fields", "num_bytes")
+    __slots__ = ("_has_many_values", "_vast_keys", "fields", "num_bytes")
     fields: dict[str, Raw]
     num_bytes: int
     _vast_keys: tuple[str, ...]  # of the prompt's fields, those with too many values to parse
@@ -71,6 +71,10 @@ class Body:
         if len(raw) > _SETTING_BYTES and (key not in _ANY_SIZE_KEYS or key in self._vast_keys):
             return raw
         return loose_json.decode(raw, default=raw)
+
+    def is_vast(self, key: str) -> bool:
+        """Whether parsing a field would hold up every stream."""
+        return key in self._vast_keys or (self._has_many_values and key not in PROMPT_KEYS)
 
     def is_true(self, key: str) -> bool:
         """vLLM also takes 1 and "yes"."""
@@ -103,6 +107,7 @@ class Body:
             data = _as_utf8(data)
         if is_large := not shape.is_plainly_small(data):
             values = yield from shape.count_values(data)
+        self._has_many_values = values > FEW_VALUES
         try:
             self.fields = _decode_object(data)
         except loose_json.NOT_STRICT as error:

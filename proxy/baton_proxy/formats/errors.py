@@ -124,9 +124,18 @@ def unauthorized() -> ApiError:
     return ApiError(401, b'{"error":"Unauthorized"}')
 
 
-def not_admin() -> ApiError:
-    message = "From another machine this route needs the proxy's --admin-key as a bearer token."
+def not_admin(is_beside_clients: bool = False, has_key: bool = True) -> ApiError:
+    cause = "From another machine, or by another name than localhost,"
+    cause = "On a port with client keys," if is_beside_clients else cause
+    message = f"{cause} this route needs the proxy's --admin-key as a bearer token."
+    message += "" if has_key else " This proxy was started without one."
     return ApiError(401, error_body(401, message))
+
+
+def invalid(message: str, param: str) -> ApiError:
+    """As vLLM refuses a parameter."""
+    body = error_body(400, f"{message} (parameter={param})", param, "BadRequestError")
+    return ApiError(400, body)
 
 
 def method_not_allowed(allowed: str = "POST") -> ApiError:

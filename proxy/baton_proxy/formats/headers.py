@@ -1,5 +1,6 @@
 """Which headers cross the proxy, in each direction."""
 
+import re
 import secrets
 
 Headers = list[tuple[bytes, bytes]]
@@ -53,6 +54,14 @@ def to_engine(headers: Headers, engine_key: str, needs_id: bool, new_id: bytes =
     if needs_id:  # first, since vLLM would take an empty header of the client's otherwise
         lines.insert(0, b"x-request-id: %b\r\n" % (new_id or new_request_id()))
     return b"".join(lines)
+
+
+def with_id_suffix(lines: bytes, request_id: str, suffix: bytes) -> bytes:
+    """`request_id` may have come in the body, where a header wins over it."""
+    if given := re.search(rb"(?m)^x-request-id: [^\r]+", lines):
+        return lines[: given.end()] + suffix + lines[given.end() :]
+    own = request_id.encode() if re.fullmatch("[!-~]+", request_id) else new_request_id()
+    return b"x-request-id: %b%b\r\n%b" % (own, suffix, lines)
 
 
 def without_trace(headers: Headers) -> Headers:

@@ -13,11 +13,12 @@ from baton_proxy.formats.usage import CacheCounts, usage_in
 from baton_proxy.request.failure import Fault
 from baton_proxy.request.fetch import Wish
 from baton_proxy.request.lease import Lease, own_ticket
-from baton_proxy.request.leg import Leg
+from baton_proxy.request.leg import Leg, SeatT
 from baton_proxy.request.move import move
 from baton_proxy.request.overlap import Overlap
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import takes_ids
+from baton_proxy.request.screening import carry_salt
 from baton_proxy.request.services import Services
 from baton_proxy.request.tokens import learn_fingerprint
 from baton_proxy.routing.line import Hold
@@ -86,7 +87,7 @@ class Attempt:
             return
         request = self._request
         request.timeline.begin("prefill_leg")
-        await self._vet(leg)
+        await self._prepare(leg)
         lease = self._lease = Lease(leg.engine, self._can_overlap(leg))
         self._caller.goes_on = None if lease.early_id else lease.see_through
         try:
@@ -124,8 +125,9 @@ class Attempt:
             raise errors.engine_lost()  # it was asked for a stream
         else:
             self._note_output(leg)
-            data = self._request.route.correct_usage(tickets.without_ticket(leg.data), counts)
             request = self._request
+            data = request.stream.conceal(tickets.without_ticket(leg.data))
+            data = request.route.correct_usage(data, counts)
             request.usage = usage_in(data)
             request.leg_usage = usage_in(leg.data) if leg.loads else None
             await self._caller.respond(answer.status, headers.to_client(answer.headers), data)
@@ -215,7 +217,7 @@ class Attempt:
 
     async def _open(self, leg: Leg[AnswerSeat], lease: Lease | None) -> None:
         request, stream = self._request, self._request.stream
-        await self._vet(leg)
+        await self._prepare(leg)
         if stream.needs_proof and request.route.counts_prompt_last:
             if (verdict := await takes_ids(self._services, request, leg.engine)) is False:
                 raise leg.restarted()
@@ -269,7 +271,13 @@ class Attempt:
             raise CallerLeftError
         return leg.send(self._services.legs, self._caller.method, body)
 
-    async def _vet(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat]) -> None:
+    async def _prepare(self, leg: Leg[SeatT]) -> None:
+        if self._request.salt and self._request.route.keeps_salt_from:
+            await carry_salt(self._services, leg)
+        if self._request.has_lost_an_engine or self._request.vets_engines:
+            await self._vet(leg)
+
+    async def _vet(self, leg: Leg[SeatT]) -> None:
         """So that an engine which was failing already does not count as the request's victim."""
         request = self._request
         if request.has_lost_an_engine and (end := await request.victim.take_turn(leg.engine)):

@@ -7,7 +7,7 @@ from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import PRIORITY_HEADER, Route
 from baton_proxy.formats import errors, headers
 from baton_proxy.formats.body import Body, Form
-from baton_proxy.loop.pacing import paced, pause
+from baton_proxy.loop.pacing import at_once, paced, pause
 from baton_proxy.request.account import Account
 from baton_proxy.request.attempt import Attempt
 from baton_proxy.request.closing import close_record
@@ -16,6 +16,7 @@ from baton_proxy.request.priority import decide
 from baton_proxy.request.recovery import Recovery
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import resume
+from baton_proxy.request.screening import screen
 from baton_proxy.request.services import Services
 from baton_proxy.request.tokens import expects_refusal, token_ids
 from baton_proxy.request.waiting import take_turn
@@ -41,6 +42,7 @@ class Exchange:
         self._timeline = Timeline(self._record, trace)
         self._request: Request | None = None
         self._account: Account | None = None
+        self._cache_secret: bytes | None = None
 
     async def run(self) -> None:
         refusal = None
@@ -128,7 +130,10 @@ class Exchange:
         name = self._record.team = self._services.keys.check_client(
             caller.header(b"authorization", b""), caller.header(b"x-api-key", b"")
         )
-        team = self._services.teams[name]
+        team, self._cache_secret = (
+            self._services.teams[name],
+            self._services.keys.cache_secret(name),
+        )
         if team.settings.max_running or team.settings.tokens_per_minute:
             caller.more_headers = lambda: team.headers(time.monotonic())
         if method not in (None, caller.method):
@@ -140,6 +145,8 @@ class Exchange:
     async def _read(self, team: Team) -> Request:
         caller, route, settings = self._caller, self._route, self._services.settings
         body = await self._parse(await caller.read_body(settings.max_payload_size, self._upload))
+        steps = screen(self._services, route, body, self._cache_secret)
+        body, salt = await paced(steps) if body.num_bytes > _ONE_STEP_BYTES else at_once(steps)
         # The header would win over an id in the body, which vLLM makes the answer's id from.
         needs_id = not caller.header(b"x-request-id")
         if needs_id and isinstance(own_id := body.value("request_id"), str):
@@ -169,11 +176,11 @@ class Exchange:
             may_resume=not settings.no_stream_resume,
             timeline=self._timeline,
         )
-        request.stream.overrides = priority.fields
+        request.salt, request.stream.overrides = salt, priority.fields
         return request
 
     def _upload(self, most_bytes: int) -> Upload:
-        client = self._caller.identity(bool(self._services.keys.for_clients()))
+        client = self._caller.identity(self._services.keys.guards_clients)
         return Upload(self._services.bodies, client, most_bytes)
 
     async def _parse(self, data: bytes) -> Body:

@@ -46,6 +46,7 @@ class Leg(Generic[SeatT]):
         self.is_stream = False
         self.data = b""  # all of an answer that is no stream
         self.request = request
+        self.headers = request.headers
         self._model = seat.engine.identity.model(request.demand.model)
         self._entry = access.Leg(seat.role.value, seat.engine.url)
         self._answer: Answer | None = None
@@ -68,7 +69,7 @@ class Leg(Generic[SeatT]):
         request.record.legs.append(self._entry)
         self._begin_wait()
         trace = request.timeline.trace
-        lines = request.headers + trace.header_lines() if trace else request.headers
+        lines = self.headers + trace.header_lines() if trace else self.headers
         posting = client.post(
             engine, request.route.path, lines, body, method, request.needs_new_connections
         )
@@ -200,5 +201,7 @@ class Leg(Generic[SeatT]):
         return request.answer_tokens
 
     def _masked(self, error: bytes) -> bytes:
-        netloc = self.engine.netloc
+        netloc, error = self.engine.netloc, self.request.stream.conceal(error)
+        if salt := self.request.salt:
+            error = error.replace(salt.encode(), b"")
         return error.replace(netloc, b"engine") if b":" in netloc else error

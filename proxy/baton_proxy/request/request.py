@@ -40,6 +40,7 @@ class Request:
         self.route = route
         self.headers = headers
         self.body = body
+        self.salt = ""  # its team's, if there are teams
         self.rough_tokens = route.prompt_tokens(body)
         limit = route.token_limit(body) or route.default_limit or ANSWER_TOKENS
         self.answer_tokens = max(1, limit) if route.limit_keys else 0  # at most, or else likely

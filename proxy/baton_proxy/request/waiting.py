@@ -14,9 +14,7 @@ async def take_turn(services: Services, request: Request, caller: Caller, place:
     queue, model = services.queue, request.demand.model or None
     request.timeline.begin("queue")
     if not ((queue.is_clear(model) or not request.may_wait) and place() is True):
-        client = (
-            None if request.was_admitted else caller.identity(bool(services.keys.for_clients()))
-        )
+        client = None if request.was_admitted else caller.identity(services.keys.guards_clients)
         priority, share = request.demand.priority, request.share
         caller.is_queued = True
         try:

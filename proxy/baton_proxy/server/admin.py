@@ -1,5 +1,6 @@
 """The routes that the proxy answers itself."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -42,11 +43,15 @@ def add_admin_routes(
 
     @app.get("/readiness")
     @app.api_route("/ping", methods=["GET", "POST"])
-    async def readiness() -> Response:
+    async def readiness(request: Request) -> Response:
         ready = is_ready(fleet)
         pools = {role.value: fleet.has_healthy(role) for role in Role}
         causes = {} if ready else {e.url: e.miscast for e in fleet if e.miscast}
-        more = {"problems": causes} if causes else {}
+        more = {}
+        if causes:
+            with contextlib.suppress(errors.ApiError):  # they name engines
+                check_admin(request)
+                more = {"problems": causes}
         return JSONResponse({"ready": ready, **pools, **more}, 200 if ready else 503)
 
     @app.get("/v1/models")

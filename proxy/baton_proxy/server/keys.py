@@ -1,59 +1,105 @@
 """Who may call what, and the key that engines are sent."""
 
 import asyncio
+import contextlib
 import hashlib
+import hmac
 import logging
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from urllib.parse import urlsplit
 
 from baton_connector.wire.address import is_loopback
 from baton_proxy.formats import errors
-from baton_proxy.settings import DEFAULT_TEAM, Settings, fits_a_header
+from baton_proxy.server.key_files import NoKeyError, read_keys, read_what_can_be
+from baton_proxy.settings import DEFAULT_TEAM, Settings
 
 logger = logging.getLogger(__name__)
 
-_FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+GRACE_SECS = 5.0  # for a file that lacks its keys only while it is written anew
+
+_FORWARDING_HEADERS = (
+    *("forwarded", "via", "x-real-ip"),
+    *("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"),
+)
 _RELOAD_SECS = 1.0
-_COMMENT = re.compile(r"(?:^|\s)#")
 
 
 class _Ring:
     """The keys of one kind: those given outright, and those that files hold now."""
 
-    def __init__(self, given: Sequence[str], *paths: str) -> None:
-        self.paths = [path for path in paths if path]
-        self._given = [key.encode() for key in given if key]
+    def __init__(self, given: Sequence[str], *paths: str, may_be_revoked: bool = False) -> None:
+        self._given = [key for key in given if key]
+        self.files = {path: read_keys(path, may_be_revoked) for path in paths if path}
         self.problem = ""
-        self.keys = self._read()
+        self.withheld: Collection[str] = ()  # keys, and paths
+        self._had_lines_at = dict.fromkeys(self.files, time.monotonic())
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the settings ask for keys, even if none is left."""
+        return bool(self._given or self.files)
+
+    @property
+    def keys(self) -> list[bytes]:
+        given = [key.encode() for key in self._given if key not in self.withheld]
+        files = (keys for path, keys in self.files.items() if path not in self.withheld)
+        return given + [key for keys in files for key in keys]
 
     def reload(self, check: Callable[["_Ring", list[bytes]], None]) -> None:
-        """A file that is missing or half written must not open the door, or lock everyone out."""
-        try:
-            check(self, keys := self._read())
-            self.keys, self.problem = keys, ""
-        except ValueError as error:
-            if (problem := f"{error}; its earlier keys stay valid") != self.problem:
-                logger.warning("%s", problem)
-            self.problem = problem
+        """A key that has left its file stops working, and a file with a fault adds none."""
+        problem = "; ".join(filter(None, [self._reload(path, check) for path in self.files]))
+        if problem and problem != self.problem:
+            logger.warning("%s", problem)
+        self.problem = problem
 
-    def _read(self) -> list[bytes]:
-        return self._given + [key for path in self.paths for key in read_keys(path)]
+    def _reload(self, path: str, check: Callable[["_Ring", list[bytes]], None]) -> str:
+        try:
+            keys, fault = read_what_can_be(path)
+        except ValueError as error:
+            is_due = time.monotonic() - self._had_lines_at[path] > GRACE_SECS
+            if not isinstance(error, NoKeyError):
+                return f"{error}; its earlier keys stay valid"
+            if not is_due:
+                return f"{error}; its earlier keys stay valid for {GRACE_SECS:g} s"
+            self.files[path] = []
+            return f"{error}, so its earlier keys are revoked"
+        self._had_lines_at[path] = time.monotonic()
+        try:
+            check(self, keys)
+        except ValueError as error:
+            fault = fault or error
+        if fault is not None:
+            self.files[path] = [key for key in self.files[path] if key in keys]
+            return f"{fault}; only those of its earlier keys that it still holds stay valid"
+        self.files[path] = keys
+        return "" if keys else f"the key file {path} holds no key, so its earlier keys are revoked"
 
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
         """Raises `ValueError` for a key file that cannot be used, or a key of two teams."""
-        self._teams = {DEFAULT_TEAM: _Ring(settings.api_key, settings.api_key_file)}
-        for team in settings.teams:
-            owners = (settings, team) if team.name == DEFAULT_TEAM else (team,)
+        self._teams: dict[str, _Ring] = {}
+        for name, team in ({DEFAULT_TEAM: None} | {t.name: t for t in settings.teams}).items():
+            owners = [e for e in (settings if name == DEFAULT_TEAM else None, team) if e]
             given = [key for each in owners for key in each.api_key]
-            self._teams[team.name] = _Ring(given, *(each.api_key_file for each in owners))
+            paths = (each.api_key_file for each in owners)
+            self._teams[name] = _Ring(given, *paths, may_be_revoked=True)
         self._admin = _Ring([settings.admin_key], settings.admin_key_file)
         self._engine = _Ring([settings.engine_api_key], settings.engine_api_key_file)
         for ring in reversed(self._teams.values()):
             self._check_unshared(ring, ring.keys)
+        self.guards_clients = any(ring.is_named for ring in self._teams.values())
+        # Each team's is its own, unless it names one.
+        caches = {each.name: each.cache.lower() or each.name.lower() for each in settings.teams}
+        self._caches = {DEFAULT_TEAM: DEFAULT_TEAM, **caches} if caches else {}
+        self._has_admin_port = bool(settings.admin_port)
+        self._local_key, self._engine_key = secrets.token_hex(32).encode(), ""
         self._index()
+        if self.guards_clients and not self._team_of:
+            path = next(path for ring in self._teams.values() for path in ring.files)
+            raise ValueError(f"the key file {path} holds no key")
 
     @property
     def problems(self) -> list[str]:
@@ -61,10 +107,16 @@ class Keys:
 
     def adopt(self, other: "Keys") -> None:
         """Become those of new settings."""
-        vars(self).update(vars(other))
+        vars(self).update(vars(other), _local_key=self._local_key)
+
+    def withhold(self, keys_and_paths: Collection[str]) -> None:
+        """Those that the settings file has dropped, while the rest of it is refused."""
+        for ring in (*self._teams.values(), self._admin):
+            ring.withheld = keys_and_paths
+        self._index()
 
     def for_engines(self) -> str:
-        return self._engine.keys[0].decode() if self._engine.keys else ""
+        return self._engine_key
 
     def for_clients(self) -> str:
         return next((ring.keys[0].decode() for ring in self._teams.values() if ring.keys), "")
@@ -72,37 +124,47 @@ class Keys:
     def for_admins(self) -> str:
         return self._admin.keys[0].decode() if self._admin.keys else ""
 
+    def for_own_user(self) -> bytes:
+        """It reads the admin routes of a proxy that has no other way in for them."""
+        return b"" if self._admin.is_named or self._has_admin_port else self._local_key
+
+    def cache_secret(self, team: str) -> bytes | None:
+        """The same on every replica, and for teams that share a cache. None without teams."""
+        return self._cache_secrets.get(team)
+
     def check_client(self, authorization: bytes, api_key: bytes = b"") -> str:
         """Return its team. `api_key` is the `X-Api-Key` header, which Anthropic's clients send."""
-        if not (teams := self._team_of):
+        if not self.guards_clients:
             return DEFAULT_TEAM
         scheme, _, token = authorization.partition(b" ")
-        team = teams.get(_digest(token)) if scheme.lower() == b"bearer" else None
-        if (team := team or teams.get(_digest(api_key))) is None:
+        team = self._team_of.get(_digest(token)) if scheme.lower() == b"bearer" else None
+        if (team := team or self._team_of.get(_digest(api_key))) is None:
             raise errors.unauthorized()
         return team
 
     def check_admin(self, peer_host: str, headers: Mapping[str, str]) -> None:
-        # A reverse proxy on this machine makes all of its clients look local.
-        local = is_loopback(peer_host) and not any(name in headers for name in _FORWARDING_HEADERS)
-        if not local and not self._is_admin(headers):
-            raise errors.not_admin()
+        """A reverse proxy on this machine makes all of its clients look local, and may not say."""
+        is_beside_clients = self.guards_clients and not self._has_admin_port
+        if not is_beside_clients and _is_local(peer_host, headers):
+            return
+        if not _bears(headers, filter(None, [*self._admin.keys, self.for_own_user()])):
+            raise errors.not_admin(is_beside_clients, self._admin.is_named)
 
     def check_admin_key(self, headers: Mapping[str, str]) -> None:
         """For a change to the fleet. Any web page can make a browser post to loopback."""
-        if not self._is_admin(headers):
+        if not _bears(headers, self._admin.keys):
             message = (
                 "Changing the engines needs the proxy's --admin-key as a bearer token, also on "
                 "loopback, since it decides where prompts and the engine key go."
             )
-            if not self._admin.keys:
+            if not self._admin.is_named:
                 message += " This proxy was started without one."
             raise errors.ApiError(401, errors.error_body(401, message))
 
     async def follow_files(self) -> None:
         while True:
             await asyncio.sleep(_RELOAD_SECS)
-            for ring in [ring for ring in self._rings() if ring.paths]:
+            for ring in [ring for ring in self._rings() if ring.files]:
                 earlier = ring.keys
                 await asyncio.to_thread(ring.reload, self._check_unshared)
                 if ring.keys != earlier:
@@ -112,8 +174,19 @@ class Keys:
         return [*self._teams.values(), self._admin, self._engine]
 
     def _index(self) -> None:
-        rings = self._teams.items()
-        self._team_of = {_digest(key): name for name, ring in rings for key in ring.keys}
+        keys = {name: ring.keys for name, ring in self._teams.items()}
+        self._team_of = {_digest(key): name for name, own in keys.items() for key in own}
+        # Engines check theirs, and would refuse every request without one.
+        self._engine_key = next((key.decode() for key in self._engine.keys), self._engine_key)
+        seeds: dict[str, bytes] = {}
+        for name, cache in sorted(self._caches.items()):
+            if keys[name]:
+                seeds.setdefault(cache, [*self._admin.keys, *keys[name]][0])
+        self._cache_secrets = {
+            name: hmac.digest(seeds[cache], f"cache {cache}".encode(), "sha256")
+            for name, cache in self._caches.items()
+            if cache in seeds
+        }
 
     def _check_unshared(self, ring: _Ring, keys: list[bytes]) -> None:
         teams = self._teams
@@ -122,27 +195,14 @@ class Keys:
                 if other != name and not set(keys).isdisjoint(theirs.keys):
                     raise ValueError(f"team {name} has a key of team {other}; give each its own")
 
-    def _is_admin(self, headers: Mapping[str, str]) -> bool:
-        return _bears(headers.get("authorization", "").encode("latin-1"), self._admin.keys)
 
-
-def read_keys(path: str) -> list[bytes]:
-    """One key a line. No message here may quote the file."""
-    try:
-        lines = Path(path).expanduser().read_text("utf-8-sig").splitlines()
-    except OSError as error:
-        raise ValueError(f"cannot read the key file {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ValueError(f"the key file {path} is not UTF-8 text") from None
-    keys = []
-    for number, whole in enumerate(lines, 1):
-        if line := _COMMENT.split(whole)[0].strip():
-            if not fits_a_header(line):
-                raise ValueError(f"line {number} of the key file {path} is not printable ASCII")
-            keys.append(line.encode())
-    if not keys:
-        raise ValueError(f"the key file {path} holds no key")
-    return keys
+def _is_local(peer_host: str, headers: Mapping[str, str]) -> bool:
+    """A web page whose site's name has been pointed at loopback sends that name as its `Host`."""
+    if is_loopback(peer_host) and not any(name in headers for name in _FORWARDING_HEADERS):
+        with contextlib.suppress(ValueError):
+            host = urlsplit(f"//{headers.get('host', '')}").hostname or ""
+            return is_loopback(host.removesuffix(".")) or host in ("0.0.0.0", "::")
+    return False
 
 
 def _digest(key: bytes) -> bytes:
@@ -150,6 +210,6 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key.strip()).digest()
 
 
-def _bears(authorization: bytes, keys: Iterable[bytes]) -> bool:
-    scheme, _, token = authorization.partition(b" ")
+def _bears(headers: Mapping[str, str], keys: Iterable[bytes]) -> bool:
+    scheme, _, token = headers.get("authorization", "").encode("latin-1").partition(b" ")
     return scheme.lower() == b"bearer" and _digest(token) in set(map(_digest, keys))

@@ -54,6 +54,7 @@ class Stream:
         asks_for_usage = self.is_asked_for and dialect.counts_on_request and _lacks_usage(body)
         self.usage = StreamUsage(is_hidden=asks_for_usage)
         self.leg_body = body  # what the next legs are written from
+        self.concealed = b""  # what the proxy has added to a leg's id
         self.overrides: dict[str, object] = {}  # of both legs
 
     @property
@@ -137,7 +138,10 @@ class Stream:
             self.has_begun = True
             if self.transcript is not None and not self.is_over:
                 self.transcript.add(data)
-        return _without_ids(data) if self.hides_ids else data
+        return self.conceal(_without_ids(data) if self.hides_ids else data)
+
+    def conceal(self, data: bytes) -> bytes:
+        return data.replace(self.concealed, b"") if self.concealed else data
 
     def ending_for(self, error: errors.ApiError) -> bytes:
         for event in self.transcript.last_events() if self.transcript is not None else ():

@@ -106,9 +106,93 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(file, line, cause):
     assert cause in str(refusal.value) and "sk-" not in str(refusal.value)
 
 
-def test_a_hash_after_white_space_begins_a_comment(file):
-    file.write_text("# all\nsk-1   # rag team\nsk#2\t#é\n  # indented\n")
-    assert keys.read_keys(str(file)) == [b"sk-1", b"sk#2"]
+@pytest.mark.parametrize(
+    "text",
+    [
+        "api-key: ${KEY}\nport: ${PORT}",
+        '{api-key: [${KEY}], port: "${PORT}"}  # ${UNSET}',
+        "api-key: 'sk-${END}'\nport: 8${DIGITS}",
+    ],
+)
+def test_variables_are_filled_in_and_stay_text(file, monkeypatch, text):
+    given = {"KEY": "sk-a: [b] #c\n", "END": "a: [b] #c", "PORT": "8123", "DIGITS": "123"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    assert read(file, text) == Settings(api_key=("sk-a: [b] #c",), port=8123, config=str(file))
+
+
+@pytest.mark.parametrize("setting", ["api-key: {}", "admin-key: {}", "teams:\n a:\n  api-key: {}"])
+@pytest.mark.parametrize(
+    "reference",
+    [
+        *("${UNSET}", "${EMPTY}", "${KEY:-other}", "${ KEY }", "$KEY", "sk-$KEY", "$(KEY)"),
+        *('"%KEY%"', '"{{ KEY }}"', "${{ secrets.KEY }}", "env:KEY", "os.environ/KEY"),
+        *("!env KEY", "!ENV ${KEY}", "<your key>", '"{env:KEY}"', "$env:KEY"),
+    ],
+)
+def test_no_other_reference_becomes_a_key(file, monkeypatch, setting, reference):
+    monkeypatch.setenv("KEY", "hush")
+    monkeypatch.setenv("EMPTY", " ")
+    with pytest.raises(ConfigError, match=r"line \d: .*(\$\{NAME\}|is not set)"):
+        read(file, setting.format(reference))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "teams:\n  a: {api-key:hush-1}",
+        "{api-key=hush-1}",
+        "teams:\n  a: {hush-1}",
+        "teams:\n  a: {hush-1, hush-1}",
+        "port: ${KEY}",
+        "api-key-file: ${KEY}",
+        "api-key: hush-1, hush-2",
+    ],
+)
+def test_no_refusal_shows_a_key(file, monkeypatch, text):
+    monkeypatch.setenv("KEY", "hush-1")
+    with pytest.raises(ConfigError, match="line ") as refusal:
+        read(file, text)
+    assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "\n# to do\n", "{}", "---\n", "port: 1\nteams:\n", "port: 1\nteams: {}"),
+        "port: 1\nteams:\n#  chat: {api-key-file: chat.keys}\n",
+        "port: 1\n# teams:\n#   chat: {api-key-file: chat.keys}\n",
+        "teams:\n  default: {priority: 1}\n  # chat: {api-key: sk-chat}\n",
+        *("port: 1\n# api-key: sk-leaked", "api-key: []"),
+    ],
+)
+def test_a_file_that_has_lost_its_keys_starts_no_open_proxy(file, text):
+    with pytest.raises(ConfigError, match="anyone could call the proxy"):
+        read(file, text)
+    assert load(str(file), {"api_key": ("sk-flag",)}).api_key == ("sk-flag",)
+
+
+@pytest.mark.parametrize("text", ["engine-api-key: a", "teams: {default: {max-running: 1}}"])
+def test_a_file_that_never_had_client_keys_may_start_one(file, text):
+    assert not read(file, text).api_key
+
+
+@pytest.mark.parametrize("has_others", [True, False])
+@pytest.mark.parametrize("line", ["api-key: sk-chat", "api-key: ${KEY}", "api-key-file: chat.keys"])
+@pytest.mark.parametrize("edit", ["# {}", "", "# {}\n\tno YAML"], ids=["comment", "gone", "typo"])
+async def test_a_teams_only_key_can_be_revoked(serve, file, monkeypatch, has_others, line, edit):
+    monkeypatch.setenv("KEY", "sk-chat")
+    monkeypatch.setattr(watch, "GRACE_SECS", 0.1)
+    others = "  batch: {api-key-file: batch.keys}\n" * has_others
+    file.write_text(good := f"teams:\n{others}  chat:\n    {line}\n")
+    cluster = await serve(config=file)
+    file.write_text(good.replace(line, edit.format(line)))
+    await eventually(lambda: "less the keys" in cluster.proxy.config.problem)
+    statuses = [await status_with(cluster, key) for key in ("sk-chat", "none", "sk-batch")]
+    assert statuses == [401, 401, 200 if has_others else 401]
+    file.write_text(good)
+    await eventually(lambda: not cluster.proxy.config.problem)
+    assert await status_with(cluster, "sk-chat") == 200
 
 
 async def test_teams_and_limits_change_while_it_runs(serve, file):

@@ -4,19 +4,25 @@ import asyncio
 import json
 import logging
 import ssl
+from functools import partial
+from unittest import mock
 
 import httpx
 import pytest
 import trustme
+from click.testing import CliRunner
 
+from baton_deploy import cli
 from baton_proxy.app import Proxy
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.errors import ApiError
+from baton_proxy.server import own_user
 from baton_proxy.server.keys import Keys
 from baton_proxy.settings import Settings
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually, free_port
 
+ADMIN_ROUTES = ("/status", "/workers", "/metrics")
 FORWARDED = {"X-Forwarded-For": "127.0.0.1"}
 START = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\n"
 
@@ -207,12 +213,41 @@ async def test_admin_routes_need_a_key_behind_a_reverse_proxy(serve, public):
 
 
 @pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer ", "Bearer client"])
-def test_without_an_admin_key_admin_routes_are_for_loopback_alone(authorization):
-    keys = Keys(Settings(api_key=("client",)))
+def test_without_an_admin_key_an_admin_port_is_for_loopback_alone(authorization):
+    keys = Keys(Settings(api_key=("client",), admin_port=9000))
     for local in ("127.0.0.1", "::1", "::ffff:127.0.0.1"):
-        keys.check_admin(local, {})
+        keys.check_admin(local, {"host": "localhost:9000"})
     with pytest.raises(ApiError):
-        keys.check_admin("192.0.2.1", {"authorization": authorization})
+        keys.check_admin("192.0.2.1", {"host": "localhost:9000", "authorization": authorization})
+
+
+@pytest.mark.parametrize("admin", [{}, {"admin_key": "admin"}], ids=str)
+async def test_beside_clients_with_keys_admin_routes_need_a_key_even_on_loopback(serve, admin):
+    cluster = await serve(api_key=("client",), **admin)
+    for path in (*ADMIN_ROUTES, f"/workers/{cluster.decode.url}"):
+        for key in ("none", "client", "admin"):
+            answer = await cluster.http.get(path, headers={"authorization": f"Bearer {key}"})
+            assert answer.status_code == (200 if key in admin.values() else 401)
+
+
+async def test_without_keys_admin_routes_answer_only_to_a_loopback_host(serve):
+    cluster = await serve()
+    hosts = dict.fromkeys(("localhost", "LOCALHOST:80", "127.0.0.2:1", "[::1]:8000"), 200)
+    hosts |= dict.fromkeys(
+        ("site.example", "localhost.site.example", "127.0.0.1.example", "["), 401
+    )
+    for path in ADMIN_ROUTES:
+        answers = {host: await cluster.http.get(path, headers={"host": host}) for host in hosts}
+        assert {host: answer.status_code for host, answer in answers.items()} == hosts
+
+
+async def test_the_proxys_own_user_sees_its_status_without_an_admin_key_but_changes_nothing(serve):
+    cluster = await serve(api_key=("client",))
+    url, run = str(cluster.http.base_url), partial(asyncio.to_thread, CliRunner().invoke, cli.main)
+    assert cluster.decode.url in (await run(["status", url])).output
+    assert "--admin-key" in (await run(["drain", url, cluster.decode.url])).output
+    with mock.patch("os.geteuid", return_value=54321), mock.patch.object(own_user, "_ROOT", 54321):
+        assert "401" in (await run(["status", url])).output
 
 
 async def test_probes_go_straight_to_engines_as_legs_do(serve, monkeypatch):

@@ -47,3 +47,13 @@ async def test_a_long_prefill_outlives_a_short_read_timeout(
             response = await asking
     assert response.status_code == status
     assert response.text.endswith("[DONE]\n\n") == (status == 200)
+
+
+async def test_its_clients_cannot_read_the_admin_routes(serve, tmp_path):
+    cluster = await serve(api_key=("client",), admin_key="admin")
+    with nginx(tmp_path, cluster.http.base_url, read_timeout_secs=60) as url:
+        async with httpx.AsyncClient(base_url=url, trust_env=False) as client:
+            for key, status in (("client", 401), ("admin", 200)):
+                client.headers["authorization"] = f"Bearer {key}"
+                answers = [await client.get(path) for path in ("/status", "/workers", "/metrics")]
+                assert {answer.status_code for answer in answers} == {status}

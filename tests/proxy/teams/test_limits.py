@@ -33,7 +33,7 @@ async def test_a_key_names_its_team_and_no_key_is_shown(serve, caplog):
         response = await cluster.ask(headers=headers)
         assert response.status_code == (200 if name else 401)
         assert (await cluster.record(response)).team == name
-    pages = [(await cluster.http.get(path)).text for path in ("/status", "/metrics", "/workers")]
+    pages = [(await cluster.admin(path)).text for path in ("/status", "/metrics", "/workers")]
     assert '"team":"rag"' in caplog.text
     assert "sk-" not in "".join([*pages, caplog.text, repr(cluster.proxy.settings)])
 

@@ -26,7 +26,8 @@
 {{- $config := $proxy.config }}
 {{- if $config }}
 {{- $config = ternary $config (toYaml $config) (kindIs "string" $config) }}
-{{- $read := fromYaml $config }}
+{{- /* The proxy fills in ${NAME}, which is no YAML between braces. */}}
+{{- $read := regexReplaceAllLiteral "\\$\\{\\w+\\}" $config "x" | fromYaml }}
 {{- with $read.Error }}
 {{- fail (printf "proxy.config is not a YAML mapping: %s" .) }}
 {{- end }}

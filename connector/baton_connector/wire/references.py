@@ -1,0 +1,19 @@
+"""Tells a secret from the name of one, which nothing has filled in. Anyone could guess that."""
+
+import re
+
+_REFERENCE = re.compile(
+    r"""
+    \$\{ | \{\{ | [-_]\$[A-Z][A-Z_]{2,}\Z        # ${NAME}, {{ name }}, sk-$NAME
+    | \A(?:
+        \$[A-Za-z_]\w*\Z | \$\( | `.*`\Z         # the shell's, and Kubernetes' $(NAME)
+        | %\w+%\Z | %\(\w+\)s\Z | \{[\w.:$-]+\}\Z | <[^<>]+>\Z | <%
+        | (?i: \$?env(?::|\.|\(|\[) | os\.(?:environ|getenv) | process\.env\. )
+    )
+    """,
+    re.VERBOSE,
+)
+
+
+def is_reference(text: str) -> bool:
+    return _REFERENCE.search(text) is not None

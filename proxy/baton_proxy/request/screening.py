@@ -1,0 +1,78 @@
+"""What a request may not bring to an engine, and what keeps it from other teams' caches there."""
+
+import contextlib
+import re
+
+from baton_connector.wire.salts import id_suffix
+from baton_proxy.dialects.route import Route
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.formats import errors, headers, media
+from baton_proxy.formats.body import Body
+from baton_proxy.loop.pacing import Steps
+from baton_proxy.request.failure import Fault
+from baton_proxy.request.leg import Leg, SeatT
+from baton_proxy.request.services import Services
+from baton_proxy.teams import salts
+from baton_proxy.upstream.calls import CallError
+
+
+def screen(
+    services: Services, route: Route, body: Body, secret: bytes | None
+) -> Steps[tuple[Body, str]]:
+    """The body that engines get, and its salt if its team has a `secret`. Raises `ApiError`."""
+    if route.takes_media and not services.settings.enable_mm_embeds:
+        for value in (yield from media.fields_naming(body, b"_embeds")).values():
+            _check_embeds(services, body.model(), value)
+    if secret is None:
+        return body, ""
+    if route.takes_media:
+        body = yield from salts.with_own_media(body, secret)
+    if not route.needs_core:
+        return body, ""
+    salt = salts.team_salt(body, secret)
+    return salts.with_salt(body, salt), salt
+
+
+async def carry_salt(services: Services, leg: Leg[SeatT]) -> None:
+    """On the routes where vLLM drops a body's salt, BatonConnector reads it from the leg's id."""
+    request, engine = leg.request, leg.engine
+    release = await _release(services, engine)
+    if release and release >= request.route.keeps_salt_from:
+        return
+    if engine.traits and engine.traits.reads_salt_in_id:
+        suffix = request.stream.concealed = id_suffix(request.salt)
+        leg.headers = headers.with_id_suffix(request.headers, request.record.request_id, suffix)
+    elif release and engine.work.report and engine.work.report.says_it_caches:
+        refusal = errors.bad_request(
+            f"This engine's vLLM ignores cache_salt on {request.route.path}, so teams would share "
+            "their prompts there. It needs this release's BatonConnector, or "
+            "--no-enable-prefix-caching."
+        )
+        raise leg.failure(Fault.UNABLE, "it cannot keep teams' caches apart", refusal)
+
+
+async def _release(services: Services, engine: Engine) -> tuple[int, ...]:
+    """Of its vLLM. Empty if it does not say."""
+    if engine.release is None:
+        with contextlib.suppress(CallError):
+            version = str(await services.calls.ask(engine, "/version", "version"))
+            engine.release = tuple(map(int, re.findall(r"\d{1,9}", version)[:2]))
+    return engine.release or ()
+
+
+def _check_embeds(services: Services, model: str | None, messages: object) -> None:
+    """Since 0.30 vLLM lets any engine that loads KV take them. BatonConnector undoes that."""
+    fleet = services.router.fleet
+    if (engines := [e for e in fleet if model in e.models] or [*fleet]) and all(
+        map(_screens_embeds, engines)
+    ):
+        return
+    for part in media.parts_in(messages):
+        if kind := next((k for k in media.EMBEDS if k in part or k == part.get("type")), None):
+            raise errors.invalid(f"You must set `--enable-mm-embeds` to input `{kind}`", kind)
+
+
+def _screens_embeds(engine: Engine) -> bool:
+    if (report := engine.identity.report) is None:
+        return False
+    return report.traits.screens_embeds if report.traits else not report.connectors

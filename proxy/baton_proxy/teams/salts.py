@@ -1,0 +1,55 @@
+"""Gives each team a cache of its own, through the names that engines cache things under."""
+
+import hmac
+import re
+
+from msgspec import Raw
+
+from baton_proxy.formats import errors, loose_json, media, shape
+from baton_proxy.formats.body import Body
+from baton_proxy.loop.pacing import Steps
+
+SALT_KEY = "cache_salt"
+
+_SALT_BYTES = 16
+_VLLMS_LIMIT = re.compile(r"[^@/\\\0]{0,128}")
+
+
+def team_salt(body: Body, secret: bytes) -> str:
+    """From the client's own, so that no client can choose another team's."""
+    own = body.value(SALT_KEY)
+    if own is not None and not (own and isinstance(own, str | Raw)):
+        message = f"Parameter '{SALT_KEY}' must be a non-empty string if provided."
+        raise errors.invalid(message, SALT_KEY)
+    return _name(secret, "salt", bytes(own) if isinstance(own, Raw) else own)
+
+
+def with_salt(body: Body, salt: str) -> Body:
+    """An engine that would refuse the client's own refuses this one too, in its own words."""
+    own = body.value(SALT_KEY) or ""
+    is_valid = isinstance(own, str) and _VLLMS_LIMIT.fullmatch(own)
+    return body.changed({SALT_KEY: salt if is_valid else f"{salt}/"})
+
+
+def with_own_media(body: Body, secret: bytes) -> Steps[Body]:
+    """vLLM caches a medium under the id that its client gives it, whatever the salt."""
+    changes = {}
+    for key, value in (yield from media.fields_naming(body, b'"uuid')).items():
+        for part in media.parts_in(value):
+            if part.get("uuid") is not None:
+                part["uuid"], changes[key] = _name(secret, "medium", part["uuid"]), value
+    if "features" in body.fields:  # of a prompt that was rendered elsewhere
+        raw = bytes(body.fields["features"])
+        if (yield from shape.count_values(raw, is_body=False)) > shape.FEW_VALUES:
+            raise errors.too_many(shape.FEW_VALUES, "values in `features`")
+        match features := loose_json.decode(raw):
+            case {"mm_hashes": dict(by_kind)}:
+                for hashes in (each for each in by_kind.values() if isinstance(each, list)):
+                    hashes[:] = [_name(secret, "medium", each) for each in hashes]
+                changes["features"] = features
+    return body.changed(changes) if changes else body
+
+
+def _name(secret: bytes, use: str, own: object) -> str:
+    data = own if isinstance(own, bytes) else loose_json.encode(own)
+    return hmac.digest(secret, use.encode() + data, "sha256")[:_SALT_BYTES].hex()
