@@ -21,12 +21,20 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.engines
 
+SCORING = "/generative_scoring"
+TEAMS = """
+teams:
+  batch: {api-key: none, priority: 10}
+  rival: {api-key: rival}
+  partner: {api-key: partner, cache: batch}
+"""
+
 
 @pytest.fixture
 def front(cluster, tmp_path):
-    """A proxy of its own, whose one team has a low priority."""
-    (file := tmp_path / "baton.yaml").write_text("teams: {batch: {api-key: none, priority: 10}}")
-    flags = ("--config", str(file), "--stall-secs", "3600")
+    """A proxy of its own, whose usual team has a low priority."""
+    (file := tmp_path / "baton.yaml").write_text(TEAMS)
+    flags = ("--config", str(file), "--stall-secs", "3600", "--admin-key", "none")
     with contextlib.ExitStack() as stack:
         front = started(stack, proxy(tmp_path / "log", cluster.prefill, cluster.decode, *flags))
         until(lambda: all(front.http.get("/readiness").json().values()))
@@ -80,8 +88,36 @@ def test_totals_are_one_engines_usage_and_clients_see_no_difference(cluster, fro
 
 
 def test_an_error_does_not_show_what_the_proxy_has_added(cluster, front):
-    body = {"stream": True, "model": front.model}
-    assert front.http.post(CHAT, json=body).text == cluster.plain.http.post(CHAT, json=body).text
+    whole = request_for(CHAT, front.model)
+    bad_salts = ({**whole, "cache_salt": salt} for salt in ("", 5, "a/b", "a" * 200))
+    for body in ({"stream": True, "model": front.model}, {**whole, "n": {"a": 1}}, *bad_salts):
+        ours, theirs = (each.http.post(CHAT, json=body) for each in (front, cluster.plain))
+        assert (ours.status_code, ours.text) == (400, theirs.text)
+
+
+@pytest.mark.parametrize("path", [*SPLIT_ROUTES, f"{CHAT}/batch", "/invocations", SCORING])
+def test_a_team_finds_only_its_own_prompts_cached(cluster, front, path):
+    text = f"{path} {prose(path, 300)}"
+    body = request_for(path if path in SPLIT_ROUTES else CHAT, front.model, text, limit=1)
+    if path.endswith("batch"):
+        body["messages"] = [body["messages"]]
+    if path == SCORING:  # on which vLLM 0.30 ignores `cache_salt`
+        body = {"model": front.model, "query": text, "items": ["a"], "label_token_ids": [5]}
+
+    def hits():
+        scrapes = (each.metrics() for each in (cluster.prefill, cluster.decode))
+        return sum(
+            s("vllm:prompt_tokens_by_source_total", source="local_cache_hit") for s in scrapes
+        )
+
+    def finds_it(key):
+        before = hits()
+        answer = front.http.post(path, json=body, headers={"authorization": f"Bearer {key}"})
+        assert (answer.status_code, "salt" in answer.text) == (200, False), answer.text
+        complete(cluster.proxy, [5, 6], max_tokens=1)  # so that both engines have published
+        return hits() > before
+
+    assert [*map(finds_it, ("none", "rival", "partner", "rival"))] == [False, False, True, True]
 
 
 def test_a_recompute_is_on_its_requests_record_even_with_a_cached_start(sabotaged, front):

@@ -2,17 +2,22 @@
 
 import base64
 import io
+import json
 import os
 import random
 import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
+import safetensors.torch
 import torch
 
+from baton_proxy.formats import errors
+from baton_proxy.request.screening import EMBEDS_REFUSAL
 from tests.support.cluster import assert_same, complete
 from tests.support.real.models import png, save_adapter, save_model, save_vision_model
 from tests.support.real.pools import STAGED, Engines, Pair, ready, wish_for
@@ -21,6 +26,7 @@ from tests.support.waiting import free_port, until
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
 LEASE_SECS = 3
+TAUGHT_TOKEN = 500
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +135,32 @@ def test_a_cached_prefix_serves_only_its_own_adapter_and_salt(pair, held, asked,
     assert ours == pytest.approx(theirs, abs=1e-4)
     cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert work.loaded == cached == 256 * is_lent
+
+
+def test_an_adapter_that_is_overwritten_before_its_first_request_does_not_cross(pair, folder):
+    def load(engine, **more):
+        body = {"lora_name": "rewritten", "lora_path": str(path), **more}
+        engine.http.post("/v1/load_lora_adapter", json=body).raise_for_status()
+
+    def loaded_tokens():
+        prompt, leg = pair.fresh(200), {"kv_transfer_params": {"do_remote_decode": True}}
+        with pair.watch() as work:
+            ticket = ask(pair.prefill, model="rewritten", prompt=prompt, max_tokens=1, **leg)
+            answer = ask(
+                pair.decode, model="rewritten", prompt=prompt, **{k: ticket[k] for k in leg}
+            )
+        whole = ask(pair.decode, model="differs", prompt=prompt)
+        ours, theirs = (a["choices"][0]["logprobs"]["token_logprobs"] for a in (answer, whole))
+        assert ours == pytest.approx(theirs, abs=1e-4)
+        return work.loaded
+
+    shutil.copytree(folder / "adapter-1", path := folder / "rewritten")
+    load(pair.prefill)
+    shutil.copytree(folder / "adapter-2", path, dirs_exist_ok=True)
+    load(pair.decode)
+    assert loaded_tokens() == 0
+    load(pair.prefill, load_inplace=True)
+    assert loaded_tokens() == 200
 
 
 def test_preempted_requests_keep_their_answers(pair):
@@ -257,3 +289,40 @@ def test_a_ticket_serves_only_its_own_image(tmp_path):
                 not crosses,
             )
         assert logprobs(chat(engine, 1)) != pytest.approx(logprobs(chat(engine, 2)), abs=1e-4)
+
+
+@pytest.mark.full
+def test_embeddings_are_taken_only_where_the_operator_has_enabled_them(tmp_path):
+    part = {"type": "image_embeds", "image_embeds": {"image_grid_thw": [1, 4, 4]}}
+    body = {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
+    model = save_vision_model(tmp_path / "model")
+    with Engines(tmp_path) as engines:
+        enabled = engines.baton("enabled", model, "--enable-mm-embeds")
+        servers = ready(engines.plain(model), engines.baton("both", model), enabled)
+        theirs, ours, other = (s.http.post("/v1/chat/completions", json=body) for s in servers)
+        assert (ours.status_code, ours.text) == (400, theirs.text)
+        assert ("--enable-mm-embeds" in ours.text, "--enable-mm-embeds" in other.text) == (
+            True,
+            False,
+        )
+        # The proxy refuses in the same words, for engines with another connector.
+        refusal = errors.invalid(EMBEDS_REFUSAL.format("image_embeds"), "image_embeds")
+        assert json.loads(refusal.body) == theirs.json()
+
+
+@pytest.mark.full
+def test_large_folders_that_differ_in_one_tokens_embedding_share_no_kv(tmp_path):
+    for name in ("old", "new", "copy"):
+        file = Path(save_model(tmp_path / name, "full"), "model.safetensors")
+        tensors = safetensors.torch.load_file(file)
+        tensors["model.embed_tokens.weight"][TAUGHT_TOKEN] += name == "new"
+        safetensors.torch.save_file(tensors, file)
+        with (file.parent / "optimizer.bin").open("wb") as padding:
+            padding.truncate(4 << 30)
+    with Engines(tmp_path) as engines:
+        old, new, copy = ready(
+            *(engines.baton(n, str(tmp_path / n)) for n in ("old", "new", "copy"))
+        )
+        prompt = [TAUGHT_TOKEN, *old.tokens("taught", 99)]
+        assert Pair(new, old, new).split(prompt).recomputes(reason="other_fingerprint") == 1
+        assert Pair(old, old, copy).split(prompt).loaded == 100

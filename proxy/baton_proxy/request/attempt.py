@@ -273,7 +273,7 @@ class Attempt:
 
     async def _prepare(self, leg: Leg[SeatT]) -> None:
         if self._request.salt and self._request.route.keeps_salt_from:
-            await carry_salt(self._services, leg)
+            await carry_salt(self._services, leg, self._request.salt)
         if self._request.has_lost_an_engine or self._request.vets_engines:
             await self._vet(leg)
 

@@ -203,5 +203,5 @@ class Leg(Generic[SeatT]):
     def _masked(self, error: bytes) -> bytes:
         netloc, error = self.engine.netloc, self.request.stream.conceal(error)
         if salt := self.request.salt:
-            error = error.replace(salt.encode(), b"")
+            error = salt.hidden_in(error)
         return error.replace(netloc, b"engine") if b":" in netloc else error

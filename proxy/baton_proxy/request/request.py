@@ -15,6 +15,7 @@ from baton_proxy.routing.line import NO_SHARE
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.seats import ANSWER_TOKENS
 from baton_proxy.streams.stream import Stream
+from baton_proxy.teams.salts import Salt
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.timeline import Timeline
 
@@ -40,7 +41,7 @@ class Request:
         self.route = route
         self.headers = headers
         self.body = body
-        self.salt = ""  # its team's, if there are teams
+        self.salt: Salt | None = None  # its team's, if there are teams
         self.rough_tokens = route.prompt_tokens(body)
         limit = route.token_limit(body) or route.default_limit or ANSWER_TOKENS
         self.answer_tokens = max(1, limit) if route.limit_keys else 0  # at most, or else likely

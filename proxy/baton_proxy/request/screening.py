@@ -15,32 +15,34 @@ from baton_proxy.request.services import Services
 from baton_proxy.teams import salts
 from baton_proxy.upstream.calls import CallError
 
+EMBEDS_REFUSAL = "You must set `--enable-mm-embeds` to input `{}`"  # vLLM's words
+
 
 def screen(
     services: Services, route: Route, body: Body, secret: bytes | None
-) -> Steps[tuple[Body, str]]:
+) -> Steps[tuple[Body, salts.Salt | None]]:
     """The body that engines get, and its salt if its team has a `secret`. Raises `ApiError`."""
     if route.takes_media and not services.settings.enable_mm_embeds:
         for value in (yield from media.fields_naming(body, b"_embeds")).values():
             _check_embeds(services, body.model(), value)
     if secret is None:
-        return body, ""
+        return body, None
     if route.takes_media:
         body = yield from salts.with_own_media(body, secret)
     if not route.needs_core:
-        return body, ""
+        return body, None
     salt = salts.team_salt(body, secret)
     return salts.with_salt(body, salt), salt
 
 
-async def carry_salt(services: Services, leg: Leg[SeatT]) -> None:
+async def carry_salt(services: Services, leg: Leg[SeatT], salt: salts.Salt) -> None:
     """On the routes where vLLM drops a body's salt, BatonConnector reads it from the leg's id."""
     request, engine = leg.request, leg.engine
     release = await _release(services, engine)
     if release and release >= request.route.keeps_salt_from:
         return
     if engine.traits and engine.traits.reads_salt_in_id:
-        suffix = request.stream.concealed = id_suffix(request.salt)
+        suffix = request.stream.concealed = id_suffix(salt.text)
         leg.headers = headers.with_id_suffix(request.headers, request.record.request_id, suffix)
     elif release and engine.work.report and engine.work.report.says_it_caches:
         refusal = errors.bad_request(
@@ -69,7 +71,7 @@ def _check_embeds(services: Services, model: str | None, messages: object) -> No
         return
     for part in media.parts_in(messages):
         if kind := next((k for k in media.EMBEDS if k in part or k == part.get("type")), None):
-            raise errors.invalid(f"You must set `--enable-mm-embeds` to input `{kind}`", kind)
+            raise errors.invalid(EMBEDS_REFUSAL.format(kind), kind)
 
 
 def _screens_embeds(engine: Engine) -> bool:

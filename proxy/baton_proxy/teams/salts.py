@@ -2,6 +2,7 @@
 
 import hmac
 import re
+from typing import NamedTuple
 
 from msgspec import Raw
 
@@ -12,23 +13,39 @@ from baton_proxy.loop.pacing import Steps
 SALT_KEY = "cache_salt"
 
 _SALT_BYTES = 16
+_BODYS_SIZE = re.compile(
+    rb"((?:'missing', 'loc': 'body\.\w+'|'loc': 'body'), [^{}]{0,400}?'<dict of )(\d{1,4})"
+)
 _VLLMS_LIMIT = re.compile(r"[^@/\\\0]{0,128}")
 
 
-def team_salt(body: Body, secret: bytes) -> str:
+class Salt(NamedTuple):
+    text: str
+    is_added: bool  # or else it stands in the place of the client's own
+
+    def hidden_in(self, error: bytes) -> bytes:
+        """vLLM quotes a body that it refuses, or counts its fields."""
+        if self.is_added:
+            error = error.replace(f", '{SALT_KEY}': '{self.text}'".encode(), b"")
+            error = _BODYS_SIZE.sub(lambda n: b"%b%d" % (n[1], int(n[2]) - 1), error)
+        return error.replace(self.text.encode(), b"")
+
+
+def team_salt(body: Body, secret: bytes) -> Salt:
     """From the client's own, so that no client can choose another team's."""
     own = body.value(SALT_KEY)
     if own is not None and not (own and isinstance(own, str | Raw)):
         message = f"Parameter '{SALT_KEY}' must be a non-empty string if provided."
         raise errors.invalid(message, SALT_KEY)
-    return _name(secret, "salt", bytes(own) if isinstance(own, Raw) else own)
+    text = _name(secret, "salt", bytes(own) if isinstance(own, Raw) else own)
+    return Salt(text, SALT_KEY not in body.fields)
 
 
-def with_salt(body: Body, salt: str) -> Body:
+def with_salt(body: Body, salt: Salt) -> Body:
     """An engine that would refuse the client's own refuses this one too, in its own words."""
     own = body.value(SALT_KEY) or ""
     is_valid = isinstance(own, str) and _VLLMS_LIMIT.fullmatch(own)
-    return body.changed({SALT_KEY: salt if is_valid else f"{salt}/"})
+    return body.changed({SALT_KEY: salt.text if is_valid else f"{salt.text}/"})
 
 
 def with_own_media(body: Body, secret: bytes) -> Steps[Body]:

@@ -16,6 +16,7 @@ _read, _write, _apply = HostMemory.read, HostMemory.write, WorkerSide.apply
 _SENDS, _SHM_FOLDER = {Connection: Connection.send, Ring: Ring.send}, shm.FOLDER
 _may_read = threading.Event()
 _steps = []
+_STAIN = 12345.0
 
 
 def _write_then_damage(self, selection, chunk_bytes):
@@ -129,6 +130,14 @@ class Saboteur:
     def cut_the_second_rank(self):
         if self.rank == 1:
             _on_the_wire(_cut)
+
+    def stain_the_cache(self):
+        """As earlier requests leave it. Use it on an engine that has cached nothing."""
+        for cache in self.model_runner.kv_caches:
+            cache.fill_(_STAIN)
+
+    def count_stains(self):
+        return {"stains": sum(int((c == _STAIN).sum()) for c in self.model_runner.kv_caches)}
 
     def count_steps(self):
         WorkerSide.apply = _count_then_apply
