@@ -27,6 +27,7 @@ _SLOW_NAMES = (
     "test_just_the_prompts_values_cross_between_any_two_layouts",
     "test_no_request_fails_at_200_a_second",
     "test_no_value_in_any_field_raises_anything_but_a_refusal",
+    "test_one_tokens_embedding_in_a_large_folder_changes_its_digest",
     "test_random_traffic_*",
     "test_the_largest_real_requests_reach_the_engine_as_they_are",
     "test_up_starts_engines_that_share_a_gpu_in_turn",

@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Prometheus cannot read the proxy at {{ $labels.instance }}."
-          description: Off loopback, /metrics needs --public-metrics or the admin key.
+          description: Off loopback or beside client keys, /metrics needs --public-metrics or the admin key.
 
       - alert: BatonPoolEmpty
         expr: min by (namespace, role) (baton_pool_engines) == 0
