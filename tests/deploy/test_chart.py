@@ -238,7 +238,7 @@ def test_the_autoscalers_query_counts_the_engines_that_a_pool_needs(tmp_path):
 
 
 def test_a_settings_file_passes_as_it_is_and_replaces_no_pod(tmp_path):
-    (file := tmp_path / "baton.yaml").write_text("# {{ é }}\nteams: {a: {api-key-file: a.keys}}\n")
+    (file := tmp_path / "baton.yaml").write_text("# {{ é }}\nteams: {a: {api-key: ${A_KEY}}}\n")
     flags = ["--set-file", f"proxy.config={file}", "--set", "proxy.configSecret=teams"]
     objects = Objects(tool("helm", "template", "baton", CHART, "--namespace", "baton", *flags))
     assert objects.all("ConfigMap")[0]["data"] == {"baton.yaml": file.read_text()}

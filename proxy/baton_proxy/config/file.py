@@ -41,7 +41,9 @@ _CHECKS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("admin_key_file", "engine_api_key_file"), read_keys),
     "api_key_file": functools.partial(read_keys, may_be_revoked=True),
 }
-_OF_CLIENT_KEYS = re.compile(r"\b(?:teams|(?<![-_])api[-_]key(?:[-_]file)?)[\"']? *:", re.I)
+_OF_CLIENT_KEYS = re.compile(
+    r"""(?i)(?:^|[#{,])\s*["']?(?:teams|api[-_]key(?:[-_]file)?)["']? *:"""
+)
 _KEY_LIKE = re.compile(r"\bsk-[^\s:;,'\"]+")  # in case one stands where a name or a path should
 _YAMLS_TAGS = "tag:yaml.org,2002:"
 

@@ -30,8 +30,9 @@ def add_admin_routes(
     is_ready: Callable[[Fleet], bool],
     public_metrics: bool | Callable[[], bool],
 ) -> None:
-    def check_admin(request: Request) -> None:
-        keys.check_admin(request.client.host if request.client else "", request.headers)
+    def check_admin(request: Request, is_on_both_ports: bool = False) -> None:
+        peer_host = request.client.host if request.client else ""
+        keys.check_admin(peer_host, request.headers, is_on_both_ports)
 
     @app.exception_handler(errors.ApiError)
     async def refuse(request: Request, error: errors.ApiError) -> Response:
@@ -50,7 +51,7 @@ def add_admin_routes(
         more = {}
         if causes:
             with contextlib.suppress(errors.ApiError):  # they name engines
-                check_admin(request)
+                check_admin(request, is_on_both_ports=True)
                 more = {"problems": causes}
         return JSONResponse({"ready": ready, **pools, **more}, 200 if ready else 503)
 

@@ -142,9 +142,11 @@ class Keys:
             raise errors.unauthorized()
         return team
 
-    def check_admin(self, peer_host: str, headers: Mapping[str, str]) -> None:
+    def check_admin(
+        self, peer_host: str, headers: Mapping[str, str], is_on_both_ports: bool = False
+    ) -> None:
         """A reverse proxy on this machine makes all of its clients look local, and may not say."""
-        is_beside_clients = self.guards_clients and not self._has_admin_port
+        is_beside_clients = self.guards_clients and (is_on_both_ports or not self._has_admin_port)
         if not is_beside_clients and _is_local(peer_host, headers):
             return
         if not _bears(headers, filter(None, [*self._admin.keys, self.for_own_user()])):

@@ -172,7 +172,14 @@ def test_a_file_that_has_lost_its_keys_starts_no_open_proxy(file, text):
     assert load(str(file), {"api_key": ("sk-flag",)}).api_key == ("sk-flag",)
 
 
-@pytest.mark.parametrize("text", ["engine-api-key: a", "teams: {default: {max-running: 1}}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "engine-api-key: a",
+        "decode: teams:80  # for all teams: yes",
+        "teams: {default: {max-running: 1}}",
+    ],
+)
 def test_a_file_that_never_had_client_keys_may_start_one(file, text):
     assert not read(file, text).api_key
 

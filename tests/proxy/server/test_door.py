@@ -19,6 +19,7 @@ from baton_proxy.formats.errors import ApiError
 from baton_proxy.server import own_user
 from baton_proxy.server.keys import Keys
 from baton_proxy.settings import Settings
+from tests.support.simulated.reporting import Reporting
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually, free_port
 
@@ -228,6 +229,15 @@ async def test_beside_clients_with_keys_admin_routes_need_a_key_even_on_loopback
         for key in ("none", "client", "admin"):
             answer = await cluster.http.get(path, headers={"authorization": f"Bearer {key}"})
             assert answer.status_code == (200 if key in admin.values() else 401)
+
+
+async def test_readiness_names_engines_only_to_admins(serve):
+    prefill, decode = Reporting(), Reporting()
+    decode.more_metrics = ['baton_role{kv_role="kv_producer"} 1']
+    keys = {"api_key": ("client",), "admin_key": "admin", "admin_port": free_port()}
+    cluster = await serve([prefill], [decode], no_prefill_fallback=True, **keys)
+    assert decode.url in (await cluster.admin("/readiness")).text
+    assert decode.url not in (await cluster.http.get("/readiness")).text
 
 
 async def test_without_keys_admin_routes_answer_only_to_a_loopback_host(serve):
