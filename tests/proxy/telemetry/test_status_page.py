@@ -126,11 +126,13 @@ async def test_on_a_phone_it_warns_shows_teams_and_finds_a_request(serve):
     prefill, decode = Reporting(weights="w"), Reporting(weights="w")
     decode.peers[prefill.control.port], decode.unreachable = prefill, {prefill}
     teams = (TeamSettings("nightly batch", ("sk-1",), priority=10, tokens_per_minute=1),)
-    cluster = await serve([prefill], [decode], teams=teams)
+    cluster = await serve([prefill], [decode], teams=teams, admin_key="sesame")
     for name in ("the-first-of-them", *map(str, range(40))):
         await cluster.ask(headers={"x-api-key": "sk-1", "x-request-id": name}, stream=True)
     async with browser_page(viewport={"width": 390, "height": 800}) as page:
         await page.goto(f"{cluster.http.base_url}/")
+        await page.get_by_label("admin-key").fill("sesame")
+        await page.keyboard.press("Enter")
         await expect(page.get_by_role("status")).to_have_text("Degraded")
         await expect(page.locator("#warnings")).to_contain_text("KV transfers failed for 1 request")
         await expect(page.locator("#warnings")).to_contain_text("over its tokens-per-minute")
