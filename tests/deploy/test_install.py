@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import email
 import functools
+import json
 import re
 import shlex
 import shutil
@@ -194,9 +195,13 @@ def test_up_from_git_honours_variables_outlives_an_engine_and_stops_at_sigterm(i
         assert "bytes of KV" in up.output
         long = {"prompt": [7] * 200, "max_tokens": 1}
         up.http.post("/v1/completions", json=long, headers={"authorization": "Bearer client"})
-        until(
-            lambda: all(w["follows_kv_events"] for w in up.http.get("/workers").json()["workers"])
-        )
+        assert up.http.get("/workers").status_code == 401
+        status = [sys.executable, "-m", "baton_deploy", "status", "--json", str(up.http.base_url)]
+
+        def workers():
+            return json.loads(subprocess.check_output(status))["workers"]
+
+        until(lambda: all(each["follows_kv_events"] for each in workers()))
         body, key = {"prompt": "Hello", "max_tokens": 2}, {"authorization": "Bearer client"}
         assert up.http.post("/v1/completions", json=body).status_code == 401
         up.engine("kv_producer").kill()
