@@ -91,6 +91,7 @@ class StandIn:
         self.core.set()
         self.tls, self.version, self.context = None, "0.30.0", None
         self.root, self.is_sleeping = None, None  # the second is told only in development mode
+        self.questions_on_sleep = 0
         self.behave = self.answer
         self.control = ControlServer(Address("127.0.0.1", 0), [], NO_SECRET, lease_secs=600)
         self._writers = set()
@@ -157,6 +158,7 @@ class StandIn:
                     adapters = [{"id": name, "parent": self.model} for name in self.adapters]
                     await reply.json({"data": [card, *adapters]})
                 elif seen.path == "/is_sleeping":
+                    self.questions_on_sleep += 1
                     status = 404 if self.is_sleeping is None else 200
                     await reply.json({"is_sleeping": self.is_sleeping}, status)
                 elif seen.path == "/version":

@@ -136,6 +136,6 @@ def vllm_command(
         *choices.flags,
         "--enable-prompt-tokens-details",
         # Each proxy replica reads the metrics several times a second.
-        *("--disable-access-log-for-endpoints", "/health,/metrics,/v1/models,/is_sleeping"),
+        *("--disable-access-log-for-endpoints", "/health,/metrics,/v1/models"),
         *vllm_flags,
     ]

@@ -23,7 +23,7 @@ _UNHEALTHY_INTERVAL_SECS = 0.5
 _MIN_INTERVAL_SECS = 0.05  # however many legs fail
 _VERDICT_SECS = 1.0
 _SURVEY_SECS, _SURVEY_SECS_PER_ENGINE = 0.25, 0.01  # at least, between two surveys
-_SLEEP_SECS = 0.5  # for an answer on that. A core that sleeps has nothing else to do.
+_PAUSE_SECS = 0.5  # for an answer on that. A core that is paused has nothing else to do.
 # After SIGTERM, vLLM ends its core and keeps its connections open, and so does one that sleeps.
 _STRANDED_SECS, _STRANDED_LOOK_SECS = 2.0, 0.25
 
@@ -120,7 +120,9 @@ class _Probe:
         self._timeouts = 0
         self._has_joined = False
         self._stopped_at: float | None = None  # since then it has refused, or slept
-        self._tells_of_sleep = True  # by a route, which vLLM has only in its development mode
+        self._is_asleep = False  # or paused, until it generates a token
+        self._has_stale_gauge = False  # it stays at asleep when `/resume` does the waking
+        self._tells_of_pause = True  # by a route, which vLLM has only in its development mode
         self.needs_token = False
         self.wake = asyncio.Event()
         self.stalls = StallWatch(
@@ -149,10 +151,12 @@ class _Probe:
             alarm.cancel()
 
     def strands_legs(self) -> bool:
+        return self._stopped_at is not None and self._is_silent(since=self._stopped_at)
+
+    def _is_silent(self, since: float) -> bool:
         engine = self._engine
-        if self._stopped_at is None or len(engine.waits) <= engine.held_legs:
-            return False
-        return time.monotonic() - max(self._stopped_at, engine.progress_at) > _STRANDED_SECS
+        is_awaited = len(engine.waits) > engine.held_legs
+        return is_awaited and time.monotonic() - max(since, engine.progress_at) > _STRANDED_SECS
 
     async def _check(self) -> bool:
         engine, calls, began = self._engine, self._health.calls, time.monotonic()
@@ -172,38 +176,48 @@ class _Probe:
             # Its legs stay open while they show progress: one that is draining may finish them.
             engine.mark_unhealthy(str(error))
             self._stopped_at = None if has_answered else self._stopped_at or began
-            self._tells_of_sleep = True  # it may come back as another process
+            # It may come back as another process.
+            self._is_asleep, self._has_stale_gauge, self._tells_of_pause = False, False, True
             return False
         self._timeouts = 0
-        return not await self._is_put_to_sleep()
-
-    async def _is_put_to_sleep(self) -> bool:
-        """Or paused. It passes every other check, and holds each request until it is woken."""
-        if is_asleep := await self._sleeps():
-            self._engine.mark_unhealthy("it is asleep or paused", has_bowed_out=True)
-        self._stopped_at = (self._stopped_at or time.monotonic()) if is_asleep else None
-        return is_asleep
-
-    async def _sleeps(self) -> bool:
-        engine, health = self._engine, self._health
-        if (report := engine.identity.report) is None or report.is_asleep is None:
+        if engine.is_healthy and (self._shows_sleep() or await self._is_paused()):
+            self._put_to_sleep()
             return False
-        if self._tells_of_sleep:  # its metrics show no pause
-            try:
-                question = ("/is_sleeping", "is_sleeping", None, _SLEEP_SECS)
-                return await health.calls.ask(engine, *question) is True
-            except CallError as error:
-                self._tells_of_sleep = not error.lacks_route
-        if report.is_asleep and health.get_to_know is not None:
-            await health.get_to_know(engine)  # while it is out, nothing else reads its metrics
-            report = engine.work.report
-        return bool(report and report.is_asleep)
+        if not self._is_asleep:
+            self._stopped_at = None
+        return True
+
+    def _put_to_sleep(self) -> None:
+        """It passes every other check, and holds each request until it is woken."""
+        self._engine.mark_unhealthy("it is asleep or paused", has_bowed_out=True)
+        self._is_asleep, self._stopped_at = True, time.monotonic()
+
+    def _shows_sleep(self) -> bool:
+        report = self._engine.work.report
+        shows_sleep = bool(report and report.is_asleep)
+        self._has_stale_gauge &= shows_sleep or report is None
+        return shows_sleep and not self._has_stale_gauge
+
+    async def _is_paused(self) -> bool:
+        """No metric shows a pause. Only a silence is worth the question: asked while its core
+        exits, vLLM waits for the answer for ever, and its process never ends."""
+        engine = self._engine
+        report, oldest = engine.work.report, next(iter(engine.waits.values()), None)
+        can_tell = self._tells_of_pause and report is not None and report.is_asleep is not None
+        if not (can_tell and oldest and self._is_silent(since=oldest.since)):
+            return False
+        try:
+            question = ("/is_sleeping", "is_sleeping", None, _PAUSE_SECS)
+            return await self._health.calls.ask(engine, *question) is True
+        except CallError as error:
+            self._tells_of_pause = not error.lacks_route
+            return False
 
     async def _check_generation(self) -> None:
         """An engine that was put out comes back only once it has generated a token."""
         engine, was_in = self._engine, self._engine.is_healthy
         needs_token, self.needs_token = self.needs_token, False
-        if self._has_joined and (needs_token or not was_in):
+        if must_generate := self._has_joined and (needs_token or not was_in):
             # One that is in may just be busy, and must not keep its probes waiting.
             timeout_secs = _VERDICT_SECS if was_in else self._health.stall_secs
             try:
@@ -214,7 +228,7 @@ class _Probe:
                 raise
             except CallError as error:
                 is_busy = isinstance(error, CallTimeoutError) or error.status in (429, 503)
-                if not (was_in and is_busy):
+                if not (is_busy and (was_in or self._is_asleep)):
                     engine.mark_unhealthy(
                         f"generates no token: {error}", isinstance(error, AbortedError)
                     )
@@ -223,7 +237,11 @@ class _Probe:
             self._has_joined = True
             if self._health.get_to_know is not None:
                 await self._health.get_to_know(engine)
-            if not await self._is_put_to_sleep():
+            self._has_stale_gauge |= must_generate
+            if self._shows_sleep():
+                self._put_to_sleep()
+            else:
+                self._is_asleep, self._stopped_at = False, None
                 engine.mark_healthy(engine.models)
 
     def _give_up(self, problem: str) -> None:

@@ -98,10 +98,32 @@ async def test_a_sleeping_engine_gets_no_leg_until_it_wakes(serve, from_the_star
     await eventually(lambda: cluster.known(sleeper).is_healthy)
 
 
-async def test_an_engine_that_was_resumed_without_waking_is_believed_over_its_metrics(serve):
-    (engine,) = engines = writers(1)
-    engine.more_metrics, engine.is_sleeping = awake(False), False
-    assert (await (await serve(0, engines)).ask()).status_code == 200
+@pytest.mark.parametrize("from_the_start", [True, False])
+async def test_an_engine_that_generates_is_believed_over_its_metrics(serve, from_the_start):
+    """They go on saying that it sleeps when it is resumed instead of woken."""
+    sleeper, _ = engines = writers(2)
+    if from_the_start:
+        sleep(sleeper)
+    cluster = await serve(0, engines, health_check_interval_secs=0.05, **PATIENT)
+    sleep(sleeper)
+    await eventually(lambda: not cluster.known(sleeper).is_healthy)
+    sleeper.core.set()
+    await eventually(lambda: cluster.known(sleeper).is_healthy)
+    probes = sleeper.probes_for_tokens
+    await asyncio.sleep(0.5)
+    assert cluster.known(sleeper).is_healthy
+    assert sleeper.probes_for_tokens == probes
+
+
+async def test_only_silent_legs_make_the_proxy_ask_about_a_pause(serve):
+    """vLLM never exits if it is asked while its core does, which is when it has no legs."""
+    idle, sleeper = engines = writers(2)
+    idle.is_sleeping, sleeper.is_sleeping = False, True
+    sleep(sleeper)
+    cluster = await serve(0, engines, health_check_interval_secs=0.05, **PATIENT)
+    assert (await cluster.ask(stream=True, max_tokens=40)).status_code == 200
+    await asyncio.sleep(1)
+    assert [engine.questions_on_sleep for engine in engines] == [0, 0]
 
 
 @pytest.mark.parametrize("is_alone", [True, False])
