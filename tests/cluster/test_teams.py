@@ -95,7 +95,13 @@ def test_an_error_does_not_show_what_the_proxy_has_added(cluster, front):
         assert (ours.status_code, ours.text) == (400, theirs.text)
 
 
-@pytest.mark.parametrize("path", [*SPLIT_ROUTES, f"{CHAT}/batch", "/invocations", SCORING])
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, marks=() if path in (CHAT, SCORING) else pytest.mark.full)
+        for path in (*SPLIT_ROUTES, f"{CHAT}/batch", "/invocations", SCORING)
+    ],
+)
 def test_a_team_finds_only_its_own_prompts_cached(cluster, front, path):
     text = f"{path} {prose(path, 300)}"
     body = request_for(path if path in SPLIT_ROUTES else CHAT, front.model, text, limit=1)

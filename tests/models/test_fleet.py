@@ -202,6 +202,7 @@ def test_a_pair_whose_kv_is_damaged_is_set_aside(fleet, replica):
         bad.sabotage("behave")
 
 
+@pytest.mark.full
 def test_a_rolling_change_of_weights_under_load(fleet, replica):
     """Last, as it stops the old engines."""
     proxy, done = replica(), threading.Event()

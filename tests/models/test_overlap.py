@@ -67,6 +67,7 @@ def test_a_preempted_prefill_costs_no_recompute(servers, tmp_path, reader):
     assert (work.loaded, work.recomputes()) == (1000, 0)
 
 
+@pytest.mark.full
 def test_check_proves_the_overlap_and_names_early_kv_that_is_wrong(servers):
     pair = between(servers.direct, servers.decode)
     found = report(*pair)

@@ -43,6 +43,7 @@ def test_mamba_beside_attention(tmp_path, monkeypatch):
         pair.check_overlaps(tmp_path, [600])
 
 
+@pytest.mark.full
 def test_mla_whose_latent_every_rank_holds(tmp_path):
     model = save_model(tmp_path / "model", "mla")
     # With vLLM's own CPU ops, even a plain MLA engine's prefill and decode steps disagree.

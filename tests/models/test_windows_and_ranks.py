@@ -6,7 +6,7 @@ from tests.support.real.models import save_model
 from tests.support.real.pools import IN_CHUNKS, STAGED, Engines, Pair, ready
 from tests.support.waiting import free_port
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800), pytest.mark.full]
 
 # At these lengths the window of the token after the prompt starts on a block boundary.
 EDGES = (383, 511, 639, 767)
@@ -32,7 +32,6 @@ def engines(tmp_path):
         yield engines
 
 
-@pytest.mark.full
 def test_window_edges_to_and_from_each_data_parallel_rank(model, shared, engines, tmp_path):
     plain, single = shared
     flags = ("--data-parallel-size", "2", "--api-server-count", "1", *IN_CHUNKS)
@@ -84,7 +83,6 @@ def test_tensor_parallel_pools_of_equal_and_unequal_size(model, shared, engines,
         assert (work.computed, work.recomputes(reason="cut")) == (600, 1)
 
 
-@pytest.mark.full
 def test_pipeline_stages(model, shared, engines, monkeypatch, tmp_path):
     plain, single = shared
     # On CPU only the warm-up, which an eager engine skips, makes the buffers between stages.

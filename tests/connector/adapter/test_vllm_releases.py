@@ -14,13 +14,8 @@ HERE = Path(__file__).parent
 ONE_GROUP = "tight_cache or preempted or fail_policy or logits or urgent_request or but_the_last"
 
 
-@pytest.mark.parametrize(
-    "release",
-    [
-        releases.NEWEST_SOURCE,
-        *(pytest.param(each, marks=pytest.mark.full) for each in releases.OTHER_SOURCES),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("release", [releases.NEWEST_SOURCE, *releases.OTHER_SOURCES])
 def test_scheduling_on_another_release(release):
     environment = {**os.environ, **releases.variables(release)}
     number = release.partition("==")[2]
