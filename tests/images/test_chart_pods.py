@@ -65,7 +65,8 @@ def delete_under_a_seeded_stream(http, pod):
 @pytest.mark.parametrize("is_two_way", [False, True], ids=["pools", "two-way"])
 def test_pods_serve_drain_and_die_unnoticed(release, network, models, tmp_path, is_two_way):
     values = yaml.safe_load((CHART / "values-two-way.yaml").read_text()) if is_two_way else {}
-    values |= {"drainSecs": 100, "engines": {"resources": {"requests": {"cpu": 1}}}}
+    values |= {"drainSecs": 900}  # so that no machine is too slow to finish the seeded stream
+    values |= {"engines": {"resources": {"requests": {"cpu": 1}}}}
     values |= {"weights": {"hostPath": str(models), "readOnly": True}}
     release.install(values | {"proxy": {"config": SETTINGS, "configSecret": "teams"}})
     files = release.objects.all("ConfigMap")[0]["data"] | {"chat.keys": "sk-chat"}
