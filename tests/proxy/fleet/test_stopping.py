@@ -83,13 +83,18 @@ async def test_an_engines_first_request_is_not_given_the_time_to_compile(serve, 
     assert (await asking).status_code == 200
 
 
-@pytest.mark.parametrize("from_the_start", [True, False])
-async def test_a_sleeping_engine_gets_no_leg_until_it_wakes(serve, from_the_start):
+async def with_a_sleeper(serve, from_the_start, interval_secs):
     sleeper, _ = engines = writers(2)
     if from_the_start:
         sleep(sleeper)
-    cluster = await serve(0, engines, health_check_interval_secs=600, **PATIENT)
+    cluster = await serve(0, engines, health_check_interval_secs=interval_secs, **PATIENT)
     sleep(sleeper)
+    return cluster, sleeper
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+async def test_a_sleeping_engine_gets_no_leg_until_it_wakes(serve, from_the_start):
+    cluster, sleeper = await with_a_sleeper(serve, from_the_start, interval_secs=600)
     await eventually(lambda: cluster.known(sleeper).problem == "it is asleep or paused")
     assert {(await cluster.ask()).status_code for _ in range(4)} == {200}
     assert not sleeper.seen
@@ -101,11 +106,7 @@ async def test_a_sleeping_engine_gets_no_leg_until_it_wakes(serve, from_the_star
 @pytest.mark.parametrize("from_the_start", [True, False])
 async def test_an_engine_that_generates_is_believed_over_its_metrics(serve, from_the_start):
     """They go on saying that it sleeps when it is resumed instead of woken."""
-    sleeper, _ = engines = writers(2)
-    if from_the_start:
-        sleep(sleeper)
-    cluster = await serve(0, engines, health_check_interval_secs=0.05, **PATIENT)
-    sleep(sleeper)
+    cluster, sleeper = await with_a_sleeper(serve, from_the_start, interval_secs=0.05)
     await eventually(lambda: not cluster.known(sleeper).is_healthy)
     sleeper.core.set()
     await eventually(lambda: cluster.known(sleeper).is_healthy)
