@@ -147,4 +147,5 @@ async def test_on_a_phone_it_warns_shows_teams_and_finds_a_request(serve):
         assert 300 < max(edges) <= 390
         await page.get_by_role("searchbox").fill(MARKUP)
         await expect(page.locator("#unfound")).to_be_visible()
-        assert all("401" in error for error in page.errors)  # by which it knew to ask for the key
+        (refusal,) = page.errors  # by which it knew to ask for the key
+        assert "status of 401" in refusal
