@@ -34,10 +34,18 @@ async def test_engines_that_refuse_everything_fail_no_request_and_are_passed_ove
     serve, pool, refusal
 ):
     cluster = await serve(**{pool[:-1]: 4})
-    bad = getattr(cluster, pool)[:2]
+    engines = getattr(cluster, pool)
+    bad = engines[:2]
     for engine in bad:
         engine.behave = REFUSALS[refusal]
-    assert await statuses(cluster, 48, model="model") == SERVED
+    # All are placed before any is answered. One by one, they would follow the prompt's cache.
+    for engine in engines:
+        engine.core.clear()
+    burst = asyncio.create_task(statuses(cluster, 48, model="model"))
+    await eventually(lambda: sum(len(engine.seen) for engine in engines) == 48)
+    for engine in engines:
+        engine.core.set()
+    assert await burst == SERVED
     assert all(cluster.known(engine).keeps_erring for engine in bad)
     before = sum(len(engine.seen) for engine in bad)
     assert await statuses(cluster, 8, model="model", stream=True) == SERVED

@@ -33,7 +33,7 @@ def test_a_mismatch_names_both_values():
 
 
 async def test_tickets_stay_among_equal_weights_from_the_first_request(serve):
-    cluster = await introduced(serve, prefill="aab", decode="ab")
+    cluster = await introduced(serve, prefill="aab", decode="ab", decode_policy="round_robin")
     for _ in range(12):
         await cluster.ask()
     assert [len(engine.tickets) for engine in cluster.decodes] == [6, 6]
