@@ -22,7 +22,7 @@ import zmq
 
 from baton_connector.transfer.control import ControlServer
 from baton_connector.wire.address import Address
-from baton_connector.wire.fetching import read_wish
+from baton_connector.wire.fetching import read_hint
 from baton_connector.wire.signing import NO_SECRET
 from baton_connector.wire.traits import Traits
 from bench.rig import LAST, ticket
@@ -96,8 +96,8 @@ class Prefill(Decode):
         blocks = list(accumulate(ids, lambda prefix, block: hash((prefix, block))))
         own, start = self._cache.count(blocks), max(self._free_at, now)
         fetched, fetch_secs = 0, 0.0
-        if wish := read_wish(body["kv_transfer_params"]):
-            holder = self._peers[int(wish.cards[0])]
+        if hint := read_hint(body["kv_transfer_params"]):
+            holder = self._peers[int(hint.cards[0])]
             start = max(start, now + max(0, holder._free_at - now) % BLOCK_SECS)
             fetched = max(0, holder._lend(blocks, now) - own)
             num_bytes = fetched * BLOCK_TOKENS * TOKEN_BYTES

@@ -38,7 +38,7 @@ _VLLM = ("baton_connector.vllm_adapter", "lmcache", "torch", "transformers", "vl
 
 def imports_vllm(path):
     """Or torch. That takes ten seconds, in each process that collects the file."""
-    return path.name == "test_released.py" or any(n.startswith(_VLLM) for n in _imports(path))
+    return any(name.startswith(_VLLM) for name in _imports(path))
 
 
 def marks_of(item):

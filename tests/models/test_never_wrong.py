@@ -20,7 +20,7 @@ from baton_proxy.formats import errors
 from baton_proxy.request.screening import EMBEDS_REFUSAL
 from tests.support.cluster import assert_same, complete
 from tests.support.real.models import png, save_adapter, save_model, save_vision_model
-from tests.support.real.pools import STAGED, Engines, Pair, ready, wish_for
+from tests.support.real.pools import STAGED, Engines, Pair, hint_for, ready
 from tests.support.waiting import free_port, until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
@@ -129,8 +129,8 @@ def test_a_cached_prefix_serves_only_its_own_adapter_and_salt(pair, held, asked,
     prompt = pair.fresh(300)
     ask(pair.prefill, prompt=prompt[:270], **held)
     with pair.watch() as work:
-        answer = ask(pair.decode, prompt=prompt, **asked, kv_transfer_params=wish_for(pair.prefill))
-    whole = ask(pair.decode, prompt=prompt, **{**asked, "cache_salt": "no hit, and no wish"})
+        answer = ask(pair.decode, prompt=prompt, **asked, kv_transfer_params=hint_for(pair.prefill))
+    whole = ask(pair.decode, prompt=prompt, **{**asked, "cache_salt": "no hit, and no hint"})
     ours, theirs = (a["choices"][0]["logprobs"]["token_logprobs"] for a in (answer, whole))
     assert ours == pytest.approx(theirs, abs=1e-4)
     cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -8,7 +8,7 @@ import time
 
 from vllm.v1.request import RequestStatus
 
-from baton_connector.vllm_adapter.lmcache.guard import LMCacheMPConnector
+from baton_connector.vllm_adapter.offload import LMCacheMPConnector
 from tests.support.scheduled import run_until_idle, unique
 
 

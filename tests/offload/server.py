@@ -6,7 +6,7 @@ import subprocess
 
 import psutil
 
-from baton_connector.vllm_adapter.lmcache.disk import FORMAT_FOLDER
+from baton_connector.vllm_adapter.disk import FORMAT_FOLDER
 from baton_connector.wire.address import Address
 from baton_deploy.launch.offload import Offload
 from tests.support.engines import BATON

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from baton_connector.vllm_adapter.lmcache.disk import FORMAT_FOLDER
+from baton_connector.vllm_adapter.disk import FORMAT_FOLDER
 from baton_connector.wire.address import Address
 from baton_deploy.commands.offload_server import lmcache_command
 from baton_deploy.launch.offload import Offload

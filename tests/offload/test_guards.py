@@ -15,12 +15,12 @@ from vllm.v1.kv_cache_interface import (
 )
 
 from baton_connector.transfer.intake import Intake
-from baton_connector.vllm_adapter.lmcache import guard
+from baton_connector.vllm_adapter import offload as guard
 from baton_connector.wire.failure import Reason, TransferError
 from tests.offload.scheduled import computed, fresh, lmcache_of, random_prefills, start_load
 from tests.offload.server import GUARDED, STOCK, forget_host_memory, kv_files
 from tests.support import arithmetic
-from tests.support.fetching import answer, fetch, random_fetches, run, wish_for
+from tests.support.fetching import answer, fetch, hint_for, random_fetches, run
 from tests.support.real.models import save_adapter, save_model
 from tests.support.scheduled import (
     BLOCK,
@@ -154,7 +154,7 @@ def test_a_fetch_that_fails_is_computed_though_lmcache_has_the_prompt_by_then(
         raise TransferError(Reason.CHECKSUM, "damaged")
 
     monkeypatch.setattr(Intake, "run", fail)
-    reader.add(name := unique("fetching"), tokens, wish_for(holder))
+    reader.add(name := unique("fetching"), tokens, hint_for(holder))
     run([reader, holder], lambda: tried)
     computed(other, tokens)
     run_until_idle(reader, holder)

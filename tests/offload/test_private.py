@@ -6,7 +6,7 @@ from lmcache.integration.vllm.lmcache_mp_metadata import LMCacheMPRequestTracker
 from lmcache.integration.vllm.vllm_multi_process_adapter import LMCacheMPWorkerAdapter
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 
-from baton_connector.vllm_adapter.lmcache.disk import CheckedFolder
+from baton_connector.vllm_adapter.disk import CheckedFolder
 
 
 @pytest.mark.parametrize(

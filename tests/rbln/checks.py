@@ -17,7 +17,7 @@ from baton_connector.vllm_adapter.scheduler import rbln_patch
 from baton_connector.wire.failure import Reason, TransferError
 from tests.connector.adapter.test_siblings import GREETER
 from tests.rbln.engine import BLOCK, FULL, IS_0_11_0, IS_0_12, MLA, SHAPE, VendorEngine
-from tests.support.fetching import answer, fetch, random_fetches, run, wish_for
+from tests.support.fetching import answer, fetch, hint_for, random_fetches, run
 from tests.support.overlapping import Front, random_overlaps
 from tests.support.scheduled import (
     assert_nothing_else_crosses,
@@ -486,11 +486,11 @@ def test_a_fetch_that_fails_is_computed_and_not_counted_as_cached(engine, monkey
 @only(not IS_0_11_0)
 def test_a_running_stream_lends_all_but_its_last_chunk(engine):
     reader, holder = engine("kv_both"), engine("kv_both")
-    wish = wish_for(holder, is_move=True)
+    hint = hint_for(holder, is_move=True)
     holder.add("chat-00000000", prompt(1, 300), None, max_tokens=400)
     stream = holder.scheduler.requests["chat-00000000"]
     run([holder], lambda: stream.num_tokens >= 530)
-    reader.add("chat-11111111", list(stream.all_token_ids), wish)
+    reader.add("chat-11111111", list(stream.all_token_ids), hint)
     run([holder, reader], lambda: reader.endings)
     assert reader.told["fetched_tokens"] == [512]
 

@@ -3,7 +3,7 @@
 import random
 import time
 
-from baton_connector.wire.fetching import write_wish
+from baton_connector.wire.fetching import write_hint
 from baton_connector.wire.ticket import new_lease_id
 from tests.support.scheduled import prompt, run_until_idle, unique
 
@@ -15,8 +15,8 @@ def card_of(engine):
     return engine.told["cards"][-1]
 
 
-def wish_for(*holders, patience_secs=60, is_move=False):
-    return write_wish(new_lease_id(), [card_of(each) for each in holders], patience_secs, is_move)
+def hint_for(*holders, patience_secs=60, is_move=False):
+    return write_hint(new_lease_id(), [card_of(each) for each in holders], patience_secs, is_move)
 
 
 def run(engines, condition):
@@ -35,9 +35,9 @@ def answer(engine, tokens, max_tokens=1, **inputs):
 
 def fetch(reader, holder, tokens, **inputs):
     """Run a prompt to its first token. Return the tokens that were fetched, and computed."""
-    wish, name = wish_for(holder), unique("fetching")
+    hint, name = hint_for(holder), unique("fetching")
     before = sum(reader.told["fetched_tokens"]), reader.computed
-    reader.add(name, tokens, wish, **inputs)
+    reader.add(name, tokens, hint, **inputs)
     run_until_idle(reader, holder)
     assert str(reader.endings[name].finish_reason) == "length"
     return sum(reader.told["fetched_tokens"]) - before[0], reader.computed - before[1]
@@ -70,10 +70,10 @@ def random_fetches(engines, seed, lengths, count=40):
             tokens[chance.randrange(len(tokens))] = 6
         if chance.random() < 0.3:
             readings[name := unique("reading")] = tokens
-            one.add(name, tokens, {"do_remote_decode": True, **wish_for(*others)})
+            one.add(name, tokens, {"do_remote_decode": True, **hint_for(*others)})
         else:
             answers[name := unique("whole")] = one
-            one.add(name, tokens, wish_for(*others), chance.randint(1, 9), chance.randrange(3))
+            one.add(name, tokens, hint_for(*others), chance.randint(1, 9), chance.randrange(3))
         for _ in range(chance.randrange(14)):
             step()
             if (roll := chance.random()) < 0.03 and name in answers:

@@ -1,4 +1,4 @@
-"""Tells those who asked on the control socket what has become of an early lease, or a wish."""
+"""Tells those who asked on the control socket what has become of an early lease, or a hint."""
 
 import contextlib
 import threading

@@ -151,7 +151,7 @@ class Metrics(KVConnectorPromMetrics):
         self._link_bytes = make(Counter, "link_bytes", "KV loaded, by its engine.", "peer")
         self._link_secs = make(Counter, "link_seconds", "Time that it was on its way.", "peer")
         self._peer_series: defaultdict[Any, dict[Labels, None]] = defaultdict(dict)  # oldest first
-        self._fetches = make(Counter, "fetches", "Wishes for a cached prefix.", "outcome")
+        self._fetches = make(Counter, "fetches", "Hints for a cached prefix.", "outcome")
         self._stopping = make(Gauge, "stopping", "After SIGTERM.", multiprocess_mode="mostrecent")
         # Only the scheduler side knows these, so they appear with the engine's first step.
         self._traits = make(

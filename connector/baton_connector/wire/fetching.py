@@ -1,8 +1,8 @@
-"""An engine's card, and the wish with which a request names the engines that may hold its prefix.
+"""An engine's card, and the hint with which a request names the engines that may hold its prefix.
 
 A card is an engine's control address under its signature. The proxy reads it in the engine's
 metrics and passes it on, so it needs no secret, and the reader dials only what the secret vouches
-for. A wish travels in `kv_transfer_params`, where other connectors and older engines ignore it.
+for. A hint travels in `kv_transfer_params`, where other connectors and older engines ignore it.
 """
 
 from collections.abc import Sequence
@@ -15,27 +15,27 @@ from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.signing import Signer
 from baton_connector.wire.ticket import LeaseId
 
-WISH_KEY = "baton_fetch"
-MAX_CARDS = 16
+HINT_KEY = "baton_fetch"
+MAX_HOLDERS = 16
 MAX_PATIENCE_SECS = 60
 
 _CONTEXT = b"card"
 
 
-class Wish(msgspec.Struct, frozen=True, omit_defaults=True):
+class FetchHint(msgspec.Struct, frozen=True, omit_defaults=True):
     id: LeaseId  # under which the reader's control port tells what came of it
-    cards: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MAX_CARDS)]
+    cards: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MAX_HOLDERS)]
     # For the holder's answer, and as much again for the KV. After that the reader computes.
     patience_ms: Annotated[int, msgspec.Meta(ge=1, le=MAX_PATIENCE_SECS * 1000)]
     is_move: bool = False  # the holder still runs this request
 
 
-def write_card(address: Address, signer: Signer) -> str:
+def sign_address(address: Address, signer: Signer) -> str:
     place = f"{address.host}/{address.port}"
     return f"{place}/{signer.sign(_CONTEXT, place.encode()).hex()}"
 
 
-def read_card(card: str, signer: Signer) -> Address:
+def verify_address(card: str, signer: Signer) -> Address:
     """Return an address that is safe to dial, or raise `TransferError`."""
     try:
         host, port, signature = card.split("/")
@@ -47,19 +47,19 @@ def read_card(card: str, signer: Signer) -> Address:
     return address
 
 
-def write_wish(
-    wish_id: str, cards: Sequence[str], patience_secs: float, is_move: bool = False
+def write_hint(
+    hint_id: str, cards: Sequence[str], patience_secs: float, is_move: bool = False
 ) -> dict[str, Any]:
     patience_ms = max(1, round(min(patience_secs, MAX_PATIENCE_SECS) * 1000))
-    wish = Wish(wish_id, tuple(cards[:MAX_CARDS]), patience_ms, is_move)
-    return {WISH_KEY: msgspec.to_builtins(wish)}
+    hint = FetchHint(hint_id, tuple(cards[:MAX_HOLDERS]), patience_ms, is_move)
+    return {HINT_KEY: msgspec.to_builtins(hint)}
 
 
-def read_wish(params: object) -> Wish | None:
+def read_hint(params: object) -> FetchHint | None:
     """None if a request has none. Raises `TransferError` if it has a broken one."""
-    if not isinstance(params, dict) or WISH_KEY not in params:
+    if not isinstance(params, dict) or HINT_KEY not in params:
         return None
     try:
-        return msgspec.convert(params[WISH_KEY], Wish)
+        return msgspec.convert(params[HINT_KEY], FetchHint)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise TransferError(Reason.MALFORMED, f"{WISH_KEY} is unreadable: {error}") from None
+        raise TransferError(Reason.MALFORMED, f"{HINT_KEY} is unreadable: {error}") from None

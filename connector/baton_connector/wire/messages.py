@@ -68,7 +68,7 @@ class Release(Message, frozen=True):
 
 
 class Watch(Message, frozen=True):
-    """Asks for the news of an early lease, or of a wish. It may be repeated."""
+    """Asks for the news of an early lease, or of a hint. It may be repeated."""
 
     lease_id: LeaseId
 
@@ -85,7 +85,7 @@ class Withdrawn(Message, frozen=True):
 
 
 class Fetched(Message, frozen=True):
-    """What came of a request's wish, for whoever watches that wish's id."""
+    """What came of a request's hint, for whoever watches that hint's id."""
 
     lease_id: LeaseId
     outcome: str  # as in the engine's metrics

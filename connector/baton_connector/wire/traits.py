@@ -54,25 +54,17 @@ class Traits(msgspec.Struct, frozen=True):
     ticket_version: int = TICKET_VERSION
     wire_version: int = WIRE_VERSION
     # What the engine can do. Two engines need not agree on these.
-    honours_seeds: bool | None = None  # None if it does not say
+    honours_seeds: bool = True
     hit_tokens: int = 0  # its prefix cache's hits are multiples of this; 0 for its block size
     lends_early: bool = False  # it serves KV while the prompt is still being read
-    loads_early: bool = False  # it takes such tickets
     chunk_tokens: int = 0  # the most that it computes in one step; 0 if it does not say
     lends_cache: bool = False  # other engines may fetch the prefixes that it has cached
-    fetches: bool = False  # it heeds a request's wish for such a prefix
+    fetches: bool = False  # it heeds a request's hint for such a prefix
     token_bytes: int = 0  # the KV of one token, on all of its ranks
     generation: Generation | None = None  # None if it does not say
     checks_weights: bool = False  # it aborts a request that expects others
     reads_salt_in_id: bool = False
     screens_embeds: bool = False  # it takes a client's embeddings only if it was told to
-
-    @property
-    def repeats_seeded_answers(self) -> bool:
-        """Of the engines that do not say, those on RBLN are taken to ignore seeds."""
-        if self.honours_seeds is None:
-            return not is_rbln(self.fingerprint)
-        return self.honours_seeds
 
     def has_same_model(self, other: "Traits") -> bool:
         """Whether one of the two engines may go on with an answer of the other's."""

@@ -16,7 +16,7 @@ _REPEAT_SECS = 5.0
 
 
 class Watched:
-    """One early lease, or one wish. No word need ever come: a leg's answer has a ticket too."""
+    """One early lease, or one hint. No word need ever come: a leg's answer has a ticket too."""
 
     def __init__(self, addresses: Iterable[Address]) -> None:
         self.addresses = list(addresses)

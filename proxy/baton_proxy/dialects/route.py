@@ -107,8 +107,8 @@ class Route:
     def prefill_body(self, body: Body, lease_id: str, early_lease_id: str | None = None) -> bytes:
         changes = self._one_token()
         # Only the proxy can have put anything under this key: a continued stream's prompt.
-        wish = ask_for_ticket(lease_id, early_lease_id)
-        changes[TICKET_KEY] = {**wish, **(body.value(TICKET_KEY) or {})}
+        hint = ask_for_ticket(lease_id, early_lease_id)
+        changes[TICKET_KEY] = {**hint, **(body.value(TICKET_KEY) or {})}
         return body.splice(changes, drop=_NOT_FOR_PREFILL)
 
     def continue_from(self, body: Body, ids: list[int], carried: int, left: int | None) -> Body:

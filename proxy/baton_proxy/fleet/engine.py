@@ -155,11 +155,11 @@ class Engine(Endpoint):
     @property
     def honours_seeds(self) -> bool:
         """As vLLM does, unless it says otherwise."""
-        return self.traits is None or self.traits.repeats_seeded_answers
+        return self.traits is None or self.traits.honours_seeds
 
     @property
     def loads_early(self) -> bool:
-        return self.traits is not None and self.traits.loads_early
+        return self.traits is not None
 
     @property
     def fetches(self) -> bool:

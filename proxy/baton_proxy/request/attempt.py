@@ -11,7 +11,7 @@ from baton_proxy.formats import errors, headers, tickets
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.usage import CacheCounts, usage_in
 from baton_proxy.request.failure import Fault
-from baton_proxy.request.fetch import Wish
+from baton_proxy.request.fetch import FetchHint
 from baton_proxy.request.lease import Lease, own_ticket
 from baton_proxy.request.leg import Leg, SeatT
 from baton_proxy.request.move import move
@@ -206,7 +206,7 @@ class Attempt:
         """False if the decode leg has an error, and there is no point in going on."""
         route, stream = self._request.route, self._request.stream
         body = stream.leg_body.changed(stream.overrides) if stream.overrides else stream.leg_body
-        body = self._with_wish(leg, body)
+        body = self._with_hint(leg, body)
         sending = self._send(leg, route.prefill_body(body, lease.id, lease.early_id))
         if lease.early_id is None:
             await sending
@@ -234,24 +234,24 @@ class Attempt:
             self._services.router.pairs.note_ticket(lease.engine, leg.engine)
         request.timeline.begin("decode_leg")
         ticket = lease.ticket if lease else None
-        additions, body = stream.additions, leg.expecting(self._with_wish(leg, stream.leg_body))
+        additions, body = stream.additions, leg.expecting(self._with_hint(leg, stream.leg_body))
         await self._send(leg, tickets.decode_body(body, ticket, **additions))
-        is_altered = lease is not None or leg.wish is not None or bool(additions)
+        is_altered = lease is not None or leg.hint is not None or bool(additions)
         if leg.answer.status >= 400 and is_altered and tickets.quotes_the_body(leg.data):
             raise leg.failure(Fault.QUOTED, "its error quotes the leg")
 
-    def _with_wish(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: Body) -> Body:
+    def _with_hint(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat], body: Body) -> Body:
         if (fetch := leg.seat.fetch) is None or not (cards := fetch.holder.cards):
             return body
         services, record = self._services, self._request.record
-        leg.wish = Wish(services.watches, leg.engine, cards, fetch.patience_secs)
+        leg.hint = FetchHint(services.watches, leg.engine, cards, fetch.patience_secs)
         services.router.pairs.note_ticket(fetch.holder, leg.engine)
         record.fetched_from, record.fetched_tokens = fetch.holder.url, None
-        return leg.wish.add_to(body)
+        return leg.hint.add_to(body)
 
     def _note_fetch(self, leg: Leg[PrefillSeat] | Leg[AnswerSeat]) -> None:
         """The word comes a step or more ahead of the leg's output."""
-        if leg.wish is not None and (word := leg.wish.fetched) is not None:
+        if leg.hint is not None and (word := leg.hint.fetched) is not None:
             self._request.record.fetched_tokens = word.num_tokens
 
     def _demand(self, role: Role, is_split: bool) -> Demand:

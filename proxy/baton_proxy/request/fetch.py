@@ -1,9 +1,9 @@
-"""A leg's wish that its engine fetch a prefix from another, and the word on what came of it."""
+"""A leg's hint that its engine fetch a prefix from another, and the word on what came of it."""
 
 import contextlib
 from collections.abc import Sequence
 
-from baton_connector.wire.fetching import write_wish
+from baton_connector.wire.fetching import write_hint
 from baton_connector.wire.messages import Fetched
 from baton_connector.wire.ticket import new_lease_id
 from baton_connector.wire.watching import Watches
@@ -11,7 +11,7 @@ from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats.body import TICKET_KEY, Body
 
 
-class Wish:
+class FetchHint:
     """The engines settle the rest between them. A stream cannot tell of it, so the port does."""
 
     def __init__(
@@ -22,10 +22,10 @@ class Wish:
         patience_secs: float,
         is_move: bool = False,
     ) -> None:
-        wish_id, report = new_lease_id(), reader.work.report
-        self._fields = write_wish(wish_id, cards, patience_secs, is_move)
+        hint_id, report = new_lease_id(), reader.work.report
+        self._fields = write_hint(hint_id, cards, patience_secs, is_move)
         self._watching = contextlib.ExitStack()
-        watch = watches.watch(report.controls if report else (), wish_id)
+        watch = watches.watch(report.controls if report else (), hint_id)
         self.word = self._watching.enter_context(watch).fetched
 
     @property

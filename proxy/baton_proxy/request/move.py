@@ -16,7 +16,7 @@ from baton_proxy.formats.events import parse_event, split_events
 from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.loop.pacing import paced
 from baton_proxy.request.failure import EngineFailedError
-from baton_proxy.request.fetch import Wish
+from baton_proxy.request.fetch import FetchHint
 from baton_proxy.request.leg import Leg
 from baton_proxy.request.resume import ids_to_go_on_from
 from baton_proxy.request.services import Services
@@ -118,11 +118,13 @@ class _Move:
         if not takers:
             return None
         new = Leg(request, services.router.move(role, takers, old.seat.demand, self._num_tokens))
-        new.wish = wish = Wish(services.watches, new.engine, old.engine.cards, _PATIENCE_SECS, True)
-        opening = asyncio.create_task(self._open(new, wish))
+        new.hint = hint = FetchHint(
+            services.watches, new.engine, old.engine.cards, _PATIENCE_SECS, True
+        )
+        opening = asyncio.create_task(self._open(new, hint))
         problem = "its request has ended"
         try:
-            problem = await self._problem(new, opening, wish)
+            problem = await self._problem(new, opening, hint)
         finally:
             opening.cancel()
             if problem:
@@ -135,28 +137,30 @@ class _Move:
         request.record.moves += 1
         request.stream.carry_on(self._prompt_ids, self._token_ids)
         # Only the old engine knows what it had found cached, and the new one finds it all.
-        new.counts = CacheCounts(*((wish.fetched and wish.fetched.first_counts) or ()))
+        new.counts = CacheCounts(*((hint.fetched and hint.fetched.first_counts) or ()))
         return new
 
     @property
     def _num_tokens(self) -> int:
         return len(self._prompt_ids) + len(self._token_ids)
 
-    async def _problem(self, new: Leg[AnswerSeat], opening: "asyncio.Task[str]", wish: Wish) -> str:
+    async def _problem(
+        self, new: Leg[AnswerSeat], opening: "asyncio.Task[str]", hint: FetchHint
+    ) -> str:
         """Empty if there is none."""
         deadline = time.monotonic() + _PAUSE_SECS
-        either: list[asyncio.Future[Any]] = [opening, wish.word]
+        either: list[asyncio.Future[Any]] = [opening, hint.word]
         await asyncio.wait(either, timeout=_PAUSE_SECS, return_when=asyncio.FIRST_COMPLETED)
-        if not opening.done() and (word := wish.fetched) and word.outcome not in _HAS_KV:
+        if not opening.done() and (word := hint.fetched) and word.outcome not in _HAS_KV:
             block_tokens = (new.engine.work.report and new.engine.work.report.block_tokens) or 1
             if self._num_tokens > _FREE_BLOCKS * block_tokens:  # it would stall the streams there
                 return "the stream's KV did not come"
         await asyncio.wait([opening], timeout=max(0.0, deadline - time.monotonic()))
         return opening.result() if opening.done() else "it took too long to go on"
 
-    async def _open(self, new: Leg[AnswerSeat], wish: Wish) -> str:
+    async def _open(self, new: Leg[AnswerSeat], hint: FetchHint) -> str:
         stream = self._request.stream
-        body = new.expecting(wish.add_to(stream.continuation(self._prompt_ids, self._token_ids)))
+        body = new.expecting(hint.add_to(stream.continuation(self._prompt_ids, self._token_ids)))
         new.seat.send()
         try:
             await new.send(self._services.legs, "POST", body.splice(stream.additions))

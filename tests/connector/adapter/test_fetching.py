@@ -13,13 +13,13 @@ from baton_connector.transport.tcp import Connection
 from baton_connector.vllm_adapter.scheduler.prefix_cache import PrefixCache
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.fetching import WISH_KEY, read_card, write_card, write_wish
+from baton_connector.wire.fetching import HINT_KEY, sign_address, verify_address, write_hint
 from baton_connector.wire.messages import Wanted
 from baton_connector.wire.signing import NO_SECRET, SECRET_FILE_VARIABLE, Signer
 from baton_connector.wire.ticket import new_lease_id
 from tests.connector.adapter.test_scheduling import LENGTHS, MODELS
 from tests.connector.adapter.test_siblings import GREETER
-from tests.support.fetching import answer, card_of, fetch, random_fetches, run, wish_for
+from tests.support.fetching import answer, card_of, fetch, hint_for, random_fetches, run
 from tests.support.scheduled import BLOCK, ScheduledEngine, prompt, run_until_idle
 from tests.support.waiting import free_port, until
 
@@ -41,7 +41,7 @@ def pair(engine):
 
 def asked(reader, holder, name="request", tokens=TEXT, **options):
     """Return once the question lies with the holder, which has not taken a step since."""
-    reader.add(name, tokens, wish_for(holder, **options))
+    reader.add(name, tokens, hint_for(holder, **options))
     until(holder.scheduler.connector.has_pending_push_work)
 
 
@@ -71,7 +71,7 @@ def test_an_answer_is_lent_with_its_prompt_by_a_decode_engine_to_a_prefill_engin
     answer(writer, prompt(1, 30), max_tokens=400)
     turn = [*prompt(1, 30), *[7] * 400, *[9] * 25]
     card_of(writer)
-    reader.add("reading", turn, {"do_remote_decode": True, **wish_for(writer)})
+    reader.add("reading", turn, {"do_remote_decode": True, **hint_for(writer)})
     run([reader, writer], lambda: "reading" in reader.endings)
     assert reader.computed == len(turn) - 3 * BLOCK
     other = engine("kv_consumer")
@@ -169,7 +169,7 @@ def test_what_another_connector_has_only_just_loaded_is_not_lent(engine):
     holder._run = lambda request_id, num_tokens: [7]
     holder.add("first", TEXT, None, max_tokens=50)
     holder.step()
-    reader.add("request", TEXT, wish_for(holder))
+    reader.add("request", TEXT, hint_for(holder))
     until(holder.scheduler.connector.has_pending_push_work)
     holder.step()
     run([reader], lambda: "request" in reader.endings)
@@ -203,7 +203,7 @@ def test_at_most_half_of_the_cache_is_pinned_for_others(engine):
     for first in (1, 2):
         answer(holder, prompt(first, len(TEXT)))
     for number, first in enumerate((1, 2, 1)):
-        reader.add(f"request-{number}", prompt(first, len(TEXT)), wish_for(holder))
+        reader.add(f"request-{number}", prompt(first, len(TEXT)), hint_for(holder))
         until(lambda: holder.scheduler.connector._lender._questions)
         holder.step()
     assert holder.told["lent_tokens"] == [5 * BLOCK] * 2  # the same blocks, twice
@@ -262,9 +262,9 @@ def test_a_lease_whose_reader_has_died_expires(engine):
 
 def test_a_holder_that_has_died_costs_a_compute(pair):
     reader, holder = pair
-    wish = wish_for(holder)
+    hint = hint_for(holder)
     holder.close()
-    reader.add("request", TEXT, wish)
+    reader.add("request", TEXT, hint)
     run_until_idle(reader)
     assert (reader.recomputes, reader.computed) == (["unreachable"], len(TEXT))
 
@@ -272,13 +272,13 @@ def test_a_holder_that_has_died_costs_a_compute(pair):
 def test_the_longest_of_several_offers_is_taken(engine, pair):
     (reader, holder), lesser = pair, engine()
     answer(lesser, TEXT[:300])
-    reader.add("request", TEXT, wish_for(lesser, holder))
+    reader.add("request", TEXT, hint_for(lesser, holder))
     run_until_idle(reader, lesser, holder)
     assert (reader.computed, lesser.sent_bytes) == (20, 0)
 
 
 @pytest.mark.parametrize(
-    "wish",
+    "hint",
     [
         None,
         "text",
@@ -288,9 +288,9 @@ def test_the_longest_of_several_offers_is_taken(engine, pair):
         {"id": "0" * 32, "cards": ["\ud800/1/00"], "patience_ms": 5},
     ],
 )
-def test_a_broken_wish_costs_a_compute(engine, wish):
+def test_a_broken_hint_costs_a_compute(engine, hint):
     reader = engine()
-    reader.add("request", TEXT, {WISH_KEY: wish})
+    reader.add("request", TEXT, {HINT_KEY: hint})
     run_until_idle(reader)
     assert (reader.recomputes, reader.computed) == (["malformed"], len(TEXT))
 
@@ -299,8 +299,8 @@ def test_no_prompt_goes_to_an_address_that_the_secret_does_not_vouch_for(engine,
     monkeypatch.setenv("BATON_KV_SECRET", "ours")
     reader = engine()
     with socket.create_server(("127.0.0.1", 0)) as stranger:
-        card = write_card(Address(*stranger.getsockname()), Signer("theirs"))
-        reader.add("request", TEXT, write_wish(new_lease_id(), [card], 5))
+        card = sign_address(Address(*stranger.getsockname()), Signer("theirs"))
+        reader.add("request", TEXT, write_hint(new_lease_id(), [card], 5))
         run_until_idle(reader)
         stranger.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -314,7 +314,7 @@ def test_a_holder_tells_nothing_to_a_reader_without_the_secret(engine, monkeypat
     holder = engine()
     wanted = Wanted(new_lease_id(), bytes(8 * 300), None, None, (), 1, 1000)
     with pytest.raises(TransferError) as caught:
-        borrowing.borrow(read_card(card_of(holder), Signer("ours")), wanted, NO_SECRET)
+        borrowing.borrow(verify_address(card_of(holder), Signer("ours")), wanted, NO_SECRET)
     assert caught.value.reason is Reason.STALLED and holder.is_idle()
 
 
@@ -322,10 +322,10 @@ def test_a_card_follows_the_secret(engine, monkeypatch, tmp_path):
     (file := tmp_path / "secrets").write_text("old\n")
     monkeypatch.setenv(SECRET_FILE_VARIABLE, str(file))
     holder = engine()
-    address = read_card(card_of(holder), Signer("old"))
+    address = verify_address(card_of(holder), Signer("old"))
     file.write_text("new\n")
     until(lambda: answer(holder, [1]) or len(holder.told["cards"]) == 2)
-    assert read_card(card_of(holder), Signer("new")) == address
+    assert verify_address(card_of(holder), Signer("new")) == address
 
 
 def test_a_request_that_needs_the_prompts_logits_fetches_nothing(pair):

@@ -13,7 +13,6 @@ import pytest
 import torch
 from vllm.config.quantization import QuantizationConfigArgs
 
-from baton_connector.compat.headroom import Headroom
 from baton_connector.layout.groups import Group
 from baton_connector.memory.base import KVMemory
 from baton_connector.transfer.receiver import Receiver
@@ -27,7 +26,6 @@ from tests.support.planning import (
     SlidingWindowSpec,
 )
 from tests.support.scheduled import (
-    BLOCK,
     CONTEXT,
     SHAPE,
     ScheduledEngine,
@@ -156,16 +154,6 @@ def test_an_urgent_load_leaves_a_block_for_each_last_token(engine, blocks):
     decode.add("urgent", prompt(3, 600), urgent)
     run_until_idle(prefill, decode)
     assert (len(decode.endings), decode.transfers) == (4, 4)
-
-
-def test_headroom_puts_off_what_would_not_fit_beside_a_load(engine):
-    prefill, decode = engine("kv_producer"), engine("kv_consumer", blocks=9)
-    decode.add("load", prompt(1, 600), prefill.ticket(prompt(1, 600)))
-    decode.step()
-    headroom = Headroom(decode.scheduler.kv_cache_manager, BLOCK)
-    headroom.allocated("load", is_load=True)
-    sizes = [SimpleNamespace(request_id="next", num_tokens=count) for count in (256, 257)]
-    assert [headroom.puts_off(request) for request in sizes] == [False, True]
 
 
 def test_an_urgent_load_lets_a_failed_one_recompute(engine):

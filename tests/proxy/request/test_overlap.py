@@ -83,8 +83,8 @@ async def test_otherwise_the_legs_run_one_after_the_other(serve, case):
     assert not writer.seen
     reader.gate.set()
     assert (await asking).status_code == 200
-    wish = reader.seen[0].body["kv_transfer_params"]
-    assert ("baton_early_lease_id" in wish) == (case == "closed port")
+    hint = reader.seen[0].body["kv_transfer_params"]
+    assert ("baton_early_lease_id" in hint) == (case == "closed port")
     assert "is_early" not in writer.tickets[0]
     assert cluster.proxy.status.requests[0].overlap_secs is None
     await no_lease_is_left(cluster)
@@ -153,10 +153,10 @@ async def test_a_withdrawn_ticket_frees_decode_until_the_prefill_has_ended(begin
     await eventually(lambda: (len(cluster.decode.seen), cluster.decode.left) == (2, 1))
     cluster.decode.gate.set()
     assert (await asking).status_code == 200
-    wish = cluster.prefill.seen[0].body["kv_transfer_params"]
+    hint = cluster.prefill.seen[0].body["kv_transfer_params"]
     assert [ticket["lease_id"] for ticket in cluster.decode.tickets] == [
-        wish["baton_early_lease_id"],
-        wish["baton_lease_id"],
+        hint["baton_early_lease_id"],
+        hint["baton_lease_id"],
     ]
     assert phases(cluster)[1:4] == [
         ("decode_leg", True),

@@ -239,5 +239,5 @@ async def test_the_log_says_what_the_reader_has_told(serve, outcome, settings, f
     record = await cluster.record(response)
     assert (record.fetched_tokens, "baton_fetch" in response.text) == (fetched, False)
     assert record.fetched_from == (None if settings else decode.url)
-    assert [wish.cards for wish in prefill.wishes] == [(decode.card,)] * (not settings)
-    assert not decode.wishes
+    assert [hint.cards for hint in prefill.hints] == [(decode.card,)] * (not settings)
+    assert not decode.hints

@@ -4,7 +4,7 @@ import contextlib
 import json
 from itertools import count
 
-from baton_connector.wire.fetching import write_wish
+from baton_connector.wire.fetching import write_hint
 from baton_connector.wire.ticket import new_lease_id
 from baton_proxy.fleet.report import read_report
 from tests.support.cluster import Cluster, assert_same, complete
@@ -47,9 +47,9 @@ def ready(*servers):
     return [server.wait_until_ready() for server in servers]
 
 
-def wish_for(holder):
+def hint_for(holder):
     """As the proxy writes it."""
-    return write_wish(new_lease_id(), read_report(holder.http.get("/metrics").content).cards, 60)
+    return write_hint(new_lease_id(), read_report(holder.http.get("/metrics").content).cards, 60)
 
 
 class Pair(Cluster):
@@ -91,6 +91,6 @@ class Pair(Cluster):
         """The prefill engine has read `held` tokens of a prompt, and is idle when it is asked."""
         prompt = self.fresh(length)
         complete(self.prefill, prompt[:held], max_tokens=1)
-        work = self.split(prompt, wish_for(self.prefill))
+        work = self.split(prompt, hint_for(self.prefill))
         assert (work.loaded, work.computed, work.recomputes()) == (fetched, length - fetched, 0)
         assert work.received_bytes == work.sent_bytes > 0

@@ -2,14 +2,14 @@
 
 import asyncio
 
-from baton_connector.wire.fetching import read_wish
+from baton_connector.wire.fetching import read_hint
 from baton_connector.wire.messages import Fetched
 from tests.support.simulated.reporting import Reporting
 from tests.support.simulated.writer import writes
 
 
 class Sharing(Reporting):
-    """Its streams are `writes`'. `outcome` is what it tells of each wish; None tells nothing."""
+    """Its streams are `writes`'. `outcome` is what it tells of each hint; None tells nothing."""
 
     def __init__(self, weights="same", slots=1000, can_share=True, **options):
         super().__init__(weights=weights, slots=slots)
@@ -20,17 +20,17 @@ class Sharing(Reporting):
         self.write(**options)
 
     @property
-    def wishes(self):
-        found = (read_wish(seen.body.get("kv_transfer_params")) for seen in self.seen)
-        return [wish for wish in found if wish]
+    def hints(self):
+        found = (read_hint(seen.body.get("kv_transfer_params")) for seen in self.seen)
+        return [hint for hint in found if hint]
 
     def write(self, pause_secs=0.01, **options):
         writes(self, pause_secs=pause_secs, **options)
         stream = self.behave
 
         async def behave(seen, reply):
-            if (wish := read_wish(seen.body.get("kv_transfer_params"))) and self.outcome:
-                self.control.tell(Fetched(wish.id, self.outcome, 96, (1, 1)))
+            if (hint := read_hint(seen.body.get("kv_transfer_params"))) and self.outcome:
+                self.control.tell(Fetched(hint.id, self.outcome, 96, (1, 1)))
                 await asyncio.sleep(0.1)  # the rest of the prompt takes a step
             try:
                 await stream(seen, reply)

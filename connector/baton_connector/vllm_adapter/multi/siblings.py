@@ -11,8 +11,7 @@ from baton_connector.vllm_adapter import internals, releases
 
 logger = logging.getLogger("vllm.baton")
 
-_GUARDED_MODULE = "baton_connector.vllm_adapter.offload"  # as configurations name it
-_GUARDS = "baton_connector.vllm_adapter.lmcache."  # where that class is defined
+_GUARDED_MODULE = "baton_connector.vllm_adapter.offload"
 
 
 class Siblings:
@@ -31,7 +30,7 @@ class Siblings:
         """A request with a ticket gets a tag that LMCache has nothing under, and so one loader."""
         for kind in self._lmcaches:
             ignores_tags = kind.__name__ == "LMCacheMPConnector"
-            ignores_tags &= not kind.__module__.startswith(_GUARDS)
+            ignores_tags &= kind.__module__ != _GUARDED_MODULE
             if decodes and not prefills:
                 raise ValueError(
                     f"{kind.__name__} is of no use beside a BatonConnector that only consumes KV, "

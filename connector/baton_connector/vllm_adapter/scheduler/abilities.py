@@ -23,16 +23,15 @@ def read_traits(
     traits = Traits(
         *identity,
         lends_early=lends_early,
-        loads_early=True,
         chunk_tokens=chunk_tokens,
         generation=_generation(config),
         reads_salt_in_id=True,
         screens_embeds=not takes_unasked_embeds(config),
     )
     if not is_rbln(identity.fingerprint):
-        return replace(traits, honours_seeds=True)
-    if (vendor := sys.modules.get(VENDOR_SCHEDULER)) is None:
         return traits
+    if (vendor := sys.modules.get(VENDOR_SCHEDULER)) is None:
+        return replace(traits, honours_seeds=False)
     # Since 0.12 no sampler is given a request's generator. Before, only the CPU's used it.
     honours_seeds = not _is_0_12_or_later(vendor) and not vendor.envs.VLLM_RBLN_SAMPLER
     hit_tokens = _sub_block_tokens(vendor, config, cache) or 0

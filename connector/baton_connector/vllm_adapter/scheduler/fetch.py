@@ -1,4 +1,4 @@
-"""Gets a ticket for a request's prefix from the engines that its wish names.
+"""Gets a ticket for a request's prefix from the engines that its hint names.
 
     asking --a ticket--> waiting --blocks--> loading --every rank has reported--> (gone)
 
@@ -26,7 +26,7 @@ from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.fetching import Wish, read_card, read_wish
+from baton_connector.wire.fetching import FetchHint, read_hint, verify_address
 from baton_connector.wire.messages import Fetched, Lent, Wanted
 from baton_connector.wire.ticket import carries_ticket, new_lease_id, unverified_ticket
 from baton_connector.wire.traits import Traits, is_rbln
@@ -39,7 +39,7 @@ _Answer = Lent | TransferError | None  # None if it came too late
 @dataclass
 class _Fetch:
     request: Request
-    wish: Wish
+    hint: FetchHint
     lease_id: str = field(default_factory=new_lease_id)
     holders: list[Address] = field(default_factory=list)  # until their answers have been read
     answers: dict[Address, _Answer] = field(default_factory=dict)  # other threads write them
@@ -67,10 +67,10 @@ class Fetches:
     def admit(self, request: Request) -> None:
         params, request_id = request.kv_transfer_params, request.request_id
         try:
-            if carries_ticket(params) or (wish := read_wish(params)) is None:
+            if carries_ticket(params) or (hint := read_hint(params)) is None:
                 return
-            fetch = self._open[request_id] = _Fetch(request, wish)
-            fetch.holders = list({read_card(card, self._setup.signer) for card in wish.cards})
+            fetch = self._open[request_id] = _Fetch(request, hint)
+            fetch.holders = list({verify_address(card, self._setup.signer) for card in hint.cards})
         except TransferError as error:
             self._decode.note_recompute(request_id, error, None)
             self._end(request_id, "failed")
@@ -95,7 +95,7 @@ class Fetches:
             self._choose(fetch)
             return False
         last = request.num_prompt_tokens - 1
-        return fetch.wish.is_move or num_local_tokens < last - last % self._grain_tokens
+        return fetch.hint.is_move or num_local_tokens < last - last % self._grain_tokens
 
     def allocated(self, request: Request, num_external_tokens: int) -> None:
         if (fetch := self._open.get(request.request_id)) is None:
@@ -110,7 +110,7 @@ class Fetches:
         for request_id, fetch in list(self._open.items()):
             if fetch.holders and len(fetch.answers) == len(fetch.holders):
                 self._choose(fetch)  # so that its lease is renewed while it queues
-            elif fetch.num_tokens and now > fetch.began_at + fetch.wish.patience_ms / 1000:
+            elif fetch.num_tokens and now > fetch.began_at + fetch.hint.patience_ms / 1000:
                 self._decode.give_up_load(request_id)
 
     def hear(self, loads: Mapping[str, Load]) -> None:
@@ -149,8 +149,8 @@ class Fetches:
             request.lora_request.lora_name if request.lora_request else None,
             tuple((f.identifier, f.mm_position.offset, f.mm_position.length) for f in media),
             self._grain_tokens,
-            fetch.wish.patience_ms,
-            request.request_id.rpartition("-")[0] if fetch.wish.is_move else "",
+            fetch.hint.patience_ms,
+            request.request_id.rpartition("-")[0] if fetch.hint.is_move else "",
         )
 
     def _ask(self, holder: Address, wanted: Wanted, answers: dict[Address, _Answer]) -> None:
@@ -190,7 +190,7 @@ class Fetches:
         self._tally.fetch(outcome, num_tokens)
         if (fetch := self._open.pop(request_id, None)) is not None:
             self._release(fetch)
-            self._tell(Fetched(fetch.wish.id, outcome, num_tokens, fetch.first_counts))
+            self._tell(Fetched(fetch.hint.id, outcome, num_tokens, fetch.first_counts))
 
 
 def _offers(answers: Mapping[Address, _Answer]) -> Iterator[tuple[int, Address, object]]:

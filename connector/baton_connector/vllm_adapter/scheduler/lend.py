@@ -23,7 +23,7 @@ from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
 from baton_connector.vllm_adapter.scheduler.prefix_cache import Pin, PrefixCache
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.vllm_adapter.stats import Tally
-from baton_connector.wire.fetching import write_card
+from baton_connector.wire.fetching import sign_address
 from baton_connector.wire.messages import Lent, Wanted
 from baton_connector.wire.ticket import write_ticket
 
@@ -108,7 +108,7 @@ class Lender:
                 except Exception as error:
                     question.answer.set_exception(error)
         if (now := time.monotonic()) >= self._card_at:
-            card = write_card(self._prefill.address, self._setup.signer)
+            card = sign_address(self._prefill.address, self._setup.signer)
             if card != self._card:
                 self._tally.card(card)
             self._card, self._card_at = card, now + _CARD_SECS

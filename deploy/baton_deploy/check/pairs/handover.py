@@ -68,8 +68,8 @@ class Handover:
 
     @contextlib.asynccontextmanager
     async def lease(self, prompt: Prompt) -> AsyncIterator[Lease]:
-        wish = ask_for_ticket(new_lease_id())
-        answer = await self.prefill.complete(prompt, 1, {"kv_transfer_params": wish})
+        hint = ask_for_ticket(new_lease_id())
+        answer = await self.prefill.complete(prompt, 1, {"kv_transfer_params": hint})
         if not (params := answer.kv_transfer_params):
             raise causes.idle_connector("prefill", self.prefill.traits is not None)
         try:

@@ -22,7 +22,7 @@ _LATE_SECS = 1.0  # a very short prefill can end before the word of its beginnin
 
 def can_overlap(pair: Handover) -> bool:
     theirs, ours = pair.prefill.traits, pair.decode.traits
-    return bool(theirs and theirs.lends_early and ours and ours.loads_early)
+    return bool(theirs and theirs.lends_early and ours)
 
 
 async def check_overlap(pair: Handover, references: References, tolerance: float) -> str:
@@ -74,9 +74,9 @@ async def _follow(pair: Handover, reference: Reference) -> tuple[float, int]:
 async def _early_lease(pair: Handover, prompt: Prompt) -> AsyncIterator[Lease]:
     reading = await pair.prefill.read()
     controls, ids = reading.report.controls if reading else (), (new_lease_id(), new_lease_id())
-    wish = {"kv_transfer_params": ask_for_ticket(*ids)}
+    hint = {"kv_transfer_params": ask_for_ticket(*ids)}
     with contextlib.closing(Watches()) as watches, watches.watch(controls, ids[1]) as watched:
-        prefill = asyncio.ensure_future(pair.prefill.complete(prompt, 1, wish))
+        prefill = asyncio.ensure_future(pair.prefill.complete(prompt, 1, hint))
         try:
             either: list[asyncio.Future[Any]] = [prefill, watched.begun]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
