@@ -11,7 +11,7 @@ from baton_proxy.formats import errors, headers, tickets
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.usage import CacheCounts, usage_in
 from baton_proxy.request.failure import Fault
-from baton_proxy.request.fetch import FetchHint
+from baton_proxy.request.fetch import Fetch
 from baton_proxy.request.lease import Lease, own_ticket
 from baton_proxy.request.leg import Leg, SeatT
 from baton_proxy.request.move import move
@@ -244,7 +244,7 @@ class Attempt:
         if (fetch := leg.seat.fetch) is None or not (cards := fetch.holder.cards):
             return body
         services, record = self._services, self._request.record
-        leg.hint = FetchHint(services.watches, leg.engine, cards, fetch.patience_secs)
+        leg.hint = Fetch(services.watches, leg.engine, cards, fetch.patience_secs)
         services.router.pairs.note_ticket(fetch.holder, leg.engine)
         record.fetched_from, record.fetched_tokens = fetch.holder.url, None
         return leg.hint.add_to(body)

@@ -11,7 +11,7 @@ from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats.body import TICKET_KEY, Body
 
 
-class FetchHint:
+class Fetch:
     """The engines settle the rest between them. A stream cannot tell of it, so the port does."""
 
     def __init__(

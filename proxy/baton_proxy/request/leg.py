@@ -13,7 +13,7 @@ from baton_proxy.formats.errors import ApiError
 from baton_proxy.formats.events import parse_event
 from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.request.failure import EngineFailedError, Fault, fault_of
-from baton_proxy.request.fetch import FetchHint
+from baton_proxy.request.fetch import Fetch
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.request import Request
 from baton_proxy.routing.seats import PrefillSeat, Seat
@@ -39,7 +39,7 @@ class Leg(Generic[SeatT]):
         self.engine = seat.engine
         self.loads: Lease | None = None  # whose ticket it carries
         self.is_early = False  # the prompt of that ticket is still being read
-        self.hint: FetchHint | None = None
+        self.hint: Fetch | None = None
         self.counts: CacheCounts | None = None  # for the client, if it has taken a stream over
         self.pump: Pump | None = None  # while its stream is being relayed
         self.on_heard: Callable[[], None] = _nothing  # at its first output, and at its end

@@ -16,7 +16,7 @@ from baton_proxy.formats.events import parse_event, split_events
 from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.loop.pacing import paced
 from baton_proxy.request.failure import EngineFailedError
-from baton_proxy.request.fetch import FetchHint
+from baton_proxy.request.fetch import Fetch
 from baton_proxy.request.leg import Leg
 from baton_proxy.request.resume import ids_to_go_on_from
 from baton_proxy.request.services import Services
@@ -118,7 +118,7 @@ class _Move:
         if not takers:
             return None
         new = Leg(request, services.router.move(role, takers, old.seat.demand, self._num_tokens))
-        new.hint = hint = FetchHint(
+        new.hint = hint = Fetch(
             services.watches, new.engine, old.engine.cards, _PATIENCE_SECS, True
         )
         opening = asyncio.create_task(self._open(new, hint))
@@ -145,7 +145,7 @@ class _Move:
         return len(self._prompt_ids) + len(self._token_ids)
 
     async def _problem(
-        self, new: Leg[AnswerSeat], opening: "asyncio.Task[str]", hint: FetchHint
+        self, new: Leg[AnswerSeat], opening: "asyncio.Task[str]", hint: Fetch
     ) -> str:
         """Empty if there is none."""
         deadline = time.monotonic() + _PAUSE_SECS
@@ -158,7 +158,7 @@ class _Move:
         await asyncio.wait([opening], timeout=max(0.0, deadline - time.monotonic()))
         return opening.result() if opening.done() else "it took too long to go on"
 
-    async def _open(self, new: Leg[AnswerSeat], hint: FetchHint) -> str:
+    async def _open(self, new: Leg[AnswerSeat], hint: Fetch) -> str:
         stream = self._request.stream
         body = new.expecting(hint.add_to(stream.continuation(self._prompt_ids, self._token_ids)))
         new.seat.send()

@@ -71,9 +71,11 @@ async def test_no_decode_leg_goes_while_the_prompt_queues(serve, monkeypatch):
     assert (await asking).status_code == 200
 
 
-@pytest.mark.parametrize("case", ["old prefill", "old decode", "switched off", "closed port"])
+@pytest.mark.parametrize("case", ["late prefill", "other decode", "switched off", "closed port"])
 async def test_otherwise_the_legs_run_one_after_the_other(serve, case):
-    reader, writer = Reader(case != "old prefill"), Writer(case != "old decode")
+    reader, writer = Reader(case != "late prefill"), Writer()
+    if case == "other decode":
+        writer.weights = None  # it has another connector, and so no traits
     if case == "closed port":
         reader.more_metrics = [f'baton_control{{host="127.0.0.1",port="{free_port()}"}} 1']
     cluster = await serve([reader], [writer], no_overlap=case == "switched off")

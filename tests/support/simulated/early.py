@@ -46,9 +46,9 @@ class Reader(Reporting):
 class Writer(Reporting):
     """Answers when `gate` is set."""
 
-    def __init__(self, loads_early=True):
+    def __init__(self):
         super().__init__(weights="same")
-        self.abilities, self.left = {"loads_early": loads_early}, 0
+        self.left = 0
 
     async def answer(self, seen, reply):
         if await passes(self.gate, reply):
