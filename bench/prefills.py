@@ -25,7 +25,7 @@ from baton_connector.wire.address import Address
 from baton_connector.wire.fetching import read_hint
 from baton_connector.wire.signing import NO_SECRET
 from baton_connector.wire.traits import Traits
-from bench.rig import LAST, ticket
+from bench.minimal_engine import LAST_CHUNKS, token
 from bench.workload import BLOCK_CHARS, BLOCK_SECS, BLOCK_TOKENS, CACHE_BLOCKS, SPEED, Cache
 from tests.support.waiting import free_port
 
@@ -36,7 +36,10 @@ _TRAITS = Traits(
 )
 _STREAM = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+    + token(False, "length")
+    + LAST_CHUNKS
 )
+_TICKET = {"do_remote_prefill": True}
 _JSON = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 
 
@@ -57,7 +60,7 @@ class Decode:
                     writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
                 else:
                     is_stream = body.get("stream")
-                    writer.write(_STREAM + LAST[False] if is_stream else _JSON % (len(page), page))
+                    writer.write(_STREAM if is_stream else _JSON % (len(page), page))
 
     async def answer(self, path: str, body: dict) -> bytes | None:
         if path == "/v1/chat/completions":
@@ -123,7 +126,7 @@ class Prefill(Decode):
         details = {"cached_tokens": (own + fetched) * BLOCK_TOKENS}
         usage = {"prompt_tokens": len(blocks) * BLOCK_TOKENS, "prompt_tokens_details": details}
         choices = [{"finish_reason": "length"}]
-        return {"choices": choices, "usage": usage, "kv_transfer_params": ticket()}
+        return {"choices": choices, "usage": usage, "kv_transfer_params": _TICKET}
 
     def _lend(self, blocks: list[int], now: float) -> int:
         held = blocks[: self._cache.count(blocks)]

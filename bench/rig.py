@@ -1,14 +1,8 @@
-"""Baton and vllm-router in front of the same minimal engines, and a load to put on them.
-
-The engines write vLLM's events, with the token ids that Baton asks for in order to resume streams.
-"""
+"""Baton and vllm-router in front of the same minimal engines, and a load to put on them."""
 
 import asyncio
 import contextlib
-import functools
-import json
 import multiprocessing
-import re
 import resource
 import socket
 import sys
@@ -20,14 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
-import msgspec
 import psutil
 import uvloop
 
-from baton_connector.transfer.control import ControlServer
-from baton_connector.wire.address import Address
-from baton_connector.wire.signing import NO_SECRET
-from baton_connector.wire.ticket import Ticket, write_ticket
+from bench.minimal_engine import MinimalEngine
 from bench.yardsticks import ANY_CORES, Cores, on_core
 from tests.support.engines import Server
 from tests.support.outside.peers import vllm_router
@@ -54,71 +44,20 @@ STREAMS = Work("256 streams of 100 tokens", 4000, 100, 0.02, 256, 512)
 LARGE = Work("128 KB, not streamed", 128_000, 0, 0, 32, 640)
 
 SERIALS = count()  # a prompt that came before could skip its prefill leg
-PATHS = (b"/v1/chat/completions", b"/v1/models", b"/health")
-HEAD = {"id": "chatcmpl-926bbd643fe74c80", "object": "chat.completion.chunk", "created": 1798219699}
-USAGE = {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 0}}
-compact = msgspec.json.encode
+KV_ROLES = {"--prefill": "kv_producer", "--decode": "kv_consumer"}
 
 
-@functools.cache
-def ticket() -> dict:
-    """The same for all of a process's engines, with a control port that takes the releases."""
-    port = ControlServer(Address("127.0.0.1", 0), (), NO_SECRET, 30).port
-    return write_ticket(Ticket("e", "127.0.0.1", port, "0" * 32, 30_000, "d", {}), NO_SECRET)
+def run_engines(listeners: list[socket.socket], kv_role: str) -> None:
+    async def serve(listener: socket.socket) -> None:
+        server = await asyncio.start_server(
+            MinimalEngine(kv_role).serve, sock=listener, backlog=4096
+        )
+        await server.serve_forever()
 
+    async def serve_all() -> None:
+        await asyncio.gather(*map(serve, listeners))
 
-def chunk(data: bytes) -> bytes:
-    return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
-
-
-def token(has_ids: bool, finish: str | None = None, **more: object) -> bytes:
-    choice = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": finish}
-    choice["token_ids"] = [21661] if has_ids else None
-    return chunk(compact({**HEAD, "model": "m", "choices": [choice], **more}))
-
-
-@functools.cache
-def first_token(has_ids: bool, prompt_tokens: int) -> bytes:
-    return token(has_ids, prompt_token_ids=[21661] * prompt_tokens if has_ids else None)
-
-
-NEXT = {ids: token(ids) for ids in (False, True)}
-ENDING = chunk(compact({**HEAD, "choices": [], "usage": USAGE})) + chunk(b"[DONE]") + b"0\r\n\r\n"
-LAST = {ids: token(ids, "length") + ENDING for ids in (False, True)}
-
-
-async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    gone = (asyncio.IncompleteReadError, OSError, RuntimeError)  # the last is uvloop's, on a write
-    with contextlib.closing(writer), contextlib.suppress(*gone):
-        while head := await reader.readuntil(b"\r\n\r\n"):
-            length = re.search(rb"(?i)content-length: (\d+)", head)
-            body = json.loads(await reader.readexactly(int(length[1])) or b"{}") if length else {}
-            if head.split()[1] not in PATHS:  # vllm-router tries routes that vLLM has off
-                writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
-                continue
-            if not body.get("stream"):
-                lent = ticket() if body.get("max_tokens") == 1 else None
-                whole = {"choices": [{"finish_reason": "length"}], "data": [{"id": "m"}]}
-                data = compact({**whole, "usage": USAGE, "kv_transfer_params": lent})
-                writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n")
-                writer.write(b"content-length: %d\r\n\r\n%b" % (len(data), data))
-                continue
-            has_ids = bool(body.get("return_token_ids"))
-            first = first_token(has_ids, len(body["messages"][0]["content"]) // 4)
-            writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n")
-            writer.write(b"transfer-encoding: chunked\r\n\r\n")
-            for data in (first, *[NEXT[has_ids]] * (body["max_tokens"] - 2)):
-                writer.write(data)
-                await asyncio.sleep(float(body["user"]))
-            writer.write(LAST[has_ids])
-
-
-def run_engines(listeners: list[socket.socket]) -> None:
-    async def serve() -> None:
-        servers = [await asyncio.start_server(answer, sock=s, backlog=4096) for s in listeners]
-        await asyncio.gather(*(server.serve_forever() for server in servers))
-
-    uvloop.run(serve())
+    uvloop.run(serve_all())
 
 
 @contextlib.contextmanager
@@ -130,9 +69,10 @@ def proxies(
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with contextlib.ExitStack() as stack:
         logs, flags = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        for role in ("--prefill", "--decode"):
+        for role, kv_role in KV_ROLES.items():
             listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(pool_size)]
-            engines = multiprocessing.Process(target=run_engines, args=(listeners,))
+            given = (listeners, kv_role if has_roles else "kv_both")
+            engines = multiprocessing.Process(target=run_engines, args=given)
             with on_core(cores[0]):
                 engines.start()
             stack.callback(engines.kill)

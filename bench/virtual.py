@@ -6,6 +6,8 @@ import selectors
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from baton_connector.wire.traits import Traits
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.pace import Targets
@@ -114,14 +116,14 @@ class Replica:
         prompt = Prompt(text_of(ask))
         is_split = prompt.size // 4 >= router.min_prefill_tokens("m")
         demand = Demand("m", None, prompt, is_split, 0.0, 0, {}, None, ask.limit, True, since)
-        demand = demand._replace(priority=ask.priority)
+        demand = replace(demand, priority=ask.priority)
         found: list[Places] = []
 
         def place() -> bool | Hold:
             nonlocal demand
             places = router.place(router.candidates(Role.DECODE, demand), demand, (), True)
             if isinstance(places, Hold):
-                demand = demand._replace(is_late=places.due_at is not None)
+                demand = replace(demand, is_late=places.due_at is not None)
                 return places
             found.extend([places] if places else [])
             return bool(places)

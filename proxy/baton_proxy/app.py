@@ -16,7 +16,6 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
-from baton_connector.wire.watching import Watches
 from baton_proxy.config.watch import ConfigWatch
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.table import ROUTES, find_route, meant_by
@@ -30,10 +29,10 @@ from baton_proxy.fleet.readings import Readings
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import read_report
 from baton_proxy.formats import errors
-from baton_proxy.loop.jobs import in_background, keep_running
+from baton_proxy.loop.jobs import every, in_background, keep_running
 from baton_proxy.loop.lateness import watch_lag
 from baton_proxy.request.crashes import Crashes
-from baton_proxy.request.exchange import Exchange
+from baton_proxy.request.exchange import exchange
 from baton_proxy.request.lease import release_orphans
 from baton_proxy.request.move import follow_leavers
 from baton_proxy.request.services import Services
@@ -52,15 +51,15 @@ from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.server.uvicorn_parts import limited_protocol
 from baton_proxy.server.workers import add_worker_routes, describe_worker
 from baton_proxy.settings import Settings
-from baton_proxy.teams.team import HEADER_NAMES
+from baton_proxy.teams.team import HEADER_NAMES, Teams
 from baton_proxy.telemetry import access
 from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.status import Status
 from baton_proxy.telemetry.troubles import kv_fix
 from baton_proxy.upstream.calls import CallError, Calls
 from baton_proxy.upstream.connection_pool import PooledClient
+from baton_proxy.upstream.control import ControlClient
 from baton_proxy.upstream.endpoint import tls_context
-from baton_proxy.upstream.releases import Releases
 
 if TYPE_CHECKING:
     from baton_proxy.telemetry.tracing import Tracing
@@ -86,12 +85,12 @@ class Proxy:
         self._sources = sources(settings, self.membership, self._named)
         self.fleet.expected = named_pools(settings)
         targets = Targets.given_in(settings)
-        self.metrics = Metrics(self.fleet, targets)
+        self.teams = Teams()
+        self.teams.follow(settings, time.monotonic())
+        self.metrics = Metrics(self.fleet, self.teams, targets)
         split_paths = (route.path for route in ROUTES.values() if route.limit_keys)
         self.metrics.begin_at_zero(split_paths, (reason.value for reason in Unsplit))
         self.keys = Keys(settings)
-        self.teams = self.metrics.teams.teams
-        self.teams.follow(settings, time.monotonic())
         self.config = ConfigWatch(settings, self.keys, self._apply)
         self.drain = Drain()
         self._is_ready = is_ready
@@ -100,14 +99,9 @@ class Proxy:
         policies = _policies(settings)
         self._router = Router(self.fleet, policies, settings.min_prefill_tokens, targets=targets)
         self._router.fetches.is_on = not settings.no_fetch
-        sizing = Sizing(self.fleet, self._router.traffics)
-        self.metrics.wanted = lambda: sizing.wanted(time.monotonic())
-
-        def each_second() -> None:
-            sizing.sample()
-            self._router.crossings.expire(time.monotonic())
-
-        self.status = Status(self.metrics, each_second)
+        self._sizing = Sizing(self.fleet, self._router.traffics)
+        self.metrics.wanted = lambda: self._sizing.wanted(time.monotonic())
+        self.status = Status(self.metrics)
         self._kv_events = Subscriber(
             read_sources(settings.kv_event_source),
             settings.kv_events_port if settings.kv_events else None,
@@ -185,7 +179,7 @@ class Proxy:
             return
         self.drain.requests.add(task := asyncio.current_task())
         try:
-            await Exchange(self._services, route, Caller(scope, receive, send)).run()
+            await exchange(self._services, route, Caller(scope, receive, send))
         finally:
             self.drain.requests.discard(task)
 
@@ -256,10 +250,9 @@ class Proxy:
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(access.flush)  # uvicorn then raises the signal again, which is fatal
-            stack.callback(self._router.crossings.expire, math.inf)
+            stack.callback(self._router.transfers.expire, math.inf)
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
-            leases = stack.enter_context(contextlib.closing(Releases()))
-            watches = stack.enter_context(contextlib.closing(Watches()))
+            controls = await stack.enter_async_context(contextlib.aclosing(ControlClient()))
             calls = Calls(self.keys.for_engines, self._engine_tls)
             stack.push_async_callback(calls.aclose)
             if self._tracing:
@@ -267,18 +260,22 @@ class Proxy:
             self.fleet.on_removed += [legs.forget, calls.forget]
 
             def note_report(engine: Engine) -> None:
-                release_orphans(engine, leases)
+                release_orphans(engine, controls)
                 self._router.note_report(engine)
 
             readings = Readings(self.fleet, calls, note_report)
-            self._services = self._make_services(legs, calls, leases, watches, readings)
+            self._services = self._make_services(legs, calls, controls, readings)
             lag = functools.partial(watch_lag, self.metrics.loop_lag.observe)
+            transfers = self._router.transfers
             jobs: tuple[Job, ...] = (
                 self.keys.follow_files,
                 self.config.run,
                 self.membership.run,
-                self.status.follow,
-                functools.partial(follow_leavers, lambda: self._services),
+                functools.partial(every, 1.0, self._sizing.sample),
+                functools.partial(every, 1.0, self.metrics.attainment.sample),
+                functools.partial(every, 1.0, self.status.sample),
+                functools.partial(every, 1.0, lambda: transfers.expire(time.monotonic())),
+                functools.partial(follow_leavers, self.fleet),
                 lag,
             )
             async with (
@@ -293,8 +290,7 @@ class Proxy:
         self,
         legs: PooledClient,
         calls: Calls,
-        leases: Releases,
-        watches: Watches,
+        controls: ControlClient,
         readings: Readings,
     ) -> Services:
         settings = self.settings
@@ -311,8 +307,7 @@ class Proxy:
             answering_roles=_answering_roles(settings),
             legs=legs,
             calls=calls,
-            leases=leases,
-            watches=watches,
+            controls=controls,
             health=health,
             readings=readings,
             bodies=self._make_body_memory(),
@@ -322,8 +317,7 @@ class Proxy:
             quarantine=Quarantine(settings.quarantine_secs),
             metrics=self.metrics,
             start_trace=self._tracing.start if self._tracing else None,
-            on_record=self.status.requests.append,
-            on_verdict=self.status.troubles.note,
+            status=self.status,
         )
 
     def _make_body_memory(self) -> BodyMemory:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run
 from baton_proxy.dialects.turns import prompts
 from baton_proxy.formats.body import Body
-from baton_proxy.formats.events import Json, parse_event
+from baton_proxy.formats.events import Json
 
 _ANY_EVENT = re.compile(rb"data:")
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
@@ -40,8 +40,8 @@ class Choices(Dialect):
         super().begin_leg()
         self._unfinished.clear()
 
-    def classify(self, event: bytes) -> Kind:
-        if (fields := parse_event(event)) is None:
+    def classify(self, event: bytes, fields: Json) -> Kind:
+        if not fields:
             if b"[DONE]" not in event:
                 return Kind.ORDINARY
             return Kind.LAST if self.is_finished else Kind.CUT_SHORT

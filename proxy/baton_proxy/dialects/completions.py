@@ -3,7 +3,7 @@
 import msgspec
 
 from baton_proxy.dialects.choices import Choices
-from baton_proxy.dialects.plan import Unsplit, plan_length, plan_sampling
+from baton_proxy.dialects.plan import Unsplit, plan_sampling
 from baton_proxy.dialects.route import MAX_TOKENIZED_BYTES, Route
 from baton_proxy.dialects.turns import BYTES_PER_TOKEN, is_token_ids, prompts, rendering
 from baton_proxy.formats.body import Body
@@ -15,14 +15,17 @@ class CompletionsRoute(Route):
     prompt_keys = ("prompt",)
     takes_media = False
 
-    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
+    def plan(self, body: Body) -> Unsplit | None:
         if body.value("echo") and body.value("logprobs") is not None:
             return Unsplit.PROMPT_LOGPROBS
-        given = prompts(body)
-        if len(given) > 1:
-            return Unsplit.SEVERAL_PROMPTS
-        num_tokens = sum(map(_estimate_tokens, given)) if min_tokens else 0
-        return plan_sampling(body) or plan_length(num_tokens, min_tokens)
+        return Unsplit.SEVERAL_PROMPTS if len(prompts(body)) > 1 else plan_sampling(body)
+
+    def prompt_tokens(self, body: Body) -> int:
+        if len(given := prompts(body)) != 1:
+            return super().prompt_tokens(body)
+        if is_token_ids(given[0]):
+            return bytes(given[0]).count(b",") + 1
+        return len(given[0]) // BYTES_PER_TOKEN
 
     def prompt_of_ids(self, ids: list[int]) -> dict[str, object]:
         return {"prompt": ids}
@@ -38,12 +41,6 @@ class CompletionsRoute(Route):
             return msgspec.json.decode(given[0], type=list[int])
         except msgspec.DecodeError:
             return None
-
-
-def _estimate_tokens(prompt: msgspec.Raw) -> int:
-    if is_token_ids(prompt):
-        return bytes(prompt).count(b",") + 1
-    return len(prompt) // BYTES_PER_TOKEN
 
 
 ROUTES = [CompletionsRoute("/v1/completions", Choices)]

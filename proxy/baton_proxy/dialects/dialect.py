@@ -20,7 +20,6 @@ class Kind(Enum):
     ERROR = auto()  # the engine's own report of its failure
     CUT_SHORT = auto()  # an ending that no finish reason came before
     DIVERGED = auto()  # of a replay: not what the client was sent
-    RESTARTED = auto()  # of a continuation: its engine began the answer again
 
 
 class Run(NamedTuple):
@@ -93,7 +92,8 @@ class Dialect:
         last = data.rfind(EVENT_END, 0, end if done < 0 else done)
         return last + len(EVENT_END) if last >= 0 else 0
 
-    def classify(self, event: bytes) -> Kind:
+    def classify(self, event: bytes, fields: Json) -> Kind:
+        """`fields` are those of the event, and empty if it is no JSON object."""
         return Kind.ORDINARY
 
     def error_event(self, error: bytes) -> bytes:

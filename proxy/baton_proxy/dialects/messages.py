@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from baton_proxy.dialects import turns
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
-from baton_proxy.dialects.plan import Unsplit, plan_length
+from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import Question, Route
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import Body
-from baton_proxy.formats.events import Json, parse_event
+from baton_proxy.formats.events import Json
 from baton_proxy.formats.usage import prompt_count
 from baton_proxy.routing.cache.prompt import Prompt
 
@@ -20,8 +20,8 @@ class MessagesRoute(Route):
     prompt_keys = ("system", "messages", "tools")
     takes_priority = takes_media = False
 
-    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
-        return plan_length(self.prompt_tokens(body), min_tokens)
+    def plan(self, body: Body) -> Unsplit | None:
+        return None
 
     def read_prompt(self, body: Body) -> Prompt:
         return turns.read_prompt(body, self.prompt_keys, drops_billing=True)
@@ -42,8 +42,7 @@ class Messages(Dialect):
         self._is_plain = True
         self._has_block = False  # in the leg that continues the stream
 
-    def classify(self, event: bytes) -> Kind:
-        fields = parse_event(event) or {}
+    def classify(self, event: bytes, fields: Json) -> Kind:
         delta = fields.get("delta") or {}
         match fields.get("type"):
             case "error":

@@ -41,7 +41,3 @@ def plan_sampling(body: Body) -> Unsplit | None:
     if keep is not None and not (isinstance(keep, int) and keep > 0):
         return Unsplit.TRUNCATION
     return None
-
-
-def plan_length(num_tokens: int, min_tokens: int) -> Unsplit | None:
-    return Unsplit.SHORT_PROMPT if num_tokens < min_tokens else None

@@ -8,11 +8,11 @@ from typing import ClassVar
 from msgspec import Raw
 
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
-from baton_proxy.dialects.plan import Unsplit, plan_length
+from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import Route
 from baton_proxy.formats import errors, loose_json
 from baton_proxy.formats.body import Body
-from baton_proxy.formats.events import Json, parse_event
+from baton_proxy.formats.events import Json
 
 _ENDINGS = ("response.completed", "response.incomplete")
 _ID_FIELDS = ("id", "item_id", "call_id")
@@ -26,7 +26,7 @@ class ResponsesRoute(Route):
     prefill_changes: ClassVar[Mapping[str, object]] = {"store": False}
     counts_prompt_last = True
 
-    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
+    def plan(self, body: Body) -> Unsplit | None:
         if body.value("previous_response_id") is not None:
             raise errors.not_stored(404, "response_id")
         if body.is_true("background"):
@@ -39,14 +39,14 @@ class ResponsesRoute(Route):
             isinstance(tool, dict) and tool.get("type") not in _OWN_TOOLS for tool in tools
         ):
             return Unsplit.BUILT_IN_TOOLS
-        return plan_length(self.prompt_tokens(body), min_tokens)
+        return None
 
 
 class StoredRoute(Route):
     def matches(self, path: str) -> bool:
         return _STORED_PATH.fullmatch(path) is not None
 
-    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
+    def plan(self, body: Body) -> Unsplit | None:
         raise errors.not_stored(404, "response_id")
 
 
@@ -66,8 +66,7 @@ class Responses(Dialect):
         self._carried_text = ""
         self._has_item = False  # in the leg that continues the stream
 
-    def classify(self, event: bytes) -> Kind:
-        fields = parse_event(event) or {}
+    def classify(self, event: bytes, fields: Json) -> Kind:
         kind = fields.get("type", "error" if fields.get("error") else "")
         if kind in _ENDINGS:
             self.is_finished = (fields.get("response") or {}).get("status") != "cancelled"

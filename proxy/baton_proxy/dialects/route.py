@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from msgspec import Raw
 
@@ -11,10 +11,10 @@ from baton_connector.wire.ticket import ask_for_ticket
 from baton_proxy.dialects import turns
 from baton_proxy.dialects.dialect import Dialect
 from baton_proxy.dialects.plan import Unsplit
-from baton_proxy.formats import loose_json, usage
+from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import PROMPT_KEYS, TICKET_KEY, Body
-from baton_proxy.formats.usage import CacheCounts, PromptUsage
 from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.seats import ANSWER_TOKENS
 
 # vLLM rejects the first without streaming, and the second above the token limit.
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
@@ -69,8 +69,8 @@ class Route:
         """For a route whose path has a variable part."""
         return False
 
-    def plan(self, body: Body, min_tokens: int) -> Unsplit | None:
-        """Why a request must run whole, if it must. Raises `ApiError` to refuse it."""
+    def plan(self, body: Body) -> Unsplit | None:
+        """Why a request cannot be split, if it cannot. Raises `ApiError` to refuse it."""
         return Unsplit.PASS_THROUGH
 
     # Its place in the queue and on an engine. `header` finds a header by its name in lower case.
@@ -104,7 +104,13 @@ class Route:
         limits = (_number(body, key) for key in reversed(self.limit_keys))
         return next((limit for limit in limits if limit is not None), None)
 
-    def prefill_body(self, body: Body, lease_id: str, early_lease_id: str | None = None) -> bytes:
+    def answer_tokens(self, body: Body) -> int:
+        """The most tokens that the answer may have or, without a limit, a guess."""
+        if not self.limit_keys:
+            return 0
+        return max(1, self.token_limit(body) or self.default_limit or ANSWER_TOKENS)
+
+    def prefill_body(self, body: Body, lease_id: str, early_lease_id: str | None) -> bytes:
         changes = self._one_token()
         # Only the proxy can have put anything under this key: a continued stream's prompt.
         hint = ask_for_ticket(lease_id, early_lease_id)
@@ -152,15 +158,6 @@ class Route:
         if isinstance(prompt := self.for_tokenizing(body), bytes):
             return Question("/tokenize", "count", prompt)
         return None if prompt is None else len(prompt)
-
-    # Its usage
-
-    def read_usage(self, fields: dict[str, Any]) -> PromptUsage:
-        return usage.read_usage(fields)
-
-    def correct_usage(self, answer: bytes, counts: CacheCounts | None, carried: int = 0) -> bytes:
-        """Make one JSON answer or event count as a single engine would have."""
-        return usage.correct_usage(answer, counts, carried)
 
 
 def _number(body: Body, key: str) -> int | None:

@@ -4,8 +4,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import xxhash
 
 from baton_connector.wire.address import Address
@@ -58,7 +59,7 @@ def read_pool(name: str) -> Pool:
     return BOTH if name == BOTH.value else Role(name)
 
 
-class Wait(NamedTuple):
+class Wait(msgspec.Struct, frozen=True):
     """A leg that is open on an engine."""
 
     since: float
@@ -89,7 +90,6 @@ class Engine(Endpoint):
         self.work = Workload()
         self.backlog = Backlog()
         self.activity = Activity(self, Pace(Targets()))  # the router gives it its kind's pace
-        self.last_ticket: bytes | None = None
         self.system_fingerprint: str | None = None  # once it has been asked for that
         self.release: tuple[int, ...] | None = None  # of its vLLM, likewise
         self.lends_from = 0.0  # until then it is taken to have no connector, as it gave no ticket
@@ -98,7 +98,6 @@ class Engine(Endpoint):
         self.cards: Sequence[str] = ()  # empty unless other engines may fetch from its cache
         self.has_bowed_out = False  # it was told to stop or sleep, which is no request's doing
         self._out_at = 0.0
-        self.control_addresses = self.control.addresses
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
         self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
         self.answered_at = 0.0  # when it last gave a client output, since it came in
@@ -158,10 +157,6 @@ class Engine(Endpoint):
         return self.traits is None or self.traits.honours_seeds
 
     @property
-    def loads_early(self) -> bool:
-        return self.traits is not None
-
-    @property
     def fetches(self) -> bool:
         report = self.work.report
         return report is not None and report.traits is not None and report.traits.fetches
@@ -170,12 +165,6 @@ class Engine(Endpoint):
     def writes_while_out(self) -> bool:
         """As one that is shutting down does, and one that has died does not."""
         return not self.is_healthy and self.token_at > self._out_at + _OUT_SECS
-
-    @property
-    def early_controls(self) -> Sequence[Address]:
-        """Where it gives tickets as its prefills begin. Empty if it does not."""
-        report = self.work.report
-        return report.controls if report and report.traits and report.traits.lends_early else ()
 
     @property
     def is_suspect(self) -> bool:
@@ -241,9 +230,8 @@ class Engine(Endpoint):
         if self.keeps_erring:  # though it may pass every probe
             self.shun(min(self._errors_in_a_row, _MAX_SHUN_SECS))
 
-    def note_ticket(self, ticket: bytes, address: Address | None) -> None:
-        self.last_ticket = ticket
-        self.lends_from = 0.0 if ticket else time.monotonic() + _NO_TICKET_SECS
+    def note_ticket(self, has_ticket: bool, address: Address | None = None) -> None:
+        self.lends_from = 0.0 if has_ticket else time.monotonic() + _NO_TICKET_SECS
         self.control.learn([address] if address else ())
 
     def shun(self, secs: float) -> None:
@@ -268,7 +256,7 @@ class Engine(Endpoint):
             logger.log(level, "%s is out: %s", self, problem)
         # It may come back as a new process, with a new control port, cache and weights.
         was_healthy = self.is_healthy
-        self.is_healthy, self.problem, self.last_ticket = False, problem, None
+        self.is_healthy, self.problem = False, problem
         self.control.is_known, self.answered_at, self.lends_from = False, 0.0, 0.0
         self.system_fingerprint = self.release = None
         self._out_at = time.monotonic() if was_healthy else self._out_at

@@ -48,8 +48,11 @@ def first_byte(value: Raw) -> bytes:
 
 
 class Body:
-    __slots__ = ("_has_many_values", "_vast_keys", "fields", "num_bytes")
+    __slots__ = ("_has_many_values", "_vast_keys", "fields", "is_large", "num_bytes")
+    SMALL_BYTES = 16 << 10  # a larger body lets streams pass between the steps that handle it
+
     fields: dict[str, Raw]
+    is_large: bool
     num_bytes: int
     _vast_keys: tuple[str, ...]  # of the prompt's fields, those with too many values to parse
 
@@ -103,9 +106,10 @@ class Body:
 
     def _read(self, data: bytes) -> Steps["Body"]:
         self.num_bytes, self._vast_keys, values = len(data), (), 0
+        self.is_large = len(data) > self.SMALL_BYTES
         if not data.startswith(b'{"') or data[2:3] == b"\0":
             data = _as_utf8(data)
-        if is_large := not shape.is_plainly_small(data):
+        if is_measured := not shape.is_plainly_small(data):
             values = yield from shape.count_values(data)
         self._has_many_values = values > FEW_VALUES
         try:
@@ -118,7 +122,7 @@ class Body:
             self.fields = yield from _read_as_vllm_does(data)
         if len(self.fields) > shape.MAX_FIELDS:
             raise shape.too_many_fields()
-        if is_large:
+        if is_measured:
             yield
         for key, raw in list(self.fields.items()):
             # A client's ticket could pin memory, or name an address for an engine to dial.
@@ -126,7 +130,7 @@ class Body:
                 del self.fields[key]
             elif key not in _CONTENT_KEYS and memoryview(raw)[0] in b"[{":
                 yield from self._screen(key, raw)
-        if is_large:
+        if is_measured:
             yield from self._find_vast_keys(values > FEW_VALUES)
         return self
 
@@ -184,6 +188,7 @@ class Form(Body):
         if (yield from _spells_ticket(memoryview(data))):
             raise errors.bad_request(f"A form may not hold {TICKET_KEY}.")
         self.fields, self._data, self.num_bytes, self._vast_keys = {}, data, len(data), ()
+        self.is_large = len(data) > self.SMALL_BYTES
         return self
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -45,7 +46,7 @@ def read_prefilled(answer: bytes) -> Prefilled:
     return Prefilled()
 
 
-def decode_body(body: Body, prefilled: Prefilled | None, **additions: object) -> bytes:
+def decode_body(body: Body, prefilled: Prefilled | None, additions: Mapping[str, object]) -> bytes:
     if prefilled is None:
         return body.splice(additions)
     ticket: object = prefilled.kv_transfer_params

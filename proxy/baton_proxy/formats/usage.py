@@ -1,7 +1,7 @@
 """Token counts, in the three shapes that vLLM's routes give them."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -12,53 +12,33 @@ _OUTPUT_KEYS = ("completion_tokens", "output_tokens")
 _decode_prefix = json.JSONDecoder().raw_decode
 
 
-class CacheCounts(NamedTuple):
+class CacheCounts(msgspec.Struct, frozen=True):
+    """The prompt tokens that an engine found in its cache, and those that it added to it."""
+
     cached: int = 0
     created: int = 0
 
 
-class PromptUsage(NamedTuple):
-    """A prefill engine's counts."""
-
-    tokens: int  # 0 if it does not tell
-    cached: int | None
-    counts: CacheCounts  # what the client is to be told
-
-
-class Usage(NamedTuple):
-    prompt: int
-    cached: int | None  # of those; None if the engine does not tell
+class Usage(msgspec.Struct, frozen=True):
+    prompt: int  # 0 if the engine does not tell
+    cached: int | None  # of those; None without --enable-prompt-tokens-details
     output: int
 
 
-def usage_in(answer: bytes) -> Usage | None:
-    """That of one JSON answer or event, if it counts tokens."""
-    if (found := _find(answer)) is None:
-        return None
-    fields = found[0]
+def read_usage(fields: dict[str, Any]) -> Usage:
     if isinstance(inner := fields.get("tokens"), dict):  # /cohere/v2/chat
         fields = inner
-    usage = Usage(prompt_count(fields), cached_count(fields), _count(fields, *_OUTPUT_KEYS))
-    return usage if usage.prompt or usage.output else None
-
-
-def read_usage(usage: dict[str, Any]) -> PromptUsage:
-    return PromptUsage(prompt_count(usage), cached_count(usage), cache_counts(usage))
+    cached = _details(fields).get("cached_tokens", fields.get(_READ))
+    cached = cached if isinstance(cached, int) else None
+    return Usage(prompt_count(fields), cached, _count(fields, *_OUTPUT_KEYS))
 
 
 def cache_counts(usage: dict[str, Any]) -> CacheCounts:
-    details = _details(usage)
-    if details:
+    if details := _details(usage):
         return CacheCounts(
             _count(details, "cached_tokens"), _count(details, "created_cache_tokens")
         )
     return CacheCounts(_count(usage, _READ), _count(usage, _CREATED))
-
-
-def cached_count(usage: dict[str, Any]) -> int | None:
-    """None if the engine does not tell, as without --enable-prompt-tokens-details."""
-    count = _details(usage).get("cached_tokens", usage.get(_READ))
-    return count if isinstance(count, int) else None
 
 
 def prompt_count(usage: dict[str, Any]) -> int:
@@ -66,22 +46,8 @@ def prompt_count(usage: dict[str, Any]) -> int:
     return _count(usage, "prompt_tokens", "input_tokens", _READ, _CREATED)
 
 
-def correct_usage(answer: bytes, counts: CacheCounts | None, carried: int = 0) -> bytes:
-    """Mend the usage in one JSON answer or event, and leave its other bytes alone.
-
-    A decode engine counts every token that it loaded as cached, which would bill a cold prompt as
-    a cache hit: `counts` are the prefill engine's. A continued stream has `carried` tokens of its
-    answer in its prompt.
-    """
-    if (counts is None and not carried) or (found := _find(answer)) is None:
-        return answer
-    usage, start, end = found
-    _mend(usage, counts or cache_counts(usage), carried)
-    return answer[:start] + msgspec.json.encode(usage) + answer[end:]
-
-
-def _find(answer: bytes) -> tuple[dict[str, Any], int, int] | None:
-    """The last usage, and where it starts and ends."""
+def find_usage(answer: bytes) -> tuple[dict[str, Any], slice] | None:
+    """The last usage in one JSON answer or event, and where it lies."""
     if (at := answer.rfind(_KEY)) < 0:
         return None
     at += len(_KEY)
@@ -90,12 +56,22 @@ def _find(answer: bytes) -> tuple[dict[str, Any], int, int] | None:
         usage, end = _decode_prefix(rest)
     except ValueError:
         return None
-    return (usage, at, len(answer) - len(rest) + end) if isinstance(usage, dict) else None
+    return (usage, slice(at, len(answer) - len(rest) + end)) if isinstance(usage, dict) else None
 
 
-def _mend(usage: dict[str, Any], counts: CacheCounts, carried: int) -> None:
-    prompt = prompt_count(usage) - carried
-    cached, created = counts
+def with_usage(answer: bytes, place: slice, usage: dict[str, Any]) -> bytes:
+    return answer[: place.start] + msgspec.json.encode(usage) + answer[place.stop :]
+
+
+def correct_usage(usage: dict[str, Any], counts: CacheCounts | None, carried: int = 0) -> None:
+    """Make a leg's usage count as a single engine would have.
+
+    A decode engine counts every token that it loaded as cached, which would bill a cold prompt as
+    a cache hit: `counts` are the prefill engine's. A continued stream has `carried` tokens of its
+    answer in its prompt.
+    """
+    counts = counts or cache_counts(usage)
+    prompt, cached, created = prompt_count(usage) - carried, counts.cached, counts.created
     if carried:
         cached = min(cached, prompt)
         created = min(created, prompt - cached)

@@ -28,6 +28,25 @@ async def keep_running(job: Callable[..., Awaitable[None]], *args: object) -> No
         rest_secs = min(2 * rest_secs, _MAX_REST_SECS)
 
 
+async def every(secs: float, chore: Callable[[], None]) -> None:
+    while True:
+        chore()
+        await asyncio.sleep(secs)
+
+
+def first_of(*futures: "asyncio.Future[Any]") -> "asyncio.Future[None]":
+    """Done as soon as one of them is. It takes a fraction of the CPU time of `asyncio.wait`."""
+    first: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def note_done(_: object) -> None:
+        if not first.done():
+            first.set_result(None)
+
+    for future in futures:
+        future.add_done_callback(note_done)
+    return first
+
+
 @contextlib.asynccontextmanager
 async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     tasks = [asyncio.create_task(job) for job in jobs]

@@ -3,53 +3,43 @@
 import time
 
 from baton_proxy.formats.usage import Usage
-from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
-from baton_proxy.routing.line import Share
-from baton_proxy.teams.team import Team
+from baton_proxy.routing.headroom import Headroom
+from baton_proxy.routing.line import NO_SHARE, Share
+from baton_proxy.teams.team import Charge, Team
 
 
 class Account:
-    def __init__(self, services: Services, request: Request, team: Team) -> None:
+    __slots__ = ("_open", "_services", "model", "priority", "prompt_tokens", "team")
+
+    def __init__(self, services: Services, team: Team, model: str | None, priority: int) -> None:
+        self.team, self.model, self.priority = team, model, priority
+        self.prompt_tokens = 0  # as expected
+        self._services = services
+        self._open: tuple[Charge, Headroom] | None = None  # never, for what an engine's core skips
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    @property
+    def share(self) -> Share:
+        if self._open is None:
+            return NO_SHARE
+        return Share(self.team.name, self.team.settings.priority, self._open[0].tokens)
+
+    def open(self, prompt_tokens: int, answer_tokens: int) -> None:
         """Raises a 429 if the team is over a limit."""
-        self._services, self._request, self._team = services, request, team
-        demand, now = request.demand, time.monotonic()
-        self._prompt_tokens = request.rough_tokens
-        if demand.prompt is not None:
-            services.router.caches.estimate(demand.prompt, demand.model)
-            self._prompt_tokens = demand.prompt.tokens
-        self._charge = team.admit(self._prompt_tokens, request.answer_tokens, now)
-        request.share = Share(team.name, team.settings.priority, self._charge.tokens)
-        self._headroom = services.router.headroom(demand.model)
-        self._headroom.note_arrival(demand.priority, self._prompt_tokens, now)
+        self.prompt_tokens, now = prompt_tokens, time.monotonic()
+        charge = self.team.admit(prompt_tokens, answer_tokens, now)
+        self._open = charge, self._services.router.headroom(self.model)
+        self._open[1].note_arrival(self.priority, prompt_tokens, now)
 
-    def settle(self) -> None:
-        """Once the record has its outcome."""
-        request, services, team = self._request, self._services, self._team
-        demand, record = request.demand, request.record
-        prompt, cached, output = self._usage()
-        self._headroom.note_end(demand.priority)
-        team.settle(self._charge, prompt, output, time.monotonic())
-        if record.legs:
-            more = prompt + output - self._charge.tokens
-            services.queue.charge(demand.model or None, demand.priority, team.name, more)
-        if prompt or output:
-            record.prompt_tokens, record.cached_tokens, record.output_tokens = (
-                prompt,
-                cached,
-                output,
-            )
-            services.metrics.teams.note_usage(record)
-
-    def _usage(self) -> Usage:
-        request, record = self._request, self._request.record
-        told = request.usage or request.stream.usage.read()
-        if told is not None and record.outcome == "ok":
-            return told if told.cached is not None else told._replace(cached=record.cached_tokens)
-        was_abandoned = record.outcome == "client_left" and bool(record.legs)
-        if not (was_abandoned or record.outcome == "ok" or request.stream.usage.tokens):
-            return Usage(0, None, 0)  # an error costs nothing
-        record.estimated = True
-        prompt, cached, output = told or Usage(0, record.cached_tokens, 0)
-        output = max(output, request.stream.usage.tokens, request.unseen_tokens)
-        return Usage(prompt or record.prompt_tokens or self._prompt_tokens, cached, output)
+    def close(self, used: Usage, has_reached_an_engine: bool) -> None:
+        assert self._open is not None
+        charge, headroom = self._open
+        headroom.note_end(self.priority)
+        self.team.settle(charge, used.prompt, used.output, time.monotonic())
+        if has_reached_an_engine:
+            more = used.prompt + used.output - charge.tokens
+            self._services.queue.charge(self.model or None, self.priority, self.team.name, more)

@@ -1,46 +1,145 @@
-"""Completes a request's record, and hands it to the metrics, the status page and the log."""
+"""A request's one exit: it settles the team's account, and writes the record of what happened.
 
+The record goes to the metrics, the trace, the status page and the access log.
+"""
+
+from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.pace import Targets
+from baton_proxy.formats.errors import ApiError
+from baton_proxy.formats.usage import Usage
+from baton_proxy.request.intake import logged_id
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
-from baton_proxy.teams.team import LIMITS
+from baton_proxy.server.caller import Caller
+from baton_proxy.teams.team import Team
 from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.timeline import Timeline
 
 _NO_ANSWER = "no_answer"
+_NOTHING = Usage(0, None, 0)
 
 
-def close_record(services: Services, record: Record, request: Request | None) -> None:
-    """The line of a brief split request waits a moment, for the word on its KV."""
-    metrics = services.metrics
-    metrics.outcomes(record.route, record.outcome).inc()
-    if record.unsplit is not None:
-        metrics.unsplit.labels(record.unsplit).inc()
-    if record.refusal is not None:
-        metrics.refusals.labels(record.refusal).inc()
-    if request is not None and request.stream.is_asked_for and record.refusal not in LIMITS:
-        demand, (first_secs, gap_secs) = request.demand, metrics.attainment.targets
-        own = Targets(demand.first_token_secs or first_secs, demand.token_gap_secs or gap_secs)
-        metrics.teams.note_stream(record, metrics.attainment.note(record, own))
-    metrics.teams.note_request(record)
-    metrics.note_sources(record)
-    services.on_record(record)
-    if request is None or (crossing := request.crossing) is None:
+def close(
+    services: Services,
+    route: Route,
+    caller: Caller,
+    timeline: Timeline,
+    team: Team | None,
+    request: Request | None,
+    refusal: ApiError | None,
+) -> None:
+    """`team` is None if the key was wrong, and `request` if it was refused before it was read."""
+    has_ended = request is not None and request.stream.is_over
+    timeline.end_all(is_cut=not has_ended)
+    record = Record(
+        route.path,
+        caller.host,
+        timeline.began_on,
+        request.id if request else logged_id(caller.request_id.decode("latin-1")),
+        secs=timeline.secs_so_far(),
+        legs=timeline.legs,
+        phases=timeline.phases,
+        first_token_secs=timeline.ttft_secs,
+        trace_id=timeline.trace.id if timeline.trace else None,
+        longest_gap_secs=timeline.longest_gap_secs,
+        overlap_secs=timeline.overlap_secs,
+        team=team.name if team else None,
+    )
+    if has_ended:
+        record.status = 200  # clients often hang up as soon as they have the last event
+    elif refusal is not None:
+        record.status = refusal.status
+        record.refusal = refusal.reason or ("engine" if refusal.status == 429 else None)
+    elif request is not None:
+        record.status = request.served.status
+    record.outcome = _outcome(record.status, caller.has_left)
+    if request is not None:
+        _add_how_it_was_served(record, request)
+        if request.account.is_open:
+            _charge(record, request)
+    if timeline.trace is not None:
+        timeline.trace.close(record)
+    services.metrics.note_request(record, _targets(request) if request else None)
+    services.status.requests.append(record)
+    _log(services, record, request)
+
+
+def _outcome(status: int | None, has_left: bool) -> str:
+    if status is None:
+        return "client_left" if has_left else "server_error"
+    return "ok" if status < 400 else "client_error" if status < 500 else "server_error"
+
+
+def _add_how_it_was_served(record: Record, request: Request) -> None:
+    served = request.served
+    record.priority, record.model = request.account.priority, served.model_name
+    record.why, record.unsplit = served.why, served.unsplit.value if served.unsplit else None
+    record.resumed, record.moves = request.continuity.resumed, request.continuity.moves
+    record.fetched_from, record.fetched_tokens = served.fetched_from, served.fetched_tokens
+    record.kv_reason = served.unpaired_cause
+    if (prefilled := served.prefilled) is not None:
+        record.prompt_tokens, record.cached_tokens = prefilled.prompt or None, prefilled.cached
+
+
+def _charge(record: Record, request: Request) -> None:
+    used = _usage(record, request)
+    request.account.close(used, has_reached_an_engine=bool(record.legs))
+    if used.prompt or used.output:
+        record.prompt_tokens, record.output_tokens = used.prompt, used.output
+        record.cached_tokens = used.cached
+    prompt, cached = record.prompt_tokens, record.cached_tokens
+    if prompt and cached is not None and 0 <= cached <= prompt:
+        record.computed_tokens = prompt - cached
+
+
+def _usage(record: Record, request: Request) -> Usage:
+    """What its engines have counted or, for an answer that never came to that, an estimate."""
+    streamed = request.stream.usage
+    told = request.served.usage or streamed.told or _NOTHING
+    is_told = bool(told.prompt or told.output)
+    if is_told and record.outcome == "ok":
+        if told.cached is None:
+            return Usage(told.prompt, record.cached_tokens, told.output)
+        return told
+    was_abandoned = record.outcome == "client_left" and bool(record.legs)
+    if not (was_abandoned or record.outcome == "ok" or streamed.tokens):
+        return _NOTHING  # an error costs nothing
+    record.estimated = True
+    return Usage(
+        told.prompt or record.prompt_tokens or request.account.prompt_tokens,
+        told.cached if is_told else record.cached_tokens,
+        max(told.output, streamed.tokens, request.served.unseen_tokens),
+    )
+
+
+def _targets(request: Request) -> Targets | None:
+    if not request.stream.is_asked_for:
+        return None
+    team, usual = request.account.team, request.services.metrics.attainment.targets
+    if team.ttft_secs is None and team.itl_secs is None:
+        return usual
+    return Targets(team.ttft_secs or usual.first_token_secs, team.itl_secs or usual.token_gap_secs)
+
+
+def _log(services: Services, record: Record, request: Request | None) -> None:
+    """The line of a brief split request waits a moment, for the outcome of its transfer."""
+    if request is None or (transfer := request.served.transfer) is None:
         has_ticket = record.unsplit is None and any(leg.role == "decode" for leg in record.legs)
         record.kv_crossed = None if has_ticket and record.outcome == "client_left" else False
         record.kv_reason = record.kv_reason or record.unsplit or _NO_ANSWER
-        services.on_verdict(record, False)
+        services.status.troubles.note(record, had_ticket=False)
         record.write()
         return
-    usage = None if record.moves else request.leg_usage or request.stream.usage.of_leg()
+    usage = None if record.moves else request.served.leg_usage or request.stream.usage.of_leg
 
     def finish() -> None:
-        record.kv_crossed, record.kv_reason = crossing.verdict(usage)
-        metrics.note_crossing(record)
-        services.on_verdict(record, True)
+        record.kv_crossed, record.kv_reason = transfer.verdict(usage)
+        services.metrics.note_handover(record)
+        services.status.troubles.note(record, had_ticket=True)
         record.write()
 
-    if crossing.is_open:
-        record.kv_crossed, record.kv_reason = crossing.verdict(usage)
-        crossing.on_closed = finish
+    if transfer.is_open:
+        record.kv_crossed, record.kv_reason = transfer.verdict(usage)
+        transfer.on_closed = finish
     else:
         finish()

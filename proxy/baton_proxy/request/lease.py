@@ -11,18 +11,19 @@ from baton_connector.wire.ticket import Ticket, new_lease_id, unverified_ticket
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.tickets import Prefilled
-from baton_proxy.formats.usage import CacheCounts
+from baton_proxy.formats.usage import CacheCounts, cache_counts
 from baton_proxy.request.services import Services
-from baton_proxy.upstream.releases import Releases
+from baton_proxy.upstream.control import ControlClient
 
 
 class Lease:
     """The proxy makes up its id, so it can release one whose ticket never came.
 
-    An early lease has another id: if it is withdrawn, its reader's release must not end the next.
+    An early lease has another id: if it is withdrawn, the decode engine's release of it must not
+    end the next.
     """
 
-    def __init__(self, engine: Engine, is_early: bool = False) -> None:
+    def __init__(self, engine: Engine, is_early: bool) -> None:
         self.id = new_lease_id()
         self.early_id = new_lease_id() if is_early else None
         self._ids = [self.id, self.early_id] if self.early_id else [self.id]  # that may be held
@@ -43,23 +44,23 @@ class Lease:
         return self._is_seen_through
 
     def note_no_ticket(self) -> None:
-        self.engine.note_ticket(b"", None)
+        self.engine.note_ticket(has_ticket=False)
         self._addresses = []
 
     def lend_early(self, kv_transfer_params: bytes) -> None:
         self._lend(Prefilled(Raw(kv_transfer_params)))
 
     def keeps_early_ticket(self, ticket: Ticket | None) -> bool:
-        """`ticket` is the leg's answer's, which has none if the reader is done with the lease."""
+        """`ticket` is the leg's answer's, which has none if the lease has been released."""
         return ticket is None or ticket.lease_id == self.early_id
 
-    def lend(self, answer: Prefilled, ticket: Ticket | None, counts: CacheCounts) -> None:
+    def lend(self, answer: Prefilled, ticket: Ticket | None) -> None:
         """An early ticket that is still lent stays in use."""
-        self.counts, self.ticket_at = counts, time.monotonic()
+        self.counts, self.ticket_at = cache_counts(answer.usage or {}), time.monotonic()
         if not answer.has_ticket:
             return
         address = ticket.address if ticket else None
-        self.engine.note_ticket(bytes(answer.kv_transfer_params), address)
+        self.engine.note_ticket(True, address)
         # Another connector's ticket has no address of ours; its lease has to expire.
         self._addresses = [address] if address else []
         self._ids = [ticket.lease_id if ticket and ticket.lease_id == self.early_id else self.id]
@@ -79,15 +80,15 @@ class Lease:
         self._is_taken = True
         self.end_loan()
         for address, lease_id in product(self._addresses or (), self._ids):
-            services.leases.release_soon(address, lease_id)
+            services.controls.release_soon(address, lease_id)
 
-    def settle(self, services: Services) -> None:
+    def close(self, services: Services) -> None:
         self.end_loan()
         control = self.engine.control
         if self._is_seen_through:
             control.is_being_learnt = False
         if control.orphans and control.is_known:
-            release_orphans(self.engine, services.leases)
+            release_orphans(self.engine, services.controls)
         if self._is_taken:
             return
         if self._addresses is None and not control.is_known:
@@ -96,7 +97,7 @@ class Lease:
         if addresses is None:  # any of the engine's data-parallel ranks may hold it
             addresses = list(control.addresses)
         for address, lease_id in product(addresses, self._ids):
-            services.leases.release(address, lease_id)
+            services.controls.release(address, lease_id)
         if addresses:
             services.metrics.releases.inc()
 
@@ -113,9 +114,9 @@ def own_ticket(answer: Prefilled) -> Ticket | None:
         return None
 
 
-def release_orphans(engine: Engine, leases: Releases) -> None:
+def release_orphans(engine: Engine, controls: ControlClient) -> None:
     control = engine.control
     while control.is_known and control.orphans:
         lease_id = control.orphans.pop()
         for address in control.addresses:
-            leases.release_soon(address, lease_id)
+            controls.release_soon(address, lease_id)

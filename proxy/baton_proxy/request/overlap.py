@@ -1,84 +1,83 @@
 """Runs an attempt's decode leg beside its prefill leg, from the moment that the prefill begins."""
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
-from typing import Any, Protocol
+from typing import Any
 
-from baton_connector.wire.watching import Watched
-
-
-class Decoding(Protocol):
-    def open_early(self, ticket: bytes) -> Coroutine[Any, Any, None] | None:
-        """What sends the decode leg, and waits as for any other. None if it cannot go now."""
-
-    def ends_badly(self) -> Coroutine[Any, Any, bool]:
-        """Wait for the end of an open leg's answer, which stays unread. Raises if it breaks."""
-
-    def take_back(self) -> None:
-        """Hang up on the leg, as its ticket is void. Its seat stays."""
+from baton_proxy.loop.jobs import first_of
+from baton_proxy.request.decode_leg import DecodeLeg
+from baton_proxy.request.lease import Lease
+from baton_proxy.request.prefill_leg import PrefillLeg
+from baton_proxy.upstream.control import Subscription
 
 
 class Overlap:
     """Nothing reaches the client before the prefill leg's answer, which has its token counts."""
 
-    def __init__(self, decoding: Decoding) -> None:
-        self._decoding: Decoding | None = decoding
-        self._tasks: list[asyncio.Future[Any]] = []
-        self.opening: asyncio.Future[None] | None = None  # the decode leg's, while that is alive
+    def __init__(self, prefill: PrefillLeg, decode: DecodeLeg) -> None:
+        self.has_decode_leg = False  # it was given the early ticket, and that still holds
+        self._prefill, self._decode = prefill, decode
+        self._tasks: list[asyncio.Task[Any]] = []  # the prefill leg's, then the decode leg's
 
-    async def run(self, prefill: Awaitable[None], watched: Watched) -> bool:
+    async def run(self, lease: Lease) -> bool:
         """Return true once the prefill leg is answered, or false if the decode leg has an error.
 
         Raises the failure of either. That of the prefill comes first, as it causes the other's.
         """
-        reading = self._start(prefill)
-        if await self._decode_fails_first(reading, watched):
-            return False
-        if watched.withdrawn.done():
-            self.drop_decode_leg()
-        await reading
+        leg, report = self._prefill, self._prefill.engine.work.report
+        news = leg.request.services.controls.subscribe(
+            report.controls if report else (), lease.early_id or ""
+        )
+        prefilling = asyncio.create_task(leg.run(lease))
+        decoding = asyncio.create_task(self._decode_early(lease, news, prefilling))
+        self._tasks = [prefilling, decoding]
+        try:
+            await first_of(prefilling, news.withdrawn, decoding)
+            if not (prefilling.done() or news.withdrawn.done()):
+                if decoding.result():
+                    prefilling.cancel()
+                    return False
+                await first_of(prefilling, news.withdrawn)
+        finally:
+            news.close()
+        if news.withdrawn.done():
+            self._drop_decode_leg(lease)
+        await prefilling
+        # The news of a withdrawal can be lost, and the answer then has another ticket.
+        if not (self.has_decode_leg and leg.prefilled and lease.keeps_early_ticket(leg.ticket)):
+            self._drop_decode_leg(lease)
         return True
 
-    def drop_decode_leg(self) -> None:
-        if self.opening is not None and self._decoding is not None:
-            self.opening.cancel()
-            self.opening = None
-            self._decoding.take_back()
+    async def finish(self) -> None:
+        """Wait until the decode leg is open, now that the prefill has ended."""
+        self._decode.note_prefill_ended()
+        if not self._decode.is_open:
+            await self._tasks[1]
+        self._tasks[1].cancel()
 
-    def close(self) -> None:
+    def close(self, problem: str) -> None:
         for task in self._tasks:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # another failure has been raised in its place
-        # They refer back to the attempt, and the cycle would keep its body for the collector.
-        self._tasks.clear()
-        self._decoding = self.opening = None
+        self._tasks.clear()  # they refer back to us, and the cycle would keep the request's body
+        self._decode.hang_up(problem)
 
-    async def _decode_fails_first(self, reading: "asyncio.Future[Any]", watched: Watched) -> bool:
-        """False once the prefill leg has ended or its lease is withdrawn, or if no leg can go."""
-        decoding, endings = self._decoding, (reading, watched.withdrawn)
-        assert decoding is not None
-
-        async def comes_first(step: asyncio.Future[Any]) -> bool:
-            await asyncio.wait([step, *endings], return_when=asyncio.FIRST_COMPLETED)
-            return not any(ending.done() for ending in endings)
-
-        if not await comes_first(watched.begun):
+    async def _decode_early(
+        self, lease: Lease, news: Subscription, prefilling: "asyncio.Task[None]"
+    ) -> bool:
+        """Whether the decode leg has an error. While the prefill runs, that is waited for."""
+        leg, ticket = self._decode, await news.begun
+        if prefilling.done() or news.withdrawn.done() or not leg.engine.is_healthy:
             return False
-        if (sending := decoding.open_early(watched.begun.result())) is None:
-            return False
-        self.opening = self._start(sending)
-        if not await comes_first(self.opening):
-            return False
-        self.opening.result()
-        verdict = self._start(decoding.ends_badly())
-        try:
-            if await comes_first(verdict) and verdict.result():
-                return True
-        finally:
-            verdict.cancel()
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        return False
+        lease.lend_early(ticket)
+        self.has_decode_leg = leg.is_early = True
+        await leg.open(lease)
+        return leg.is_early and await leg.ends_badly()
 
-    def _start(self, work: Awaitable[Any]) -> "asyncio.Future[Any]":
-        self._tasks.append(task := asyncio.ensure_future(work))
-        return task
+    def _drop_decode_leg(self, lease: Lease) -> None:
+        """Its ticket is void. The seat stays, for a leg with the prefill's final ticket."""
+        self._tasks[1].cancel()
+        if self.has_decode_leg:
+            self.has_decode_leg = False
+            self._decode.hang_up("its ticket was withdrawn")
+            self._decode.request.timeline.end("decode_leg", is_cut=True)
+            lease.end_loan()

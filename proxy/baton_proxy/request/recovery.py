@@ -7,6 +7,7 @@ blamed only by a probe, or once the same request has been served another way.
 import functools
 import math
 import time
+from collections.abc import Iterable
 
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Engine, Role
@@ -16,7 +17,6 @@ from baton_proxy.request.failure import EngineFailedError, Fault
 from baton_proxy.request.leg import Leg
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import give_up
-from baton_proxy.request.services import Services
 
 _MAX_LOST_LEGS = 8  # through no fault of its own, as when a whole fleet is restarted
 _MAX_ERRORS = 2  # from engines that were doing well
@@ -26,12 +26,10 @@ _LOAD_SECS = 1.0  # an answer that is not streamed may have been under way after
 
 
 class Recovery:
-    """One for each request. It holds what the next attempt must do differently."""
+    """Made at a request's first failure. It sets the `Precautions` of the next attempt."""
 
-    def __init__(self, services: Services, request: Request, unsplit: Unsplit | None) -> None:
-        self.unsplit = unsplit
-        self._services = services
-        self._request = request
+    def __init__(self, request: Request) -> None:
+        self._request, self._services, self._next = request, request.services, request.precautions
         # These two are by whether they were of prefill legs.
         self._errors = {False: 0, True: 0}
         self._refusals = {False: 0, True: 0}
@@ -39,10 +37,8 @@ class Recovery:
         self._lost_legs = 0
         self._death: Death | None = None  # if that is what the last failure was
 
-    def check_quarantine(self) -> None:
-        if (secs := self._services.quarantine.secs_left(self._request.likeness)) > 0:
-            self._services.metrics.quarantined.inc()
-            raise errors.quarantined(math.ceil(secs))
+    def avoid_decoding_on(self, engines: Iterable[Engine]) -> None:
+        self._next.tried[Role.DECODE].update(engines)
 
     def note(self, failure: EngineFailedError) -> EngineFailedError:
         """Before its legs are closed, and those of the engine's other requests."""
@@ -54,32 +50,29 @@ class Recovery:
 
     async def judge(self, failure: EngineFailedError) -> None:
         """Return if the request should be tried again; if not, raise what its client gets."""
-        engine, health = failure.engine, self._services.health
+        if await self._blames_an_engine(failure):
+            self._services.metrics.retries.inc()
+
+    async def _blames_an_engine(self, failure: EngineFailedError) -> bool:
+        """Take precautions. False if no engine has failed, as far as anyone knows."""
         match failure.fault:
             case Fault.DIVERGED:
-                return
+                return False
             case Fault.RESTARTED:
                 self._avoid(failure)
-                _, others = self._services.answering_pool(self._request.demand, self._request.tried)
-                if not (self._count_refusal(failure) and others):
-                    raise give_up(self._services, self._request)
-                return
+                if not (self._count_refusal(failure) and self._request.has_untried_answerers()):
+                    raise give_up(self._request)
+                return False
             case Fault.QUOTED:
                 self._request.stream.drop_additions()
-                self.unsplit = self.unsplit or Unsplit.DECODE_REJECTED
-                return
+                self._next.unsplit = self._next.unsplit or Unsplit.DECODE_REJECTED
+                return False
             case Fault.STALE:
-                self._request.needs_new_connections = True
-                if engine.is_healthy and await health.is_alive(engine):
-                    return
-                self._lose(failure)
-            case Fault.UNREACHED:
-                health.eject(engine, failure.problem)
-                self._avoid(failure)
+                return await self._judge_stale_connection(failure)
             case Fault.LOCKED:
-                if await self._passes_a_probe(engine):
-                    self._move_on(failure, may_go_on=False)
-                    return
+                return await self._judge_lockout(failure)
+            case Fault.UNREACHED:
+                self._services.health.eject(failure.engine, failure.problem)
                 self._avoid(failure)
             case Fault.DROPPED:
                 await self._judge_drop(failure)
@@ -87,9 +80,24 @@ class Recovery:
                 await self._judge_error(failure)
             case Fault.BUSY | Fault.REFUSED | Fault.UNABLE | Fault.TOO_LONG:
                 await self._judge_refusal(failure)
-                if self.unsplit is Unsplit.PREFILL_REJECTED and failure.in_prefill_leg:
-                    return  # no engine has failed, as far as anyone knows
-        self._services.metrics.retries.inc()
+                return not (
+                    failure.in_prefill_leg and self._next.unsplit is Unsplit.PREFILL_REJECTED
+                )
+        return True
+
+    async def _judge_stale_connection(self, failure: EngineFailedError) -> bool:
+        self._next.needs_new_connections = True
+        if failure.engine.is_healthy and await self._services.health.is_alive(failure.engine):
+            return False
+        self._lose(failure)
+        return True
+
+    async def _judge_lockout(self, failure: EngineFailedError) -> bool:
+        if await self._passes_a_probe(failure.engine):
+            self._move_on(failure, may_go_on=False)
+            return False
+        self._avoid(failure)
+        return True
 
     async def _judge_drop(self, failure: EngineFailedError) -> None:
         engine, health = failure.engine, self._services.health
@@ -107,38 +115,38 @@ class Recovery:
             self._errors[failure.in_prefill_leg] += not engine.is_suspect
             engine.suspect()
         if not await self._passes_a_probe(engine):
-            self._request.vets_engines = True  # several may be shutting down at once
+            self._next.vets_engines = True  # several may be shutting down at once
             self._lose(failure)
         elif await self._has_other_weights(failure):
             self._count_loss()
         elif failure.ticket_of is not None:
             await self._judge_ticket(failure, failure.ticket_of, failed_at)
         else:
-            self._request.blames.append(engine.note_error)
+            self._next.blames.append(engine.note_error)
             has_few = self._errors[failure.in_prefill_leg] < _MAX_ERRORS
             self._move_on(failure, has_few and self._count_refusal(failure))
 
     async def _judge_ticket(
         self, failure: EngineFailedError, prefill: Engine, failed_at: float
     ) -> None:
-        engine, request, pairs = failure.engine, self._request, self._services.router.pairs
-        # Failed loads come in bursts, all of which must be served. But a pool that fails whole
+        engine, request, transfers = failure.engine, self._request, self._services.router.transfers
+        # Failed loads come in bursts, all of which must be served. But a pool that fails unsplit
         # requests too has another trouble, and must not get each request twice.
-        if all(each.is_suspect for each in self._candidates(failure.role)):
+        if all(each.is_suspect for each in self._request.candidates(failure.role)):
             self._spend_budget(failure)
         is_load = failure.last_words is None or failure.last_words.status == 500
         if not request.stream.is_asked_for and failed_at - failure.ticket_at > _LOAD_SECS:
             await self._services.readings.read(engine)
-            is_load = is_load and pairs.has_failed_since(engine, failure.ticket_at)
+            is_load = is_load and transfers.has_failed_since(engine, failure.ticket_at)
         if not is_load:
-            self.unsplit = Unsplit.DECODE_REJECTED
-            request.blames.append(engine.note_error)
+            self._next.unsplit = Unsplit.DECODE_REJECTED
+            self._next.blames.append(engine.note_error)
             if self._others(failure.role, engine):
                 self._avoid(failure)
             return
-        self.unsplit = Unsplit.KV_LOAD_FAILED
-        if not engine.is_adapter(request.demand.model):  # which can differ between the two
-            request.blames.append(functools.partial(pairs.note_failed_leg, prefill, engine))
+        self._next.unsplit = Unsplit.KV_LOAD_FAILED
+        if not engine.is_adapter(request.model):  # which can differ between the two
+            self._next.blames.append(functools.partial(transfers.note_failed_leg, prefill, engine))
 
     async def _judge_refusal(self, failure: EngineFailedError) -> None:
         """The engine has done no work on the request, and has said why in its own way."""
@@ -149,15 +157,15 @@ class Recovery:
                 await health.is_alive(engine)  # it may have been restarted with less
             limit = failure.stated_context_tokens or engine.context_tokens or 0
             untold = math.inf if engine.context_tokens else 0  # unless it is like this one
-            others = self._candidates(failure.role)
+            others = self._request.candidates(failure.role)
             no_larger = [each for each in others if (each.context_tokens or untold) <= limit]
-            request.tried[failure.role].update(no_larger)
+            self._next.tried[failure.role].update(no_larger)
         elif failure.fault is not Fault.UNABLE:
             if failure.fault is Fault.BUSY:
                 engine.shun(_BUSY_SECS)
             if await self._lacks_the_model(failure):
-                if failure.in_prefill_leg or not fleet.knows(request.demand.model):
-                    self._move_on(failure, fleet.knows(request.demand.model))
+                if failure.in_prefill_leg or not fleet.knows(request.model):
+                    self._move_on(failure, fleet.knows(request.model))
                 elif not self._count_refusal(failure):
                     self._move_on(failure, may_go_on=False)
                 return
@@ -166,12 +174,12 @@ class Recovery:
                 self._avoid(failure)  # and the other pool may take over
                 return
             health.look_at(engine)
-            request.blames.append(engine.note_error)
+            self._next.blames.append(engine.note_error)
         self._move_on(failure, self._count_refusal(failure))
 
     async def _lacks_the_model(self, failure: EngineFailedError) -> bool:
         """An adapter can come or go at any time, so after a 404 the engines are asked again."""
-        engine, model, health = failure.engine, self._request.demand.model, self._services.health
+        engine, model, health = failure.engine, self._request.model, self._services.health
         if not (model and failure.last_words and failure.last_words.status == 404):
             return False
         if model in engine.models:
@@ -186,7 +194,7 @@ class Recovery:
         if not (model and model.as_expectation()):
             return False
         await self._services.readings.read(engine)
-        return not model.is_same(engine.identity.model(self._request.demand.model))
+        return not model.is_same(engine.identity.model(self._request.model))
 
     async def _passes_a_probe(self, engine: Engine) -> bool:
         return await self._services.health.is_alive(engine, needs_token=True) and engine.is_healthy
@@ -201,10 +209,10 @@ class Recovery:
         others = self._others(failure.role, failure.engine) if may_go_on else []
         if others and (any(e.does_better(failure.engine) for e in others) or self._has_budget()):
             self._avoid(failure)
-            self._request.is_wary = True
+            self._next.avoids_suspects = True
         elif failure.in_prefill_leg:
-            # Run whole, it gets an answer, or an error that does not quote the leg's limit.
-            self.unsplit = Unsplit.PREFILL_REJECTED
+            # Unsplit, it gets an answer, or an error that does not quote the leg's limit.
+            self._next.unsplit = Unsplit.PREFILL_REJECTED
         else:
             raise self._last_words or errors.engine_lost()
 
@@ -224,15 +232,15 @@ class Recovery:
             raise failure.last_words or errors.engine_lost()
 
     def _avoid(self, failure: EngineFailedError) -> None:
-        self._request.tried[failure.role].add(failure.engine)
+        self._next.tried[failure.role].add(failure.engine)
 
     def _lose(self, failure: EngineFailedError) -> None:
         if not failure.engine.is_healthy:
             self._avoid(failure)
         request, victim = self._request, self._request.victim
-        request.needs_new_connections = True  # a kept one may lead to another dead engine
+        self._next.needs_new_connections = True  # a kept one may lead to another dead engine
         if self._death is not None and not failure.engine.has_bowed_out:
-            request.has_lost_an_engine = True
+            self._next.has_lost_an_engine = True
             victim.lose(self._death)
         if victim.is_convicted:
             self._services.quarantine.add(request.likeness())
@@ -246,8 +254,4 @@ class Recovery:
             raise errors.engine_lost()
 
     def _others(self, role: Role, engine: Engine) -> list[Engine]:
-        return [each for each in self._candidates(role) if each is not engine]
-
-    def _candidates(self, role: Role) -> list[Engine]:
-        request = self._request
-        return self._services.router.candidates(role, request.demand, request.tried[role])
+        return [each for each in self._request.candidates(role) if each is not engine]

@@ -1,22 +1,31 @@
-"""A request that has been read: what all of its attempts share."""
+"""A request's context: what all of its attempts share.
+
+Nothing replaces a field of `Request`. What changes is kept in its parts, and each part names the
+code that may change it.
+"""
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import xxhash
+from msgspec import Struct, field
 
+from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.identity import Model
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.usage import Usage
+from baton_proxy.request.account import Account
 from baton_proxy.request.crashes import Victim
-from baton_proxy.routing.crossings import Crossing
-from baton_proxy.routing.line import NO_SHARE
+from baton_proxy.request.services import Services
+from baton_proxy.routing.cache.prompt import Prompt
 from baton_proxy.routing.policy import Demand
-from baton_proxy.routing.seats import ANSWER_TOKENS
+from baton_proxy.routing.transfers import Transfer
+from baton_proxy.server.caller import Caller
 from baton_proxy.streams.stream import Stream
 from baton_proxy.teams.salts import Salt
-from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.timeline import Timeline
 
 # What a client varies when it tries the same thing again.
@@ -27,52 +36,115 @@ _INCIDENTAL_KEYS = {
 _SPACING = b" \t\r\n"
 
 
+class Payload(Struct, frozen=True):
+    """What an attempt asks of the engines: the client's request, or the rest of its stream."""
+
+    body: Body
+    prompt: Prompt | None  # on the routes that generate
+    rough_tokens: int  # of the prompt, going by its size
+    answer_tokens: int  # at most, or else likely
+    unsplit: Unsplit | None
+    # For the rest of a stream: the ids of its prompt, and of the answer that the client has.
+    continues: tuple[list[int], list[int]] | None = None
+
+
+class Served(Struct):
+    """What the attempts have done so far. Only `Attempt` changes it."""
+
+    was_admitted: bool = False
+    why: str | None = None  # these three are as in the access log
+    model_name: str | None = None
+    unsplit: Unsplit | None = None
+    unpaired_cause: str | None = None
+    prefilled: Usage | None = None  # as the prefill engine counted
+    fetched_from: str | None = None
+    fetched_tokens: int | None = 0
+    model: Model | None = None  # that the client has had output of, and that must finish it
+    transfer: Transfer | None = None  # if the last leg that gave output had a ticket
+    status: int | None = None  # once the client has its whole answer
+    # Of an answer that is no stream: as its client is told, and as its engine counted.
+    usage: Usage | None = None
+    leg_usage: Usage | None = None
+    unseen_tokens: int = 0  # that its engine has likely generated, while it has neither
+
+
+class Precautions(Struct):
+    """What the next attempt must do differently. Only `Recovery` changes it."""
+
+    # By role, since an engine that has refused to prefill a request may still decode it.
+    tried: dict[Role, set[Engine]] = field(
+        default_factory=lambda: {Role.PREFILL: set(), Role.DECODE: set()}
+    )
+    unsplit: Unsplit | None = None
+    has_lost_an_engine: bool = False  # that died or hung
+    needs_new_connections: bool = False
+    avoids_suspects: bool = False  # the engines whose last leg failed
+    vets_engines: bool = False  # each must generate a token before it gets a leg
+    blames: list[Callable[[], None]] = field(default_factory=list)  # due once it gets output
+
+
+class Continuity(Struct):
+    """How its stream has gone from engine to engine. Only `resume.py` and `move.py` change it."""
+
+    resumed: str | None = None  # these two are as in the access log
+    moves: int = 0
+    failed_moves: tuple[Engine, ...] = ()  # where it was to go
+    moves_from: float = 0.0  # until then, it is left where it is
+
+
+@dataclass(eq=False)
 class Request:
-    def __init__(
-        self,
-        route: Route,
-        headers: bytes,
-        body: Body,
-        demand: Demand,
-        record: Record | None = None,
-        may_resume: bool = True,
-        timeline: Timeline | None = None,
-    ) -> None:
-        self.route = route
-        self.headers = headers
-        self.body = body
-        self.salt: Salt | None = None  # its team's, if there are teams
-        self.rough_tokens = route.prompt_tokens(body)
-        limit = route.token_limit(body) or route.default_limit or ANSWER_TOKENS
-        self.answer_tokens = max(1, limit) if route.limit_keys else 0  # at most, or else likely
-        self.demand = demand
-        self.record = record or Record(route.path, client="")
-        self.timeline = timeline or Timeline(self.record)
-        self.stream = Stream(route, body, may_resume)
-        # By role, since an engine that has refused to read a prompt may still answer it.
-        self.tried: dict[Role, set[Engine]] = {Role.PREFILL: set(), Role.DECODE: set()}
-        self.has_lost_an_engine = False  # that died or hung
-        self.needs_new_connections = False
-        self.is_wary = False  # of engines whose last leg failed
-        self.vets_engines = False  # each must generate a token before it gets a leg
-        self.blames: list[Callable[[], None]] = []  # which hold once the request gets output
-        self.may_wait = True  # for room on the engines; not if it needs none
-        self.was_admitted = False
-        self.failed_moves: list[Engine] = []  # where its stream was to go
-        self.moves_from = 0.0  # until then, its stream is left where it is
-        self.share = NO_SHARE
-        self.crossing: Crossing | None = None  # if the last leg that gave output had a ticket
-        # Of an answer that is no stream: as its client is told, and as its engine counted.
-        self.usage: Usage | None = None
-        self.leg_usage: Usage | None = None
-        self.unseen_tokens = 0  # that its engine has likely written, while it has neither
+    services: Services
+    route: Route
+    caller: Caller
+    timeline: Timeline
+    id: str  # as it is logged
+    headers: bytes  # of its legs
+    salt: Salt | None  # its team's, if there are teams
+    session_id: bytes | None
+    may_wait: bool  # for room on the engines; not if it needs none
+    payload: Payload
+    account: Account
+    stream: Stream
+    served: Served
+    precautions: Precautions
+    continuity: Continuity
+
+    @property
+    def body(self) -> Body:
+        return self.payload.body
+
+    @property
+    def model(self) -> str | None:
+        return self.account.model
 
     @functools.cached_property
     def victim(self) -> Victim:
         return Victim()
 
+    def candidates(self, role: Role) -> list[Engine]:
+        """The engines of a pool that might take its next leg."""
+        return self.services.router.candidates(role, self._needs(), self.precautions.tried[role])
+
+    def answering_pool(self) -> tuple[Role, list[Engine]]:
+        """The engines that might decode it, whether or not it has tried them, and their pool."""
+        for role in self.services.answering_roles:
+            if engines := self.services.router.candidates(role, self._needs()):
+                break
+        return role, engines
+
+    def answerers(self) -> list[Engine]:
+        return self.answering_pool()[1]
+
+    def has_untried_answerers(self) -> bool:
+        return any(map(self.candidates, self.services.answering_roles))
+
     def likeness(self) -> int:
         """Equal for one team's requests that differ only in spacing, key order and incidentals."""
         keys = sorted(self.body.fields.keys() - _INCIDENTAL_KEYS)
         data = self.body.only(keys).splice({}).translate(None, _SPACING)
-        return xxhash.xxh3_64_intdigest(f"{self.record.team} {self.route.path}".encode() + data)
+        owner = f"{self.account.team.name} {self.route.path}"
+        return xxhash.xxh3_64_intdigest(owner.encode() + data)
+
+    def _needs(self) -> Demand:
+        return Demand(self.model, None, written_by=self.served.model)

@@ -1,81 +1,85 @@
-"""Readies a stream that has lost its engine for another."""
+"""What an attempt asks for when a stream is to go on elsewhere, after a death or for a move."""
 
 import contextlib
 import random
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from baton_proxy.dialects.dialect import Emitted, counts
+from baton_proxy.dialects.dialect import Emitted
+from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.turns import as_chat
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats import errors, loose_json
 from baton_proxy.loop.pacing import paced
-from baton_proxy.request.request import Request
-from baton_proxy.request.services import Services
+from baton_proxy.request.request import Payload, Request
 from baton_proxy.streams.continuation import is_greedy, shows_all
 from baton_proxy.upstream.calls import CallError
 
 _MAX_CHARACTER_TOKENS = 4
 
 
-async def resume(services: Services, request: Request) -> None:
-    """Raises `ApiError` if the stream cannot go on as if unbroken."""
+async def resume(request: Request, avoid: Callable[[Iterable[Engine]], None]) -> Payload:
+    """For a stream that has lost its engine. Raises `ApiError` if it cannot go on as if unbroken.
+
+    `avoid` is given the engines that must not decode it.
+    """
     stream = request.stream
-    if stream.needs_proof:  # so the last leg gave the client nothing, and the next is the same
-        return
-    async with services.resuming:
-        await paced(stream.catch_up())
-    engines = services.answerers(request.demand)
-    if request.demand.written_by and not engines:
-        raise give_up(services, request)
+    await catch_up(request)
+    engines = request.answerers()
+    if request.served.model and not engines:
+        raise give_up(request)
     unseeded = [engine for engine in engines if not engine.honours_seeds]
     if stream.replay(honours_seeds=not unseeded or len(unseeded) < len(engines)):
         if not is_greedy(request.body) and stream.has_output:
-            request.tried[Role.DECODE].update(unseeded)
-        _note(services, request, "replayed")
-        return
+            avoid(unseeded)
+        note_resumed(request, "replayed")
+        return request.payload
     if (emitted := stream.emitted()) is None:
-        raise give_up(services, request)
+        raise give_up(request)
     try:
-        prompt_ids, token_ids = await ids_to_go_on_from(services, request, emitted)
+        return await continuation(request, emitted)
     except CallError:
-        raise give_up(services, request) from None
-    stream.carry_on(prompt_ids, token_ids, lambda: _note(services, request, "continued"))
+        raise give_up(request) from None
 
 
-async def ids_to_go_on_from(
-    services: Services, request: Request, emitted: Emitted
-) -> tuple[list[int], list[int]]:
-    """Those of the prompt, and of what has been sent of the answer. Raises `CallError`."""
-    return await _Tokens(services, request).of(emitted)
+async def catch_up(request: Request) -> None:
+    """Parse what the client has been sent."""
+    async with request.services.resuming:
+        await paced(request.stream.catch_up())
 
 
-def give_up(services: Services, request: Request) -> errors.ApiError:
-    _note(services, request, "failed")
+async def continuation(request: Request, emitted: Emitted) -> Payload:
+    """The rest of a stream, sized as the prompt that it is by now. Raises `CallError`."""
+    route, first, router = request.route, request.payload, request.services.router
+    prompt_ids, token_ids = await _Tokens(request).of(emitted)
+    tokens, unsplit = len(prompt_ids) + len(token_ids), first.unsplit
+    if unsplit is Unsplit.SHORT_PROMPT and tokens >= router.min_prefill_tokens(request.model):
+        unsplit = None
+    prompt = (first.prompt or route.read_prompt(first.body)).followed_by(len(token_ids))
+    body = request.stream.continuation(prompt_ids, token_ids)
+    return Payload(
+        body, prompt, tokens, route.answer_tokens(body), unsplit, (prompt_ids, token_ids)
+    )
+
+
+def give_up(request: Request) -> errors.ApiError:
+    note_resumed(request, "failed")
     return errors.engine_lost()
 
 
-async def takes_ids(services: Services, request: Request, engine: Engine) -> bool | None:
-    """Ask an engine, for a route whose own stream would tell too late. None if it does not say."""
-    try:
-        usage = await services.calls.ask(engine, *request.route.trial_of_ids(request.body))
-    except CallError:
-        return None
-    return counts(usage, [0])
-
-
-def _note(services: Services, request: Request, how: str) -> None:
-    request.record.resumed = how
-    services.metrics.resumes.labels(how).inc()
+def note_resumed(request: Request, how: str) -> None:
+    request.continuity.resumed = how
+    request.services.metrics.resumes.labels(how).inc()
 
 
 class _Tokens:
     """Asks live engines what a dead one can no longer tell."""
 
-    def __init__(self, services: Services, request: Request) -> None:
-        self._services = services
+    def __init__(self, request: Request) -> None:
         self._request = request
 
     async def of(self, emitted: Emitted) -> tuple[list[int], list[int]]:
+        """The ids of the prompt, and of what has been sent of the answer."""
         if emitted.prompt_ids is not None and emitted.token_ids is not None:
             token_ids = await self._whole_characters(emitted)
             if emitted.may_lag and token_ids:
@@ -111,8 +115,8 @@ class _Tokens:
         return ids
 
     async def _ask(self, path: str, body: dict[str, Any], key: str) -> Any:
-        demand = self._request.demand
-        if not (engines := self._services.answerers(demand)):
+        request = self._request
+        if not (engines := request.answerers()):
             raise CallError("no engine is ready")
-        data = loose_json.encode({"model": demand.model, **body})
-        return await self._services.calls.ask(random.choice(engines), path, key, data)
+        data = loose_json.encode({"model": request.model, **body})
+        return await request.services.calls.ask(random.choice(engines), path, key, data)

@@ -9,8 +9,7 @@ from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats import errors, headers, media
 from baton_proxy.formats.body import Body
 from baton_proxy.loop.pacing import Steps
-from baton_proxy.request.failure import Fault
-from baton_proxy.request.leg import Leg, SeatT
+from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
 from baton_proxy.teams import salts
 from baton_proxy.upstream.calls import CallError
@@ -35,22 +34,24 @@ def screen(
     return salts.with_salt(body, salt), salt
 
 
-async def carry_salt(services: Services, leg: Leg[SeatT], salt: salts.Salt) -> None:
-    """On the routes where vLLM drops a body's salt, BatonConnector reads it from the leg's id."""
-    request, engine = leg.request, leg.engine
-    release = await _release(services, engine)
+async def salted_headers(request: Request, engine: Engine, salt: salts.Salt) -> bytes:
+    """On the routes where vLLM drops a body's salt, BatonConnector reads it from the leg's id.
+
+    Raises `ApiError` if the engine would cache the prompt without its salt.
+    """
+    release = await _release(request.services, engine)
     if release and release >= request.route.keeps_salt_from:
-        return
+        return request.headers
     if engine.traits and engine.traits.reads_salt_in_id:
         suffix = request.stream.concealed = id_suffix(salt.text)
-        leg.headers = headers.with_id_suffix(request.headers, request.record.request_id, suffix)
-    elif release and engine.work.report and engine.work.report.says_it_caches:
-        refusal = errors.bad_request(
+        return headers.with_id_suffix(request.headers, request.id, suffix)
+    if release and engine.work.report and engine.work.report.says_it_caches:
+        raise errors.bad_request(
             f"This engine's vLLM ignores cache_salt on {request.route.path}, so teams would share "
             "their prompts there. It needs this release's BatonConnector, or "
             "--no-enable-prefix-caching."
         )
-        raise leg.failure(Fault.UNABLE, "it cannot keep teams' caches apart", refusal)
+    return request.headers
 
 
 async def _release(services: Services, engine: Engine) -> tuple[int, ...]:

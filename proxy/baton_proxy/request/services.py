@@ -1,17 +1,15 @@
 """The long-lived parts that every request uses. `app.py` builds them."""
 
 import asyncio
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from baton_connector.wire.watching import Watches
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.readings import Readings
 from baton_proxy.formats.headers import Headers
 from baton_proxy.request.crashes import Crashes
 from baton_proxy.routing.budget import RetryBudget
-from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.quarantine import Quarantine
 from baton_proxy.routing.queue import Queue
 from baton_proxy.routing.router import Router
@@ -20,12 +18,12 @@ from baton_proxy.server.keys import Keys
 from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.settings import Settings
 from baton_proxy.teams.team import Teams
-from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.metrics import Metrics
+from baton_proxy.telemetry.status import Status
 from baton_proxy.telemetry.timeline import Trace
 from baton_proxy.upstream.calls import Calls
 from baton_proxy.upstream.connection_pool import PooledClient
-from baton_proxy.upstream.releases import Releases
+from baton_proxy.upstream.control import ControlClient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +34,10 @@ class Services:
     drain: Drain
     router: Router
     queue: Queue
-    answering_roles: tuple[Role, ...]  # the pools that may write an answer, the preferred first
+    answering_roles: tuple[Role, ...]  # the pools that may decode, the preferred first
     legs: PooledClient
     calls: Calls
-    leases: Releases
-    watches: Watches
+    controls: ControlClient
     health: Health
     readings: Readings
     bodies: BodyMemory
@@ -51,17 +48,4 @@ class Services:
     quarantine: Quarantine
     metrics: Metrics
     start_trace: Callable[[str, str, Headers], Trace] | None  # by method and route
-    on_record: Callable[[Record], None]
-    on_verdict: Callable[[Record, bool], None]  # on its KV, and whether it had a ticket
-
-    def answering_pool(
-        self, demand: Demand, tried: Mapping[Role, Container[Engine]]
-    ) -> tuple[Role, list[Engine]]:
-        """The engines that might answer a request now, and the pool that they are taken from."""
-        for role in self.answering_roles:
-            if engines := self.router.candidates(role, demand, tried.get(role, ())):
-                break
-        return role, engines
-
-    def answerers(self, demand: Demand) -> list[Engine]:
-        return self.answering_pool(demand, {})[1]
+    status: Status

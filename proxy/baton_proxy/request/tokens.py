@@ -5,32 +5,45 @@ import math
 import random
 import time
 
+from baton_proxy.dialects.dialect import counts
 from baton_proxy.dialects.route import Question
 from baton_proxy.dialects.turns import is_text_only
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats.body import PROMPT_KEYS
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
+from baton_proxy.routing.cache.prompt import Prompt
 from baton_proxy.upstream.calls import CallError
 
 _TEMPLATE_TOKENS = 256
 _COUNT_SECS = 2.0  # the first comment waits for it
 
 
-async def token_ids(services: Services, request: Request) -> list[int] | None:
-    """To match KV events. None for media, or if no engine can tell at once."""
-    router, demand = services.router, request.demand
-    engines = router.candidates(Role.PREFILL, demand) or services.answerers(demand)
+async def learn_token_ids(request: Request, prompt: Prompt) -> None:
+    """Give a prompt its ids, to match KV events. Not for media, or if no engine tells at once."""
+    router, body = request.services.router, request.body
+    engines = request.candidates(Role.PREFILL) or request.answerers()
     willing = [engine for engine in engines if engine.shunned_until <= time.monotonic()]
     is_followed = any(map(router.caches.blocks.follows, router.fleet))
-    if not (willing and is_followed and is_text_only(request.body)):
-        return None
-    if not isinstance(prompt := request.route.for_tokenizing(request.body), bytes):
-        return prompt
+    if not (willing and is_followed and is_text_only(body)):
+        return
+    if isinstance(ids := request.route.for_tokenizing(body), bytes):
+        try:
+            ids = await request.services.calls.tokenize(random.choice(willing), ids)
+        except CallError:
+            return
+    if ids:
+        salt = body.value("cache_salt")
+        prompt.take_ids(ids, salt if isinstance(salt, str) else None)
+
+
+async def takes_ids(request: Request, engine: Engine) -> bool | None:
+    """Ask whether an engine would go on from a stream's token ids. None if it does not say."""
     try:
-        return await services.calls.tokenize(random.choice(willing), prompt)
+        usage = await request.services.calls.ask(engine, *request.route.trial_of_ids(request.body))
     except CallError:
         return None
+    return counts(usage, [0])
 
 
 async def learn_fingerprint(services: Services, engine: Engine) -> None:
@@ -42,13 +55,13 @@ async def learn_fingerprint(services: Services, engine: Engine) -> None:
             engine.system_fingerprint = await services.calls.system_fingerprint(engine, model)
 
 
-async def expects_refusal(services: Services, request: Request) -> bool:
+async def expects_refusal(request: Request) -> bool:
     """Whether the prompt and the token limit overflow the context. No, when in doubt.
 
     Only the decode leg meets that error, as the prefill leg has a limit of its own. By then a long
     prefill's keep-alive comments would have sent status 200, and clients act on it by its status.
     """
-    body, engines = request.body, services.answerers(request.demand)
+    body, engines = request.body, request.answerers()
     limit = request.route.token_limit(body)
     if not engines or limit is None or body.value("truncate_prompt_tokens") is not None:
         return False
@@ -58,7 +71,7 @@ async def expects_refusal(services: Services, request: Request) -> bool:
         return False
     if isinstance(count := request.route.for_counting(body), Question):
         try:
-            count = int(await services.calls.ask(engine, *count, _COUNT_SECS))
+            count = int(await request.services.calls.ask(engine, *count, _COUNT_SECS))
         except CallError:
             return False
     return count is not None and limit + count > context

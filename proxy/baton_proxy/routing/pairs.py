@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,17 +10,13 @@ from baton_connector.wire.failure import Reason
 from baton_connector.wire.traits import Traits
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.fleet.report import Report
 
 logger = logging.getLogger(__name__)
 
 _MAX_FAILURES = 3
 _FIRST_ASIDE_SECS = 10.0
 _MAX_ASIDE_SECS = 300.0
-_OK = "ok"
-# Other requests still cross. The last is also the reason for an adapter that differs.
-_OF_THE_REQUEST = [
-    r.value for r in (Reason.NEEDS_LOGITS, Reason.UNHASHED_MEDIA, Reason.OTHER_PROMPT)
-]
 
 
 @dataclass
@@ -50,11 +45,7 @@ class Pairs:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._kinds: dict[Engine, _Kind] = {}
-        self._peer_loads: dict[Engine, Mapping[tuple[str, str], float]] = {}
-        self._quiet: set[Engine] = set()  # had no request of this replica's at their last report
-        self._failed_at: dict[Engine, float] = {}  # when it last reported a failed load
-        # These three are by decode engine, then by prefill engine.
-        self._handed: dict[Engine, dict[Engine, int]] = {}  # tickets whose outcome is not known
+        # These two are by decode engine, then by prefill engine.
         self._mismatches: dict[Engine, dict[Engine, str]] = {}
         self._records: dict[Engine, dict[Engine, _Record]] = {}
 
@@ -90,47 +81,31 @@ class Pairs:
         now, rows = time.monotonic(), self._records.items()
         return [(p, d, r.cause) for d, row in rows for p, r in row.items() if r.aside_until > now]
 
-    def note_report(self, engine: Engine) -> None:
-        if (report := engine.work.report) is None:
-            return
+    def note_report(self, engine: Engine, report: Report) -> None:
         kind = _Kind(report.connectors, report.traits)
         if (report.connectors or report.traits) and kind != self._kinds.get(engine):
             self.forget(engine)
             self._kinds[engine] = kind
             self._match(engine, kind)
-        earlier = self._peer_loads.get(engine, report.peer_loads)
-        self._peer_loads[engine] = report.peer_loads
-        if earlier != report.peer_loads:
-            self._note_loads(engine, earlier, report.peer_loads)
-        if engine in self._quiet:  # what is still open had no outcome, as when nothing crosses
-            self._handed.pop(engine, None)
-        elif not engine.load:
-            self._quiet.add(engine)
 
-    def note_ticket(self, prefill: Engine, decode: Engine) -> None:
-        if _counts_loads(decode):
-            handed = self._handed.setdefault(decode, {})
-            handed[prefill] = handed.get(prefill, 0) + 1
-            self._quiet.discard(decode)
+    def note_success(self, prefill: Engine, decode: Engine) -> None:
+        _drop(self._records, decode, prefill)
 
-    def note_failed_leg(self, prefill: Engine, decode: Engine) -> None:
-        """A decode leg failed before any output, as a failed load does under the `fail` policy."""
-        if prefill.is_healthy and decode.is_healthy and not _counts_loads(decode):
-            self._note_failure(prefill, decode, "the decode leg failed")
-
-    def has_failed_since(self, decode: Engine, since: float) -> bool:
-        return self._failed_at.get(decode, 0.0) > since
-
-    def note_output(self, prefill: Engine, decode: Engine) -> None:
-        if self._records and not _counts_loads(decode):
-            _drop(self._records, decode, prefill)
+    def note_failures(self, prefill: Engine, decode: Engine, cause: str, count: int = 1) -> None:
+        record = self._records.setdefault(decode, {}).setdefault(prefill, _Record())
+        record.failures += count
+        record.cause = cause
+        if record.failures >= _MAX_FAILURES and record.aside_until <= (now := time.monotonic()):
+            record.aside_secs = min(2 * record.aside_secs or _FIRST_ASIDE_SECS, _MAX_ASIDE_SECS)
+            record.aside_until = now + record.aside_secs
+            logger.warning(
+                "transfers from %s to %s keep failing (%s); the pair is set aside for %g s",
+                *(prefill.url, decode.url, cause, record.aside_secs),
+            )
 
     def forget(self, engine: Engine) -> None:
         self._kinds.pop(engine, None)
-        self._peer_loads.pop(engine, None)
-        self._failed_at.pop(engine, None)
-        self._quiet.discard(engine)
-        for table in (self._handed, self._mismatches, self._records):
+        for table in (self._mismatches, self._records):
             table.pop(engine, None)
             for decode in list(table):
                 _drop(table, decode, engine)
@@ -153,49 +128,6 @@ class Pairs:
             for prefill, decode in ((engine, other), (other, engine)):
                 if why := self._kinds[decode].mismatch(self._kinds[prefill]):
                     self._mismatches.setdefault(decode, {})[prefill] = why
-
-    def _note_failure(self, prefill: Engine, decode: Engine, cause: str, count: int = 1) -> None:
-        record = self._records.setdefault(decode, {}).setdefault(prefill, _Record())
-        record.failures += count
-        record.cause = cause
-        if record.failures >= _MAX_FAILURES and record.aside_until <= (now := time.monotonic()):
-            record.aside_secs = min(2 * record.aside_secs or _FIRST_ASIDE_SECS, _MAX_ASIDE_SECS)
-            record.aside_until = now + record.aside_secs
-            logger.warning(
-                "transfers from %s to %s keep failing (%s); the pair is set aside for %g s",
-                *(prefill.url, decode.url, cause, record.aside_secs),
-            )
-
-    def _note_loads(
-        self,
-        decode: Engine,
-        earlier: Mapping[tuple[str, str], float],
-        loads: Mapping[tuple[str, str], float],
-    ) -> None:
-        """A recompute gives the right answer too, so only the decode engine's counts show it."""
-        rises: defaultdict[str, dict[str, int]] = defaultdict(dict)
-        for (peer, outcome), count in loads.items():
-            rise = round(count - earlier.get((peer, outcome), 0))
-            if rise > 0 and outcome != _OK:
-                self._failed_at[decode] = time.monotonic()
-            if rise > 0 and outcome not in _OF_THE_REQUEST:
-                rises[peer][outcome] = rise
-        handed = self._handed.get(decode, {})
-        for prefill in handed:
-            for address in prefill.control.addresses:
-                outcomes = dict(rises.get(str(address), ()))
-                worked, failed = outcomes.pop(_OK, 0), sum(outcomes.values())
-                # The counts are of all its callers, and another's bad tickets are not the pair's.
-                if (own := min(failed - worked, handed[prefill])) > 0:
-                    cause = max(outcomes, key=outcomes.__getitem__)
-                    self._note_failure(prefill, decode, cause, own)
-                elif worked >= max(1, failed):
-                    _drop(self._records, decode, prefill)
-                handed[prefill] = max(0, handed[prefill] - worked - failed)
-
-
-def _counts_loads(decode: Engine) -> bool:
-    return decode.traits is not None
 
 
 def _drop(table: dict[Engine, dict[Engine, Any]], decode: Engine, prefill: Engine) -> None:

@@ -5,6 +5,8 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.identity import Model
 from baton_proxy.routing import policies
@@ -19,9 +21,10 @@ class Fetch(NamedTuple):
     tokens: int
     secs: float  # that it is expected to take
     patience_secs: float
+    is_move: bool = False  # the holder still runs the request
 
 
-class Demand(NamedTuple):
+class Demand(msgspec.Struct, frozen=True):
     """What a policy may know of a request."""
 
     model: str | None

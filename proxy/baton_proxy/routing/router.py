@@ -7,6 +7,8 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from baton_connector.wire.traits import is_rbln
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.pace import Pace, Targets
@@ -14,18 +16,16 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.cache.caches import Caches
 from baton_proxy.routing.cache.fetches import Fetches
 from baton_proxy.routing.cache.prompt import Prompt
-from baton_proxy.routing.crossings import Crossings
 from baton_proxy.routing.headroom import Headroom
 from baton_proxy.routing.line import Hold
 from baton_proxy.routing.pairs import Pairs
 from baton_proxy.routing.policies import cache_aware
-from baton_proxy.routing.policy import Demand, Policy
+from baton_proxy.routing.policy import Demand, Fetch, Policy
 from baton_proxy.routing.seats import ANSWER_TOKENS, AnswerSeat, PrefillSeat, Seat
 from baton_proxy.routing.targets.outlook import survey
 from baton_proxy.routing.targets.planner import Choices, Plan, Planning, Why
 from baton_proxy.routing.targets.traffic import Traffic
-
-__all__ = ["Places", "Router", "Seat", "Whole"]
+from baton_proxy.routing.transfers import TransferOutcomes
 
 # Enough to fill a prefill engine's steps. More would only wait where clients do not take turns.
 _MIN_PREFILL_LEGS = 2
@@ -62,8 +62,8 @@ class Router:
         self.fleet = fleet
         self.caches = Caches()
         self.pairs = Pairs(fleet)
-        self.crossings = Crossings()
         self.fetches = Fetches(self.caches, self.pairs)
+        self.transfers = TransferOutcomes(self.pairs, self.fetches.links)
         self.on_room: Callable[[], None] = lambda: None
         self.lacks_room = Role.DECODE  # the pool that last made a request wait
         self._clock = clock
@@ -72,7 +72,7 @@ class Router:
         self._headrooms: dict[str | None, Headroom] = {}  # by any name of the model
         self.traffics: dict[str | None, Traffic] = {}  # by the engines' first model
         self._traffic_of: dict[str | None, Traffic] = {}  # by any name that requests give
-        fleet.on_lost += [self.caches.forget, self.pairs.forget, self.crossings.forget]
+        fleet.on_lost += [self.caches.forget, self.pairs.forget, self.transfers.forget]
         fleet.on_lost.append(self.fetches.links.forget)
         fleet.on_ready.append(self._get_to_know)
         for engine in fleet:
@@ -130,14 +130,14 @@ class Router:
             above = self.headroom(demand.model).above(demand.priority, demand.now)
             # A retry is first in the queue, and would hold up those that the room is for.
             if above is not None and not demand.is_retry:
-                demand, self.lacks_room = demand._replace(above=above), role
+                demand, self.lacks_room = replace(demand, above=above), role
                 if not above.is_met_with(tokens, answerers):
                     return None
                 if not (roomy := _roomiest(_unhurried(roomy, demand))):
                     return Hold()
         is_two_way = bool(self.fleet.pool(BOTH)) and any(BOTH in e.roles for e in answerers)
         if (is_two_way or self._plans_always) and demand.prompt and role is Role.DECODE:
-            return self._plan(answerers, roomy, demand._replace(may_wait=may_wait), tried)
+            return self._plan(answerers, roomy, replace(demand, may_wait=may_wait), tried)
         if not demand.is_split:
             return self._whole(*self._choose(role, roomy, demand))
         return self._split(roomy, demand, tried, may_wait)
@@ -164,7 +164,7 @@ class Router:
         if decodes := [e for e in roomy if e.roles == {Role.DECODE}]:
             sure = self.caches.missing(decodes, prompt, demand.model, Role.DECODE)
             likely, at_worst = likely | sure, at_worst | sure
-        demand = self.fetches.weigh(everyone, demand._replace(missing=likely))
+        demand = self.fetches.weigh(everyone, replace(demand, missing=likely))
         traffic, tokens = self._traffic(answerers[0], demand), demand.tokens
         outlooks = survey(everyone, demand, at_worst, traffic)
         # Where it could only wait and then stall streams for sure, it risks that at once.
@@ -274,11 +274,13 @@ class Router:
         roomy = [e for e in engines if e.work.has_room(e.load, demand.tokens + ANSWER_TOKENS)]
         return self._answer_seat(*self._choose(role, roomy or engines, demand))
 
-    def move(self, role: Role, takers: Sequence[Engine], demand: Demand, tokens: int) -> AnswerSeat:
-        """A place for a stream of so many tokens. Readers stay free, if others will do."""
-        writers = [e for e in takers if BOTH not in e.roles or e.activity.batch] or takers
-        demand = demand._replace(now=self._clock(), tokens=tokens, is_split=False, fetches={})
-        return self._answer_seat(*self._choose(role, self._willing(writers), demand))
+    def move(self, takers: Sequence[Engine], demand: Demand, fetch: Fetch) -> AnswerSeat:
+        """A seat for a stream that brings its KV. Engines without streams are chosen last."""
+        busy = [e for e in takers if BOTH not in e.roles or e.activity.batch] or takers
+        demand = replace(demand, now=self._clock(), tokens=fetch.tokens)
+        engine, demand = self._choose(demand.role or Role.DECODE, self._willing(busy), demand)
+        demand = replace(demand, missing={engine: 1}, fetches={engine: fetch})
+        return self._answer_seat(engine, demand)
 
     def running(self, model: Hashable) -> int:
         """This replica's requests on the engines that answer for a model."""
@@ -288,10 +290,9 @@ class Router:
         return sum(engine.loads[Role.DECODE] for engine in engines)
 
     def note_report(self, engine: Engine) -> None:
-        self.pairs.note_report(engine)
-        self.crossings.note_report(engine, self._clock())
-        self.fetches.links.note_report(engine, self._clock())
         if (report := engine.work.report) is not None:
+            self.pairs.note_report(engine, report)
+            self.transfers.note_report(engine, report, self._clock())
             engine.activity.note_report(report, engine.work.others, self._clock())
         self.on_room()
 
@@ -299,13 +300,15 @@ class Router:
         self, demand: Demand, engines: Sequence[Engine], role: Role
     ) -> tuple[Demand, Sequence[Engine]]:
         """With its size, and those of `engines` that suit it."""
-        model, prompt, tokens = demand.model, demand.prompt, demand.tokens
+        prompt, tokens = demand.prompt, demand.tokens
         if prompt is not None:
-            self.caches.estimate(prompt, model)
-            engines = _fitting(engines, prompt.tokens + demand.answer_tokens)
+            if not prompt.tokens or prompt.text is not None:
+                self.caches.estimate(prompt, demand.model)
+            tokens = prompt.tokens + prompt.output_tokens
+            engines = _fitting(engines, tokens + demand.answer_tokens)
             # Beyond the context it is refused, and should not wait for more room than there is.
-            tokens = min(prompt.tokens, engines[0].context_tokens or prompt.tokens)
-        demand = Demand._make((*demand[:4], self._clock(), tokens, {}, role, *demand[8:]))
+            tokens = min(tokens, engines[0].context_tokens or tokens)
+        demand = replace(demand, now=self._clock(), tokens=tokens, role=role)
         return demand, self._willing(engines)
 
     def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:
@@ -329,7 +332,7 @@ class Router:
         prompt = demand.prompt
         missing = self.caches.missing(engines, prompt, demand.model, role) if prompt else {}
         if missing or demand.role is not role:
-            demand = demand._replace(missing=missing, role=role)
+            demand = replace(demand, missing=missing, role=role)
         if role is Role.PREFILL:
             demand = self.fetches.weigh(engines, demand)
         return policy.choose(engines, demand), demand

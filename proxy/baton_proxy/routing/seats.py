@@ -43,7 +43,7 @@ class AnswerSeat(Seat):
     """On the engine that writes the answer."""
 
     __slots__ = (
-        *("_caches", "_claim", "_clock", "_demand", "_has_output", "_is_whole", "_on_leave"),
+        *("_caches", "_claim", "_clock", "demand", "_has_output", "_is_whole", "_on_leave"),
         *("_sent_at", "_tokens", "_traffic", "why", "written_tokens"),
     )
 
@@ -58,7 +58,7 @@ class AnswerSeat(Seat):
     ) -> None:
         """`traffic` is told how long the answer was. It is None for a request without a prompt."""
         super().__init__(engine, demand.role or Role.DECODE)
-        self._demand, self._caches, self._on_leave = demand, caches, on_leave
+        self.demand, self._caches, self._on_leave = demand, caches, on_leave
         self._clock, self._traffic = clock, traffic
         self._tokens = min(demand.tokens + ANSWER_TOKENS, engine.work.cache_tokens)
         self._sent_at: float | None = None
@@ -71,17 +71,13 @@ class AnswerSeat(Seat):
         engine.activity.add_answer(self, demand.is_stream, demand.now, standing)
 
     @property
-    def demand(self) -> Demand:
-        return self._demand
-
-    @property
     def fetch(self) -> Fetch | None:
         """If its engine is to read the prompt too."""
-        return self._demand.fetches.get(self.engine) if self._is_whole else None
+        return self.demand.fetches.get(self.engine) if self._is_whole else None
 
     def take_prompt(self) -> None:
         """Its engine is to read the prompt too."""
-        engine, demand = self.engine, self._demand
+        engine, demand = self.engine, self.demand
         if demand.prompt is None or self._is_whole:
             return
         self._is_whole, tokens = True, demand.uncached(engine)
@@ -99,13 +95,13 @@ class AnswerSeat(Seat):
         """The tokens that its engine has written so far, for an answer that shows none."""
         if self._sent_at is None:
             return 0
-        activity, demand = self.engine.activity, self._demand
+        activity, demand = self.engine.activity, self.demand
         secs = self._clock() - self._sent_at
         secs -= activity.reading.at(demand.uncached(self.engine) or 1) if self._is_whole else 0
         return min(max(0, int(secs / activity.stepping.at(activity.batch))), demand.answer_tokens)
 
     def note_output(self) -> None:
-        engine, demand, now = self.engine, self._demand, self._clock()
+        engine, demand, now = self.engine, self.demand, self._clock()
         activity, tokens = engine.activity, _stored(demand, engine)
         self._has_output = True
         if self._is_whole:
@@ -123,7 +119,7 @@ class AnswerSeat(Seat):
             self._caches.note_answering(engine, self.role, demand.prompt, tokens)
 
     def _give_back(self) -> None:
-        engine, demand, now = self.engine, self._demand, self._clock()
+        engine, demand, now = self.engine, self.demand, self._clock()
         activity = engine.activity
         engine.work.tokens -= self._tokens
         activity.end_read(self, now)
@@ -145,7 +141,7 @@ class AnswerSeat(Seat):
 class PrefillSeat(Seat):
     """Its prompt counts as cached from the start, so that others like it follow it there."""
 
-    __slots__ = ("_caches", "_claim", "_clock", "_demand", "_on_leave", "_read_tokens", "fetch")
+    __slots__ = ("_caches", "_claim", "_clock", "_on_leave", "_read_tokens", "demand", "fetch")
 
     def __init__(
         self,
@@ -157,7 +153,7 @@ class PrefillSeat(Seat):
         is_indexed: bool = True,
     ) -> None:
         super().__init__(engine, Role.PREFILL)
-        self._demand, self._caches, self._on_leave, self._clock = demand, caches, on_leave, clock
+        self.demand, self._caches, self._on_leave, self._clock = demand, caches, on_leave, clock
         self._read_tokens: int | None = None
         self.fetch = demand.fetches.get(engine)
         tokens, prompt = demand.uncached(engine), demand.prompt if is_indexed else None
@@ -167,7 +163,7 @@ class PrefillSeat(Seat):
 
     def note_answer(self, prompt_tokens: int, cached_tokens: int | None) -> None:
         """The engine's own counts: 0 and None for those that it does not give."""
-        engine, demand = self.engine, self._demand
+        engine, demand = self.engine, self.demand
         self._read_tokens = demand.uncached(engine)
         if demand.prompt is None or not prompt_tokens:
             return

@@ -36,7 +36,7 @@ _OUTPUT_PENALTIES = ("presence_penalty", "frequency_penalty")
 _UNSEEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|\s")
 
 
-def can_replay(body: Body, honours_seeds: bool = True) -> bool:
+def can_replay(body: Body, honours_seeds: bool) -> bool:
     """Whether a second run should give the same tokens."""
     return is_greedy(body) or (honours_seeds and body.value("seed") not in (None, -1))
 

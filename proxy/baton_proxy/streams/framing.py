@@ -10,6 +10,15 @@ class Framing(bytearray):
     has_seen_cr = False  # from then on, every piece must pass through here
     _is_after_cr = False
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the next piece may pass it by, if that is whole events."""
+        return not (self or self.has_seen_cr)
+
+    def is_whole_events(self, data: bytes) -> bool:
+        """Whether `whole_events` would return `data` as it is."""
+        return self.is_idle and data.endswith(EVENT_END) and b"\r" not in data
+
     def whole_events(self, data: bytes) -> bytes:
         """Those that `data` completes. Empty `data` ends the stream, and gets all that is held."""
         searched = max(0, len(self) - 1)

@@ -132,39 +132,47 @@ class Pump:
         return b"".join(passed)
 
     def _look_into(self, data: bytes) -> tuple[bytes, bool]:
-        """Also tells whether the client gets tokens that are not its first."""
-        stream, is_end, self._mould = self._stream, not data, NO_MOULD
+        """What the client gets, and whether that has tokens which are not its first."""
+        is_end, self._mould, framing = not data, NO_MOULD, self._framing
         if len(data) > self._piece_bytes and data.count(b"data:") > _FLOOD_EVENTS:
             self._flood = data
             self._wake()
             return b"", False
-        framing = self._framing
-        if framing or framing.has_seen_cr or not data.endswith(EVENT_END) or b"\r" in data:
+        if not framing.is_whole_events(data):
             data = framing.whole_events(data)
             if not (data or is_end):
                 return b"", False
         # A hung engine still sends its comments.
         if self._has_output and not is_end and data[0] != _COMMENT:
-            if stream.is_ordinary(data):
-                passed = stream.pass_on(data)
-                if not (framing or framing.has_seen_cr):
-                    self._mould = mould_of(data, passed)
-                self.tokens += data.count(EVENT_END) - 1
-                return passed, True
+            if self._stream.is_ordinary(data):
+                return self._pass_ordinary(data), True
             self._engine.note_progress()
-        has_tokens, had_tokens = stream.dialect.output.search(data), self._token_at
+        passed, has_tokens = self._pass_notable(data)
+        if is_end or self._stream.is_over or self._stream.fault is not None:
+            self.is_done = True
+            self._wake()
+        return passed, has_tokens
+
+    def _pass_ordinary(self, events: bytes) -> bytes:
+        passed = self._stream.pass_on(events)
+        if self._framing.is_idle:
+            self._mould = mould_of(events, passed)
+        self.tokens += events.count(EVENT_END) - 1
+        return passed
+
+    def _pass_notable(self, events: bytes) -> tuple[bytes, bool]:
+        """Those at a leg's start and end, and any that the stream has to parse."""
+        stream, output = self._stream, self._stream.dialect.output
+        has_tokens, had_tokens = output.search(events), self._token_at > 0
         if has_tokens and not self._has_output:
             self._has_output = True
             self._on_output()
             self._token_at = self._timeline.output_at
-        if passed := stream.feed(data):
-            self.has_written = True
-            if has_tokens and not (stream.is_over and stream.usage.is_told):
-                outputs = map(stream.dialect.output.search, split_events(passed))
-                # `feed` counts one of them, unless they are the first.
-                self.tokens += sum(map(bool, outputs)) - bool(had_tokens)
-        if is_end or stream.is_over or stream.fault is not None:
-            self.is_done = True
-            self._wake()
         # A replay's tokens are not the client's, who waits until it has caught up.
-        return passed, bool(has_tokens and had_tokens and passed)
+        if not (passed := stream.feed(events)):
+            return b"", False
+        self.has_written = True
+        if has_tokens and not (stream.is_over and stream.usage.told):
+            # `feed` counts one of them, unless they are the first.
+            self.tokens += sum(map(bool, map(output.search, split_events(passed)))) - had_tokens
+        return passed, had_tokens and has_tokens is not None

@@ -1,7 +1,7 @@
 """A client's stream, which may outlive the engine that began it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from baton_connector.wire.traits import Generation
 from baton_proxy.dialects.dialect import Emitted, Kind
@@ -23,7 +23,10 @@ _EVENTS_PER_STEP = 64
 
 
 class Stream:
-    def __init__(self, route: Route, body: Body, may_resume: bool) -> None:
+    def __init__(
+        self, route: Route, body: Body, may_resume: bool, overrides: Mapping[str, object]
+    ) -> None:
+        """`overrides` are fields that replace the client's, in both legs."""
         self.dialect = dialect = route.dialect(body)
         self.is_asked_for = body.is_true("stream")
         self.has_begun = False
@@ -38,10 +41,7 @@ class Stream:
         self.transcript = Transcript() if dialect.can_resume else None
         self._splice: Splice | None = None
         self._held: list[bytes] = []
-        self._counts: CacheCounts | None = None
-        self._carried = 0
-        self._ids: list[int] = []  # the prompt of a leg that continues the stream
-        self._on_proof: Callable[[], None] | None = None
+        self._was_continued = False
         self._was_seeded = True  # every engine that has written any of it honours seeds
         # Text does not tell which tokens made it, and a dead engine cannot be asked.
         self.hides_ids = (
@@ -53,9 +53,8 @@ class Stream:
         )
         asks_for_usage = self.is_asked_for and dialect.counts_on_request and _lacks_usage(body)
         self.usage = StreamUsage(is_hidden=asks_for_usage)
-        self.leg_body = body  # what the next legs are written from
         self.concealed = b""  # what the proxy has added to a leg's id
-        self.overrides: dict[str, object] = {}  # of both legs
+        self.overrides = overrides
 
     @property
     def additions(self) -> dict[str, object]:
@@ -79,7 +78,7 @@ class Stream:
     @property
     def is_midway(self) -> bool:
         """Whether the client has all that the leg has given, and that was no ending."""
-        return not (self._held or self.needs_proof or self.dialect.is_finished)
+        return not (self._held or self.dialect.is_finished)
 
     @property
     def can_move(self) -> bool:
@@ -88,7 +87,7 @@ class Stream:
         return (
             self._may_resume
             and self.dialect.gives_token_ids
-            and (continuation.is_greedy(body) or not continuation.can_replay(body))
+            and (continuation.is_greedy(body) or not continuation.can_replay(body, True))
             and self._holds_no_state()
         )
 
@@ -103,12 +102,10 @@ class Stream:
         """Known only once a leg has failed."""
         return self._splice is not None and self._splice.has_output
 
-    def begin_leg(
-        self, counts: CacheCounts | None, honours_seeds: bool = True, fingerprint: str = ""
-    ) -> None:
+    def begin_leg(self, counts: CacheCounts | None, honours_seeds: bool, fingerprint: str) -> None:
         """The client is billed for the first run, however much of it a later one finds cached."""
-        if self._counts is None or not self.has_begun:
-            self._counts = counts
+        if self.usage.counts is None or not self.has_begun:
+            self.usage.counts = counts
         self._was_seeded = honours_seeds and (self._was_seeded or not self.has_begun)
         self.fault, self.error_event = None, b""
         self._held.clear()
@@ -123,11 +120,14 @@ class Stream:
                 data = data[:skipped] + self._join(self._sift(data[skipped:]))
         return self.pass_on(data)
 
-    def shows_a_fault(self, events: bytes) -> bool:
-        """Whether `feed` will find one in a leg's whole stream."""
+    def fault_in(self, events: bytes) -> bytes | None:
+        """The error event in a leg's whole stream: empty if it was cut short, and else None."""
         dialect = self._route.dialect(self._body)
-        kinds = map(dialect.classify, filter(dialect.is_notable, split_events(events)))
-        return any(kind in (Kind.ERROR, Kind.CUT_SHORT) for kind in kinds)
+        for event in filter(dialect.is_notable, split_events(events)):
+            kind = dialect.classify(event, parse_event(event) or {})
+            if kind in (Kind.ERROR, Kind.CUT_SHORT):
+                return event if kind is Kind.ERROR else b""
+        return None if dialect.is_finished else b""
 
     def is_ordinary(self, events: bytes) -> bool:
         """Whether `feed` would do no more with them than `pass_on`."""
@@ -160,12 +160,12 @@ class Stream:
                 if not number % _EVENTS_PER_STEP:
                     yield
 
-    def replay(self, honours_seeds: bool = True) -> bool:
+    def replay(self, honours_seeds: bool) -> bool:
         """`honours_seeds` says whether some engine that could take it over does."""
         if (splice := self._resumable()) is None or self.has_diverged:
             return False
         can_replay = continuation.can_replay(self._body, honours_seeds and self._was_seeded)
-        if self._ids or (splice.has_output and not can_replay):
+        if self._was_continued or (splice.has_output and not can_replay):
             return False
         splice.begin_leg(is_continued=False)
         return True
@@ -176,35 +176,17 @@ class Stream:
             return self.dialect.emitted() if is_text_only(body) else None
         return None
 
-    def carry_on(
-        self,
-        prompt_ids: list[int],
-        token_ids: list[int],
-        on_proof: Callable[[], None] = lambda: None,
-    ) -> None:
-        assert self._splice is not None
-        self._ids, self._carried = prompt_ids + token_ids, self._share_limit(token_ids)[0]
-        self.leg_body, self._on_proof = self.continuation(prompt_ids, token_ids), on_proof
-        self.dialect.go_on_from(token_ids)
-        self._splice.begin_leg(is_continued=True)
-
     def continuation(self, prompt_ids: list[int], token_ids: list[int]) -> Body:
-        """What `carry_on` would write the next legs from. It changes nothing."""
+        """The body of a leg that goes on from these tokens. It changes nothing."""
         ids = prompt_ids + token_ids
         return self._route.continue_from(self._body, ids, *self._share_limit(token_ids))
 
-    @property
-    def needs_proof(self) -> bool:
-        """That an engine has taken the ids of `carry_on`. Until then its events are held.
-
-        By its release and flags, an engine may ignore them without a word, and begin again.
-        """
-        return self._on_proof is not None
-
-    def note_proof(self) -> None:
-        if self._on_proof is not None:
-            self._on_proof()
-            self._on_proof = None
+    def carry_on(self, token_ids: list[int]) -> None:
+        """The next leg is one that has gone on from these tokens of the answer."""
+        assert self._splice is not None
+        self._was_continued, self.usage.carried = True, self._share_limit(token_ids)[0]
+        self.dialect.go_on_from(token_ids)
+        self._splice.begin_leg(is_continued=True)
 
     def _holds_no_state(self) -> bool:
         body, shows_ids = self._body, self.dialect.gives_token_ids
@@ -221,31 +203,14 @@ class Stream:
         return carried, limit - carried
 
     def _sift(self, data: bytes) -> list[bytes]:
+        """The events that the client may have now. An ending is held until the next event."""
         passed: list[bytes] = []
-        for event in split_events(data) or [b""]:
-            if self.needs_proof and not self._has_continued(event):
-                self.fault = Kind.RESTARTED
-                break
-            if self.dialect.is_notable(event):
-                kind = self.dialect.classify(event)
-                mended = self._route.correct_usage(event, self._counts, self._carried)
-                if (
-                    shown := self.usage.take(event, without_ticket(mended), self._held)
-                ) is not None:
-                    event = shown
-                elif kind is Kind.CLOSING:
-                    continue
-            else:
-                kind = Kind.ORDINARY
-            if kind is not Kind.LAST and not event.endswith(EVENT_END):  # the leg has ended
-                kind, event = Kind.LAST if self.dialect.is_finished else Kind.CUT_SHORT, b""
-            if kind in (Kind.ERROR, Kind.CUT_SHORT):
+        for kind, event in map(self._read, split_events(data) or [b""]):
+            if kind is Kind.ERROR or kind is Kind.CUT_SHORT:
                 self.fault, self.error_event = kind, event if kind is Kind.ERROR else b""
                 break
             self._held.append(event)
-            if kind is Kind.LAST:
-                self.note_proof()  # nothing that it said spoke against it
-            if kind is not Kind.CLOSING and not event.startswith(b":") and not self.needs_proof:
+            if kind is not Kind.CLOSING and not event.startswith(b":"):
                 passed += self._held
                 self._held.clear()
             if kind is Kind.LAST:
@@ -253,11 +218,20 @@ class Stream:
                 break
         return passed
 
-    def _has_continued(self, event: bytes) -> bool:
-        """True unless the event shows otherwise."""
-        if verdict := self.dialect.has_read(parse_event(event) or {}, self._ids):
-            self.note_proof()
-        return verdict is not False
+    def _read(self, event: bytes) -> tuple[Kind, bytes]:
+        """An event's kind, and what the client gets for it. This is its only parse."""
+        dialect, kind = self.dialect, Kind.ORDINARY
+        if dialect.is_notable(event):
+            fields = parse_event(event) or {}
+            kind = dialect.classify(event, fields)
+            if fields:
+                shown = self.usage.take(without_ticket(event), fields, self._held)
+                if shown is None and kind is Kind.CLOSING:
+                    return kind, b""
+                event = shown or event
+        if kind is not Kind.LAST and not event.endswith(EVENT_END):  # the leg has ended
+            return Kind.LAST if dialect.is_finished else Kind.CUT_SHORT, b""
+        return kind, event
 
     def _join(self, events: list[bytes]) -> bytes:
         if self._splice is None:

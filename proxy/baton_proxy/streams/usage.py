@@ -3,60 +3,69 @@
 import re
 
 from baton_proxy.formats import loose_json
-from baton_proxy.formats.events import EVENT_END, parse_event
-from baton_proxy.formats.usage import Usage, usage_in
+from baton_proxy.formats.events import EVENT_END, Json
+from baton_proxy.formats.usage import (
+    CacheCounts,
+    Usage,
+    correct_usage,
+    find_usage,
+    read_usage,
+    with_usage,
+)
 
-_USAGE = re.compile(rb'"usage": ?\{')
 _FINISH = re.compile(rb'"finish_reason": ?"')
 _KEY = b'"system_fingerprint"'
 
 
 class StreamUsage:
-    """Its events are kept as they are, and parsed once the stream has ended."""
-
-    __slots__ = ("_first", "_last", "_leg_events", "_of_leg", "fingerprint", "is_hidden", "tokens")
+    __slots__ = (
+        *("_first", "_leg_events", "carried", "counts", "fingerprint", "is_hidden", "of_leg"),
+        *("told", "tokens"),
+    )
 
     def __init__(self, is_hidden: bool) -> None:
         self.is_hidden = is_hidden  # the legs ask for a last event that the client must not get
         self.fingerprint = ""  # of the leg's engine, if choices may end before that event
         self.tokens = 0  # events that had output, for a stream that never comes to its counts
-        self._first = self._last = self._of_leg = b""
+        self.counts: CacheCounts | None = None  # these two are as for `correct_usage`
+        self.carried = 0
+        self.told: Usage | None = None  # as one engine would count
+        self.of_leg: Usage | None = None  # as the last leg's engine counts
+        self._first: Usage | None = None
         self._leg_events = 0
 
-    @property
-    def is_told(self) -> bool:
-        return bool(self._last)
-
     def begin_leg(self, fingerprint: str) -> None:
-        self.fingerprint, self._of_leg, self._leg_events = fingerprint, b"", 0
+        self.fingerprint, self.of_leg, self._leg_events = fingerprint, None, 0
 
-    def take(self, raw: bytes, event: bytes, held: list[bytes]) -> bytes | None:
-        """What the client gets for a notable event, which its engine wrote as `raw`.
+    def take(self, event: bytes, fields: Json, held: list[bytes]) -> bytes | None:
+        """What the client gets for a notable event, or None if that is only for the proxy.
 
         vLLM puts its fingerprint on the usage if that is asked for, and else on each choice's end.
         """
-        if not _USAGE.search(event):
+        holder = fields.get("response") or fields.get("message") or fields
+        if not (isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict)):
             return _signed(event, self.fingerprint) if self.is_hidden else event
-        self._first, self._last, self._of_leg = self._first or event, event, raw
-        self._leg_events += 1
+        is_corrected = self._note(usage)
         # With --enable-force-include-usage, every event has one, whatever the client asks.
-        if not self.is_hidden or self._leg_events > 1 or not event.endswith(EVENT_END):
-            return event
-        if (fields := parse_event(event)) is None or fields.get("choices"):
-            return event
-        held[:] = [_signed(each, fields.get("system_fingerprint")) for each in held]
-        return None
+        is_extra = self._leg_events == 1 and not fields.get("choices") and event.endswith(EVENT_END)
+        if self.is_hidden and is_extra:
+            held[:] = [_signed(each, fields.get("system_fingerprint")) for each in held]
+            return None
+        if is_corrected and (found := find_usage(event)):
+            return with_usage(event, found[1], usage)
+        return event
 
-    def read(self) -> Usage | None:
-        """As one engine would count. /v1/messages may tell of the prompt only at the start."""
-        last = usage_in(self._last)
-        if last is None or last.prompt or (first := usage_in(self._first)) is None:
-            return last
-        return first._replace(output=last.output)
-
-    def of_leg(self) -> Usage | None:
-        """As the last leg's engine counts."""
-        return usage_in(self._of_leg)
+    def _note(self, usage: Json) -> bool:
+        """Count a usage, and return whether it had to be corrected."""
+        self.of_leg = told = read_usage(usage)
+        self._leg_events += 1
+        if is_corrected := self.counts is not None or self.carried > 0:
+            correct_usage(usage, self.counts, self.carried)
+            told = read_usage(usage)
+        first = self._first = self._first or told
+        # /v1/messages may tell of the prompt only at the start.
+        self.told = told if told.prompt else Usage(first.prompt, first.cached, told.output)
+        return is_corrected
 
 
 def _signed(event: bytes, fingerprint: object) -> bytes:

@@ -30,7 +30,8 @@ class Charge:
 
 class Team:
     def __init__(self, settings: TeamSettings, now: float) -> None:
-        self.settings, self.name = settings, settings.name
+        self.name = settings.name
+        self._adopt(settings)
         self.running: dict[Charge, None] = {}  # oldest first
         self._used, self._used_at = 0.0, now  # tokens that have not come back yet
         self._mean_output: float | None = None
@@ -38,14 +39,14 @@ class Team:
 
     def change(self, settings: TeamSettings, now: float) -> None:
         self._refill(now)
-        self.settings = settings
+        self._adopt(settings)
 
     def admit(self, prompt_tokens: int, answer_tokens: int, now: float) -> Charge:
         """`answer_tokens` is the most or, without a limit, a guess. Raises a 429."""
         answer_tokens = min(answer_tokens, math.ceil(self._mean_output or _MOST_ANSWER_TOKENS))
         charge = Charge(prompt_tokens + answer_tokens, now)
         self._refill(now)
-        if waits := dict(self._waits(charge)):
+        if self.has_limits and (waits := dict(self._waits(charge))):
             limit = max(waits, key=waits.__getitem__)
             most = getattr(self.settings, limit)
             raise errors.over_limit(self.name, limit, most, max(1, math.ceil(waits[limit])))
@@ -83,6 +84,13 @@ class Team:
                 (b"reset", b"%ds" % math.ceil(secs)),
             )
         ]
+
+    def _adopt(self, settings: TeamSettings) -> None:
+        self.settings = settings
+        self.has_limits = bool(settings.max_running or settings.tokens_per_minute)
+        ttft_ms, itl_ms = settings.first_token_target_ms, settings.token_gap_target_ms
+        self.ttft_secs = ttft_ms / 1000 if ttft_ms else None  # its own targets, if it has any
+        self.itl_secs = itl_ms / 1000 if itl_ms else None
 
     def _waits(self, charge: Charge) -> Iterator[tuple[str, float]]:
         """For how long each limit that stands in its way will."""

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import time
 from typing import TextIO
 
 import msgspec
@@ -65,7 +64,7 @@ class Record(msgspec.Struct):
 
     route: str
     client: str
-    time: float = msgspec.field(default_factory=time.time)
+    time: float
     request_id: str = ""
     status: int | None = None
     outcome: str = "server_error"
@@ -96,7 +95,6 @@ class Record(msgspec.Struct):
 
     def write(self) -> None:
         if logger.isEnabledFor(logging.INFO):
-            self.secs = self.secs or round(time.time() - self.time, 6)
             line = msgspec.json.encode(self).decode()
             # Some readers break a line at U+2028 and its kin, which a client's id may hold.
             line = line if line.isascii() else json.dumps(json.loads(line))

@@ -19,12 +19,12 @@ class Attainment(Collector):
         self._streams = self._first_token = self._token_gap = self._both = 0
         self._past = deque([self._counts()], maxlen=_SAMPLES)
 
-    def note(self, record: Record, targets: Targets | None = None) -> bool | None:
+    def note(self, record: Record, targets: Targets) -> bool | None:
         """Of a request for a stream. One that the cluster refuses or breaks meets no target.
 
         Returns whether it met both, or None if it does not count.
         """
-        first_secs, gap_secs = targets or self.targets
+        first_secs, gap_secs = targets
         if record.status == 429 or record.outcome == "server_error":
             is_soon = is_steady = False
         elif record.first_token_secs is not None:

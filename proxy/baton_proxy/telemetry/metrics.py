@@ -1,8 +1,7 @@
 """The proxy's Prometheus metrics. No label holds text that a client chose."""
 
-import functools
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -12,13 +11,13 @@ from baton_proxy.fleet.engine import BOTH, Pool
 from baton_proxy.fleet.pace import Targets
 from baton_proxy.fleet.pressure import Pressure, pressure
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.teams.team import LIMITS
+from baton_proxy.teams.team import LIMITS, Teams
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.attainment import Attainment
+from baton_proxy.telemetry.counts import Counts
 from baton_proxy.telemetry.histogram import Histogram, Histograms
 from baton_proxy.telemetry.outflow import Outflow
 from baton_proxy.telemetry.teams import TeamUse
-from baton_proxy.telemetry.timeline import Timeline
 
 _BUCKETS_SECS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 # Finer, for the times that people set objectives on.
@@ -29,7 +28,7 @@ _FINE_BUCKETS_SECS = (
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, targets: Targets | None = None) -> None:
+    def __init__(self, fleet: Fleet, teams: Teams, targets: Targets | None) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._fleet = fleet
@@ -39,18 +38,14 @@ class Metrics:
         self.attainment = Attainment(Targets())
         self.set_targets(targets)
         registry.register(self.attainment)
-        self.teams = TeamUse()
+        self.teams = TeamUse(teams)
         registry.register(self.teams)
         text = "1 if the latency targets were given, or there are engines without a fixed role."
         Gauge("baton_targets_apply", text, registry=registry).set_function(
             lambda: self._has_targets or BOTH in fleet.pools_in_use()
         )
-        self.requests = Counter(
-            "baton_requests", "Requests that ended.", ["route", "outcome"], registry=registry
-        )
-        self.unsplit = Counter(
-            "baton_unsplit_requests", "Requests run whole.", ["reason"], registry=registry
-        )
+        self._requests = self._counts("requests", "Requests that ended.", "route", "outcome")
+        self._unsplit = self._counts("unsplit_requests", "Requests that were not split.", "reason")
         self.retries = Counter(
             "baton_retries", "Requests begun again after an engine failed.", registry=registry
         )
@@ -75,27 +70,18 @@ class Metrics:
         self.queued = Gauge(
             "baton_queued_requests", "Requests that wait for room.", registry=registry
         )
-        self.refusals = Counter(
-            "baton_queue_refusals", "Requests that got a 429.", ["reason"], registry=registry
-        )
-        for reason in ("full", "overload", "deadline", "uploads", "engine", *LIMITS):
-            self.refusals.labels(reason)
+        self._refusals = self._counts("queue_refusals", "Requests that got a 429.", "reason")
         text = "Split requests, by whether their KV crossed, or why not."
-        self._crossings = Counter("baton_handovers", text, ["outcome"], registry=registry)
-        self._crossed = self._crossings.labels("crossed")
-        prefill_tokens = Counter(
-            "baton_prefill_tokens", "Prompt tokens of prefill legs.", ["source"], registry=registry
-        )
-        self._cached_tokens = prefill_tokens.labels("cached")
-        self._computed_tokens = prefill_tokens.labels("computed")
-        self._sources = _SourceCollector()
-        registry.register(self._sources)
+        self._handovers = self._counts("handovers", text, "outcome")
+        text = "Prompt tokens of prefill legs."
+        self._prefill_tokens = self._counts("prefill_tokens", text, "source")
+        text = "Prompt tokens, by where the engine that prefilled them had their KV from."
+        self._prompt_tokens = self._counts("prompt_tokens", text, "source")
         names = ("queue", "prefill_leg", "decode_leg", "relay")
         self.phases = {name: Histogram(_BUCKETS_SECS) for name in names}
         text = "Time that requests spent in a phase."
         registry.register(Histograms("baton_phase_seconds", text, self.phases, "phase"))
-        self.outcomes = functools.cache(self.requests.labels)  # which takes a lock each time
-        self.request = self._timing("request", "A request's whole time.", _BUCKETS_SECS)
+        self._request_secs = self._timing("request", "A request's whole time.", _BUCKETS_SECS)
         self.first_token = self._timing("first_token", "From a request to its first token.")
         self.handover = self._timing("handover", "From a prefill's end to its first token.")
         self.overlap = self._timing("overlap", "From a decode leg's start to its prefill's end.")
@@ -112,45 +98,56 @@ class Metrics:
     def set_targets(self, given: Targets | None) -> None:
         self._has_targets, self.attainment.targets = given is not None, given or Targets()
 
-    def note_crossing(self, record: Record) -> None:
-        outcome = "unproven" if record.kv_crossed is None else record.kv_reason
-        (self._crossings.labels(outcome) if outcome else self._crossed).inc()
-
-    def begin_at_zero(self, routes: Iterable[str], reasons: Iterable[str]) -> None:
+    def begin_at_zero(self, routes: Iterable[str], unsplit_reasons: Iterable[str]) -> None:
         """`rate` misses the first count of a series that was absent, and so would an alert."""
-        for route in routes:
-            for outcome in ("ok", "client_error", "server_error", "client_left"):
-                self.requests.labels(route, outcome)
-        for reason in reasons:
-            self.unsplit.labels(reason)
+        for counts, keys in (
+            (
+                self._requests,
+                product(routes, ("ok", "client_error", "server_error", "client_left")),
+            ),
+            (self._unsplit, unsplit_reasons),
+            (self._refusals, ("full", "overload", "deadline", "uploads", "engine", *LIMITS)),
+            (self._handovers, ("crossed",)),
+            (self._prefill_tokens, ("cached", "computed")),
+            (self._prompt_tokens, ("cached", "fetched", "computed")),
+        ):
+            counts.update(dict.fromkeys(keys, 0))
 
-    def note_prompt(self, record: Record, tokens: int, cached: int | None) -> None:
+    def note_prefill(self, tokens: int, cached: int | None) -> None:
         """A prefill engine's own counts: 0 and None for those that it does not give."""
-        record.prompt_tokens, record.cached_tokens = tokens or None, cached
         if cached is not None and 0 <= cached <= tokens:
-            self._cached_tokens.inc(cached)
-            self._computed_tokens.inc(tokens - cached)
+            self._prefill_tokens["cached"] += cached
+            self._prefill_tokens["computed"] += tokens - cached
 
-    def note_sources(self, record: Record) -> None:
-        """Of a request that has ended, if its engine has counted cached tokens."""
-        prompt, cached, sources = record.prompt_tokens, record.cached_tokens, self._sources
-        if prompt and cached is not None and 0 <= cached <= prompt:
-            fetched = min(record.fetched_tokens or 0, cached)
-            record.computed_tokens = prompt - cached
-            sources.cached += cached - fetched
-            sources.fetched += fetched
-            sources.computed += prompt - cached
+    def note_request(self, record: Record, stream_targets: Targets | None) -> None:
+        """A request has ended. `stream_targets` are those that apply, if it asked for a stream."""
+        self._requests[record.route, record.outcome] += 1
+        self._request_secs.observe(record.secs)
+        if record.unsplit is not None:
+            self._unsplit[record.unsplit] += 1
+        if record.refusal is not None:
+            self._refusals[record.refusal] += 1
+        if record.computed_tokens is not None and record.cached_tokens is not None:
+            fetched = min(record.fetched_tokens or 0, record.cached_tokens)
+            self._prompt_tokens["cached"] += record.cached_tokens - fetched
+            self._prompt_tokens["fetched"] += fetched
+            self._prompt_tokens["computed"] += record.computed_tokens
+        is_within_targets = None
+        if stream_targets is not None and record.refusal not in LIMITS:
+            is_within_targets = self.attainment.note(record, stream_targets)
+        self.teams.note(record, is_within_targets)
 
-    def note_first_token(self, timeline: Timeline, ticket_at: float) -> None:
-        """`ticket_at` is 0 for a stream that runs whole."""
-        now = time.monotonic()
-        self.first_token.observe(timeline.note_first_token(now))
-        if ticket_at:
-            self.handover.observe(now - ticket_at)
+    def note_handover(self, record: Record) -> None:
+        outcome = "unproven" if record.kv_crossed is None else record.kv_reason
+        self._handovers[outcome or "crossed"] += 1
 
     def pressures(self) -> dict[Pool, Pressure]:
         pools = self._fleet.pools_in_use()
         return {pool: pressure(self._fleet, pool, self.queued_for(pool)) for pool in pools}
+
+    def _counts(self, name: str, text: str, *labels: str) -> Counts:
+        self.registry.register(counts := Counts(f"baton_{name}", text, *labels))
+        return counts
 
     def _timing(
         self, name: str, text: str, bounds: Sequence[float] = _FINE_BUCKETS_SECS
@@ -158,17 +155,6 @@ class Metrics:
         histogram = Histogram(bounds)
         self.registry.register(Histograms(f"baton_{name}_seconds", text, {"": histogram}))
         return histogram
-
-
-class _SourceCollector(Collector):
-    cached = fetched = computed = 0
-
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        text = "Prompt tokens, by where the engine that read them had their KV from."
-        family = CounterMetricFamily("baton_prompt_tokens", text, labels=["source"])
-        for source in ("cached", "fetched", "computed"):
-            family.add_metric([source], getattr(self, source))
-        yield family
 
 
 class _LogCollector(Collector):

@@ -1,9 +1,8 @@
 """What the status page shows: the last minutes of this replica, kept in memory."""
 
-import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.troubles import Troubles
 
-SAMPLE_SECS = 1.0
 _CHART_SAMPLES = 300
 _QUANTILE_SAMPLES = 10  # each point of a chart is of so many samples' requests
 _PRESSURE_SAMPLES = 30
@@ -31,8 +29,7 @@ class Verdict(NamedTuple):
 
 
 class Status:
-    def __init__(self, metrics: Metrics, on_sample: Callable[[], None] = lambda: None) -> None:
-        self._on_sample = on_sample
+    def __init__(self, metrics: Metrics) -> None:
         self.requests: deque[Record] = deque(maxlen=_KEPT_REQUESTS)
         self.troubles = Troubles()
         self._metrics = metrics
@@ -45,22 +42,16 @@ class Status:
         self._points: deque[dict[str, object]] = deque(maxlen=_CHART_SAMPLES)
         self._pressures: deque[Mapping[Pool, Pressure]] = deque(maxlen=_PRESSURE_SAMPLES)
 
-    async def follow(self) -> None:
-        while True:
-            self.sample()
-            await asyncio.sleep(SAMPLE_SECS)
-
     def sample(self) -> None:
+        """Add a point to the page's charts. Call it once a second."""
         point: dict[str, object] = {"time": time.time()}
         for name, histogram in self._charted.items():
             point[name] = [histogram.quantile(q, self._counts[0][name]) for q in (0.5, 0.99)]
         self._points.append(point)
         self._counts.append(self._read_counts())
         self._pressures.append(self._metrics.pressures())
-        self._metrics.attainment.sample()
         self._metrics.teams.sample()
         self.troubles.sample()
-        self._on_sample()
 
     def find(self, text: str) -> list[Record]:
         """The newest whose id holds `text`, or is in it, as in vLLM's id for the answer."""

@@ -15,34 +15,34 @@ _SAMPLES = 60
 
 
 class TeamUse(Collector):
-    def __init__(self) -> None:
-        self.teams = Teams()
+    def __init__(self, teams: Teams) -> None:
+        self._teams = teams
         self.waiting: Callable[[], Mapping[str, int]] = dict
         self._tokens: dict[tuple[str, str], list[int]] = {}  # by team and model, then by kind
         self._refusals: Counter[tuple[str, str]] = Counter()
         self._counts: Counter[tuple[str, str]] = Counter()  # by team, and what is counted
         self._past = deque([Counter[tuple[str, str]]()], maxlen=_SAMPLES)
 
-    def note_usage(self, record: Record) -> None:
-        team = record.team or ""
-        prompt, output = max(0, record.prompt_tokens or 0), max(0, record.output_tokens or 0)
-        tokens = self._tokens.setdefault((team, record.model or ""), [0, 0, 0])
-        tokens[0] += prompt
-        tokens[1] += max(0, record.cached_tokens or 0)
-        tokens[2] += output
-        self._counts[team, "tokens"] += prompt + output
-
-    def note_request(self, record: Record) -> None:
-        if record.team is not None:
-            self._counts[record.team, "requests"] += 1
-            if record.refusal is not None:
-                self._counts[record.team, "refused"] += 1
-                self._refusals[record.team, record.refusal] += 1
-
-    def note_stream(self, record: Record, is_within_targets: bool | None) -> None:
-        if record.team is not None and is_within_targets is not None:
-            self._counts[record.team, "streams"] += 1
-            self._counts[record.team, "within_targets"] += is_within_targets
+    def note(self, record: Record, is_within_targets: bool | None) -> None:
+        """A request has ended. `is_within_targets` is None unless the targets apply to it."""
+        if (team := record.team) is None:
+            return
+        if record.output_tokens is not None:
+            tokens = self._tokens.setdefault((team, record.model or ""), [0, 0, 0])
+            tokens[0] += (prompt := max(0, record.prompt_tokens or 0))
+            tokens[1] += max(0, record.cached_tokens or 0)
+            tokens[2] += (output := max(0, record.output_tokens))
+        else:
+            prompt = output = 0
+        if record.refusal is not None:
+            self._refusals[team, record.refusal] += 1
+        if self._teams.are_defined:  # or the status page has no table of them
+            counts = self._counts
+            counts[team, "requests"] += 1
+            counts[team, "tokens"] += prompt + output
+            counts[team, "refused"] += record.refusal is not None
+            counts[team, "streams"] += is_within_targets is not None
+            counts[team, "within_targets"] += bool(is_within_targets)
 
     def sample(self) -> None:
         """Call it once a second."""
@@ -51,7 +51,7 @@ class TeamUse(Collector):
     def describe(self) -> list[dict[str, Any]]:
         """The counts are of the last minute. Empty if the settings name no team."""
         recent, waiting, rows = self._counts - self._past[0], self.waiting(), []
-        for name, team in self.teams.items() if self.teams.are_defined else ():
+        for name, team in self._teams.items() if self._teams.are_defined else ():
             given, streams = team.settings, recent[name, "streams"]
             if (
                 given.api_key
@@ -84,6 +84,6 @@ class TeamUse(Collector):
             refusals.add_metric(labels, count)
         text = "A team's requests that wait or run."
         running = GaugeMetricFamily("baton_team_running_requests", text, labels=["team"])
-        for name, team in self.teams.items():
+        for name, team in self._teams.items():
             running.add_metric([name], len(team.running))
         yield from (tokens, refusals, running)

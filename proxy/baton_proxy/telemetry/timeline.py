@@ -1,77 +1,90 @@
-"""Times one request's phases, for the access log, the status page and its trace."""
+"""Times one request's phases once, for the metrics, the log, the status page and its trace."""
 
 import time
+from collections.abc import Sequence
+from time import monotonic
 from typing import Protocol
 
-from baton_proxy.telemetry.access import Phase, Record
+from baton_proxy.telemetry.access import Leg, Phase, Record
+from baton_proxy.telemetry.metrics import Metrics
 
 
 class Trace(Protocol):
     """The spans of one request."""
 
+    id: str | None  # None unless it is recorded
+
     def begin(self, phase: str) -> None: ...
 
     def header_lines(self) -> bytes:
-        """What makes an engine's span a child of the phase's that began last."""
+        """The headers that make an engine's span a child of the phase that began last."""
 
-    def end(self, phase: Phase, record: Record) -> None: ...
+    def end(self, phase: Phase, legs: Sequence[Leg]) -> None: ...
 
     def close(self, record: Record) -> None: ...
 
 
 class Timeline:
-    __slots__ = ("_open", "_record", "began", "output_at", "trace")
+    __slots__ = (
+        *("_metrics", "_open", "began", "began_on", "legs", "longest_gap_secs", "output_at"),
+        *("overlap_secs", "phases", "trace", "ttft_secs"),
+    )
 
-    def __init__(self, record: Record, trace: Trace | None = None) -> None:
+    def __init__(self, metrics: Metrics, trace: Trace | None = None) -> None:
         self.trace = trace
+        self.began, self.began_on = monotonic(), time.time()
         self.output_at = 0.0  # when the client's stream last got output
-        self._record = record
-        self.began = time.monotonic()
+        self.legs: list[Leg] = []
+        self.phases: list[Phase] = []  # those that have ended
+        self.ttft_secs: float | None = None
+        self.longest_gap_secs: float | None = None
+        self.overlap_secs: float | None = None
+        self._metrics = metrics
         self._open: dict[str, float] = {}  # when each began. The two legs can be open at once
 
     def begin(self, phase: str) -> None:
-        self._open[phase] = time.monotonic()
+        self._open[phase] = monotonic()
         if self.trace is not None:
             self.trace.begin(phase)
 
-    def end(self, is_cut: bool = False, phase: str = "") -> float:
-        """End that phase or else all, if they are open. Return the last one's length in seconds."""
-        secs = 0.0
-        for name in [phase] if phase else list(self._open):
-            if (began := self._open.pop(name, None)) is None:
-                continue
-            now = time.monotonic()
-            secs = now - began
-            if name == "prefill_leg":
-                beside = None if is_cut else self._open.get("decode_leg")
-                self._record.overlap_secs = None if beside is None else _tidy(now - beside)
-            ended = Phase(name, _tidy(began - self.began), _tidy(secs), is_cut)
-            self._record.phases.append(ended)
-            if self.trace is not None:
-                self.trace.end(ended, self._record)
-        return secs
+    def end(self, phase: str, is_cut: bool = False) -> None:
+        """End a phase, if it is open. One that was cut short is left out of the metrics."""
+        if (began := self._open.pop(phase, None)) is None:
+            return
+        now = monotonic()
+        if not is_cut:
+            self._metrics.phases[phase].observe(now - began)
+        if phase == "prefill_leg":
+            self.overlap_secs = None
+            if not is_cut and "decode_leg" in self._open:
+                self.overlap_secs = _tidy(now - self._open["decode_leg"])
+                self._metrics.overlap.observe(self.overlap_secs)
+        self.phases.append(Phase(phase, _tidy(began - self.began), _tidy(now - began), is_cut))
+        if self.trace is not None:
+            self.trace.end(self.phases[-1], self.legs)
 
-    def note_first_token(self, now: float) -> float:
-        """Return how long the client has waited for it."""
-        self.output_at = now
-        self._record.first_token_secs = secs = _tidy(now - self.began)
-        return secs
+    def end_all(self, is_cut: bool = True) -> None:
+        while self._open:
+            self.end(next(iter(self._open)), is_cut)
+
+    def note_first_token(self, ticket_at: float) -> None:
+        """`ticket_at` is when the prefill ended, or 0 for a stream that is unsplit."""
+        self.output_at = now = monotonic()
+        self.ttft_secs = _tidy(now - self.began)
+        self._metrics.first_token.observe(self.ttft_secs)
+        if ticket_at:
+            self._metrics.handover.observe(now - ticket_at)
 
     def note_stream(self, output_at: float, longest_gap_secs: float) -> None:
-        """One leg's part of it has ended."""
+        """One leg's part of the stream has ended."""
         self.output_at = output_at
-        if longest_gap_secs > (self._record.longest_gap_secs or 0):
-            self._record.longest_gap_secs = _tidy(longest_gap_secs)
+        if longest_gap_secs > (self.longest_gap_secs or 0):
+            self.longest_gap_secs = _tidy(longest_gap_secs)
 
-    def close(self) -> float:
-        """Return the request's length in seconds."""
-        self.end(is_cut=True)
-        self._record.secs = secs = _tidy(time.monotonic() - self.began)
-        if self.trace is not None:
-            self.trace.close(self._record)
-        return secs
+    def secs_so_far(self) -> float:
+        return _tidy(monotonic() - self.began)
 
 
 def _tidy(secs: float) -> float:
-    """To the microsecond. `round(secs, 6)` goes through a decimal string, and is slow."""
+    """Round to the microsecond. `round(secs, 6)` goes through a decimal string, and is slow."""
     return int(secs * 1e6) / 1e6

@@ -1,7 +1,7 @@
 """OpenTelemetry spans. This file, and the library, are imported only when tracing is on."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
 from opentelemetry import trace
@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from baton_proxy.telemetry.access import Phase, Record
+from baton_proxy.telemetry.access import Leg, Phase, Record
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _LEGS = ("prefill_leg", "decode_leg")
@@ -47,6 +47,8 @@ class Spans:
     """A request's span, with a child for each phase."""
 
     def __init__(self, tracer: trace.Tracer, root: trace.Span) -> None:
+        trace_id = root.get_span_context().trace_id
+        self.id = trace.format_trace_id(trace_id) if root.is_recording() else None
         self._tracer = tracer
         self._root = self._last = root
         self._open: dict[str, trace.Span] = {}
@@ -61,8 +63,8 @@ class Spans:
         _PROPAGATOR.inject(carrier, trace.set_span_in_context(self._last))
         return "".join(f"{name}: {value}\r\n" for name, value in carrier.items()).encode()
 
-    def end(self, phase: Phase, record: Record) -> None:
-        span, legs = self._open.pop(phase.name), record.legs
+    def end(self, phase: Phase, legs: Sequence[Leg]) -> None:
+        span = self._open.pop(phase.name)
         if phase.name == "prefill_leg":  # a decode leg may have begun since
             legs = [leg for leg in legs if leg.role == "prefill"]
         if phase.name != "queue" and legs:
@@ -90,8 +92,6 @@ class Spans:
         _describe(self._root, facts)
         if record.outcome == "server_error":
             self._root.set_status(StatusCode.ERROR)
-        if self._root.is_recording():
-            record.trace_id = trace.format_trace_id(self._root.get_span_context().trace_id)
         self._root.end()
 
 

@@ -71,6 +71,7 @@ class Caches:
 
     def count(self, prompt: Prompt, model: str | None, tokens: int) -> None:
         """An engine has counted a prompt's tokens."""
+        tokens -= prompt.output_tokens
         if prompt.token_ids is not None:
             miscounts = self._miscounts.pop(model, 0)
             if tokens != len(prompt.token_ids) and len(self._miscounts) < _MAX_MODELS:
@@ -111,6 +112,9 @@ class Caches:
                 # Its events know better, except of the prompts that it has yet to read.
                 missing = min(len(ids) - cached, self._after_open_legs(engine, prompt))
                 likely[engine] = at_worst[engine] = missing
+        if more := prompt.output_tokens:  # which no other engine has
+            likely = {engine: tokens + more for engine, tokens in likely.items()}
+            at_worst = {engine: tokens + more for engine, tokens in at_worst.items()}
         return likely, at_worst
 
     def lenders(self, prompt: Prompt, model: str | None) -> dict[Engine, Holding]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.routing.cache.caches import NOTHING, Caches
 from baton_proxy.routing.cache.links import Links
@@ -51,7 +53,7 @@ class Fetches:
                     patience_secs = max(_LEAST_PATIENCE_SECS, saved_secs)
                     fetches[reader] = Fetch(holder, tokens, secs, patience_secs)
                     best_gain, missing[reader] = gain, min(left, demand.uncached(reader))
-        return demand._replace(fetches=fetches, missing=missing) if fetches else demand
+        return replace(demand, fetches=fetches, missing=missing) if fetches else demand
 
     def hopes(self, readers: Sequence[Engine], demand: Demand) -> dict[Engine, int]:
         """What readers would compute if their fetch works, or their last answer is unchanged."""

@@ -1,7 +1,5 @@
 """How fast KV crosses between two engines, as their connectors have measured it."""
 
-from collections.abc import Mapping
-
 from baton_proxy.fleet.engine import Engine
 
 # Assumed until anything has crossed. It is high, as only a transfer can show a link to be slower.
@@ -33,8 +31,6 @@ class Links:
     """Hand-overs count as well as fetches, and those of all replicas. A link is alike both ways."""
 
     def __init__(self) -> None:
-        self._engines: dict[str, Engine] = {}  # by control address
-        self._counts: dict[Engine, Mapping[str, tuple[float, float]]] = {}
         self._links: dict[Engine, dict[Engine, _Link]] = {}
         self._latest: dict[Engine, _Link] = {}
 
@@ -45,22 +41,12 @@ class Links:
         latest = (self._latest[each] for each in (one, other) if each in self._latest)
         return min((link.bytes_per_sec(now) for link in latest), default=_FIRST_BYTES_PER_SEC)
 
-    def note_report(self, engine: Engine, now: float) -> None:
-        if (report := engine.work.report) is None:
-            return
-        self._engines.update((str(address), engine) for address in report.controls)
-        earlier, self._counts[engine] = self._counts.get(engine, report.links), report.links
-        for address, (num_bytes, secs) in report.links.items() if earlier != report.links else ():
-            old_bytes, old_secs = earlier.get(address, (0.0, 0.0))
-            if num_bytes > old_bytes and secs > old_secs and (peer := self._engines.get(address)):
-                link = self._links.setdefault(engine, {}).setdefault(peer, _Link())
-                self._links.setdefault(peer, {})[engine] = link
-                self._latest[engine] = self._latest[peer] = link
-                link.note(num_bytes - old_bytes, secs - old_secs, now)
+    def note(self, one: Engine, other: Engine, num_bytes: float, secs: float, now: float) -> None:
+        link = self._links.setdefault(one, {}).setdefault(other, _Link())
+        self._links.setdefault(other, {})[one] = self._latest[one] = self._latest[other] = link
+        link.note(num_bytes, secs, now)
 
     def forget(self, engine: Engine) -> None:
-        self._engines = {key: each for key, each in self._engines.items() if each is not engine}
-        self._counts.pop(engine, None)
         self._latest.pop(engine, None)
         for peer in self._links.pop(engine, {}):
             self._links.get(peer, {}).pop(engine, None)

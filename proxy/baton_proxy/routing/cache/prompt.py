@@ -9,6 +9,7 @@ two prompts agree on it whichever other cuts they have. One more cut lies where 
 last answer begins, which is where the prompt of its last turn ended.
 """
 
+import copy
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Sequence
 
@@ -36,7 +37,7 @@ _GRID = _grid()
 class Prompt:
     __slots__ = (
         *("_seed", "cuts", "is_counted", "is_plain", "keys", "salt", "size", "text", "token_ids"),
-        "tokens",
+        *("output_tokens", "tokens"),
     )
 
     def __init__(
@@ -49,6 +50,7 @@ class Prompt:
         self.size = size = max(1, len(text))
         self.is_counted = tokens is not None
         self.tokens = tokens or 0  # the router estimates it otherwise
+        self.output_tokens = 0  # of a continued stream: its answer so far, which follows the text
         self.token_ids: Sequence[int] | None = None  # only to match KV events
         self.salt: str | None = None  # likewise
         self.is_plain = answer_at is None
@@ -62,6 +64,11 @@ class Prompt:
 
     def take_ids(self, ids: Sequence[int], salt: str | None) -> None:
         self.token_ids, self.salt, self.tokens, self.is_counted = ids, salt, len(ids), True
+
+    def followed_by(self, output_tokens: int) -> "Prompt":
+        prompt = copy.copy(self)
+        prompt.output_tokens = output_tokens
+        return prompt
 
     def lasting_keys(self) -> list[int]:
         """Of the empty prefix, and of those that every longer prompt is cut at too."""

@@ -1,0 +1,185 @@
+"""The leg that generates the answer: with a ticket, or unsplit."""
+
+import logging
+import time
+
+from msgspec.structs import replace
+
+from baton_proxy.dialects.dialect import Kind
+from baton_proxy.fleet.engine import Wait
+from baton_proxy.formats import loose_json, tickets
+from baton_proxy.formats.body import TICKET_KEY, Body
+from baton_proxy.formats.errors import ApiError
+from baton_proxy.formats.events import parse_event, split_events
+from baton_proxy.formats.usage import CacheCounts
+from baton_proxy.request.failure import EngineFailedError, Fault
+from baton_proxy.request.lease import Lease
+from baton_proxy.request.leg import Leg
+from baton_proxy.request.tokens import learn_fingerprint, takes_ids
+from baton_proxy.routing.seats import AnswerSeat
+from baton_proxy.routing.transfers import Transfer
+from baton_proxy.streams.framing import Framing
+from baton_proxy.streams.pump import Pump
+from baton_proxy.upstream.connection import LegError
+
+logger = logging.getLogger(__name__)
+
+
+class DecodeLeg(Leg[AnswerSeat]):
+    may_stream = True
+    lease: Lease | None = None  # whose ticket it carries
+    is_early = False  # the prefill behind that ticket is still running
+    is_open = False  # it has its whole answer, or a stream that may be relayed
+    pump: Pump | None = None  # while its stream is being relayed
+    _sent_at = 0.0
+
+    @property
+    def is_move(self) -> bool:
+        return self.fetch is not None and self.fetch.is_move
+
+    @property
+    def cache_counts(self) -> CacheCounts | None:
+        """What the client is told of the cache, if this engine's own counts would mislead it."""
+        if self.fetch is not None and self.fetch.is_move:
+            # Only the old engine knows what it had found cached, and the new one finds it all.
+            return CacheCounts(*((self.fetch.result and self.fetch.result.first_counts) or ()))
+        return self.lease.counts if self.lease else None
+
+    async def open(self, lease: Lease | None) -> None:
+        """Send the leg, and wait until its answer can be relayed."""
+        request, stream = self.request, self.request.stream
+        await self._prepare()
+        unproven_ids = await self._ids_to_prove()
+        if stream.usage.is_hidden and stream.dialect.has_several_choices:
+            await learn_fingerprint(request.services, self.engine)
+        self.seat.send()
+        self.lease, self._sent_at = lease, time.monotonic()
+        if lease is None:
+            self.seat.take_prompt()
+        else:
+            request.services.router.transfers.note_ticket(lease.engine, self.engine)
+        if not self.is_move:
+            request.timeline.begin("decode_leg")
+        additions, body = stream.additions, self._pinned(self._with_fetch_hint(self._payload.body))
+        await self._send(
+            tickets.decode_body(body, lease.ticket if lease else None, additions),
+            unseen_tokens=0 if stream.is_asked_for else self._payload.answer_tokens,
+            is_early=self.is_early,
+        )
+        is_altered = lease is not None or self.fetch is not None or bool(additions)
+        if self.answer.status >= 400 and is_altered and tickets.quotes_the_body(self.data):
+            raise self.failure(Fault.QUOTED, "its error quotes the leg")
+        if unproven_ids and self.is_stream:
+            await self._prove(unproven_ids)
+        self.is_open = True
+
+    async def ends_badly(self) -> bool:
+        """Wait for the end of its answer, which stays unread. Raises if the connection breaks."""
+        if not self.is_stream:
+            return self.answer.status >= 400
+        try:
+            return self.request.stream.fault_in(await self.answer.peek_at_all()) is not None
+        except LegError as error:
+            raise self.broken(error) from None
+
+    def note_prefill_ended(self) -> None:
+        """From now on, the time that an early leg takes is its own engine's."""
+        self.is_early = False
+        self.seat.send()
+        if (wait := self.engine.waits.pop(self, None)) is not None:
+            self.engine.waits[self] = replace(wait, since=time.monotonic(), is_early=False)
+
+    def note_output(self) -> None:
+        """Output, unlike a preamble, shows that the engine's core works and has the prompt's KV."""
+        engine = self.engine
+        if self.request.route.needs_core:
+            engine.note_answer()
+        engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0, is_running=True)
+        if self._end_turn is not None:
+            self._end_turn()
+        self.seat.note_output()
+
+    def watch_transfer(self) -> Transfer | None:
+        """Once it has given output, and so is done with its ticket, if it had one."""
+        if (lease := self.lease) is None:
+            return None
+        services = self.request.services
+        lease.note_taken(services)
+        times = self._sent_at, time.monotonic()
+        return services.router.transfers.note_output(lease.engine, self.engine, *times)
+
+    def hang_up(self, problem: str = "") -> None:
+        self.pump = None
+        super().hang_up(problem)
+
+    def stream_failure(self) -> EngineFailedError:
+        stream = self.request.stream
+        if stream.fault is Kind.DIVERGED:
+            return self.failure(Fault.DIVERGED, "its replay diverged")
+        return self._ended_with(stream.error_event)
+
+    def failure(
+        self, fault: Fault, problem: str, last_words: ApiError | None = None
+    ) -> EngineFailedError:
+        failure = super().failure(fault, problem, last_words)
+        if self.lease is not None and self.lease.is_lent:
+            failure.ticket_of, failure.ticket_at = self.lease.engine, self.lease.ticket_at
+        return failure
+
+    def _pinned(self, body: Body) -> Body:
+        """So that no other weights go on with an answer than those that were chosen for it."""
+        if self.request.served.model is None or not (more := self._model.as_expectation()):
+            return body
+        return body.changed({TICKET_KEY: {**(body.value(TICKET_KEY) or {}), **more}})
+
+    async def _ids_to_prove(self) -> list[int]:
+        """The prompt of a continued stream, unless the engine is known to take it.
+
+        By its release and flags, an engine may ignore the ids without a word, and begin again.
+        """
+        if (continues := self._payload.continues) is None:
+            return []
+        if self.request.route.counts_prompt_last:  # so its own stream would tell too late
+            if (verdict := await takes_ids(self.request, self.engine)) is False:
+                raise self._restarted()
+            if verdict:
+                return []
+        return continues[0] + continues[1]
+
+    async def _prove(self, ids: list[int]) -> None:
+        """Wait until its stream shows that it goes on from `ids`. It all stays to be read."""
+        stream, framing, pieces, events = self.request.stream, Framing(), [], list[bytes]()
+        verdict = None
+        try:
+            while verdict is None and (piece := await self.answer.read()):
+                pieces.append(piece)
+                events += (new := split_events(framing.whole_events(piece)))
+                verdicts = (stream.dialect.has_read(parse_event(each) or {}, ids) for each in new)
+                verdict = next((each for each in verdicts if each is not None), None)
+        except LegError as error:
+            raise self.broken(error) from None
+        self.answer.put_back(b"".join(pieces))
+        if verdict is None and (error_event := stream.fault_in(b"".join(events))) is not None:
+            raise self._ended_with(error_event)
+        # After a death, an answer that never spoke against it is better than none.
+        if verdict is False or (verdict is None and self.is_move):
+            raise self._restarted()
+
+    def _restarted(self) -> EngineFailedError:
+        logger.warning(
+            "%s cannot continue a stream from its token ids; that needs vLLM 0.30 or later and, "
+            "from 0.36 on, a KV connector or --enable-prompt-token-ids",
+            self.engine,
+        )
+        return self.failure(Fault.RESTARTED, "it began the answer again")
+
+    def _ended_with(self, error_event: bytes) -> EngineFailedError:
+        match event := parse_event(error_event):
+            case None:
+                return self.failure(Fault.ERRED, "its stream had no finish reason")
+            case {"error": {"code": 503}}:  # its queue filled between the status and the stream
+                fault, status = Fault.BUSY, 503
+            case _:
+                fault, status = Fault.ERRED, 500
+        last_words = ApiError(status, self._masked(loose_json.encode(event)))
+        return self.failure(fault, "its stream had an error", last_words)

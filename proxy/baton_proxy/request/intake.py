@@ -1,0 +1,100 @@
+"""Reads a client's request, and makes its context."""
+
+from baton_proxy.dialects.plan import Unsplit
+from baton_proxy.dialects.route import PRIORITY_HEADER, Route
+from baton_proxy.formats import errors, headers
+from baton_proxy.formats.body import Body, Form
+from baton_proxy.loop.pacing import at_once, paced, pause
+from baton_proxy.request.account import Account
+from baton_proxy.request.priority import decide
+from baton_proxy.request.request import Continuity, Payload, Precautions, Request, Served
+from baton_proxy.request.screening import screen
+from baton_proxy.request.services import Services
+from baton_proxy.server.caller import Caller
+from baton_proxy.server.uploads import Upload
+from baton_proxy.streams.stream import Stream
+from baton_proxy.teams.team import Team
+from baton_proxy.telemetry.timeline import Timeline
+
+_MAX_LOGGED_ID_CHARS = 256
+
+
+async def read_request(
+    services: Services, route: Route, caller: Caller, timeline: Timeline, team: Team
+) -> Request:
+    """Raises `ApiError` for a body that no engine may get, and `CallerLeftError`."""
+    settings, keys = services.settings, services.keys
+    secret = keys.cache_secret(team.name)  # before the keys can change
+
+    def upload(most_bytes: int) -> Upload:
+        return Upload(services.bodies, caller.identity(keys.guards_clients), most_bytes)
+
+    body = await _parse(route, caller, await caller.read_body(settings.max_payload_size, upload))
+    steps = screen(services, route, body, secret)
+    body, salt = await paced(steps) if body.is_large else at_once(steps)
+    model = body.model()
+    # An engine's front end answers the others by itself, one for an unknown model with its 404.
+    needs_room = route.needs_core and (not model or services.router.fleet.knows(model))
+    if body.is_large:
+        await pause()
+    payload = await _payload(services, route, body, model, needs_room)
+    # The header would win over an id in the body, which vLLM makes the answer's id from.
+    request_id, needs_id = caller.request_id.decode("latin-1"), not caller.header(b"x-request-id")
+    if needs_id and isinstance(own_id := body.value("request_id"), str):
+        request_id, caller.request_id, needs_id = own_id, b"", False
+    passed = headers.without_trace(caller.headers) if timeline.trace else caller.headers
+    of_team = team.settings.priority if services.teams.are_defined else None
+    priority = decide(route, body, caller.header, of_team)
+    if priority.header:
+        passed = [each for each in passed if each[0] != PRIORITY_HEADER] + priority.header
+    return Request(
+        services,
+        route,
+        caller,
+        timeline,
+        id=logged_id(request_id),
+        headers=headers.to_engine(passed, keys.for_engines(), needs_id, caller.request_id),
+        salt=salt,
+        session_id=route.session_id(body, caller.header),
+        may_wait=needs_room,
+        payload=payload,
+        account=Account(services, team, model, priority.value),
+        stream=Stream(route, body, not settings.no_stream_resume, priority.fields),
+        served=Served(),
+        precautions=Precautions(),
+        continuity=Continuity(),
+    )
+
+
+def logged_id(request_id: str) -> str:
+    return request_id[:_MAX_LOGGED_ID_CHARS].encode(errors="replace").decode()
+
+
+async def _parse(route: Route, caller: Caller, data: bytes) -> Body:
+    try:
+        if route.takes_json:
+            return Body(data) if len(data) <= Body.SMALL_BYTES else await paced(Body.in_steps(data))
+        if not route.method:
+            data = b""
+        elif data and (encodings := headers.encodings(caller.headers)):
+            raise errors.encoded(", ".join(encodings))
+        return await paced(Form.checked_in_steps(data, caller.header(b"content-type", b"")))
+    except errors.ApiError:
+        # vLLM ignores the header, so it serves a plain body that is labelled wrongly.
+        if encodings := headers.encodings(caller.headers):
+            raise errors.encoded(", ".join(encodings)) from None
+        raise
+
+
+async def _payload(
+    services: Services, route: Route, body: Body, model: str | None, needs_room: bool
+) -> Payload:
+    router, rough_tokens, prompt = services.router, route.prompt_tokens(body), None
+    if (unsplit := route.plan(body)) is None and rough_tokens < router.min_prefill_tokens(model):
+        unsplit = Unsplit.SHORT_PROMPT
+    if needs_room and unsplit is not Unsplit.PASS_THROUGH:
+        if body.is_large:
+            await pause()
+        prompt = route.read_prompt(body)
+        router.caches.estimate(prompt, model)
+    return Payload(body, prompt, rough_tokens, route.answer_tokens(body), unsplit)
