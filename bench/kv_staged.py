@@ -80,7 +80,7 @@ class Decode:
     def __init__(self, pipe: Pipe, max_tokens: int) -> None:
         self._pipe, self.memory = pipe, open_cache(max_tokens, DECODE_CHUNK_TOKENS)
         self.receivers = {
-            name: Receiver(self.memory, 0, SIGNER, transport=name) for name in ("tcp", "shm")
+            name: Receiver(self.memory, 0, SIGNER, 10, name, ()) for name in ("tcp", "shm")
         }
 
     def load_secs(self, transport: str, num_tokens: int, forward_secs: float = 0) -> float:

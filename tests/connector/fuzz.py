@@ -17,12 +17,12 @@ import atheris
 with atheris.instrument_imports(include=["baton_connector"]):
     from baton_connector.layout.plan import plan_reads
     from baton_connector.ledger.leases import Open
-    from baton_connector.transfer.sender import _select
+    from baton_connector.transfer.parts import Part, Parts
     from baton_connector.wire import messages as wire
     from baton_connector.wire import ticket as tickets
     from baton_connector.wire.failure import TransferError
     from baton_connector.wire.signing import NO_SECRET
-    from tests.support.caches import Cache
+    from tests.support.caches import GROUPS, Cache
 
 LEASE = Open("ab" * 16, "request", "digest", ((0, 2, 3),), 40)
 MEMORY = Cache(0, head_bytes=16).memory
@@ -42,10 +42,12 @@ def read_ticket(data):
 def serve_read(frame):
     if not isinstance(read := wire.READ.signed(frame, NO_SECRET, b""), wire.Read):
         return
-    selection = _select(read, LEASE)
-    num_bytes = MEMORY.measure(selection)
-    chunks = MEMORY.read(selection, read.chunk_bytes)
-    assert num_bytes == sum(len(view) for chunk in chunks for view in chunk)
+    with MEMORY.read_parts(read.chunk_bytes) as reading:
+        parts = Parts(read, GROUPS, MEMORY, reading)
+        parts.advance(LEASE, LEASE.num_tokens)
+        if isinstance(part := parts.take(), Part):
+            chunks = reading.chunks(part.selection)
+            assert part.num_bytes == sum(len(view) for chunk in chunks for view in chunk)
 
 
 def plan(frame):

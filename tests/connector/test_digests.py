@@ -3,7 +3,9 @@
 import hashlib
 import os
 import random
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +21,11 @@ def save_model(folder, weights=WEIGHTS, config=b"{}"):
     (folder / "model.safetensors").write_bytes(weights)
     (folder / "config.json").write_bytes(config)
     return folder
+
+
+def fresh_digest(path):
+    with tempfile.TemporaryDirectory() as no_hashes:
+        return digest_weights(path, Path(no_hashes))
 
 
 def edit(file, place):
@@ -41,23 +48,23 @@ def reads(monkeypatch):
 
 
 def test_weights_are_known_by_content_and_not_by_path(tmp_path):
-    digest = digest_weights(save_model(tmp_path / "a"))
-    assert digest_weights(save_model(tmp_path / "b")) == digest
-    assert digest_weights(save_model(tmp_path / "a", WEIGHTS[:-1] + b"x")) != digest
-    assert digest_weights(save_model(tmp_path / "a", config=b'{"rope_theta": 5}')) != digest
-    assert digest_weights(tmp_path) is None
+    digest = fresh_digest(save_model(tmp_path / "a"))
+    assert fresh_digest(save_model(tmp_path / "b")) == digest
+    assert fresh_digest(save_model(tmp_path / "a", WEIGHTS[:-1] + b"x")) != digest
+    assert fresh_digest(save_model(tmp_path / "a", config=b'{"rope_theta": 5}')) != digest
+    assert fresh_digest(tmp_path) is None
 
 
 def test_a_small_folder_keeps_the_digest_that_its_offloaded_kv_is_stored_under(tmp_path):
-    assert digest_weights(save_model(tmp_path)) == "d09306781b463ef99a7c1972036b2f5f"
+    assert fresh_digest(save_model(tmp_path)) == "d09306781b463ef99a7c1972036b2f5f"
 
 
 def test_one_tokens_embedding_in_a_large_folder_changes_its_digest(tmp_path):
     file = save_model(tmp_path) / "model.safetensors"
     os.truncate(file, 1_600_000_000)
-    before = digest_weights(tmp_path)
+    before = fresh_digest(tmp_path)
     edit(file, 80_000)  # between two of 16,384 evenly spaced samples of 64 KiB
-    assert digest_weights(tmp_path) != before
+    assert fresh_digest(tmp_path) != before
 
 
 @pytest.mark.parametrize("name", ["params.json", "hf_quant_config.json", "modeling_own.py"])
@@ -66,7 +73,7 @@ def test_the_files_that_say_how_weights_are_used_count_too(tmp_path, name):
     found = set()
     for text in ("1", "2"):
         (tmp_path / name).write_text(text)
-        found.add(digest_weights(tmp_path))
+        found.add(fresh_digest(tmp_path))
     assert len(found) == 2
 
 
@@ -76,7 +83,7 @@ def test_an_unchanged_file_is_read_once_and_an_edited_one_again(tmp_path, reads)
     digest = digest_weights(folder, memory)
     assert (digest_weights(folder, memory), len(reads)) == (digest, 1)
     edit(folder / "model.safetensors", 1000)
-    assert digest_weights(folder, memory) == digest_weights(folder) != digest
+    assert digest_weights(folder, memory) == fresh_digest(folder) != digest
 
 
 def test_a_memory_that_is_damaged_or_cannot_be_written_only_costs_time(tmp_path, reads):
@@ -95,12 +102,12 @@ def test_a_hub_file_is_not_read_unless_it_was_edited_in_the_cache(tmp_path, read
     (snapshot := tmp_path / "snapshot").mkdir()
     (snapshot / "config.json").write_bytes(b"{}")
     (snapshot / "model.safetensors").symlink_to(f"../blobs/{blob.name}")
-    digest = digest_weights(snapshot)
+    digest = fresh_digest(snapshot)
     assert not reads
-    assert digest_weights(save_model(tmp_path / "copy")) == digest
+    assert fresh_digest(save_model(tmp_path / "copy")) == digest
     time.sleep(TICK_SECS)
     blob.write_bytes(WEIGHTS[::-1])
-    assert digest_weights(snapshot) != digest
+    assert fresh_digest(snapshot) != digest
 
 
 @pytest.mark.parametrize("how", ["edited", "folder swapped", "link moved", "note added"])

@@ -44,9 +44,9 @@ def test_remembered_ids_are_bounded():
 def test_a_closed_lease_is_reported_only_when_its_last_reader_has_left():
     holds = Holds()
     holds.open(lease("a"))
-    assert holds.begin_read("a", "reader") == lease("a")
+    assert holds.begin_read("a", "reader", False) == lease("a")
     assert holds.close("a") == ["reader"]
-    assert holds.begin_read("a", "late") is None
+    assert holds.begin_read("a", "late", False) is None
     assert holds.take_finished() == set()
     holds.end_read("reader")
     assert holds.take_finished() == {"request-a"}
@@ -55,7 +55,7 @@ def test_a_closed_lease_is_reported_only_when_its_last_reader_has_left():
 def test_a_ticket_is_spent_by_its_load_and_returned_once():
     loads = Loads()
     loads.accept("r", "ticket")
-    loads.start("r", (1,), ((5,),))
+    loads.start("r", (1,), ((5,),), 0)
     assert not loads.is_waiting("r")
     assert loads.drop("r") is None
     loads.cancel("r")
@@ -68,7 +68,7 @@ def test_a_ticket_is_spent_by_its_load_and_returned_once():
 def test_one_failed_rank_fails_the_load():
     loads, error = Loads(), TransferError(Reason.CUT, "gone")
     loads.accept("r", "ticket")
-    loads.start("r", (0,), ((5,),))
+    loads.start("r", (0,), ((5,),), 0)
     for outcome in (Outcome(10, 0.2), Outcome(error=error), Outcome(10, 0.1)):
         loads.report("r", outcome)
     assert loads.finish("r").outcome == Outcome(20, 0.2, error)
@@ -105,7 +105,7 @@ class PrefillLedgers(RuleBasedStateMachine):
     @rule(lease_id=ids, rank=st.integers(0, 1))
     def begin_read(self, lease_id, rank):
         reader = object()
-        if opened := self.ranks[rank].begin_read(lease_id, reader):
+        if opened := self.ranks[rank].begin_read(lease_id, reader, False):
             assert not self.reports[rank, opened.request_id], "a read of freed blocks"
             self.readers.append((rank, opened.request_id, reader))
 
@@ -158,7 +158,7 @@ class DecodeLedger(RuleBasedStateMachine):
     def allocate(self, number, lacks_blocks):
         """vLLM does this again after a preemption or a failure."""
         if lacks_blocks and self.loads.is_waiting(str(number)):
-            self.loads.start(str(number), (0,), ((1,),))
+            self.loads.start(str(number), (0,), ((1,),), 0)
         else:
             self.release(self.loads.drop(str(number)))
 

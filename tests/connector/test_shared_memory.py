@@ -18,7 +18,7 @@ from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import READ, Share, new_nonce, seal
 from baton_connector.wire.signing import Signer
-from tests.support.caches import Cache, Prefill, load, start
+from tests.support.caches import GROUPS, Cache, Prefill, load, start
 from tests.support.waiting import until
 
 SIGNER = Signer("secret")
@@ -38,7 +38,7 @@ def pair(closing):
     def make(prefill="auto", decode="auto", stall_secs=10):
         source, cache = Cache(1, **SHAPE), Cache(2, **SHAPE)
         sender = closing(Prefill([source], SIGNER, stall_secs=stall_secs, transport=prefill))
-        receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs, decode))
+        receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs, decode, GROUPS))
 
         def cross(count=3):
             blocks = range(1, 1 + count)

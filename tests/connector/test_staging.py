@@ -1,4 +1,4 @@
-"""The staged path's rules: bounded memory, a budget for each step, and nobody held up."""
+"""The staged path's rules: bounded memory, and nobody held up."""
 
 import contextlib
 import mmap
@@ -52,10 +52,10 @@ class Device:
 
 
 class Rank:
-    def __init__(self, seed, step_bytes=POOL):
+    def __init__(self, seed):
         self.cache = Cache(seed)
         self.device = Device(self.cache.data)
-        self.memory = StagedMemory(self.cache.memory.pages.values(), self.device, POOL, step_bytes)
+        self.memory = StagedMemory(self.cache.memory.pages.values(), self.device, POOL)
         self.steps = []  # the bytes that each one copied
 
     def step(self):
@@ -88,7 +88,7 @@ def write(memory, data):
 
 @pytest.fixture
 def rank():
-    with contextlib.closing((rank := Rank(1, step_bytes=8 * CHUNK)).memory):
+    with contextlib.closing((rank := Rank(1)).memory):
         yield rank
 
 
@@ -100,27 +100,24 @@ def network():
 
 
 @pytest.mark.parametrize("direction", ["out", "in"])
-def test_a_prompt_larger_than_the_pool_streams_through_it_within_each_steps_budget(
-    rank, network, direction
-):
+def test_a_prompt_larger_than_the_pool_streams_through_it(rank, network, direction):
     if direction == "out":
         assert rank.step_until(network(read, rank.memory)) == rank.holds()
     else:
         rank.step_until(network(write, rank.memory, data := Rank(2).holds()))
         assert rank.holds() == data
     assert sum(rank.steps) >= len(rank.holds()) > 3 * POOL
-    assert max(rank.steps) <= 8 * CHUNK
     assert rank.device.threads == {threading.current_thread()}
     assert {address % mmap.PAGESIZE for address in rank.device.addresses} == {0}
     assert max(rank.device.addresses) - min(rank.device.addresses) < POOL
     assert rank.memory.pool.taken_bytes == 0
 
 
-def test_one_step_of_a_busy_engine_reads_a_whole_budget_ahead(rank, network):
+def test_one_step_of_a_busy_engine_reads_ahead_as_far_as_the_pool_allows(rank, network):
     reading = network(read, rank.memory)
     until(lambda: rank.memory._reads)
     rank.step()
-    assert rank.steps == [8 * CHUNK]
+    assert rank.steps[0] > POOL * 3 // 4
     rank.step_until(reading)
 
 

@@ -15,11 +15,15 @@ from baton_connector.transfer.receiver import Receiver
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.signing import NO_SECRET, Signer
-from tests.support.caches import Cache, Prefill, load, start
+from tests.support.caches import GROUPS, Cache, Prefill, load, start
 from tests.support.waiting import until
 
 SIGNER = Signer("secret")
 BLOCK_BYTES = 3 * 4 * 40_000
+
+
+def receiving(memory, rank, signer, stall_secs=10, transport="tcp"):
+    return Receiver(memory, rank, signer, stall_secs, transport, GROUPS)
 
 
 @pytest.fixture
@@ -34,7 +38,7 @@ def cache():
 
 @pytest.fixture
 def receiver(closing, cache):
-    return closing(Receiver(cache.memory, 0, SIGNER))
+    return closing(receiving(cache.memory, 0, SIGNER))
 
 
 @pytest.fixture
@@ -107,7 +111,7 @@ def test_each_rank_gets_its_heads_and_nothing_else_changes(
     for rank in range(decode_ranks):
         cache = Cache(99, rank, decode_ranks, blocks=12)
         expected = cache.after_load(sources, [(2, 11), (5, 1), (3, 6)])
-        receiver = closing(Receiver(cache.memory, rank, SIGNER, transport=transport))
+        receiver = closing(receiving(cache.memory, rank, SIGNER, transport=transport))
         outcome = load(receiver, ticket, [11, 1, 6], first=1)
         assert outcome.error is None
         assert outcome.num_bytes == 3 * 3 * len(cache.heads) * 40_000
@@ -119,7 +123,7 @@ def test_more_pieces_than_one_system_call_takes(closing):
     source, cache, blocks = Cache(1, **shape), Cache(2, **shape), range(1, 400)
     expected = cache.after_load([source], list(zip(blocks, blocks, strict=True)))
     ticket = closing(Prefill([source], SIGNER)).lease(blocks)
-    assert load(closing(Receiver(cache.memory, 0, SIGNER)), ticket, blocks).error is None
+    assert load(closing(receiving(cache.memory, 0, SIGNER)), ticket, blocks).error is None
     assert cache.data == expected
 
 
@@ -127,7 +131,7 @@ def test_more_pieces_than_one_system_call_takes(closing):
 def test_other_ways_to_name_loopback(closing, cache, leases, host, signer):
     prefill = closing(Prefill([Cache(1)], signer, host=host))
     ticket = prefill.lease([1, 2, 3])
-    assert load(closing(Receiver(cache.memory, 0, signer)), ticket).error is None
+    assert load(closing(receiving(cache.memory, 0, signer)), ticket).error is None
     leases.release(ticket.address, ticket.lease_id)
     assert until(lambda: prefill.step()[0]) == {"request"}
 
@@ -137,7 +141,7 @@ def test_many_loads_at_once_are_each_reported_once(closing, transport):
     source, cache = Cache(1, blocks=41, head_bytes=9000), Cache(2, blocks=41, head_bytes=9000)
     prefill, receiver = (
         closing(Prefill([source], SIGNER)),
-        closing(Receiver(cache.memory, 0, SIGNER, transport=transport)),
+        closing(receiving(cache.memory, 0, SIGNER, transport=transport)),
     )
     expected = cache.after_load([source], [(block, 41 - block) for block in range(1, 41)])
     for block in range(1, 41):
@@ -160,7 +164,7 @@ def test_a_read_that_comes_before_its_lease_waits_for_it(prefill, receiver):
 def test_a_step_can_wait_for_a_load_but_never_for_nothing(prefill, receiver):
     (sender,) = prefill.senders
     assert not receiver.linger(600)
-    assert not sender.linger(600)
+    assert not sender.linger(600, most_times=1)
     start(receiver, prefill.lease([1, 2, 3], step=False))
     assert receiver.linger(0.05)
     assert receiver.take_finished() == {}
@@ -227,7 +231,7 @@ def test_a_fault_on_the_wire_fails_the_load_and_leaves_no_unchecked_byte(
     closing, prefill, cache, fault, reason
 ):
     closing(Wire(prefill, fault))
-    receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=1))
+    receiver = closing(receiving(cache.memory, 0, SIGNER, stall_secs=1))
     blank = Cache(0)
     blank.data[:] = bytes(len(blank.data))
     erased = cache.after_load([blank], [(1, 1), (2, 2), (3, 3)])
@@ -237,7 +241,7 @@ def test_a_fault_on_the_wire_fails_the_load_and_leaves_no_unchecked_byte(
 
 def test_loads_queued_behind_a_silent_engine_fail_together(closing, prefill, cache):
     wire = closing(Wire(prefill, "stall"))
-    receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=3))
+    receiver = closing(receiving(cache.memory, 0, SIGNER, stall_secs=3))
     for number in range(20):
         start(receiver, prefill.lease([1, 2, 3]), request_id=str(number))
     outcomes = {}
@@ -251,7 +255,7 @@ def test_a_slow_link_is_no_stall_however_long_a_chunk_takes(closing, cache):
     prefill = closing(Prefill([source], SIGNER, stall_secs=1))
     closing(Wire(prefill, "slow"))
     expected = cache.after_load([source], [(1, 1), (2, 2), (3, 3)])
-    receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=1))
+    receiver = closing(receiving(cache.memory, 0, SIGNER, stall_secs=1))
     assert load(receiver, prefill.lease([1, 2, 3])).error is None
     assert cache.data == expected
 
@@ -260,7 +264,7 @@ def test_few_loads_run_at_once_and_silent_ones_hold_up_no_other(closing, cache, 
     monkeypatch.setattr("baton_connector.transfer.traffic.MAX_LOADS", 2)
     silent, well = (closing(Prefill([Cache(1)], SIGNER)) for _ in range(2))
     wire = closing(Wire(silent, "stall"))
-    patient, brisk = (closing(Receiver(cache.memory, 0, SIGNER, secs)) for secs in (600, 4))
+    patient, brisk = (closing(receiving(cache.memory, 0, SIGNER, secs)) for secs in (600, 4))
     for number in range(4):
         start(patient, silent.lease([1, 2, 3]), request_id=str(number))
     until(lambda: len(wire.sockets) == 2 * 2)
@@ -276,7 +280,7 @@ def test_few_loads_run_at_once_and_silent_ones_hold_up_no_other(closing, cache, 
 
 def test_a_cancelled_load_stops_and_is_reported_once(closing, prefill, cache):
     wire = closing(Wire(prefill, "stall"))
-    receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=600))
+    receiver = closing(receiving(cache.memory, 0, SIGNER, stall_secs=600))
     start(receiver, prefill.lease([1, 2, 3]))
     assert wire.reached.wait(30)
     receiver.apply([Cancel("request")])
@@ -290,7 +294,7 @@ def test_a_release_cuts_a_stalled_reader(closing, leases):
     prefill = closing(Prefill([Cache(1, **shape)], SIGNER, stall_secs=600))
     wire = closing(Wire(prefill, "stall"))
     ticket = prefill.lease([1, 2, 3])
-    start(closing(Receiver(Cache(2, **shape).memory, 0, SIGNER, stall_secs=600)), ticket)
+    start(closing(receiving(Cache(2, **shape).memory, 0, SIGNER, stall_secs=600)), ticket)
     assert wire.reached.wait(30)
     leases.release(ticket.address, ticket.lease_id)
     assert until(lambda: prefill.step()[0]) == {"request"}
@@ -314,7 +318,7 @@ def test_a_restart_at_the_same_address_refuses_old_tickets_and_serves_new_ones(c
 
 
 def test_a_dead_engine_fails_the_load(closing, cache):
-    receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs=1))
+    receiver = closing(receiving(cache.memory, 0, SIGNER, stall_secs=1))
     with contextlib.closing(Prefill([Cache(1)], SIGNER)) as known:
         ticket = known.lease([1, 2, 3])
         assert load(receiver, ticket).error is None
@@ -325,7 +329,7 @@ def test_a_dead_engine_fails_the_load(closing, cache):
 
 def test_neither_port_serves_a_peer_with_another_secret(closing, prefill, cache):
     wrong, before = Signer("wrong"), bytes(cache.data)
-    receiver = closing(Receiver(cache.memory, 0, wrong, stall_secs=1))
+    receiver = closing(receiving(cache.memory, 0, wrong, stall_secs=1))
     ticket = prefill.lease([1, 2, 3])
     assert load(receiver, ticket).error.reason is Reason.UNREACHABLE
     # Even told where the rank listens, by a control socket that shares its secret, it gets nothing.
@@ -384,7 +388,7 @@ def test_idle_threads_never_wake_and_all_end_at_shutdown(cache, transport):
         return [line for path in paths for line in path.read_text().split("\n") if "ctxt" in line]
 
     prefill, leases = Prefill([Cache(1)], SIGNER), LeaseClient()
-    receiver = Receiver(cache.memory, 0, SIGNER, transport=transport)
+    receiver = receiving(cache.memory, 0, SIGNER, transport=transport)
     ticket = prefill.lease([1, 2, 3])
     leases.keep(ticket.address, ticket.lease_id, 0.3)
     assert load(receiver, ticket).error is None

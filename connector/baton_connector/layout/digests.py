@@ -58,7 +58,7 @@ def is_large(path: Path) -> bool:
     return sum(file.stat().st_size for file in weight_files(path)) > SMALL_BYTES
 
 
-def digest_weights(path: Path, memory: Path | None = None) -> str | None:
+def digest_weights(path: Path, memory: Path) -> str | None:
     """None if `path` holds no weights. Large files' hashes are kept in the folder `memory`."""
     if not (files := weight_files(path)):
         return None
@@ -108,7 +108,7 @@ def changed_since(path: Path, since_ns: int) -> Path | None:
     return next((file for file, at_ns in times if since_ns < at_ns <= now_ns), None)
 
 
-def _file_hash(file: Path, memory: Path | None) -> str:
+def _file_hash(file: Path, memory: Path) -> str:
     before = stamp(file)
     with _note(file, memory) as note:
         if known := note.get(str(before)):
@@ -124,19 +124,18 @@ def _file_hash(file: Path, memory: Path | None) -> str:
 
 
 @contextlib.contextmanager
-def _note(file: Path, memory: Path | None) -> Iterator[dict[str, str]]:
+def _note(file: Path, memory: Path) -> Iterator[dict[str, str]]:
     """What is remembered of a file. Other processes wait for it, and do not read the file too."""
     with contextlib.ExitStack() as stack:
         stream, note = None, {}
         try:
-            if memory is not None:
-                memory.mkdir(mode=0o700, parents=True, exist_ok=True)
-                name = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
-                stream = stack.enter_context((memory / name).open("a+b", buffering=0))
-                fcntl.lockf(stream, fcntl.LOCK_EX)  # unlike `flock`, no forked process inherits it
-                stream.seek(0)
-                with contextlib.suppress(ValueError):
-                    note = json.loads(stream.read())
+            memory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            name = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
+            stream = stack.enter_context((memory / name).open("a+b", buffering=0))
+            fcntl.lockf(stream, fcntl.LOCK_EX)  # unlike `flock`, no forked process inherits it
+            stream.seek(0)
+            with contextlib.suppress(ValueError):
+                note = json.loads(stream.read())
         except OSError as error:
             logger.warning("Baton cannot remember the hash of %s: %s", file, error)
         earlier = dict(note)

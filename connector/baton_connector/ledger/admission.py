@@ -34,7 +34,7 @@ class Admission:
         self._kept_free: dict[str, int] = {}  # for each failed one
         self._is_putting_off = False
 
-    def puts_off(self, request_id: str, num_tokens: int, would_load: bool = False) -> bool:
+    def puts_off(self, request_id: str, num_tokens: int, would_load: bool) -> bool:
         needed = sum(group.num_blocks(num_tokens) for group in self._groups)
         if self._held.pop(request_id, None) is not None:  # only a failed load is asked about again
             self._kept_free[request_id] = needed
@@ -47,7 +47,7 @@ class Admission:
         return self._is_putting_off or bool(kept_free and held + kept_free + needed > self._room)
 
     def allocated(
-        self, request_id: str, load_tables: Sequence[Sequence[int]], num_tokens: int = 0
+        self, request_id: str, load_tables: Sequence[Sequence[int]], num_tokens: int
     ) -> None:
         """A request of `num_tokens` starts a load into these block tables or, with none, runs."""
         self.forget(request_id)

@@ -48,7 +48,7 @@ class Holds(Generic[Reader]):
         """Whether anyone still reads under an early lease that has closed."""
         return any(hold.is_early and hold.draining for hold in self._reading.values())
 
-    def knows(self, lease_id: str, may_be_early: bool = False) -> bool:
+    def knows(self, lease_id: str, may_be_early: bool) -> bool:
         """False while the order that a reader needs may still be on its way from the scheduler."""
         hold = self._open.get(lease_id)
         return (may_be_early or not hold.is_early) if hold else lease_id in self._closed
@@ -78,7 +78,7 @@ class Holds(Generic[Reader]):
         self._finish_if_drained(hold)
         return list(hold.readers)
 
-    def begin_read(self, lease_id: str, reader: Reader, may_be_early: bool = False) -> Open | None:
+    def begin_read(self, lease_id: str, reader: Reader, may_be_early: bool) -> Open | None:
         """Return the lease if it is open. Its blocks then stay put until `end_read`."""
         hold = self._open.get(lease_id)
         if hold is None or (hold.is_early and not may_be_early):

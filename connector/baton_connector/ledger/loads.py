@@ -91,7 +91,7 @@ class Loads:
         request_id: str,
         first_positions: tuple[int, ...],
         block_ids: tuple[tuple[int, ...], ...],
-        num_tokens: int = 0,
+        num_tokens: int,
     ) -> None:
         ticket = self._waiting.pop(request_id)
         self._loading[request_id] = Load(ticket, Outcome())

@@ -10,7 +10,6 @@ from holding up the others.
 
 import contextlib
 import logging
-import sys
 import threading
 import time
 from collections import deque
@@ -92,24 +91,16 @@ class _ReadingAhead(Reading):
 
 
 class StagedMemory(KVMemory):
-    def __init__(
-        self,
-        layers: Iterable[Pages],
-        device: Device,
-        pool_bytes: int,
-        step_bytes: int = sys.maxsize,
-    ) -> None:
-        """A step copies what fits the stall's limit and `step_bytes`, and at least one chunk."""
+    def __init__(self, layers: Iterable[Pages], device: Device, pool_bytes: int) -> None:
         super().__init__(layers)
         self.pool = Pool(pool_bytes)
-        self.step_bytes = step_bytes
         self._device = device
         self._budget = Budget()
         self._ways = [
             (self._take_stores, device.store, self._stored, Speed()),
             (self._take_fetches, device.fetch, self._fetched, Speed()),
         ]
-        self._copied_bytes = 0
+        self._has_copied = False  # in this step
         self._is_first_call = True  # of this pump
         self._changed = threading.Condition()
         self._reads: list[_Job] = []
@@ -212,7 +203,7 @@ class StagedMemory(KVMemory):
             if not any([self._copy(*way) for way in self._ways]):  # noqa: C419
                 break
         if ends_step:
-            self._copied_bytes = 0
+            self._has_copied = False
             self._ways.reverse()
             with self._changed:
                 self._budget.end_step()
@@ -232,9 +223,9 @@ class StagedMemory(KVMemory):
         # A pump's first call may have to wait for a forward pass, which is no fault of the copy's.
         may_wait = self._is_first_call and not self._device.moves_whole_blocks
         with self._changed:
-            room = min(self._device.batch_bytes, self.step_bytes - self._copied_bytes)
             chunk_bytes = max((job.chunk_bytes for job in self._reads + self._writes), default=0)
-            batch = take(min(room, self._budget.room(speed, chunk_bytes, may_wait)))
+            room = self._budget.room(speed, chunk_bytes, may_wait)
+            batch = take(min(room, self._device.batch_bytes))
         if not batch:
             return False
         failure, began = None, time.perf_counter()
@@ -304,10 +295,10 @@ class StagedMemory(KVMemory):
         return count - len(job.queue)
 
     def _fits(self, job: _Job, room: int) -> bool:
-        return job.chunk_bytes <= room or not self._copied_bytes
+        return job.chunk_bytes <= room or not self._has_copied
 
     def _add(self, batch: _Batch, job: _Job, slot: Slot) -> int:
         batch.append((job, slot))
         job.in_copy += 1
-        self._copied_bytes += slot.num_bytes
+        self._has_copied = True
         return slot.num_bytes

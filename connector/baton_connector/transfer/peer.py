@@ -42,7 +42,7 @@ class Peer:
         address: Address,
         signer: Signer,
         stall_secs: float,
-        transport: Transport = "tcp",
+        transport: Transport,
     ) -> None:
         self._engine_id = engine_id
         self._address = address

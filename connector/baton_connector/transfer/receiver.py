@@ -10,7 +10,6 @@ from baton_connector.memory.base import KVMemory
 from baton_connector.settings import Transport
 from baton_connector.transfer.peer import Peer
 from baton_connector.transfer.pull import Pull
-from baton_connector.transfer.sender import STALL_SECS
 from baton_connector.transfer.traffic import Traffic
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.signing import Signer
@@ -25,11 +24,10 @@ class Receiver:
         memory: KVMemory,
         rank: int,
         signer: Signer,
-        stall_secs: float = STALL_SECS,
-        transport: Transport = "tcp",
-        groups: Sequence[Group] = (),
+        stall_secs: float,
+        transport: Transport,
+        groups: Sequence[Group],
     ) -> None:
-        """`groups` are needed for early tickets."""
         self._groups = groups
         self._transport = transport
         self._memory = memory

@@ -33,7 +33,6 @@ from baton_connector.wire.signing import Signer
 
 logger = logging.getLogger("vllm.baton")
 
-STALL_SECS = 10.0
 _IDLE_SECS = 60.0
 _FLAT_OUT_BYTES_PER_SEC = 400e6
 _BEATS = 4  # in a time limit, to a reader that waits for the prefill
@@ -48,11 +47,10 @@ class Sender:
         address: Address,
         advertised_host: str,
         signer: Signer,
-        stall_secs: float = STALL_SECS,
-        transport: Transport = "tcp",
-        groups: Sequence[Group] = (),
+        stall_secs: float,
+        transport: Transport,
+        groups: Sequence[Group],
     ) -> None:
-        """Without `groups`, it serves no read that follows a prefill."""
         self._groups = groups
         self._transport = transport
         self._memory = memory
@@ -93,7 +91,7 @@ class Sender:
             # They have been cut, and so wait for nothing.
             self._changed.wait_for(lambda: not self._holds.has_trespassers)
 
-    def linger(self, secs: float, most_times: int = 1) -> bool:
+    def linger(self, secs: float, most_times: int) -> bool:
         """Wait so long for the reads in progress to end. False if there are none.
 
         It waits again while they move so fast that the processor limits them, and not the link.

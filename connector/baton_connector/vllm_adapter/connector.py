@@ -29,7 +29,7 @@ from vllm.v1.request import Request
 from baton_connector.ledger.admission import Admission
 from baton_connector.ledger.standstill import Standstill
 from baton_connector.vllm_adapter import internals, releases
-from baton_connector.vllm_adapter.identity import identify_engine
+from baton_connector.vllm_adapter.identity import Identity, identify_engine
 from baton_connector.vllm_adapter.internals import Owners
 from baton_connector.vllm_adapter.lmcache.tags import Tags
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Rank, Reports
@@ -128,42 +128,43 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         return self._late is not None or self._tally.has_new_weights or has_questions
 
     def _start(self, handshakes: dict[Rank, Handshake]) -> None:
-        ranks = self._ranks = [handshakes[rank] for rank in sorted(handshakes)]
-        setup, self._has_siblings = self._setup, any(rank.has_siblings for rank in ranks)
+        self._ranks = [handshakes[rank] for rank in sorted(handshakes)]
+        self._has_siblings = any(rank.has_siblings for rank in self._ranks)
+        setup = self._setup
         weights = identify_weights(self._config, setup.settings.weights_id)
-        traits = self._identify(weights)
-        fingerprint, digest = traits.fingerprint, traits.weights_digest
-        lends_early = traits.lends_early
+        identity, traits = self._identify(weights)
         Reloads(self._config, self._owners, setup.adapters, weights, self._take_new_weights)
         if setup.listens:
-            senders = [rank.sender for rank in ranks if rank.sender is not None]
-            # Each stage of a pipeline has a step in flight, and asynchronous scheduling one more.
-            in_flight = self._config.parallel_config.pipeline_parallel_size + 1
-            in_doubt = in_flight if self._has_siblings else 0
-            self._prefill = PrefillSide(
-                setup, senders, fingerprint, self._tally, digest, lends_early, in_doubt
-            )
-            if traits.lends_cache:
-                cache = PrefixCache(self._owners.scheduler, self._config, setup.groups)
-                sizes = (len(ranks), self._cache.num_blocks, in_doubt)
-                self._lender = Lender(
-                    setup, self._owners, cache, self._prefill, self._tally, *sizes
-                )
+            self._start_lending(identity, traits)
         if setup.decodes or setup.fetches:
-            self._decode = DecodeSide(
-                setup, fingerprint, setup.groups[0].block_size, self._tally, digest
-            )
-            if setup.fetches:
-                tell = self._prefill.control.tell if self._prefill else lambda news: None
-                self._fetches = Fetches(setup, self._decode, traits, self._tally, tell)
-            if not setup.recomputes and releases.can_recompute():
-                logger.warning(
-                    "a failed KV transfer will fail its request; set kv_load_failure_policy to "
-                    '"recompute" at the top of --kv-transfer-config and, under MultiConnector, '
-                    "in BatonConnector's entry too"
-                )
+            self._start_loading(identity, traits)
 
-    def _identify(self, weights: Weights) -> Traits:
+    def _start_lending(self, identity: Identity, traits: Traits) -> None:
+        setup, ranks = self._setup, self._ranks
+        senders = [rank.sender for rank in ranks if rank.sender is not None]
+        # Each stage of a pipeline has a step in flight, and asynchronous scheduling one more.
+        in_flight = self._config.parallel_config.pipeline_parallel_size + 1
+        steps_in_doubt = in_flight if self._has_siblings else 0
+        self._prefill = PrefillSide(setup, senders, identity, traits.lends_early, steps_in_doubt)
+        if traits.lends_cache:
+            cache = PrefixCache(self._owners.scheduler, self._config, setup.groups)
+            sizes = (len(ranks), self._cache.num_blocks, steps_in_doubt)
+            self._lender = Lender(setup, self._owners, cache, self._prefill, *sizes)
+
+    def _start_loading(self, identity: Identity, traits: Traits) -> None:
+        setup = self._setup
+        self._decode = DecodeSide(setup, identity)
+        if setup.fetches:
+            tell = self._prefill.control.tell if self._prefill else lambda news: None
+            self._fetches = Fetches(setup, self._decode, traits, tell)
+        if not setup.recomputes and releases.can_recompute():
+            logger.warning(
+                "a failed KV transfer will fail its request; set kv_load_failure_policy to "
+                '"recompute" at the top of --kv-transfer-config and, under MultiConnector, '
+                "in BatonConnector's entry too"
+            )
+
+    def _identify(self, weights: Weights) -> tuple[Identity, Traits]:
         """From now on, the engine's KV is known by these weights."""
         config, setup, ranks = self._config, self._setup, self._ranks
         identity = identify_engine(config, setup.groups, ranks, weights)
@@ -182,7 +183,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             checks_weights=self._owners.has_core,
         )
         self._tally.traits(traits)
-        return traits
+        return identity, traits
 
     def _take_new_weights(self, weights: Weights) -> None:
         self._identify(weights)

@@ -22,22 +22,22 @@ class Handshake(KVConnectorHandshakeMetadata):
     layers: tuple[LayerInfo, ...]
     kernel: str
     sender: RankInfo | None  # None on an engine that only loads
-    whole_orders: frozenset[str] = frozenset()  # of the pages that cannot be split by head
+    whole_orders: frozenset[str]  # of the pages that cannot be split by head
+    lends_early: bool  # the rank can stop a read before a step writes to the cache
     has_siblings: bool = False  # under MultiConnector
     has_lmcache: bool = False  # among them
-    lends_early: bool = False  # it can stop a reader before a step writes to the cache
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
     """From the scheduler side to every rank, each step."""
 
-    leases: list[Order] = field(default_factory=list)
-    loads: list[Start | Cancel] = field(default_factory=list)
-    erasures: list[list[int]] = field(default_factory=list)  # block ids, for each cache group
-    wants_handshake: bool = False
-    computes: bool = True  # the step has a forward pass
-    has_streams: bool = True  # some answers are being written, and a copy would hold them up
+    leases: list[Order]
+    loads: list[Start | Cancel]
+    erasures: list[list[int]]  # block ids, for each cache group
+    wants_handshake: bool
+    computes: bool  # the step has a forward pass
+    has_streams: bool  # some answers are being written, and a copy would hold them up
 
 
 @dataclass

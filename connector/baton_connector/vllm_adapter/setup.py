@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from baton_connector.layout.groups import Group, Kind
+from baton_connector.layout.groups import Kind
 from baton_connector.settings import Settings, read_settings, read_signer
 from baton_connector.transport.tcp import Listener
 from baton_connector.vllm_adapter import vendor
@@ -25,12 +25,11 @@ logger = logging.getLogger("vllm.baton")
 class Setup:
     """Each data-parallel rank takes a run of ports: one for control, then one for each worker."""
 
-    def __init__(self, config: VllmConfig, cache: KVCacheConfig | None = None) -> None:
+    def __init__(self, config: VllmConfig, cache: KVCacheConfig) -> None:
         check_vllm()
         transfer, parallel = config.kv_transfer_config, config.parallel_config
         assert transfer is not None
-        full = Group(Kind.FULL, config.cache_config.block_size)
-        self.groups = read_groups(cache) if cache else (full,)
+        self.groups = read_groups(cache)
         check_engine(config, self.groups)
         vendor.check_engine(config, self.groups)
         self.settings = read_settings(transfer.kv_connector_extra_config)

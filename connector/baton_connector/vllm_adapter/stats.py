@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from baton_connector.ledger.loads import Outcome
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.traits import Traits
@@ -56,15 +57,13 @@ class Tally:
         self._data: defaultdict[str, list[Any]] = defaultdict(list)
         self.has_new_weights = False  # so the engine should take a step, which publishes them
 
-    def transfer(
-        self, num_bytes: int, secs: float, shared_bytes: int = 0, early_bytes: int = 0
-    ) -> None:
-        self._data["received_bytes"].append(num_bytes)
-        if shared_bytes:
-            self._data["shm_bytes"].append(shared_bytes)
-        if early_bytes:
-            self._data["early_bytes"].append(early_bytes)
-        self._data["transfer_secs"].append(secs)
+    def transfer(self, outcome: Outcome) -> None:
+        self._data["received_bytes"].append(outcome.num_bytes)
+        if outcome.shared_bytes:
+            self._data["shm_bytes"].append(outcome.shared_bytes)
+        if outcome.early_bytes:
+            self._data["early_bytes"].append(outcome.early_bytes)
+        self._data["transfer_secs"].append(outcome.secs)
 
     def sent(self, num_bytes: int) -> None:
         self._data["sent_bytes"].append(num_bytes)

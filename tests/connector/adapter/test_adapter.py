@@ -23,6 +23,7 @@ from baton_connector import vllm_adapter
 from baton_connector.layout.pages import Selection
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.rank.caches import kernel_layout, open_memory
+from baton_connector.vllm_adapter.rank.devices import Runtime
 from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import Piece
 
@@ -100,7 +101,9 @@ def test_two_hub_commits_differ_even_where_their_weights_do_not():
 def test_memory_is_the_tensors_own_and_a_shared_layer_crosses_once():
     buffer = torch.rand(4, 2, 2, 32, 64)  # blocks outermost, so each layer is a strided view
     tensors = {"a": buffer[:, 0], "b": buffer[:, 1], "shares b": buffer[:, 1]}
-    memory = open_memory(CONFIG, cache_config(FullAttentionSpec(**SHAPE), tensors), tensors, rank=1)
+    memory = open_memory(
+        CONFIG, cache_config(FullAttentionSpec(**SHAPE), tensors), tensors, 1, None, Runtime()
+    )
     assert [(layer.name, layer.first_head) for layer in memory.layers] == [("a", 2), ("b", 2)]
     selection, before = Selection([Piece("b", 3, 1)], [[3]]), buffer.clone()
     ((view,),) = memory.write(selection, 1 << 20)
@@ -120,7 +123,7 @@ def test_memory_is_the_tensors_own_and_a_shared_layer_crosses_once():
 )
 def test_a_layers_cache_is_a_tensor_a_list_of_one_or_a_tuple(wrap, names):
     tensor, cache = torch.rand(4, 2, 32, 64), cache_config(FULL)
-    memory = open_memory(CONFIG, cache, {"a": wrap(tensor)}, rank=0)
+    memory = open_memory(CONFIG, cache, {"a": wrap(tensor)}, 0, None, Runtime())
     (chunk,) = memory.read(Selection([Piece(name, 0, 2) for name in names], [[3]]), 1 << 20)
     parts = tensor[3].chunk(len(names), dim=-1)
     assert b"".join(chunk) == b"".join(part.numpy().tobytes() for part in parts)
@@ -132,7 +135,7 @@ def test_a_layers_cache_is_a_tensor_a_list_of_one_or_a_tuple(wrap, names):
     ids=["interleaved heads", "kernel blocks"],
 )
 def test_pages_whose_heads_cannot_be_told_apart_cross_whole(tensor):
-    memory = open_memory(CONFIG, cache_config(FULL), {"a": tensor}, rank=1)
+    memory = open_memory(CONFIG, cache_config(FULL), {"a": tensor}, 1, None, Runtime())
     (chunk,) = memory.read(Selection([Piece("a", 1, 1)], [[2]]), 1 << 20)
     assert b"".join(chunk) == tensor.as_strided((4, 4096), (4096, 1))[2].numpy().tobytes()
     assert memory.pages["a"].whole_order
@@ -153,7 +156,7 @@ def test_pages_whose_heads_cannot_be_told_apart_cross_whole(tensor):
 )
 def test_a_cache_that_cannot_be_moved_is_refused_at_start_up(spec, tensors, cause):
     with pytest.raises(ValueError, match=cause):
-        open_memory(CONFIG, cache_config(spec), tensors, rank=0)
+        open_memory(CONFIG, cache_config(spec), tensors, 0, None, Runtime())
 
 
 @pytest.mark.parametrize("num_blocks", [4, 4000])
@@ -174,11 +177,12 @@ def test_staging_holds_two_chunks_of_a_real_model_whatever_the_caches_size(
         scheduler_config=SimpleNamespace(max_num_batched_tokens=chunk_tokens),
     )
     cache = KVCacheConfig(num_blocks, [], [KVCacheGroupSpec(list(tensors), spec)])
-    memory = open_memory(config, cache, tensors, 0, staging_mb)
+    memory = open_memory(config, cache, tensors, 0, staging_mb, Runtime())
     assert memory.pool.num_bytes >> 20 == pool_mb
 
 
 def test_the_kernel_layout_follows_vllms_private_choice():
     narrow = cache_config(FullAttentionSpec(**{**SHAPE, "head_size": 48}))
-    assert kernel_layout(CONFIG, narrow) == "cpu-vec16"
-    assert kernel_layout(CONFIG, cache_config(FullAttentionSpec(**SHAPE))) != "cpu-vec16"
+    tensors = {"a": torch.empty(4, 2, 32, 64)}
+    assert kernel_layout(CONFIG, narrow, tensors, 0) == "cpu-vec16"
+    assert kernel_layout(CONFIG, cache_config(FULL), tensors, 0) != "cpu-vec16"

@@ -75,7 +75,7 @@ class Rank:
         if place.is_staged:
             kind = GatheringDevice if model.family == "vllm" else TensorDevice
             device = kind(list(zip(pages, tensors, strict=True)))
-            self.memory = StagedMemory(pages, device, 2 << 20, 1 << 20)
+            self.memory = StagedMemory(pages, device, 2 << 20)
             if kind is GatheringDevice:
                 device.attach(self.memory.pool.memory, pin=True)
         else:
@@ -138,7 +138,7 @@ def test_just_the_prompts_values_cross_between_any_two_layouts(case, transport):
             target, expected = Rank(model, ours, rank, 99), Rank(model, ours, rank, 99)
             num_bytes = expect(model, sources, expected, held, ours.tables, firsts, num_tokens)
             receiver = stack.enter_context(
-                contextlib.closing(Receiver(target.memory, rank, NO_SECRET, transport=transport))
+                contextlib.closing(Receiver(target.memory, rank, NO_SECRET, 10, transport, ()))
             )
             receiver.apply([Start("request", ticket, firsts, wanted, num_tokens)])
             while not (outcomes := receiver.take_finished()):

@@ -108,7 +108,7 @@ def test_a_lease_that_its_reader_releases_pins_nothing_when_the_prefill_ends(fro
     split = both.follow(prompt(1, 1000))
     both.decode.abort(split.answer)
     run_until_idle(both.decode)
-    control = both.prefill.scheduler.connector._prefill._control
+    control = both.prefill.scheduler.connector._prefill.control
     until(lambda: not control._leases._early)
     run_until_idle(both.prefill)
     assert both.prefill.endings[split.name].kv_transfer_params is None

@@ -26,7 +26,7 @@ class Siblings:
         ]
         self.exist, self.have_lmcache = bool(self._others), bool(self._lmcaches)
 
-    def check(self, decodes: bool, prefills: bool = False) -> None:
+    def check(self, decodes: bool, prefills: bool) -> None:
         """A request with a ticket gets a tag that LMCache has nothing under, and so one loader."""
         for kind in self._lmcaches:
             ignores_tags = kind.__name__ == "LMCacheMPConnector"

@@ -47,8 +47,8 @@ def open_memory(
     cache: KVCacheConfig,
     tensors: Tensors,
     rank: int,
-    staging_mb: int | None = None,
-    runtime: Runtime | None = None,
+    staging_mb: int | None,
+    runtime: Runtime,
 ) -> KVMemory:
     """`rank` is the tensor-parallel one."""
     layers = list(_layers(config, cache, tensors, rank))
@@ -57,13 +57,13 @@ def open_memory(
         return HostMemory([(pages, as_bytes(tensor).numpy().data) for pages, tensor in parts])
     device: Device
     if any(tensor.is_meta for _, tensor in parts):
-        device = RuntimeDevice(parts, runtime or Runtime())
+        device = RuntimeDevice(parts, runtime)
     elif any(has_vendor_shape(layer, tensor) for layer, tensor in layers):
         device = TensorDevice(parts)
     else:
         device = GatheringDevice(parts)
     chunk_tokens = config.scheduler_config.max_num_batched_tokens
-    num_bytes = pool_bytes(chunk_tokens, read_groups(cache), parts, staging_mb)
+    num_bytes = (staging_mb or 0) * _MIB or pool_bytes(chunk_tokens, read_groups(cache), parts)
     logger.info("Baton stages KV through %d MiB of host memory", num_bytes // _MIB)
     memory = StagedMemory([pages for pages, _ in parts], device, num_bytes)
     if isinstance(device, GatheringDevice):
@@ -76,11 +76,9 @@ def device_of(tensors: Tensors) -> torch.device:
     return (given if isinstance(given, torch.Tensor) else given[0]).device
 
 
-def kernel_layout(
-    config: VllmConfig, cache: KVCacheConfig, tensors: Tensors | None = None, rank: int = 0
-) -> str:
+def kernel_layout(config: VllmConfig, cache: KVCacheConfig, tensors: Tensors, rank: int) -> str:
     """Name all that decides the order of the bytes within a head, with "+" between the names."""
-    layers = list(_layers(config, cache, tensors, rank)) if tensors else []
+    layers = list(_layers(config, cache, tensors, rank))
     if any(has_vendor_shape(layer, tensor) for layer, tensor in layers):
         # Nothing promises that two releases rotate keys alike, that two kinds of chip keep them
         # alike, or that the runtime's bytes are those of a tensor.
@@ -157,12 +155,8 @@ def _is_in_host_memory(layer: Layer, tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not has_vendor_shape(layer, tensor)
 
 
-def pool_bytes(
-    chunk_tokens: int, groups: Sequence[Group], parts: Sequence[Part], staging_mb: int | None = None
-) -> int:
+def pool_bytes(chunk_tokens: int, groups: Sequence[Group], parts: Sequence[Part]) -> int:
     """By default, room for what two forward passes make, within limits."""
-    if staging_mb:
-        return staging_mb * _MIB
     made_bytes = 0
     for pages, _ in parts:
         group, page_bytes = groups[pages.info.group], pages.info.num_heads * pages.info.head_bytes

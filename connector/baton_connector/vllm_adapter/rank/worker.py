@@ -20,6 +20,7 @@ from baton_connector.vllm_adapter.rank.devices import Runtime, wait_for_forward
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.wire.messages import Piece
 
+_PEER_STALL_SECS = 10.0  # a transfer fails after this long without progress
 # With nothing to compute, vLLM steps every millisecond while KV moves, and each step takes the GIL
 # and a core from the transfer. Such a step waits this long for it; so may a new request.
 _LINGER_SECS = 0.005
@@ -33,7 +34,7 @@ class WorkerSide:
         config: VllmConfig,
         cache: KVCacheConfig,
         tensors: Tensors,
-        runtime: Runtime | None = None,
+        runtime: Runtime,
     ) -> None:
         """Only records views: on RBLN no memory is behind the tensors until warm-up."""
         parallel = config.parallel_config
@@ -47,20 +48,16 @@ class WorkerSide:
         self._crossing_whole = [Piece(each.name, each.first_head, each.num_heads) for each in whole]
         self._rank = (stage, rank)
         self._sender = self._receiver = None
-        transport, groups = setup.settings.transport, setup.groups
+        shared = (setup.signer, _PEER_STALL_SECS, setup.settings.transport, setup.groups)
         if setup.listens:
-            address = setup.data_address(stage * parallel.tensor_parallel_size + rank)
-            self._sender = Sender(
-                memory, *address, setup.signer, transport=transport, groups=groups
-            )
+            address, host = setup.data_address(stage * parallel.tensor_parallel_size + rank)
+            self._sender = Sender(memory, address, host, *shared)
         if setup.decodes or setup.fetches:
-            self._receiver = Receiver(
-                memory, rank, setup.signer, transport=transport, groups=groups
-            )
+            self._receiver = Receiver(memory, rank, *shared)
         # Other stages and data-parallel ranks can be computing, and would wait too.
         is_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
         self._may_linger = is_alone and not memory.needs_pumping
-        self._stall_secs = setup.settings.copy_stall_ms / 1000
+        self._copy_stall_secs = setup.settings.copy_stall_ms / 1000
         self._device = device_of(tensors)
         self._step: Orders | None = None
         self._empty_steps = 0
@@ -99,7 +96,7 @@ class WorkerSide:
         if self._receiver:
             self._loading |= {o.request_id: o for o in orders.loads if isinstance(o, Start)}
             self._receiver.apply(orders.loads)
-        self._memory.limit_stall(self._stall_secs if orders.has_streams else math.inf)
+        self._memory.limit_stall(self._copy_stall_secs if orders.has_streams else math.inf)
         self._memory.pump(ends_step=False)
         self._empty_steps = 0 if orders.computes else self._empty_steps + 1
         # Under asynchronous scheduling, one empty step can lie between two forward passes.

@@ -17,7 +17,7 @@ from baton_connector.wire.traits import Generation, Traits, is_rbln
 
 
 def read_traits(
-    config: VllmConfig, cache: KVCacheConfig, identity: Identity, lends_early: bool = False
+    config: VllmConfig, cache: KVCacheConfig, identity: Identity, lends_early: bool
 ) -> Traits:
     chunk_tokens = config.scheduler_config.max_num_batched_tokens
     traits = Traits(

@@ -10,7 +10,6 @@ from baton_connector.ledger.loads import Cancel, Load, Loads, Outcome, Start
 from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
-from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.address import Address
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
@@ -20,18 +19,9 @@ logger = logging.getLogger("vllm.baton")
 
 
 class DecodeSide:
-    def __init__(
-        self,
-        setup: Setup,
-        fingerprint: dict[str, str],
-        block_size: int,
-        tally: Tally,
-        weights_digest: str = "",
-    ) -> None:
-        """`block_size` is not needed: each of the setup's groups has its own."""
-        self._setup = setup
-        self.identity = Identity(fingerprint, weights_digest)
-        self._tally = tally
+    def __init__(self, setup: Setup, identity: Identity) -> None:
+        self._setup, self._tally = setup, setup.tally
+        self.identity = identity
         self._loads = Loads()
         self._leases = LeaseClient()
         # Counted only when the request runs: vLLM also hands over the tickets of requests that
@@ -141,9 +131,7 @@ class DecodeSide:
             self._release(load.ticket)
             ended[request_id], outcome = load, load.outcome
             if outcome.error is None:
-                self._tally.transfer(
-                    outcome.num_bytes, outcome.secs, outcome.shared_bytes, outcome.early_bytes
-                )
+                self._tally.transfer(outcome)
                 self._tally.peer(load.ticket.address, "ok")
                 self._tally.link(load.ticket.address, outcome.num_bytes, outcome.link_secs)
             elif not load.cancelled:

@@ -23,7 +23,6 @@ from baton_connector.transfer.borrowing import borrow
 from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.scheduler.decode import DecodeSide
 from baton_connector.vllm_adapter.setup import Setup
-from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.fetching import FetchHint, read_hint, verify_address
@@ -50,14 +49,9 @@ class _Fetch:
 
 class Fetches:
     def __init__(
-        self,
-        setup: Setup,
-        decode: DecodeSide,
-        traits: Traits,
-        tally: Tally,
-        tell: Callable[[Fetched], None],
+        self, setup: Setup, decode: DecodeSide, traits: Traits, tell: Callable[[Fetched], None]
     ) -> None:
-        self._setup, self._decode, self._tally, self._tell = setup, decode, tally, tell
+        self._setup, self._decode, self._tally, self._tell = setup, decode, setup.tally, tell
         self._token_bytes = traits.token_bytes
         block_tokens = math.lcm(*(group.block_size for group in setup.groups))
         # RBLN's kernels resume a prefill only at the edge of a chunk, which may lie within a block.

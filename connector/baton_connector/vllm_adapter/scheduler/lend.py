@@ -22,7 +22,6 @@ from baton_connector.vllm_adapter.internals import Owners
 from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
 from baton_connector.vllm_adapter.scheduler.prefix_cache import Pin, PrefixCache
 from baton_connector.vllm_adapter.setup import Setup
-from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.fetching import sign_address
 from baton_connector.wire.messages import Lent, Wanted
 from baton_connector.wire.ticket import write_ticket
@@ -53,14 +52,13 @@ class Lender:
         owners: Owners,
         cache: PrefixCache,
         prefill: PrefillSide,
-        tally: Tally,
         num_ranks: int,
         num_blocks: int,
         steps_in_doubt: int,
     ) -> None:
         """Another connector's load can fail unseen for `steps_in_doubt`."""
         self._setup, self._owners, self._cache = setup, owners, cache
-        self._prefill, self._tally = prefill, tally
+        self._prefill, self._tally = prefill, setup.tally
         self._num_ranks, self._most_blocks = num_ranks, num_blocks // 2
         self._steps_in_doubt, self._steps = steps_in_doubt, 0
         self._doubts: dict[str, tuple[int, int]] = {}  # a request's own hit, and until which step

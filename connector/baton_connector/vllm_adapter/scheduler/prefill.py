@@ -14,7 +14,6 @@ from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.scheduler.early import EarlyLeases
 from baton_connector.vllm_adapter.setup import Setup
-from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.address import Address
 from baton_connector.wire.messages import RankInfo
 from baton_connector.wire.ticket import Ticket, requested_lease_id, write_ticket
@@ -30,28 +29,21 @@ class PrefillSide:
         self,
         setup: Setup,
         ranks: Sequence[RankInfo],
-        fingerprint: dict[str, str],
-        tally: Tally,
-        weights_digest: str = "",
-        lends_early: bool = False,
-        steps_in_doubt: int = 0,
+        identity: Identity,
+        lends_early: bool,
+        steps_in_doubt: int,
     ) -> None:
-        self._setup = setup
-        self.identity = Identity(fingerprint, weights_digest)
-        self._tally = tally
+        self._setup, self._tally = setup, setup.tally
+        self.identity = identity
         self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
         self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
         address, host = setup.control_address()
-        self._control = ControlServer(address, ranks, setup.signer, setup.settings.lease_secs)
+        self.control = ControlServer(address, ranks, setup.signer, setup.settings.lease_secs)
         self._lends_early = lends_early
-        self._early = EarlyLeases(setup.groups, self._control, self._early_ticket, steps_in_doubt)
-        self.address = Address(host, self._control.port)
-        tally.control(self.address)
+        self._early = EarlyLeases(setup.groups, self.control, self._early_ticket, steps_in_doubt)
+        self.address = Address(host, self.control.port)
+        self._tally.control(self.address)
         logger.info("Baton serves leases on %s, port %d", *self.address)
-
-    @property
-    def control(self) -> ControlServer:
-        return self._control
 
     def admit(self, request: Request) -> None:
         """Stop one token early if the decode engine could not compute the last one again."""
@@ -82,10 +74,10 @@ class PrefillSide:
         finally:
             self._whole_digests.pop(request.request_id, None)
             if early is not None:  # unless it is open by now
-                self._control.withdraw(early.lease_id)
+                self.control.withdraw(early.lease_id)
 
     def take_orders(self) -> list[Order]:
-        orders, live = self._control.take_orders()
+        orders, live = self.control.take_orders()
         if not all(isinstance(order, Grow) for order in orders):
             expired = sum(isinstance(order, Close) and order.expired for order in orders)
             self._tally.leases(live, expired)
@@ -94,7 +86,7 @@ class PrefillSide:
         return orders
 
     def close(self) -> None:
-        self._control.close()
+        self.control.close()
 
     def _open(
         self, request: Request, block_ids: Sequence[Sequence[int]], early: Open | None
@@ -113,7 +105,7 @@ class PrefillSide:
         num_tokens = request.num_computed_tokens if self._has_state else request.num_prompt_tokens
         tables = tuple(map(tuple, block_ids))
         lease = Open(lease_id, request.request_id, ticket.digest, tables, num_tokens)
-        return params if self._control.open(lease) else None
+        return params if self.control.open(lease) else None
 
     def _early_ticket(self, request: Request, lease_id: str) -> tuple[Open, dict[str, Any]]:
         ticket = self.ticket(request, lease_id, is_early=True)
@@ -125,7 +117,7 @@ class PrefillSide:
         self, request: Request, lease_id: str, digest: str = "", is_early: bool = False
     ) -> Ticket:
         return Ticket(
-            engine_id=self._control.engine_id,
+            engine_id=self.control.engine_id,
             host=self.address.host,
             port=self.address.port,
             lease_id=lease_id,
