@@ -26,7 +26,7 @@ from baton_deploy.commands.options import (
     read_settings,
 )
 from baton_deploy.commands.variables import typos
-from baton_deploy.launch import init
+from baton_deploy.launch import init, process
 from baton_deploy.launch.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
 from baton_proxy.fleet.discovery.sources import SOURCE_SETTINGS, can_find_engines
 from baton_proxy.fleet.engine import BOTH, POOLS, Pool, Role, read_pool
@@ -115,22 +115,25 @@ def serve(**values: Any) -> None:
 @_vllm_flags
 def up(
     model: str,
+    npus: int | None,
+    weights_id: str | None,
+    engine_count: int | None,
     prefill_count: int | None,
     decode_count: int | None,
     vllm_flags: tuple[str, ...],
     **values: Any,
 ) -> None:
     """Run a whole cluster on this machine: the engines and the proxy."""
-    engine_count = values.pop("engine_count", None) or 0
     counts: dict[Pool, int] = {
         Role.PREFILL: prefill_count or int(not engine_count),
         Role.DECODE: decode_count or int(not engine_count),
         **({BOTH: engine_count} if engine_count else {}),
     }
-    offload, weights_id = read_offload(values), values.pop("weights_id", None) or ""
-    devices = _devices(values)
+    offload = read_offload(values)
     settings = read_settings(values, *_CHOSEN_BY_UP)
-    up_command.run(settings, _model_name(model), counts, vllm_flags, offload, weights_id, *devices)
+    up_command.run(
+        settings, _model_name(model), counts, vllm_flags, offload, weights_id or "", npus
+    )
 
 
 @main.command(cls=BeforeVllm)
@@ -174,31 +177,26 @@ def up(
 def engine(
     role: str,
     model: str,
-    kv_host: str | None,
-    kv_port: int | None,
-    lease_secs: float | None,
+    host: str | None,
+    port: int | None,
+    npus: int | None,
+    drain_secs: float,
     stop_with_parent: int | None,
     vllm_flags: tuple[str, ...],
-    staging_mb: int | None = None,
-    kv_transport: str | None = None,
-    drain_secs: float = 0.0,
     **values: Any,
 ) -> None:
     """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
-    given = {"host": kv_host, "port": kv_port, "lease_secs": lease_secs, "staging_mb": staging_mb}
-    given["transport"] = kv_transport
-    given["copy_stall_ms"] = values.get("copy_stall_ms")
-    given["weights_id"] = values.get("weights_id") or None
+    given = {name: values[f"kv_{name}"] for name in ("host", "port", "transport")}
+    given |= {name: values[name] for name in ("lease_secs", "staging_mb", "copy_stall_ms")}
+    given["weights_id"] = values["weights_id"] or None
     connector = {name: value for name, value in given.items() if value is not None}
     if stop_with_parent is not None:
-        engine_command.stop_with_parent(stop_with_parent)
-    address = {"--host": (values.get("host") or "").strip("[]"), "--port": values.get("port")}
+        process.stop_with_parent(stop_with_parent)
+    address = {"--host": (host or "").strip("[]"), "--port": port}
     flags = [word for name, value in address.items() if value for word in (name, str(value))]
     vllm_flags = (*flags, *engine_command.drain_flags(drain_secs), *vllm_flags)
-    devices, offload = _devices(values), read_offload(values)
-    engine_command.run(
-        read_pool(role), _model_name(model), connector, vllm_flags, offload, *devices
-    )
+    offload = read_offload(values)
+    engine_command.run(read_pool(role), _model_name(model), connector, vllm_flags, offload, npus)
 
 
 @main.command()
@@ -232,16 +230,12 @@ def probe(host: str, port: int, patience_secs: int) -> None:
 def offload_server(host: str, port: int, stop_with_parent: int | None, **values: Any) -> None:
     """Run an LMCache server for prefill engines to share."""
     if stop_with_parent is not None:
-        engine_command.stop_with_parent(stop_with_parent)
+        process.stop_with_parent(stop_with_parent)
     server_command.run(read_offload(values) or Offload(), Address(host, port))
 
 
 for command in (check, status, drain, add):
     main.add_command(command)
-
-
-def _devices(values: dict[str, Any]) -> list[int]:
-    return [count] if (count := values.pop("npus", None)) else []
 
 
 def _model_name(typed: str) -> str:

@@ -45,7 +45,7 @@ def test_the_charts_proxy_finds_its_engines_and_has_the_targets(parse, tmp_path)
     proxy, pod = (
         as_started(chart().pod(each), tmp_path, "127.0.0.9") for each in ("proxy", "both")
     )
-    (settings,), (role, *_, offload) = parse(proxy.args, proxy.env), parse(pod.args, pod.env)
+    (settings,), (role, *_, offload, _) = parse(proxy.args, proxy.env), parse(pod.args, pod.env)
     assert (settings.first_token_target_ms, settings.token_gap_target_ms) == (2000, 250)
     wanted = {tuple(term.split("=")) for term in read_selector(settings.selector).split(",")}
     assert wanted <= chart().pod("both")["metadata"]["labels"].items()

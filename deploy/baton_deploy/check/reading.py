@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     live_leases: float
     expired_leases: float
     generated_tokens: float
-    early_bytes: float = 0.0
+    early_bytes: float
 
     @property
     def is_idle(self) -> bool:

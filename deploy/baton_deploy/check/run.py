@@ -10,8 +10,9 @@ from baton_deploy.check.calls import new_client
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.findings import Fault, Results, SizeResult, Status, Subject
 from baton_deploy.check.pairs import sizing
+from baton_deploy.check.pairs.answers import References
 from baton_deploy.check.pairs.handover import Handover
-from baton_deploy.check.pairs.pair import Pair, References
+from baton_deploy.check.pairs.pair import Pair
 from baton_deploy.check.proxy import Proxy
 from baton_deploy.check.targets import Targets
 from baton_proxy.fleet.engine import BOTH, Role

@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from baton_deploy.check import output
 from baton_deploy.check.findings import Results
-from baton_deploy.check.pairs.sizing import DEFAULT_CONCURRENCY, Workload
+from baton_deploy.check.pairs.sizing import Workload
 from baton_deploy.check.run import run_checks
 from baton_deploy.check.targets import Targets
 from baton_deploy.commands.access import admin_options, read_access
@@ -77,7 +77,7 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
 @click.option(
     "--concurrency",
     type=click.IntRange(1, 4096),
-    default=DEFAULT_CONCURRENCY,
+    default=16,
     show_default=True,
     help="The most requests that --size decodes at once.",
 )

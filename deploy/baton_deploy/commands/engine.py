@@ -15,7 +15,6 @@ from baton_deploy.launch import cpu, flags, gpus, machine, model, rbln, releases
 from baton_deploy.launch.choices import Choices
 from baton_deploy.launch.guard import guarded
 from baton_deploy.launch.offload import QUIET, Child, Offload
-from baton_deploy.launch.process import stop_with_parent as stop_with_parent
 from baton_proxy.fleet.engine import BOTH, KV_ROLES, Pool, Role
 
 
@@ -24,8 +23,8 @@ def run(
     model_name: str,
     connector: Mapping[str, object],
     vllm_flags: Sequence[str],
-    offload: Offload | None = None,
-    devices: int | None = None,
+    offload: Offload | None,
+    devices: int | None,
 ) -> NoReturn:
     if offload and role is Role.DECODE:
         raise click.UsageError(
@@ -113,10 +112,9 @@ def vllm_command(
     model_name: str,
     connector: Mapping[str, object],
     vllm_flags: Sequence[str],
-    choices: Choices | None = None,
+    choices: Choices,
     lmcache: Child | None = None,
 ) -> list[str]:
-    choices = choices or cpu.choose(model_name)
     transfer = {
         "kv_connector": "BatonConnector",
         "kv_role": KV_ROLES[role],

@@ -71,7 +71,7 @@ async def _figures(client: httpx.AsyncClient, proxy: Proxy, urls: Sequence[str])
     return figures
 
 
-def _report(answer: dict[str, Any], figures: Figures, is_planned: bool = False) -> str:
+def _report(answer: dict[str, Any], figures: Figures, is_planned: bool) -> str:
     choice, usage = answer["choices"][0], answer["usage"]
     text = choice["message"]["content"] if "message" in choice else choice["text"]
     num_bytes = figures["vllm:baton_received_bytes_total"]

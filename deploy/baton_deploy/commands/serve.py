@@ -17,7 +17,6 @@ import uvicorn
 from baton_connector.wire.address import Address
 from baton_proxy.app import Proxy
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.server.keys import Keys
 from baton_proxy.server.own_user import offer_key
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry import access
@@ -102,14 +101,6 @@ def build_proxy(settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.ha
         logging.getLogger().setLevel(settings.log_level.upper())
     try:
         return Proxy(settings, is_ready)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-
-
-def engine_key(settings: Settings) -> str:
-    """From its flag or its file, for a caller that starts the engines itself."""
-    try:
-        return Keys(settings).for_engines()
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 

@@ -1,4 +1,4 @@
-"""A proxy's `/status` as tables. An older proxy's lacks the fields that have defaults."""
+"""A proxy's `/status` as tables."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +12,14 @@ class Worker(msgspec.Struct):
     url: str
     worker_type: str
     is_healthy: bool
-    is_draining: bool = False
-    load: int = 0
+    is_draining: bool
+    load: int
+    models: list[str]
+    problem: str | None
+    # Only `/status` is sure to have these.
     other_load: int = 0
     slots: int | None = None
     kv_usage: float | None = None
-    models: list[str] = []
-    problem: str | None = None
     unpaired: dict[str, str] = {}
 
 
@@ -44,11 +45,11 @@ class Status(msgspec.Struct):
     workers: list[Worker]
     bottleneck: _Verdict
     requests: list[dict[str, Any]]
-    problems: dict[str, str] = {}
-    warnings: list[str] = []
-    teams: list[_Team] = []
-    advice: str = ""
-    within_targets: dict[str, float] = {}
+    problems: dict[str, str]
+    warnings: list[str]
+    teams: list[_Team]
+    advice: str
+    within_targets: dict[str, float]
 
 
 def as_text(status: Status) -> str:

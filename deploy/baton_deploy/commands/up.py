@@ -50,9 +50,9 @@ def run(
     model_name: str,
     counts: Mapping[Pool, int],
     vllm_flags: Sequence[str],
-    offload: Offload | None = None,
-    weights_id: str = "",
-    devices: int | None = None,
+    offload: Offload | None,
+    weights_id: str,
+    devices: int | None,
 ) -> None:
     model.check_identity(model_name, weights_id, vllm_flags)
     prepare_process(logging.WARNING)

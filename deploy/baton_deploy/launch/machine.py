@@ -25,9 +25,7 @@ def check_vllm() -> None:
     releases.server_module()
 
 
-def check_memory(
-    num_engines: int, cache_bytes: int, weights_bytes: int, offload_gb: float = 0
-) -> None:
+def check_memory(num_engines: int, cache_bytes: int, weights_bytes: int, offload_gb: float) -> None:
     """Of the host. On a GPU, the KV cache and the weights take none."""
     needed = num_engines * (_ENGINE_BASE_BYTES + cache_bytes + weights_bytes) + offload_gb * GIB
     available = _available_bytes()

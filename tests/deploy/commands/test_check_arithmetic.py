@@ -81,7 +81,7 @@ def test_the_slower_role_gets_more_engines(prefill_rate, decode_rate, ratio, rat
     ],
 )
 def test_a_timed_batch_fits_the_slots_and_both_caches(prefill, decode, count):
-    assert batch_size(Workload(1000, 200), prefill, decode) == count
+    assert batch_size(Workload(1000, 200, 16), prefill, decode) == count
 
 
 def test_a_reading_sums_ranks_and_skips_what_is_broken():

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from baton_deploy import cli
 from baton_deploy.commands import engine, serve
-from baton_deploy.launch import machine
+from baton_deploy.launch import cpu, machine
 from baton_proxy.fleet.engine import Role
 from baton_proxy.settings import SETTINGS, Settings, flag
 from tests.support.engines import BATON, ROOT, Server
@@ -105,15 +105,16 @@ def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
     limit = tmp_path / "memory.max"
     monkeypatch.setattr(machine, "_CGROUP_LIMITS", [limit])
     limit.write_text("max\n")
-    machine.check_memory(1, 0, 0)
+    machine.check_memory(1, 0, 0, 0)
     limit.write_text(f"{machine.GIB}\n")
     with pytest.raises(Exception, match=r"1\.0 GiB is available"):
-        machine.check_memory(1, 0, 0)
+        machine.check_memory(1, 0, 0, 0)
 
 
 def test_an_engine_gets_its_role_a_context_that_fits_and_the_users_flags_last(tmp_path):
     (tmp_path / "config.json").write_text('{"n_positions": 1024}')
-    command = engine.vllm_command(Role.DECODE, str(tmp_path), {"port": 5600}, ["--dtype", "half"])
+    folder, flags = str(tmp_path), ["--dtype", "half"]
+    command = engine.vllm_command(Role.DECODE, folder, {"port": 5600}, flags, cpu.choose(folder))
     assert command[-2:] == ["--dtype", "half"]
     assert command[command.index("--max-model-len") + 1] == "1024"
     assert json.loads(command[command.index("--kv-transfer-config") + 1]) == {

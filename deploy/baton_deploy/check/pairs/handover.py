@@ -38,7 +38,7 @@ class Lease(NamedTuple):
 class Load(NamedTuple):
     completion: Completion
     speed: Speed | None
-    early_bytes: int = 0  # of all its clients meanwhile
+    early_bytes: int  # of all its clients meanwhile
 
 
 class NotLoaded(Fault):

@@ -5,8 +5,7 @@ from baton_connector.wire.traits import what_to_match
 from baton_deploy.check.engine import Engine, Logprobs
 from baton_deploy.check.findings import Fault, PairResult, Status
 from baton_deploy.check.pairs import answers
-from baton_deploy.check.pairs.answers import Reference
-from baton_deploy.check.pairs.answers import References as References
+from baton_deploy.check.pairs.answers import Reference, References
 from baton_deploy.check.pairs.blocks import check_blocks
 from baton_deploy.check.pairs.handover import Handover
 from baton_deploy.check.pairs.overlap import can_overlap, check_overlap

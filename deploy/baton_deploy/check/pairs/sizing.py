@@ -14,8 +14,6 @@ from baton_deploy.check.reading import Reading
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.report import Report
 
-DEFAULT_CONCURRENCY = 16
-
 _T = TypeVar("_T")
 _PREFILL_LEGS = 4  # enough that the engine never waits, and few enough that none waits long
 _MAX_SMALLER_POOL = 4  # in an advised ratio; the timings are no finer
@@ -24,7 +22,7 @@ _MAX_SMALLER_POOL = 4  # in an advised ratio; the timings are no finer
 class Workload(NamedTuple):
     prompt_tokens: int
     answer_tokens: int
-    concurrency: int = DEFAULT_CONCURRENCY
+    concurrency: int
 
 
 def advise(prefill_rate: float, decode_rate: float, engines: tuple[int, int]) -> Advice:
