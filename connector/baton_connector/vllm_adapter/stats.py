@@ -159,7 +159,7 @@ class Metrics(KVConnectorPromMetrics):
         self._controls = make(
             Gauge, "control", "Where leases end.", "host", "port", multiprocess_mode="mostrecent"
         )
-        self._cards = make(
+        self._signed_addresses = make(
             Gauge, "card", "What others fetch by.", "card", multiprocess_mode="mostrecent"
         )
         self._adapters = make(
@@ -190,21 +190,25 @@ class Metrics(KVConnectorPromMetrics):
             self._live_leases.labels(*engine).set(live)
         for reason in data.get("recomputes", ()):
             self._recomputes.labels(*engine, reason).inc()
-        for traits in data.get("traits", ()):
-            self._replace(self._traits, tuple(engine), traits)
-        for name, digest in data.get("adapters", ()):
-            self._replace(self._adapters, (*engine, name), digest)
-        for host, port in data.get("controls", ()):
-            self._controls.labels(*engine, host, port).set(1)
+        for outcome in data.get("fetches", ()):
+            self._fetches.labels(*engine, outcome).inc()
         for peer, outcome in data.get("peers", ()):
             self._count_peer(self._peers, (*engine, peer, outcome))
         for peer, num_bytes, secs in data.get("links", ()):
             self._count_peer(self._link_bytes, (*engine, peer), num_bytes)
             self._count_peer(self._link_secs, (*engine, peer), secs)
-        for outcome in data.get("fetches", ()):
-            self._fetches.labels(*engine, outcome).inc()
-        for card in data.get("cards", ()):  # a new secret makes a new one
-            self._replace(self._cards, tuple(engine), card)
+        self._observe_state(data, tuple(engine))
+
+    def _observe_state(self, data: dict[str, Any], engine: Labels) -> None:
+        """Set the gauges that describe the engine to proxies."""
+        for traits in data.get("traits", ()):
+            self._replace(self._traits, engine, traits)
+        for name, digest in data.get("adapters", ()):
+            self._replace(self._adapters, (*engine, name), digest)
+        for host, port in data.get("controls", ()):
+            self._controls.labels(*engine, host, port).set(1)
+        for signed in data.get("cards", ()):  # it changes when the secret does
+            self._replace(self._signed_addresses, engine, signed)
         if data.get("stopping"):
             self._stopping.labels(*engine).set(1)
 

@@ -89,15 +89,26 @@ def run(
             if not hardware:
                 weights_bytes = model.float32_bytes(folder)
                 machine.check_memory(num_engines, cache_bytes, weights_bytes, offload_gb)
-        for engine, share in zip(engines, shares, strict=False):  # none on CPUs
-            if isinstance(share, gpus.Share):
-                engine.gpus = share
-                click.echo(f"  {engine.name} gets {share}")
-            elif npus:
-                engine.npus = share
-                summary = npus.choose(engine.role, model_name, vllm_flags, environment).summary
-                click.echo(f"  {engine.name} gets NPU {', '.join(share.values())}: {summary}")
+        _assign_devices(engines, shares, npus, model_name, vllm_flags, environment)
         uvloop.run(cluster.run(model_name, vllm_flags, environment, str(hardware or "CPU")))
+
+
+def _assign_devices(
+    engines: Sequence[EngineProcess],
+    shares: Sequence[gpus.Share | Mapping[str, str]],
+    npus: rbln.Npus | None,
+    model_name: str,
+    vllm_flags: Sequence[str],
+    environment: Mapping[str, str],
+) -> None:
+    for engine, share in zip(engines, shares, strict=False):  # there are no shares on CPUs
+        if isinstance(share, gpus.Share):
+            engine.gpus = share
+            click.echo(f"  {engine.name} gets {share}")
+        elif npus:
+            engine.npus = share
+            summary = npus.choose(engine.role, model_name, vllm_flags, environment).summary
+            click.echo(f"  {engine.name} gets NPU {', '.join(share.values())}: {summary}")
 
 
 def _engine_environment(engine_key: str) -> dict[str, str]:

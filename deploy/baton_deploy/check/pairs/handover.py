@@ -114,13 +114,14 @@ class Handover:
                 return Load(answer, _speed(before, after), round(early_bytes))
             if has_loaded is None:
                 raise NotLoaded(causes.unproven(), reasons)
+        raise NotLoaded(self._explain(lease, answer, reasons), reasons)
+
+    def _explain(self, lease: Lease, answer: Completion | Refusal, reasons: list[str]) -> Fault:
         if reasons:
-            fault = causes.recomputed(reasons[0], lease.ticket, self.prefill.url, decode.url)
-        elif isinstance(answer, Refusal):
-            fault = answer
-        else:
-            fault = causes.idle_connector("decode", decode.traits is not None)
-        raise NotLoaded(fault, reasons)
+            return causes.recomputed(reasons[0], lease.ticket, self.prefill.url, self.decode.url)
+        if isinstance(answer, Refusal):
+            return answer
+        return causes.idle_connector("decode", self.decode.traits is not None)
 
 
 def shows_load(answer: Completion, prompt: Prompt) -> bool | None:
