@@ -261,7 +261,7 @@ def test_a_slow_link_is_no_stall_however_long_a_chunk_takes(closing, cache):
 
 
 def test_few_loads_run_at_once_and_silent_ones_hold_up_no_other(closing, cache, monkeypatch):
-    monkeypatch.setattr("baton_connector.transfer.traffic.MAX_LOADS", 2)
+    monkeypatch.setattr("baton_connector.transfer.load_limiter.MAX_LOADS", 2)
     silent, well = (closing(Prefill([Cache(1)], SIGNER)) for _ in range(2))
     wire = closing(Wire(silent, "stall"))
     patient, brisk = (closing(receiving(cache.memory, 0, SIGNER, secs)) for secs in (600, 4))

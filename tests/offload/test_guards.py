@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
 )
 
-from baton_connector.transfer.intake import Intake
+from baton_connector.transfer.rank_read import RankRead
 from baton_connector.vllm_adapter import offload as guard
 from baton_connector.wire.failure import Reason, TransferError
 from tests.offload.scheduled import computed, fresh, lmcache_of, random_prefills, start_load
@@ -153,7 +153,7 @@ def test_a_fetch_that_fails_is_computed_though_lmcache_has_the_prompt_by_then(
         tried.append(True)
         raise TransferError(Reason.CHECKSUM, "damaged")
 
-    monkeypatch.setattr(Intake, "run", fail)
+    monkeypatch.setattr(RankRead, "run", fail)
     reader.add(name := unique("fetching"), tokens, hint_for(holder))
     run([reader, holder], lambda: tried)
     computed(other, tokens)

@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 
 from baton_connector.ledger.admission import Admission
-from baton_connector.transfer.intake import Intake
+from baton_connector.transfer.rank_read import RankRead
 from baton_connector.vllm_adapter.rank import devices
 from baton_connector.vllm_adapter.scheduler import rbln_patch
 from baton_connector.wire.failure import Reason, TransferError
@@ -293,7 +293,7 @@ def test_loads_that_fill_the_cache_to_the_last_block_finish(engine):
 @pytest.mark.parametrize("has_headroom", [True, False])
 def test_loads_that_stop_a_token_early_need_headroom(engine, monkeypatch, has_headroom):
     if not has_headroom:
-        monkeypatch.setattr(Admission, "puts_off", lambda *_, **__: False)
+        monkeypatch.setattr(Admission, "defers", lambda *_, **__: False)
     specs = [FULL, IN_PLACE]
     first, second = engine("kv_producer", specs), engine("kv_producer", specs)
     decode = engine("kv_consumer", specs, blocks=6)
@@ -478,7 +478,7 @@ def test_a_fetch_that_fails_is_computed_and_not_counted_as_cached(engine, monkey
     reader, holder = engine("kv_both"), engine("kv_both")
     answer(reader, prompt(1, 1025))
     answer(holder, prompt(1, 2500))
-    monkeypatch.setattr(Intake, "run", mock.Mock(side_effect=TransferError(Reason.CUT, "cut")))
+    monkeypatch.setattr(RankRead, "run", mock.Mock(side_effect=TransferError(Reason.CUT, "cut")))
     assert fetch(reader, holder, prompt(1, 2600)) == (0, 2600 - BLOCK)
     assert [*reader.endings.values()][-1].prefill_stats.num_cached_tokens == BLOCK
 

@@ -54,7 +54,7 @@ def test_random_traffic_never_deadlocks_and_leaks_no_block(engine, lmcache, opti
 @pytest.mark.parametrize("has_headroom", [True, False])
 def test_loads_that_fill_the_cache_need_headroom(engine, lmcache, monkeypatch, has_headroom):
     if not has_headroom:
-        monkeypatch.setattr(Admission, "puts_off", lambda *_, **__: False)
+        monkeypatch.setattr(Admission, "defers", lambda *_, **__: False)
     prefill = engine("kv_producer", blocks=5, after=lmcache)
     # Each loads one block of four. Then the first lacks three, and stands before the second.
     prompts = {unique("long"): fresh(3500), unique("short"): fresh(1500)}

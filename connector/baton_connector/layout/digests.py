@@ -58,15 +58,17 @@ def is_large(path: Path) -> bool:
     return sum(file.stat().st_size for file in weight_files(path)) > SMALL_BYTES
 
 
-def digest_weights(path: Path, memory: Path) -> str | None:
-    """None if `path` holds no weights. Large files' hashes are kept in the folder `memory`."""
+def digest_weights(path: Path, cache_folder: Path) -> str | None:
+    """None if `path` holds no weights. Large files' hashes are kept in the folder `cache_folder`."""
     if not (files := weight_files(path)):
         return None
     state = xxhash.xxh3_128(json.dumps([file.stat().st_size for file in files]).encode())
     for config in config_files(path):
         state.update(config.read_bytes())
     if is_large(path):
-        hashes = _side_by_side(lambda file: hub_hash(file) or _file_hash(file, memory), files)
+        hashes = _map_in_threads(
+            lambda file: hub_hash(file) or _file_hash(file, cache_folder), files
+        )
         state.update(json.dumps(hashes).encode())
     else:
         for piece in (piece for file in files for piece in _pieces(file)):
@@ -108,45 +110,45 @@ def changed_since(path: Path, since_ns: int) -> Path | None:
     return next((file for file, at_ns in times if since_ns < at_ns <= now_ns), None)
 
 
-def _file_hash(file: Path, memory: Path) -> str:
+def _file_hash(file: Path, cache_folder: Path) -> str:
     before = stamp(file)
-    with _note(file, memory) as note:
-        if known := note.get(str(before)):
+    with _cached_hash(file, cache_folder) as cached:
+        if known := cached.get(str(before)):
             return known
         state, began_ns = hashlib.sha256(), time.time_ns()
         for piece in _pieces(file):
             state.update(piece)
         # A file that was changed within one tick of the reading could change again unseen.
         if _FIRST_REAL_TIME_NS < before[-1] < began_ns - _CLOCK_TICK_NS and stamp(file) == before:
-            note.clear()
-            note[str(before)] = state.hexdigest()
+            cached.clear()
+            cached[str(before)] = state.hexdigest()
         return state.hexdigest()
 
 
 @contextlib.contextmanager
-def _note(file: Path, memory: Path) -> Iterator[dict[str, str]]:
+def _cached_hash(file: Path, cache_folder: Path) -> Iterator[dict[str, str]]:
     """What is remembered of a file. Other processes wait for it, and do not read the file too."""
     with contextlib.ExitStack() as stack:
-        stream, note = None, {}
+        stream, cached = None, {}
         try:
-            memory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             name = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
-            stream = stack.enter_context((memory / name).open("a+b", buffering=0))
+            stream = stack.enter_context((cache_folder / name).open("a+b", buffering=0))
             fcntl.lockf(stream, fcntl.LOCK_EX)  # unlike `flock`, no forked process inherits it
             stream.seek(0)
             with contextlib.suppress(ValueError):
-                note = json.loads(stream.read())
+                cached = json.loads(stream.read())
         except OSError as error:
             logger.warning("Baton cannot remember the hash of %s: %s", file, error)
-        earlier = dict(note)
-        yield note
-        if stream is not None and note != earlier:
+        earlier = dict(cached)
+        yield cached
+        if stream is not None and cached != earlier:
             with contextlib.suppress(OSError):
                 stream.truncate(0)
-                stream.write(json.dumps(note).encode())
+                stream.write(json.dumps(cached).encode())
 
 
-def _side_by_side(work: Callable[[Path], str], files: Sequence[Path]) -> list[str]:
+def _map_in_threads(work: Callable[[Path], str], files: Sequence[Path]) -> list[str]:
     """An executor's threads would keep an engine that fails to start from exiting."""
     turns = threading.Semaphore(_MAX_THREADS)
 

@@ -55,7 +55,7 @@ class Group(NamedTuple):
         """Whether a token's entry, once computed, stays as it is."""
         return self.kind not in (Kind.STATE, Kind.LOCAL)
 
-    def lasting(self, table: Sequence[int], num_tokens: int) -> tuple[int, ...]:
+    def kept_blocks(self, table: Sequence[int], num_tokens: int) -> tuple[int, ...]:
         """A running prefill's table, with only the blocks that it will still hold at its end."""
         if not self.only_grows:
             return ()

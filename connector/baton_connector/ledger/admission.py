@@ -32,19 +32,19 @@ class Admission:
         self._room = num_blocks - 1 - step_blocks  # one is the null block
         self._held: dict[str, int] = {}  # by each load that has yet to run
         self._kept_free: dict[str, int] = {}  # for each failed one
-        self._is_putting_off = False
+        self._is_deferring = False
 
-    def puts_off(self, request_id: str, num_tokens: int, would_load: bool) -> bool:
+    def defers(self, request_id: str, num_tokens: int, would_load: bool) -> bool:
         needed = sum(group.num_blocks(num_tokens) for group in self._groups)
         if self._held.pop(request_id, None) is not None:  # only a failed load is asked about again
             self._kept_free[request_id] = needed
         held = sum(self._held.values())
         if held and held + needed > self._room:
             # So is the rest of the queue, for this step, or small requests could starve this one.
-            self._is_putting_off = True
+            self._is_deferring = True
         would_load = would_load and request_id not in self._kept_free
         kept_free = sum(self._kept_free.values()) if would_load else 0
-        return self._is_putting_off or bool(kept_free and held + kept_free + needed > self._room)
+        return self._is_deferring or bool(kept_free and held + kept_free + needed > self._room)
 
     def allocated(
         self, request_id: str, load_tables: Sequence[Sequence[int]], num_tokens: int
@@ -63,4 +63,4 @@ class Admission:
         self._kept_free.pop(request_id, None)
 
     def end_step(self) -> None:
-        self._is_putting_off = False
+        self._is_deferring = False

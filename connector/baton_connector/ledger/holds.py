@@ -1,11 +1,11 @@
 """The leases of a prefill engine, as one rank sees them.
 
-    (unknown) --open--> open --close--> draining --last reader leaves--> reported
+    (unknown) --open--> open --close--> draining --last connection leaves--> reported
         |                ^
         +--grow--> early-+--close--> (gone)
 
 Reporting a request makes vLLM free its blocks, so it happens exactly once, and never during a read.
-An early lease's blocks are freed unasked, so its readers must be gone before the step goes on.
+An early lease's blocks are freed unasked, so its connections must be gone before the step goes on.
 """
 
 from collections.abc import Hashable
@@ -15,28 +15,28 @@ from typing import Generic, TypeVar
 from baton_connector.ledger.leases import Grow, Open
 from baton_connector.ledger.recent import RecentIds
 
-Reader = TypeVar("Reader", bound=Hashable)
+Connection = TypeVar("Connection", bound=Hashable)
 
 
 @dataclass
-class _Hold(Generic[Reader]):
+class _Hold(Generic[Connection]):
     lease: Open
-    readers: set[Reader] = field(default_factory=set)
+    connections: set[Connection] = field(default_factory=set)
     draining: bool = False
     is_early: bool = False
     final_tokens: int = 0
 
 
-class Holds(Generic[Reader]):
+class Holds(Generic[Connection]):
     def __init__(self) -> None:
-        self._open: dict[str, _Hold[Reader]] = {}
-        self._reading: dict[Reader, _Hold[Reader]] = {}
+        self._open: dict[str, _Hold[Connection]] = {}
+        self._reading: dict[Connection, _Hold[Connection]] = {}
         self._computing: list[Grow] = []  # in the step that runs now
         self._closed = RecentIds()
         self._finished: set[str] = set()
 
     @property
-    def has_readers(self) -> bool:
+    def has_reads(self) -> bool:
         return bool(self._reading)
 
     @property
@@ -44,12 +44,12 @@ class Holds(Generic[Reader]):
         return bool(self._computing)
 
     @property
-    def has_trespassers(self) -> bool:
+    def has_cut_early_reads(self) -> bool:
         """Whether anyone still reads under an early lease that has closed."""
         return any(hold.is_early and hold.draining for hold in self._reading.values())
 
     def knows(self, lease_id: str, may_be_early: bool) -> bool:
-        """False while the order that a reader needs may still be on its way from the scheduler."""
+        """False while the order that a connection needs may still be on its way from the scheduler."""
         hold = self._open.get(lease_id)
         return (may_be_early or not hold.is_early) if hold else lease_id in self._closed
 
@@ -68,33 +68,33 @@ class Holds(Generic[Reader]):
         hold = self._open.setdefault(lease.lease_id, _Hold(lease))
         hold.lease, hold.is_early, hold.final_tokens = lease, False, lease.num_tokens
 
-    def close(self, lease_id: str) -> list[Reader]:
-        """Admit no more readers, and return those that must be cut."""
+    def close(self, lease_id: str) -> list[Connection]:
+        """Admit no more connections, and return those that must be cut."""
         hold = self._open.pop(lease_id, None)
         if hold is None:
             return []
         self._closed.add(lease_id)
         hold.draining = True
         self._finish_if_drained(hold)
-        return list(hold.readers)
+        return list(hold.connections)
 
-    def begin_read(self, lease_id: str, reader: Reader, may_be_early: bool) -> Open | None:
+    def begin_read(self, lease_id: str, connection: Connection, may_be_early: bool) -> Open | None:
         """Return the lease if it is open. Its blocks then stay put until `end_read`."""
         hold = self._open.get(lease_id)
         if hold is None or (hold.is_early and not may_be_early):
             return None
-        hold.readers.add(reader)
-        self._reading[reader] = hold
+        hold.connections.add(connection)
+        self._reading[connection] = hold
         return hold.lease
 
-    def progress(self, reader: Reader) -> tuple[Open, int]:
+    def progress(self, connection: Connection) -> tuple[Open, int]:
         """Its lease as it stands, and how many of its tokens have final KV."""
-        hold = self._reading[reader]
+        hold = self._reading[connection]
         return hold.lease, hold.final_tokens
 
-    def end_read(self, reader: Reader) -> None:
-        hold = self._reading.pop(reader)
-        hold.readers.remove(reader)
+    def end_read(self, connection: Connection) -> None:
+        hold = self._reading.pop(connection)
+        hold.connections.remove(connection)
         self._finish_if_drained(hold)
 
     def take_finished(self) -> set[str]:
@@ -102,6 +102,6 @@ class Holds(Generic[Reader]):
         finished, self._finished = self._finished, set()
         return finished
 
-    def _finish_if_drained(self, hold: _Hold[Reader]) -> None:
-        if hold.draining and not (hold.readers or hold.is_early):
+    def _finish_if_drained(self, hold: _Hold[Connection]) -> None:
+        if hold.draining and not (hold.connections or hold.is_early):
             self._finished.add(hold.lease.request_id)

@@ -3,8 +3,8 @@
 import math
 import sys
 
-_KEPT = 0.75  # of what is known about a speed, at each new measurement
-_DOUBT = 0.9
+_HISTORY_WEIGHT = 0.75  # of what is known about a speed, at each new measurement
+_DECAY = 0.9
 # A load's end reaches the scheduler with this step's output or the next one's.
 _STEPS_TO_REPORT = 2
 _UNREPORTED_SECS = 0.005
@@ -22,12 +22,12 @@ class Speed:
         return self._secs / self._num_bytes if self._num_bytes else 0.0
 
     def measure(self, num_bytes: int, secs: float) -> None:
-        self._secs = self._secs * _KEPT + secs
-        self._num_bytes = self._num_bytes * _KEPT + num_bytes
+        self._secs = self._secs * _HISTORY_WEIGHT + secs
+        self._num_bytes = self._num_bytes * _HISTORY_WEIGHT + num_bytes
 
-    def doubt(self) -> None:
+    def assume_faster(self) -> None:
         """Take it to be a little quicker, so that one slow call cannot prevent all later ones."""
-        self._secs *= _DOUBT
+        self._secs *= _DECAY
 
 
 class Budget:
@@ -62,14 +62,14 @@ class Budget:
         self._unmeasured[speed] = may_wait and self._unmeasured.get(speed, True)
         self._spent_secs += secs
 
-    def expect_a_stream(self) -> None:
+    def note_load_ended(self) -> None:
         """A load has ended. Other loads must not hold up the steps that let its request run."""
         self._steps_to_report = _STEPS_TO_REPORT
 
     def end_step(self) -> None:
         for speed, is_unmeasured in self._unmeasured.items():
             if is_unmeasured:
-                speed.doubt()
+                speed.assume_faster()
         self._unmeasured.clear()
         self._spent_secs = 0.0
         self._steps_to_report = max(0, self._steps_to_report - 1)

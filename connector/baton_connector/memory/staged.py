@@ -134,7 +134,7 @@ class StagedMemory(KVMemory):
                     job.on_wire = None
             with self._changed:
                 self._wait(job, lambda: not job.queue and not job.in_copy)
-                self._budget.expect_a_stream()
+                self._budget.note_load_ended()
 
     def erase_unchecked(self, selection: Selection) -> None:
         """A chunk goes to the device only after its checksum has passed."""
@@ -258,9 +258,9 @@ class StagedMemory(KVMemory):
 
     def _take_fetches(self, room: int) -> _Batch:
         batch: _Batch = []
-        wanted = {job: self._ration(job, count) for job, count in self._shares().items()}
-        while hungry := [job for job in wanted if wanted[job] > 0 and self._fits(job, room)]:
-            job = min(hungry, key=lambda job: len(job.queue) + job.in_copy)
+        wanted = {job: self._trim_read_ahead(job, count) for job, count in self._shares().items()}
+        while short := [job for job in wanted if wanted[job] > 0 and self._fits(job, room)]:
+            job = min(short, key=lambda job: len(job.queue) + job.in_copy)
             runs = job.next_runs()
             if runs and (slot := self.pool.take(runs)):
                 room -= self._add(batch, job, slot)
@@ -285,7 +285,7 @@ class StagedMemory(KVMemory):
             if job.error is None
         }
 
-    def _ration(self, job: _Job, count: int) -> int:
+    def _trim_read_ahead(self, job: _Job, count: int) -> int:
         """Take back what a read has beyond `count` chunks, and return how many it lacks."""
         while len(job.queue) > count:
             slot = job.queue.pop()

@@ -49,9 +49,9 @@ class Peer:
         self._signer = signer
         self._stall_secs = stall_secs
         self._transport = transport
-        self._logged_way = ""
+        self._logged_transport = ""
         self._turns = threading.Semaphore(MAX_PULLS)
-        self._silence: TransferError | None = None
+        self._unresponsive: TransferError | None = None
         self._plan: Plan | None = None
         self._lock = threading.Lock()
         self._idle: dict[str, list[Channel]] = {}
@@ -64,15 +64,15 @@ class Peer:
         When one pull finds the engine silent, those queued behind it fail with it, instead of
         each waiting out the same time limit.
         """
-        earlier = self._silence
+        earlier = self._unresponsive
         with self._turns:
-            if (silence := self._silence) is not None and silence is not earlier:
-                raise TransferError(silence.reason, silence.detail)
+            if (unresponsive := self._unresponsive) is not None and unresponsive is not earlier:
+                raise TransferError(unresponsive.reason, unresponsive.detail)
             try:
                 yield
             except TransferError as error:
                 if error.reason in (Reason.UNREACHABLE, Reason.STALLED):
-                    self._silence = error
+                    self._unresponsive = error
                 raise
 
     def plan(self, wanted: Sequence[LayerInfo], rank: int) -> Plan:
@@ -129,16 +129,16 @@ class Peer:
         if self._transport == "tcp":
             return None
         try:
-            ring, way = offer_ring(connection, hello, self._signer, _SLOT_BYTES), "shared memory"
+            ring, used = offer_ring(connection, hello, self._signer, _SLOT_BYTES), "shared memory"
         except TransferError as error:
             if error.reason is not Reason.NO_SHARED_MEMORY:
                 raise
             if self._transport == "shm":
                 raise TransferError(error.reason, f"{error.detail}; {HOW_TO_SHARE}") from None
-            ring, way = None, f"TCP ({error.detail})"
-        if way != self._logged_way:
-            self._logged_way = way
-            logger.info("KV from %s comes by %s", self._address, way)
+            ring, used = None, f"TCP ({error.detail})"
+        if used != self._logged_transport:
+            self._logged_transport = used
+            logger.info("KV from %s comes by %s", self._address, used)
         return ring
 
     def _restarted(self) -> TransferError:

@@ -11,9 +11,9 @@ from baton_connector.layout.groups import Group
 from baton_connector.layout.plan import Plan
 from baton_connector.ledger.loads import Outcome, Start
 from baton_connector.memory.base import KVMemory
-from baton_connector.transfer.intake import Intake
+from baton_connector.transfer.load_limiter import LoadLimiter
 from baton_connector.transfer.peer import Channel, Peer
-from baton_connector.transfer.traffic import Traffic
+from baton_connector.transfer.rank_read import RankRead
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import RankInfo
@@ -50,7 +50,7 @@ class Pull:
         self._cancelled = threading.Event()
         self._is_stopped = False  # by `cancel`, or as one of its reads has failed
         self._connections: set[Connection] = set()
-        self._reads: list[Intake] = []
+        self._reads: list[RankRead] = []
 
     @property
     def is_cancelled(self) -> bool:
@@ -72,10 +72,10 @@ class Pull:
         self._cancelled.set()
         self._stop_reads()
 
-    def run(self, traffic: Traffic) -> Outcome:
+    def run(self, limiter: LoadLimiter) -> Outcome:
         started = time.monotonic()
         try:
-            with self._peer.turn(), traffic.turn(self):
+            with self._peer.turn(), limiter.turn(self):
                 self._check_wanted()
                 self._read_ranks(self._peer.plan(self._memory.layers, self._rank))
         except TransferError as error:
@@ -97,7 +97,7 @@ class Pull:
 
     def _read_ranks(self, plan: Plan) -> None:
         self._reads = [
-            Intake(self._order, pieces, self._memory, self._groups, self._signer)
+            RankRead(self._order, pieces, self._memory, self._groups, self._signer)
             for _, pieces in plan
         ]
         jobs = [(rank, read) for (rank, _), read in zip(plan, self._reads, strict=True)]
@@ -114,17 +114,17 @@ class Pull:
                 self._stop_reads()
                 raise
 
-    def _read_rank(self, rank: RankInfo, read: Intake) -> None:
+    def _read_rank(self, rank: RankInfo, read: RankRead) -> None:
         while (idle := self._peer.take_idle(rank)) is not None:
             try:
                 return self._read_over(idle, rank, read)
             except TransferError as error:
                 # The other end closes connections that idle for long; that is no failure.
-                if error.reason is not Reason.CUT or read.was_heard or self._is_stopped:
+                if error.reason is not Reason.CUT or read.was_answered or self._is_stopped:
                     raise
         return self._read_over(self._peer.connect(rank), rank, read)
 
-    def _read_over(self, channel: Channel, rank: RankInfo, read: Intake) -> None:
+    def _read_over(self, channel: Channel, rank: RankInfo, read: RankRead) -> None:
         try:
             with self._using(channel.connection):
                 read.run(channel)

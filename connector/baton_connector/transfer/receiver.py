@@ -8,9 +8,9 @@ from baton_connector.layout.groups import Group
 from baton_connector.ledger.loads import Cancel, Outcome, Start
 from baton_connector.memory.base import KVMemory
 from baton_connector.settings import Transport
+from baton_connector.transfer.load_limiter import LoadLimiter
 from baton_connector.transfer.peer import Peer
 from baton_connector.transfer.pull import Pull
-from baton_connector.transfer.traffic import Traffic
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.signing import Signer
 from baton_connector.wire.ticket import Ticket
@@ -35,7 +35,7 @@ class Receiver:
         self._signer = signer
         self._stall_secs = stall_secs
         self._peers: OrderedDict[str, Peer] = OrderedDict()
-        self._traffic = Traffic(quiet_secs=stall_secs / 4)
+        self._limiter = LoadLimiter(quiet_secs=stall_secs / 4)
         self._changed = threading.Condition()
         self._pulls: dict[str, Pull] = {}
         self._finished: dict[str, Outcome] = {}
@@ -75,7 +75,7 @@ class Receiver:
             self._pulls[order.request_id] = pull
         try:
             threading.Thread(
-                target=lambda: self._finish(order, pull.run(self._traffic)),
+                target=lambda: self._finish(order, pull.run(self._limiter)),
                 name="baton-load",
                 daemon=True,
             ).start()

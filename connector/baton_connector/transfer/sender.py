@@ -34,10 +34,10 @@ from baton_connector.wire.signing import Signer
 logger = logging.getLogger("vllm.baton")
 
 _IDLE_SECS = 60.0
-_FLAT_OUT_BYTES_PER_SEC = 400e6
-_BEATS = 4  # in a time limit, to a reader that waits for the prefill
+_CPU_BOUND_BYTES_PER_SEC = 400e6
+_HEARTBEATS = 4  # in a time limit, to a connection that waits for the prefill
 # An early ticket leaves when its step is scheduled, and the steps before that one can be long.
-_BEATS_FOR_A_LEASE = 24
+_HEARTBEATS_FOR_LEASE = 24
 
 
 class Sender:
@@ -81,15 +81,15 @@ class Sender:
                 elif isinstance(order, Grow):
                     self._holds.grow(order)
                 else:
-                    for reader in self._holds.close(order.lease_id):
-                        reader.cut()
-                        if (parts := self._reads.pop(reader, None)) is not None:
+                    for connection in self._holds.close(order.lease_id):
+                        connection.cut()
+                        if (parts := self._reads.pop(connection, None)) is not None:
                             parts.reading.stop()
-            for reader, parts in self._reads.items():
-                parts.advance(*self._holds.progress(reader))
+            for connection, parts in self._reads.items():
+                parts.advance(*self._holds.progress(connection))
             self._changed.notify_all()
             # They have been cut, and so wait for nothing.
-            self._changed.wait_for(lambda: not self._holds.has_trespassers)
+            self._changed.wait_for(lambda: not self._holds.has_cut_early_reads)
 
     def linger(self, secs: float, most_times: int) -> bool:
         """Wait so long for the reads in progress to end. False if there are none.
@@ -97,11 +97,11 @@ class Sender:
         It waits again while they move so fast that the processor limits them, and not the link.
         """
         with self._changed:
-            was_reading = self._holds.has_readers
+            was_reading = self._holds.has_reads
             for _ in range(most_times):
                 earlier = self._moved_bytes
-                has_ended = self._changed.wait_for(lambda: not self._holds.has_readers, secs)
-                if has_ended or self._moved_bytes - earlier < _FLAT_OUT_BYTES_PER_SEC * secs:
+                has_ended = self._changed.wait_for(lambda: not self._holds.has_reads, secs)
+                if has_ended or self._moved_bytes - earlier < _CPU_BOUND_BYTES_PER_SEC * secs:
                     break
             return was_reading
 
@@ -179,8 +179,8 @@ class Sender:
         if not read.follows:
             is_known(self._stall_secs / 2)  # it must hear a verdict before it gives up
             return
-        for _ in range(_BEATS_FOR_A_LEASE):
-            if is_known(self._stall_secs / _BEATS):
+        for _ in range(_HEARTBEATS_FOR_LEASE):
+            if is_known(self._stall_secs / _HEARTBEATS):
                 return
             connection.send_frame(seal(Pending(), self._signer, read.nonce))
 
@@ -194,7 +194,7 @@ class Sender:
         while not is_over:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: parts.has_next or is_cut(), self._stall_secs / _BEATS
+                    lambda: parts.has_next or is_cut(), self._stall_secs / _HEARTBEATS
                 )
                 if is_cut():
                     raise TransferError(Reason.CUT, "the lease has ended")

@@ -45,7 +45,7 @@ class Ring:
 
     def send(self, buffers: Sequence[memoryview]) -> None:
         if self._used - self._freed == self.share.num_slots:
-            self._hear()
+            self._await_ack()
         for buffer, place in self._next_slot(buffers):
             _copy(place, buffer)
         self._connection.send(_SIGNAL)
@@ -60,7 +60,7 @@ class Ring:
     def settle(self) -> None:
         """After sending, take the receiver's last bytes off the connection. Frames may follow."""
         while self._used - self._freed >= self._half:
-            self._hear()
+            self._await_ack()
 
     def mark(self, nonce: bytes) -> None:
         self._memory[: len(nonce)] = nonce
@@ -71,7 +71,7 @@ class Ring:
     def close(self) -> None:
         self._memory.release()
 
-    def _hear(self) -> None:
+    def _await_ack(self) -> None:
         self._connection.receive(1)
         self._freed += self._half
 

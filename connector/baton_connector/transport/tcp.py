@@ -23,7 +23,7 @@ MAX_FRAME_BYTES = 1 << 18
 _LENGTH = struct.Struct("!I")
 _MAX_BUFFERS_PER_CALL = 1024  # Linux's IOV_MAX
 _MAX_CONNECTIONS = 1024
-_LOOKS = 10  # at a call's progress, within its time limit
+_PROGRESS_CHECKS = 10  # at a call's progress, within its time limit
 _PROGRESS_BYTES = 8 << 10  # less is a trickle, which would hold blocks for hours
 
 
@@ -42,7 +42,7 @@ class Connection:
     def set_limit(self, secs: float) -> None:
         """How long a send or receive may go without progress before the peer counts as stalled."""
         self._limit_secs = secs
-        timeval = struct.pack("ll", *divmod(max(1, int(secs * 1e6 / _LOOKS)), 1_000_000))
+        timeval = struct.pack("ll", *divmod(max(1, int(secs * 1e6 / _PROGRESS_CHECKS)), 1_000_000))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
 

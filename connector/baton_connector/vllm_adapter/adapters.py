@@ -28,14 +28,14 @@ class _Adapter:
     stamps: _Stamps  # of its files, when they were last digested
     digest: str
     is_known: bool  # or else its digest is made up, and matches no other engine's
-    is_lasting: bool = False  # its KV may outlive the engine
-    meaning: int = 0  # counts the weights that its name has had here before
+    may_offload: bool = False  # its KV may outlive the engine
+    version: int = 0  # counts the weights that its name has had here before
 
 
 class Adapters:
-    def __init__(self, started_ns: int, tell: Callable[[str, str], None]) -> None:
+    def __init__(self, started_ns: int, publish: Callable[[str, str], None]) -> None:
         """`tell` hears each name's digest, whenever that changes."""
-        self._started_ns, self._tell = started_ns, tell
+        self._started_ns, self._publish = started_ns, publish
         self._by_source: dict[tuple[int, str], _Adapter] = {}
         self._by_name: dict[str, _Adapter] = {}
 
@@ -48,8 +48,8 @@ class Adapters:
             loaded = _read(_folder(adapter))
             if before and before != loaded.stamps:  # one from the hub may have had no files yet
                 loaded.digest, loaded.is_known = unknown_weights(), False
-            loaded.is_lasting = loaded.is_known
-            self._note(adapter, loaded)
+            loaded.may_offload = loaded.is_known
+            self._remember(adapter, loaded)
 
     def digest(self, request: Request) -> str:
         """Empty without an adapter."""
@@ -59,7 +59,7 @@ class Adapters:
         return self._find(adapter).digest
 
     def may_offload(self, request: Request) -> bool:
-        return request.lora_request is None or self._find(request.lora_request).is_lasting
+        return request.lora_request is None or self._find(request.lora_request).may_offload
 
     def keep_apart(self, request: Request) -> None:
         """Let a new request share cached blocks only with those of the same weights.
@@ -70,15 +70,15 @@ class Adapters:
             held = self._find(request.lora_request)
             if not held.is_known:
                 internals.hash_apart(request, secrets.token_hex(16))
-            elif held.meaning:
-                internals.hash_apart(request, str(held.meaning))
+            elif held.version:
+                internals.hash_apart(request, str(held.version))
 
     def _find(self, adapter: LoRARequest) -> _Adapter:
         if (held := self._by_source.get(_key(adapter))) is None:  # vLLM is about to load it
             held = _read(folder := _folder(adapter))
             if held.is_known and folder is not None:
-                held.is_lasting = not digests.changed_since(folder, self._started_ns)
-            self._note(adapter, held)
+                held.may_offload = not digests.changed_since(folder, self._started_ns)
+            self._remember(adapter, held)
         elif held.is_known and _stamps(folder := _folder(adapter)) not in ([], held.stamps):
             found = _read(folder)
             if found.digest != held.digest:
@@ -87,16 +87,16 @@ class Adapters:
                     "version, so its KV is neither cached nor shared until it is loaded again",
                     *(adapter.lora_path, adapter.lora_name),
                 )
-                held.digest, held.is_known, held.is_lasting = unknown_weights(), False, False
-                self._tell(adapter.lora_name, held.digest)
+                held.digest, held.is_known, held.may_offload = unknown_weights(), False, False
+                self._publish(adapter.lora_name, held.digest)
             held.stamps = found.stamps
         return held
 
-    def _note(self, adapter: LoRARequest, new: _Adapter) -> None:
+    def _remember(self, adapter: LoRARequest, new: _Adapter) -> None:
         if (old := self._by_name.get(adapter.lora_name)) is not None:
-            new.meaning = old.meaning + (old.digest != new.digest)
+            new.version = old.version + (old.digest != new.digest)
         self._by_source[_key(adapter)] = self._by_name[adapter.lora_name] = new
-        self._tell(adapter.lora_name, new.digest)
+        self._publish(adapter.lora_name, new.digest)
 
 
 def _key(adapter: LoRARequest) -> tuple[int, str]:

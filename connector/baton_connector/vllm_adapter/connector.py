@@ -27,10 +27,10 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from baton_connector.ledger.admission import Admission
-from baton_connector.ledger.standstill import Standstill
+from baton_connector.ledger.deadlock import LeaseDeadlock
 from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import Identity, identify_engine
-from baton_connector.vllm_adapter.internals import Owners
+from baton_connector.vllm_adapter.internals import EngineHandles
 from baton_connector.vllm_adapter.lmcache.tags import Tags
 from baton_connector.vllm_adapter.metadata import Handshake, Orders, Rank, Reports
 from baton_connector.vllm_adapter.multi.late_handshake import LateHandshake
@@ -68,11 +68,11 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._config = vllm_config
         self._cache = kv_cache_config
         self._setup = Setup(vllm_config, kv_cache_config)
-        self._tally = self._setup.tally
+        self._stats = self._setup.stats
         self._admission = Admission(
             self._setup.groups, kv_cache_config.num_blocks, vllm_config.num_speculative_tokens
         )
-        self._standstill = Standstill(
+        self._deadlock = LeaseDeadlock(
             self._setup.groups, kv_cache_config.num_blocks, self._setup.settings.lease_secs
         )
         self._prefill: PrefillSide | None = None
@@ -80,8 +80,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._lender: Lender | None = None
         self._fetches: Fetches | None = None
         self._worker: WorkerSide | None = None
-        self._owners = Owners()
-        self._erasures = Erasures(self._setup.groups, self._owners.scheduler)
+        self._engine = EngineHandles()
+        self._erasures = Erasures(self._setup.groups, self._engine.scheduler)
         self._ranks: list[Handshake] = []
         self._streams: set[str] = set()  # the requests that have begun to run, and want an answer
         self._runtime = Runtime()
@@ -115,7 +115,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
-        rbln_patch.look_past_loads(self._owners.scheduler)
+        rbln_patch.look_past_loads(self._engine.scheduler)
         ours = {rank: m for rank, m in metadata.items() if isinstance(m, Handshake)}
         if ours and len(ours) == len(metadata):  # vLLM 0.36 passes none, in place of a sibling's
             self._start(ours)
@@ -124,8 +124,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         """Have an idle engine take the steps that bring a late handshake, tell its news or lend."""
-        has_questions = bool(self._lender and self._lender.has_work)
-        return self._late is not None or self._tally.has_new_weights or has_questions
+        has_queries = bool(self._lender and self._lender.has_work)
+        return self._late is not None or self._stats.has_new_weights or has_queries
 
     def _start(self, handshakes: dict[Rank, Handshake]) -> None:
         self._ranks = [handshakes[rank] for rank in sorted(handshakes)]
@@ -133,7 +133,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         setup = self._setup
         weights = identify_weights(self._config, setup.settings.weights_id)
         identity, traits = self._identify(weights)
-        Reloads(self._config, self._owners, setup.adapters, weights, self._take_new_weights)
+        Reloads(self._config, self._engine, setup.adapters, weights, self._take_new_weights)
         if setup.listens:
             self._start_lending(identity, traits)
         if setup.decodes or setup.fetches:
@@ -144,12 +144,12 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         senders = [rank.sender for rank in ranks if rank.sender is not None]
         # Each stage of a pipeline has a step in flight, and asynchronous scheduling one more.
         in_flight = self._config.parallel_config.pipeline_parallel_size + 1
-        steps_in_doubt = in_flight if self._has_siblings else 0
-        self._prefill = PrefillSide(setup, senders, identity, traits.lends_early, steps_in_doubt)
+        unverified_steps = in_flight if self._has_siblings else 0
+        self._prefill = PrefillSide(setup, senders, identity, traits.lends_early, unverified_steps)
         if traits.lends_cache:
-            cache = PrefixCache(self._owners.scheduler, self._config, setup.groups)
-            sizes = (len(ranks), self._cache.num_blocks, steps_in_doubt)
-            self._lender = Lender(setup, self._owners, cache, self._prefill, *sizes)
+            cache = PrefixCache(self._engine.scheduler, self._config, setup.groups)
+            sizes = (len(ranks), self._cache.num_blocks, unverified_steps)
+            self._lender = Lender(setup, self._engine, cache, self._prefill, *sizes)
 
     def _start_loading(self, identity: Identity, traits: Traits) -> None:
         setup = self._setup
@@ -177,17 +177,17 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         lends_early = setup.prefills and all(rank.lends_early for rank in ranks)
         traits = replace(
             read_traits(config, self._cache, identity, lends_early),
-            lends_cache=setup.lends_cache and self._owners.scheduler is not None,
+            lends_cache=setup.lends_cache and self._engine.scheduler is not None,
             fetches=setup.fetches,
             token_bytes=token_bytes(setup.groups, ranks),
-            checks_weights=self._owners.has_core,
+            checks_weights=self._engine.has_core,
         )
-        self._tally.traits(traits)
+        self._stats.traits(traits)
         return identity, traits
 
     def _take_new_weights(self, weights: Weights) -> None:
         self._identify(weights)
-        self._tally.has_new_weights = True
+        self._stats.has_new_weights = True
 
     def _start_late(self, late: LateHandshake) -> None:
         self._late = None
@@ -224,14 +224,14 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if self._late or (self._fetches and self._fetches.puts_off(request, num_computed_tokens)):
+        if self._late or (self._fetches and self._fetches.defers(request, num_computed_tokens)):
             return None, False
         if self._lender:
-            self._lender.asked(request, num_computed_tokens)
-        self._standstill.asked(request.num_tokens)
+            self._lender.note_lookup(request, num_computed_tokens)
+        self._deadlock.note_lookup(request.num_tokens)
         offer = self._decode.offer(request, num_computed_tokens) if self._decode else 0
         would_load = offer > 0 or self._has_siblings
-        if self._admission.puts_off(request.request_id, request.num_tokens, would_load):
+        if self._admission.defers(request.request_id, request.num_tokens, would_load):
             return None, False
         return offer, offer > 0
 
@@ -259,14 +259,14 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._lender.step()
         if self._fetches:
             self._fetches.step()
-        if self._owners.is_stopping:
-            self._tally.stopping()
-        self._tally.has_new_weights = False
+        if self._engine.is_stopping:
+            self._stats.stopping()
+        self._stats.has_new_weights = False
         leases = self._prefill.take_orders() if self._prefill else []
         computes = scheduler_output.total_num_scheduled_tokens > 0
         if self._prefill and (decode := self._decode):
             is_working, now = computes or decode.is_loading, time.monotonic()
-            if self._standstill.is_over_limit(leases, decode.has_tickets, is_working, now):
+            if self._deadlock.is_over_limit(leases, decode.has_tickets, is_working, now):
                 decode.give_up_tickets()
         return Orders(
             leases=leases,
@@ -285,21 +285,22 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._late.ranks |= reports.handshakes
             if self._late.is_complete():
                 self._start_late(self._late)
-        self._shared_loads.hear(connector_output)
+        self._shared_loads.filter_output(connector_output)
         if reports.sent_bytes:
-            self._tally.sent(reports.sent_bytes)
+            self._stats.sent(reports.sent_bytes)
         if self._lender:
-            self._lender.hear(reports.unpinned)
+            self._lender.note_unpinned(reports.unpinned)
         if self._decode:
-            loads = self._decode.hear(reports.outcomes, connector_output.finished_recving or ())
+            finished = connector_output.finished_recving or ()
+            loads = self._decode.finish_loads(reports.outcomes, finished)
             if self._fetches and loads:
-                self._fetches.hear(loads)
+                self._fetches.finish_loads(loads)
         # vLLM 0.22 has asked for this step's stats already, and may now go idle.
         carrier = connector_output.kv_connector_stats
         if carrier is not None and not isinstance(carrier, Stats):  # MultiConnector's
             carrier = carrier.data.get(type(self).__name__)
         if isinstance(carrier, Stats):
-            carrier.aggregate(self._tally.take() or Stats())
+            carrier.aggregate(self._stats.take() or Stats())
 
     def request_finished(
         self, request: Request, block_ids: list[int]
@@ -326,7 +327,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         if self._worker and releases.stats_need_a_carrier():
             return Stats()
-        return self._tally.take()
+        return self._stats.take()
 
     # In each rank, at start-up
 

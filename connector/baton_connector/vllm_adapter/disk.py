@@ -49,7 +49,7 @@ class CheckedFolder(private.Folder, FSL2Adapter):
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         with contextlib.suppress(OSError):  # the write then fails, and says why
             self._make_folder()
-        sealed: list[Any] = [_Sealed(*pair) for pair in zip(keys, objects, strict=True)]
+        sealed: list[Any] = [_ChecksummedChunk(*pair) for pair in zip(keys, objects, strict=True)]
         return super().submit_store_task(keys, sealed)
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
@@ -100,7 +100,7 @@ class CheckedFolder(private.Folder, FSL2Adapter):
         return {key: size for _, key, size in sorted(files, key=lambda file: -file[0])}
 
 
-class _Sealed:
+class _ChecksummedChunk:
     """Stands in for a chunk, and makes its copy only when the file is written."""
 
     def __init__(self, key: ObjectKey, kv: MemoryObj) -> None:

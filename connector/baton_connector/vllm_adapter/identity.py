@@ -60,7 +60,7 @@ class Identity(NamedTuple):
 def identify_engine(
     config: VllmConfig, groups: Sequence[Group], ranks: Sequence[Handshake], weights: Weights
 ) -> Identity:
-    fingerprint = engine_fingerprint(config, groups[0].block_size, ranks, weights.name)
+    fingerprint = _base_fingerprint(config, groups[0].block_size, ranks, weights.name)
     # Left out for plain full attention, so that it matches on every release of Baton.
     if [group.kind for group in groups] != [Kind.FULL]:
         fingerprint |= make_fingerprint(groups=groups)
@@ -73,7 +73,7 @@ def identify_engine(
     return Identity(fingerprint, weights.digest)
 
 
-def engine_fingerprint(
+def _base_fingerprint(
     config: VllmConfig, block_size: int, ranks: Sequence[Handshake], weights_name: str
 ) -> dict[str, str]:
     model = config.model_config

@@ -15,12 +15,12 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.request import Request, RequestStatus
 
 ENABLES_EMBEDS = "_resolve_mm_embedding_inputs"  # a method of `VllmConfig`, since 0.30
-OF_A_CORE = """
+CORE_METHODS = """
     collective_rpc sleep add_lora add_request reset_encoder_cache is_running _send_abort_outputs
     _send_abort_outputs_to_client"""
 
 
-class Owners:
+class EngineHandles:
     """The scheduler and the engine's core, found on the stack while they build their connector.
 
     vLLM shows a connector neither. But only the scheduler has the cache that is really in use, and
@@ -48,7 +48,7 @@ class Owners:
         aborted = self.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
         self._core._send_abort_outputs(aborted)
 
-    def turn_away(self, request: Request) -> None:
+    def reject(self, request: Request) -> None:
         """Abort a request that the scheduler has not been given."""
         self._core._send_abort_outputs_to_client([request.request_id], request.client_index)
 

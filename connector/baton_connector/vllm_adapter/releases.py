@@ -126,7 +126,7 @@ def can_recompute() -> bool:
     return _VERSION >= (0, 24)
 
 
-def tells_before_it_writes(config: VllmConfig) -> bool:
+def notifies_before_writing(config: VllmConfig) -> bool:
     """Whether `handle_preemptions` comes before a step's first write to the cache."""
     return _VERSION >= (0, 36) or not getattr(config, "use_v2_model_runner", True)
 

@@ -23,7 +23,7 @@ from baton_connector.vllm_adapter import internals, releases
 logger = logging.getLogger("vllm.baton")
 
 # Where names are joined by "|", any one will do.
-_OF_CLASSES: dict[type, str] = {
+_CLASS_ATTRIBUTES: dict[type, str] = {
     KVConnectorBase_V1: """
         on_new_request get_num_new_matched_tokens update_state_after_alloc build_connector_meta
         update_connector_output register_kv_caches get_handshake_metadata bind_connector_metadata
@@ -35,7 +35,7 @@ _OF_CLASSES: dict[type, str] = {
         finished_sending finished_recving kv_connector_worker_meta kv_connector_stats""",
     KVCacheBlocks: "get_block_ids",
     KVCacheManager: "get_block_ids evict_blocks",
-    EngineCoreProc: internals.OF_A_CORE,
+    EngineCoreProc: internals.CORE_METHODS,
     SchedulerOutput: """
         total_num_scheduled_tokens num_scheduled_tokens scheduled_new_reqs scheduled_cached_reqs""",
     NewRequestData: "req_id block_ids num_computed_tokens",
@@ -46,7 +46,7 @@ _OF_CLASSES: dict[type, str] = {
     MultiModalFeatureSpec: "identifier mm_position",
     PlaceholderRange: "offset length",
 }
-_OF_A_REQUEST = """
+_REQUEST_ATTRIBUTES = """
     request_id status kv_transfer_params sampling_params pooling_params max_tokens num_tokens
     num_prompt_tokens num_computed_tokens prompt_token_ids prompt_embeds prompt_is_token_ids
     cache_salt lora_request mm_features resumable is_finished num_preemptions prefill_stats
@@ -70,11 +70,11 @@ def check_vllm() -> None:
 
 
 def _missing() -> Iterator[str]:
-    for kind, names in _OF_CLASSES.items():
+    for kind, names in _CLASS_ATTRIBUTES.items():
         yield from _absent(kind, kind.__name__, names)
     try:
         request = Request("probe", [0, 0], SamplingParams(), None)
-        yield from _absent(request, "Request", _OF_A_REQUEST)
+        yield from _absent(request, "Request", _REQUEST_ATTRIBUTES)
         internals.drop_last_token(request)
         internals.hash_apart(request, "probe")
     except (AttributeError, TypeError) as error:

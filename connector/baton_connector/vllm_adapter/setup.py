@@ -15,7 +15,7 @@ from baton_connector.vllm_adapter.identity import hashes_media
 from baton_connector.vllm_adapter.releases import can_recompute, check_engine
 from baton_connector.vllm_adapter.requirements import check_vllm
 from baton_connector.vllm_adapter.specs import read_groups
-from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.vllm_adapter.stats import StatsRecorder
 from baton_connector.vllm_adapter.weights import begin_digest, check_weights_have_a_name, started_ns
 from baton_connector.wire.address import Address
 
@@ -38,8 +38,8 @@ class Setup:
         self.signer = read_signer()
         self.prefills: bool = transfer.is_kv_producer
         self.decodes: bool = transfer.is_kv_consumer
-        self.tally = Tally()
-        self.adapters = Adapters(started_ns(config), self.tally.adapter)
+        self.stats = StatsRecorder()
+        self.adapters = Adapters(started_ns(config), self.stats.adapter)
         self.recomputes = transfer.kv_load_failure_policy == "recompute"
         # A state that has no block for each prefix is never cached.
         has_prefixes = all(g.block_size and g.kind is not Kind.LOCAL for g in self.groups)

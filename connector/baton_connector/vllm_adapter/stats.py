@@ -50,7 +50,7 @@ class Stats(KVConnectorStats):
         return not self.data
 
 
-class Tally:
+class StatsRecorder:
     """Collects what happened since vLLM last asked."""
 
     def __init__(self) -> None:
@@ -84,8 +84,8 @@ class Tally:
     def lent(self, num_tokens: int) -> None:
         self._data["lent_tokens"].append(num_tokens)
 
-    def card(self, card: str) -> None:
-        self._data["cards"].append(card)
+    def signed_address(self, signed: str) -> None:
+        self._data["cards"].append(signed)
 
     def stopping(self) -> None:
         self._data["stopping"].append(1)

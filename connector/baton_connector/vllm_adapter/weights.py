@@ -18,7 +18,7 @@ from vllm.config import VllmConfig
 
 from baton_connector.layout import digests
 
-_SAVING_NOTES = ("_name_or_path", "transformers_version")  # in a config.json
+_SAVE_METADATA = ("_name_or_path", "transformers_version")  # in a config.json
 
 
 class Weights(NamedTuple):
@@ -74,7 +74,7 @@ def begin_digest(config: VllmConfig, weights_id: str) -> None:
 def check_weights_have_a_name(config: VllmConfig, weights_id: str) -> None:
     """Weights that are streamed from an object store leave no file to digest, and no commit."""
     if "://" in (model := Source.of(config).model) and not _given_name(config, weights_id):
-        raise _nameless(model)
+        raise _unknown_weights_error(model)
 
 
 def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
@@ -92,7 +92,7 @@ def identify_source(source: Source, loaded_from_ns: int) -> Weights:
     name = digest
     if files is None:
         name = _commit(source)
-    elif not source.is_local and _is_as_it_came(files):
+    elif not source.is_local and _is_unmodified(files):
         name = files.name
     # The files are digested after they were loaded, which on RBLN can be an hour later.
     elif changed := digests.changed_since(files, loaded_from_ns):
@@ -101,7 +101,7 @@ def identify_source(source: Source, loaded_from_ns: int) -> Weights:
             "weights it loaded; start the engine again"
         )
     if not name:
-        raise _nameless(source.model)
+        raise _unknown_weights_error(source.model)
     return Weights(name, digest or "")
 
 
@@ -110,17 +110,17 @@ def quick_name(config: VllmConfig, weights_id: str) -> str:
     source = Source.of(config)
     if _given_name(config, weights_id) or not (source.is_local and _is_large(source)):
         return identify_weights(config, weights_id).name
-    return outline(source)
+    return structure(source)
 
 
-def outline(source: Source) -> str:
+def structure(source: Source) -> str:
     """A checkpoint's settings and the names of its tensors: all but the values."""
     settings: list[object] = []
     tensors: list[str] = []
     if (files := source.files()) is not None:
         for file in digests.config_files(files):
             text = file.read_text(errors="replace")
-            settings.append(_without_notes(text) if file.name == "config.json" else text)
+            settings.append(_without_save_metadata(text) if file.name == "config.json" else text)
         for file in digests.weight_files(files):
             tensors += _tensor_names(file)
     return json.dumps([settings, sorted(tensors)], sort_keys=True)
@@ -147,7 +147,7 @@ def _commit(source: Source) -> str | None:
     return source.revision if re.fullmatch("[0-9a-f]{40}", source.revision or "") else None
 
 
-def _is_as_it_came(snapshot: Path) -> bool:
+def _is_unmodified(snapshot: Path) -> bool:
     """Whether its commit still names it. A cache either links all of its files or copies all."""
     files = [*digests.weight_files(snapshot), *digests.config_files(snapshot)]
     links = [file for file in files if file.is_symlink()]
@@ -164,8 +164,8 @@ def _digest_in_background(path: Path) -> None:
     threading.Thread(target=run, name="baton-digest", daemon=True).start()
 
 
-def _without_notes(config: str) -> object:
-    return {name: value for name, value in json.loads(config).items() if name not in _SAVING_NOTES}
+def _without_save_metadata(config: str) -> object:
+    return {name: value for name, value in json.loads(config).items() if name not in _SAVE_METADATA}
 
 
 def _tensor_names(file: Path) -> list[str]:
@@ -175,7 +175,7 @@ def _tensor_names(file: Path) -> list[str]:
         return list(tensors.keys())
 
 
-def _nameless(source: str) -> ValueError:
+def _unknown_weights_error(source: str) -> ValueError:
     return ValueError(
         f"BatonConnector cannot tell which weights {source} holds, so it cannot check that two "
         "engines agree; name them with `weights_id` in kv_connector_extra_config"

@@ -204,7 +204,7 @@ def test_at_most_half_of_the_cache_is_pinned_for_others(engine):
         answer(holder, prompt(first, len(TEXT)))
     for number, first in enumerate((1, 2, 1)):
         reader.add(f"request-{number}", prompt(first, len(TEXT)), hint_for(holder))
-        until(lambda: holder.scheduler.connector._lender._questions)
+        until(lambda: holder.scheduler.connector._lender._queries)
         holder.step()
     assert holder.told["lent_tokens"] == [5 * BLOCK] * 2  # the same blocks, twice
     run_until_idle(reader, holder)

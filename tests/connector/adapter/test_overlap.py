@@ -22,7 +22,7 @@ BLOCK_BYTES = BLOCK * 3 * 32 * 2 * 2
 @pytest.fixture
 def front(closing, monkeypatch):
     # Here no runner zeroes or copies a block before its hooks.
-    monkeypatch.setattr(releases, "tells_before_it_writes", lambda config: True)
+    monkeypatch.setattr(releases, "notifies_before_writing", lambda config: True)
 
     def start(model="full", chunk_tokens=BLOCK, decode_blocks=64, **options):
         options = {"chunk_tokens": chunk_tokens, **MODELS[model], **options}

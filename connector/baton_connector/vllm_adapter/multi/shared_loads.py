@@ -38,7 +38,7 @@ class SharedLoads:
             # Or RBLN's scheduler would cache part of a block that may never have been loaded.
             request.num_computed_tokens = 0
 
-    def hear(self, output: KVConnectorOutput) -> None:
+    def filter_output(self, output: KVConnectorOutput) -> None:
         """Leave the end of its load as the one report that frees an abandoned request."""
         self._loading.difference_update(output.finished_recving or ())
         if sent := output.finished_sending:

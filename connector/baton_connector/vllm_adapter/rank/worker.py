@@ -70,7 +70,7 @@ class WorkerSide:
             self._sender.info if self._sender else None,
             frozenset(pages.whole_order for pages in memory.pages.values() if pages.whole_order),
             # Only the engine's own thread reads a staged cache, and it does so after the hooks.
-            lends_early=memory.needs_pumping or releases.tells_before_it_writes(config),
+            lends_early=memory.needs_pumping or releases.notifies_before_writing(config),
         )
 
     def begin_step(self, orders: Orders) -> None:

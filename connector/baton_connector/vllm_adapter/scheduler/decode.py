@@ -20,7 +20,7 @@ logger = logging.getLogger("vllm.baton")
 
 class DecodeSide:
     def __init__(self, setup: Setup, identity: Identity) -> None:
-        self._setup, self._tally = setup, setup.tally
+        self._setup, self._stats = setup, setup.stats
         self.identity = identity
         self._loads = Loads()
         self._leases = LeaseClient()
@@ -59,7 +59,7 @@ class DecodeSide:
         ticket = self._loads.ticket(request.request_id)
         if ticket is None or num_local_tokens >= request.num_prompt_tokens - 1:
             return 0
-        return max(0, self._reach(ticket, request) - num_local_tokens)
+        return max(0, self._tokens_after_load(ticket, request) - num_local_tokens)
 
     def allocated(
         self, request: Request, block_ids: Sequence[Sequence[int]], num_external_tokens: int
@@ -69,7 +69,7 @@ class DecodeSide:
         if (refusal := self._refused.pop(request_id, None)) is not None:
             self.note_recompute(request_id, *refusal)
         elif num_external_tokens and (ticket := self._loads.ticket(request_id)):
-            groups, num_tokens = self._setup.groups, self._reach(ticket, request)
+            groups, num_tokens = self._setup.groups, self._tokens_after_load(ticket, request)
             missing = [
                 group.missing(table, num_tokens - num_external_tokens, num_tokens)
                 for group, table in zip(groups, block_ids, strict=True)
@@ -118,7 +118,7 @@ class DecodeSide:
     def take_orders(self) -> list[Start | Cancel]:
         return self._loads.take_orders()
 
-    def hear(
+    def finish_loads(
         self, outcomes: Iterable[tuple[str, Outcome]], finished: Iterable[str]
     ) -> dict[str, Load]:
         """Take single ranks' outcomes, and the ids that all have reported. Return those loads."""
@@ -131,23 +131,23 @@ class DecodeSide:
             self._release(load.ticket)
             ended[request_id], outcome = load, load.outcome
             if outcome.error is None:
-                self._tally.transfer(outcome)
-                self._tally.peer(load.ticket.address, "ok")
-                self._tally.link(load.ticket.address, outcome.num_bytes, outcome.link_secs)
+                self._stats.transfer(outcome)
+                self._stats.peer(load.ticket.address, "ok")
+                self._stats.link(load.ticket.address, outcome.num_bytes, outcome.link_secs)
             elif not load.cancelled:
                 self.note_recompute(request_id, outcome.error, load.ticket.address)
         return ended
 
     def note_recompute(self, request_id: str, error: TransferError, peer: Address | None) -> None:
-        self._tally.recompute(error.reason)
+        self._stats.recompute(error.reason)
         if peer is not None:
-            self._tally.peer(peer, error.reason.value)
+            self._stats.peer(peer, error.reason.value)
         logger.warning("no KV was loaded for request %r: %s", request_id, error)
 
     def close(self) -> None:
         self._leases.close()
 
-    def _reach(self, ticket: Ticket, request: Request) -> int:
+    def _tokens_after_load(self, ticket: Ticket, request: Request) -> int:
         """The tokens that a request has once its load has ended."""
         return ticket.num_tokens or tokens_to_cross(self._setup.groups, request.num_prompt_tokens)
 

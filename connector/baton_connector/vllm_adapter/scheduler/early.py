@@ -31,7 +31,7 @@ class _Prefill:
     tables: list[list[int]]
     preemptions: int
     scheduled_tokens: int
-    steps_in_doubt: int
+    unverified_steps: int
 
 
 class EarlyLeases:
@@ -40,16 +40,16 @@ class EarlyLeases:
         groups: Sequence[Group],
         control: ControlServer,
         describe: Callable[[Request, str], tuple[Open, dict[str, Any]]],
-        steps_in_doubt: int,
+        unverified_steps: int,
     ) -> None:
         """`describe` gives a request's lease of that id, without blocks, and its early ticket.
 
         Another connector's load can fail unseen until its step's output is in, and all that is
         computed meanwhile is wrong. So a prefill that began with a hit lends nothing in its first
-        `steps_in_doubt`.
+        `unverified_steps`.
         """
         self._groups, self._control, self._describe = groups, control, describe
-        self._steps_in_doubt = steps_in_doubt
+        self._unverified_steps = unverified_steps
         self._has_state = any(group.kind is Kind.STATE for group in groups)
         self._waiting: dict[str, tuple[Request, str]] = {}
         self._running: dict[str, _Prefill] = {}
@@ -69,12 +69,12 @@ class EarlyLeases:
             old = plan.scheduled_cached_reqs
             starts = zip(old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True)
             for request_id, block_ids, start in starts:
-                self._go_on(request_id, block_ids, start, plan.num_scheduled_tokens[request_id])
+                self._advance(request_id, block_ids, start, plan.num_scheduled_tokens[request_id])
         for new in plan.scheduled_new_reqs if self._waiting else ():
             if asked := self._waiting.pop(new.req_id, None):
                 start, count = new.num_computed_tokens, plan.num_scheduled_tokens[new.req_id]
                 self._begin(*asked, start, count)
-                self._go_on(new.req_id, new.block_ids, start, count)
+                self._advance(new.req_id, new.block_ids, start, count)
 
     def end(self, request_id: str) -> Open | None:
         """Its lease, unless that was withdrawn. The caller must now open or withdraw it."""
@@ -97,10 +97,10 @@ class EarlyLeases:
                 tables=[[] for _ in self._groups],
                 preemptions=request.num_preemptions,
                 scheduled_tokens=start,
-                steps_in_doubt=self._steps_in_doubt if start else 0,
+                unverified_steps=self._unverified_steps if start else 0,
             )
 
-    def _go_on(
+    def _advance(
         self, request_id: str, block_ids: Sequence[Sequence[int]] | None, start: int, count: int
     ) -> None:
         if (prefill := self._running.get(request_id)) is None:
@@ -111,15 +111,15 @@ class EarlyLeases:
         for table, more in zip(prefill.tables, block_ids or (), strict=False):
             table += more
         prefill.scheduled_tokens = start + count
-        if prefill.steps_in_doubt:
-            prefill.steps_in_doubt -= 1
+        if prefill.unverified_steps:
+            prefill.unverified_steps -= 1
             return
         num_tokens = prefill.lease.num_tokens
         tables = zip(self._groups, prefill.tables, strict=True)
-        lasting = tuple(group.lasting(table, num_tokens) for group, table in tables)
+        kept = tuple(group.kept_blocks(table, num_tokens) for group, table in tables)
         # Only a finished request's table says which block has its state.
         final_tokens = min(start + count, num_tokens - self._has_state)
-        self._control.grow(replace(prefill.lease, block_ids=lasting), final_tokens)
+        self._control.grow(replace(prefill.lease, block_ids=kept), final_tokens)
 
     def _withdraw(self, request_id: str) -> None:
         # One that its reader has released stays here, so that the leg's answer pins no blocks.

@@ -51,7 +51,7 @@ class Fetches:
     def __init__(
         self, setup: Setup, decode: DecodeSide, traits: Traits, tell: Callable[[Fetched], None]
     ) -> None:
-        self._setup, self._decode, self._tally, self._tell = setup, decode, setup.tally, tell
+        self._setup, self._decode, self._stats, self._tell = setup, decode, setup.stats, tell
         self._token_bytes = traits.token_bytes
         block_tokens = math.lcm(*(group.block_size for group in setup.groups))
         # RBLN's kernels resume a prefill only at the edge of a chunk, which may lie within a block.
@@ -64,12 +64,12 @@ class Fetches:
             if carries_ticket(params) or (hint := read_hint(params)) is None:
                 return
             fetch = self._open[request_id] = _Fetch(request, hint)
-            fetch.holders = list({verify_address(card, self._setup.signer) for card in hint.cards})
+            fetch.holders = list({verify_address(each, self._setup.signer) for each in hint.cards})
         except TransferError as error:
             self._decode.note_recompute(request_id, error, None)
             self._end(request_id, "failed")
             return
-        if not self._can_name(request):
+        if not self._can_fetch(request):
             self._end(request_id, "unneeded")
             return
         try:
@@ -81,7 +81,7 @@ class Fetches:
             self._end(request_id, "failed")  # or it would wait for answers that cannot come
             raise
 
-    def puts_off(self, request: Request, num_local_tokens: int) -> bool:
+    def defers(self, request: Request, num_local_tokens: int) -> bool:
         """Whether an answer is awaited that could bring more than the request has here."""
         if (fetch := self._open.get(request.request_id)) is None or not fetch.holders:
             return False
@@ -107,7 +107,7 @@ class Fetches:
             elif fetch.num_tokens and now > fetch.began_at + fetch.hint.patience_ms / 1000:
                 self._decode.give_up_load(request_id)
 
-    def hear(self, loads: Mapping[str, Load]) -> None:
+    def finish_loads(self, loads: Mapping[str, Load]) -> None:
         for request_id in loads.keys() & self._open.keys():
             fetch, load = self._open[request_id], loads[request_id]
             if load.outcome.error is None:
@@ -118,14 +118,14 @@ class Fetches:
                 stats.set(stats.num_prompt_tokens, stats.num_local_cached_tokens, 0)
             if load.cancelled:  # the link is no faster than this, which routing must learn
                 num_bytes, secs = fetch.num_tokens * self._token_bytes, time.monotonic()
-                self._tally.link(load.ticket.address, num_bytes, secs - fetch.began_at)
+                self._stats.link(load.ticket.address, num_bytes, secs - fetch.began_at)
             self._end(request_id, "slow" if load.cancelled else "failed")
 
     def ended(self, request: Request) -> None:
         if request.request_id in self._open:
             self._end(request.request_id, "unneeded")
 
-    def _can_name(self, request: Request) -> bool:
+    def _can_fetch(self, request: Request) -> bool:
         """Whether its tokens and media's hashes say all that its KV depends on, and KV will do."""
         return not (
             request.prompt_embeds is not None
@@ -181,7 +181,7 @@ class Fetches:
                 self._decode.release(holder, fetch.lease_id)
 
     def _end(self, request_id: str, outcome: str, num_tokens: int = 0) -> None:
-        self._tally.fetch(outcome, num_tokens)
+        self._stats.fetch(outcome, num_tokens)
         if (fetch := self._open.pop(request_id, None)) is not None:
             self._release(fetch)
             self._tell(Fetched(fetch.hint.id, outcome, num_tokens, fetch.first_counts))

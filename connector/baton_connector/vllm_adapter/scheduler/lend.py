@@ -1,6 +1,6 @@
 """Leases the prefixes that this engine has cached to the engines that ask for them.
 
-A question waits for the end of the step that runs, and for nothing else: it takes no slot, no new
+A query waits for the end of the step that runs, and for nothing else: it takes no slot, no new
 block and no turn in the queue. The lease opens in the ranks as the next step begins.
 """
 
@@ -18,7 +18,7 @@ from vllm.v1.request import Request
 
 from baton_connector.ledger.leases import Open
 from baton_connector.vllm_adapter.identity import prompt_digest
-from baton_connector.vllm_adapter.internals import Owners
+from baton_connector.vllm_adapter.internals import EngineHandles
 from baton_connector.vllm_adapter.scheduler.prefill import PrefillSide
 from baton_connector.vllm_adapter.scheduler.prefix_cache import Pin, PrefixCache
 from baton_connector.vllm_adapter.setup import Setup
@@ -28,11 +28,11 @@ from baton_connector.wire.ticket import write_ticket
 
 logger = logging.getLogger("vllm.baton")
 
-_CARD_SECS = 1.0  # between looks at whether the secret has changed
+_SIGN_EVERY_SECS = 1.0  # between looks at whether the secret has changed
 
 
 @dataclass
-class _Question:
+class _Query:
     wanted: Wanted
     request: Request
     digest: str
@@ -49,34 +49,36 @@ class Lender:
     def __init__(
         self,
         setup: Setup,
-        owners: Owners,
+        engine: EngineHandles,
         cache: PrefixCache,
         prefill: PrefillSide,
         num_ranks: int,
         num_blocks: int,
-        steps_in_doubt: int,
+        unverified_steps: int,
     ) -> None:
-        """Another connector's load can fail unseen for `steps_in_doubt`."""
-        self._setup, self._owners, self._cache = setup, owners, cache
-        self._prefill, self._tally = prefill, setup.tally
+        """Another connector's load can fail unseen for `unverified_steps`."""
+        self._setup, self._engine, self._cache = setup, engine, cache
+        self._prefill, self._stats = prefill, setup.stats
         self._num_ranks, self._most_blocks = num_ranks, num_blocks // 2
-        self._steps_in_doubt, self._steps = steps_in_doubt, 0
-        self._doubts: dict[str, tuple[int, int]] = {}  # a request's own hit, and until which step
-        self._questions: deque[_Question] = deque()
+        self._unverified_steps, self._steps = unverified_steps, 0
+        self._unverified_hits: dict[
+            str, tuple[int, int]
+        ] = {}  # a request's own hit, and until which step
+        self._queries: deque[_Query] = deque()
         self._loans: dict[str, _Loan] = {}  # by their requests' ids
         self._adapters: dict[str, tuple[LoRARequest, str] | None] = {}  # with their digests
-        self._answers: dict[str, tuple[Request, Any]] = {}  # that may move, with their counts
-        self._card, self._card_at = "", 0.0
+        self._streams: dict[str, tuple[Request, Any]] = {}  # that may move, with their counts
+        self._signed_address, self._sign_at = "", 0.0
         self._is_closed = False
         prefill.control.lend = self._lend
 
     @property
     def has_work(self) -> bool:
-        return bool(self._questions or self._loans)
+        return bool(self._queries or self._loans)
 
     def admit(self, request: Request) -> None:
         if request.max_tokens > 1:
-            self._answers[request.request_id] = request, request.prefill_stats
+            self._streams[request.request_id] = request, request.prefill_stats
         if (adapter := request.lora_request) is not None:
             # vLLM may cache by an adapter's name alone. So one that had two meanings lends nothing.
             name, now = adapter.lora_name, (adapter, self._setup.adapters.digest(request))
@@ -84,34 +86,37 @@ class Lender:
             if known and (known[0].lora_path, known[1]) != (adapter.lora_path, now[1]):
                 self._adapters[name] = None
 
-    def asked(self, request: Request, num_local_tokens: int) -> None:
-        if self._steps_in_doubt:
-            self._doubts[request.request_id] = num_local_tokens, self._steps + self._steps_in_doubt
+    def note_lookup(self, request: Request, num_local_tokens: int) -> None:
+        if self._unverified_steps:
+            self._unverified_hits[request.request_id] = (
+                num_local_tokens,
+                self._steps + self._unverified_steps,
+            )
 
     def ended(self, request: Request) -> None:
-        self._answers.pop(request.request_id, None)
+        self._streams.pop(request.request_id, None)
 
     def step(self) -> None:
         """Call it once a step has been scheduled, and before its orders are taken."""
-        if self._doubts:
-            self._doubts = {
-                key: each for key, each in self._doubts.items() if each[1] >= self._steps
+        if self._unverified_hits:
+            self._unverified_hits = {
+                key: each for key, each in self._unverified_hits.items() if each[1] >= self._steps
             }
         self._steps += 1
-        for _ in range(len(self._questions)):
-            question = self._questions.popleft()
-            if question.answer.set_running_or_notify_cancel():
+        for _ in range(len(self._queries)):
+            query = self._queries.popleft()
+            if query.answer.set_running_or_notify_cancel():
                 try:
-                    question.answer.set_result(self._answer(question))
+                    query.answer.set_result(self._answer(query))
                 except Exception as error:
-                    question.answer.set_exception(error)
-        if (now := time.monotonic()) >= self._card_at:
-            card = sign_address(self._prefill.address, self._setup.signer)
-            if card != self._card:
-                self._tally.card(card)
-            self._card, self._card_at = card, now + _CARD_SECS
+                    query.answer.set_exception(error)
+        if (now := time.monotonic()) >= self._sign_at:
+            signed = sign_address(self._prefill.address, self._setup.signer)
+            if signed != self._signed_address:
+                self._stats.signed_address(signed)
+            self._signed_address, self._sign_at = signed, now + _SIGN_EVERY_SECS
 
-    def hear(self, unpinned: list[str]) -> None:
+    def note_unpinned(self, unpinned: list[str]) -> None:
         """Each rank names each loan once, after its last reader has left."""
         for request_id in unpinned:
             loan = self._loans[request_id]
@@ -121,8 +126,8 @@ class Lender:
 
     def close(self) -> None:
         self._is_closed = True
-        for question in list(self._questions):
-            question.answer.cancel()
+        for query in list(self._queries):
+            query.answer.cancel()
 
     def _lend(self, wanted: Wanted) -> Lent:
         """On the reader's connection's thread, which also does the hashing."""
@@ -132,8 +137,8 @@ class Lender:
         answer = futures.Future[Lent]()
         try:
             request = self._cache.as_request(wanted, known[0] if known else None)
-            self._questions.append(_Question(wanted, request, prompt_digest(request), answer))
-            self._owners.wake()
+            self._queries.append(_Query(wanted, request, prompt_digest(request), answer))
+            self._engine.wake()
             return answer.result(0 if self._is_closed else 1 + wanted.patience_ms / 1000)
         except (futures.TimeoutError, futures.CancelledError):
             answer.cancel()
@@ -141,15 +146,17 @@ class Lender:
             logger.exception("could not look for a prefix that another engine has asked for")
         return Lent()
 
-    def _answer(self, question: _Question) -> Lent:
-        wanted, request = question.wanted, question.request
+    def _answer(self, query: _Query) -> Lent:
+        wanted, request = query.wanted, query.request
         counts = self._first_counts(wanted) if wanted.moved_id else None
         is_void = wanted.adapter and self._adapters[wanted.adapter] is None
         if is_void or request.request_id in self._loans:
             return Lent(first_counts=counts)
-        ticket = self._prefill.ticket(request, wanted.lease_id, question.digest)
-        in_doubt = {request_id: tokens for request_id, (tokens, _) in self._doubts.items()}
-        if (pin := self._cache.pin(wanted, request, in_doubt)) is None:
+        ticket = self._prefill.ticket(request, wanted.lease_id, query.digest)
+        unverified = {
+            request_id: tokens for request_id, (tokens, _) in self._unverified_hits.items()
+        }
+        if (pin := self._cache.pin(wanted, request, unverified)) is None:
             return Lent(first_counts=counts)
         lease = Open(
             wanted.lease_id, request.request_id, ticket.digest, pin.block_ids, pin.num_tokens, True
@@ -159,7 +166,7 @@ class Lender:
             pin.free()
             return Lent(first_counts=counts)
         self._loans[request.request_id] = _Loan(pin, self._num_ranks)
-        self._tally.lent(pin.num_tokens)
+        self._stats.lent(pin.num_tokens)
         ticket = msgspec.structs.replace(ticket, num_tokens=pin.num_tokens)
         return Lent(msgspec.json.encode(write_ticket(ticket, self._setup.signer)), counts)
 
@@ -171,7 +178,7 @@ class Lender:
 
     def _first_counts(self, wanted: Wanted) -> tuple[int, int] | None:
         """A moved stream's usage must be what this engine would have told at its end."""
-        for request_id, (request, stats) in self._answers.items():
+        for request_id, (request, stats) in self._streams.items():
             if request_id.rpartition("-")[0] == wanted.moved_id and request.num_output_tokens:
                 prompt = array("q", request.prompt_token_ids or ()).tobytes()
                 is_same = (request.cache_salt or None) == wanted.salt

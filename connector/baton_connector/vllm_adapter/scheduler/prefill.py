@@ -31,18 +31,18 @@ class PrefillSide:
         ranks: Sequence[RankInfo],
         identity: Identity,
         lends_early: bool,
-        steps_in_doubt: int,
+        unverified_steps: int,
     ) -> None:
-        self._setup, self._tally = setup, setup.tally
+        self._setup, self._stats = setup, setup.stats
         self.identity = identity
         self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
-        self._whole_digests: dict[str, str] = {}  # of the prompts that lost their last token
+        self._full_digests: dict[str, str] = {}  # of the prompts that lost their last token
         address, host = setup.control_address()
         self.control = ControlServer(address, ranks, setup.signer, setup.settings.lease_secs)
         self._lends_early = lends_early
-        self._early = EarlyLeases(setup.groups, self.control, self._early_ticket, steps_in_doubt)
+        self._early = EarlyLeases(setup.groups, self.control, self._early_ticket, unverified_steps)
         self.address = Address(host, self.control.port)
-        self._tally.control(self.address)
+        self._stats.control(self.address)
         logger.info("Baton serves leases on %s, port %d", *self.address)
 
     def admit(self, request: Request) -> None:
@@ -57,7 +57,7 @@ class PrefillSide:
                 f.mm_position.offset + f.mm_position.length < length for f in request.mm_features
             )
         ):
-            self._whole_digests[request.request_id] = prompt_digest(request)
+            self._full_digests[request.request_id] = prompt_digest(request)
             internals.drop_last_token(request)
             request.max_tokens = 1  # what follows the shortened prompt is of no use to anyone
         if self._lends_early:
@@ -72,7 +72,7 @@ class PrefillSide:
         try:
             return self._open(request, block_ids, early)
         finally:
-            self._whole_digests.pop(request.request_id, None)
+            self._full_digests.pop(request.request_id, None)
             if early is not None:  # unless it is open by now
                 self.control.withdraw(early.lease_id)
 
@@ -80,7 +80,7 @@ class PrefillSide:
         orders, live = self.control.take_orders()
         if not all(isinstance(order, Grow) for order in orders):
             expired = sum(isinstance(order, Close) and order.expired for order in orders)
-            self._tally.leases(live, expired)
+            self._stats.leases(live, expired)
             if expired:
                 logger.warning("%d KV lease(s) expired that no decode engine had claimed", expired)
         return orders
@@ -122,7 +122,7 @@ class PrefillSide:
             port=self.address.port,
             lease_id=lease_id,
             lease_ms=round(self._setup.settings.lease_secs * 1000),
-            digest=digest or self._whole_digests.get(request.request_id) or prompt_digest(request),
+            digest=digest or self._full_digests.get(request.request_id) or prompt_digest(request),
             fingerprint=self.identity.fingerprint,
             weights_digest=self.identity.weights_digest,
             adapter_digest=self._setup.adapters.digest(request),

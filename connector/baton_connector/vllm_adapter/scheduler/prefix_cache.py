@@ -55,17 +55,17 @@ class PrefixCache:
             block_hasher=self._hasher,
         )
 
-    def pin(self, wanted: Wanted, request: Request, in_doubt: Mapping[str, int]) -> Pin | None:
+    def pin(self, wanted: Wanted, request: Request, unverified: Mapping[str, int]) -> Pin | None:
         """The longest prefix that is cached, final, and a multiple of the reader's grain.
 
-        `in_doubt` gives, for some running requests, the tokens beyond which their KV may be wrong.
+        `unverified` gives, for some running requests, the tokens beyond which their KV may be wrong.
         """
         while True:
             blocks, num_tokens = internals.look_up(self._manager, request)
             # Of a block that it has found in part, vLLM would make a copy first.
             if (limit := num_tokens - num_tokens % self._block_tokens) == num_tokens:
                 pin = self._pin_hit(request, blocks, num_tokens)
-                limit = self._final_tokens(pin, in_doubt)
+                limit = self._final_tokens(pin, unverified)
                 limit -= limit % wanted.grain_tokens
                 if 0 < limit == pin.num_tokens:
                     return pin
@@ -93,11 +93,13 @@ class PrefixCache:
 
         return Pin(num_tokens, tables, free)
 
-    def _final_tokens(self, pin: Pin, in_doubt: Mapping[str, int]) -> int:
+    def _final_tokens(self, pin: Pin, unverified: Mapping[str, int]) -> int:
         """vLLM lists a block as cached when it schedules it, which is before it is computed."""
         final_tokens = pin.num_tokens
         for other in self._scheduler.running:
-            computed = min(other.num_computed_tokens, in_doubt.get(other.request_id, final_tokens))
+            computed = min(
+                other.num_computed_tokens, unverified.get(other.request_id, final_tokens)
+            )
             if computed >= final_tokens:
                 continue
             tables = self._manager.get_blocks(other.request_id).blocks

@@ -21,7 +21,7 @@ logger = logging.getLogger("vllm.baton")
 
 _RELEASES = ("0.11.", "0.12.")  # of those, only the ones that have the cap are patched
 _QUEUES = ("kv_holding_waiting", "skipped_waiting")  # of loads: since vLLM 0.31, and before
-_OF_A_QUEUE = ("__iter__", "add_request", "remove_requests")
+_QUEUE_METHODS = ("__iter__", "add_request", "remove_requests")
 
 
 def look_past_loads(scheduler: Any) -> None:
@@ -35,7 +35,7 @@ def look_past_loads(scheduler: Any) -> None:
     if (
         release.startswith(_RELEASES)
         and hasattr(scheduler, "finished_recving_kv_req_ids")
-        and all(hasattr(queue, name) for name in _OF_A_QUEUE)
+        and all(hasattr(queue, name) for name in _QUEUE_METHODS)
     ):
         scheduler.schedule = _hiding_loads(scheduler, queue_name)
     else:

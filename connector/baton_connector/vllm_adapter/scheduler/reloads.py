@@ -18,7 +18,7 @@ from vllm.v1.request import Request
 
 from baton_connector.vllm_adapter import weights
 from baton_connector.vllm_adapter.adapters import Adapters
-from baton_connector.vllm_adapter.internals import Owners
+from baton_connector.vllm_adapter.internals import EngineHandles
 from baton_connector.vllm_adapter.weights import Source, Weights
 from baton_connector.wire.ticket import expected_weights
 
@@ -33,19 +33,19 @@ class Reloads:
     def __init__(
         self,
         config: VllmConfig,
-        owners: Owners,
+        engine: EngineHandles,
         adapters: Adapters,
         first: Weights,
         on_change: Callable[[Weights], None],
     ) -> None:
-        self._config, self._owners, self._adapters = config, owners, adapters
+        self._config, self._engine, self._adapters = config, engine, adapters
         self._first = self._weights = first
         self._on_change = on_change
-        self._outline = _outline_or_none(Source.of(config))
-        owners.intercept("collective_rpc", self._call_ranks)
-        owners.intercept("sleep", self._sleep)
-        owners.intercept("add_lora", self._load_adapter)
-        owners.intercept("add_request", self._add_request)
+        self._structure = _structure_or_none(Source.of(config))
+        engine.intercept("collective_rpc", self._call_ranks)
+        engine.intercept("sleep", self._sleep)
+        engine.intercept("add_lora", self._load_adapter)
+        engine.intercept("add_request", self._add_request)
 
     def _call_ranks(self, call: Callable[..., Any], method: Any, *more: Any, **named: Any) -> Any:
         name = method if isinstance(method, str) else getattr(method, "__name__", "")
@@ -69,13 +69,13 @@ class Reloads:
     def _load_adapter(self, load: Callable[[LoRARequest], bool], adapter: LoRARequest) -> bool:
         users = {
             request.request_id: self._adapters.digest(request)
-            for request in self._owners.scheduler.requests.values()
+            for request in self._engine.scheduler.requests.values()
             if request.lora_request and request.lora_request.lora_int_id == adapter.lora_int_id
         }
         with self._adapters.loading(adapter):
             result = load(adapter)
         digest = self._adapters.digest_of(adapter)
-        self._owners.abort([request_id for request_id, old in users.items() if old != digest])
+        self._engine.abort([request_id for request_id, old in users.items() if old != digest])
         return result
 
     def _add_request(self, add: Callable[..., None], request: Request, *more: Any) -> None:
@@ -84,7 +84,7 @@ class Reloads:
         if expected is None or expected == [self._weights.name, self._adapters.digest(request)]:
             add(request, *more)
         else:
-            self._owners.turn_away(request)
+            self._engine.reject(request)
 
     def _identify(self, source: Source, began_ns: int) -> Weights | None:
         try:
@@ -92,7 +92,7 @@ class Reloads:
         except (OSError, ValueError) as error:
             logger.warning("Baton cannot tell which weights were loaded: %s", error)
             return None
-        if self._outline is not None and _outline_or_none(Source(*source)) == self._outline:
+        if self._structure is not None and _structure_or_none(Source(*source)) == self._structure:
             return self._first if found.digest == self._first.digest != "" else found
         # The engine keeps its own settings, and those of its tensors that the checkpoint lacks.
         history = f"{self._weights.name} {found.name}"
@@ -101,8 +101,8 @@ class Reloads:
     def _adopt(self, new: Weights) -> None:
         if new != self._weights:
             self._weights = new
-            self._owners.abort(list(self._owners.scheduler.requests))
-            self._owners.drop_caches()
+            self._engine.abort(list(self._engine.scheduler.requests))
+            self._engine.drop_caches()
             self._on_change(new)
 
 
@@ -117,9 +117,9 @@ def _source_of(worker: Any) -> Source:
     return Source(model.model, getattr(model.revision, "resolved", None) or model.revision)
 
 
-def _outline_or_none(source: Source) -> str | None:
+def _structure_or_none(source: Source) -> str | None:
     try:
-        return weights.outline(source)
+        return weights.structure(source)
     except Exception:  # safetensors has errors of its own, and vLLM may have read other files
-        logger.debug("cannot read the outline of %s", source.model, exc_info=True)
+        logger.debug("cannot read the structure of %s", source.model, exc_info=True)
         return None

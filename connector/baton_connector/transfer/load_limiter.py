@@ -20,7 +20,7 @@ class Load(Protocol):
     def awaits_prefill(self) -> bool: ...
 
 
-class Traffic:
+class LoadLimiter:
     """A load does not count while it awaits its prefill, or after `quiet_secs` of silence."""
 
     def __init__(self, quiet_secs: float) -> None:

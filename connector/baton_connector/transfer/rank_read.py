@@ -27,7 +27,7 @@ from baton_connector.wire.messages import (
 from baton_connector.wire.signing import Signer
 
 
-class Intake:
+class RankRead:
     def __init__(
         self,
         order: Start,
@@ -43,7 +43,7 @@ class Intake:
             for first, block_ids in zip(order.first_positions, order.block_ids, strict=True)
         )
         self._unchecked: Selection | None = None
-        self.was_heard = False  # so it cannot be tried again on another connection
+        self.was_answered = False  # so it cannot be tried again on another connection
         self.has_last = False  # its last part was on offer, so the prefill had ended
         self.awaits_prefill = self.by_ring = False
         self.num_bytes = self.early_bytes = 0
@@ -99,7 +99,7 @@ class Intake:
         verdicts = PROGRESS if read.follows else VERDICT
         while True:
             verdict = verdicts.signed(connection.receive_frame(), self._signer, read.nonce)
-            self.was_heard = True
+            self.was_answered = True
             if not isinstance(verdict, Pending):
                 break
         self.awaits_prefill = False

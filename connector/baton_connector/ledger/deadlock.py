@@ -12,7 +12,7 @@ from baton_connector.layout.groups import NULL_BLOCK, Group
 from baton_connector.ledger.leases import Close, Open, Order
 
 
-class Standstill:
+class LeaseDeadlock:
     def __init__(self, groups: Sequence[Group], num_blocks: int, limit_secs: float) -> None:
         self._groups, self._limit_secs = groups, limit_secs
         self._room = num_blocks - 1  # one is the null block
@@ -20,7 +20,7 @@ class Standstill:
         self._most_tokens = 0  # of the requests that the scheduler has looked at in this step
         self._since: float | None = None
 
-    def asked(self, num_tokens: int) -> None:
+    def note_lookup(self, num_tokens: int) -> None:
         self._most_tokens = max(self._most_tokens, num_tokens)
 
     def is_over_limit(
