@@ -84,7 +84,7 @@ _offload_server = option(
 @click.version_option(package_name="baton-pd")
 def main() -> None:
     """Serve a language model from split prefill and decode pools of vLLM engines."""
-    init.step_aside()
+    init.fork_if_pid_1()
     for typo in typos(os.environ, main.commands.values()):
         click.echo(f"Warning: {typo}", err=True)
 

@@ -11,8 +11,8 @@ from baton_connector.wire.traits import Traits
 from baton_deploy.check import causes
 from baton_deploy.check.calls import Refusal, Server
 from baton_deploy.check.findings import EngineResult, Fault, Status
+from baton_deploy.check.metrics import Metrics, read_metrics
 from baton_deploy.check.prompts import Prompt, words
-from baton_deploy.check.reading import Reading, read_metrics
 from baton_proxy.fleet.engine import Pool
 
 COMPLETIONS = "/v1/completions"
@@ -24,14 +24,14 @@ _POLLS = 20
 _POLL_SECS = 0.15
 
 
-class _Card(msgspec.Struct):
+class _Model(msgspec.Struct):
     id: str
     parent: str | None = None  # an adapter's model
     max_model_len: int | None = None
 
 
 class _Models(msgspec.Struct):
-    data: Annotated[list[_Card], msgspec.Meta(min_length=1)]
+    data: Annotated[list[_Model], msgspec.Meta(min_length=1)]
 
 
 class _Tokens(msgspec.Struct):
@@ -71,38 +71,38 @@ class Engine:
     def __init__(self, server: Server, role: Pool) -> None:
         self.server, self.role, self.url = server, role, server.url
         self.result = EngineResult(server.url, role.value)
-        self.models: dict[str, _Card] = {}
+        self.models: dict[str, _Model] = {}
         self.traits: Traits | None = None
         self.block_tokens: int | None = None
         self.turn = asyncio.Lock()  # one pair at a time, so that its metrics speak of that pair
 
     async def check_reach(self) -> str:
         await self.server.fetch("/health")
-        cards = (await self.server.ask("/v1/models", _Models)).data
-        self.models = {card.id: card for card in cards}
+        listed = (await self.server.ask("/v1/models", _Models)).data
+        self.models = {entry.id: entry for entry in listed}
         return f"serves {', '.join(self.models)}"
 
     async def check_connector(self, model: str) -> str:
         # The connector shows itself with the engine's first step.
         await self.complete(Prompt.cold(model, await self.tokens(model, 2)), 1)
-        reading = await self.read_until(lambda reading: not reading.report.owes_traits)
-        if reading is None:
+        metrics = await self.scrape_until(lambda metrics: not metrics.report.owes_traits)
+        if metrics is None:
             raise Fault(
                 "no_metrics",
                 "it publishes no metrics, so its layout, speed and reasons for failing are unknown",
                 "start it without --disable-log-stats",
                 Status.WARN,
             )
-        if not reading.has_connector:
+        if not metrics.has_connector:
             raise causes.no_connector()
-        if reading.report.owes_traits:
+        if metrics.report.owes_traits:
             raise causes.never_built()
-        self.traits, self.block_tokens = reading.report.traits, reading.report.block_tokens
+        self.traits, self.block_tokens = metrics.report.traits, metrics.report.block_tokens
         return "BatonConnector is running"
 
     def context_tokens(self, model: str) -> int | None:
-        card = self.models[model]
-        return self.models.get(card.parent or model, card).max_model_len
+        entry = self.models[model]
+        return self.models.get(entry.parent or model, entry).max_model_len
 
     async def tokens(self, model: str, count: int) -> list[int]:
         """A new prompt of exactly so many tokens."""
@@ -120,7 +120,7 @@ class Engine:
         body = {**prompt.body(answer_tokens), **(fields or {})}
         return await server.ask(COMPLETIONS, Completion, body)
 
-    async def read(self) -> Reading | None:
+    async def scrape(self) -> Metrics | None:
         try:
             return read_metrics(await self.server.fetch("/metrics"))
         except Refusal as refusal:
@@ -128,10 +128,10 @@ class Engine:
                 return None
             raise
 
-    async def read_until(self, is_final: Callable[[Reading], bool]) -> Reading | None:
+    async def scrape_until(self, is_final: Callable[[Metrics], bool]) -> Metrics | None:
         """The first reading that is final, or else the last of a few seconds."""
         for _ in range(_POLLS):
-            if (reading := await self.read()) is None or is_final(reading):
+            if (metrics := await self.scrape()) is None or is_final(metrics):
                 break
             await asyncio.sleep(_POLL_SECS)
-        return reading
+        return metrics

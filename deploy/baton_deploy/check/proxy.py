@@ -43,7 +43,7 @@ class _Status(msgspec.Struct):
     requests: list[_Record]
 
 
-class Door(NamedTuple):
+class ProxyServers(NamedTuple):
     """The same server twice, unless it has an --admin-port, but each with its own key."""
 
     clients: Server
@@ -51,10 +51,10 @@ class Door(NamedTuple):
 
 
 class Proxy:
-    def __init__(self, door: Door) -> None:
-        self._door = door
+    def __init__(self, servers: ProxyServers) -> None:
+        self._servers = servers
         self._problems: dict[str, str] = {}
-        self.result = ProxyResult(door.clients.url)
+        self.result = ProxyResult(servers.clients.url)
         self.workers: list[Worker] = []
 
     async def check_reach(self) -> str:
@@ -64,7 +64,7 @@ class Proxy:
     async def takes_key(self) -> bool:
         """The last check needs it, and the pairs before that can take minutes."""
         try:
-            await self._door.clients.fetch("/v1/models")
+            await self._servers.clients.fetch("/v1/models")
         except Fault as fault:
             if fault.cause == "wrong_key":
                 self.result.note("split", fault)
@@ -72,7 +72,7 @@ class Proxy:
 
     async def _list_workers(self) -> None:
         try:
-            listed = await self._door.admin.ask("/workers", _Workers)
+            listed = await self._servers.admin.ask("/workers", _Workers)
         except Refusal as refusal:
             if refusal.code == 404:
                 refusal.fix = (
@@ -87,7 +87,7 @@ class Proxy:
                     read_pool(worker.worker_type),
                 )
         except ValueError as error:
-            raise self._door.admin.misread("/workers", str(error)) from None
+            raise self._servers.admin.misread("/workers", str(error)) from None
         self.workers = [worker for worker in listed.workers if not worker.is_draining]
         self._problems = listed.problems
 
@@ -142,7 +142,7 @@ class Proxy:
             request_id = f"baton-check-{secrets.token_hex(8)}"
             prompt = await pair.new_prompt(length)
             try:
-                await self._door.clients.fetch(COMPLETIONS, prompt.body(2), request_id)
+                await self._servers.clients.fetch(COMPLETIONS, prompt.body(2), request_id)
             except Refusal as refusal:
                 if refusal.code == 404:
                     refusal.fix = "give the clients' port in the URL, and any other as --admin-port"
@@ -160,7 +160,7 @@ class Proxy:
     async def _find(self, request_id: str) -> _Record | None:
         for _ in range(_TRIES):  # a record is made just after its answer is sent
             try:
-                records = (await self._door.admin.ask("/status", _Status)).requests
+                records = (await self._servers.admin.ask("/status", _Status)).requests
             except Refusal as refusal:
                 if refusal.code == 404:  # an older release
                     return None

@@ -27,7 +27,7 @@ async def run_checks(
     async with contextlib.AsyncExitStack() as stack:
         if targets.proxy_url:
             client = await stack.enter_async_context(new_client(targets.proxy_trust))
-            proxy = Proxy(targets.door(client))
+            proxy = Proxy(targets.servers(client))
             results.proxy = proxy.result
             tell(f"Checking the proxy {targets.proxy_url}")
             if not (

@@ -10,7 +10,7 @@ import httpx
 from baton_connector.wire.address import is_loopback
 from baton_deploy.check.calls import Server
 from baton_deploy.check.engine import Engine
-from baton_deploy.check.proxy import Door, Worker
+from baton_deploy.check.proxy import ProxyServers, Worker
 from baton_proxy.fleet.discovery.dns import is_named, look_up
 from baton_proxy.fleet.engine import POOLS, Pool, read_pool
 
@@ -34,9 +34,9 @@ class Targets:
         hosts = (httpx.URL(url).host for url in (self.proxy_url, self.admin_url))
         return False if all(map(is_loopback, hosts)) else ssl.create_default_context()
 
-    def door(self, client: httpx.AsyncClient) -> Door:
+    def servers(self, client: httpx.AsyncClient) -> ProxyServers:
         fix = "use a name that its certificate bears, and name its authority in SSL_CERT_FILE"
-        return Door(
+        return ProxyServers(
             Server(client, self.proxy_url, self.timeout_secs, self.client_key, "--api-key", fix),
             Server(client, self.admin_url, self.timeout_secs, self.admin_key, "--admin-key", fix),
         )

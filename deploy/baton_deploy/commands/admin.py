@@ -123,7 +123,7 @@ class _Admin:
     ) -> _T:
         async def ask() -> _T:
             async with new_client(self._targets.proxy_trust) as client:
-                return await self._targets.door(client).admin.ask(path, shape, body, method)
+                return await self._targets.servers(client).admin.ask(path, shape, body, method)
 
         try:
             return asyncio.run(ask())

@@ -25,10 +25,10 @@ from baton_proxy.telemetry.outflow import Outflow
 logger = logging.getLogger("baton")
 
 _GC_OBJECTS = 50_000
-_LAST_WORDS_SECS = 1  # for the errors of requests that outlasted the drain
+_FINAL_ERRORS_SECS = 1  # for the errors of requests that outlasted the drain
 
 
-class _OpenToItsUser(uvicorn.Server):
+class _ServerWithUserKey(uvicorn.Server):
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         with contextlib.ExitStack() as stack:
             if sockets and isinstance(proxy := self.config.app, Proxy):
@@ -38,7 +38,7 @@ class _OpenToItsUser(uvicorn.Server):
             await super().serve(sockets)
 
 
-class Server(_OpenToItsUser):
+class Server(_ServerWithUserKey):
     """Runs a `Proxy.server_config()` with its admin port, and drains with the listeners open.
 
     uvicorn alone would close them first, and `/readiness` could not say what is going on.
@@ -59,11 +59,11 @@ class Server(_OpenToItsUser):
         await self._proxy.drain.run(
             settings.shutdown_delay_secs, settings.drain_secs, lambda: self.force_exit
         )
-        self.config.timeout_graceful_shutdown = _LAST_WORDS_SECS
+        self.config.timeout_graceful_shutdown = _FINAL_ERRORS_SECS
         await super().shutdown(sockets)
 
 
-class GuestServer(_OpenToItsUser):
+class EmbeddedServer(_ServerWithUserKey):
     """Leaves the signals to its caller, which has engines to stop too."""
 
     @contextlib.contextmanager

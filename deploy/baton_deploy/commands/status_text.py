@@ -36,14 +36,14 @@ class _Team(msgspec.Struct):
     within_targets: float | None
 
 
-class _Verdict(msgspec.Struct):
+class _Bottleneck(msgspec.Struct):
     text: str
 
 
 class Status(msgspec.Struct):
     ready: bool
     workers: list[Worker]
-    bottleneck: _Verdict
+    bottleneck: _Bottleneck
     requests: list[dict[str, Any]]
     problems: dict[str, str]
     warnings: list[str]
@@ -53,12 +53,12 @@ class Status(msgspec.Struct):
 
 
 def as_text(status: Status) -> str:
-    troubles = [*status.warnings, *map(": ".join, status.problems.items())]
-    state = "Not ready" if not status.ready else "Serving, with warnings" if troubles else "Serving"
+    warnings = [*status.warnings, *map(": ".join, status.problems.items())]
+    state = "Not ready" if not status.ready else "Serving, with warnings" if warnings else "Serving"
     models = ", ".join(dict.fromkeys(name for each in status.workers for name in each.models))
     head = ("engine", "role", "state", "requests", "KV memory")
     parts = [
-        _lines(f"{state}: {models}" if models else state, *(f"WARN  {each}" for each in troubles)),
+        _lines(f"{state}: {models}" if models else state, *(f"WARN  {each}" for each in warnings)),
         table(head, [_engine_row(each) for each in status.workers]),
         _lines(*_engine_notes(status)),
     ]

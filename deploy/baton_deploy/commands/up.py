@@ -24,7 +24,7 @@ from baton_deploy.commands.engine import spread, warn_if_too_large
 from baton_deploy.commands.offload_server import OwnServer
 from baton_deploy.commands.sample import show_sample
 from baton_deploy.commands.serve import (
-    GuestServer,
+    EmbeddedServer,
     build_proxy,
     check_started,
     listen,
@@ -123,7 +123,7 @@ def _engine_environment(engine_key: str) -> dict[str, str]:
 
 def _start_failure(engine: EngineProcess, problem: str | None) -> str | None:
     if engine.has_exited():
-        return f"failed to start {engine.obituary()}"
+        return f"failed to start {engine.describe_exit()}"
     # An engine that passes /health and will not list its models does not mend by waiting.
     if problem and problem.startswith("/v1/models"):
         return f"started, but {problem}."
@@ -140,7 +140,7 @@ class _Cluster:
     ) -> None:
         self._engines = engines
         self._listener = listener
-        self._is_proven = False
+        self._sample_passed = False
         self.offload: Offload | None = None
         self.starts_lmcache = False
         self._lmcache: OwnServer | None = None
@@ -160,39 +160,39 @@ class _Cluster:
             overrides=settings.overrides | {"engine_api_key"},
         )
         self._proxy = build_proxy(settings, self._is_ready)
-        self._server = GuestServer(self._proxy.server_config())
+        self._server = EmbeddedServer(self._proxy.server_config())
 
     async def run(
         self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str], where: str
     ) -> None:
         serving = asyncio.create_task(self._server.serve([self._listener]))
-        living = asyncio.create_task(self._live(model_name, vllm_flags, environment, where))
+        running = asyncio.create_task(self._run_engines(model_name, vllm_flags, environment, where))
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, living)
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, running)
         try:
-            await asyncio.wait([serving, living], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([serving, running], return_when=asyncio.FIRST_COMPLETED)
             self._server.stop()
             await serving
         finally:
             stop_all(self._engines)
             if self._lmcache:
                 self._lmcache.close()
-        if not living.cancelled():  # no signal came, so the engines or the proxy failed
-            if living.done():
-                living.result()
+        if not running.cancelled():  # no signal came, so the engines or the proxy failed
+            if running.done():
+                running.result()
             check_started(self._server)
         click.echo("\nStopped the proxy and every engine.")
 
-    def _on_signal(self, living: "asyncio.Task[None]") -> None:
+    def _on_signal(self, running: "asyncio.Task[None]") -> None:
         # A second signal gives up on the requests that are still running.
         self._server.hurry_if_stopping()
-        living.cancel()
+        running.cancel()
 
     def _is_ready(self, fleet: Fleet) -> bool:
-        return self._is_proven and all(fleet.has_healthy(role) for role in Role)
+        return self._sample_passed and all(fleet.has_healthy(role) for role in Role)
 
-    async def _live(
+    async def _run_engines(
         self, model_name: str, vllm_flags: Sequence[str], environment: Mapping[str, str], where: str
     ) -> None:
         logs = Path(tempfile.mkdtemp(prefix="baton-"))
@@ -214,7 +214,7 @@ class _Cluster:
             raise click.ClickException(
                 f"The sample prompt failed ({error!r}); the engines' logs are in {logs}."
             ) from None
-        self._is_proven = True
+        self._sample_passed = True
         click.echo(f"Serving on {url}. Ctrl-C stops the proxy and every engine.")
         await self._watch_engines()
 
@@ -266,6 +266,6 @@ class _Cluster:
             await asyncio.sleep(_POLL_SECS)
             for engine in [engine for engine in alive if engine.has_exited()]:
                 alive.remove(engine)
-                click.echo(f"Engine {engine.name} has stopped {engine.obituary()}", err=True)
+                click.echo(f"Engine {engine.name} has stopped {engine.describe_exit()}", err=True)
                 engine.signal_all(signal.SIGKILL)  # or its workers would keep their memory
         raise click.ClickException("Every engine has stopped.")

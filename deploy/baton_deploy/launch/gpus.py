@@ -125,9 +125,9 @@ def _ask() -> dict[str, object]:
     for line in result.stdout.splitlines():
         if line.startswith(ask_vllm.MARK):
             return msgspec.json.decode(line.removeprefix(ask_vllm.MARK), type=dict[str, object])
-    last_words = "\n".join(f"    {line}" for line in result.stderr.splitlines()[-10:])
+    log_tail = "\n".join(f"    {line}" for line in result.stderr.splitlines()[-10:])
     raise click.ClickException(
-        f"vLLM failed to find its platform (exit status {result.returncode}):\n{last_words}"
+        f"vLLM failed to find its platform (exit status {result.returncode}):\n{log_tail}"
     )
 
 

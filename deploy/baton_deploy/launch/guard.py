@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import psutil
 
 PR_SET_PDEATHSIG = 1
-_LOOK_SECS = 0.5
+_POLL_SECS = 0.5
 _PATIENCE_SECS = 3.0
 
 
@@ -42,9 +42,9 @@ def _watch(parent_pid: int, spared: set[int]) -> None:
     parent, own = psutil.Process(parent_pid), set[psutil.Process]()
     # Orphans get another parent, so they have to be known beforehand.
     while os.getppid() == parent_pid:
-        own = {each for each in own if _lives(each)}
+        own = {each for each in own if _is_alive(each)}
         own.update(child for child in _children(parent) if child.pid not in spared)
-        signal.sigtimedwait({signal.SIGHUP}, _LOOK_SECS)
+        signal.sigtimedwait({signal.SIGHUP}, _POLL_SECS)
     own.update([child for each in own for child in _children(each, recursive=True)])
     for end in (psutil.Process.terminate, psutil.Process.kill):
         for process in own:
@@ -53,7 +53,7 @@ def _watch(parent_pid: int, spared: set[int]) -> None:
                 if "resource_tracker" not in " ".join(process.cmdline()):
                     end(process)
         deadline = time.monotonic() + _PATIENCE_SECS
-        while any(map(_lives, own)) and time.monotonic() < deadline:
+        while any(map(_is_alive, own)) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
@@ -63,7 +63,7 @@ def _children(process: psutil.Process, recursive: bool = False) -> list[psutil.P
     return []
 
 
-def _lives(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

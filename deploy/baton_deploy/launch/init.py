@@ -13,7 +13,7 @@ _PASSED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.
 _AWAITED = {signal.SIGCHLD, *_PASSED}
 
 
-def step_aside() -> None:
+def fork_if_pid_1() -> None:
     """Return in a process that is not the first. Call it before any thread starts."""
     if os.getpid() != 1:
         return

@@ -71,7 +71,7 @@ class EngineProcess:
     def has_exited(self) -> bool:
         return self._process is None or self._process.poll() is not None
 
-    def obituary(self) -> str:
+    def describe_exit(self) -> str:
         """How the engine ended, and the end of its log."""
         assert self._process is not None
         code = self._process.returncode

@@ -42,7 +42,7 @@ class Npus:
         given = read_flags(vllm_flags)
         if precedes_0_12(self.version) and sliding_window(model_name, given):
             raise click.ClickException(WRONG_WITH_WINDOWS.format(self.version))
-        may_span = self.chip.upper() == SPANS_BLOCKS and self._is_from(0, 12)
+        may_span = self.chip.upper() == SPANS_BLOCKS and self.is_at_least(0, 12)
         block, chunk, follows_chunk = choose_sizes(role, model_name, given, may_span)
         advice = f"; give the other engines --block-size {block} too" if follows_chunk else ""
         seqs = given.max_num_seqs or max(_MAX_SEQS[role], given.pipeline_parallel_size)
@@ -52,7 +52,7 @@ class Npus:
             environment |= dict.fromkeys(("RBLN_ROOT_IP", "RBLN_LOCAL_IP"), "127.0.0.1")
         # On the vendor's default path the connector is never built, and nothing says so.
         _check_on(variables, _MODEL_PATH, "no KV connector is built")
-        if self._is_from(0, 12):
+        if self.is_at_least(0, 12):
             flags += ["--model-impl", "vllm"]
             # The vendor calls its own default, asynchronous scheduling in one process, unstable.
             flags += ["--distributed-executor-backend", "mp"]
@@ -63,7 +63,7 @@ class Npus:
                 )
         else:
             environment[_MODEL_PATH] = "1"
-        if self._is_from(0, 11, 1):  # only 0.11.0 lets a connector reach meta tensors
+        if self.is_at_least(0, 11, 1):  # only 0.11.0 lets a connector reach meta tensors
             _check_on(variables, _DEVICE_TENSORS, "the connector cannot reach the KV cache")
             environment[_DEVICE_TENSORS] = "1"
         return Choices(
@@ -108,7 +108,7 @@ class Npus:
 
     def resumes_after_loads(self) -> bool:
         """0.11.0 batches a request whose load has ended as a decode, whatever it has left."""
-        return self._is_from(0, 11, 2)
+        return self.is_at_least(0, 11, 2)
 
     def share_out(
         self, num_engines: int, vllm_flags: Sequence[str], variables: Mapping[str, str]
@@ -118,7 +118,7 @@ class Npus:
         per_rank = _npus_per_rank(variables, given)
         # Before 0.12 an entry names a rank's whole group: entry 1 is NPUs 4 to 7, at 4 a rank.
         names, per_entry = ["RBLN_DEVICES"], per_rank
-        if self._is_from(0, 12):
+        if self.is_at_least(0, 12):
             names, per_entry = ["RBLN_VISIBLE_DEVICES", "RBLN_DEVICES"], 1
         each = num_ranks(given) * per_rank // per_entry
         needed = num_engines * each
@@ -137,7 +137,7 @@ class Npus:
             for first in range(0, needed, each)
         ]
 
-    def _is_from(self, *release: int) -> bool:
+    def is_at_least(self, *release: int) -> bool:
         return tuple(map(int, re.findall(r"\d+", self.version)[:3])) >= release
 
 
@@ -153,7 +153,7 @@ def find_npus() -> Npus | None:
         )
     npus = Npus(metadata.version("vllm-rbln"), chip)
     is_atom = npus.is_atom
-    if not npus._is_from(0, 11) or (is_atom and npus._is_from(0, 12)):
+    if not npus.is_at_least(0, 11) or (is_atom and npus.is_at_least(0, 12)):
         raise click.ClickException(
             f"BatonConnector cannot run on {npus}; install "
             f"{_RELEASE_FOR_ATOM if is_atom else 'vllm-rbln 0.12'}."

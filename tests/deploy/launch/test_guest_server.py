@@ -7,7 +7,7 @@ import socket
 import httpx
 import uvicorn
 
-from baton_deploy.commands.serve import GuestServer, check_started
+from baton_deploy.commands.serve import EmbeddedServer, check_started
 
 
 async def test_it_leaves_signals_alone_and_a_second_stop_gives_up_on_a_request():
@@ -18,7 +18,7 @@ async def test_it_leaves_signals_alone_and_a_second_stop_gives_up_on_a_request()
         await asyncio.Event().wait()
 
     handler = signal.getsignal(signal.SIGTERM)
-    server = GuestServer(uvicorn.Config(never_answer, lifespan="off", log_config=None))
+    server = EmbeddedServer(uvicorn.Config(never_answer, lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))

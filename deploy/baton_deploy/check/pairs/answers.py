@@ -24,15 +24,15 @@ class Reference(NamedTuple):
     """Two answers of one engine to one prompt, with no transfer."""
 
     tokens: list[int]
-    stepped: Logprobs  # it took the last token in a decoding step, as a decode engine does
-    whole: Logprobs  # it took that with the rest, in another kernel or shape of batch
+    decoded: Logprobs  # it took the last token in a decoding step, as a decode engine does
+    prefilled: Logprobs  # it took that with the rest, in another kernel or shape of batch
 
     @property
     def noise(self) -> float:
-        return gap(self.stepped, self.whole)
+        return gap(self.decoded, self.prefilled)
 
     def gap_to(self, answer: Logprobs) -> float:
-        return min(gap(self.stepped, answer), gap(self.whole, answer))
+        return min(gap(self.decoded, answer), gap(self.prefilled, answer))
 
 
 # By prefill engine, model and length. Each decode engine gets the same, under a new salt.
@@ -42,15 +42,15 @@ References = dict[tuple[Engine, str, int], Reference]
 async def make_reference(engine: Engine, model: str, length: int) -> Reference:
     """The prompt's last token is the engine's own choice, so that it can take it in a step."""
     start = await engine.tokens(model, length - 1)
-    longer = await ask_whole(engine, Prompt.cold(model, start), 1 + ANSWER_TOKENS)
+    longer = await ask_unsplit(engine, Prompt.cold(model, start), 1 + ANSWER_TOKENS)
     if not (chosen := longer.tokens[0].removeprefix("token_id:")).isdecimal():
         raise engine.server.misread(COMPLETIONS, "it names no token ids")
     tokens = [*start, int(chosen)]
-    stepped = Logprobs(longer.tokens[1:], longer.top_logprobs[1:])
-    return Reference(tokens, stepped, await ask_whole(engine, Prompt.cold(model, tokens)))
+    decoded = Logprobs(longer.tokens[1:], longer.top_logprobs[1:])
+    return Reference(tokens, decoded, await ask_unsplit(engine, Prompt.cold(model, tokens)))
 
 
-async def ask_whole(engine: Engine, prompt: Prompt, count: int = ANSWER_TOKENS) -> Logprobs:
+async def ask_unsplit(engine: Engine, prompt: Prompt, count: int = ANSWER_TOKENS) -> Logprobs:
     return logprobs_of(engine, await engine.complete(prompt, count, WITH_LOGPROBS), count)
 
 

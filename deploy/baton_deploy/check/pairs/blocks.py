@@ -6,18 +6,18 @@ import time
 from baton_connector.wire.failure import Reason
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.findings import Fault, Status
+from baton_deploy.check.metrics import Metrics
 from baton_deploy.check.pairs.handover import Handover, Lease, NotLoaded
 from baton_deploy.check.prompts import Prompt
-from baton_deploy.check.reading import Reading
 
 _PROMPT_TOKENS = 7  # less than any block, so that the decode engine caches none of it
 _TRIES = 3
 _PAUSE_SECS = 0.2
 
 
-async def check_blocks(pair: Handover, at_start: dict[Engine, Reading | None]) -> str:
+async def check_blocks(pair: Handover, at_start: dict[Engine, Metrics | None]) -> str:
     """`at_start` is from before the pair's first request."""
-    before, started = await pair.prefill.read(), time.monotonic()
+    before, started = await pair.prefill.scrape(), time.monotonic()
     async with pair.lease(await pair.new_prompt(_PROMPT_TOKENS)) as lease:
         await pair.load(lease, 1)
         if await _no_lease_is_left(pair.prefill, lease, before):
@@ -26,16 +26,16 @@ async def check_blocks(pair: Handover, at_start: dict[Engine, Reading | None]) -
             await _check_spent(pair, lease)
             proof = "a used ticket's lease is gone"
             await _check_not_expired(pair.prefill, lease, before, time.monotonic() - started)
-    are_back = [await _check_memory(engine, reading) for engine, reading in at_start.items()]
+    are_back = [await _check_memory(engine, metrics) for engine, metrics in at_start.items()]
     return f"{proof}, and KV memory is as it was" if all(are_back) else proof
 
 
-async def _no_lease_is_left(prefill: Engine, lease: Lease, before: Reading | None) -> bool:
+async def _no_lease_is_left(prefill: Engine, lease: Lease, before: Metrics | None) -> bool:
     for _ in range(_TRIES):
         await asyncio.sleep(_PAUSE_SECS)
         # Its ranks and its metrics hear of a release with its next step, however long that takes.
         await prefill.complete(Prompt.cold(lease.prompt.model, lease.prompt.tokens[:2]), 1)
-        now = await prefill.read()
+        now = await prefill.scrape()
         if before and now and not now.live_leases and now.expired_leases == before.expired_leases:
             return True
     return False
@@ -58,11 +58,11 @@ async def _check_spent(pair: Handover, lease: Lease) -> None:
 
 
 async def _check_not_expired(
-    prefill: Engine, lease: Lease, before: Reading | None, age_secs: float
+    prefill: Engine, lease: Lease, before: Metrics | None, age_secs: float
 ) -> None:
     if age_secs < (lease_secs := lease.ticket.lease_ms / 1000):
         return
-    now = await prefill.read()
+    now = await prefill.scrape()
     if not (before and now) or now.expired_leases > before.expired_leases:
         raise Fault(
             "undecided",
@@ -73,11 +73,13 @@ async def _check_not_expired(
         )
 
 
-async def _check_memory(engine: Engine, before: Reading | None) -> bool:
+async def _check_memory(engine: Engine, before: Metrics | None) -> bool:
     """False if other clients' requests, or a lack of metrics, hide the answer."""
     if before is None or not before.is_idle or (was := before.report.kv_usage) is None:
         return False
-    now = await engine.read_until(lambda now: not now.is_idle or (now.report.kv_usage or 0) <= was)
+    now = await engine.scrape_until(
+        lambda now: not now.is_idle or (now.report.kv_usage or 0) <= was
+    )
     if now is None or not now.is_idle:
         return False
     if (usage := now.report.kv_usage or 0) > was:

@@ -15,14 +15,14 @@ from baton_deploy.check import causes
 from baton_deploy.check.calls import Refusal
 from baton_deploy.check.engine import Completion, Engine, Fields
 from baton_deploy.check.findings import Fault, Speed
+from baton_deploy.check.metrics import Metrics
 from baton_deploy.check.prompts import Prompt
-from baton_deploy.check.reading import Reading
 
 _OK = "ok"
 # Given this, vLLM 0.32 reports the prefill engine's cache hits in place of its own. No ticket's
 # signature covers it.
 _HIDES_THE_LOAD = "remote_prefill_cached_tokens"
-_OF_OTHER_CLIENTS = (Reason.NEEDS_LOGITS.value, Reason.UNHASHED_MEDIA.value)
+_OTHER_CLIENTS_REASONS = (Reason.NEEDS_LOGITS.value, Reason.UNHASHED_MEDIA.value)
 
 
 class Lease(NamedTuple):
@@ -68,8 +68,8 @@ class Handover:
 
     @contextlib.asynccontextmanager
     async def lease(self, prompt: Prompt) -> AsyncIterator[Lease]:
-        hint = ask_for_ticket(new_lease_id())
-        answer = await self.prefill.complete(prompt, 1, {"kv_transfer_params": hint})
+        asked = ask_for_ticket(new_lease_id())
+        answer = await self.prefill.complete(prompt, 1, {"kv_transfer_params": asked})
         if not (params := answer.kv_transfer_params):
             raise causes.idle_connector("prefill", self.prefill.traits is not None)
         try:
@@ -87,7 +87,7 @@ class Handover:
     async def load(self, lease: Lease, answer_tokens: int, fields: Fields | None = None) -> Load:
         """Run the decode leg. Raises `NotLoaded` unless the KV is known to have crossed."""
         decode, peer = self.decode, str(lease.ticket.address)
-        before = await decode.read() if decode.traits else None
+        before = await decode.scrape() if decode.traits else None
         answer: Completion | Refusal
         try:
             answer = await decode.complete(lease.prompt, answer_tokens, lease.fields(fields))
@@ -97,14 +97,14 @@ class Handover:
             answer = refusal  # how a load fails under kv_load_failure_policy "fail"
         has_loaded = isinstance(answer, Completion) and shows_load(answer, lease.prompt)
 
-        def outcomes(now: Reading | None) -> list[str]:
+        def outcomes(now: Metrics | None) -> list[str]:
             counts = now.loads_since(before, peer).most_common() if before and now else []
-            return [outcome for outcome, _ in counts if outcome not in _OF_OTHER_CLIENTS]
+            return [outcome for outcome, _ in counts if outcome not in _OTHER_CLIENTS_REASONS]
 
-        def has_counted_it(now: Reading) -> bool:
+        def has_counted_it(now: Metrics) -> bool:
             return any(has_loaded in (None, outcome == _OK) for outcome in outcomes(now))
 
-        after = await decode.read_until(has_counted_it) if before else None
+        after = await decode.scrape_until(has_counted_it) if before else None
         reasons = [outcome for outcome in outcomes(after) if outcome != _OK]
         metrics_allow_it = after is None or _OK in outcomes(after)
         if isinstance(answer, Completion) and metrics_allow_it:
@@ -130,7 +130,7 @@ def shows_load(answer: Completion, prompt: Prompt) -> bool | None:
     return None if cached is None else cached >= len(prompt.tokens) - 1
 
 
-def _speed(before: Reading | None, after: Reading | None) -> Speed | None:
+def _speed(before: Metrics | None, after: Metrics | None) -> Speed | None:
     if before is None or after is None or after.transfer_secs <= before.transfer_secs:
         return None
     num_bytes = round(after.received_bytes - before.received_bytes)

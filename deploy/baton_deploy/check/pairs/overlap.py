@@ -72,11 +72,11 @@ async def _follow(pair: Handover, reference: Reference) -> tuple[float, int]:
 
 @contextlib.asynccontextmanager
 async def _early_lease(pair: Handover, prompt: Prompt) -> AsyncIterator[Lease]:
-    reading = await pair.prefill.read()
-    controls, ids = reading.report.controls if reading else (), (new_lease_id(), new_lease_id())
-    hint = {"kv_transfer_params": ask_for_ticket(*ids)}
+    metrics = await pair.prefill.scrape()
+    controls, ids = metrics.report.controls if metrics else (), (new_lease_id(), new_lease_id())
+    fields = {"kv_transfer_params": ask_for_ticket(*ids)}
     with contextlib.closing(Watches()) as watches, watches.watch(controls, ids[1]) as watched:
-        prefill = asyncio.ensure_future(pair.prefill.complete(prompt, 1, hint))
+        prefill = asyncio.ensure_future(pair.prefill.complete(prompt, 1, fields))
         try:
             either: list[asyncio.Future[Any]] = [prefill, watched.begun]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

@@ -4,13 +4,13 @@ from baton_connector.wire.failure import Reason
 from baton_connector.wire.traits import what_to_match
 from baton_deploy.check.engine import Engine, Logprobs
 from baton_deploy.check.findings import Fault, PairResult, Status
+from baton_deploy.check.metrics import Metrics
 from baton_deploy.check.pairs import answers
 from baton_deploy.check.pairs.answers import Reference, References
 from baton_deploy.check.pairs.blocks import check_blocks
 from baton_deploy.check.pairs.handover import Handover
 from baton_deploy.check.pairs.overlap import can_overlap, check_overlap
 from baton_deploy.check.prompts import Prompt, lengths_around
-from baton_deploy.check.reading import Reading
 
 _FIRST_TOKENS = 16
 _USUAL_BLOCK_TOKENS = 128  # for engines that do not tell theirs
@@ -22,7 +22,7 @@ class Pair:
         self._prefill, self._decode, self._model = handover.prefill, handover.decode, handover.model
         self._references = references
         self._answers: list[tuple[Reference, Logprobs]] = []
-        self._at_start: dict[Engine, Reading | None] = {}
+        self._at_start: dict[Engine, Metrics | None] = {}
         self._is_float32 = False
         self.result = PairResult(self._prefill.url, self._decode.url, self._model)
 
@@ -62,7 +62,7 @@ class Pair:
 
     async def _check_kv(self) -> str:
         pair = self.handover
-        self._at_start = {engine: await engine.read() for engine in (self._prefill, self._decode)}
+        self._at_start = {engine: await engine.scrape() for engine in (self._prefill, self._decode)}
         # A short prompt first: a failure costs the decode engine little, and connections open.
         async with pair.lease(await pair.new_prompt(_FIRST_TOKENS)) as lease:
             await pair.load(lease, 1)
@@ -115,7 +115,7 @@ class Pair:
 
     async def _gap_between_engines(self, reference: Reference) -> float:
         """Asked only under suspicion, since reading a prompt stalls a decode engine's streams."""
-        alone = await answers.ask_whole(self._decode, Prompt.cold(self._model, reference.tokens))
+        alone = await answers.ask_unsplit(self._decode, Prompt.cold(self._model, reference.tokens))
         if (gap := reference.gap_to(alone)) > answers.TOO_FAR:
             raise Fault(
                 "engines_disagree",

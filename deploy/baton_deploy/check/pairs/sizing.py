@@ -8,9 +8,9 @@ from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 from baton_deploy.check.findings import Advice, Fault, SizeResult, Status
+from baton_deploy.check.metrics import Metrics
 from baton_deploy.check.pairs.handover import Handover, Lease, shows_load
 from baton_deploy.check.prompts import Prompt
-from baton_deploy.check.reading import Reading
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.report import Report
 
@@ -71,8 +71,8 @@ async def measure(
             f"{work.prompt_tokens} + {work.answer_tokens} tokens exceed the context of {context}",
             "lower --prompt-tokens or --answer-tokens, or raise the engines' --max-model-len",
         )
-    before = await pair.prefill.read(), await pair.decode.read()
-    reports = [reading.report if reading else Report() for reading in before]
+    before = await pair.prefill.scrape(), await pair.decode.scrape()
+    reports = [metrics.report if metrics else Report() for metrics in before]
     result.concurrency = count = batch_size(work, *reports)
     result.slots = reports[1].slots
     prompts = [await pair.new_prompt(work.prompt_tokens) for _ in range(count)]
@@ -80,7 +80,7 @@ async def measure(
     decode_secs = await _time_decode(pair, prompts, work.answer_tokens)
     result.advice = advise(count / prefill_secs, count / decode_secs, engines)
 
-    after = await pair.prefill.read(), await pair.decode.read()
+    after = await pair.prefill.scrape(), await pair.decode.scrape()
     own_tokens = 2 * count, count * work.answer_tokens
     if any(map(_served_others, before, after, own_tokens)):
         raise Fault(
@@ -145,5 +145,5 @@ async def _gather(calls: Iterable[Awaitable[_T]], width: int) -> list[_T]:
         await asyncio.wait(workers)
 
 
-def _served_others(before: Reading | None, after: Reading | None, own_tokens: int) -> bool:
+def _served_others(before: Metrics | None, after: Metrics | None, own_tokens: int) -> bool:
     return bool(before and after and after.generated_tokens - before.generated_tokens > own_tokens)

@@ -13,7 +13,7 @@ from baton_proxy.fleet.report import Report, read_report
 _WANTED = re.compile(rb"^vllm:(?:baton_|generation_tokens_total).*", re.MULTILINE)
 
 
-class Reading(NamedTuple):
+class Metrics(NamedTuple):
     """Sums over an engine's data-parallel ranks, and over all its clients."""
 
     report: Report
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     def is_idle(self) -> bool:
         return not (self.report.running or self.report.waiting or self.live_leases)
 
-    def loads_since(self, earlier: "Reading", peer: str) -> Counter[str]:
+    def loads_since(self, earlier: "Metrics", peer: str) -> Counter[str]:
         """By outcome, the tickets of one prefill engine that this decode engine has had."""
         rises = {
             outcome: round(count - earlier.report.peer_loads.get((address, outcome), 0))
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
         return +Counter(rises)
 
 
-def read_metrics(page: bytes) -> Reading | None:
+def read_metrics(page: bytes) -> Metrics | None:
     """None if the page has none of vLLM's figures, as under --disable-log-stats."""
     if (report := read_report(page)) is None:
         return None
@@ -53,7 +53,7 @@ def read_metrics(page: bytes) -> Reading | None:
                 sums[sample.name.removeprefix("vllm:")] += sample.value
         except (ValueError, IndexError):  # the second is the library's, for broken labels
             continue
-    return Reading(
+    return Metrics(
         report,
         has_connector=any(name.startswith("baton_") for name in sums),
         transfers=sums["baton_transfer_seconds_count"],
