@@ -39,7 +39,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return host, own_address() if host in _EVERY_INTERFACE else host
 
     def port_at(self, offset: int) -> int:
-        """The port `offset` places after `port`, or 0 when the system is to choose."""
+        """Return the port `offset` places after `port`, or 0 when the system is to choose."""
         return self.port + offset if self.port else 0
 
 

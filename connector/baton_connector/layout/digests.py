@@ -43,7 +43,7 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def config_files(path: Path) -> list[Path]:
-    """The files that say how the weights are read and used."""
+    """List the files that say how the weights are read and used."""
     files = [path / name for name in _CONFIGS]
     files += [file for pattern in _OTHER_CONFIGS for file in sorted(path.glob(pattern))]
     if b'"auto_map"' in _bytes_of(path / "config.json"):  # the model brings its own code
@@ -59,7 +59,7 @@ def is_large(path: Path) -> bool:
 
 
 def digest_weights(path: Path, cache_folder: Path) -> str | None:
-    """None if `path` holds no weights. Large files' hashes are kept in the folder `cache_folder`."""
+    """Digest the weights in `path`, if it has any. `cache_folder` keeps large files' hashes."""
     if not (files := weight_files(path)):
         return None
     state = xxhash.xxh3_128(json.dumps([file.stat().st_size for file in files]).encode())
@@ -77,7 +77,7 @@ def digest_weights(path: Path, cache_folder: Path) -> str | None:
 
 
 def hub_hash(file: Path) -> str | None:
-    """The SHA-256 that names a large file in the hub's cache, if it is still as it came."""
+    """Return the SHA-256 that names a large file in the hub's cache, unless it was edited."""
     if not file.is_symlink() or is_edited_in_cache(file):
         return None
     blob = file.readlink()
@@ -85,18 +85,18 @@ def hub_hash(file: Path) -> str | None:
 
 
 def is_edited_in_cache(link: Path) -> bool:
-    """The hub's client links to a file once it has all of it."""
+    """Whether a file is newer than its link, which the hub's client makes after the download."""
     return link.stat().st_mtime_ns > link.lstat().st_mtime_ns
 
 
 def stamp(file: Path) -> Stamp:
-    """It changes with the file. Unlike the time of modification, that of change cannot be set."""
+    """Return values that change with the file. Its ctime, unlike its mtime, cannot be set."""
     stat = file.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def changed_since(path: Path, since_ns: int) -> Path | None:
-    """One of the model's files that has been written, replaced, moved or linked anew since then."""
+    """Find a file of the model that was written, replaced, moved or relinked since then."""
     path = path.absolute()
     files = [*weight_files(path), *config_files(path)]
     times = [(file, stat.st_ctime_ns) for file in files for stat in (file.stat(), file.lstat())]
@@ -127,7 +127,7 @@ def _file_hash(file: Path, cache_folder: Path) -> str:
 
 @contextlib.contextmanager
 def _cached_hash(file: Path, cache_folder: Path) -> Iterator[dict[str, str]]:
-    """What is remembered of a file. Other processes wait for it, and do not read the file too."""
+    """Yield a file's saved hash by stamp, under a lock so that only one process hashes it."""
     with contextlib.ExitStack() as stack:
         stream, cached = None, {}
         try:
@@ -149,7 +149,7 @@ def _cached_hash(file: Path, cache_folder: Path) -> Iterator[dict[str, str]]:
 
 
 def _map_in_threads(work: Callable[[Path], str], files: Sequence[Path]) -> list[str]:
-    """An executor's threads would keep an engine that fails to start from exiting."""
+    """Map over files in daemon threads. An executor's would keep a failed engine from exiting."""
     turns = threading.Semaphore(_MAX_THREADS)
 
     def run(file: Path, result: "Future[str]") -> None:

@@ -37,5 +37,5 @@ def check_fingerprint(ours: Mapping[str, str], theirs: Mapping[str, str]) -> Non
 
 
 def layer_shapes(layers: Iterable[LayerInfo]) -> list[tuple[str, int, int]]:
-    """What is left of an engine's layout once its split across ranks is ignored."""
+    """Describe an engine's layers in a way that does not depend on their split across ranks."""
     return sorted({(layer.name, layer.group, layer.head_bytes) for layer in layers})

@@ -29,7 +29,7 @@ class Group(NamedTuple):
     span: int = 0
 
     def num_blocks(self, num_tokens: int) -> int:
-        """The length of the block table for so many tokens."""
+        """Return the length of the block table for so many tokens."""
         return -(-num_tokens // self.block_size) if self.block_size else 1
 
     def can_repeat_last(self, num_tokens: int) -> bool:
@@ -41,7 +41,7 @@ class Group(NamedTuple):
     def missing(
         self, table: Sequence[int], num_local_tokens: int, num_tokens: int
     ) -> tuple[int, tuple[int, ...]]:
-        """The position and ids of the blocks to load. Earlier ones are null, or shared hits."""
+        """Return the first position and the ids of the blocks that are neither null nor hits."""
         if self.kind is Kind.LOCAL:
             return 0, ()
         first = num_local_tokens // self.block_size if self.block_size else 0
@@ -56,14 +56,14 @@ class Group(NamedTuple):
         return self.kind not in (Kind.STATE, Kind.LOCAL)
 
     def kept_blocks(self, table: Sequence[int], num_tokens: int) -> tuple[int, ...]:
-        """A running prefill's table, with only the blocks that it will still hold at its end."""
+        """Return a running prefill's table with only the blocks that it will hold at its end."""
         if not self.only_grows:
             return ()
         first = min(self._first_seen(num_tokens), len(table))
         return (NULL_BLOCK,) * first + tuple(table[first:])
 
     def _first_seen(self, position: int) -> int:
-        """The first block that the token at `position` attends to. vLLM frees those before it."""
+        """Return the first block that a token attends to. vLLM frees the blocks before it."""
         if self.kind is Kind.WINDOW:
             return max(0, position - self.span + 1) // self.block_size
         if self.kind is Kind.CHUNKED:
@@ -72,10 +72,11 @@ class Group(NamedTuple):
 
 
 def tokens_to_cross(groups: Sequence[Group], num_prompt_tokens: int) -> int:
-    """Decode always computes the last token, for its logits.
+    """Return how many of a prompt's tokens have their KV transferred.
 
-    Where that cannot be done twice, prefill stops one token early. Elsewhere the whole prompt
-    crosses, so that the prefill engine's own answer and cache counts are a plain engine's.
+    Decode always computes the last token, for its logits. Where that cannot be done twice, prefill
+    stops one token early. Elsewhere the whole prompt crosses, so that the prefill engine's own
+    answer and cache counts are a plain engine's.
     """
     if num_prompt_tokens == 1 or all(g.can_repeat_last(num_prompt_tokens) for g in groups):
         return num_prompt_tokens

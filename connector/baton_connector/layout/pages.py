@@ -1,4 +1,4 @@
-"""From blocks, heads and tokens to byte ranges.
+"""Turns blocks, heads and tokens into byte ranges.
 
 A page is one block of one layer. It has one plane, or two where keys and values lie apart. In a
 plane each head is one run of bytes, its slab:
@@ -40,13 +40,13 @@ class Pages:
         return self.info.head_bytes // self.planes
 
     def last_slab_bytes(self, num_tokens: int) -> int:
-        """How much of a slab is valid in the last block of so many tokens."""
+        """Return how much of a slab is valid in the last block of so many tokens."""
         return num_tokens * self.token_bytes % self.slab_bytes or self.slab_bytes
 
     def ranges(
         self, piece: Piece, block_ids: Sequence[int], num_tokens: int = 0, skipped_tokens: int = 0
     ) -> Iterator[tuple[int, int]]:
-        """The (start, stop) of the piece's heads in each block and plane, in wire order."""
+        """Yield the (start, stop) of the piece's heads in each block and plane, in wire order."""
         origin = self.offset + (piece.first_head - self.info.first_head) * self.head_stride
         for count, block_id in enumerate(block_ids, 1):
             is_last = count == len(block_ids)
@@ -76,7 +76,7 @@ class Selection:
 
 
 def measure(selection: Selection, layers: Mapping[str, Pages]) -> int:
-    """The selection's size in bytes. Raises unless all of it lies in `layers`."""
+    """Return the selection's size in bytes. Raises unless all of it lies in `layers`."""
     num_bytes = 0
     for piece in selection.pieces:
         pages = layers.get(piece.layer)

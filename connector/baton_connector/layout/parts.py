@@ -18,7 +18,7 @@ Positions = Sequence[tuple[int, int]]  # for each cache group: first block, and 
 def part_of(
     positions: Positions, groups: Sequence[Group], tokens: range, num_tokens: int
 ) -> tuple[Positions, Sequence[int]]:
-    """Where a read of `num_tokens` has these tokens, and how many of each first block it skips."""
+    """Return the blocks that hold `tokens`, and how many tokens to skip in each first block."""
     within, skipped = [], []
     for (first, stop), group in zip(positions, groups, strict=True):
         offset = 0
@@ -34,6 +34,6 @@ def part_of(
 
 
 def grain_tokens(groups: Sequence[Group], layers: Iterable[Pages]) -> int:
-    """All parts but the last end at a multiple of this. Some kernels' blocks cannot be cut."""
+    """Return the multiple at which a part may end, since some kernels' blocks cannot be cut."""
     uncut = {groups[pages.info.group] for pages in layers if not pages.token_bytes}
     return math.lcm(*(group.block_size for group in uncut if group.only_grows))

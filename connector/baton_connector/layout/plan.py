@@ -1,4 +1,4 @@
-"""Which prefill rank gives which heads to a decode rank."""
+"""Plans which prefill rank gives which heads to a decode rank."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,12 @@ Plan = list[tuple[RankInfo, tuple[Piece, ...]]]
 
 
 def first_head(rank: int, num_ranks: int, total_heads: int) -> int:
-    """The first KV head of a tensor-parallel rank. With more ranks than heads, neighbours share."""
+    """Return a tensor-parallel rank's first KV head. If ranks outnumber heads, they share."""
     return rank * total_heads // num_ranks
 
 
 def plan_reads(wanted: Sequence[LayerInfo], sources: Sequence[RankInfo], rank: int) -> Plan:
-    """Cover each wanted head exactly once. `rank` spreads readers over sources with equal heads."""
+    """Cover each wanted head exactly once. `rank` picks among sources that hold the same head."""
     held = [{layer.name: layer for layer in source.layers} for source in sources]
     pieces: dict[int, list[Piece]] = {}
     for layer in wanted:

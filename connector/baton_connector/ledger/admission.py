@@ -7,7 +7,7 @@ request that it cannot give blocks to. When loads fill the cache, that is a dead
 - a load's first step needs one more block: for draft tokens, or for a last token that did not
   cross.
 
-So while any load has yet to run, a request is put off unless it would fit beside those loads, with
+So while any load has yet to run, a request is deferred unless it would fit beside those loads, with
 room for such a step. The scheduler then walks on to the finished loads instead of stopping. Blocks
 of running requests do not count, since they come free. Nor is vLLM's block pool asked: the vendor's
 scheduler replaces the one that a connector is shown.
@@ -40,7 +40,7 @@ class Admission:
             self._kept_free[request_id] = needed
         held = sum(self._held.values())
         if held and held + needed > self._room:
-            # So is the rest of the queue, for this step, or small requests could starve this one.
+            # Defer the rest of the queue too in this step, or small requests could starve this one.
             self._is_deferring = True
         would_load = would_load and request_id not in self._kept_free
         kept_free = sum(self._kept_free.values()) if would_load else 0
@@ -49,7 +49,7 @@ class Admission:
     def allocated(
         self, request_id: str, load_tables: Sequence[Sequence[int]], num_tokens: int
     ) -> None:
-        """A request of `num_tokens` starts a load into these block tables or, with none, runs."""
+        """Note that a request starts a load into these block tables or, with none, runs."""
         self.forget(request_id)
         if load_tables:
             # vLLM keeps a block free for a last token that did not cross.

@@ -1,7 +1,7 @@
 """Ends the deadlock of engines that both lend and load KV.
 
 Two of them can each be full of leases whose tickets queue on the other, and both would renew for
-ever. A ticket that merely waits behind other work is no such case, however long that takes. So an
+ever. A ticket that merely waits behind other work is no deadlock, however long that takes. So an
 engine gives its tickets up only after its own leases have kept its queue from moving for a whole
 lease time: it has had nothing to compute, or its next request would not fit beside them.
 """
@@ -26,7 +26,7 @@ class LeaseDeadlock:
     def is_over_limit(
         self, orders: Iterable[Order], has_tickets: bool, is_working: bool, now: float
     ) -> bool:
-        """Call it as each step ends. `is_working` says that it computes, or loads."""
+        """Whether to give up tickets now. Call it each step; `is_working` includes loading."""
         for order in orders:
             if isinstance(order, Open):
                 blocks = {block for table in order.block_ids for block in table}

@@ -1,11 +1,11 @@
 """The leases of a prefill engine, as one rank sees them.
 
-    (unknown) --open--> open --close--> draining --last connection leaves--> reported
+    (unknown) --open--> open --close--> draining --last read ends--> reported
         |                ^
         +--grow--> early-+--close--> (gone)
 
 Reporting a request makes vLLM free its blocks, so it happens exactly once, and never during a read.
-An early lease's blocks are freed unasked, so its connections must be gone before the step goes on.
+An early lease's blocks are freed unasked, so its reads must have ended before the step goes on.
 """
 
 from collections.abc import Hashable
@@ -45,11 +45,11 @@ class Holds(Generic[Connection]):
 
     @property
     def has_cut_early_reads(self) -> bool:
-        """Whether anyone still reads under an early lease that has closed."""
+        """Whether a read is still in progress under an early lease that has closed."""
         return any(hold.is_early and hold.draining for hold in self._reading.values())
 
     def knows(self, lease_id: str, may_be_early: bool) -> bool:
-        """False while the order that a connection needs may still be on its way from the scheduler."""
+        """Whether the lease can be read or refused now. If not, its order may be on its way."""
         hold = self._open.get(lease_id)
         return (may_be_early or not hold.is_early) if hold else lease_id in self._closed
 
@@ -58,7 +58,7 @@ class Holds(Generic[Connection]):
         self._computing.append(order)
 
     def end_step(self) -> None:
-        """The step whose orders came last has run."""
+        """Mark the KV that the last step has computed as final."""
         for order in self._computing:
             if (hold := self._open.get(order.lease.lease_id)) and hold.is_early:
                 hold.lease, hold.final_tokens = order.lease, order.final_tokens
@@ -69,7 +69,7 @@ class Holds(Generic[Connection]):
         hold.lease, hold.is_early, hold.final_tokens = lease, False, lease.num_tokens
 
     def close(self, lease_id: str) -> list[Connection]:
-        """Admit no more connections, and return those that must be cut."""
+        """Admit no more reads, and return the connections that must be cut."""
         hold = self._open.pop(lease_id, None)
         if hold is None:
             return []
@@ -88,7 +88,7 @@ class Holds(Generic[Connection]):
         return hold.lease
 
     def progress(self, connection: Connection) -> tuple[Open, int]:
-        """Its lease as it stands, and how many of its tokens have final KV."""
+        """Return the lease that a connection reads, and how many of its tokens have final KV."""
         hold = self._reading[connection]
         return hold.lease, hold.final_tokens
 
@@ -98,7 +98,7 @@ class Holds(Generic[Connection]):
         self._finish_if_drained(hold)
 
     def take_finished(self) -> set[str]:
-        """The ids of the requests whose blocks this rank is done with."""
+        """Return the ids of the requests whose blocks this rank is done with."""
         finished, self._finished = self._finished, set()
         return finished
 

@@ -24,12 +24,12 @@ class Open:
     digest: str
     block_ids: tuple[tuple[int, ...], ...]  # for each cache group, in prompt order
     num_tokens: int = 0  # of the prompt, whose KV those blocks hold
-    is_of_cache: bool = False  # vLLM knows no such request, so the connector frees its blocks
+    is_of_cache: bool = False  # a cached prefix: vLLM has no request, so the connector frees it
 
 
 @dataclass(frozen=True)
 class Grow:
-    """Once the step that carries this has run, so many of the lease's tokens have final KV."""
+    """Extends an early lease: `final_tokens` have final KV once this order's step has run."""
 
     lease: Open  # with the blocks that it has so far
     final_tokens: int
@@ -49,7 +49,7 @@ class Leases:
         self._lease_secs = lease_secs
         # Every lease lasts equally long, so the order of last renewal is the order of expiry.
         self._expiry: OrderedDict[str, float] = OrderedDict()
-        self._early: dict[str, str] = {}  # their requests' ids
+        self._early: dict[str, str] = {}  # the request's id, by lease id
         self._ended = RecentIds()
         self._orders: list[Order] = []
 

@@ -22,7 +22,7 @@ class Start:
     ticket: Ticket
     first_positions: tuple[int, ...]  # for each cache group: where in the prompt `block_ids` begin
     block_ids: tuple[tuple[int, ...], ...]
-    num_tokens: int = 0  # of the prompt, that the request has once the blocks are loaded
+    num_tokens: int = 0  # the prompt tokens that the request has once the blocks are loaded
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Outcome:
     secs: float = 0.0
     error: TransferError | None = None
     shared_bytes: int = 0  # those of `num_bytes` that came through shared memory
-    early_bytes: int = 0  # and those that were served while the prompt was still being read
-    link_secs: float = 0.0  # of `secs`, those in which KV was on its way
+    early_bytes: int = 0  # those of `num_bytes` that came while the prefill was still running
+    link_secs: float = 0.0  # the part of `secs` in which KV was moving
 
     def merged(self, other: "Outcome") -> "Outcome":
         return Outcome(
@@ -80,7 +80,7 @@ class Loads:
         return request_id in self._waiting
 
     def ticket(self, request_id: str) -> Ticket | None:
-        """One that has not been used."""
+        """Return the request's ticket, unless it has been used."""
         return self._waiting.get(request_id)
 
     def is_loading(self, request_id: str) -> bool:

@@ -1,10 +1,10 @@
-"""A set that forgets."""
+"""A bounded set of ids."""
 
 from collections import OrderedDict
 
 
 class RecentIds:
-    """The last `capacity` ids added. Bounded, because peers choose what goes in."""
+    """Holds the last `capacity` ids added. It is bounded because peers choose what goes in."""
 
     def __init__(self, capacity: int = 1 << 16) -> None:
         self._capacity = capacity

@@ -17,18 +17,18 @@ class Reading:
         self._memory, self._chunk_bytes = memory, chunk_bytes
 
     def add(self, part: Selection) -> None:
-        """From now on, the part may be read ahead."""
+        """Add a part, which may be read ahead from now on."""
 
     def chunks(self, part: Selection) -> Chunks:
-        """As `KVMemory.read`, for each part in the order of their adding."""
+        """Yield a part's bytes as `KVMemory.read` does. Ask for parts in the order of `add`."""
         return self._memory.read(part, self._chunk_bytes)
 
     def stop(self) -> None:
-        """Read no more ahead, and fail whoever waits for that."""
+        """Stop reading ahead, and fail any call that waits for it."""
 
 
 class KVMemory(ABC):
-    """Network threads, several at once, read and write it. The engine's thread `pump`s it."""
+    """A rank's KV cache. Network threads read and write it, and the engine's thread `pump`s it."""
 
     needs_pumping = True
 
@@ -37,7 +37,7 @@ class KVMemory(ABC):
         self.layers = tuple(pages.info for pages in self.pages.values())
 
     def measure(self, selection: Selection) -> int:
-        """The selection's size in bytes. Raises `TransferError` unless this rank holds it all."""
+        """Return the selection's size in bytes. Raises `TransferError` if the rank lacks any."""
         return measure(selection, self.pages)
 
     @abstractmethod
@@ -49,7 +49,7 @@ class KVMemory(ABC):
 
     @abstractmethod
     def write(self, selection: Selection, chunk_bytes: int) -> Chunks:
-        """Yield buffers to fill. Asking for the next chunk says that the last one is right.
+        """Yield buffers to fill. Asking for the next chunk says the last one is verified.
 
         Once the generator ends, all the bytes are in the cache. Once it is closed, no more follow.
         """
@@ -59,7 +59,7 @@ class KVMemory(ABC):
         yield Reading(self, chunk_bytes)
 
     def write_parts(self, parts: Iterable[Selection], chunk_bytes: int) -> Chunks:
-        """As `write`, for each part in turn. A part is asked for once the last one is right."""
+        """`write` each part in turn. The next part is asked for once the last is verified."""
         for part in parts:
             yield from self.write(part, chunk_bytes)
 
@@ -76,7 +76,7 @@ class KVMemory(ABC):
         self.erase_unchecked(selection)
 
     def limit_stall(self, secs: float) -> None:  # noqa: B027
-        """From now on, one step's copies may hold the engine's thread for so long."""
+        """Limit how long one step's copies may hold the engine's thread."""
 
     def pump(self, ends_step: bool) -> None:  # noqa: B027
         """Do the copies that only the engine's own thread may do."""

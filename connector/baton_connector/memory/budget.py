@@ -1,9 +1,9 @@
-"""How much a step may copy between a device and the host. Times are passed in."""
+"""Decides how much a step may copy between a device and the host. Times are passed in."""
 
 import math
 import sys
 
-_HISTORY_WEIGHT = 0.75  # of what is known about a speed, at each new measurement
+_HISTORY_WEIGHT = 0.75  # that earlier measurements keep at each new one
 _DECAY = 0.9
 # A load's end reaches the scheduler with this step's output or the next one's.
 _STEPS_TO_REPORT = 2
@@ -11,14 +11,14 @@ _UNREPORTED_SECS = 0.005
 
 
 class Speed:
-    """Of copies in one direction. Large calls weigh more, as each call has a fixed cost."""
+    """The measured speed of copies in one direction. Large calls weigh more than small ones."""
 
     def __init__(self) -> None:
         self._secs = self._num_bytes = 0.0
 
     @property
     def secs_per_byte(self) -> float:
-        """0 until it has been measured."""
+        """The estimated cost of a byte, or 0 until it has been measured."""
         return self._secs / self._num_bytes if self._num_bytes else 0.0
 
     def measure(self, num_bytes: int, secs: float) -> None:
@@ -26,14 +26,15 @@ class Speed:
         self._num_bytes = self._num_bytes * _HISTORY_WEIGHT + num_bytes
 
     def assume_faster(self) -> None:
-        """Take it to be a little quicker, so that one slow call cannot prevent all later ones."""
+        """Raise the estimate a little, so that one slow call cannot prevent all later ones."""
         self._secs *= _DECAY
 
 
 class Budget:
-    """A call that `may_wait` can include the rest of a forward pass, so its time says little.
+    """The time that one step may spend on copies.
 
-    Such a call is kept to one chunk, and is charged what that should have cost.
+    A call that `may_wait` can include the rest of a forward pass, so its time says little. It is
+    kept to one chunk, and is charged what that should have cost.
     """
 
     def __init__(self) -> None:
@@ -43,7 +44,7 @@ class Budget:
         self._steps_to_report = 0
 
     def room(self, speed: Speed, chunk_bytes: int, may_wait: bool) -> int:
-        """How many bytes the next call may copy."""
+        """Return how many bytes the next call may copy."""
         limit_secs = self.limit_secs
         if limit_secs == math.inf:
             if not self._steps_to_report:
@@ -63,7 +64,7 @@ class Budget:
         self._spent_secs += secs
 
     def note_load_ended(self) -> None:
-        """A load has ended. Other loads must not hold up the steps that let its request run."""
+        """Limit the next steps' copies, so that other loads do not add to this request's TTFT."""
         self._steps_to_report = _STEPS_TO_REPORT
 
     def end_step(self) -> None:

@@ -13,7 +13,7 @@ PAGE_BYTES = mmap.PAGESIZE
 
 @dataclass(frozen=True)
 class Run:
-    """Adjacent bytes of one layer's buffer, within one block. It slices as they would."""
+    """Adjacent bytes of one layer's buffer, within one block. It can be sliced like a buffer."""
 
     layer: str
     span: range
@@ -31,7 +31,7 @@ class Move(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Room for one chunk."""
+    """The pool's pages that hold one chunk."""
 
     pages: range
     moves: list[Move]
@@ -47,9 +47,10 @@ class Slot(NamedTuple):
 
 
 class Pool:
-    """Each run starts on a page, and all pages are faulted in up front.
+    """Hands out host memory for chunks. Not thread-safe.
 
-    RBLN's runtime copies through a bounce buffer to any other address. Not thread-safe.
+    Each run starts on a page, and all pages are faulted in up front, because RBLN's runtime copies
+    through a bounce buffer to any other address.
     """
 
     def __init__(self, num_bytes: int) -> None:
@@ -63,7 +64,7 @@ class Pool:
         return self._is_taken.count(1) * PAGE_BYTES
 
     def take(self, runs: Sequence[Run]) -> Slot | None:
-        """None if there is no room now. The runs must add up to no more than the pool."""
+        """Reserve a slot, or return None if there is no room now. The runs must fit the pool."""
         sizes = [_num_pages(len(run)) * PAGE_BYTES for run in runs]
         if sum(sizes) > self.num_bytes:  # many short runs, in a pool of a few MiB
             sizes = [len(run) for run in runs]

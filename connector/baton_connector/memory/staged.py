@@ -4,7 +4,7 @@
     write:  socket --network thread, checksum--> queue of slots --pump--> device
 
 A busy engine pumps once a forward pass, so reads run ahead as far as the pool allows. What was
-read ahead can be taken back at any time, since the device still has it: that keeps a slow reader
+read ahead can be taken back at any time, since the device still has it: that keeps a slow peer
 from holding up the others.
 """
 
@@ -25,14 +25,14 @@ from baton_connector.wire.failure import Reason, TransferError
 
 logger = logging.getLogger("vllm.baton")
 
-# A reader that needs this long for one chunk gets only the next one read ahead.
+# A read that needs this long for one chunk gets only the next one read ahead.
 SLOW_SECS = 0.25
 
 _T = TypeVar("_T")
 
 
 class Device(Protocol):
-    """Its copies block until the bytes have arrived."""
+    """Copies between a device and the host. Each call blocks until the bytes have arrived."""
 
     batch_bytes: int  # the most to copy in one call; network threads wait for it meanwhile
     moves_whole_blocks: bool  # however little of one it is given, so stores are saved up
@@ -137,7 +137,7 @@ class StagedMemory(KVMemory):
                 self._budget.note_load_ended()
 
     def erase_unchecked(self, selection: Selection) -> None:
-        """A chunk goes to the device only after its checksum has passed."""
+        """Do nothing, since a chunk goes to the device only after its checksum has passed."""
 
     def _plan(self, part: Selection, job: _Job) -> Iterator[list[Run]]:
         return cut_into_chunks(self._runs(part), job.chunk_bytes)
@@ -179,7 +179,7 @@ class StagedMemory(KVMemory):
                 self._changed.notify_all()
 
     def _wait(self, job: _Job, get: Callable[[], _T | None]) -> _T:
-        """No time limit is needed: vLLM keeps stepping while it holds a transfer's blocks."""
+        """Wait until `get` succeeds. vLLM steps while a transfer holds blocks, so it ends."""
         while job.error is None and not self._closed:
             if found := get():
                 return found
@@ -275,7 +275,7 @@ class StagedMemory(KVMemory):
         job.queue.append(slot)
 
     def _shares(self) -> dict[_Job, int]:
-        """How many chunks each read may have read ahead."""
+        """Return how many chunks each read may have read ahead."""
         now = time.monotonic()
         quick = {job for job in self._reads if not job.is_slow(now)}
         share_bytes = self.pool.num_bytes // max(1, len(quick) + len(self._writes))
@@ -295,7 +295,7 @@ class StagedMemory(KVMemory):
         return count - len(job.queue)
 
     def _fits(self, job: _Job, room: int) -> bool:
-        return job.chunk_bytes <= room or not self._has_copied
+        return job.chunk_bytes <= room or not self._has_copied  # a step copies at least one chunk
 
     def _add(self, batch: _Batch, job: _Job, slot: Slot) -> int:
         batch.append((job, slot))

@@ -1,6 +1,6 @@
-"""Both ends of the talk in which one engine gets a ticket for what another has cached.
+"""Both ends of the exchange in which one engine gets a ticket for another's cached prefix.
 
-    reader                 holder
+    borrower               holder
       | --- Borrow ------->  |     small, as any stranger's message must be
       | <-- Ready ---------  |     proves the secret, before a prompt is given away
       | --- Wanted ------->  |     the prompt
@@ -38,7 +38,7 @@ _GREETING_SECS = 1.0  # this takes no step of the holder's
 
 
 def borrow(address: Address, wanted: Wanted, signer: Signer) -> Lent | None:
-    """Blocks. None if the holder's step outlasts the patience. Raises `TransferError`."""
+    """Ask a holder for a prefix, and block. None if it is too late. Raises `TransferError`."""
     nonce, patience_secs = new_nonce(), wanted.patience_ms / 1000
     deadline = time.monotonic() + patience_secs
     with contextlib.closing(dial(address, _GREETING_SECS)) as connection:
@@ -60,7 +60,7 @@ def borrow(address: Address, wanted: Wanted, signer: Signer) -> Lent | None:
 def answer_borrower(
     connection: Connection, send: Callable[[bytes], None], asked: Borrow, signer: Signer, lend: Lend
 ) -> bytes:
-    """Go on from a `Borrow` whose signature is right, and return the last frame to send."""
+    """Answer a `Borrow` whose signature is verified, and return the last frame to send."""
     ready = Ready(new_nonce())
     send(seal(ready, signer, asked.nonce))
     frame = zmtp.receive_message(connection, _MAX_WANTED_BYTES)

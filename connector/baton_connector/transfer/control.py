@@ -44,7 +44,7 @@ _IDLE_SECS = 30.0
 
 
 class ControlServer:
-    """Serves from threads of its own, because an idle engine calls no hook."""
+    """Serves the control socket from threads of its own, because an idle engine calls no hook."""
 
     def __init__(
         self, address: Address, ranks: Sequence[RankInfo], signer: Signer, lease_secs: float
@@ -86,7 +86,7 @@ class ControlServer:
             self._watchers.tell(news)
 
     def take_orders(self) -> tuple[list[Order], int]:
-        """What the ranks must be told, and how many leases are live after that."""
+        """Return the orders for the ranks, and how many leases are live after them."""
         with self._lock:
             orders = self._leases.take_orders(time.monotonic())
             for order in orders:

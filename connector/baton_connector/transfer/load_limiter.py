@@ -21,7 +21,7 @@ class Load(Protocol):
 
 
 class LoadLimiter:
-    """A load does not count while it awaits its prefill, or after `quiet_secs` of silence."""
+    """Admits `MAX_LOADS` at once, not counting those that await a prefill or have gone quiet."""
 
     def __init__(self, quiet_secs: float) -> None:
         self._quiet_secs = quiet_secs

@@ -20,7 +20,7 @@ class Part(NamedTuple):
 
 
 class Parts:
-    """Those of one read that are ready to go. Not thread-safe."""
+    """Queues the parts of one read that are ready to be sent. Not thread-safe."""
 
     def __init__(
         self, read: Read, groups: Sequence[Group], memory: KVMemory, reading: Reading
@@ -36,7 +36,7 @@ class Parts:
         return bool(self._ready)
 
     def advance(self, lease: Open, final_tokens: int) -> None:
-        """The engine's thread calls this, so that its next copy from a device has the part."""
+        """Queue what has become final. The engine's thread calls it before its next copy."""
         try:
             if not self._is_over and (part := self._next(lease, final_tokens)):
                 self.reading.add(part.selection)
@@ -81,7 +81,7 @@ def _check(read: Read, lease: Open) -> None:
 
 
 def _blocks(positions: Positions, lease: Open) -> list[Sequence[int]]:
-    """Readers name places in the prompt, never block ids, so they cannot reach past their lease."""
+    """Map prompt positions to block ids. A peer names no ids, so it cannot leave its lease."""
     block_ids: list[Sequence[int]] = []
     for (start, stop), held in zip(positions, lease.block_ids, strict=True):
         if not start <= stop <= len(held):

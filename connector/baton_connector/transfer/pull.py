@@ -21,7 +21,7 @@ from baton_connector.wire.signing import Signer
 
 logger = logging.getLogger("vllm.baton")
 
-# If a prefill ends halfway, the proxy cancels the load and has the prompt read elsewhere. A failure
+# If a prefill ends halfway, the proxy cancels the load and runs the prefill elsewhere. A failure
 # that was reported first would start a recompute, and stall this engine's streams. So it is kept
 # back for so long. The proxy takes about 15 s to notice a frozen engine.
 GRACE_SECS = {
@@ -105,7 +105,7 @@ class Pull:
             for rank, read in jobs:
                 self._read_rank(rank, read)
             return
-        # Side by side, or all ranks but the first would be read only after the prefill.
+        # In parallel, or all ranks but the first would be read only after the prefill.
         with ThreadPoolExecutor(len(jobs), "baton-load") as pool:
             try:
                 for ended in as_completed([pool.submit(self._read_rank, *job) for job in jobs]):
@@ -135,7 +135,7 @@ class Pull:
 
     @contextlib.contextmanager
     def _using(self, connection: Connection) -> Iterator[None]:
-        """Meanwhile, `_stop_reads` cuts the connection."""
+        """Register a connection while it is in use, so that `_stop_reads` can cut it."""
         with self._lock:
             self._check_wanted()
             self._connections.add(connection)

@@ -1,4 +1,4 @@
-"""The decode rank's end of one read: asks for it, and takes each part into the cache."""
+"""A decode rank's read from one prefill rank: asks for it, and writes each part to the cache."""
 
 import contextlib
 import time
@@ -43,8 +43,8 @@ class RankRead:
             for first, block_ids in zip(order.first_positions, order.block_ids, strict=True)
         )
         self._unchecked: Selection | None = None
-        self.was_answered = False  # so it cannot be tried again on another connection
-        self.has_last = False  # its last part was on offer, so the prefill had ended
+        self.was_answered = False  # once it is, it cannot be retried on another connection
+        self.has_last = False  # the last part has been offered, so the prefill has ended
         self.awaits_prefill = self.by_ring = False
         self.num_bytes = self.early_bytes = 0
         self.waited_secs = 0.0  # for the prefill

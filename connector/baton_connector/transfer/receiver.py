@@ -48,13 +48,13 @@ class Receiver:
                 pull.cancel()
 
     def linger(self, secs: float) -> bool:
-        """Wait so long for a load to end. False if none is in progress or yet to be reported."""
+        """Wait up to `secs` for a load to end. False if none is running or yet to be reported."""
         with self._changed:
             self._changed.wait_for(lambda: self._finished or not self._pulls, secs)
             return bool(self._pulls or self._finished)
 
     def take_finished(self) -> dict[str, Outcome]:
-        """Each started load appears exactly once, after its last write to the cache."""
+        """Return the loads that ended. Each appears once, after its last write to the cache."""
         with self._changed:
             finished, self._finished = self._finished, {}
             return finished

@@ -35,7 +35,7 @@ logger = logging.getLogger("vllm.baton")
 
 _IDLE_SECS = 60.0
 _CPU_BOUND_BYTES_PER_SEC = 400e6
-_HEARTBEATS = 4  # in a time limit, to a connection that waits for the prefill
+_HEARTBEATS = 4  # sent in each stall limit, to a peer that waits for the prefill
 # An early ticket leaves when its step is scheduled, and the steps before that one can be long.
 _HEARTBEATS_FOR_LEASE = 24
 
@@ -88,11 +88,11 @@ class Sender:
             for connection, parts in self._reads.items():
                 parts.advance(*self._holds.progress(connection))
             self._changed.notify_all()
-            # They have been cut, and so wait for nothing.
+            # Those reads have been cut, so they end at once.
             self._changed.wait_for(lambda: not self._holds.has_cut_early_reads)
 
     def linger(self, secs: float, most_times: int) -> bool:
-        """Wait so long for the reads in progress to end. False if there are none.
+        """Wait up to `secs` for the reads in progress to end. False if there are none.
 
         It waits again while they move so fast that the processor limits them, and not the link.
         """
@@ -106,7 +106,7 @@ class Sender:
             return was_reading
 
     def take_finished(self) -> tuple[set[str], int]:
-        """The requests whose blocks may be freed, and the bytes sent, since the last call."""
+        """Return the requests whose blocks may be freed, and the bytes sent, since last asked."""
         with self._changed:
             sent_bytes, self._sent_bytes = self._sent_bytes, 0
             return self._holds.take_finished(), sent_bytes
@@ -167,7 +167,7 @@ class Sender:
                     self._changed.notify_all()
 
     def _await_lease(self, connection: Connection, read: Read) -> None:
-        """A ticket can be quicker than its lease, which comes with the next step's input."""
+        """Wait for a read's lease, which comes with the next step and can trail its ticket."""
 
         def is_known(limit_secs: float) -> bool:
             with self._changed:
@@ -177,7 +177,7 @@ class Sender:
                 )
 
         if not read.follows:
-            is_known(self._stall_secs / 2)  # it must hear a verdict before it gives up
+            is_known(self._stall_secs / 2)  # the peer must get a verdict before it gives up
             return
         for _ in range(_HEARTBEATS_FOR_LEASE):
             if is_known(self._stall_secs / _HEARTBEATS):
@@ -185,7 +185,7 @@ class Sender:
             connection.send_frame(seal(Pending(), self._signer, read.nonce))
 
     def _chunks(self, connection: Connection, read: Read, parts: Parts) -> Chunks:
-        """Those of each part, after the verdict that it sends for the part."""
+        """Yield each part's chunks, after sending the verdict for that part."""
 
         def is_cut() -> bool:
             return self._closed or connection not in self._reads

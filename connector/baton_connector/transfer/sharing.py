@@ -17,7 +17,7 @@ HOW_TO_SHARE = (
 
 
 def offer_ring(connection: Connection, hello: Hello, signer: Signer, slot_bytes: int) -> Ring:
-    """After an error with the reason `NO_SHARED_MEMORY`, the connection is still good for TCP."""
+    """Offer the prefill rank a ring. After `NO_SHARED_MEMORY`, the connection is good for TCP."""
     if not hello.shares_memory:
         raise TransferError(Reason.NO_SHARED_MEMORY, "the prefill engine offers only TCP")
     nonce = new_nonce()
@@ -32,7 +32,7 @@ def offer_ring(connection: Connection, hello: Hello, signer: Signer, slot_bytes:
 
 
 def join_ring(connection: Connection, hello: Hello, signer: Signer, share: Share) -> Ring | None:
-    """Answer an offer. None if it was refused."""
+    """Attach the ring that a decode rank offers, or refuse it and return None."""
     try:
         ring = attach_ring(connection, share)
     except TransferError as error:

@@ -1,4 +1,4 @@
-"""Tells those who asked on the control socket what has become of an early lease, or a hint."""
+"""Tells watchers on the control socket what has become of an early lease or a fetch hint."""
 
 import contextlib
 import threading
@@ -24,7 +24,7 @@ class Outbox:
         self._is_closed = False
 
     def send(self, frame: bytes) -> None:
-        """Blocks."""
+        """Send a frame from the caller's thread, and block."""
         with self._sending:
             zmtp.send_message(self._connection, frame)
 
@@ -63,7 +63,7 @@ class Outbox:
 
 
 class Watchers:
-    """Each lease has one, the latest to ask. Not thread-safe."""
+    """Keeps one watcher for each lease, the latest to ask. Not thread-safe."""
 
     def __init__(self) -> None:
         self._outboxes: OrderedDict[str, Outbox] = OrderedDict()

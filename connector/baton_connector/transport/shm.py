@@ -31,7 +31,7 @@ _SIGNAL = [memoryview(b"\0")]
 
 
 class Ring:
-    """One thread uses a ring at a time, and in one direction."""
+    """One end of a ring. One thread uses it at a time, and in one direction."""
 
     def __init__(self, descriptor: int, share: Share, connection: Connection) -> None:
         self.share = share
@@ -66,6 +66,7 @@ class Ring:
         self._memory[: len(nonce)] = nonce
 
     def bears(self, nonce: bytes) -> bool:
+        """Whether the ring begins with `nonce`."""
         return self._memory[: len(nonce)] == nonce
 
     def close(self) -> None:
@@ -87,7 +88,7 @@ class Ring:
 
 @contextlib.contextmanager
 def create_ring(connection: Connection, slot_bytes: int, nonce: bytes) -> Iterator[Ring]:
-    """Reserve a ring that bears `nonce`. It has a name until the block ends; an error closes it."""
+    """Create a ring that holds `nonce`. Its file lasts for the block; an error closes the ring."""
     share = Share(nonce, secrets.token_hex(16), _NUM_SLOTS, slot_bytes)
     with _as_refusal():
         _check_room(share.num_bytes)
@@ -104,7 +105,7 @@ def create_ring(connection: Connection, slot_bytes: int, nonce: bytes) -> Iterat
 
 
 def attach_ring(connection: Connection, share: Share) -> Ring:
-    """Map the peer's ring, if it bears the peer's nonce, and take its name away."""
+    """Map the peer's ring if it holds the peer's nonce, and unlink its file."""
     with _as_refusal(), _opened(share, os.O_NOFOLLOW) as descriptor:
         status = os.fstat(descriptor)
         if status.st_uid != os.geteuid() or status.st_mode & 0o077:

@@ -23,12 +23,12 @@ MAX_FRAME_BYTES = 1 << 18
 _LENGTH = struct.Struct("!I")
 _MAX_BUFFERS_PER_CALL = 1024  # Linux's IOV_MAX
 _MAX_CONNECTIONS = 1024
-_PROGRESS_CHECKS = 10  # at a call's progress, within its time limit
+_PROGRESS_CHECKS = 10  # of a call, within its time limit
 _PROGRESS_BYTES = 8 << 10  # less is a trickle, which would hold blocks for hours
 
 
 class Connection:
-    """One thread uses a connection at a time; any thread may `cut` it."""
+    """A TCP connection. One thread uses it at a time, and any thread may `cut` it."""
 
     def __init__(self, sock: socket.socket, limit_secs: float) -> None:
         sock.setblocking(True)
@@ -40,7 +40,7 @@ class Connection:
         self.set_limit(limit_secs)
 
     def set_limit(self, secs: float) -> None:
-        """How long a send or receive may go without progress before the peer counts as stalled."""
+        """Set how long a send or receive may go without progress before it counts as stalled."""
         self._limit_secs = secs
         timeval = struct.pack("ll", *divmod(max(1, int(secs * 1e6 / _PROGRESS_CHECKS)), 1_000_000))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)

@@ -21,7 +21,7 @@ def greet(connection: Connection) -> None:
 
 
 def receive_message(connection: Connection, max_bytes: int) -> bytes:
-    """The next frame. Empty for a command, or for a part of a message that is not its last."""
+    """Return the next frame. It is empty for a command, or for a message's non-final part."""
     (flags,) = connection.receive(1)
     length = int.from_bytes(connection.receive(8 if flags & _LONG else 1), "big")
     if length > max_bytes:

@@ -1,4 +1,4 @@
-"""Which weights an engine holds under each adapter's name.
+"""Tracks which weights an engine holds under each adapter's name.
 
 vLLM reads an adapter's folder when it is told to load it, and again whenever it has dropped the
 adapter for lack of room. So a folder is digested as it is loaded, and looked at again at each use.
@@ -28,20 +28,20 @@ class _Adapter:
     stamps: _Stamps  # of its files, when they were last digested
     digest: str
     is_known: bool  # or else its digest is made up, and matches no other engine's
-    may_offload: bool = False  # its KV may outlive the engine
+    may_offload: bool = False  # only if its digest is sure to be that of the loaded weights
     version: int = 0  # counts the weights that its name has had here before
 
 
 class Adapters:
     def __init__(self, started_ns: int, publish: Callable[[str, str], None]) -> None:
-        """`tell` hears each name's digest, whenever that changes."""
+        """`publish` is called with an adapter's name and digest whenever the digest changes."""
         self._started_ns, self._publish = started_ns, publish
         self._by_source: dict[tuple[int, str], _Adapter] = {}
         self._by_name: dict[str, _Adapter] = {}
 
     @contextlib.contextmanager
     def loading(self, adapter: LoRARequest) -> Iterator[None]:
-        """Around vLLM's loading of it."""
+        """Wrap vLLM's loading of an adapter, and record the digest of what it loaded."""
         before = _stamps(_folder(adapter))
         yield
         if adapter.load_inplace or _key(adapter) not in self._by_source:
@@ -52,7 +52,7 @@ class Adapters:
             self._remember(adapter, loaded)
 
     def digest(self, request: Request) -> str:
-        """Empty without an adapter."""
+        """Return the digest of the request's adapter, or "" if it has none."""
         return self.digest_of(request.lora_request) if request.lora_request else ""
 
     def digest_of(self, adapter: LoRARequest) -> str:
@@ -109,7 +109,7 @@ def _folder(adapter: LoRARequest) -> Path | None:
 
 
 def _stamps(folder: Path | None) -> _Stamps:
-    """Empty if it has no weights now, so that vLLM could load none from it either."""
+    """Stamp a folder's files. Empty if it has no weights now, so vLLM could load none either."""
     with contextlib.suppress(OSError):
         if folder is not None and (files := digests.weight_files(folder)):
             return list(map(digests.stamp, [*files, *digests.config_files(folder)]))

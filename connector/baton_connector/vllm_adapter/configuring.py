@@ -22,7 +22,7 @@ def extend_vllm_config() -> None:
 
 
 def takes_unasked_embeds(config: VllmConfig) -> bool:
-    """As it does where vLLM has loaded no plug-in of Baton's before it built the configuration."""
+    """Whether vLLM enabled embeddings itself, as it does if Baton's plug-in loaded too late."""
     media = config.model_config.multimodal_config
     return getattr(media, "allow_missing_mm_embeddings", False) and not config.ec_transfer_config
 
@@ -37,9 +37,10 @@ def _digesting_early(finish: _Step) -> _Step:
 
 
 def _as_without_a_connector(resolve: _Step) -> _Step:
-    """Since 0.30, vLLM lets an engine that loads KV take embeddings, even without their tensors.
+    """Hide the connector while vLLM decides whether clients may send embeddings.
 
-    Baton sends none. A client's can kill the engine, which is why a plain one refuses them.
+    Since 0.30, vLLM lets an engine that loads KV take embeddings, even without their tensors. Baton
+    sends none. A client's can kill the engine, which is why a plain one refuses them.
     """
 
     def step(config: VllmConfig) -> None:
@@ -55,7 +56,7 @@ def _as_without_a_connector(resolve: _Step) -> _Step:
 
 
 def _own_settings(config: VllmConfig) -> list[Mapping[str, Any]]:
-    """BatonConnector's, if the engine has that."""
+    """Return the settings of each BatonConnector in the configuration."""
 
     def search(entry: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         settings = entry.get("kv_connector_extra_config") or {}

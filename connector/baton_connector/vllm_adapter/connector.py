@@ -83,7 +83,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._engine = EngineHandles()
         self._erasures = Erasures(self._setup.groups, self._engine.scheduler)
         self._ranks: list[Handshake] = []
-        self._streams: set[str] = set()  # the requests that have begun to run, and want an answer
+        self._streams: set[str] = set()  # the running requests that will decode
         self._runtime = Runtime()
         self._invalid_blocks: set[int] = set()
         # These serve a child of MultiConnector.
@@ -123,7 +123,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._late = LateHandshake(self._config.parallel_config.world_size)
 
     def has_pending_push_work(self) -> bool:
-        """Have an idle engine take the steps that bring a late handshake, tell its news or lend."""
+        """Keep an idle engine stepping for a late handshake, new weights or a prefix to lend."""
         has_queries = bool(self._lender and self._lender.has_work)
         return self._late is not None or self._stats.has_new_weights or has_queries
 
@@ -165,7 +165,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             )
 
     def _identify(self, weights: Weights) -> tuple[Identity, Traits]:
-        """From now on, the engine's KV is known by these weights."""
+        """Identify the engine's KV by these weights from now on, and publish its traits."""
         config, setup, ranks = self._config, self._setup, self._ranks
         identity = identify_engine(config, setup.groups, ranks, weights)
         logger.info("Baton's fingerprint of this engine: %s", identity.fingerprint)
@@ -344,11 +344,11 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._runtime.copy = copy_operation
 
     def set_runtime_holder(self, holder: list[object]) -> None:
-        """vllm-rbln 0.11.0 calls this if it exists."""
+        """Take the runtime's holder. vllm-rbln 0.11.0 calls this if it exists."""
         self._runtime.holder = holder
 
     def finalize_kv_cache_registration(self) -> None:
-        """Later vllm-rbln releases call this after warm-up, unless that is skipped."""
+        """Check that the cache is reachable. Later vllm-rbln releases call this after warm-up."""
         self._runtime.check()
 
     def get_handshake_metadata(self) -> Handshake | None:
@@ -360,7 +360,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
     # In each rank, each step
 
     def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
-        """A step's first hook. vllm-rbln 0.11.0 passes request ids instead."""
+        """Begin a step, as this is its first hook. vllm-rbln 0.11.0 passes request ids instead."""
         if self._worker and isinstance(kv_connector_metadata, Orders):
             self._worker.begin_step(kv_connector_metadata)
 
@@ -371,11 +371,11 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.apply(connector_metadata)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> "base.KVConnectorTransferResults":
-        """What vLLM calls since 0.30."""
+        """Report the ended transfers, on vLLM 0.30 and later."""
         return self._worker.take_results() if self._worker else base.KVConnectorTransferResults()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        """What older ones call. They hear of failures from the next hook."""
+        """Report the ended transfers before vLLM 0.30, which asks the next hook for failures."""
         if self._worker is None:
             return set(), set()
         sent, loaded, failed = self._worker.take_ended()
@@ -390,18 +390,18 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.take_reports() if self._worker else None
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Loads start in `bind_connector_metadata`."""
+        """Do nothing: loads start in `bind_connector_metadata`."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once its whole load has been reported."""
+        """Do nothing: a request runs only once its whole load has been reported."""
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """Nothing is saved: decode engines read the cache in place."""
+        """Do nothing: decode engines read the cache in place."""
 
     def wait_for_save(self) -> None:
-        """See `save_kv_layer`."""
+        """Do nothing, since nothing is saved."""
 
     # In the HTTP front end
 

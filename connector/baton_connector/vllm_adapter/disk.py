@@ -41,7 +41,7 @@ class CheckedFolder(private.Folder, FSL2Adapter):
         self.start_counting(found, settings.get("max_bytes") or max(1, room // 2))
 
     def register_listener(self, listener: L2AdapterListener) -> None:
-        """LMCache evicts only what it has heard of."""
+        """Add a listener and tell it of the existing files, or LMCache would never evict them."""
         super().register_listener(listener)
         known = dict(self.counted)
         listener.on_l2_keys_stored(list(known), list(known.values()))
@@ -89,7 +89,7 @@ class CheckedFolder(private.Folder, FSL2Adapter):
             return False
 
     def _scan(self) -> dict[ObjectKey, int]:
-        """The size of each file that earlier runs have left, newest first."""
+        """Return the size of each file that earlier runs have left, newest first."""
         files = []
         for path in self._folder.iterdir():
             with contextlib.suppress(OSError, ValueError):  # gone meanwhile, or not LMCache's

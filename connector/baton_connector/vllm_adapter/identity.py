@@ -20,7 +20,7 @@ from baton_connector.wire.traits import Traits, comparable
 
 
 def prompt_digest(request: Request) -> str:
-    """Cover all that vLLM's prefix hash covers, and the partial last block that it leaves out."""
+    """Digest all that vLLM's prefix hash covers, and the partial last block that it omits."""
     embeds = request.prompt_embeds
     context = (
         request.num_prompt_tokens,
@@ -38,7 +38,7 @@ def prompt_digest(request: Request) -> str:
 
 
 def hashes_media(config: VllmConfig) -> bool:
-    """With both caches off, vLLM names media by a counter, which says nothing of their content."""
+    """Whether vLLM names media by their content. With both caches off, it uses a counter."""
     media = config.model_config.multimodal_config
     return (
         media is None
@@ -61,7 +61,7 @@ def identify_engine(
     config: VllmConfig, groups: Sequence[Group], ranks: Sequence[Handshake], weights: Weights
 ) -> Identity:
     fingerprint = _base_fingerprint(config, groups[0].block_size, ranks, weights.name)
-    # Left out for plain full attention, so that it matches on every release of Baton.
+    # Left out for plain full attention. Adding it would change the tags of users' offloaded KV.
     if [group.kind for group in groups] != [Kind.FULL]:
         fingerprint |= make_fingerprint(groups=groups)
     if orders := sorted({order for rank in ranks for order in rank.whole_orders}):
@@ -95,7 +95,7 @@ def _base_fingerprint(
 
 
 def _separate_config(model: ModelConfig) -> object:
-    """The weights' identity covers their own `config.json`, but not one from --hf-config-path."""
+    """Return the config from --hf-config-path, which the weights' identity does not cover."""
     if not model.hf_config_path:
         return None
     config = json.loads(model.hf_config.to_json_string())

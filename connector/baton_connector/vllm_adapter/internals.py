@@ -39,12 +39,12 @@ class EngineHandles:
         return self._core is not None
 
     def intercept(self, name: str, around: Callable[..., Any]) -> None:
-        """Give the core's calls of a method to `around`, with that method as the first argument."""
+        """Route the core's calls of a method to `around`, with that method as first argument."""
         if self._core is not None:
             wrap(self._core, name, lambda method: lambda *a, **k: around(method, *a, **k))
 
     def abort(self, request_ids: Sequence[str]) -> None:
-        """Between two steps. Their clients are told as at a shutdown."""
+        """Abort requests between two steps. Their clients are told as at a shutdown."""
         aborted = self.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
         self._core._send_abort_outputs(aborted)
 
@@ -53,19 +53,19 @@ class EngineHandles:
         self._core._send_abort_outputs_to_client([request.request_id], request.client_index)
 
     def drop_caches(self) -> None:
-        """Unlike vLLM's own reset, this works while blocks are held."""
+        """Drop the prefix and encoder caches. Unlike vLLM's reset, it works with blocks held."""
         manager = self.scheduler.kv_cache_manager
         manager.evict_blocks(set(range(manager.block_pool.num_gpu_blocks)))
         self._core.reset_encoder_cache()
 
     def wake(self) -> None:
-        """From any thread: have the engine ask again whether it has work."""
+        """Have the engine ask again whether it has work. Any thread may call this."""
         if self._core is not None:
             self._core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
     @property
     def is_stopping(self) -> bool:
-        """After SIGTERM. vLLM's `/health` does not show it."""
+        """Whether the engine has had SIGTERM, which vLLM's `/health` does not show."""
         return self._core is not None and not self._core.is_running()
 
 
@@ -76,7 +76,7 @@ def wrap(owner: object, name: str, make: Callable[[Any], Any]) -> None:
 
 
 def look_up(manager: KVCacheManager, request: Request) -> tuple[KVCacheBlocks, int]:
-    """A request's cache hit. Older releases would count it in the engine's hit rate."""
+    """Find a request's cache hit, without letting older releases count it in the hit rate."""
     logs, manager.log_stats = getattr(manager, "log_stats", False), False
     try:
         blocks, num_tokens, *_ = manager.get_computed_blocks(request)
@@ -105,7 +105,7 @@ def drop_last_token(request: Request) -> None:
 
 
 def set_salt(request: Request, salt: str) -> None:
-    """For a request that has not been scheduled yet."""
+    """Set the cache salt of a request that has not been scheduled yet."""
     request.cache_salt = salt
     _hash_anew(request)
 
@@ -132,12 +132,12 @@ def _hash_anew(request: Request) -> None:
 
 
 def cpu_instruction_set(dtype: torch.dtype, block_size: int, head_size: int, kv_dtype: str) -> str:
-    """That of the CPU's attention kernel, which decides the order of a head's bytes."""
+    """Return the instruction set of the CPU's attention kernel, which orders a head's bytes."""
     from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
     return _get_attn_isa(dtype, block_size, head_size, kv_dtype)
 
 
 def children(connector: KVConnectorBase_V1) -> list[KVConnectorBase_V1] | None:
-    """None unless it is a `MultiConnector`. Only since vLLM 0.30 are they public."""
+    """Return a `MultiConnector`'s children, or else None. They are public only since vLLM 0.30."""
     return connector._connectors if isinstance(connector, MultiConnector) else None

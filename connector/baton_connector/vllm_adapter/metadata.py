@@ -17,7 +17,7 @@ Rank = tuple[int, int]  # the pipeline stage, and the tensor-parallel rank
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    """From each rank to the scheduler side, once, at start-up."""
+    """What each rank tells the scheduler side, once, at start-up."""
 
     layers: tuple[LayerInfo, ...]
     kernel: str
@@ -25,24 +25,24 @@ class Handshake(KVConnectorHandshakeMetadata):
     whole_orders: frozenset[str]  # of the pages that cannot be split by head
     lends_early: bool  # the rank can stop a read before a step writes to the cache
     has_siblings: bool = False  # under MultiConnector
-    has_lmcache: bool = False  # among them
+    has_lmcache: bool = False  # one of the siblings is LMCache's
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
-    """From the scheduler side to every rank, each step."""
+    """What the scheduler side tells every rank in each step."""
 
     leases: list[Order]
     loads: list[Start | Cancel]
     erasures: list[list[int]]  # block ids, for each cache group
     wants_handshake: bool
     computes: bool  # the step has a forward pass
-    has_streams: bool  # some answers are being written, and a copy would hold them up
+    has_streams: bool  # some requests are decoding, and a copy would add to their ITL
 
 
 @dataclass
 class Reports(KVConnectorWorkerMetadata):
-    """From the ranks to the scheduler side, so that a request counts once and not once a rank."""
+    """What the ranks tell the scheduler side, so that a request counts once, not once a rank."""
 
     outcomes: list[tuple[str, Outcome]] = field(default_factory=list)
     sent_bytes: int = 0

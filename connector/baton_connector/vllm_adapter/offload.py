@@ -152,7 +152,7 @@ class LMCacheMPConnector(private.Connector, lmcache_mp_connector.LMCacheMPConnec
         return super().request_finished(request, block_ids)[0], None
 
     def prepare_tracker(self, tracker: LMCacheMPRequestTracker) -> None:
-        """The salt is all of a request that reaches the server's keys, so the tag becomes that."""
+        """Make the tag the tracker's salt, as only the salt reaches the server's keys."""
         given = tracker.request_configs or {}
         # A preempted request is looked up afresh after each load, however often that fails.
         has_loaded = tracker.request_id in self._have_loaded
@@ -177,7 +177,7 @@ class LMCacheMPConnector(private.Connector, lmcache_mp_connector.LMCacheMPConnec
 
 
 def _whole_tables(step: SchedulerOutput) -> Iterator[tuple[str, tuple[list[int], ...]]]:
-    """Of the requests that begin to run, or run again. Of the others, vLLM gives what is new."""
+    """Yield the block tables of new and resumed requests. For others vLLM gives only additions."""
     for request in step.scheduled_new_reqs:
         yield request.req_id, request.block_ids
     known = step.scheduled_cached_reqs
@@ -207,7 +207,7 @@ def _check_engine(settings: dict[str, Any], cache: KVCacheConfig) -> None:
 
 
 def _model_name(config: VllmConfig, cache: KVCacheConfig, weights_id: str) -> str:
-    """In place of the model's path. The server keeps one chunk shape for each name.
+    """Name the model for the server, which keeps one chunk shape for each name.
 
     Every rank must arrive at it too, so it holds less than the fingerprint, which is in the tag.
     """

@@ -31,7 +31,7 @@ HEADS_FIRST = "LBHNC" if _VERSION >= (0, 29) else "HND"
 
 
 class CacheGroup(NamedTuple):
-    """One of vLLM's cache groups, told the same way on every release."""
+    """One of vLLM's cache groups, described the same way on every release."""
 
     policy: str  # the name of the class that says which tokens are kept
     options: object  # has that policy's sizes, such as `sliding_window`, as attributes
@@ -65,7 +65,7 @@ def needs_logits(request: Request) -> bool:
 
 
 def block_hasher(config: VllmConfig, block_tokens: int) -> Callable[[Request], Any]:
-    """The one that the engine gives its own requests. Since 0.34 it may look ahead."""
+    """Return the hasher that the engine gives its own requests. Since 0.34 it may look ahead."""
     lookahead = [config.num_hash_lookahead_tokens] if _VERSION >= (0, 34) else []  # type: ignore[attr-defined]
     hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
     return get_request_block_hasher(block_tokens, hash_function, *lookahead)
@@ -84,7 +84,7 @@ def back_ends_declare_layouts() -> bool:
 
 
 def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
-    """Refuse at start-up, which on RBLN is before the model compiles."""
+    """Refuse an unsupported set-up at start-up, which on RBLN is before the model compiles."""
     parallel, transfer = config.parallel_config, config.kv_transfer_config
     assert transfer is not None
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
@@ -132,7 +132,7 @@ def notifies_before_writing(config: VllmConfig) -> bool:
 
 
 def stats_need_a_carrier() -> bool:
-    """vLLM 0.22 takes the scheduler side's stats only in a step in which a rank gives some."""
+    """Whether vLLM takes the scheduler side's stats only when a rank gives some, as 0.22 does."""
     return _VERSION < (0, 24)
 
 

@@ -1,6 +1,6 @@
 """What Baton needs of vLLM and would otherwise miss only later, or never.
 
-vLLM does not call a hook that it has dropped, and a fault while a request is read costs only a
+vLLM does not call a hook that it has dropped, and a fault while a ticket is checked costs only a
 recompute. Either way the engine would look healthy, so both are looked for at start-up.
 """
 

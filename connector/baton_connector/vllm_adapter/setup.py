@@ -23,7 +23,7 @@ logger = logging.getLogger("vllm.baton")
 
 
 class Setup:
-    """Each data-parallel rank takes a run of ports: one for control, then one for each worker."""
+    """One engine's roles, settings and ports. Each data-parallel rank takes a run of ports."""
 
     def __init__(self, config: VllmConfig, cache: KVCacheConfig) -> None:
         check_vllm()
@@ -52,14 +52,14 @@ class Setup:
         self._first_port = parallel.data_parallel_index * (1 + parallel.world_size)
 
     def control_address(self) -> tuple[Address, str]:
-        """The address to listen on, and the host that peers are told."""
+        """Return the address to listen on, and the host that peers are told."""
         return self._address(0)
 
     def data_address(self, rank: int) -> tuple[Address, str]:
-        return self._address(1 + rank)
+        return self._address(1 + rank)  # the workers' ports follow the control port
 
     def _address(self, offset: int) -> tuple[Address, str]:
-        """A decode engine may have been given a prefill engine's settings, and must still start."""
+        """Choose an address. A decode engine with a prefill engine's settings must still start."""
         if not self.prefills:
             try:
                 Listener(self._as_set(self.settings, offset)[0], lambda _: None, 1).close()

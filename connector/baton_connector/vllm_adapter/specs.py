@@ -31,7 +31,7 @@ def read_groups(cache: KVCacheConfig) -> tuple[Group, ...]:
 
 
 def layer_specs(cache: KVCacheConfig) -> Iterator[tuple[int, str, KVCacheSpec]]:
-    """The group number, name and spec of each layer whose cache crosses."""
+    """Yield the group number, name and spec of each layer whose cache crosses."""
     for index, group in enumerate(_checked_groups(cache)):
         if group.crosses:
             for name, spec in group.specs.items():

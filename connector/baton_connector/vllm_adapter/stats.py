@@ -136,8 +136,8 @@ class Metrics(KVConnectorPromMetrics):
             "early_bytes": make(Counter, "early_bytes", "KV loaded ahead of its prefill's end."),
             "sent_bytes": make(Counter, "sent_bytes", "KV served by complete reads."),
             "expired_leases": make(Counter, "expired_leases", "Leases that nobody released."),
-            "fetched_tokens": make(Counter, "fetched_tokens", "Loaded from others' caches."),
-            "lent_tokens": make(Counter, "lent_tokens", "Leased to others from the cache."),
+            "fetched_tokens": make(Counter, "fetched_tokens", "Tokens fetched from peers."),
+            "lent_tokens": make(Counter, "lent_tokens", "Cached tokens leased to peers."),
         }
         self._transfer_secs = make(
             Histogram, "transfer_seconds", "Time to load one prompt's KV.", buckets=_BUCKETS_SECS
@@ -147,27 +147,27 @@ class Metrics(KVConnectorPromMetrics):
         )
         self._recomputes = make(Counter, "recomputes", "Tickets that brought no KV.", "reason")
         self._peers = make(Counter, "peer_loads", "Tickets by prefill engine.", "peer", "outcome")
-        self._link_bytes = make(Counter, "link_bytes", "KV loaded, by its engine.", "peer")
-        self._link_secs = make(Counter, "link_seconds", "Time that it was on its way.", "peer")
+        self._link_bytes = make(Counter, "link_bytes", "KV loaded, by source engine.", "peer")
+        self._link_secs = make(Counter, "link_seconds", "Time spent moving that KV.", "peer")
         self._peer_series: defaultdict[Any, dict[Labels, None]] = defaultdict(dict)  # oldest first
-        self._fetches = make(Counter, "fetches", "Hints for a cached prefix.", "outcome")
-        self._stopping = make(Gauge, "stopping", "After SIGTERM.", multiprocess_mode="mostrecent")
+        self._fetches = make(Counter, "fetches", "Fetch hints, by outcome.", "outcome")
+        self._stopping = make(Gauge, "stopping", "1 after SIGTERM.", multiprocess_mode="mostrecent")
         # Only the scheduler side knows these, so they appear with the engine's first step.
         self._traits = make(
             Gauge, "traits", "What peers must match.", "traits", multiprocess_mode="mostrecent"
         )
         self._controls = make(
-            Gauge, "control", "Where leases end.", "host", "port", multiprocess_mode="mostrecent"
+            Gauge, "control", "The control port.", "host", "port", multiprocess_mode="mostrecent"
         )
         self._signed_addresses = make(
-            Gauge, "card", "What others fetch by.", "card", multiprocess_mode="mostrecent"
+            Gauge, "card", "The signed address.", "card", multiprocess_mode="mostrecent"
         )
         self._adapters = make(
-            Gauge, "adapter", "Its weights.", "name", "digest", multiprocess_mode="mostrecent"
+            Gauge, "adapter", "Adapter weights.", "name", "digest", multiprocess_mode="mostrecent"
         )
         self._latest: dict[tuple[Any, Labels], str] = {}
         slots = make(Gauge, "slots", "Requests that run at once.", multiprocess_mode="mostrecent")
-        role = make(Gauge, "role", "As it was started.", "kv_role", multiprocess_mode="mostrecent")
+        role = make(Gauge, "role", "The KV role.", "kv_role", multiprocess_mode="mostrecent")
         # A series that starts at 0 shows its first rise to `rate()`.
         for engine in per_engine_labelvalues.values():
             slots.labels(*engine).set(vllm_config.scheduler_config.max_num_seqs)
@@ -213,7 +213,7 @@ class Metrics(KVConnectorPromMetrics):
             self._stopping.labels(*engine).set(1)
 
     def _replace(self, gauge: Any, labels: Labels, text: str) -> None:
-        """The last label is the news. Under several front ends the old series stays, at 0."""
+        """Make `text` the last label. With several front ends the old series stays, at 0."""
         gauge.labels(*labels, text).set(1)
         if (old := self._latest.get((gauge, labels), text)) != text:
             gauge.labels(*labels, old).set(0)

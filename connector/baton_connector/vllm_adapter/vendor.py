@@ -19,14 +19,14 @@ _MANAGER = "vllm_rbln.v1.core.rbln_kv_cache_manager"
 
 
 def chip() -> str:
-    """The kind of this rank's NPU, such as RBLN-CA25. Empty without the vendor's code."""
+    """Return the kind of this rank's NPU, such as RBLN-CA25, or "" without the vendor's code."""
     if not _is_in_use():
         return ""
     return str(importlib.import_module("rebel").get_npu_name(0) or "").strip().upper()
 
 
 def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
-    """Refuse in a rank, before the model compiles."""
+    """Refuse a set-up that would give wrong KV, in a rank and before the model compiles."""
     if not _is_in_use():
         return
     block, chunk = config.cache_config.block_size, config.scheduler_config.max_num_batched_tokens
@@ -48,9 +48,9 @@ def _is_in_use() -> bool:
 
 
 def _keeps_reused_blocks() -> bool:
-    """Whether its index of sub-blocks still lists a block that a window has freed without a hash.
+    """Whether the vendor's sub-block index still lists a block that a window has freed.
 
-    This is tried, since some pre-releases after 0.12.0 do so too.
+    The behaviour is probed, since some pre-releases after 0.12.0 have the fault too.
     """
     manager: Any = importlib.import_module(_MANAGER).RBLNKVCacheManager
     if not hasattr(manager, "_install_eviction_hook"):

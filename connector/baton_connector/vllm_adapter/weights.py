@@ -44,12 +44,12 @@ class Source(NamedTuple):
         return Path(self.model).exists()
 
     def files(self) -> Path | None:
-        """Its own folder or file, or its snapshot in the hub's cache."""
+        """Return the model's own folder or file, or its snapshot in the hub's cache."""
         return Path(self.model) if self.is_local else hub_snapshot(*self, "config.json")
 
 
 def unknown_weights() -> str:
-    """A name that matches no other."""
+    """Return a name for weights that matches no other."""
     return f"unknown-{secrets.token_hex(8)}"
 
 
@@ -72,13 +72,13 @@ def begin_digest(config: VllmConfig, weights_id: str) -> None:
 
 
 def check_weights_have_a_name(config: VllmConfig, weights_id: str) -> None:
-    """Weights that are streamed from an object store leave no file to digest, and no commit."""
+    """Refuse unnamed weights from an object store, which leave no file or commit to go by."""
     if "://" in (model := Source.of(config).model) and not _given_name(config, weights_id):
         raise _unknown_weights_error(model)
 
 
 def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
-    """Those that the engine has started with."""
+    """Identify the weights that the engine has started with."""
     check_weights_have_a_name(config, weights_id)
     if name := _given_name(config, weights_id):
         return Weights(name)
@@ -86,7 +86,7 @@ def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
 
 
 def identify_source(source: Source, loaded_from_ns: int) -> Weights:
-    """Raises `ValueError` unless its files are sure to be those that have been loaded."""
+    """Identify loaded weights. Raises `ValueError` unless the files are surely those loaded."""
     files = source.files()
     digest = digest_files(files) if files else None
     name = digest
@@ -106,7 +106,7 @@ def identify_source(source: Source, loaded_from_ns: int) -> Weights:
 
 
 def quick_name(config: VllmConfig, weights_id: str) -> str:
-    """The weights' name or, where that could take long to get, one for all models of the shape."""
+    """Return the weights' name or, if that could take long, one for all models of their shape."""
     source = Source.of(config)
     if _given_name(config, weights_id) or not (source.is_local and _is_large(source)):
         return identify_weights(config, weights_id).name
@@ -114,7 +114,7 @@ def quick_name(config: VllmConfig, weights_id: str) -> str:
 
 
 def structure(source: Source) -> str:
-    """A checkpoint's settings and the names of its tensors: all but the values."""
+    """Describe a checkpoint by its settings and tensor names, without the values."""
     settings: list[object] = []
     tensors: list[str] = []
     if (files := source.files()) is not None:
@@ -148,7 +148,7 @@ def _commit(source: Source) -> str | None:
 
 
 def _is_unmodified(snapshot: Path) -> bool:
-    """Whether its commit still names it. A cache either links all of its files or copies all."""
+    """Whether a snapshot still matches its commit. A cache links all files or copies all."""
     files = [*digests.weight_files(snapshot), *digests.config_files(snapshot)]
     links = [file for file in files if file.is_symlink()]
     return len(links) in (0, len(files)) and not any(map(digests.is_edited_in_cache, links))

@@ -1,4 +1,4 @@
-"""Limits of the vendor's. The connector checks them, and `baton engine` does so sooner."""
+"""The limits of RBLN's NPUs, which the connector checks, and `baton engine` checks sooner."""
 
 import re
 
@@ -10,5 +10,5 @@ WRONG_WITH_WINDOWS = (
 
 
 def precedes_0_12(release: str) -> bool:
-    """Whether it is one of 0.12.0's pre-releases."""
+    """Whether a release of vllm-rbln is one of 0.12.0's pre-releases."""
     return re.match(r"0\.12\.0\.?(a|b|rc|dev)", release) is not None

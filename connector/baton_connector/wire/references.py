@@ -1,4 +1,4 @@
-"""Tells a secret from the name of one, which nothing has filled in. Anyone could guess that."""
+"""Detects a placeholder, such as ${NAME}, given in place of a secret. Anyone could guess it."""
 
 import re
 

@@ -14,6 +14,6 @@ def id_suffix(salt: str) -> bytes:
 
 
 def salt_in(request_id: str) -> str | None:
-    """The last, since a client chooses how the id begins."""
+    """Return the last salt in a request's id, since a client chooses how the id begins."""
     found = _SALT.findall(request_id)
     return found[-1] if found else None

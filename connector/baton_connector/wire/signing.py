@@ -48,7 +48,7 @@ class Signer:
         return bool(self._file_keys or self._own_keys)
 
     def sign(self, context: bytes, data: bytes) -> bytes:
-        """`context` names the use, so that a signature is worthless anywhere else."""
+        """Sign `data`. `context` names the use, so that the signature is worthless elsewhere."""
         return _mac(self._keys()[0], context, data)
 
     def check(self, context: bytes, data: bytes, mac: bytes) -> None:
@@ -59,7 +59,7 @@ class Signer:
             )
 
     def check_may_dial(self, host: str, source: str) -> None:
-        """Without a secret nothing vouches for an address. `source` says where `host` came from."""
+        """Allow only loopback if there is no secret. `source` says where `host` came from."""
         if not self.has_secret and not is_loopback(host):
             raise TransferError(
                 Reason.BAD_SIGNATURE,

@@ -40,8 +40,8 @@ class Ticket(msgspec.Struct, frozen=True):
     fingerprint: Annotated[dict[_Short, _Short], msgspec.Meta(max_length=32)]
     weights_digest: _Short = ""  # if it is known. It lets a hub model match a copy in a folder
     adapter_digest: _Short = ""  # if the prompt has an adapter
-    is_early: bool = False  # its prompt was still being read when it was written
-    # With this, it is for so many of the prompt's first tokens, which its engine had cached.
+    is_early: bool = False  # it was written while its prefill was still running
+    # If set, the ticket is for a cached prefix of so many tokens, and not for the whole prompt.
     num_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
 
     @property
@@ -55,7 +55,7 @@ def new_lease_id() -> str:
 
 
 def ask_for_ticket(lease_id: str, early_lease_id: str | None = None) -> dict[str, Any]:
-    """The `kv_transfer_params` of a prefill leg.
+    """Build the `kv_transfer_params` of a prefill leg.
 
     The answer's ticket is under `early_lease_id` if such a lease began and was not withdrawn.
     """
@@ -64,21 +64,21 @@ def ask_for_ticket(lease_id: str, early_lease_id: str | None = None) -> dict[str
 
 
 def requested_lease_id(params: object) -> str | None:
-    """The lease id for a prefill leg, made up if it names none. None for any other request."""
+    """Return a prefill leg's lease id, made up if it names none, or None for other requests."""
     if not isinstance(params, dict) or not params.get("do_remote_decode"):
         return None
     return _as_lease_id(params.get(_LEASE_ID_KEY)) or new_lease_id()
 
 
 def requested_early_lease_id(params: object) -> str | None:
-    """None unless a prefill leg asks for a lease that begins as its prompt begins to be read."""
+    """Return the id of the lease that is to begin with a leg's prefill, if it asks for one."""
     if not isinstance(params, dict) or not params.get("do_remote_decode"):
         return None
     return _as_lease_id(params.get(_EARLY_LEASE_ID_KEY))
 
 
 def expect_weights(weights: str, adapter_digest: str) -> dict[str, Any]:
-    """For `kv_transfer_params`. An engine that has loaded others by then aborts the request."""
+    """Build `kv_transfer_params` that make an engine with other weights abort the request."""
     return {_WEIGHTS_KEY: [weights, adapter_digest]}
 
 
@@ -117,7 +117,7 @@ def read_ticket(params: object, signer: Signer) -> Ticket:
 
 
 def control_address(params: object) -> Address | None:
-    """The address in a ticket that came straight from its engine. None if it is not Baton's."""
+    """Return the address in a ticket, unverified, or None if the ticket is not Baton's."""
     try:
         return unverified_ticket(params).address
     except TransferError:
@@ -125,7 +125,7 @@ def control_address(params: object) -> Address | None:
 
 
 def unverified_ticket(params: object) -> Ticket:
-    """A ticket that came straight from its engine, for a caller that has no secret."""
+    """Parse a ticket that came straight from its engine, for a caller that has no secret."""
     return _parse(params)[0]
 
 

@@ -1,1 +1,1 @@
-"""`baton check`: proves over HTTP alone that a cluster moves KV, and moves it rightly."""
+"""`baton check`: proves over HTTP alone that a cluster moves KV, and moves it correctly."""

@@ -84,7 +84,7 @@ def never_built() -> Fault:
 
 
 def idle_connector(role: str, is_running: bool) -> Fault:
-    """A prefill engine wrote no ticket, or a decode engine took no notice of one."""
+    """Explain a prefill engine that wrote no ticket, or a decode engine that ignored one."""
     what = "wrote no ticket" if role == "prefill" else "computed the prompt in spite of its ticket"
     if is_running:
         return Fault(
@@ -108,7 +108,7 @@ def unproven() -> Fault:
 
 
 def recomputed(reason: str, ticket: Ticket, prefill_url: str, decode_url: str) -> Fault:
-    """`reason` is the decode engine's, and may be of a later release."""
+    """Explain a decode engine's `reason` for a recompute, which may be a later release's."""
     hosts = {httpx.URL(url).host for url in (prefill_url, decode_url)}
     is_elsewhere = len(hosts) > 1 and not all(map(is_loopback, hosts))
     dialled = reason in (Reason.UNREACHABLE, Reason.RESTARTED, Reason.BAD_SIGNATURE)

@@ -63,7 +63,7 @@ class Completion(msgspec.Struct):
 
     @property
     def cached_tokens(self) -> int | None:
-        """None without --enable-prompt-tokens-details, and on older vLLMs in place of 0."""
+        """The cached count. None without --enable-prompt-tokens-details, or for 0 on old vLLMs."""
         return (self.usage.prompt_tokens_details or _Details()).cached_tokens
 
 
@@ -105,7 +105,7 @@ class Engine:
         return self.models.get(entry.parent or model, entry).max_model_len
 
     async def tokens(self, model: str, count: int) -> list[int]:
-        """A new prompt of exactly so many tokens."""
+        """Return a new prompt of exactly `count` tokens."""
         body = {"model": model, "prompt": words(count)}
         tokens = (await self.server.ask("/tokenize", _Tokens, body)).tokens
         if len(tokens) < count:
@@ -115,7 +115,7 @@ class Engine:
     async def complete(
         self, prompt: Prompt, answer_tokens: int, fields: Fields | None = None, patience: int = 1
     ) -> Completion:
-        """`patience` is the number of time limits that it may take."""
+        """Ask for a completion, which may take `patience` times the time limit."""
         server = replace(self.server, timeout_secs=self.server.timeout_secs * patience)
         body = {**prompt.body(answer_tokens), **(fields or {})}
         return await server.ask(COMPLETIONS, Completion, body)
@@ -129,7 +129,7 @@ class Engine:
             raise
 
     async def scrape_until(self, is_final: Callable[[Metrics], bool]) -> Metrics | None:
-        """The first reading that is final, or else the last of a few seconds."""
+        """Scrape until `is_final` holds or a few seconds pass, and return the last metrics."""
         for _ in range(_POLLS):
             if (metrics := await self.scrape()) is None or is_final(metrics):
                 break

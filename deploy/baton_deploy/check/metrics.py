@@ -14,7 +14,7 @@ _WANTED = re.compile(rb"^vllm:(?:baton_|generation_tokens_total).*", re.MULTILIN
 
 
 class Metrics(NamedTuple):
-    """Sums over an engine's data-parallel ranks, and over all its clients."""
+    """An engine's figures, summed over its data-parallel ranks and all its clients."""
 
     report: Report
     has_connector: bool  # its flags name BatonConnector, which need not have been built
@@ -32,7 +32,7 @@ class Metrics(NamedTuple):
         return not (self.report.running or self.report.waiting or self.live_leases)
 
     def loads_since(self, earlier: "Metrics", peer: str) -> Counter[str]:
-        """By outcome, the tickets of one prefill engine that this decode engine has had."""
+        """Count by outcome the tickets from one prefill engine that this engine has had since."""
         rises = {
             outcome: round(count - earlier.report.peer_loads.get((address, outcome), 0))
             for (address, outcome), count in self.report.peer_loads.items()
@@ -42,7 +42,7 @@ class Metrics(NamedTuple):
 
 
 def read_metrics(page: bytes) -> Metrics | None:
-    """None if the page has none of vLLM's figures, as under --disable-log-stats."""
+    """Parse `/metrics`. None if it has none of vLLM's figures, as under --disable-log-stats."""
     if (report := read_report(page)) is None:
         return None
     sums: defaultdict[str, float] = defaultdict(float)

@@ -1,4 +1,4 @@
-"""The results as tables or JSON. Servers wrote some of the text, and a terminal obeys escapes."""
+"""Formats the results as tables or JSON, without any terminal escapes that servers sent."""
 
 import json
 import textwrap

@@ -1,4 +1,4 @@
-"""What is asked. Every request has a salt of its own, so that no cache can answer for an engine."""
+"""The check's prompts. Each has a salt of its own, so that no cache can answer for an engine."""
 
 import random
 import secrets
@@ -40,6 +40,6 @@ def words(count: int) -> str:
 
 
 def lengths_around(block_tokens: int, most: int) -> list[int]:
-    """A block less a token, a whole one, a token more, and a token past two; none above `most`."""
+    """Return prompt lengths at and around the first two block edges, none above `most`."""
     wanted = (block_tokens - 1, block_tokens, block_tokens + 1, 2 * block_tokens + 1)
     return sorted({max(_MIN_TOKENS, min(length, most)) for length in wanted})

@@ -44,7 +44,7 @@ class _Status(msgspec.Struct):
 
 
 class ProxyServers(NamedTuple):
-    """The same server twice, unless it has an --admin-port, but each with its own key."""
+    """The proxy as clients and admins call it: two keys, and two ports with --admin-port."""
 
     clients: Server
     admin: Server
@@ -62,7 +62,7 @@ class Proxy:
         return f"lists {len(self.workers)} engines that are not draining"
 
     async def takes_key(self) -> bool:
-        """The last check needs it, and the pairs before that can take minutes."""
+        """Try the client key now, since the check that needs it may be minutes away."""
         try:
             await self._servers.clients.fetch("/v1/models")
         except Fault as fault:
@@ -114,7 +114,7 @@ class Proxy:
         return "both roles have engines, and all are healthy"
 
     async def check_split(self, pair: Handover) -> str:
-        """`pair` lends its model and tokenizer. The proxy chooses the engines."""
+        """Check that the proxy splits a request. `pair` gives only the model and tokenizer."""
         most = min(_MOST_TOKENS, (pair.context_tokens or _MOST_TOKENS) - 1)
         length = min(_FIRST_TOKENS, most)
         while (reason := await self._why_unsplit(pair, length)) in _TOO_SHORT and length < most:
@@ -122,22 +122,22 @@ class Proxy:
         if reason is None:
             return f"split a prompt of {length} tokens"
         if reason == Unsplit.PLANNED:
-            return f"ran a prompt of {length} tokens whole, as its latency targets allow"
-        detail = f"it ran a prompt of {length} tokens whole on one engine, for the reason {reason}"
+            return f"ran a prompt of {length} tokens unsplit, as its TTFT and ITL targets allow"
+        detail = f"it ran a prompt of {length} tokens unsplit, for the reason {reason}"
         if reason in _TOO_SHORT:
             raise Fault(reason, detail, "lower its --min-prefill-tokens")
         fix = "mend any failure of an engine or pair; else see the proxy's /workers and its log"
         raise Fault(reason, detail, fix)
 
     def explain(self, engine: Engine) -> None:
-        """An engine's URL is the proxy's, and need not mean the same here."""
+        """Correct the advice for an engine that the proxy reaches and this host does not."""
         is_well = any(each.url == engine.url and each.is_healthy for each in self.workers)
         for finding in engine.result.checks:
             if is_well and finding.cause == "no_connection":
                 finding.fix = "the proxy reaches it, so run this command where the proxy runs"
 
     async def _why_unsplit(self, pair: Handover, length: int) -> str | None:
-        """By the request's own record, since the proxy's counters are of all its clients."""
+        """Send a request, and return its own record's reason for running unsplit, if any."""
         for _ in range(_TRIES):
             request_id = f"baton-check-{secrets.token_hex(8)}"
             prompt = await pair.new_prompt(length)
@@ -162,7 +162,7 @@ class Proxy:
             try:
                 records = (await self._servers.admin.ask("/status", _Status)).requests
             except Refusal as refusal:
-                if refusal.code == 404:  # an older release
+                if refusal.code == 404:  # not Baton's proxy, though it has /workers
                     return None
                 raise
             if found := [record for record in records if record.request_id == request_id]:

@@ -62,7 +62,7 @@ async def run_checks(
 
 
 def _tell_failures(subjects: dict[str, Subject], tell: Callable[[str], None]) -> None:
-    """At once, as the other checks can take minutes. The results give each one's fix."""
+    """Report failures at once, as the other checks can take minutes. The fixes come later."""
     for name, subject in subjects.items():
         for finding in subject.checks:
             if finding.status is Status.FAIL:
@@ -70,7 +70,7 @@ def _tell_failures(subjects: dict[str, Subject], tell: Callable[[str], None]) ->
 
 
 async def _check_engines(engines: list[Engine], wanted: str) -> list[Match]:
-    """Return the pairs whose engines both passed."""
+    """Check each engine, and return the pairs whose engines both passed."""
     await asyncio.gather(*(each.result.run("reach", each.check_reach()) for each in engines))
     reached = [engine for engine in engines if not engine.result.has_failed]
     matches = list(_match(reached, wanted))
@@ -96,7 +96,7 @@ def _match(engines: list[Engine], wanted: str) -> Iterator[Match]:
 
 
 def _choose_model(engines: list[Engine], wanted: str) -> str | None:
-    """vLLM lists a model before its adapters."""
+    """Choose a model that all the engines serve. vLLM lists a model before its adapters."""
     names = [wanted] if wanted else engines[0].models
     return next((name for name in names if all(name in each.models for each in engines)), None)
 
@@ -108,7 +108,7 @@ def _note_no_partner(engine: Engine, wanted: str, others_have_one: bool) -> None
             detail = f"it does not serve {wanted}, but {served}"
             engine.result.note("partner", Fault("no_model", detail, "give --model as it is listed"))
         return
-    # A decode engine runs requests whole without one, and an embedding engine always does.
+    # A decode engine runs requests unsplit without one, and an embedding engine always does.
     is_of_use = engine.role is BOTH or (others_have_one and engine.role is Role.DECODE)
     fault = Fault(
         "no_partner",
@@ -120,7 +120,7 @@ def _note_no_partner(engine: Engine, wanted: str, others_have_one: bool) -> None
 
 
 async def _check_pairs(pairs: list[Pair], tell: Callable[[str], None]) -> None:
-    """An engine is in one pair at a time. Each prefill engine begins at another decode engine."""
+    """Check pairs in parallel. Each prefill engine begins at a different decode engine."""
     rows: dict[Engine, list[Pair]] = {}
     numbers = itertools.count(1)
     for pair in pairs:
@@ -139,7 +139,7 @@ async def _check_pairs(pairs: list[Pair], tell: Callable[[str], None]) -> None:
 async def _size(
     pairs: list[Pair], work: sizing.Workload, tell: Callable[[str], None]
 ) -> SizeResult | None:
-    """None if no pair passed, which has been reported."""
+    """Time the first pair that passed. None if there is none, which has been reported."""
     pair = next((pair.handover for pair in pairs if not pair.result.has_failed), None)
     if pair is None:
         return None

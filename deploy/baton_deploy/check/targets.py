@@ -17,7 +17,7 @@ from baton_proxy.fleet.engine import POOLS, Pool, read_pool
 
 @dataclass(frozen=True)
 class Targets:
-    """With a proxy, `engines` only lends the host names that its engines' certificates bear."""
+    """The servers to check. With a proxy, `engines` only gives host names for certificates."""
 
     proxy_url: str
     admin_url: str
@@ -44,7 +44,7 @@ class Targets:
     async def find_engines(
         self, client: httpx.AsyncClient, workers: list[Worker] | None
     ) -> list[Engine]:
-        """The proxy's workers if there is one, and else the engines that were named."""
+        """Return the proxy's engines if there is a proxy, and else those that were named."""
         names: dict[tuple[Pool, str], str] = {}
         for role, url in self.engines:
             if workers is None or url.startswith("https://"):
@@ -61,7 +61,7 @@ class Targets:
 
 
 async def _addresses(url: str) -> dict[str, str]:
-    """As for the proxy, a host name stands for each of its addresses. By URL, that name if so."""
+    """Expand a host name into one URL for each address, as the proxy does, mapped to that name."""
     parsed = httpx.URL(url)
     name = parsed.raw_host.decode()
     with contextlib.suppress(OSError, UnicodeError):  # dialling it then tells what is wrong

@@ -31,7 +31,7 @@ def admin_options(command: _F) -> _F:
 
 
 def read_access(values: dict[str, Any], timeout_secs: float) -> Targets:
-    """With no engines. Raises `ValueError`."""
+    """Read the proxy's URLs and keys into `Targets` with no engines. Raises `ValueError`."""
     names = [name for name in values if "_key" in name or name in ("config", "engine_ca_file")]
     settings = read_settings({name: values[name] for name in names})
     keys, urls = Keys(settings), ("", "")
@@ -58,7 +58,7 @@ def _own_users_key(admin_url: str) -> str:
 
 
 def _proxy_urls(typed: str, port: str, admin_host: str, admin_port: int) -> tuple[str, str]:
-    """Where its clients go, and where its admins. The URL may be either."""
+    """Return the proxy's URL for clients and its URL for admins. `typed` may be either."""
     if "@" in typed:  # not repeated, since it may hold a password
         raise ValueError("the proxy's URL holds a user or password; use --api-key and --admin-key")
     try:

@@ -100,7 +100,7 @@ def check(model: str, as_json: bool, size: bool, **values: Any) -> None:
 
 
 async def _run(targets: Targets, model: str, work: Workload | None) -> Results:
-    """Progress goes to standard error, which is never silent for long."""
+    """Run the checks, and report progress on standard error every few seconds."""
     began = told_at = time.monotonic()
 
     def tell(progress: str) -> None:

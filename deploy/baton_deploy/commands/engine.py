@@ -28,8 +28,8 @@ def run(
 ) -> NoReturn:
     if offload and role is Role.DECODE:
         raise click.UsageError(
-            "only prefill engines offload, and those with --role both: a decode engine reads few "
-            "prompts. Leave out the --offload flags and their variables"
+            "only prefill engines offload, and those with --role both: a decode engine runs few "
+            "prefills. Leave out the --offload flags and their variables"
         )
     machine.check_vllm()
     if not any(os.environ.get(n, "").strip() for n in (SECRET_VARIABLE, SECRET_FILE_VARIABLE)):
@@ -71,7 +71,7 @@ def spread(
     vllm_flags: Sequence[str],
     variables: Mapping[str, str],
 ) -> tuple[Sequence[str], dict[str, str]]:
-    """The flags and variables of an engine that is to use so many devices, if that is given."""
+    """Return the flags and variables that spread an engine over `devices`, if that is given."""
     more: dict[str, str] = {}
     if devices and isinstance(hardware, rbln.Npus):
         vllm_flags, more = hardware.spread(devices, vllm_flags, variables)
@@ -91,7 +91,7 @@ def warn_if_too_large(
 
 
 def drain_flags(drain_secs: float) -> list[str]:
-    """From 0.22 on, vLLM steps for this long while it has a request, or blocks under a lease."""
+    """Return the flags that keep vLLM stepping after SIGTERM while it has requests or leases."""
     return ["--shutdown-timeout", str(math.ceil(drain_secs))] if drain_secs else []
 
 

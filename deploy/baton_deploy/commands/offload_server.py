@@ -85,7 +85,7 @@ def lmcache_command(offload: Offload, address: Address) -> list[str]:
 
 
 class OwnServer:
-    """The command as a child, on a free loopback port. It ends when this process does."""
+    """Runs `baton offload-server` on a free loopback port, as a child that ends with its parent."""
 
     def __init__(self, offload: Offload, log: Path | None = None) -> None:
         self._reservation = reserve_port()

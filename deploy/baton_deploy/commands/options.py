@@ -24,7 +24,7 @@ _METAVARS = {  # by a setting's last word
 
 
 class Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """A string less the space or newline that pasting it, or saving it in a file, leaves."""
+    """A string without the space or newline that pasting it, or saving it in a file, leaves."""
 
     name = "text"
 
@@ -46,7 +46,7 @@ class Word(click.Choice):  # type: ignore[type-arg,unused-ignore]
 
 
 class Grouped(click.Command):
-    """Its help lists the proxy's settings under headings, after the command's own flags."""
+    """A command whose help lists the proxy's settings under headings, after its own flags."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups = {each.name: each.metadata["group"].value for each in SETTINGS}
@@ -101,7 +101,7 @@ class ServeCommand(Grouped):
 
 
 def option(name: str, **details: Any) -> Callable[[_F], _F]:
-    """A flag, and its variable: `--min-prefill-tokens` is also `BATON_MIN_PREFILL_TOKENS`."""
+    """Declare a flag and its variable: `--min-prefill-tokens` is `BATON_MIN_PREFILL_TOKENS`."""
     details.setdefault("show_default", details.get("default") != "")
     variable = f"BATON_{name.upper()}"
     return click.option(flag(name), cls=Option, envvar=variable, show_envvar=True, **details)
@@ -134,13 +134,13 @@ def proxy_options(*without: str) -> Callable[[_F], _F]:
 
 
 def is_given(name: str) -> bool:
-    """By a flag or a variable."""
+    """Whether a flag or a variable has set this option."""
     source = click.get_current_context().get_parameter_source(name)
     return source in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
 
 
 def read_settings(values: dict[str, Any], *without: str) -> Settings:
-    """Flags win over variables, and those over the file. It cannot set those named `without`."""
+    """Merge flags, variables and the file, in that priority. The file cannot set `without`."""
     try:
         if path := values.get("config"):
             given = {name: value for name, value in values.items() if is_given(name)}

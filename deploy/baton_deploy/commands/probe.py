@@ -16,7 +16,7 @@ from baton_proxy.upstream.calls import CallError, Calls, CallTimeoutError
 from baton_proxy.upstream.endpoint import tls_context
 
 _POLL_SECS = 1.0
-_QUIET_SECS = 2.5  # of metrics that stand still, before it is asked for a token
+_QUIET_SECS = 2.5  # without progress in its metrics, before an engine is asked for a token
 _QUEUE_IS_FULL = 429
 
 

@@ -15,7 +15,7 @@ from baton_proxy.app import Proxy
 from baton_proxy.fleet.engine import Role
 
 _QUESTION = "In one sentence, what do the runners in a relay race pass to each other?"
-# The question alone is so short that it would run whole on a decode engine.
+# The question alone is so short that it would run unsplit on a decode engine.
 _BACKGROUND = (
     "In a relay race, each of four runners covers one leg of the course. A runner carries a baton, "
     "and hands it to the next one inside a marked zone. A team that drops it loses time, and one "
@@ -59,7 +59,7 @@ async def show_sample(proxy: Proxy, url: str) -> None:
 
 
 async def _figures(client: httpx.AsyncClient, proxy: Proxy, urls: Sequence[str]) -> Figures:
-    """The proxy's and the decode engines' metrics, summed by name and phase or source."""
+    """Return the proxy's and the decode engines' metrics, summed by name and phase or source."""
     families = list(proxy.metrics.registry.collect())
     for response in await asyncio.gather(*(client.get(f"{url}/metrics") for url in urls)):
         families += text_string_to_metric_families(response.text)
@@ -90,7 +90,9 @@ def _report(answer: dict[str, Any], figures: Figures, is_planned: bool) -> str:
         ("decode", decode_secs, f"wrote {usage['completion_tokens']} tokens"),
     ]
     if not num_bytes:
-        why = "the prompt ran whole" if figures["baton_unsplit_requests_total"] else "see the logs"
+        why = (
+            "the prompt ran unsplit" if figures["baton_unsplit_requests_total"] else "see the logs"
+        )
         why += ", as it held up no stream" * is_planned
         rows[:2] = [("transfer", 0.0, f"the engines report none: {why}")]
     # A model's text could hold terminal escapes.

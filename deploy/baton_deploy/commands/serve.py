@@ -64,7 +64,7 @@ class Server(_ServerWithUserKey):
 
 
 class EmbeddedServer(_ServerWithUserKey):
-    """Leaves the signals to its caller, which has engines to stop too."""
+    """The server inside `baton up`. It leaves signals to its caller, which has engines to stop."""
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -123,7 +123,7 @@ def prepare_process(log_level: int) -> None:
 
 
 def _own(stream: TextIO) -> TextIO:
-    """Python aborts at its exit if a thread is stuck in one of the standard streams' objects."""
+    """Reopen a standard stream. Python aborts at exit if a thread is stuck in the original."""
     return open(stream.fileno(), "w", encoding="utf-8", errors="backslashreplace", closefd=False)
 
 

@@ -223,7 +223,7 @@ class _Cluster:
         return ["--kv-events-config", json.dumps(events)] if self._endpoints else []
 
     async def _start_offloading(self, log: Path) -> list[str]:
-        """Return the flags of the engines that read prompts. They share one server."""
+        """Return the flags of the engines that prefill. They share one server."""
         if not (self.offload and self.starts_lmcache):
             return self.offload.flags() if self.offload else []
         self._lmcache = OwnServer(self.offload, log)

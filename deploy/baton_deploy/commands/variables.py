@@ -25,7 +25,7 @@ class Option(click.Option):
 
 
 def typos(environment: Mapping[str, str], commands: Iterable[click.Command]) -> Iterator[str]:
-    """A sentence for each variable that is nearly a real one. None shows a value."""
+    """Yield a warning for each variable that is nearly a real one. No value is shown."""
     names = {str(param.envvar) for command in commands for param in command.params}
     names |= {SECRET_VARIABLE, SECRET_FILE_VARIABLE}
     ends = [name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX)]

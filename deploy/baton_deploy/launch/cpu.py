@@ -26,7 +26,7 @@ def choose(model_name: str) -> Choices:
 
 
 def share_out(num_engines: int, variables: Mapping[str, str]) -> dict[str, str]:
-    """The variables of each of so many engines on this machine."""
+    """Return the variables for each of `num_engines` engines that share this machine's cores."""
     threads = str(max(1, machine.cores() // num_engines))
     return {**CPU_ENVIRONMENT, "OMP_NUM_THREADS": threads, **variables}
 

@@ -20,7 +20,7 @@ def lack_of_memory(
     config: Mapping[str, Any],
     given: argparse.Namespace,
 ) -> str | None:
-    """A sentence, if the weights leave no room for KV. `npus` hold one copy of the model."""
+    """Return a warning if the weights leave no room for KV. `npus` hold one copy of the model."""
     share = given.gpu_memory_utilization or _DEFAULT_SHARE
     usable = share * (_ATOM_BYTES if is_atom else _REBEL_BYTES)
     buffers = _BUFFER_BYTES * (1 if is_atom else _REBEL_CHIPLETS)
@@ -38,7 +38,7 @@ def lack_of_memory(
 
 
 def _device_bytes(stored_bytes: int, config: Mapping[str, Any]) -> float:
-    """The embedding stays on the host, unless the output layer shares it."""
+    """Estimate the weights' size on NPUs. The embedding stays on the host unless it is tied."""
     sizes = [config.get(name) for name in ("vocab_size", "hidden_size")]
     is_shared = config.get("tie_word_embeddings", True)
     embedding = 0 if is_shared else 2 * math.prod(n if isinstance(n, int) else 0 for n in sizes)

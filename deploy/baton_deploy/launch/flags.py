@@ -10,7 +10,7 @@ _PARALLELISMS = {"tensor": "-tp", "pipeline": "-pp", "data": "-dp", "prefill-con
 
 
 def read_flags(vllm_flags: Sequence[str]) -> argparse.Namespace:
-    """In either of vLLM's spellings. As for vLLM, the last of two wins."""
+    """Parse the flags in either of vLLM's spellings. As for vLLM, the last of two wins."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
 
     def add(name: str, *more: str, kind: Callable[[str], object], default: object = None) -> None:
@@ -39,14 +39,14 @@ def read_flags(vllm_flags: Sequence[str]) -> argparse.Namespace:
 
 
 def size(text: str) -> int:
-    """argparse names this function in its error."""
+    """Parse a positive integer. argparse shows this function's name in its error."""
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
 
 
 def tokens(text: str) -> int:
-    """For vLLM, 1k is 1,000 and 1K is 1,024."""
+    """Parse a count of tokens. For vLLM, 1k is 1,000 and 1K is 1,024."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", text.strip(), re.IGNORECASE):
         number, suffix = match.groups()
         power = "kmgt".index(suffix.lower()) + 1
@@ -55,19 +55,19 @@ def tokens(text: str) -> int:
 
 
 def context(text: str) -> int | None:
-    """None where vLLM is to choose."""
+    """Parse --max-model-len. None means that vLLM is to choose."""
     return None if text.strip().lower() in ("-1", "auto") else tokens(text)
 
 
 def num_ranks(given: argparse.Namespace) -> int:
-    """Of one engine, on this machine."""
+    """Return how many ranks one engine has on this machine."""
     replicas = given.data_parallel_size_local or given.data_parallel_size
     each = given.tensor_parallel_size * given.pipeline_parallel_size
     return int(replicas * each * given.prefill_context_parallel_size)
 
 
 def with_ranks_for(devices: int, vllm_flags: Sequence[str]) -> list[str]:
-    """With the tensor-parallel size that uses so many devices, unless one is given."""
+    """Add the tensor-parallel size that uses so many devices, unless one is given."""
     tensor = devices // num_ranks(read_flags(vllm_flags))
     is_given = read_flags(["-tp", "2", *vllm_flags]) == read_flags(["-tp", "3", *vllm_flags])
     more = [] if is_given or tensor < 2 else ["--tensor-parallel-size", str(tensor)]

@@ -1,4 +1,4 @@
-"""GPUs, by which this means any device of vLLM's but CPUs and RBLN: which there are, and for whom.
+"""Finds and shares out GPUs, which here means any of vLLM's devices but CPUs and RBLN's NPUs.
 
 An engine on them keeps vLLM's own defaults.
 """
@@ -51,7 +51,7 @@ class Gpus:
     def share_out(
         self, num_engines: int, vllm_flags: Sequence[str], variables: Mapping[str, str]
     ) -> list[Share]:
-        """Engines get devices of their own while there are enough, and then share them in turn."""
+        """Give each engine devices of its own while there are enough, and then share them."""
         given, devices = read_flags(vllm_flags), self._devices()
         if given.device_ids:
             raise click.UsageError(
@@ -98,7 +98,7 @@ class Gpus:
 
 
 def find_gpus() -> Gpus | None:
-    """None if vLLM runs on the CPU. Asking takes as long as importing torch."""
+    """Ask vLLM for its GPUs, which takes as long as importing torch. None if it runs on CPUs."""
     if releases.runs_only_on_cpu():
         return None
     found = _ask()

@@ -21,7 +21,7 @@ _PATIENCE_SECS = 3.0
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Around this process's becoming vLLM. Children that it has already see to their own end."""
+    """Start the guard, around the exec of vLLM. Children that exist already are spared."""
     if sys.platform != "linux":
         yield
         return

@@ -14,7 +14,7 @@ _AWAITED = {signal.SIGCHLD, *_PASSED}
 
 
 def fork_if_pid_1() -> None:
-    """Return in a process that is not the first. Call it before any thread starts."""
+    """As process 1, fork and become the init of the child. Call it before any thread starts."""
     if os.getpid() != 1:
         return
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)

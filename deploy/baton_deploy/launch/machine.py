@@ -26,7 +26,7 @@ def check_vllm() -> None:
 
 
 def check_memory(num_engines: int, cache_bytes: int, weights_bytes: int, offload_gb: float) -> None:
-    """Of the host. On a GPU, the KV cache and the weights take none."""
+    """Raise unless the host has enough memory. On a GPU, the KV cache and weights take none."""
     needed = num_engines * (_ENGINE_BASE_BYTES + cache_bytes + weights_bytes) + offload_gb * GIB
     available = _available_bytes()
     if needed > available:
@@ -50,7 +50,7 @@ def cores() -> int:
 
 
 def socket_folder() -> str:
-    """The temporary folder, unless its path leaves no room for the name of a socket."""
+    """Return the temporary folder, unless its path leaves no room for the name of a socket."""
     folder = tempfile.gettempdir()
     return folder if len(os.fsencode(folder)) <= _MAX_SOCKET_FOLDER_BYTES else "/tmp"
 

@@ -20,12 +20,12 @@ _STORE_URL = re.compile(r"(?!https?:)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 def is_in_store(name: str) -> bool:
-    """Whether it lies in an object store, from which only vLLM reads."""
+    """Whether a model lies in an object store, from which only vLLM reads."""
     return _STORE_URL.match(name) is not None
 
 
 def check_identity(name: str, weights_id: str, vllm_flags: Sequence[str]) -> None:
-    """The connector would say the same, but only once vLLM has started."""
+    """Refuse unnamed weights from an object store now, and not only once vLLM has started."""
     given = read_flags(vllm_flags)
     name = given.model or name
     if not is_in_store(name) or given.load_format == "dummy":
@@ -61,14 +61,14 @@ def fetch(name: str) -> Path:
 
 
 def float32_bytes(folder: Path) -> int:
-    """Roughly the memory that the model's weights take on CPU."""
+    """Estimate the memory that the model's weights take on a CPU."""
     config = _read_config(folder / "config.json")
     is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
     return stored_bytes(str(folder)) * (2 if is_half else 1)
 
 
 def stored_bytes(name: str) -> int:
-    """Of its weights' files, with nothing downloaded. 0 if that cannot be had."""
+    """Return the size of a model's weight files without downloading them, or 0 if unknown."""
     if is_in_store(name):
         return 0
     if Path(name).exists():
@@ -86,7 +86,7 @@ def stored_bytes(name: str) -> int:
 
 
 def context_tokens(name: str) -> int | None:
-    """The model's longest context, or None if unknown; vLLM then says what is wrong."""
+    """Return the model's longest context, or None if unknown; vLLM then says what is wrong."""
     config = text_config(name)
     tokens = config.get("max_position_embeddings") or config.get("n_positions")
     return tokens if isinstance(tokens, int) else None
@@ -94,7 +94,7 @@ def context_tokens(name: str) -> int | None:
 
 @functools.cache
 def text_config(name: str) -> dict[str, Any]:
-    """The language model's part of `config.json`. Empty if that cannot be had."""
+    """Return the language model's part of `config.json`, or {} if that cannot be had."""
     if is_in_store(name):
         return {}
     path = Path(name) / "config.json"

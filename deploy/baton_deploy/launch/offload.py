@@ -44,14 +44,14 @@ class Offload:
     server: Address | None = None  # one that runs already
 
     def flags(self) -> list[str]:
-        """As another `baton` process is told."""
+        """Return the flags that pass these settings to another `baton` process."""
         if self.server:
             return ["--offload-server", str(self.server)]
         given = {"gb": self.gb, "dir": self.folder, "disk-gb": self.disk_gb}
         return [f"--offload-{name}={value}" for name, value in given.items() if value is not None]
 
     def is_in_engine(self, npus: Npus | None) -> bool:
-        """The vendor's connector keeps KV in each rank. Its files have no checksums or limit."""
+        """Whether the vendor's in-rank connector is used. Its files lack checksums and a limit."""
         return bool(npus and not self.server and not self.folder and find_spec("lmcache_rbln"))
 
     def needs_server(self, npus: Npus | None) -> bool:
@@ -74,7 +74,7 @@ class Offload:
             _check_folder(self.folder)
 
     def child(self, block_tokens: int, weights_id: str = "") -> Child:
-        """With a server, LMCache's own connector. Without one, the vendor's."""
+        """Configure LMCache's own connector if there is a server, and else the vendor's."""
         if self.server:
             entry = {
                 "kv_connector": "LMCacheMPConnector",

@@ -72,7 +72,7 @@ class EngineProcess:
         return self._process is None or self._process.poll() is not None
 
     def describe_exit(self) -> str:
-        """How the engine ended, and the end of its log."""
+        """Say how the engine ended, and show the end of its log."""
         assert self._process is not None
         code = self._process.returncode
         how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
@@ -115,7 +115,7 @@ def log_end(log: Path) -> str:
 
 
 def reserve_port(address: Address | None = None) -> socket.socket:
-    """Bound but not listening: a child can take the port, and nobody else is given it."""
+    """Bind a port without listening, so that a child can take it and nobody else is given it."""
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(address or (LOOPBACK, 0))

@@ -23,8 +23,8 @@ _MODEL_PATH = "VLLM_RBLN_USE_VLLM_MODEL"
 _DEVICE_TENSORS = "VLLM_RBLN_USE_DEVICE_TENSOR"
 _NPUS_PER_RANK = ("VLLM_RBLN_NUM_DEVICES_PER_LOCAL_RANK", "VLLM_RBLN_TP_SIZE")  # and its old name
 
-# A prefill engine reads one prompt at a time, and needs more only to stand in for decode.
-# A two-way engine writes as a decode engine does, and reading takes no more slots than those.
+# A prefill engine runs one prompt at a time, and needs more only to stand in for decode.
+# A two-way engine decodes as a decode engine does, and its prefills need no further slots.
 _MAX_SEQS = {Role.PREFILL: 4, Role.DECODE: 8, BOTH: 8}
 
 
@@ -81,7 +81,7 @@ class Npus:
     def spread(
         self, count: int, vllm_flags: Sequence[str], variables: Mapping[str, str]
     ) -> tuple[Sequence[str], dict[str, str]]:
-        """The flags, and more variables, with which an engine uses `count` NPUs.
+        """Return the flags and extra variables with which an engine uses `count` NPUs.
 
         A rank can have several ATOMs, but only one REBEL.
         """
@@ -107,13 +107,13 @@ class Npus:
         return fit.lack_of_memory(self.is_atom, npus, model.stored_bytes(model_name), config, given)
 
     def resumes_after_loads(self) -> bool:
-        """0.11.0 batches a request whose load has ended as a decode, whatever it has left."""
+        """Whether a prefill can go on after a load. 0.11.0 batches such a request as a decode."""
         return self.is_at_least(0, 11, 2)
 
     def share_out(
         self, num_engines: int, vllm_flags: Sequence[str], variables: Mapping[str, str]
     ) -> list[dict[str, str]]:
-        """For each engine, the variable that gives it NPUs of its own."""
+        """Return, for each engine, the variable that gives it NPUs of its own."""
         given = read_flags(vllm_flags)
         per_rank = _npus_per_rank(variables, given)
         # Before 0.12 an entry names a rank's whole group: entry 1 is NPUs 4 to 7, at 4 a rank.
@@ -142,7 +142,7 @@ class Npus:
 
 
 def find_npus() -> Npus | None:
-    """None without vllm-rbln. With it there is no CPU engine, since its plug-in takes over vLLM."""
+    """Find the NPUs, or None without vllm-rbln. With it, vLLM cannot run on CPUs."""
     if find_spec("vllm_rbln") is None:
         return None
     chip = _npu_name(0)

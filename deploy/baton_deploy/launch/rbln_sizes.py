@@ -10,10 +10,10 @@ from baton_deploy.launch import model
 from baton_proxy.fleet.engine import BOTH, Pool, Role
 
 _BLOCK_TOKENS = 1024
-# A chunk is padded to its full size, and a decode engine mostly reads short prompts. Small chunks
-# do not shorten a stall: no decode step runs until every waiting prompt has been read.
-# A two-way engine's chunk is the least stall that a prompt can cause, and must fit in a gap beside
-# a step, or not even short prompts could run whole. It still has to read long prompts well.
+# A chunk is padded to its full size, and a decode engine mostly prefills short prompts. Small
+# chunks do not shorten a stall: no decode step runs until every waiting prefill has ended.
+# A two-way engine's chunk is the least stall that a prompt can cause. With a decode step it must
+# fit the ITL target, or no prompt could run unsplit. It still has to prefill long prompts well.
 _CHUNK_TOKENS = {Role.PREFILL: 512, Role.DECODE: 128, BOTH: 256}
 _ROUND_TOKENS = 64
 
@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
 
 
 def choose_sizes(role: Pool, model_name: str, given: argparse.Namespace, may_span: bool) -> Sizes:
-    """`may_span` says that the chip can store a chunk which lies in two blocks."""
+    """Choose both sizes. `may_span` says that the chip can store a chunk across two blocks."""
     context = given.max_model_len or model.context_tokens(model_name) or math.inf
     window = sliding_window(model_name, given) or 1
     usual = block = given.block_size or _usual_block(context, window)
@@ -57,7 +57,7 @@ def sliding_window(model_name: str, given: argparse.Namespace) -> int | None:
 
 
 def _usual_block(context: float, window: int) -> int:
-    """The same for every role. The vendor's sliding-window kernel cuts it into whole windows."""
+    """Return the default block size of every role. The vendor's kernel needs whole windows."""
     block = math.lcm(int(min(_BLOCK_TOKENS, context)), window)
     if block > context:
         raise click.ClickException(

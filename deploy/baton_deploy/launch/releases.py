@@ -15,7 +15,7 @@ _SERVERS = (
 
 
 def server_module() -> str:
-    """What `python -m` starts the installed vLLM's HTTP server by."""
+    """Return the module that starts the installed vLLM's HTTP server under `python -m`."""
     folder = _folder()
     for name in _SERVERS:
         file = folder.joinpath(*name.split(".")[1:]).with_suffix(".py")

@@ -34,7 +34,9 @@ class Copier(private.Adapter, LMCacheMPWorkerAdapter):
         private.require(self, "submit_retrieve_request", "retrieve_futures")
 
     def new_transfer_context(self) -> EngineDrivenTransferContext:
-        """Left to choose, LMCache stores from background threads on any device that has streams,
+        """Choose the context that copies on the engine's thread.
+
+        Left to choose, LMCache stores from background threads on any device that has streams,
         events and pinned memory, or lets its server reach into the device's memory.
         """
         return EngineDrivenTransferContext(self.instance_id, self.req_client)
@@ -117,7 +119,7 @@ class Copier(private.Adapter, LMCacheMPWorkerAdapter):
             )
 
     def _pieces(self, op: LoadStoreOp) -> Iterator[LoadStoreOp]:
-        """LMCache sends a copy as one message, which it holds several times over at each end."""
+        """Split a copy, since LMCache sends each as one message and holds it several times."""
         if len(op.block_ids) > 1:  # it finds a sliding window from where the copy ends
             yield op
             return

@@ -45,7 +45,7 @@ class Connector(_Connector):
         require(self, "_get_or_create_request_tracker")
 
     def prepare_tracker(self, tracker: LMCacheMPRequestTracker) -> None:
-        """Called for each new tracker, before LMCache uses it."""
+        """Adjust a new tracker before LMCache uses it."""
         raise NotImplementedError
 
     def tracker_of(self, request: Request) -> LMCacheMPRequestTracker:
@@ -66,7 +66,7 @@ class Adapter(_Adapter):
         require(self, "_ensure_heartbeat_started", "_health_event", "_heartbeat_interval")
 
     def new_transfer_context(self) -> TransferContext:
-        """Called at start-up, and again whenever the server comes back."""
+        """Make the transfer context, at start-up and whenever the server comes back."""
         raise NotImplementedError
 
     @property

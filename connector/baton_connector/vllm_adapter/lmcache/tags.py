@@ -1,7 +1,7 @@
 """Tells LMCache whose KV a request may share.
 
 LMCache knows KV by the model's path and the tokens. All else that KV depends on goes into one tag
-on the request, which LMCache's in-process connectors put into their keys, and `guard.py` too.
+on the request, which LMCache's in-process connectors put into their keys, and `offload.py` too.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ def short_hash(*values: object) -> str:
 
 
 def unique_tag() -> str:
-    """Nothing has been stored under it, so nothing is loaded."""
+    """Return a tag under which nothing has been stored, so that nothing is loaded."""
     return secrets.token_hex(16)
 
 
@@ -49,7 +49,7 @@ class Tags:
         )
 
     def apply(self, request: Request) -> None:
-        """This replaces a client's own `lmcache.*` settings, some of which can stop an engine."""
+        """Tag a request, replacing a client's `lmcache.*` settings, which can stop an engine."""
         if (params := request.sampling_params) is None:
             return
         extra = params.extra_args = dict(params.extra_args or {})

@@ -6,7 +6,7 @@ from baton_connector.vllm_adapter.metadata import Handshake, Rank
 
 
 class LateHandshake:
-    """They come with the first steps' reports. Until then requests wait here, unread."""
+    """Collects handshakes from the first steps' reports, and holds requests until all have come."""
 
     def __init__(self, num_ranks: int) -> None:
         self._num_ranks = num_ranks

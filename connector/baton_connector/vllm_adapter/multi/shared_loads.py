@@ -7,7 +7,7 @@ from baton_connector.ledger.recent import RecentIds
 
 
 class SharedLoads:
-    """A child is not told that another one loads, but by the end of the step the request shows it.
+    """Tracks all children's loads, which each request's status shows by the end of a step.
 
     LMCache 0.5.7 reports a request that ended during its load as received and also as sent. vLLM
     frees the blocks at the first of the two, loaded or not, and stops at the second.

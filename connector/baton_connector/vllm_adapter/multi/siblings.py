@@ -16,7 +16,7 @@ _GUARDED_MODULE = "baton_connector.vllm_adapter.offload"
 
 class Siblings:
     def __init__(self, own: KVConnectorBase_V1) -> None:
-        """vLLM knows the parent only once all of its children are built."""
+        """Find the siblings. vLLM knows the parent only once all of its children are built."""
         family = list(_leaves(get_kv_transfer_group())) if has_kv_transfer_group() else []
         self._others = [c for c in family if not isinstance(c, type(own))] if own in family else []
         self._lmcaches = [
@@ -27,14 +27,14 @@ class Siblings:
         self.exist, self.have_lmcache = bool(self._others), bool(self._lmcaches)
 
     def check(self, decodes: bool, prefills: bool) -> None:
-        """A request with a ticket gets a tag that LMCache has nothing under, and so one loader."""
+        """Refuse an LMCache sibling that is useless here, or could compete for a ticket's load."""
         for kind in self._lmcaches:
             ignores_tags = kind.__name__ == "LMCacheMPConnector"
             ignores_tags &= kind.__module__ != _GUARDED_MODULE
             if decodes and not prefills:
                 raise ValueError(
                     f"{kind.__name__} is of no use beside a BatonConnector that only consumes KV, "
-                    'since such an engine reads few prompts; offload where "kv_role" is '
+                    'since such an engine runs few prefills; offload where "kv_role" is '
                     '"kv_producer" or "kv_both" in BatonConnector\'s entry'
                 )
             if decodes and ignores_tags:
@@ -50,9 +50,9 @@ class Siblings:
                 )
 
     def survive_preemptions(self) -> None:
-        """vllm-rbln 0.11.0 passes request ids to a hook in which `MultiConnector` refuses them.
+        """Pass preempted ids straight to each child, on vllm-rbln 0.11.0.
 
-        So each child is given what it would be given alone.
+        That release passes request ids to a hook in which `MultiConnector` refuses them.
         """
         if not self.exist or not releases.preempts_by_id():
             return
@@ -65,7 +65,7 @@ class Siblings:
         parent.handle_preemptions = handle_preemptions  # type: ignore[method-assign,assignment]
 
     def need_the_handshake(self) -> bool:
-        """`MultiConnector` carries one child's handshake, and gives it to all of them."""
+        """Whether a sibling has a handshake. `MultiConnector` carries only one child's."""
         return any(other.get_handshake_metadata() is not None for other in self._others)
 
 

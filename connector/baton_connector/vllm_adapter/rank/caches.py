@@ -1,4 +1,4 @@
-"""From vLLM's cache configuration and tensors to a `KVMemory`, or to a refusal at start-up."""
+"""Builds a `KVMemory` from vLLM's cache configuration and tensors, or refuses at start-up."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,7 +50,7 @@ def open_memory(
     staging_mb: int | None,
     runtime: Runtime,
 ) -> KVMemory:
-    """`rank` is the tensor-parallel one."""
+    """Return the memory that reaches these tensors. `rank` is the tensor-parallel one."""
     layers = list(_layers(config, cache, tensors, rank))
     parts = [(describe(layer, t, cache.num_blocks, rank), t) for layer, t in layers]
     if all(_is_in_host_memory(layer, tensor) for layer, tensor in layers):
@@ -134,7 +134,7 @@ def _layers(
 
 
 def _heads(config: VllmConfig, spec: KVCacheSpec, rank: int) -> range | None:
-    """Which of a layer's heads this rank has. Only the model's usual count of them is known."""
+    """Return which of a layer's heads this rank has, or None if that is not known."""
     assert isinstance(spec, AttentionSpec)
     if isinstance(spec, MLAAttentionSpec):
         return range(1)  # every rank has the same latent
@@ -156,7 +156,7 @@ def _is_in_host_memory(layer: Layer, tensor: torch.Tensor) -> bool:
 
 
 def pool_bytes(chunk_tokens: int, groups: Sequence[Group], parts: Sequence[Part]) -> int:
-    """By default, room for what two forward passes make, within limits."""
+    """Return the staging pool's default size: the KV of two forward passes, within limits."""
     made_bytes = 0
     for pages, _ in parts:
         group, page_bytes = groups[pages.info.group], pages.info.num_heads * pages.info.head_bytes

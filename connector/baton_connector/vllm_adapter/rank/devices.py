@@ -27,7 +27,7 @@ def cpu_has_bfloat16() -> bool:
 
 
 def wait_for_forward(device: torch.device) -> None:
-    """An NPU's forward pass is only submitted, and nothing says that a copy waits for it.
+    """Wait for an NPU's forward pass, which is only submitted, and which a copy may overtake.
 
     A GPU's copies queue behind it. A torch-rbln without events is assumed to run it to its end.
     """
@@ -39,7 +39,7 @@ def wait_for_forward(device: torch.device) -> None:
 
 
 class TensorDevice:
-    """An NPU's tensors. torch-rbln sends contiguous pairs of one shape and dtype in one submission.
+    """Copies an NPU's tensors. torch-rbln batches contiguous pairs of one shape and dtype.
 
     The host's bytes are read as the cache's dtype, never the device's as bytes: an NPU keeps a
     number format of its own.
@@ -80,7 +80,7 @@ class TensorDevice:
 
 
 class GatheringDevice:
-    """A GPU's tensors. Its pages are small, and each copy over the bus has a cost of its own.
+    """Copies a GPU's tensors, whose pages are too small to cross the bus one by one.
 
     So a batch's runs are put side by side on the device, as they lie in the pool, and each stretch
     of the pool crosses in one copy. All of it is ordered behind the engine's own kernels.
@@ -121,7 +121,7 @@ class GatheringDevice:
     def _lay_out(
         self, moves: Sequence[Move]
     ) -> tuple[list[torch.Tensor], list[torch.Tensor], list[tuple[torch.Tensor, torch.Tensor]]]:
-        """Each run in the cache and in a new device buffer; each stretch there and in the pool."""
+        """Return each run's views in the cache and in a new buffer, and the stretches to copy."""
         origin = self._pool.data_ptr()
         runs = {
             torch.frombuffer(host, dtype=torch.uint8).data_ptr() - origin: run
@@ -145,19 +145,19 @@ class GatheringDevice:
 
 
 def _from_zeros(runs: Sequence[Run]) -> list[Move]:
-    """An NPU is sure to support only copies."""
+    """Return moves that write zeros, since an NPU is sure to support only copies."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
     zeros = memoryview(mmap.mmap(-1, max(map(len, runs)), flags))
     return [Move(run, zeros[: len(run)]) for run in runs]
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """All the memory that a tensor is a view of."""
+    """View all the memory behind a tensor as bytes."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def _pin(pool: torch.Tensor) -> Callable[[], object]:
-    """Return what unpins it. torch's own allocator would round its size up to a power of two."""
+    """Pin the pool, and return what unpins it. torch's allocator would round its size up."""
     runtime = torch.cuda.cudart()
     if error := int(runtime.cudaHostRegister(pool.data_ptr(), pool.nbytes, 0)):
         raise ValueError(
@@ -184,7 +184,7 @@ class Runtime:
 
 
 class RuntimeDevice:
-    """Meta tensors, whose bytes only the rebel runtime can reach.
+    """Copies meta tensors, whose bytes only the rebel runtime can reach.
 
     Its calls move one block of one layer, to or from the same place in a host tensor of the whole
     layer's shape. That mirror is only reserved: it holds one block, and then gives its pages back.

@@ -1,4 +1,4 @@
-"""From one cache tensor to its `Pages`, by shape and strides. It needs torch, but not vLLM.
+"""Finds a cache tensor's `Pages` from its shape and strides. It needs torch, but not vLLM.
 
 With B blocks, H heads on this rank, S tokens a block and D values a token:
 
@@ -86,7 +86,7 @@ def _with_planes(layer: Layer, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _whole_pages(layer: Layer, tensor: torch.Tensor, view: torch.Tensor, rank: int) -> Pages:
-    """`view` is [blocks, kernel blocks, planes, ...]."""
+    """Describe pages that cannot be split by head. `view`: [blocks, kernel blocks, planes, ...]."""
     planes, run = (1, view[0]) if _is_one_run(view[0]) else (view.shape[2], view[0, :, 0])
     if not _is_one_run(run):
         raise _refusal(layer, tensor, "scatters each block; unset VLLM_KV_CACHE_LAYOUT")

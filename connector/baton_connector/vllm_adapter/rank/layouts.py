@@ -20,7 +20,7 @@ _WITH_OWN_KERNELS = "vllm.models."  # where vLLM keeps such models
 
 
 def layout_to_ask_for(config: VllmConfig) -> str | None:
-    """vLLM asks before it says which back ends it chose, so `check_layout` looks again."""
+    """Choose a layout. vLLM asks before it names its back ends, so `check_layout` looks again."""
     model = config.model_config
     if model is None or model.use_mla or current_platform.is_out_of_tree():
         return None  # MLA has one head, and RBLN lays its cache out itself

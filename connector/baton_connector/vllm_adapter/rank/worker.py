@@ -36,7 +36,7 @@ class WorkerSide:
         tensors: Tensors,
         runtime: Runtime,
     ) -> None:
-        """Only records views: on RBLN no memory is behind the tensors until warm-up."""
+        """Record only views of the tensors: on RBLN no memory is behind them until warm-up."""
         parallel = config.parallel_config
         rank = get_tensor_model_parallel_rank() if parallel.tensor_parallel_size > 1 else 0
         stage = get_pp_group().rank_in_group if parallel.pipeline_parallel_size > 1 else 0
@@ -74,7 +74,7 @@ class WorkerSide:
         )
 
     def begin_step(self, orders: Orders) -> None:
-        """Lend what the last step computed, and stop the readers of blocks that this one reuses."""
+        """Lend what the last step computed, and stop the reads of blocks that this one reuses."""
         if self._sender is None or orders is self._step:
             return
         self._step = orders
@@ -106,12 +106,12 @@ class WorkerSide:
                 self._sender.linger(_LINGER_SECS, _SENDER_LINGERS)
 
     def take_results(self) -> "base.KVConnectorTransferResults":
-        """`take_ended`, as vLLM 0.30 wants it."""
+        """Return `take_ended` in the form that vLLM 0.30 wants."""
         sent, loaded, failed = self.take_ended()
         return base.KVConnectorTransferResults(sent, loaded, {load.request_id for load in failed})
 
     def take_ended(self) -> tuple[set[str], set[str], Iterable[Start]]:
-        """The requests that this rank has sent and has loaded, and which of the loads failed."""
+        """Return the requests that this rank has sent and loaded, and the loads that failed."""
         self._memory.pump(ends_step=True)
         sent, sent_bytes = self._sender.take_finished() if self._sender else (set(), 0)
         outcomes = self._receiver.take_finished() if self._receiver else {}

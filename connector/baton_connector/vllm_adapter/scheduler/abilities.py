@@ -39,7 +39,7 @@ def read_traits(
 
 
 def token_bytes(groups: Sequence[Group], ranks: Sequence[Handshake]) -> int:
-    """At most: a window or a state has less to move for a long prompt."""
+    """Return the most KV that a token has. A window or a state has less for a long prompt."""
     layers = ((groups[layer.group], layer) for rank in ranks for layer in rank.layers)
     return sum(
         each.num_heads * each.head_bytes // g.block_size for g, each in layers if g.block_size
@@ -47,7 +47,7 @@ def token_bytes(groups: Sequence[Group], ranks: Sequence[Handshake]) -> int:
 
 
 def _generation(config: VllmConfig) -> Generation:
-    """As vLLM's front end works it out."""
+    """Work out the engine's generation defaults, as vLLM's front end does."""
     model = config.model_config
     given = model.get_diff_sampling_param()
     defaults = {name: float(v) for name, v in given.items() if isinstance(v, int | float)}
@@ -63,7 +63,7 @@ def _generation(config: VllmConfig) -> Generation:
 
 
 def _sub_block_tokens(vendor: Any, config: VllmConfig, cache: KVCacheConfig) -> int | None:
-    """As the vendor's scheduler works it out. It tells a connector nothing of it."""
+    """Work out the sub-block size as the vendor's scheduler does, which tells no connector."""
     chunk_tokens = config.scheduler_config.max_num_batched_tokens
     if not config.cache_config.enable_prefix_caching:
         return None

@@ -29,12 +29,12 @@ class DecodeSide:
         self._refused: dict[str, tuple[TransferError, Address | None]] = {}
 
     def admit(self, request: Request) -> None:
-        """Judge a request's ticket, from the ticket alone."""
+        """Accept or refuse a request's ticket, without calling its engine."""
         if carries_ticket(request.kv_transfer_params):
             self.take(request, request.kv_transfer_params)
 
     def take(self, request: Request, params: object) -> bool:
-        """Whether the ticket in `params` is accepted for the request."""
+        """Check the ticket in `params` against the request, and return whether it is accepted."""
         ticket = None
         try:
             ticket = read_ticket(params, self._setup.signer)
@@ -51,7 +51,7 @@ class DecodeSide:
         return True
 
     def offer(self, request: Request, num_local_tokens: int) -> int:
-        """How many tokens can be loaded. Pure, because vLLM asks again until blocks are free.
+        """Return how many tokens can be loaded. It is pure, as vLLM asks until blocks are free.
 
         The offer reaches to the ticket's end, never less: RBLN's kernels cannot resume a prefill
         just anywhere. vLLM computes the last token in any case, so that alone is no offer.
@@ -100,7 +100,7 @@ class DecodeSide:
         return self._loads.any_loading
 
     def give_up_tickets(self) -> None:
-        """Their prompts are computed here instead, and their leases' blocks come free."""
+        """Release every waiting ticket. Those prompts are prefilled here instead."""
         why = "this engine is full of leases of its own, which may wait for that lease's blocks"
         for request_id in list(self._loads.waiting):
             self._release(ticket := self._loads.drop(request_id))
@@ -108,11 +108,11 @@ class DecodeSide:
             self._refused[request_id] = error, ticket.address if ticket else None
 
     def give_up_load(self, request_id: str) -> None:
-        """Unless it has ended by then, it fails, and the prompt is computed here."""
+        """Cancel a load. Unless it has ended by then, the prompt is prefilled here."""
         self._loads.cancel(request_id)
 
     def release(self, address: Address, lease_id: str) -> None:
-        """A lease whose ticket this side has not seen."""
+        """Release a lease whose ticket this side has not seen."""
         self._leases.release(address, lease_id)
 
     def take_orders(self) -> list[Start | Cancel]:
@@ -121,7 +121,7 @@ class DecodeSide:
     def finish_loads(
         self, outcomes: Iterable[tuple[str, Outcome]], finished: Iterable[str]
     ) -> dict[str, Load]:
-        """Take single ranks' outcomes, and the ids that all have reported. Return those loads."""
+        """Merge the ranks' outcomes, then end and return the loads that all have reported."""
         ended = {}
         for request_id, outcome in outcomes:
             self._loads.report(request_id, outcome)
@@ -148,7 +148,6 @@ class DecodeSide:
         self._leases.close()
 
     def _tokens_after_load(self, ticket: Ticket, request: Request) -> int:
-        """The tokens that a request has once its load has ended."""
         return ticket.num_tokens or tokens_to_cross(self._setup.groups, request.num_prompt_tokens)
 
     def _check(self, ticket: Ticket, request: Request) -> None:

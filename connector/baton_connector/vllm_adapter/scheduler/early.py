@@ -55,13 +55,13 @@ class EarlyLeases:
         self._running: dict[str, _Prefill] = {}
 
     def admit(self, request: Request) -> None:
-        # A longer answer would move windows on, and free their blocks under the reader.
+        # A longer answer would move windows on, and free their blocks during a read.
         lease_id = requested_early_lease_id(request.kv_transfer_params)
         if lease_id and request.max_tokens == 1:
             self._waiting[request.request_id] = request, lease_id
 
     def step(self, plan: SchedulerOutput) -> None:
-        """A lease that is withdrawn here closes in the ranks before this step writes anything."""
+        """Follow a step. A lease withdrawn here closes in the ranks before the step writes."""
         for request_id, prefill in list(self._running.items()):
             if prefill.request.num_preemptions != prefill.preemptions:
                 self._withdraw(request_id)
@@ -77,7 +77,7 @@ class EarlyLeases:
                 self._advance(new.req_id, new.block_ids, start, count)
 
     def end(self, request_id: str) -> Open | None:
-        """Its lease, unless that was withdrawn. The caller must now open or withdraw it."""
+        """Return a request's early lease, if it has one. The caller must open or withdraw it."""
         self._waiting.pop(request_id, None)
         prefill = self._running.pop(request_id, None)
         return prefill.lease if prefill else None
@@ -122,7 +122,7 @@ class EarlyLeases:
         self._control.grow(replace(prefill.lease, block_ids=kept), final_tokens)
 
     def _withdraw(self, request_id: str) -> None:
-        # One that its reader has released stays here, so that the leg's answer pins no blocks.
+        # A lease that decode has released stays here, so that the leg's answer pins no blocks.
         if self._control.withdraw(self._running[request_id].lease.lease_id):
             del self._running[request_id]
 

@@ -26,7 +26,7 @@ class Erasures:
         self._prompts.pop(request.request_id, None)
 
     def due(self, plan: SchedulerOutput) -> list[list[int]]:
-        """The blocks of this step, for each cache group. Empty if there are none."""
+        """Return each cache group's blocks to erase in this step, or [] if there are none."""
         if not self._prompts:
             return []
         old = plan.scheduled_cached_reqs
@@ -41,7 +41,7 @@ class Erasures:
         return due if any(due) else []
 
     def _begun(self, request: Request, tokens: range) -> Iterator[tuple[int, int]]:
-        """The groups and ids of the unfilled blocks whose first token is among `tokens`."""
+        """Yield the group and id of each unfilled block whose first token is among `tokens`."""
         for number, group in enumerate(self._groups):
             if not group.block_size:  # such as a window that shifts in place, and starts empty
                 position, is_filled = 0, False

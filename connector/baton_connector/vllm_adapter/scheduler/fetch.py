@@ -1,9 +1,9 @@
-"""Gets a ticket for a request's prefix from the engines that its hint names.
+"""Gets a ticket for a request's prefix from the engines that its fetch hint names.
 
     asking --a ticket--> waiting --blocks--> loading --every rank has reported--> (gone)
 
-The request is put off while it is asking, and each other end is a plain compute. The ticket itself
-is judged, loaded and released like any other.
+The request is deferred while it is asking. If no KV comes, its prompt is prefilled as usual. The
+ticket itself is checked, loaded and released like any other.
 """
 
 import functools
@@ -44,7 +44,7 @@ class _Fetch:
     answers: dict[Address, _Answer] = field(default_factory=dict)  # other threads write them
     first_counts: tuple[int, int] | None = None
     num_tokens: int = 0  # that are being loaded
-    began_at: float = 0.0  # to load
+    began_at: float = 0.0  # when the load began
 
 
 class Fetches:
@@ -126,7 +126,7 @@ class Fetches:
             self._end(request.request_id, "unneeded")
 
     def _can_fetch(self, request: Request) -> bool:
-        """Whether its tokens and media's hashes say all that its KV depends on, and KV will do."""
+        """Whether tokens and media hashes identify the request's KV, and it needs no logits."""
         return not (
             request.prompt_embeds is not None
             or request.resumable
@@ -175,7 +175,7 @@ class Fetches:
             self._end(request_id, "late" if None in answers.values() else "missed")
 
     def _release(self, fetch: _Fetch) -> None:
-        """A release that overtakes its question is remembered, and then nothing is lent."""
+        """Release the other holders' leases. A release that overtakes its query is remembered."""
         while fetch.holders:
             if fetch.answers.get(holder := fetch.holders.pop()) != Lent():
                 self._decode.release(holder, fetch.lease_id)
@@ -188,7 +188,7 @@ class Fetches:
 
 
 def _offers(answers: Mapping[Address, _Answer]) -> Iterator[tuple[int, Address, object]]:
-    """Each ticket, after its tokens and its holder. One that is unreadable counts as none."""
+    """Yield the length, holder and ticket of each offer. An unreadable ticket is skipped."""
     for holder, answer in answers.items():
         if isinstance(answer, Lent) and answer.kv_transfer_params:
             try:

@@ -28,7 +28,7 @@ from baton_connector.wire.ticket import write_ticket
 
 logger = logging.getLogger("vllm.baton")
 
-_SIGN_EVERY_SECS = 1.0  # between looks at whether the secret has changed
+_SIGN_EVERY_SECS = 1.0  # the address is signed again, in case the secret has changed
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Lender:
         num_blocks: int,
         unverified_steps: int,
     ) -> None:
-        """Another connector's load can fail unseen for `unverified_steps`."""
+        """`unverified_steps` is how long another connector's load can fail unnoticed."""
         self._setup, self._engine, self._cache = setup, engine, cache
         self._prefill, self._stats = prefill, setup.stats
         self._num_ranks, self._most_blocks = num_ranks, num_blocks // 2
@@ -67,7 +67,7 @@ class Lender:
         self._queries: deque[_Query] = deque()
         self._loans: dict[str, _Loan] = {}  # by their requests' ids
         self._adapters: dict[str, tuple[LoRARequest, str] | None] = {}  # with their digests
-        self._streams: dict[str, tuple[Request, Any]] = {}  # that may move, with their counts
+        self._streams: dict[str, tuple[Request, Any]] = {}  # that may move, with their token counts
         self._signed_address, self._sign_at = "", 0.0
         self._is_closed = False
         prefill.control.lend = self._lend
@@ -80,7 +80,7 @@ class Lender:
         if request.max_tokens > 1:
             self._streams[request.request_id] = request, request.prefill_stats
         if (adapter := request.lora_request) is not None:
-            # vLLM may cache by an adapter's name alone. So one that had two meanings lends nothing.
+            # vLLM may cache by an adapter's name alone. So a name that was reused lends nothing.
             name, now = adapter.lora_name, (adapter, self._setup.adapters.digest(request))
             known = self._adapters.setdefault(name, now)
             if known and (known[0].lora_path, known[1]) != (adapter.lora_path, now[1]):
@@ -97,7 +97,7 @@ class Lender:
         self._streams.pop(request.request_id, None)
 
     def step(self) -> None:
-        """Call it once a step has been scheduled, and before its orders are taken."""
+        """Answer the queries. Call it after a step is scheduled, before its orders are taken."""
         if self._unverified_hits:
             self._unverified_hits = {
                 key: each for key, each in self._unverified_hits.items() if each[1] >= self._steps
@@ -117,7 +117,7 @@ class Lender:
             self._signed_address, self._sign_at = signed, now + _SIGN_EVERY_SECS
 
     def note_unpinned(self, unpinned: list[str]) -> None:
-        """Each rank names each loan once, after its last reader has left."""
+        """Free the loans that every rank is done with. Each rank reports each loan once."""
         for request_id in unpinned:
             loan = self._loans[request_id]
             loan.ranks_left -= 1
@@ -130,7 +130,7 @@ class Lender:
             query.answer.cancel()
 
     def _lend(self, wanted: Wanted) -> Lent:
-        """On the reader's connection's thread, which also does the hashing."""
+        """Queue a query and wait for its answer, on its connection's thread, which hashes it."""
         known = self._adapters.get(wanted.adapter) if wanted.adapter else None
         if wanted.adapter and known is None:
             return Lent()
@@ -171,13 +171,13 @@ class Lender:
         return Lent(msgspec.json.encode(write_ticket(ticket, self._setup.signer)), counts)
 
     def _has_room_for(self, pin: Pin) -> bool:
-        """Pinned blocks cannot be evicted, and the engine's own requests need some."""
+        """Whether another pin leaves the engine's own requests enough blocks."""
         pins = [pin, *(loan.pin for loan in self._loans.values())]
         blocks = set[int]().union(*(table for each in pins for table in each.block_ids))
         return len(pins) == 1 or len(blocks) <= self._most_blocks
 
     def _first_counts(self, wanted: Wanted) -> tuple[int, int] | None:
-        """A moved stream's usage must be what this engine would have told at its end."""
+        """Return a moving stream's cached-token counts, which its usage must still report."""
         for request_id, (request, stats) in self._streams.items():
             if request_id.rpartition("-")[0] == wanted.moved_id and request.num_output_tokens:
                 prompt = array("q", request.prompt_token_ids or ()).tobytes()

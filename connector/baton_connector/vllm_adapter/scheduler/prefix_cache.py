@@ -35,11 +35,11 @@ class PrefixCache:
 
     @property
     def _manager(self) -> Any:
-        """The vendor's scheduler replaces the one that a connector is shown."""
+        """The cache manager in use. The vendor's scheduler replaces the one a connector sees."""
         return self._scheduler.kv_cache_manager
 
     def as_request(self, wanted: Wanted, adapter: LoRARequest | None, limit: int = 0) -> Request:
-        """On any thread. With a `limit`, no hit can be longer."""
+        """Build a request for a look-up, on any thread. No hit can be longer than a `limit`."""
         media = [
             MultiModalFeatureSpec(None, "", name, PlaceholderRange(offset, length))
             for name, offset, length in wanted.media
@@ -56,9 +56,9 @@ class PrefixCache:
         )
 
     def pin(self, wanted: Wanted, request: Request, unverified: Mapping[str, int]) -> Pin | None:
-        """The longest prefix that is cached, final, and a multiple of the reader's grain.
+        """Pin the longest prefix that is cached, final, and a multiple of the wanted grain.
 
-        `unverified` gives, for some running requests, the tokens beyond which their KV may be wrong.
+        `unverified` gives some running requests' token counts beyond which their KV may be wrong.
         """
         while True:
             blocks, num_tokens = internals.look_up(self._manager, request)
@@ -94,7 +94,7 @@ class PrefixCache:
         return Pin(num_tokens, tables, free)
 
     def _final_tokens(self, pin: Pin, unverified: Mapping[str, int]) -> int:
-        """vLLM lists a block as cached when it schedules it, which is before it is computed."""
+        """Return how much of a pin is computed. vLLM lists a block as cached once scheduled."""
         final_tokens = pin.num_tokens
         for other in self._scheduler.running:
             computed = min(

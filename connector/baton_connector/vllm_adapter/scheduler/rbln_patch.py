@@ -25,7 +25,7 @@ _QUEUE_METHODS = ("__iter__", "add_request", "remove_requests")
 
 
 def look_past_loads(scheduler: Any) -> None:
-    """Called once a scheduler has been built. Does nothing unless it is the vendor's."""
+    """Patch a newly built scheduler, if it is the vendor's."""
     module: Any = sys.modules.get(VENDOR_SCHEDULER)
     if not (hasattr(module, "DecodeBatchBudget") and isinstance(scheduler, module.RBLNScheduler)):
         return

@@ -79,7 +79,7 @@ class Reloads:
         return result
 
     def _add_request(self, add: Callable[..., None], request: Request, *more: Any) -> None:
-        """A stream that goes on here names the weights that the proxy last saw on this engine."""
+        """Add a request, unless it resumes a stream that expects other weights than these."""
         expected = expected_weights(request.kv_transfer_params)
         if expected is None or expected == [self._weights.name, self._adapters.digest(request)]:
             add(request, *more)
@@ -112,7 +112,7 @@ def _gives_tensors(timeout: Any = None, args: Any = (), kwargs: Any = None) -> b
 
 
 def _source_of(worker: Any) -> Source:
-    """Runs in a rank, which alone knows where its last reload led."""
+    """Return where the last reload came from. It runs in a rank, which alone knows that."""
     model = worker.model_runner.model_config
     return Source(model.model, getattr(model.revision, "resolved", None) or model.revision)
 

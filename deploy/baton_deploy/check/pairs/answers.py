@@ -1,6 +1,6 @@
 """What one engine answers, and how far another answer is from that.
 
-Text is a poor witness: rounding flips a near tie, and wrong KV often flips nothing. So the
+Text is poor evidence: rounding flips a near tie, and wrong KV often flips nothing. So the
 likeliest tokens' log-probabilities are compared, for as long as both answers have the same past.
 """
 
@@ -24,8 +24,8 @@ class Reference(NamedTuple):
     """Two answers of one engine to one prompt, with no transfer."""
 
     tokens: list[int]
-    decoded: Logprobs  # it took the last token in a decoding step, as a decode engine does
-    prefilled: Logprobs  # it took that with the rest, in another kernel or shape of batch
+    decoded: Logprobs  # the last token ran in a decode step, as on a decode engine
+    prefilled: Logprobs  # it ran in the prefill, with another kernel or batch shape
 
     @property
     def noise(self) -> float:
@@ -40,7 +40,7 @@ References = dict[tuple[Engine, str, int], Reference]
 
 
 async def make_reference(engine: Engine, model: str, length: int) -> Reference:
-    """The prompt's last token is the engine's own choice, so that it can take it in a step."""
+    """Get both answers. The prompt ends in the engine's own token, so that it can decode it."""
     start = await engine.tokens(model, length - 1)
     longer = await ask_unsplit(engine, Prompt.cold(model, start), 1 + ANSWER_TOKENS)
     if not (chosen := longer.tokens[0].removeprefix("token_id:")).isdecimal():
@@ -62,7 +62,7 @@ def logprobs_of(engine: Engine, answer: Completion, count: int = ANSWER_TOKENS) 
 
 
 def gap(one: Logprobs, other: Logprobs) -> float:
-    """The mean difference, up to and with the first token in which the answers part."""
+    """Return the mean difference, up to and including the first token at which answers part."""
     steps = []
     for place, tops in enumerate(zip(one.top_logprobs, other.top_logprobs, strict=True)):
         steps.append(_step_gap(*tops))
@@ -72,7 +72,7 @@ def gap(one: Logprobs, other: Logprobs) -> float:
 
 
 def tolerance(noise: float, is_float32: bool) -> float:
-    """An NPU can compute in 16 bits whatever the dtype is called, and its noise then shows it."""
+    """Return the gap that rounding explains. An NPU may compute in 16 bits whatever the dtype."""
     floor = EXACT if is_float32 and noise <= EXACT else _ROUNDING
     return max(floor, _NOISE_MARGIN * noise)
 

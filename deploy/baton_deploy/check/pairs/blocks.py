@@ -1,4 +1,4 @@
-"""Whether a pair gives its blocks back, also while other clients hold some."""
+"""Checks that a pair gives its blocks back, also while other clients hold some."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ _PAUSE_SECS = 0.2
 
 
 async def check_blocks(pair: Handover, at_start: dict[Engine, Metrics | None]) -> str:
-    """`at_start` is from before the pair's first request."""
+    """Check that no lease or block is left. `at_start` predates the pair's first request."""
     before, started = await pair.prefill.scrape(), time.monotonic()
     async with pair.lease(await pair.new_prompt(_PROMPT_TOKENS)) as lease:
         await pair.load(lease, 1)
@@ -42,7 +42,7 @@ async def _no_lease_is_left(prefill: Engine, lease: Lease, before: Metrics | Non
 
 
 async def _check_spent(pair: Handover, lease: Lease) -> None:
-    """Counts cannot tell whose leases are left, but a ticket works only while its own lives."""
+    """Check that a used ticket no longer loads, since metrics cannot tell whose leases are left."""
     try:
         await pair.load(lease, 1)
     except NotLoaded as fault:
@@ -53,7 +53,7 @@ async def _check_spent(pair: Handover, lease: Lease) -> None:
         "lease_not_released",
         "the prefill engine still held a prompt's blocks after the decode engine had answered",
         f"let decode engines open new connections to the control port {lease.ticket.address}, "
-        "and look for `could not send Release` in this one's log",
+        "and look for `could not renew or release leases` in this one's log",
     )
 
 
@@ -74,7 +74,7 @@ async def _check_not_expired(
 
 
 async def _check_memory(engine: Engine, before: Metrics | None) -> bool:
-    """False if other clients' requests, or a lack of metrics, hide the answer."""
+    """Check that KV memory is as before. False if other traffic or missing metrics hide it."""
     if before is None or not before.is_idle or (was := before.report.kv_usage) is None:
         return False
     now = await engine.scrape_until(

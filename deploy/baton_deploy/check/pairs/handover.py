@@ -38,12 +38,12 @@ class Lease(NamedTuple):
 class Load(NamedTuple):
     completion: Completion
     speed: Speed | None
-    early_bytes: int  # of all its clients meanwhile
+    early_bytes: int  # the decode engine's, for all its clients during this load
 
 
 class NotLoaded(Fault):
     def __init__(self, fault: Fault, reasons: list[str]) -> None:
-        """`reasons` are of all this pair's tickets that failed meanwhile, the commonest first."""
+        """`reasons` covers all of this pair's tickets that failed meanwhile, commonest first."""
         detail = fault.detail
         if others := [reason for reason in reasons if reason != fault.cause]:
             detail += (
@@ -125,7 +125,7 @@ class Handover:
 
 
 def shows_load(answer: Completion, prompt: Prompt) -> bool | None:
-    """None if its usage does not tell. With some caches the last token never crosses."""
+    """Whether an answer's usage shows a load, if it tells. The last token need not cross."""
     cached = answer.cached_tokens
     return None if cached is None else cached >= len(prompt.tokens) - 1
 

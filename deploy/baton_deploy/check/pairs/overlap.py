@@ -1,4 +1,4 @@
-"""Whether KV crosses while the prompt is still being read, and is right when it does."""
+"""Checks that KV crosses while the prefill is still running, and is right when it does."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from baton_deploy.check.prompts import Prompt
 
 _SHORT_TOKENS = 16
 _TRIES = 3
-_LATE_SECS = 1.0  # a very short prefill can end before the word of its beginning has come
+_LATE_SECS = 1.0  # a very short prefill can end before its early ticket arrives
 
 
 def can_overlap(pair: Handover) -> bool:
@@ -26,7 +26,7 @@ def can_overlap(pair: Handover) -> bool:
 
 
 async def check_overlap(pair: Handover, references: References, tolerance: float) -> str:
-    """`tolerance` is that of this pair's other answers."""
+    """Check early transfers, within the `tolerance` of this pair's other answers."""
     chunk_tokens = pair.prefill.traits.chunk_tokens if pair.prefill.traits else 0
     most = (pair.context_tokens or 8 * chunk_tokens) - answers.ANSWER_TOKENS
     # The first part must hold a whole block, and something must be left after it.
@@ -64,7 +64,7 @@ async def check_overlap(pair: Handover, references: References, tolerance: float
 
 
 async def _follow(pair: Handover, reference: Reference) -> tuple[float, int]:
-    """How far off the answer is, and how many bytes came early."""
+    """Run one overlapped request. Return its gap to the reference, and its early bytes."""
     async with _early_lease(pair, Prompt.cold(pair.model, reference.tokens)) as lease:
         load = await pair.load(lease, answers.ANSWER_TOKENS, answers.WITH_LOGPROBS)
     return reference.gap_to(answers.logprobs_of(pair.decode, load.completion)), load.early_bytes
@@ -88,7 +88,7 @@ async def _early_lease(pair: Handover, prompt: Prompt) -> AsyncIterator[Lease]:
                     "no_early_ticket",
                     "the prefill engine's control port gave this host no early ticket",
                     f"open {', '.join(map(str, controls)) or 'that port'} to the proxies and to "
-                    "this host, or check again when no other long prompt is being read",
+                    "this host, or check again when no other long prefill is running",
                     Status.WARN,
                 )
             params = msgspec.json.decode(watched.begun.result())

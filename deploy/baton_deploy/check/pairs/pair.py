@@ -114,7 +114,7 @@ class Pair:
         raise Fault("wrong_kv", detail, fix)
 
     async def _gap_between_engines(self, reference: Reference) -> float:
-        """Asked only under suspicion, since reading a prompt stalls a decode engine's streams."""
+        """Compare the engines unsplit. Only on suspicion, as a prefill stalls decode's streams."""
         alone = await answers.ask_unsplit(self._decode, Prompt.cold(self._model, reference.tokens))
         if (gap := reference.gap_to(alone)) > answers.TOO_FAR:
             raise Fault(

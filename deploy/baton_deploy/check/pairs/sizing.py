@@ -1,4 +1,4 @@
-"""How many prefill engines keep a decode engine busy: each role is timed alone, on one batch."""
+"""Measures how many prefill engines keep a decode engine busy, timing each role alone."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ class Workload(NamedTuple):
 
 
 def advise(prefill_rate: float, decode_rate: float, engines: tuple[int, int]) -> Advice:
-    """The rates are one engine's requests a second. Both pools must serve the same number."""
+    """Advise a ratio at which both pools serve alike. Rates are one engine's requests a second."""
     exact = decode_rate / prefill_rate
     larger = Fraction(max(exact, 1 / exact)).limit_denominator(_MAX_SMALLER_POOL)
     ratio = larger if exact >= 1 else 1 / larger
@@ -44,7 +44,7 @@ def advise(prefill_rate: float, decode_rate: float, engines: tuple[int, int]) ->
 
 
 def batch_size(work: Workload, prefill: Report, decode: Report) -> int:
-    """As many requests as the decode engine runs at once, within both engines' KV memory."""
+    """Return how many requests the decode engine runs at once, within both engines' KV memory."""
 
     def room(report: Report, tokens: int, share: float) -> int | None:
         if report.cache_tokens is None:
@@ -99,9 +99,9 @@ async def _time_prefill(pair: Handover, prompts: list[Prompt]) -> float:
 
 
 async def _time_decode(pair: Handover, prompts: list[Prompt], answer_tokens: int) -> float:
-    """All tickets are fetched first, so that the prefill engine's pace is not in the time.
+    """Time the decode legs alone, by getting all their tickets first.
 
-    It has these prompts cached by now, so no ticket waits long for the last.
+    The prefill engine has these prompts cached by now, so no ticket waits long for the last.
     """
     async with contextlib.AsyncExitStack() as stack:
 
@@ -130,7 +130,7 @@ async def _time_decode(pair: Handover, prompts: list[Prompt], answer_tokens: int
 
 
 async def _gather(calls: Iterable[Awaitable[_T]], width: int) -> list[_T]:
-    """So many at a time, in no order. A failure ends the rest, so that none loads an engine on."""
+    """Run `width` calls at a time, in any order. A failure cancels the rest."""
     queue = iter(calls)
 
     async def work() -> list[_T]:
