@@ -43,7 +43,7 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def config_files(path: Path) -> list[Path]:
-    """The files that say how the weights are read and used."""
+    """List the files that say how the weights are read and used."""
     files = [path / name for name in _CONFIGS]
     files += [file for pattern in _OTHER_CONFIGS for file in sorted(path.glob(pattern))]
     if b'"auto_map"' in _bytes_of(path / "config.json"):  # the model brings its own code
@@ -58,15 +58,17 @@ def is_large(path: Path) -> bool:
     return sum(file.stat().st_size for file in weight_files(path)) > SMALL_BYTES
 
 
-def digest_weights(path: Path, memory: Path | None = None) -> str | None:
-    """None if `path` holds no weights. Large files' hashes are kept in the folder `memory`."""
+def digest_weights(path: Path, cache_folder: Path) -> str | None:
+    """Digest the weights in `path`, if it has any. `cache_folder` keeps large files' hashes."""
     if not (files := weight_files(path)):
         return None
     state = xxhash.xxh3_128(json.dumps([file.stat().st_size for file in files]).encode())
     for config in config_files(path):
         state.update(config.read_bytes())
     if is_large(path):
-        hashes = _side_by_side(lambda file: hub_hash(file) or _file_hash(file, memory), files)
+        hashes = _map_in_threads(
+            lambda file: hub_hash(file) or _file_hash(file, cache_folder), files
+        )
         state.update(json.dumps(hashes).encode())
     else:
         for piece in (piece for file in files for piece in _pieces(file)):
@@ -75,7 +77,7 @@ def digest_weights(path: Path, memory: Path | None = None) -> str | None:
 
 
 def hub_hash(file: Path) -> str | None:
-    """The SHA-256 that names a large file in the hub's cache, if it is still as it came."""
+    """Return the SHA-256 that names a large file in the hub's cache, unless it was edited."""
     if not file.is_symlink() or is_edited_in_cache(file):
         return None
     blob = file.readlink()
@@ -83,18 +85,18 @@ def hub_hash(file: Path) -> str | None:
 
 
 def is_edited_in_cache(link: Path) -> bool:
-    """The hub's client links to a file once it has all of it."""
+    """Whether a file is newer than its link, which the hub's client makes after the download."""
     return link.stat().st_mtime_ns > link.lstat().st_mtime_ns
 
 
 def stamp(file: Path) -> Stamp:
-    """It changes with the file. Unlike the time of modification, that of change cannot be set."""
+    """Return values that change with the file. Its ctime, unlike its mtime, cannot be set."""
     stat = file.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def changed_since(path: Path, since_ns: int) -> Path | None:
-    """One of the model's files that has been written, replaced, moved or linked anew since then."""
+    """Find a file of the model that was written, replaced, moved or relinked since then."""
     path = path.absolute()
     files = [*weight_files(path), *config_files(path)]
     times = [(file, stat.st_ctime_ns) for file in files for stat in (file.stat(), file.lstat())]
@@ -108,47 +110,46 @@ def changed_since(path: Path, since_ns: int) -> Path | None:
     return next((file for file, at_ns in times if since_ns < at_ns <= now_ns), None)
 
 
-def _file_hash(file: Path, memory: Path | None) -> str:
+def _file_hash(file: Path, cache_folder: Path) -> str:
     before = stamp(file)
-    with _note(file, memory) as note:
-        if known := note.get(str(before)):
+    with _cached_hash(file, cache_folder) as cached:
+        if known := cached.get(str(before)):
             return known
         state, began_ns = hashlib.sha256(), time.time_ns()
         for piece in _pieces(file):
             state.update(piece)
         # A file that was changed within one tick of the reading could change again unseen.
         if _FIRST_REAL_TIME_NS < before[-1] < began_ns - _CLOCK_TICK_NS and stamp(file) == before:
-            note.clear()
-            note[str(before)] = state.hexdigest()
+            cached.clear()
+            cached[str(before)] = state.hexdigest()
         return state.hexdigest()
 
 
 @contextlib.contextmanager
-def _note(file: Path, memory: Path | None) -> Iterator[dict[str, str]]:
-    """What is remembered of a file. Other processes wait for it, and do not read the file too."""
+def _cached_hash(file: Path, cache_folder: Path) -> Iterator[dict[str, str]]:
+    """Yield a file's saved hash by stamp, under a lock so that only one process hashes it."""
     with contextlib.ExitStack() as stack:
-        stream, note = None, {}
+        stream, cached = None, {}
         try:
-            if memory is not None:
-                memory.mkdir(mode=0o700, parents=True, exist_ok=True)
-                name = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
-                stream = stack.enter_context((memory / name).open("a+b", buffering=0))
-                fcntl.lockf(stream, fcntl.LOCK_EX)  # unlike `flock`, no forked process inherits it
-                stream.seek(0)
-                with contextlib.suppress(ValueError):
-                    note = json.loads(stream.read())
+            cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            name = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
+            stream = stack.enter_context((cache_folder / name).open("a+b", buffering=0))
+            fcntl.lockf(stream, fcntl.LOCK_EX)  # unlike `flock`, no forked process inherits it
+            stream.seek(0)
+            with contextlib.suppress(ValueError):
+                cached = json.loads(stream.read())
         except OSError as error:
             logger.warning("Baton cannot remember the hash of %s: %s", file, error)
-        earlier = dict(note)
-        yield note
-        if stream is not None and note != earlier:
+        earlier = dict(cached)
+        yield cached
+        if stream is not None and cached != earlier:
             with contextlib.suppress(OSError):
                 stream.truncate(0)
-                stream.write(json.dumps(note).encode())
+                stream.write(json.dumps(cached).encode())
 
 
-def _side_by_side(work: Callable[[Path], str], files: Sequence[Path]) -> list[str]:
-    """An executor's threads would keep an engine that fails to start from exiting."""
+def _map_in_threads(work: Callable[[Path], str], files: Sequence[Path]) -> list[str]:
+    """Map over files in daemon threads. An executor's would keep a failed engine from exiting."""
     turns = threading.Semaphore(_MAX_THREADS)
 
     def run(file: Path, result: "Future[str]") -> None:

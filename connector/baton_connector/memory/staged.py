@@ -4,13 +4,12 @@
     write:  socket --network thread, checksum--> queue of slots --pump--> device
 
 A busy engine pumps once a forward pass, so reads run ahead as far as the pool allows. What was
-read ahead can be taken back at any time, since the device still has it: that keeps a slow reader
+read ahead can be taken back at any time, since the device still has it: that keeps a slow peer
 from holding up the others.
 """
 
 import contextlib
 import logging
-import sys
 import threading
 import time
 from collections import deque
@@ -26,14 +25,14 @@ from baton_connector.wire.failure import Reason, TransferError
 
 logger = logging.getLogger("vllm.baton")
 
-# A reader that needs this long for one chunk gets only the next one read ahead.
+# A read that needs this long for one chunk gets only the next one read ahead.
 SLOW_SECS = 0.25
 
 _T = TypeVar("_T")
 
 
 class Device(Protocol):
-    """Its copies block until the bytes have arrived."""
+    """Copies between a device and the host. Each call blocks until the bytes have arrived."""
 
     batch_bytes: int  # the most to copy in one call; network threads wait for it meanwhile
     moves_whole_blocks: bool  # however little of one it is given, so stores are saved up
@@ -92,24 +91,16 @@ class _ReadingAhead(Reading):
 
 
 class StagedMemory(KVMemory):
-    def __init__(
-        self,
-        layers: Iterable[Pages],
-        device: Device,
-        pool_bytes: int,
-        step_bytes: int = sys.maxsize,
-    ) -> None:
-        """A step copies what fits the stall's limit and `step_bytes`, and at least one chunk."""
+    def __init__(self, layers: Iterable[Pages], device: Device, pool_bytes: int) -> None:
         super().__init__(layers)
         self.pool = Pool(pool_bytes)
-        self.step_bytes = step_bytes
         self._device = device
         self._budget = Budget()
         self._ways = [
             (self._take_stores, device.store, self._stored, Speed()),
             (self._take_fetches, device.fetch, self._fetched, Speed()),
         ]
-        self._copied_bytes = 0
+        self._has_copied = False  # in this step
         self._is_first_call = True  # of this pump
         self._changed = threading.Condition()
         self._reads: list[_Job] = []
@@ -143,10 +134,10 @@ class StagedMemory(KVMemory):
                     job.on_wire = None
             with self._changed:
                 self._wait(job, lambda: not job.queue and not job.in_copy)
-                self._budget.expect_a_stream()
+                self._budget.note_load_ended()
 
     def erase_unchecked(self, selection: Selection) -> None:
-        """A chunk goes to the device only after its checksum has passed."""
+        """Do nothing, since a chunk goes to the device only after its checksum has passed."""
 
     def _plan(self, part: Selection, job: _Job) -> Iterator[list[Run]]:
         return cut_into_chunks(self._runs(part), job.chunk_bytes)
@@ -188,7 +179,7 @@ class StagedMemory(KVMemory):
                 self._changed.notify_all()
 
     def _wait(self, job: _Job, get: Callable[[], _T | None]) -> _T:
-        """No time limit is needed: vLLM keeps stepping while it holds a transfer's blocks."""
+        """Wait until `get` succeeds. vLLM steps while a transfer holds blocks, so it ends."""
         while job.error is None and not self._closed:
             if found := get():
                 return found
@@ -212,7 +203,7 @@ class StagedMemory(KVMemory):
             if not any([self._copy(*way) for way in self._ways]):  # noqa: C419
                 break
         if ends_step:
-            self._copied_bytes = 0
+            self._has_copied = False
             self._ways.reverse()
             with self._changed:
                 self._budget.end_step()
@@ -232,9 +223,9 @@ class StagedMemory(KVMemory):
         # A pump's first call may have to wait for a forward pass, which is no fault of the copy's.
         may_wait = self._is_first_call and not self._device.moves_whole_blocks
         with self._changed:
-            room = min(self._device.batch_bytes, self.step_bytes - self._copied_bytes)
             chunk_bytes = max((job.chunk_bytes for job in self._reads + self._writes), default=0)
-            batch = take(min(room, self._budget.room(speed, chunk_bytes, may_wait)))
+            room = self._budget.room(speed, chunk_bytes, may_wait)
+            batch = take(min(room, self._device.batch_bytes))
         if not batch:
             return False
         failure, began = None, time.perf_counter()
@@ -267,9 +258,9 @@ class StagedMemory(KVMemory):
 
     def _take_fetches(self, room: int) -> _Batch:
         batch: _Batch = []
-        wanted = {job: self._ration(job, count) for job, count in self._shares().items()}
-        while hungry := [job for job in wanted if wanted[job] > 0 and self._fits(job, room)]:
-            job = min(hungry, key=lambda job: len(job.queue) + job.in_copy)
+        wanted = {job: self._trim_read_ahead(job, count) for job, count in self._shares().items()}
+        while short := [job for job in wanted if wanted[job] > 0 and self._fits(job, room)]:
+            job = min(short, key=lambda job: len(job.queue) + job.in_copy)
             runs = job.next_runs()
             if runs and (slot := self.pool.take(runs)):
                 room -= self._add(batch, job, slot)
@@ -284,7 +275,7 @@ class StagedMemory(KVMemory):
         job.queue.append(slot)
 
     def _shares(self) -> dict[_Job, int]:
-        """How many chunks each read may have read ahead."""
+        """Return how many chunks each read may have read ahead."""
         now = time.monotonic()
         quick = {job for job in self._reads if not job.is_slow(now)}
         share_bytes = self.pool.num_bytes // max(1, len(quick) + len(self._writes))
@@ -294,7 +285,7 @@ class StagedMemory(KVMemory):
             if job.error is None
         }
 
-    def _ration(self, job: _Job, count: int) -> int:
+    def _trim_read_ahead(self, job: _Job, count: int) -> int:
         """Take back what a read has beyond `count` chunks, and return how many it lacks."""
         while len(job.queue) > count:
             slot = job.queue.pop()
@@ -304,10 +295,10 @@ class StagedMemory(KVMemory):
         return count - len(job.queue)
 
     def _fits(self, job: _Job, room: int) -> bool:
-        return job.chunk_bytes <= room or not self._copied_bytes
+        return job.chunk_bytes <= room or not self._has_copied  # a step copies at least one chunk
 
     def _add(self, batch: _Batch, job: _Job, slot: Slot) -> int:
         batch.append((job, slot))
         job.in_copy += 1
-        self._copied_bytes += slot.num_bytes
+        self._has_copied = True
         return slot.num_bytes

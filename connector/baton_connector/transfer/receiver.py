@@ -8,10 +8,9 @@ from baton_connector.layout.groups import Group
 from baton_connector.ledger.loads import Cancel, Outcome, Start
 from baton_connector.memory.base import KVMemory
 from baton_connector.settings import Transport
+from baton_connector.transfer.load_limiter import LoadLimiter
 from baton_connector.transfer.peer import Peer
 from baton_connector.transfer.pull import Pull
-from baton_connector.transfer.sender import STALL_SECS
-from baton_connector.transfer.traffic import Traffic
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.signing import Signer
 from baton_connector.wire.ticket import Ticket
@@ -25,11 +24,10 @@ class Receiver:
         memory: KVMemory,
         rank: int,
         signer: Signer,
-        stall_secs: float = STALL_SECS,
-        transport: Transport = "tcp",
-        groups: Sequence[Group] = (),
+        stall_secs: float,
+        transport: Transport,
+        groups: Sequence[Group],
     ) -> None:
-        """`groups` are needed for early tickets."""
         self._groups = groups
         self._transport = transport
         self._memory = memory
@@ -37,7 +35,7 @@ class Receiver:
         self._signer = signer
         self._stall_secs = stall_secs
         self._peers: OrderedDict[str, Peer] = OrderedDict()
-        self._traffic = Traffic(quiet_secs=stall_secs / 4)
+        self._limiter = LoadLimiter(quiet_secs=stall_secs / 4)
         self._changed = threading.Condition()
         self._pulls: dict[str, Pull] = {}
         self._finished: dict[str, Outcome] = {}
@@ -50,13 +48,13 @@ class Receiver:
                 pull.cancel()
 
     def linger(self, secs: float) -> bool:
-        """Wait so long for a load to end. False if none is in progress or yet to be reported."""
+        """Wait up to `secs` for a load to end. False if none is running or yet to be reported."""
         with self._changed:
             self._changed.wait_for(lambda: self._finished or not self._pulls, secs)
             return bool(self._pulls or self._finished)
 
     def take_finished(self) -> dict[str, Outcome]:
-        """Each started load appears exactly once, after its last write to the cache."""
+        """Return the loads that ended. Each appears once, after its last write to the cache."""
         with self._changed:
             finished, self._finished = self._finished, {}
             return finished
@@ -77,7 +75,7 @@ class Receiver:
             self._pulls[order.request_id] = pull
         try:
             threading.Thread(
-                target=lambda: self._finish(order, pull.run(self._traffic)),
+                target=lambda: self._finish(order, pull.run(self._limiter)),
                 name="baton-load",
                 daemon=True,
             ).start()

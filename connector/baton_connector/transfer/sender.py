@@ -33,12 +33,11 @@ from baton_connector.wire.signing import Signer
 
 logger = logging.getLogger("vllm.baton")
 
-STALL_SECS = 10.0
 _IDLE_SECS = 60.0
-_FLAT_OUT_BYTES_PER_SEC = 400e6
-_BEATS = 4  # in a time limit, to a reader that waits for the prefill
+_CPU_BOUND_BYTES_PER_SEC = 400e6
+_HEARTBEATS = 4  # sent in each stall limit, to a peer that waits for the prefill
 # An early ticket leaves when its step is scheduled, and the steps before that one can be long.
-_BEATS_FOR_A_LEASE = 24
+_HEARTBEATS_FOR_LEASE = 24
 
 
 class Sender:
@@ -48,11 +47,10 @@ class Sender:
         address: Address,
         advertised_host: str,
         signer: Signer,
-        stall_secs: float = STALL_SECS,
-        transport: Transport = "tcp",
-        groups: Sequence[Group] = (),
+        stall_secs: float,
+        transport: Transport,
+        groups: Sequence[Group],
     ) -> None:
-        """Without `groups`, it serves no read that follows a prefill."""
         self._groups = groups
         self._transport = transport
         self._memory = memory
@@ -83,32 +81,32 @@ class Sender:
                 elif isinstance(order, Grow):
                     self._holds.grow(order)
                 else:
-                    for reader in self._holds.close(order.lease_id):
-                        reader.cut()
-                        if (parts := self._reads.pop(reader, None)) is not None:
+                    for connection in self._holds.close(order.lease_id):
+                        connection.cut()
+                        if (parts := self._reads.pop(connection, None)) is not None:
                             parts.reading.stop()
-            for reader, parts in self._reads.items():
-                parts.advance(*self._holds.progress(reader))
+            for connection, parts in self._reads.items():
+                parts.advance(*self._holds.progress(connection))
             self._changed.notify_all()
-            # They have been cut, and so wait for nothing.
-            self._changed.wait_for(lambda: not self._holds.has_trespassers)
+            # Those reads have been cut, so they end at once.
+            self._changed.wait_for(lambda: not self._holds.has_cut_early_reads)
 
-    def linger(self, secs: float, most_times: int = 1) -> bool:
-        """Wait so long for the reads in progress to end. False if there are none.
+    def linger(self, secs: float, most_times: int) -> bool:
+        """Wait up to `secs` for the reads in progress to end. False if there are none.
 
         It waits again while they move so fast that the processor limits them, and not the link.
         """
         with self._changed:
-            was_reading = self._holds.has_readers
+            was_reading = self._holds.has_reads
             for _ in range(most_times):
                 earlier = self._moved_bytes
-                has_ended = self._changed.wait_for(lambda: not self._holds.has_readers, secs)
-                if has_ended or self._moved_bytes - earlier < _FLAT_OUT_BYTES_PER_SEC * secs:
+                has_ended = self._changed.wait_for(lambda: not self._holds.has_reads, secs)
+                if has_ended or self._moved_bytes - earlier < _CPU_BOUND_BYTES_PER_SEC * secs:
                     break
             return was_reading
 
     def take_finished(self) -> tuple[set[str], int]:
-        """The requests whose blocks may be freed, and the bytes sent, since the last call."""
+        """Return the requests whose blocks may be freed, and the bytes sent, since last asked."""
         with self._changed:
             sent_bytes, self._sent_bytes = self._sent_bytes, 0
             return self._holds.take_finished(), sent_bytes
@@ -169,7 +167,7 @@ class Sender:
                     self._changed.notify_all()
 
     def _await_lease(self, connection: Connection, read: Read) -> None:
-        """A ticket can be quicker than its lease, which comes with the next step's input."""
+        """Wait for a read's lease, which comes with the next step and can trail its ticket."""
 
         def is_known(limit_secs: float) -> bool:
             with self._changed:
@@ -179,15 +177,15 @@ class Sender:
                 )
 
         if not read.follows:
-            is_known(self._stall_secs / 2)  # it must hear a verdict before it gives up
+            is_known(self._stall_secs / 2)  # the peer must get a verdict before it gives up
             return
-        for _ in range(_BEATS_FOR_A_LEASE):
-            if is_known(self._stall_secs / _BEATS):
+        for _ in range(_HEARTBEATS_FOR_LEASE):
+            if is_known(self._stall_secs / _HEARTBEATS):
                 return
             connection.send_frame(seal(Pending(), self._signer, read.nonce))
 
     def _chunks(self, connection: Connection, read: Read, parts: Parts) -> Chunks:
-        """Those of each part, after the verdict that it sends for the part."""
+        """Yield each part's chunks, after sending the verdict for that part."""
 
         def is_cut() -> bool:
             return self._closed or connection not in self._reads
@@ -196,7 +194,7 @@ class Sender:
         while not is_over:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: parts.has_next or is_cut(), self._stall_secs / _BEATS
+                    lambda: parts.has_next or is_cut(), self._stall_secs / _HEARTBEATS
                 )
                 if is_cut():
                     raise TransferError(Reason.CUT, "the lease has ended")

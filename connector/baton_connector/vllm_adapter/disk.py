@@ -41,7 +41,7 @@ class CheckedFolder(private.Folder, FSL2Adapter):
         self.start_counting(found, settings.get("max_bytes") or max(1, room // 2))
 
     def register_listener(self, listener: L2AdapterListener) -> None:
-        """LMCache evicts only what it has heard of."""
+        """Add a listener and tell it of the existing files, or LMCache would never evict them."""
         super().register_listener(listener)
         known = dict(self.counted)
         listener.on_l2_keys_stored(list(known), list(known.values()))
@@ -49,7 +49,7 @@ class CheckedFolder(private.Folder, FSL2Adapter):
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         with contextlib.suppress(OSError):  # the write then fails, and says why
             self._make_folder()
-        sealed: list[Any] = [_Sealed(*pair) for pair in zip(keys, objects, strict=True)]
+        sealed: list[Any] = [_ChecksummedChunk(*pair) for pair in zip(keys, objects, strict=True)]
         return super().submit_store_task(keys, sealed)
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
@@ -89,7 +89,7 @@ class CheckedFolder(private.Folder, FSL2Adapter):
             return False
 
     def _scan(self) -> dict[ObjectKey, int]:
-        """The size of each file that earlier runs have left, newest first."""
+        """Return the size of each file that earlier runs have left, newest first."""
         files = []
         for path in self._folder.iterdir():
             with contextlib.suppress(OSError, ValueError):  # gone meanwhile, or not LMCache's
@@ -100,7 +100,7 @@ class CheckedFolder(private.Folder, FSL2Adapter):
         return {key: size for _, key, size in sorted(files, key=lambda file: -file[0])}
 
 
-class _Sealed:
+class _ChecksummedChunk:
     """Stands in for a chunk, and makes its copy only when the file is written."""
 
     def __init__(self, key: ObjectKey, kv: MemoryObj) -> None:

@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from baton_connector.layout.groups import Group, Kind
+from baton_connector.layout.groups import Kind
 from baton_connector.settings import Settings, read_settings, read_signer
 from baton_connector.transport.tcp import Listener
 from baton_connector.vllm_adapter import vendor
@@ -15,7 +15,7 @@ from baton_connector.vllm_adapter.identity import hashes_media
 from baton_connector.vllm_adapter.releases import can_recompute, check_engine
 from baton_connector.vllm_adapter.requirements import check_vllm
 from baton_connector.vllm_adapter.specs import read_groups
-from baton_connector.vllm_adapter.stats import Tally
+from baton_connector.vllm_adapter.stats import StatsRecorder
 from baton_connector.vllm_adapter.weights import begin_digest, check_weights_have_a_name, started_ns
 from baton_connector.wire.address import Address
 
@@ -23,14 +23,13 @@ logger = logging.getLogger("vllm.baton")
 
 
 class Setup:
-    """Each data-parallel rank takes a run of ports: one for control, then one for each worker."""
+    """One engine's roles, settings and ports. Each data-parallel rank takes a run of ports."""
 
-    def __init__(self, config: VllmConfig, cache: KVCacheConfig | None = None) -> None:
+    def __init__(self, config: VllmConfig, cache: KVCacheConfig) -> None:
         check_vllm()
         transfer, parallel = config.kv_transfer_config, config.parallel_config
         assert transfer is not None
-        full = Group(Kind.FULL, config.cache_config.block_size)
-        self.groups = read_groups(cache) if cache else (full,)
+        self.groups = read_groups(cache)
         check_engine(config, self.groups)
         vendor.check_engine(config, self.groups)
         self.settings = read_settings(transfer.kv_connector_extra_config)
@@ -39,8 +38,8 @@ class Setup:
         self.signer = read_signer()
         self.prefills: bool = transfer.is_kv_producer
         self.decodes: bool = transfer.is_kv_consumer
-        self.tally = Tally()
-        self.adapters = Adapters(started_ns(config), self.tally.adapter)
+        self.stats = StatsRecorder()
+        self.adapters = Adapters(started_ns(config), self.stats.adapter)
         self.recomputes = transfer.kv_load_failure_policy == "recompute"
         # A state that has no block for each prefix is never cached.
         has_prefixes = all(g.block_size and g.kind is not Kind.LOCAL for g in self.groups)
@@ -53,14 +52,14 @@ class Setup:
         self._first_port = parallel.data_parallel_index * (1 + parallel.world_size)
 
     def control_address(self) -> tuple[Address, str]:
-        """The address to listen on, and the host that peers are told."""
+        """Return the address to listen on, and the host that peers are told."""
         return self._address(0)
 
     def data_address(self, rank: int) -> tuple[Address, str]:
-        return self._address(1 + rank)
+        return self._address(1 + rank)  # the workers' ports follow the control port
 
     def _address(self, offset: int) -> tuple[Address, str]:
-        """A decode engine may have been given a prefill engine's settings, and must still start."""
+        """Choose an address. A decode engine with a prefill engine's settings must still start."""
         if not self.prefills:
             try:
                 Listener(self._as_set(self.settings, offset)[0], lambda _: None, 1).close()

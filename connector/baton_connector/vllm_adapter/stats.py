@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from baton_connector.ledger.loads import Outcome
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.traits import Traits
@@ -49,22 +50,20 @@ class Stats(KVConnectorStats):
         return not self.data
 
 
-class Tally:
+class StatsRecorder:
     """Collects what happened since vLLM last asked."""
 
     def __init__(self) -> None:
         self._data: defaultdict[str, list[Any]] = defaultdict(list)
         self.has_new_weights = False  # so the engine should take a step, which publishes them
 
-    def transfer(
-        self, num_bytes: int, secs: float, shared_bytes: int = 0, early_bytes: int = 0
-    ) -> None:
-        self._data["received_bytes"].append(num_bytes)
-        if shared_bytes:
-            self._data["shm_bytes"].append(shared_bytes)
-        if early_bytes:
-            self._data["early_bytes"].append(early_bytes)
-        self._data["transfer_secs"].append(secs)
+    def transfer(self, outcome: Outcome) -> None:
+        self._data["received_bytes"].append(outcome.num_bytes)
+        if outcome.shared_bytes:
+            self._data["shm_bytes"].append(outcome.shared_bytes)
+        if outcome.early_bytes:
+            self._data["early_bytes"].append(outcome.early_bytes)
+        self._data["transfer_secs"].append(outcome.secs)
 
     def sent(self, num_bytes: int) -> None:
         self._data["sent_bytes"].append(num_bytes)
@@ -85,8 +84,8 @@ class Tally:
     def lent(self, num_tokens: int) -> None:
         self._data["lent_tokens"].append(num_tokens)
 
-    def card(self, card: str) -> None:
-        self._data["cards"].append(card)
+    def signed_address(self, signed: str) -> None:
+        self._data["cards"].append(signed)
 
     def stopping(self) -> None:
         self._data["stopping"].append(1)
@@ -137,8 +136,8 @@ class Metrics(KVConnectorPromMetrics):
             "early_bytes": make(Counter, "early_bytes", "KV loaded ahead of its prefill's end."),
             "sent_bytes": make(Counter, "sent_bytes", "KV served by complete reads."),
             "expired_leases": make(Counter, "expired_leases", "Leases that nobody released."),
-            "fetched_tokens": make(Counter, "fetched_tokens", "Loaded from others' caches."),
-            "lent_tokens": make(Counter, "lent_tokens", "Leased to others from the cache."),
+            "fetched_tokens": make(Counter, "fetched_tokens", "Tokens fetched from peers."),
+            "lent_tokens": make(Counter, "lent_tokens", "Cached tokens leased to peers."),
         }
         self._transfer_secs = make(
             Histogram, "transfer_seconds", "Time to load one prompt's KV.", buckets=_BUCKETS_SECS
@@ -148,27 +147,27 @@ class Metrics(KVConnectorPromMetrics):
         )
         self._recomputes = make(Counter, "recomputes", "Tickets that brought no KV.", "reason")
         self._peers = make(Counter, "peer_loads", "Tickets by prefill engine.", "peer", "outcome")
-        self._link_bytes = make(Counter, "link_bytes", "KV loaded, by its engine.", "peer")
-        self._link_secs = make(Counter, "link_seconds", "Time that it was on its way.", "peer")
+        self._link_bytes = make(Counter, "link_bytes", "KV loaded, by source engine.", "peer")
+        self._link_secs = make(Counter, "link_seconds", "Time spent moving that KV.", "peer")
         self._peer_series: defaultdict[Any, dict[Labels, None]] = defaultdict(dict)  # oldest first
-        self._fetches = make(Counter, "fetches", "Hints for a cached prefix.", "outcome")
-        self._stopping = make(Gauge, "stopping", "After SIGTERM.", multiprocess_mode="mostrecent")
+        self._fetches = make(Counter, "fetches", "Fetch hints, by outcome.", "outcome")
+        self._stopping = make(Gauge, "stopping", "1 after SIGTERM.", multiprocess_mode="mostrecent")
         # Only the scheduler side knows these, so they appear with the engine's first step.
         self._traits = make(
             Gauge, "traits", "What peers must match.", "traits", multiprocess_mode="mostrecent"
         )
         self._controls = make(
-            Gauge, "control", "Where leases end.", "host", "port", multiprocess_mode="mostrecent"
+            Gauge, "control", "The control port.", "host", "port", multiprocess_mode="mostrecent"
         )
-        self._cards = make(
-            Gauge, "card", "What others fetch by.", "card", multiprocess_mode="mostrecent"
+        self._signed_addresses = make(
+            Gauge, "card", "The signed address.", "card", multiprocess_mode="mostrecent"
         )
         self._adapters = make(
-            Gauge, "adapter", "Its weights.", "name", "digest", multiprocess_mode="mostrecent"
+            Gauge, "adapter", "Adapter weights.", "name", "digest", multiprocess_mode="mostrecent"
         )
         self._latest: dict[tuple[Any, Labels], str] = {}
         slots = make(Gauge, "slots", "Requests that run at once.", multiprocess_mode="mostrecent")
-        role = make(Gauge, "role", "As it was started.", "kv_role", multiprocess_mode="mostrecent")
+        role = make(Gauge, "role", "The KV role.", "kv_role", multiprocess_mode="mostrecent")
         # A series that starts at 0 shows its first rise to `rate()`.
         for engine in per_engine_labelvalues.values():
             slots.labels(*engine).set(vllm_config.scheduler_config.max_num_seqs)
@@ -191,26 +190,30 @@ class Metrics(KVConnectorPromMetrics):
             self._live_leases.labels(*engine).set(live)
         for reason in data.get("recomputes", ()):
             self._recomputes.labels(*engine, reason).inc()
-        for traits in data.get("traits", ()):
-            self._replace(self._traits, tuple(engine), traits)
-        for name, digest in data.get("adapters", ()):
-            self._replace(self._adapters, (*engine, name), digest)
-        for host, port in data.get("controls", ()):
-            self._controls.labels(*engine, host, port).set(1)
+        for outcome in data.get("fetches", ()):
+            self._fetches.labels(*engine, outcome).inc()
         for peer, outcome in data.get("peers", ()):
             self._count_peer(self._peers, (*engine, peer, outcome))
         for peer, num_bytes, secs in data.get("links", ()):
             self._count_peer(self._link_bytes, (*engine, peer), num_bytes)
             self._count_peer(self._link_secs, (*engine, peer), secs)
-        for outcome in data.get("fetches", ()):
-            self._fetches.labels(*engine, outcome).inc()
-        for card in data.get("cards", ()):  # a new secret makes a new one
-            self._replace(self._cards, tuple(engine), card)
+        self._observe_state(data, tuple(engine))
+
+    def _observe_state(self, data: dict[str, Any], engine: Labels) -> None:
+        """Set the gauges that describe the engine to proxies."""
+        for traits in data.get("traits", ()):
+            self._replace(self._traits, engine, traits)
+        for name, digest in data.get("adapters", ()):
+            self._replace(self._adapters, (*engine, name), digest)
+        for host, port in data.get("controls", ()):
+            self._controls.labels(*engine, host, port).set(1)
+        for signed in data.get("cards", ()):  # it changes when the secret does
+            self._replace(self._signed_addresses, engine, signed)
         if data.get("stopping"):
             self._stopping.labels(*engine).set(1)
 
     def _replace(self, gauge: Any, labels: Labels, text: str) -> None:
-        """The last label is the news. Under several front ends the old series stays, at 0."""
+        """Make `text` the last label. With several front ends the old series stays, at 0."""
         gauge.labels(*labels, text).set(1)
         if (old := self._latest.get((gauge, labels), text)) != text:
             gauge.labels(*labels, old).set(0)

@@ -18,7 +18,7 @@ from vllm.config import VllmConfig
 
 from baton_connector.layout import digests
 
-_SAVING_NOTES = ("_name_or_path", "transformers_version")  # in a config.json
+_SAVE_METADATA = ("_name_or_path", "transformers_version")  # in a config.json
 
 
 class Weights(NamedTuple):
@@ -44,12 +44,12 @@ class Source(NamedTuple):
         return Path(self.model).exists()
 
     def files(self) -> Path | None:
-        """Its own folder or file, or its snapshot in the hub's cache."""
+        """Return the model's own folder or file, or its snapshot in the hub's cache."""
         return Path(self.model) if self.is_local else hub_snapshot(*self, "config.json")
 
 
 def unknown_weights() -> str:
-    """A name that matches no other."""
+    """Return a name for weights that matches no other."""
     return f"unknown-{secrets.token_hex(8)}"
 
 
@@ -72,13 +72,13 @@ def begin_digest(config: VllmConfig, weights_id: str) -> None:
 
 
 def check_weights_have_a_name(config: VllmConfig, weights_id: str) -> None:
-    """Weights that are streamed from an object store leave no file to digest, and no commit."""
+    """Refuse unnamed weights from an object store, which leave no file or commit to go by."""
     if "://" in (model := Source.of(config).model) and not _given_name(config, weights_id):
-        raise _nameless(model)
+        raise _unknown_weights_error(model)
 
 
 def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
-    """Those that the engine has started with."""
+    """Identify the weights that the engine has started with."""
     check_weights_have_a_name(config, weights_id)
     if name := _given_name(config, weights_id):
         return Weights(name)
@@ -86,13 +86,13 @@ def identify_weights(config: VllmConfig, weights_id: str) -> Weights:
 
 
 def identify_source(source: Source, loaded_from_ns: int) -> Weights:
-    """Raises `ValueError` unless its files are sure to be those that have been loaded."""
+    """Identify loaded weights. Raises `ValueError` unless the files are surely those loaded."""
     files = source.files()
     digest = digest_files(files) if files else None
     name = digest
     if files is None:
         name = _commit(source)
-    elif not source.is_local and _is_as_it_came(files):
+    elif not source.is_local and _is_unmodified(files):
         name = files.name
     # The files are digested after they were loaded, which on RBLN can be an hour later.
     elif changed := digests.changed_since(files, loaded_from_ns):
@@ -101,26 +101,26 @@ def identify_source(source: Source, loaded_from_ns: int) -> Weights:
             "weights it loaded; start the engine again"
         )
     if not name:
-        raise _nameless(source.model)
+        raise _unknown_weights_error(source.model)
     return Weights(name, digest or "")
 
 
 def quick_name(config: VllmConfig, weights_id: str) -> str:
-    """The weights' name or, where that could take long to get, one for all models of the shape."""
+    """Return the weights' name or, if that could take long, one for all models of their shape."""
     source = Source.of(config)
     if _given_name(config, weights_id) or not (source.is_local and _is_large(source)):
         return identify_weights(config, weights_id).name
-    return outline(source)
+    return structure(source)
 
 
-def outline(source: Source) -> str:
-    """A checkpoint's settings and the names of its tensors: all but the values."""
+def structure(source: Source) -> str:
+    """Describe a checkpoint by its settings and tensor names, without the values."""
     settings: list[object] = []
     tensors: list[str] = []
     if (files := source.files()) is not None:
         for file in digests.config_files(files):
             text = file.read_text(errors="replace")
-            settings.append(_without_notes(text) if file.name == "config.json" else text)
+            settings.append(_without_save_metadata(text) if file.name == "config.json" else text)
         for file in digests.weight_files(files):
             tensors += _tensor_names(file)
     return json.dumps([settings, sorted(tensors)], sort_keys=True)
@@ -147,8 +147,8 @@ def _commit(source: Source) -> str | None:
     return source.revision if re.fullmatch("[0-9a-f]{40}", source.revision or "") else None
 
 
-def _is_as_it_came(snapshot: Path) -> bool:
-    """Whether its commit still names it. A cache either links all of its files or copies all."""
+def _is_unmodified(snapshot: Path) -> bool:
+    """Whether a snapshot still matches its commit. A cache links all files or copies all."""
     files = [*digests.weight_files(snapshot), *digests.config_files(snapshot)]
     links = [file for file in files if file.is_symlink()]
     return len(links) in (0, len(files)) and not any(map(digests.is_edited_in_cache, links))
@@ -164,8 +164,8 @@ def _digest_in_background(path: Path) -> None:
     threading.Thread(target=run, name="baton-digest", daemon=True).start()
 
 
-def _without_notes(config: str) -> object:
-    return {name: value for name, value in json.loads(config).items() if name not in _SAVING_NOTES}
+def _without_save_metadata(config: str) -> object:
+    return {name: value for name, value in json.loads(config).items() if name not in _SAVE_METADATA}
 
 
 def _tensor_names(file: Path) -> list[str]:
@@ -175,7 +175,7 @@ def _tensor_names(file: Path) -> list[str]:
         return list(tensors.keys())
 
 
-def _nameless(source: str) -> ValueError:
+def _unknown_weights_error(source: str) -> ValueError:
     return ValueError(
         f"BatonConnector cannot tell which weights {source} holds, so it cannot check that two "
         "engines agree; name them with `weights_id` in kv_connector_extra_config"

@@ -10,14 +10,14 @@ import httpx
 from baton_connector.wire.address import is_loopback
 from baton_deploy.check.calls import Server
 from baton_deploy.check.engine import Engine
-from baton_deploy.check.proxy import Door, Worker
+from baton_deploy.check.proxy import ProxyServers, Worker
 from baton_proxy.fleet.discovery.dns import is_named, look_up
 from baton_proxy.fleet.engine import POOLS, Pool, read_pool
 
 
 @dataclass(frozen=True)
 class Targets:
-    """With a proxy, `engines` only lends the host names that its engines' certificates bear."""
+    """The servers to check. With a proxy, `engines` only gives host names for certificates."""
 
     proxy_url: str
     admin_url: str
@@ -34,9 +34,9 @@ class Targets:
         hosts = (httpx.URL(url).host for url in (self.proxy_url, self.admin_url))
         return False if all(map(is_loopback, hosts)) else ssl.create_default_context()
 
-    def door(self, client: httpx.AsyncClient) -> Door:
+    def servers(self, client: httpx.AsyncClient) -> ProxyServers:
         fix = "use a name that its certificate bears, and name its authority in SSL_CERT_FILE"
-        return Door(
+        return ProxyServers(
             Server(client, self.proxy_url, self.timeout_secs, self.client_key, "--api-key", fix),
             Server(client, self.admin_url, self.timeout_secs, self.admin_key, "--admin-key", fix),
         )
@@ -44,7 +44,7 @@ class Targets:
     async def find_engines(
         self, client: httpx.AsyncClient, workers: list[Worker] | None
     ) -> list[Engine]:
-        """The proxy's workers if there is one, and else the engines that were named."""
+        """Return the proxy's engines if there is a proxy, and else those that were named."""
         names: dict[tuple[Pool, str], str] = {}
         for role, url in self.engines:
             if workers is None or url.startswith("https://"):
@@ -61,7 +61,7 @@ class Targets:
 
 
 async def _addresses(url: str) -> dict[str, str]:
-    """As for the proxy, a host name stands for each of its addresses. By URL, that name if so."""
+    """Expand a host name into one URL for each address, as the proxy does, mapped to that name."""
     parsed = httpx.URL(url)
     name = parsed.raw_host.decode()
     with contextlib.suppress(OSError, UnicodeError):  # dialling it then tells what is wrong

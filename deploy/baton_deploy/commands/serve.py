@@ -17,7 +17,6 @@ import uvicorn
 from baton_connector.wire.address import Address
 from baton_proxy.app import Proxy
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.server.keys import Keys
 from baton_proxy.server.own_user import offer_key
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry import access
@@ -26,10 +25,10 @@ from baton_proxy.telemetry.outflow import Outflow
 logger = logging.getLogger("baton")
 
 _GC_OBJECTS = 50_000
-_LAST_WORDS_SECS = 1  # for the errors of requests that outlasted the drain
+_FINAL_ERRORS_SECS = 1  # for the errors of requests that outlasted the drain
 
 
-class _OpenToItsUser(uvicorn.Server):
+class _ServerWithUserKey(uvicorn.Server):
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         with contextlib.ExitStack() as stack:
             if sockets and isinstance(proxy := self.config.app, Proxy):
@@ -39,7 +38,7 @@ class _OpenToItsUser(uvicorn.Server):
             await super().serve(sockets)
 
 
-class Server(_OpenToItsUser):
+class Server(_ServerWithUserKey):
     """Runs a `Proxy.server_config()` with its admin port, and drains with the listeners open.
 
     uvicorn alone would close them first, and `/readiness` could not say what is going on.
@@ -60,12 +59,12 @@ class Server(_OpenToItsUser):
         await self._proxy.drain.run(
             settings.shutdown_delay_secs, settings.drain_secs, lambda: self.force_exit
         )
-        self.config.timeout_graceful_shutdown = _LAST_WORDS_SECS
+        self.config.timeout_graceful_shutdown = _FINAL_ERRORS_SECS
         await super().shutdown(sockets)
 
 
-class GuestServer(_OpenToItsUser):
-    """Leaves the signals to its caller, which has engines to stop too."""
+class EmbeddedServer(_ServerWithUserKey):
+    """The server inside `baton up`. It leaves signals to its caller, which has engines to stop."""
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -106,14 +105,6 @@ def build_proxy(settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.ha
         raise click.UsageError(str(error)) from None
 
 
-def engine_key(settings: Settings) -> str:
-    """From its flag or its file, for a caller that starts the engines itself."""
-    try:
-        return Keys(settings).for_engines()
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-
-
 def prepare_process(log_level: int) -> None:
     layout = "%(asctime)s %(levelname)s %(message)s"
     logging.basicConfig(level=log_level, format=layout, handlers=[Outflow(_own(sys.stderr))])
@@ -132,7 +123,7 @@ def prepare_process(log_level: int) -> None:
 
 
 def _own(stream: TextIO) -> TextIO:
-    """Python aborts at its exit if a thread is stuck in one of the standard streams' objects."""
+    """Reopen a standard stream. Python aborts at exit if a thread is stuck in the original."""
     return open(stream.fileno(), "w", encoding="utf-8", errors="backslashreplace", closefd=False)
 
 

@@ -1,4 +1,4 @@
-"""A proxy's `/status` as tables. An older proxy's lacks the fields that have defaults."""
+"""A proxy's `/status` as tables."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +12,14 @@ class Worker(msgspec.Struct):
     url: str
     worker_type: str
     is_healthy: bool
-    is_draining: bool = False
-    load: int = 0
+    is_draining: bool
+    load: int
+    models: list[str]
+    problem: str | None
+    # Only `/status` is sure to have these.
     other_load: int = 0
     slots: int | None = None
     kv_usage: float | None = None
-    models: list[str] = []
-    problem: str | None = None
     unpaired: dict[str, str] = {}
 
 
@@ -35,29 +36,29 @@ class _Team(msgspec.Struct):
     within_targets: float | None
 
 
-class _Verdict(msgspec.Struct):
+class _Bottleneck(msgspec.Struct):
     text: str
 
 
 class Status(msgspec.Struct):
     ready: bool
     workers: list[Worker]
-    bottleneck: _Verdict
+    bottleneck: _Bottleneck
     requests: list[dict[str, Any]]
-    problems: dict[str, str] = {}
-    warnings: list[str] = []
-    teams: list[_Team] = []
-    advice: str = ""
-    within_targets: dict[str, float] = {}
+    problems: dict[str, str]
+    warnings: list[str]
+    teams: list[_Team]
+    advice: str
+    within_targets: dict[str, float]
 
 
 def as_text(status: Status) -> str:
-    troubles = [*status.warnings, *map(": ".join, status.problems.items())]
-    state = "Not ready" if not status.ready else "Serving, with warnings" if troubles else "Serving"
+    warnings = [*status.warnings, *map(": ".join, status.problems.items())]
+    state = "Not ready" if not status.ready else "Serving, with warnings" if warnings else "Serving"
     models = ", ".join(dict.fromkeys(name for each in status.workers for name in each.models))
     head = ("engine", "role", "state", "requests", "KV memory")
     parts = [
-        _lines(f"{state}: {models}" if models else state, *(f"WARN  {each}" for each in troubles)),
+        _lines(f"{state}: {models}" if models else state, *(f"WARN  {each}" for each in warnings)),
         table(head, [_engine_row(each) for each in status.workers]),
         _lines(*_engine_notes(status)),
     ]

@@ -13,8 +13,8 @@ _PASSED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.
 _AWAITED = {signal.SIGCHLD, *_PASSED}
 
 
-def step_aside() -> None:
-    """Return in a process that is not the first. Call it before any thread starts."""
+def fork_if_pid_1() -> None:
+    """As process 1, fork and become the init of the child. Call it before any thread starts."""
     if os.getpid() != 1:
         return
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)

@@ -22,7 +22,7 @@ BLOCK_BYTES = BLOCK * 3 * 32 * 2 * 2
 @pytest.fixture
 def front(closing, monkeypatch):
     # Here no runner zeroes or copies a block before its hooks.
-    monkeypatch.setattr(releases, "tells_before_it_writes", lambda config: True)
+    monkeypatch.setattr(releases, "notifies_before_writing", lambda config: True)
 
     def start(model="full", chunk_tokens=BLOCK, decode_blocks=64, **options):
         options = {"chunk_tokens": chunk_tokens, **MODELS[model], **options}
@@ -108,7 +108,7 @@ def test_a_lease_that_its_reader_releases_pins_nothing_when_the_prefill_ends(fro
     split = both.follow(prompt(1, 1000))
     both.decode.abort(split.answer)
     run_until_idle(both.decode)
-    control = both.prefill.scheduler.connector._prefill._control
+    control = both.prefill.scheduler.connector._prefill.control
     until(lambda: not control._leases._early)
     run_until_idle(both.prefill)
     assert both.prefill.endings[split.name].kv_transfer_params is None

@@ -6,10 +6,10 @@ from baton_connector.wire.failure import Reason
 from baton_connector.wire.ticket import Ticket
 from baton_deploy.check import causes
 from baton_deploy.check.engine import Logprobs
+from baton_deploy.check.metrics import read_metrics
 from baton_deploy.check.pairs.answers import gap, tolerance
 from baton_deploy.check.pairs.sizing import Workload, advise, batch_size
 from baton_deploy.check.prompts import lengths_around
-from baton_deploy.check.reading import read_metrics
 from baton_proxy.fleet.report import Report
 
 
@@ -81,7 +81,7 @@ def test_the_slower_role_gets_more_engines(prefill_rate, decode_rate, ratio, rat
     ],
 )
 def test_a_timed_batch_fits_the_slots_and_both_caches(prefill, decode, count):
-    assert batch_size(Workload(1000, 200), prefill, decode) == count
+    assert batch_size(Workload(1000, 200, 16), prefill, decode) == count
 
 
 def test_a_reading_sums_ranks_and_skips_what_is_broken():

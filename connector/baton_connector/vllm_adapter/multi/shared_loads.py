@@ -7,7 +7,7 @@ from baton_connector.ledger.recent import RecentIds
 
 
 class SharedLoads:
-    """A child is not told that another one loads, but by the end of the step the request shows it.
+    """Tracks all children's loads, which each request's status shows by the end of a step.
 
     LMCache 0.5.7 reports a request that ended during its load as received and also as sent. vLLM
     frees the blocks at the first of the two, loaded or not, and stops at the second.
@@ -38,7 +38,7 @@ class SharedLoads:
             # Or RBLN's scheduler would cache part of a block that may never have been loaded.
             request.num_computed_tokens = 0
 
-    def hear(self, output: KVConnectorOutput) -> None:
+    def filter_output(self, output: KVConnectorOutput) -> None:
         """Leave the end of its load as the one report that frees an abandoned request."""
         self._loading.difference_update(output.finished_recving or ())
         if sent := output.finished_sending:

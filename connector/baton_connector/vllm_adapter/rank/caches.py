@@ -1,4 +1,4 @@
-"""From vLLM's cache configuration and tensors to a `KVMemory`, or to a refusal at start-up."""
+"""Builds a `KVMemory` from vLLM's cache configuration and tensors, or refuses at start-up."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,23 +47,23 @@ def open_memory(
     cache: KVCacheConfig,
     tensors: Tensors,
     rank: int,
-    staging_mb: int | None = None,
-    runtime: Runtime | None = None,
+    staging_mb: int | None,
+    runtime: Runtime,
 ) -> KVMemory:
-    """`rank` is the tensor-parallel one."""
+    """Return the memory that reaches these tensors. `rank` is the tensor-parallel one."""
     layers = list(_layers(config, cache, tensors, rank))
     parts = [(describe(layer, t, cache.num_blocks, rank), t) for layer, t in layers]
     if all(_is_in_host_memory(layer, tensor) for layer, tensor in layers):
         return HostMemory([(pages, as_bytes(tensor).numpy().data) for pages, tensor in parts])
     device: Device
     if any(tensor.is_meta for _, tensor in parts):
-        device = RuntimeDevice(parts, runtime or Runtime())
+        device = RuntimeDevice(parts, runtime)
     elif any(has_vendor_shape(layer, tensor) for layer, tensor in layers):
         device = TensorDevice(parts)
     else:
         device = GatheringDevice(parts)
     chunk_tokens = config.scheduler_config.max_num_batched_tokens
-    num_bytes = pool_bytes(chunk_tokens, read_groups(cache), parts, staging_mb)
+    num_bytes = (staging_mb or 0) * _MIB or pool_bytes(chunk_tokens, read_groups(cache), parts)
     logger.info("Baton stages KV through %d MiB of host memory", num_bytes // _MIB)
     memory = StagedMemory([pages for pages, _ in parts], device, num_bytes)
     if isinstance(device, GatheringDevice):
@@ -76,11 +76,9 @@ def device_of(tensors: Tensors) -> torch.device:
     return (given if isinstance(given, torch.Tensor) else given[0]).device
 
 
-def kernel_layout(
-    config: VllmConfig, cache: KVCacheConfig, tensors: Tensors | None = None, rank: int = 0
-) -> str:
+def kernel_layout(config: VllmConfig, cache: KVCacheConfig, tensors: Tensors, rank: int) -> str:
     """Name all that decides the order of the bytes within a head, with "+" between the names."""
-    layers = list(_layers(config, cache, tensors, rank)) if tensors else []
+    layers = list(_layers(config, cache, tensors, rank))
     if any(has_vendor_shape(layer, tensor) for layer, tensor in layers):
         # Nothing promises that two releases rotate keys alike, that two kinds of chip keep them
         # alike, or that the runtime's bytes are those of a tensor.
@@ -136,7 +134,7 @@ def _layers(
 
 
 def _heads(config: VllmConfig, spec: KVCacheSpec, rank: int) -> range | None:
-    """Which of a layer's heads this rank has. Only the model's usual count of them is known."""
+    """Return which of a layer's heads this rank has, or None if that is not known."""
     assert isinstance(spec, AttentionSpec)
     if isinstance(spec, MLAAttentionSpec):
         return range(1)  # every rank has the same latent
@@ -157,12 +155,8 @@ def _is_in_host_memory(layer: Layer, tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not has_vendor_shape(layer, tensor)
 
 
-def pool_bytes(
-    chunk_tokens: int, groups: Sequence[Group], parts: Sequence[Part], staging_mb: int | None = None
-) -> int:
-    """By default, room for what two forward passes make, within limits."""
-    if staging_mb:
-        return staging_mb * _MIB
+def pool_bytes(chunk_tokens: int, groups: Sequence[Group], parts: Sequence[Part]) -> int:
+    """Return the staging pool's default size: the KV of two forward passes, within limits."""
     made_bytes = 0
     for pages, _ in parts:
         group, page_bytes = groups[pages.info.group], pages.info.num_heads * pages.info.head_bytes

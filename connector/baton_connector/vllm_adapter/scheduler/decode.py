@@ -10,7 +10,6 @@ from baton_connector.ledger.loads import Cancel, Load, Loads, Outcome, Start
 from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
-from baton_connector.vllm_adapter.stats import Tally
 from baton_connector.wire.address import Address
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
@@ -20,18 +19,9 @@ logger = logging.getLogger("vllm.baton")
 
 
 class DecodeSide:
-    def __init__(
-        self,
-        setup: Setup,
-        fingerprint: dict[str, str],
-        block_size: int,
-        tally: Tally,
-        weights_digest: str = "",
-    ) -> None:
-        """`block_size` is not needed: each of the setup's groups has its own."""
-        self._setup = setup
-        self.identity = Identity(fingerprint, weights_digest)
-        self._tally = tally
+    def __init__(self, setup: Setup, identity: Identity) -> None:
+        self._setup, self._stats = setup, setup.stats
+        self.identity = identity
         self._loads = Loads()
         self._leases = LeaseClient()
         # Counted only when the request runs: vLLM also hands over the tickets of requests that
@@ -39,12 +29,12 @@ class DecodeSide:
         self._refused: dict[str, tuple[TransferError, Address | None]] = {}
 
     def admit(self, request: Request) -> None:
-        """Judge a request's ticket, from the ticket alone."""
+        """Accept or refuse a request's ticket, without calling its engine."""
         if carries_ticket(request.kv_transfer_params):
             self.take(request, request.kv_transfer_params)
 
     def take(self, request: Request, params: object) -> bool:
-        """Whether the ticket in `params` is accepted for the request."""
+        """Check the ticket in `params` against the request, and return whether it is accepted."""
         ticket = None
         try:
             ticket = read_ticket(params, self._setup.signer)
@@ -61,7 +51,7 @@ class DecodeSide:
         return True
 
     def offer(self, request: Request, num_local_tokens: int) -> int:
-        """How many tokens can be loaded. Pure, because vLLM asks again until blocks are free.
+        """Return how many tokens can be loaded. It is pure, as vLLM asks until blocks are free.
 
         The offer reaches to the ticket's end, never less: RBLN's kernels cannot resume a prefill
         just anywhere. vLLM computes the last token in any case, so that alone is no offer.
@@ -69,7 +59,7 @@ class DecodeSide:
         ticket = self._loads.ticket(request.request_id)
         if ticket is None or num_local_tokens >= request.num_prompt_tokens - 1:
             return 0
-        return max(0, self._reach(ticket, request) - num_local_tokens)
+        return max(0, self._tokens_after_load(ticket, request) - num_local_tokens)
 
     def allocated(
         self, request: Request, block_ids: Sequence[Sequence[int]], num_external_tokens: int
@@ -79,7 +69,7 @@ class DecodeSide:
         if (refusal := self._refused.pop(request_id, None)) is not None:
             self.note_recompute(request_id, *refusal)
         elif num_external_tokens and (ticket := self._loads.ticket(request_id)):
-            groups, num_tokens = self._setup.groups, self._reach(ticket, request)
+            groups, num_tokens = self._setup.groups, self._tokens_after_load(ticket, request)
             missing = [
                 group.missing(table, num_tokens - num_external_tokens, num_tokens)
                 for group, table in zip(groups, block_ids, strict=True)
@@ -110,7 +100,7 @@ class DecodeSide:
         return self._loads.any_loading
 
     def give_up_tickets(self) -> None:
-        """Their prompts are computed here instead, and their leases' blocks come free."""
+        """Release every waiting ticket. Those prompts are prefilled here instead."""
         why = "this engine is full of leases of its own, which may wait for that lease's blocks"
         for request_id in list(self._loads.waiting):
             self._release(ticket := self._loads.drop(request_id))
@@ -118,20 +108,20 @@ class DecodeSide:
             self._refused[request_id] = error, ticket.address if ticket else None
 
     def give_up_load(self, request_id: str) -> None:
-        """Unless it has ended by then, it fails, and the prompt is computed here."""
+        """Cancel a load. Unless it has ended by then, the prompt is prefilled here."""
         self._loads.cancel(request_id)
 
     def release(self, address: Address, lease_id: str) -> None:
-        """A lease whose ticket this side has not seen."""
+        """Release a lease whose ticket this side has not seen."""
         self._leases.release(address, lease_id)
 
     def take_orders(self) -> list[Start | Cancel]:
         return self._loads.take_orders()
 
-    def hear(
+    def finish_loads(
         self, outcomes: Iterable[tuple[str, Outcome]], finished: Iterable[str]
     ) -> dict[str, Load]:
-        """Take single ranks' outcomes, and the ids that all have reported. Return those loads."""
+        """Merge the ranks' outcomes, then end and return the loads that all have reported."""
         ended = {}
         for request_id, outcome in outcomes:
             self._loads.report(request_id, outcome)
@@ -141,26 +131,23 @@ class DecodeSide:
             self._release(load.ticket)
             ended[request_id], outcome = load, load.outcome
             if outcome.error is None:
-                self._tally.transfer(
-                    outcome.num_bytes, outcome.secs, outcome.shared_bytes, outcome.early_bytes
-                )
-                self._tally.peer(load.ticket.address, "ok")
-                self._tally.link(load.ticket.address, outcome.num_bytes, outcome.link_secs)
+                self._stats.transfer(outcome)
+                self._stats.peer(load.ticket.address, "ok")
+                self._stats.link(load.ticket.address, outcome.num_bytes, outcome.link_secs)
             elif not load.cancelled:
                 self.note_recompute(request_id, outcome.error, load.ticket.address)
         return ended
 
     def note_recompute(self, request_id: str, error: TransferError, peer: Address | None) -> None:
-        self._tally.recompute(error.reason)
+        self._stats.recompute(error.reason)
         if peer is not None:
-            self._tally.peer(peer, error.reason.value)
+            self._stats.peer(peer, error.reason.value)
         logger.warning("no KV was loaded for request %r: %s", request_id, error)
 
     def close(self) -> None:
         self._leases.close()
 
-    def _reach(self, ticket: Ticket, request: Request) -> int:
-        """The tokens that a request has once its load has ended."""
+    def _tokens_after_load(self, ticket: Ticket, request: Request) -> int:
         return ticket.num_tokens or tokens_to_cross(self._setup.groups, request.num_prompt_tokens)
 
     def _check(self, ticket: Ticket, request: Request) -> None:

@@ -1,6 +1,6 @@
 """What one engine answers, and how far another answer is from that.
 
-Text is a poor witness: rounding flips a near tie, and wrong KV often flips nothing. So the
+Text is poor evidence: rounding flips a near tie, and wrong KV often flips nothing. So the
 likeliest tokens' log-probabilities are compared, for as long as both answers have the same past.
 """
 
@@ -24,15 +24,15 @@ class Reference(NamedTuple):
     """Two answers of one engine to one prompt, with no transfer."""
 
     tokens: list[int]
-    stepped: Logprobs  # it took the last token in a decoding step, as a decode engine does
-    whole: Logprobs  # it took that with the rest, in another kernel or shape of batch
+    decoded: Logprobs  # the last token ran in a decode step, as on a decode engine
+    prefilled: Logprobs  # it ran in the prefill, with another kernel or batch shape
 
     @property
     def noise(self) -> float:
-        return gap(self.stepped, self.whole)
+        return gap(self.decoded, self.prefilled)
 
     def gap_to(self, answer: Logprobs) -> float:
-        return min(gap(self.stepped, answer), gap(self.whole, answer))
+        return min(gap(self.decoded, answer), gap(self.prefilled, answer))
 
 
 # By prefill engine, model and length. Each decode engine gets the same, under a new salt.
@@ -40,17 +40,17 @@ References = dict[tuple[Engine, str, int], Reference]
 
 
 async def make_reference(engine: Engine, model: str, length: int) -> Reference:
-    """The prompt's last token is the engine's own choice, so that it can take it in a step."""
+    """Get both answers. The prompt ends in the engine's own token, so that it can decode it."""
     start = await engine.tokens(model, length - 1)
-    longer = await ask_whole(engine, Prompt.cold(model, start), 1 + ANSWER_TOKENS)
+    longer = await ask_unsplit(engine, Prompt.cold(model, start), 1 + ANSWER_TOKENS)
     if not (chosen := longer.tokens[0].removeprefix("token_id:")).isdecimal():
         raise engine.server.misread(COMPLETIONS, "it names no token ids")
     tokens = [*start, int(chosen)]
-    stepped = Logprobs(longer.tokens[1:], longer.top_logprobs[1:])
-    return Reference(tokens, stepped, await ask_whole(engine, Prompt.cold(model, tokens)))
+    decoded = Logprobs(longer.tokens[1:], longer.top_logprobs[1:])
+    return Reference(tokens, decoded, await ask_unsplit(engine, Prompt.cold(model, tokens)))
 
 
-async def ask_whole(engine: Engine, prompt: Prompt, count: int = ANSWER_TOKENS) -> Logprobs:
+async def ask_unsplit(engine: Engine, prompt: Prompt, count: int = ANSWER_TOKENS) -> Logprobs:
     return logprobs_of(engine, await engine.complete(prompt, count, WITH_LOGPROBS), count)
 
 
@@ -62,7 +62,7 @@ def logprobs_of(engine: Engine, answer: Completion, count: int = ANSWER_TOKENS) 
 
 
 def gap(one: Logprobs, other: Logprobs) -> float:
-    """The mean difference, up to and with the first token in which the answers part."""
+    """Return the mean difference, up to and including the first token at which answers part."""
     steps = []
     for place, tops in enumerate(zip(one.top_logprobs, other.top_logprobs, strict=True)):
         steps.append(_step_gap(*tops))
@@ -72,7 +72,7 @@ def gap(one: Logprobs, other: Logprobs) -> float:
 
 
 def tolerance(noise: float, is_float32: bool) -> float:
-    """An NPU can compute in 16 bits whatever the dtype is called, and its noise then shows it."""
+    """Return the gap that rounding explains. An NPU may compute in 16 bits whatever the dtype."""
     floor = EXACT if is_float32 and noise <= EXACT else _ROUNDING
     return max(floor, _NOISE_MARGIN * noise)
 

@@ -1,4 +1,4 @@
-"""How many prefill engines keep a decode engine busy: each role is timed alone, on one batch."""
+"""Measures how many prefill engines keep a decode engine busy, timing each role alone."""
 
 import asyncio
 import contextlib
@@ -8,13 +8,11 @@ from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 from baton_deploy.check.findings import Advice, Fault, SizeResult, Status
+from baton_deploy.check.metrics import Metrics
 from baton_deploy.check.pairs.handover import Handover, Lease, shows_load
 from baton_deploy.check.prompts import Prompt
-from baton_deploy.check.reading import Reading
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.report import Report
-
-DEFAULT_CONCURRENCY = 16
 
 _T = TypeVar("_T")
 _PREFILL_LEGS = 4  # enough that the engine never waits, and few enough that none waits long
@@ -24,11 +22,11 @@ _MAX_SMALLER_POOL = 4  # in an advised ratio; the timings are no finer
 class Workload(NamedTuple):
     prompt_tokens: int
     answer_tokens: int
-    concurrency: int = DEFAULT_CONCURRENCY
+    concurrency: int
 
 
 def advise(prefill_rate: float, decode_rate: float, engines: tuple[int, int]) -> Advice:
-    """The rates are one engine's requests a second. Both pools must serve the same number."""
+    """Advise a ratio at which both pools serve alike. Rates are one engine's requests a second."""
     exact = decode_rate / prefill_rate
     larger = Fraction(max(exact, 1 / exact)).limit_denominator(_MAX_SMALLER_POOL)
     ratio = larger if exact >= 1 else 1 / larger
@@ -46,7 +44,7 @@ def advise(prefill_rate: float, decode_rate: float, engines: tuple[int, int]) ->
 
 
 def batch_size(work: Workload, prefill: Report, decode: Report) -> int:
-    """As many requests as the decode engine runs at once, within both engines' KV memory."""
+    """Return how many requests the decode engine runs at once, within both engines' KV memory."""
 
     def room(report: Report, tokens: int, share: float) -> int | None:
         if report.cache_tokens is None:
@@ -73,8 +71,8 @@ async def measure(
             f"{work.prompt_tokens} + {work.answer_tokens} tokens exceed the context of {context}",
             "lower --prompt-tokens or --answer-tokens, or raise the engines' --max-model-len",
         )
-    before = await pair.prefill.read(), await pair.decode.read()
-    reports = [reading.report if reading else Report() for reading in before]
+    before = await pair.prefill.scrape(), await pair.decode.scrape()
+    reports = [metrics.report if metrics else Report() for metrics in before]
     result.concurrency = count = batch_size(work, *reports)
     result.slots = reports[1].slots
     prompts = [await pair.new_prompt(work.prompt_tokens) for _ in range(count)]
@@ -82,7 +80,7 @@ async def measure(
     decode_secs = await _time_decode(pair, prompts, work.answer_tokens)
     result.advice = advise(count / prefill_secs, count / decode_secs, engines)
 
-    after = await pair.prefill.read(), await pair.decode.read()
+    after = await pair.prefill.scrape(), await pair.decode.scrape()
     own_tokens = 2 * count, count * work.answer_tokens
     if any(map(_served_others, before, after, own_tokens)):
         raise Fault(
@@ -101,9 +99,9 @@ async def _time_prefill(pair: Handover, prompts: list[Prompt]) -> float:
 
 
 async def _time_decode(pair: Handover, prompts: list[Prompt], answer_tokens: int) -> float:
-    """All tickets are fetched first, so that the prefill engine's pace is not in the time.
+    """Time the decode legs alone, by getting all their tickets first.
 
-    It has these prompts cached by now, so no ticket waits long for the last.
+    The prefill engine has these prompts cached by now, so no ticket waits long for the last.
     """
     async with contextlib.AsyncExitStack() as stack:
 
@@ -132,7 +130,7 @@ async def _time_decode(pair: Handover, prompts: list[Prompt], answer_tokens: int
 
 
 async def _gather(calls: Iterable[Awaitable[_T]], width: int) -> list[_T]:
-    """So many at a time, in no order. A failure ends the rest, so that none loads an engine on."""
+    """Run `width` calls at a time, in any order. A failure cancels the rest."""
     queue = iter(calls)
 
     async def work() -> list[_T]:
@@ -147,5 +145,5 @@ async def _gather(calls: Iterable[Awaitable[_T]], width: int) -> list[_T]:
         await asyncio.wait(workers)
 
 
-def _served_others(before: Reading | None, after: Reading | None, own_tokens: int) -> bool:
+def _served_others(before: Metrics | None, after: Metrics | None, own_tokens: int) -> bool:
     return bool(before and after and after.generated_tokens - before.generated_tokens > own_tokens)

@@ -13,8 +13,8 @@ from baton_proxy.fleet.report import Report, read_report
 _WANTED = re.compile(rb"^vllm:(?:baton_|generation_tokens_total).*", re.MULTILINE)
 
 
-class Reading(NamedTuple):
-    """Sums over an engine's data-parallel ranks, and over all its clients."""
+class Metrics(NamedTuple):
+    """An engine's figures, summed over its data-parallel ranks and all its clients."""
 
     report: Report
     has_connector: bool  # its flags name BatonConnector, which need not have been built
@@ -25,14 +25,14 @@ class Reading(NamedTuple):
     live_leases: float
     expired_leases: float
     generated_tokens: float
-    early_bytes: float = 0.0
+    early_bytes: float
 
     @property
     def is_idle(self) -> bool:
         return not (self.report.running or self.report.waiting or self.live_leases)
 
-    def loads_since(self, earlier: "Reading", peer: str) -> Counter[str]:
-        """By outcome, the tickets of one prefill engine that this decode engine has had."""
+    def loads_since(self, earlier: "Metrics", peer: str) -> Counter[str]:
+        """Count by outcome the tickets from one prefill engine that this engine has had since."""
         rises = {
             outcome: round(count - earlier.report.peer_loads.get((address, outcome), 0))
             for (address, outcome), count in self.report.peer_loads.items()
@@ -41,8 +41,8 @@ class Reading(NamedTuple):
         return +Counter(rises)
 
 
-def read_metrics(page: bytes) -> Reading | None:
-    """None if the page has none of vLLM's figures, as under --disable-log-stats."""
+def read_metrics(page: bytes) -> Metrics | None:
+    """Parse `/metrics`. None if it has none of vLLM's figures, as under --disable-log-stats."""
     if (report := read_report(page)) is None:
         return None
     sums: defaultdict[str, float] = defaultdict(float)
@@ -53,7 +53,7 @@ def read_metrics(page: bytes) -> Reading | None:
                 sums[sample.name.removeprefix("vllm:")] += sample.value
         except (ValueError, IndexError):  # the second is the library's, for broken labels
             continue
-    return Reading(
+    return Metrics(
         report,
         has_connector=any(name.startswith("baton_") for name in sums),
         transfers=sums["baton_transfer_seconds_count"],

@@ -20,8 +20,8 @@ class Load(Protocol):
     def awaits_prefill(self) -> bool: ...
 
 
-class Traffic:
-    """A load does not count while it awaits its prefill, or after `quiet_secs` of silence."""
+class LoadLimiter:
+    """Admits `MAX_LOADS` at once, not counting those that await a prefill or have gone quiet."""
 
     def __init__(self, quiet_secs: float) -> None:
         self._quiet_secs = quiet_secs

@@ -1,7 +1,7 @@
 """Ends the deadlock of engines that both lend and load KV.
 
 Two of them can each be full of leases whose tickets queue on the other, and both would renew for
-ever. A ticket that merely waits behind other work is no such case, however long that takes. So an
+ever. A ticket that merely waits behind other work is no deadlock, however long that takes. So an
 engine gives its tickets up only after its own leases have kept its queue from moving for a whole
 lease time: it has had nothing to compute, or its next request would not fit beside them.
 """
@@ -12,7 +12,7 @@ from baton_connector.layout.groups import NULL_BLOCK, Group
 from baton_connector.ledger.leases import Close, Open, Order
 
 
-class Standstill:
+class LeaseDeadlock:
     def __init__(self, groups: Sequence[Group], num_blocks: int, limit_secs: float) -> None:
         self._groups, self._limit_secs = groups, limit_secs
         self._room = num_blocks - 1  # one is the null block
@@ -20,13 +20,13 @@ class Standstill:
         self._most_tokens = 0  # of the requests that the scheduler has looked at in this step
         self._since: float | None = None
 
-    def asked(self, num_tokens: int) -> None:
+    def note_lookup(self, num_tokens: int) -> None:
         self._most_tokens = max(self._most_tokens, num_tokens)
 
     def is_over_limit(
         self, orders: Iterable[Order], has_tickets: bool, is_working: bool, now: float
     ) -> bool:
-        """Call it as each step ends. `is_working` says that it computes, or loads."""
+        """Whether to give up tickets now. Call it each step; `is_working` includes loading."""
         for order in orders:
             if isinstance(order, Open):
                 blocks = {block for table in order.block_ids for block in table}

@@ -1,4 +1,4 @@
-"""The decode rank's end of one read: asks for it, and takes each part into the cache."""
+"""A decode rank's read from one prefill rank: asks for it, and writes each part to the cache."""
 
 import contextlib
 import time
@@ -27,7 +27,7 @@ from baton_connector.wire.messages import (
 from baton_connector.wire.signing import Signer
 
 
-class Intake:
+class RankRead:
     def __init__(
         self,
         order: Start,
@@ -43,8 +43,8 @@ class Intake:
             for first, block_ids in zip(order.first_positions, order.block_ids, strict=True)
         )
         self._unchecked: Selection | None = None
-        self.was_heard = False  # so it cannot be tried again on another connection
-        self.has_last = False  # its last part was on offer, so the prefill had ended
+        self.was_answered = False  # once it is, it cannot be retried on another connection
+        self.has_last = False  # the last part has been offered, so the prefill has ended
         self.awaits_prefill = self.by_ring = False
         self.num_bytes = self.early_bytes = 0
         self.waited_secs = 0.0  # for the prefill
@@ -99,7 +99,7 @@ class Intake:
         verdicts = PROGRESS if read.follows else VERDICT
         while True:
             verdict = verdicts.signed(connection.receive_frame(), self._signer, read.nonce)
-            self.was_heard = True
+            self.was_answered = True
             if not isinstance(verdict, Pending):
                 break
         self.awaits_prefill = False
