@@ -1,7 +1,4 @@
-"""Every setting of the proxy, once. Each is a flag, a `BATON_*` variable and a key of the file.
-
-Programs may give them by position, so new ones go last.
-"""
+"""Every setting of the proxy, once. Each is a flag, a `BATON_*` variable and a key of the file."""
 
 import math
 from dataclasses import Field, dataclass, field, fields
@@ -48,7 +45,7 @@ class TeamSettings:
     cache: str = ""  # teams that give the same name share cached prompts
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     host: str = field(
         default="127.0.0.1",
@@ -72,31 +69,43 @@ class Settings:
             Group.COMMON, "URL of an engine that only writes answers. Repeat it for several."
         ),
     )
-    policy: str = field(
-        default="cache_aware",
-        metadata=_about(Group.ROUTING, "How an engine of a fixed pool is chosen."),
-    )
-    prefill_policy: str = field(
-        default="", metadata=_about(Group.ROUTING, "Another policy for the prefill pool.")
-    )
-    decode_policy: str = field(
-        default="", metadata=_about(Group.ROUTING, "Another policy for the decode pool.")
-    )
-    min_prefill_tokens: int = field(
-        default=64,
-        metadata=_about(
-            Group.ROUTING,
-            "Do not split a prompt with fewer uncached tokens than this. 0 splits all. It is "
-            "ignored where latency targets apply.",
-            min=0,
-        ),
-    )
     api_key: tuple[str, ...] = field(
         default=(),
         repr=False,
         metadata=_about(
             Group.COMMON,
             "Key that clients must send. Repeat it for several. Without any, anyone may call.",
+        ),
+    )
+    engine: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            Group.COMMON, "URL of an engine that can take either role. Repeat it for several."
+        ),
+    )
+    first_token_target_ms: float | None = field(
+        default=None,
+        metadata=_about(
+            Group.COMMON,
+            f"How soon a stream should begin; by default {FIRST_TOKEN_TARGET_MS}. Fixed pools "
+            "follow the targets only if one is given.",
+            min=1,
+        ),
+    )
+    token_gap_target_ms: float | None = field(
+        default=None,
+        metadata=_about(
+            Group.COMMON,
+            f"The longest pause that a stream should have; by default {TOKEN_GAP_TARGET_MS}.",
+            min=1,
+        ),
+    )
+    config: str = field(
+        default="",
+        metadata=_about(
+            Group.COMMON,
+            "YAML file of teams and of any of these settings. It is read again when it changes.",
+            restart=True,
         ),
     )
     engine_api_key: str = field(
@@ -111,87 +120,6 @@ class Settings:
             Group.SECURITY,
             "Key for adding and draining engines. It also opens the status to other machines, and "
             "on a port with client keys.",
-        ),
-    )
-    public_metrics: bool = field(
-        default=False,
-        metadata=_about(
-            Group.TELEMETRY, "Serve /metrics, which names engines and teams, without the admin key."
-        ),
-    )
-    max_payload_size: int = field(
-        default=64 << 20,
-        metadata=_about(Group.LIMITS, "Largest request body, in bytes.", restart=True, min=1),
-    )
-    health_check_interval_secs: float = field(
-        default=5.0,
-        metadata=_about(
-            Group.FAULTS, "Time between checks of a healthy engine.", restart=True, min=0.01
-        ),
-    )
-    drain_secs: int = field(
-        default=30,
-        metadata=_about(
-            Group.SHUTDOWN, "How long requests may take to finish after SIGTERM.", min=0
-        ),
-    )
-    shutdown_delay_secs: float = field(
-        default=0.0,
-        metadata=_about(
-            Group.SHUTDOWN, "How long new requests are still taken after SIGTERM.", min=0
-        ),
-    )
-    log_level: str = field(
-        default="", metadata=_about(Group.TELEMETRY, f"One of {', '.join(_LOG_LEVELS)}.")
-    )
-    no_prefill_fallback: bool = field(
-        default=False,
-        metadata=_about(
-            Group.FAULTS,
-            "When no decode engine is healthy, answer 503 instead of using prefill engines.",
-        ),
-    )
-    no_stream_resume: bool = field(
-        default=False,
-        metadata=_about(
-            Group.FAULTS,
-            "End a stream with an error when its engine dies, instead of going on with another.",
-        ),
-    )
-    no_overlap: bool = field(
-        default=False,
-        metadata=_about(Group.ROUTING, "Move a prompt's KV only once all of it is computed."),
-    )
-    no_fetch: bool = field(
-        default=False,
-        metadata=_about(Group.ROUTING, "Fetch no prefix from another engine, and move no stream."),
-    )
-    keep_alive_secs: float = field(
-        default=5.0,
-        metadata=_about(
-            Group.LIMITS,
-            "Send a comment on a stream that has been silent this long. 0 sends none.",
-            min=0,
-        ),
-    )
-    stall_secs: float = field(
-        default=15.0,
-        metadata=_about(
-            Group.FAULTS,
-            "An engine that makes no progress for this long counts as hung. Long prompts get "
-            "extra time.",
-            restart=True,
-            min=0.01,
-        ),
-    )
-    quarantine_secs: float = field(
-        default=60.0,
-        metadata=_about(
-            Group.FAULTS,
-            "Once a request is found to crash engines, its team's requests like it are refused for "
-            "this long.",
-            restart=True,
-            min=0,
         ),
     )
     api_key_file: str = field(
@@ -249,71 +177,6 @@ class Settings:
             restart=True,
         ),
     )
-    max_header_size: int = field(
-        default=64 << 10,
-        metadata=_about(
-            Group.LIMITS, "Largest request line and headers, in bytes.", restart=True, min=1
-        ),
-    )
-    read_timeout_secs: float = field(
-        default=20.0,
-        metadata=_about(
-            Group.LIMITS,
-            "How long a client may take to send its headers, or pause in its body.",
-            restart=True,
-            min=0.01,
-        ),
-    )
-    queue_size: int | None = field(
-        default=None,
-        metadata=_about(
-            Group.QUEUE,
-            "Requests that may wait for room on the engines. By default, as many as fit in memory.",
-            min=0,
-        ),
-    )
-    queue_timeout_secs: float | None = field(
-        default=None,
-        metadata=_about(
-            Group.QUEUE,
-            "How long a request may wait before it gets a 429. By default, as long as its client "
-            "does.",
-            min=0,
-        ),
-    )
-    no_load_shedding: bool = field(
-        default=False,
-        metadata=_about(
-            Group.QUEUE, "Let requests wait even if the queue keeps growing. For batch jobs."
-        ),
-    )
-    kv_events: bool = field(
-        default=False,
-        metadata=_about(
-            Group.ROUTING,
-            "Learn what the engines have cached from their KV events. For several proxies.",
-            restart=True,
-        ),
-    )
-    kv_events_port: int = field(
-        default=5557,
-        metadata=_about(
-            Group.ROUTING,
-            "Port on which engines publish their KV events.",
-            restart=True,
-            min=1,
-            max=65535,
-        ),
-    )
-    kv_event_source: tuple[str, ...] = field(
-        default=(),
-        metadata=_about(
-            Group.ROUTING,
-            "Where one engine publishes them instead, as ENGINE_URL=tcp://HOST:PORT. Repeat it "
-            "for several.",
-            restart=True,
-        ),
-    )
     service_discovery: bool = field(
         default=False,
         metadata=_about(Group.KUBERNETES, "Find engines among Kubernetes pods.", restart=True),
@@ -346,10 +209,171 @@ class Settings:
             Group.KUBERNETES, "Namespace of the engine pods, if not the proxy's own.", restart=True
         ),
     )
+    selector: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            Group.KUBERNETES,
+            "Label of pods that can take either role, as key=value. Repeat it for several.",
+            restart=True,
+        ),
+    )
+    queue_size: int | None = field(
+        default=None,
+        metadata=_about(
+            Group.QUEUE,
+            "Requests that may wait for room on the engines. By default, as many as fit in memory.",
+            min=0,
+        ),
+    )
+    queue_timeout_secs: float | None = field(
+        default=None,
+        metadata=_about(
+            Group.QUEUE,
+            "How long a request may wait before it gets a 429. By default, as long as its client "
+            "does.",
+            min=0,
+        ),
+    )
+    no_load_shedding: bool = field(
+        default=False,
+        metadata=_about(
+            Group.QUEUE, "Let requests wait even if the queue keeps growing. For batch jobs."
+        ),
+    )
+    health_check_interval_secs: float = field(
+        default=5.0,
+        metadata=_about(
+            Group.FAULTS, "Time between checks of a healthy engine.", restart=True, min=0.01
+        ),
+    )
+    no_prefill_fallback: bool = field(
+        default=False,
+        metadata=_about(
+            Group.FAULTS,
+            "When no decode engine is healthy, answer 503 instead of using prefill engines.",
+        ),
+    )
+    no_stream_resume: bool = field(
+        default=False,
+        metadata=_about(
+            Group.FAULTS,
+            "End a stream with an error when its engine dies, instead of going on with another.",
+        ),
+    )
+    stall_secs: float = field(
+        default=15.0,
+        metadata=_about(
+            Group.FAULTS,
+            "An engine that makes no progress for this long counts as hung. Long prompts get "
+            "extra time.",
+            restart=True,
+            min=0.01,
+        ),
+    )
+    quarantine_secs: float = field(
+        default=60.0,
+        metadata=_about(
+            Group.FAULTS,
+            "Once a request is found to crash engines, its team's requests like it are refused for "
+            "this long.",
+            restart=True,
+            min=0,
+        ),
+    )
+    policy: str = field(
+        default="cache_aware",
+        metadata=_about(Group.ROUTING, "How an engine of a fixed pool is chosen."),
+    )
+    prefill_policy: str = field(
+        default="", metadata=_about(Group.ROUTING, "Another policy for the prefill pool.")
+    )
+    decode_policy: str = field(
+        default="", metadata=_about(Group.ROUTING, "Another policy for the decode pool.")
+    )
+    min_prefill_tokens: int = field(
+        default=64,
+        metadata=_about(
+            Group.ROUTING,
+            "Do not split a prompt with fewer uncached tokens than this. 0 splits all. It is "
+            "ignored where latency targets apply.",
+            min=0,
+        ),
+    )
+    no_overlap: bool = field(
+        default=False,
+        metadata=_about(Group.ROUTING, "Move a prompt's KV only once all of it is computed."),
+    )
+    no_fetch: bool = field(
+        default=False,
+        metadata=_about(Group.ROUTING, "Fetch no prefix from another engine, and move no stream."),
+    )
+    kv_events: bool = field(
+        default=False,
+        metadata=_about(
+            Group.ROUTING,
+            "Learn what the engines have cached from their KV events. For several proxies.",
+            restart=True,
+        ),
+    )
+    kv_events_port: int = field(
+        default=5557,
+        metadata=_about(
+            Group.ROUTING,
+            "Port on which engines publish their KV events.",
+            restart=True,
+            min=1,
+            max=65535,
+        ),
+    )
+    kv_event_source: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            Group.ROUTING,
+            "Where one engine publishes them instead, as ENGINE_URL=tcp://HOST:PORT. Repeat it "
+            "for several.",
+            restart=True,
+        ),
+    )
+    public_metrics: bool = field(
+        default=False,
+        metadata=_about(
+            Group.TELEMETRY, "Serve /metrics, which names engines and teams, without the admin key."
+        ),
+    )
+    log_level: str = field(
+        default="", metadata=_about(Group.TELEMETRY, f"One of {', '.join(_LOG_LEVELS)}.")
+    )
     otlp_traces_endpoint: str = field(
         default="",
         metadata=_about(
             Group.TELEMETRY, "OpenTelemetry collector to send traces to.", restart=True
+        ),
+    )
+    max_payload_size: int = field(
+        default=64 << 20,
+        metadata=_about(Group.LIMITS, "Largest request body, in bytes.", restart=True, min=1),
+    )
+    keep_alive_secs: float = field(
+        default=5.0,
+        metadata=_about(
+            Group.LIMITS,
+            "Send a comment on a stream that has been silent this long. 0 sends none.",
+            min=0,
+        ),
+    )
+    max_header_size: int = field(
+        default=64 << 10,
+        metadata=_about(
+            Group.LIMITS, "Largest request line and headers, in bytes.", restart=True, min=1
+        ),
+    )
+    read_timeout_secs: float = field(
+        default=20.0,
+        metadata=_about(
+            Group.LIMITS,
+            "How long a client may take to send its headers, or pause in its body.",
+            restart=True,
+            min=0.01,
         ),
     )
     write_timeout_secs: float = field(
@@ -372,48 +396,6 @@ class Settings:
             min=0,
         ),
     )
-    engine: tuple[str, ...] = field(
-        default=(),
-        metadata=_about(
-            Group.COMMON, "URL of an engine that can take either role. Repeat it for several."
-        ),
-    )
-    selector: tuple[str, ...] = field(
-        default=(),
-        metadata=_about(
-            Group.KUBERNETES,
-            "Label of pods that can take either role, as key=value. Repeat it for several.",
-            restart=True,
-        ),
-    )
-    first_token_target_ms: float | None = field(
-        default=None,
-        metadata=_about(
-            Group.COMMON,
-            f"How soon a stream should begin; by default {FIRST_TOKEN_TARGET_MS}. Fixed pools "
-            "follow the targets only if one is given.",
-            min=1,
-        ),
-    )
-    token_gap_target_ms: float | None = field(
-        default=None,
-        metadata=_about(
-            Group.COMMON,
-            f"The longest pause that a stream should have; by default {TOKEN_GAP_TARGET_MS}.",
-            min=1,
-        ),
-    )
-    config: str = field(
-        default="",
-        metadata=_about(
-            Group.COMMON,
-            "YAML file of teams and of any of these settings. It is read again when it changes.",
-            restart=True,
-        ),
-    )
-    teams: tuple[TeamSettings, ...] = ()  # only the file has these
-    # The names of those that the file cannot change, as a flag or a variable has set them.
-    overrides: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     enable_mm_embeds: bool = field(
         default=False,
         metadata=_about(
@@ -422,6 +404,21 @@ class Settings:
             "than Baton's. Bad ones can crash an engine.",
         ),
     )
+    drain_secs: int = field(
+        default=30,
+        metadata=_about(
+            Group.SHUTDOWN, "How long requests may take to finish after SIGTERM.", min=0
+        ),
+    )
+    shutdown_delay_secs: float = field(
+        default=0.0,
+        metadata=_about(
+            Group.SHUTDOWN, "How long new requests are still taken after SIGTERM.", min=0
+        ),
+    )
+    teams: tuple[TeamSettings, ...] = ()  # only the file has these
+    # The names of those that the file cannot change, as a flag or a variable has set them.
+    overrides: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("api_key", "engine_api_key", "admin_key"):

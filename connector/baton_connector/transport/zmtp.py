@@ -6,30 +6,26 @@ are set to: 200 MB of small parts from one stranger grew a process by 388 MiB.
 
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import Reason, TransferError
-
-_MORE, _LONG, _COMMAND = 1, 2, 4
-_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
-_READY = b"\x05READY\x0bSocket-Type\0\0\0\x06ROUTER"
+from baton_connector.wire.zmtp import COMMAND, GREETING, LONG, MORE, frame, ready
 
 
 def greet(connection: Connection) -> None:
-    connection.send([memoryview(_GREETING)])
-    theirs = connection.receive(len(_GREETING))
-    if theirs[:1] != b"\xff" or theirs[12:32] != _GREETING[12:32]:
+    connection.send([memoryview(GREETING)])
+    theirs = connection.receive(len(GREETING))
+    if theirs[:1] != b"\xff" or theirs[12:32] != GREETING[12:32]:
         raise TransferError(Reason.MALFORMED, "the peer does not speak ZMTP 3 without security")
-    send_message(connection, _READY, _COMMAND)
+    connection.send([memoryview(ready(b"ROUTER"))])
 
 
 def receive_message(connection: Connection, max_bytes: int) -> bytes:
     """Return the next frame. It is empty for a command, or for a message's non-final part."""
     (flags,) = connection.receive(1)
-    length = int.from_bytes(connection.receive(8 if flags & _LONG else 1), "big")
+    length = int.from_bytes(connection.receive(8 if flags & LONG else 1), "big")
     if length > max_bytes:
         raise TransferError(Reason.MALFORMED, f"a frame of {length} bytes is over {max_bytes}")
     body = connection.receive(length)
-    return b"" if flags & (_MORE | _COMMAND) else body
+    return b"" if flags & (MORE | COMMAND) else body
 
 
-def send_message(connection: Connection, body: bytes, flags: int = 0) -> None:
-    head = bytes([flags | _LONG]) + len(body).to_bytes(8, "big")
-    connection.send([memoryview(head), memoryview(body)])
+def send_message(connection: Connection, body: bytes) -> None:
+    connection.send([memoryview(frame(body))])

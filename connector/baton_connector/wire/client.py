@@ -1,7 +1,6 @@
-"""The calling end of a prefill engine's control socket, for decode engines and the proxy."""
+"""The calling end of a prefill engine's control port, for code that runs on threads."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Iterable
@@ -28,14 +27,14 @@ logger = logging.getLogger(__name__)
 # ZMQ redials a dead peer for as long as its socket is open, so unused sockets are closed.
 _IDLE_SECS = 10.0
 _FLUSH_MS = 500
-_MAX_QUEUED = 1 << 14  # messages for one engine, which the proxy sends in batches
+_MAX_QUEUED = 1 << 14  # messages for one engine
 _MAX_DESCRIPTION_BYTES = 16 << 20
 
 
 def describe(address: Address, signer: Signer, timeout_secs: float) -> Description:
     """Ask a prefill engine where its ranks listen and what they hold. Blocks."""
     nonce = new_nonce()
-    with zmq.Context() as context, dial_control(context, address, linger_ms=0) as socket:
+    with zmq.Context() as context, _dial(context, address, linger_ms=0) as socket:
         socket.send(seal(Describe(nonce), signer))
         if not socket.poll(int(timeout_secs * 1000)):
             raise TransferError(
@@ -50,7 +49,6 @@ def describe(address: Address, signer: Signer, timeout_secs: float) -> Descripti
 class _Renewal:
     every_secs: float
     due: float
-    until: float
 
 
 class LeaseClient:
@@ -60,8 +58,7 @@ class LeaseClient:
     and a lost renewal at worst a recompute.
     """
 
-    def __init__(self, max_renewal_secs: float = math.inf) -> None:
-        self._max_renewal_secs = max_renewal_secs
+    def __init__(self) -> None:
         self._changed = threading.Condition()
         self._releases: list[tuple[Address, str]] = []
         self._renewals: dict[tuple[Address, str], _Renewal] = {}
@@ -71,11 +68,8 @@ class LeaseClient:
 
     def keep(self, address: Address, lease_id: str, lease_secs: float) -> None:
         """Renew a lease until it is released. Its age is unknown, so the first goes at once."""
-        now = time.monotonic()
         with self._changed:
-            self._renewals[address, lease_id] = _Renewal(
-                lease_secs / 3, due=now, until=now + self._max_renewal_secs
-            )
+            self._renewals[address, lease_id] = _Renewal(lease_secs / 3, due=time.monotonic())
             self._changed.notify()
 
     def release(self, address: Address, lease_id: str) -> None:
@@ -94,7 +88,7 @@ class LeaseClient:
         self._thread.join()
 
     def _run(self) -> None:
-        sockets = ControlSockets()
+        sockets = _Sockets()
         closed = False
         while not closed:
             with self._changed:
@@ -116,12 +110,11 @@ class LeaseClient:
         for (address, lease_id), renewal in self._renewals.items():
             if renewal.due <= now:
                 renewal.due = now + renewal.every_secs
-                if now <= renewal.until:
-                    outbox.append((address, Renew(lease_id)))
+                outbox.append((address, Renew(lease_id)))
         return outbox
 
 
-class ControlSockets:
+class _Sockets:
     """One socket for each engine that was written to lately. Used by one thread only."""
 
     def __init__(self) -> None:
@@ -134,7 +127,7 @@ class ControlSockets:
         for address, message in outbox:
             try:
                 known = self._open.get(address)
-                socket = known[0] if known else dial_control(self._context, address, _FLUSH_MS)
+                socket = known[0] if known else _dial(self._context, address, _FLUSH_MS)
                 self._open[address] = (socket, now + _IDLE_SECS)
                 socket.send(seal(message), zmq.NOBLOCK)
             except zmq.ZMQError as error:
@@ -151,7 +144,7 @@ class ControlSockets:
         self._context.destroy()
 
 
-def dial_control(
+def _dial(
     context: "zmq.Context[zmq.Socket[bytes]]", address: Address, linger_ms: int
 ) -> "zmq.Socket[bytes]":
     socket = context.socket(zmq.DEALER)

@@ -84,7 +84,7 @@ class Status:
             "advice": advice(pools, wanted, shares),
             "latency": list(self._points),
             "requests": self.find(request_id),
-            "teams": self._metrics.teams.describe(),
+            "teams": self._metrics.teams.rows(),
         }
 
     def _read_counts(self) -> dict[str, list[int]]:

@@ -48,7 +48,7 @@ class TeamUse(Collector):
         """Call it once a second."""
         self._past.append(self._counts.copy())
 
-    def describe(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[dict[str, Any]]:
         """The counts are of the last minute. Empty if the settings name no team."""
         recent, waiting, rows = self._counts - self._past[0], self.waiting(), []
         for name, team in self._teams.items() if self._teams.are_defined else ():

@@ -199,7 +199,6 @@ def test_a_two_way_engine_renews_for_as_long_as_it_is_merely_busy(engine, monkey
         both.step()
         prefill.step()
     assert not (both.transfers or both.recomputes)
-    assert both.scheduler.connector._decode._leases._max_renewal_secs == math.inf
     monkeypatch.undo()
     decode = engine("kv_consumer")
     decode.add("lent", prompt(2, 100), lent)

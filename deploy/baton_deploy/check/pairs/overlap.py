@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 
 from baton_connector.wire.ticket import ask_for_ticket, new_lease_id, unverified_ticket
-from baton_connector.wire.watching import Watches
 from baton_deploy.check.findings import Fault, Status
 from baton_deploy.check.pairs import answers
 from baton_deploy.check.pairs.answers import Reference, References
 from baton_deploy.check.pairs.handover import Handover, Lease
 from baton_deploy.check.prompts import Prompt
+from baton_proxy.upstream.control import ControlClient
 
 _SHORT_TOKENS = 16
 _TRIES = 3
@@ -75,15 +75,16 @@ async def _early_lease(pair: Handover, prompt: Prompt) -> AsyncIterator[Lease]:
     metrics = await pair.prefill.scrape()
     controls, ids = metrics.report.controls if metrics else (), (new_lease_id(), new_lease_id())
     fields = {"kv_transfer_params": ask_for_ticket(*ids)}
-    with contextlib.closing(Watches()) as watches, watches.watch(controls, ids[1]) as watched:
+    async with contextlib.aclosing(ControlClient()) as client:
+        news = client.subscribe(controls, ids[1])
         prefill = asyncio.ensure_future(pair.prefill.complete(prompt, 1, fields))
         try:
-            either: list[asyncio.Future[Any]] = [prefill, watched.begun]
+            either: list[asyncio.Future[Any]] = [prefill, news.begun]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if prefill.done():
                 prefill.result()
-                await asyncio.wait([watched.begun], timeout=_LATE_SECS)
-            if not watched.begun.done():
+                await asyncio.wait([news.begun], timeout=_LATE_SECS)
+            if not news.begun.done():
                 raise Fault(
                     "no_early_ticket",
                     "the prefill engine's control port gave this host no early ticket",
@@ -91,7 +92,7 @@ async def _early_lease(pair: Handover, prompt: Prompt) -> AsyncIterator[Lease]:
                     "this host, or check again when no other long prefill is running",
                     Status.WARN,
                 )
-            params = msgspec.json.decode(watched.begun.result())
+            params = msgspec.json.decode(news.begun.result())
             yield Lease(prompt, params, unverified_ticket(params))
             await prefill
         finally:
