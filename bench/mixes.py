@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from baton_proxy.fleet.pace import Targets
+from baton_proxy.fleet.latency import Targets
 from bench.stepped import MAX_TOKENS, Ask, Costs
 
 SHIFT_SECS = 25.0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from baton_proxy.fleet.pace import Targets
+from baton_proxy.fleet.latency import Targets
 from bench import mixes
 from bench.stepped import Ask, Costs
 from bench.virtual import Layout, Outcome, simulate

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from baton_connector.wire.traits import Traits
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
-from baton_proxy.fleet.pace import Targets
+from baton_proxy.fleet.latency import Targets
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import Report
 from baton_proxy.routing.cache.prompt import Prompt
-from baton_proxy.routing.line import Hold
+from baton_proxy.routing.fair_queue import Hold
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.routing.queue import Queue, RefusedError
 from baton_proxy.routing.router import Places, Router
@@ -182,7 +182,7 @@ class Replica:
             block_tokens=costs.block_tokens,
             stored_tokens=core.stored_tokens,
             traits=Traits(dict(costs.traits)) if costs.traits else None,
-            written_tokens=core.written_tokens,
+            output_tokens=core.written_tokens,
         )
         engine.note_report(report, self.legs[engine])
         self.router.note_report(engine)

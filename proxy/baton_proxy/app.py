@@ -23,11 +23,11 @@ from baton_proxy.fleet.discovery.sources import Job, Named, named_pools, sources
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role, started_for
 from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.kv_events import Subscriber, read_sources
+from baton_proxy.fleet.latency import Targets
 from baton_proxy.fleet.membership import Membership
-from baton_proxy.fleet.pace import Targets
-from baton_proxy.fleet.readings import Readings
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import read_report
+from baton_proxy.fleet.scraper import Scraper
 from baton_proxy.formats import errors
 from baton_proxy.loop.jobs import every, in_background, keep_running
 from baton_proxy.loop.lateness import watch_lag
@@ -54,8 +54,8 @@ from baton_proxy.settings import Settings
 from baton_proxy.teams.team import HEADER_NAMES, Teams
 from baton_proxy.telemetry import access
 from baton_proxy.telemetry.metrics import Metrics
+from baton_proxy.telemetry.recent_warnings import kv_fix
 from baton_proxy.telemetry.status import Status
-from baton_proxy.telemetry.troubles import kv_fix
 from baton_proxy.upstream.calls import CallError, Calls
 from baton_proxy.upstream.connection_pool import PooledClient
 from baton_proxy.upstream.control import ControlClient
@@ -186,7 +186,7 @@ class Proxy:
     def _can_serve(self, fleet: Fleet) -> bool:
         engines = (e for r in self._services.answering_roles for e in fleet.able(r) if e.takes(r))
         has_pools = all(fleet.pool(role) for role in Role)  # which may have been swapped
-        can_answer = any(not (has_pools and engine.miscast) for engine in engines)
+        can_answer = any(not (has_pools and engine.role_mismatch) for engine in engines)
         return can_answer and not self.drain.has_begun and self._is_ready(fleet)
 
     def _apply(self, settings: Settings, keys: Keys) -> None:
@@ -229,13 +229,17 @@ class Proxy:
 
     def _describe(self, request_id: str = "") -> dict[str, Any]:
         warnings = [
-            *self.status.troubles.warnings(),
+            *self.status.warnings.sentences(),
             *(
                 f"KV transfers from {prefill.url} to {decode.url} keep failing ({cause}), so that "
                 f"pair is set aside. {kv_fix(cause)}"
                 for prefill, decode, cause in self._router.pairs.failing()
             ),
-            *(f"{engine.url}: {engine.miscast}." for engine in self.fleet if engine.miscast),
+            *(
+                f"{engine.url}: {engine.role_mismatch}."
+                for engine in self.fleet
+                if engine.role_mismatch
+            ),
             *(f"{problem}." for problem in (self.config.problem, *self.keys.problems) if problem),
         ]
         return {
@@ -263,8 +267,8 @@ class Proxy:
                 release_orphans(engine, controls)
                 self._router.note_report(engine)
 
-            readings = Readings(self.fleet, calls, note_report)
-            self._services = self._make_services(legs, calls, controls, readings)
+            scraper = Scraper(self.fleet, calls, note_report)
+            self._services = self._make_services(legs, calls, controls, scraper)
             lag = functools.partial(watch_lag, self.metrics.loop_lag.observe)
             transfers = self._router.transfers
             jobs: tuple[Job, ...] = (
@@ -282,7 +286,7 @@ class Proxy:
                 in_background(*map(keep_running, (*jobs, *self._sources))),
                 self.fleet.tending(self._kv_events.follow),
                 self._services.health.watching(self.fleet),
-                self.fleet.tending(readings.follow),
+                self.fleet.tending(scraper.follow),
             ):
                 yield
 
@@ -291,12 +295,12 @@ class Proxy:
         legs: PooledClient,
         calls: Calls,
         controls: ControlClient,
-        readings: Readings,
+        scraper: Scraper,
     ) -> Services:
         settings = self.settings
         interval_secs = settings.health_check_interval_secs
-        health = Health(calls, interval_secs, settings.stall_secs, legs.cut, readings.read)
-        readings.on_doubt = health.look_at
+        health = Health(calls, interval_secs, settings.stall_secs, legs.cut, scraper.read)
+        scraper.on_doubt = health.look_at
         return Services(
             settings=settings,
             keys=self.keys,
@@ -309,7 +313,7 @@ class Proxy:
             calls=calls,
             controls=controls,
             health=health,
-            readings=readings,
+            scraper=scraper,
             bodies=self._make_body_memory(),
             resuming=asyncio.Lock(),
             budget=RetryBudget(),

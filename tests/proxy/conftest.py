@@ -63,7 +63,7 @@ class Running:
     async def settled(self):
         def holds(engine):
             work = engine.work
-            books = (engine.backlog.tokens, engine.activity.reads, engine.activity.answers)
+            books = (engine.backlog.tokens, engine.activity.prefills, engine.activity.answers)
             return engine.waits or work.tokens or work.sent_tokens or any(books)
 
         await eventually(lambda: all(e.is_idle and not holds(e) for e in self.proxy.fleet))

@@ -20,7 +20,7 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.server.own_user import offer_key
 from baton_proxy.settings import Settings
 from baton_proxy.telemetry import access
-from baton_proxy.telemetry.outflow import Outflow
+from baton_proxy.telemetry.log_handler import BackgroundLogHandler
 
 logger = logging.getLogger("baton")
 
@@ -107,7 +107,9 @@ def build_proxy(settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.ha
 
 def prepare_process(log_level: int) -> None:
     layout = "%(asctime)s %(levelname)s %(message)s"
-    logging.basicConfig(level=log_level, format=layout, handlers=[Outflow(_own(sys.stderr))])
+    logging.basicConfig(
+        level=log_level, format=layout, handlers=[BackgroundLogHandler(_own(sys.stderr))]
+    )
     logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs every probe
     logging.getLogger("httpcore").setLevel(logging.WARNING)
     # The access log has standard output to itself, so that all of that is JSON.

@@ -106,7 +106,7 @@ class Choices(Dialect):
                 self._whole_tokens = len(self._token_ids)
                 self._last_event_tokens = len(token_ids or ())
 
-    def has_read(self, event: Json, ids: list[int]) -> bool | None:
+    def took_prompt(self, event: Json, ids: list[int]) -> bool | None:
         if not (choices := event.get("choices")):
             return None
         return ids in (event.get("prompt_token_ids"), choices[0].get("prompt_token_ids"))

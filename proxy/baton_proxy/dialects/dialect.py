@@ -108,7 +108,7 @@ class Dialect:
     def remember(self, event: Json) -> None:
         """Take note of an event that the client has been sent."""
 
-    def has_read(self, event: Json, ids: list[int]) -> bool | None:
+    def took_prompt(self, event: Json, ids: list[int]) -> bool | None:
         """Whether the leg's engine took `ids` as its prompt. None if this event does not tell."""
         return None
 

@@ -78,7 +78,7 @@ class Messages(Dialect):
             self._is_plain &= block.get("type") == "text"
         self._text.write((event.get("delta") or {}).get("text") or "")
 
-    def has_read(self, event: Json, ids: list[int]) -> bool | None:
+    def took_prompt(self, event: Json, ids: list[int]) -> bool | None:
         return counts((event.get("message") or event).get("usage"), ids)
 
     def adopt(self, event: Json, is_continued: bool) -> list[Json]:

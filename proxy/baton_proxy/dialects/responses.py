@@ -101,7 +101,7 @@ class Responses(Dialect):
         elif event.get("type") == "response.output_text.delta":
             self._text.write(event["delta"])
 
-    def has_read(self, event: Json, ids: list[int]) -> bool | None:
+    def took_prompt(self, event: Json, ids: list[int]) -> bool | None:
         return counts(((event.get("response") or {}).get("usage")), ids)
 
     def adopt(self, event: Json, is_continued: bool) -> list[Json]:

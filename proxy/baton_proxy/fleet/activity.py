@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from baton_proxy.fleet.curve import Gauge
-from baton_proxy.fleet.pace import Pace
+from baton_proxy.fleet.latency import LatencyModel
+from baton_proxy.fleet.latency_table import ScaledTable
 from baton_proxy.fleet.report import Report
 from baton_proxy.upstream.endpoint import Endpoint
 
@@ -12,7 +12,7 @@ _FOLLOWER_SHARE = 0.2  # a read that ends so soon after another has shared its s
 _LEAST_OWN_SHARE = 0.1  # of a read's time beside streams
 
 
-class _Read:
+class _Prefill:
     __slots__ = ("backlog_secs", "is_seen", "secs", "sent_at", "silence_secs", "tokens")
 
     def __init__(self, tokens: int, secs: float, sent_at: float, is_seen: bool) -> None:
@@ -22,30 +22,32 @@ class _Read:
         self.silence_secs: float | None = None  # its streams' longest, while it has had any
 
 
-class Standing(NamedTuple):
+class StreamTarget(NamedTuple):
     """A stream's. Prompts of a higher priority may hold it up, unless it has its own target."""
 
     priority: int = 0
-    gap_secs: float | None = None
+    itl_secs: float | None = None
 
 
-USUAL = Standing()
+USUAL = StreamTarget()
 
 
 class Activity:
     """Requests are known by their seats."""
 
-    def __init__(self, endpoint: Endpoint, pace: Pace) -> None:
-        self.adopt(pace)
-        self.reads: dict[object, _Read] = {}  # oldest first
+    def __init__(self, endpoint: Endpoint, latency: LatencyModel) -> None:
+        self.adopt(latency)
+        self.prefills: dict[object, _Prefill] = {}  # oldest first
         self.answers = 0  # this replica's, from the moment that they are promised a place
         self.streams: set[object] = set()  # those of them that have gaps to protect
         self.guarded: set[object] = set()  # the streams that no prompt may hold up
-        self._standings: dict[object, Standing] = {}  # of the streams whose is not the usual
+        self._stream_targets: dict[
+            object, StreamTarget
+        ] = {}  # of the streams whose is not the usual
         # The guarded that should end at once, and the steps after which that is in doubt.
         self.brief: dict[object, float] = {}
         self.running: dict[object, float] = {}  # those that have had output, and `_steps` by then
-        self.other_streams = self.other_reads = 0  # other replicas', as its reports suggest
+        self.other_streams = self.other_prefills = 0  # other replicas', as its reports suggest
         self.used_at = self.joined_at = 0.0  # when it was last given a prompt, and a stream
         self._endpoint = endpoint
         self._queued_secs = 0.0  # of all the reads
@@ -55,46 +57,49 @@ class Activity:
         self._calm_from, self._turned_tokens = 0.0, 0
         self._calm = (0.0, 0.0, 0.0)  # steps without a read: seconds, steps, and answers in them
         self._reported: tuple[float, float, int] | None = None  # when, all tokens, and own tokens
-        self._others_wrote_at = 0.0
+        self._others_decoded_at = 0.0
         # For how long it has had others' requests and given no token. What is left of a prompt of
         # unknown length is taken to need as long again.
         self.stuck_secs = 0.0
 
-    def adopt(self, pace: Pace) -> None:
-        self.pace = pace
-        self.reading, self.stepping = Gauge(pace.reading), Gauge(pace.stepping)
+    def adopt(self, latency: LatencyModel) -> None:
+        self.latency = latency
+        self.prefill_times, self.step_times = (
+            ScaledTable(latency.prefill_times),
+            ScaledTable(latency.step_times),
+        )
 
     @property
     def batch(self) -> int:
         return self.answers + self.other_streams
 
     @property
-    def writing(self) -> int:
+    def decoding(self) -> int:
         """Answers that have begun, or may have without a sign."""
         return self.batch - len(self.streams) + len(self.running)
 
     def streams_before(self, priority: int) -> tuple[int, int, float]:
         """The streams that a prompt must heed, those that are guarded, and their least target."""
-        usual_secs, others = self.pace.targets.token_gap_secs, self.other_streams
-        if not self._standings and priority >= 0:
+        usual_secs, others = self.latency.targets.token_gap_secs, self.other_streams
+        if not self._stream_targets and priority >= 0:
             return len(self.streams) + others, len(self.guarded) + others, usual_secs
         streams, gaps = others, [usual_secs] * others
         for seat in self.streams:
-            its_priority, gap_secs = self._standings.get(seat, USUAL)
-            if gap_secs or its_priority <= priority:
+            its_priority, itl_secs = self._stream_targets.get(seat, USUAL)
+            if itl_secs or its_priority <= priority:
                 streams += 1
-                gaps += [gap_secs or usual_secs] * (seat in self.guarded)
+                gaps += [itl_secs or usual_secs] * (seat in self.guarded)
         return streams, len(gaps), min(gaps, default=usual_secs)
 
     def backlog_secs(self, now: float) -> float:
         """Until this replica's prompts have been read."""
-        while self.reads:
-            seat, head = next(iter(self.reads.items()))
+        while self.prefills:
+            seat, head = next(iter(self.prefills.items()))
             left = head.secs - (now - self._head_since)
             if left > 0 or head.is_seen:
                 # One that is overdue is taken to need half as long again.
                 return self._queued_secs - head.secs + max(left, -left / 2)
-            self._queued_secs -= self.reads.pop(seat).secs
+            self._queued_secs -= self.prefills.pop(seat).secs
             self._head_since += head.secs
         return 0.0
 
@@ -105,40 +110,43 @@ class Activity:
             return 0.0
         return now - endpoint.token_at
 
-    def add_read(self, seat: object, tokens: int, now: float, is_seen: bool = True) -> None:
+    def add_prefill(self, seat: object, tokens: int, now: float, is_seen: bool = True) -> None:
         self._turn(now)
-        read = _Read(tokens, self.reading.at(tokens or 1), now, is_seen)
-        if self.reads:
-            read.backlog_secs += self.backlog_secs(now)
-        if not self.reads:
+        prefill = _Prefill(tokens, self.prefill_times.at(tokens or 1), now, is_seen)
+        if self.prefills:
+            prefill.backlog_secs += self.backlog_secs(now)
+        if not self.prefills:
             self._head_since, self._queued_secs = now, 0.0
         if self.running:
-            read.silence_secs = 0.0
-        self.reads[seat], self.used_at = read, now
-        self._queued_secs += read.secs
+            prefill.silence_secs = 0.0
+        self.prefills[seat], self.used_at = prefill, now
+        self._queued_secs += prefill.secs
 
-    def end_read(self, seat: object, now: float, tokens: int | None = None) -> None:
+    def end_prefill(self, seat: object, now: float, tokens: int | None = None) -> None:
         """With `tokens` it was answered, and so many were computed."""
-        if (read := self.reads.get(seat)) is None:
+        if (prefill := self.prefills.get(seat)) is None:
             return
         self._turn(now)
-        is_head, secs = seat is next(iter(self.reads)), now - max(self._head_since, read.sent_at)
-        if tokens is not None and read.is_seen:
-            self._learn(read, tokens, secs, now)
-        del self.reads[seat]
-        self._queued_secs -= read.secs
+        is_head, secs = (
+            seat is next(iter(self.prefills)),
+            now - max(self._head_since, prefill.sent_at),
+        )
+        if tokens is not None and prefill.is_seen:
+            self._learn(prefill, tokens, secs, now)
+        del self.prefills[seat]
+        self._queued_secs -= prefill.secs
         if is_head or tokens is not None:
             self._head_since = now
 
     def add_answer(
-        self, seat: object, is_stream: bool, now: float, standing: Standing = USUAL
+        self, seat: object, is_stream: bool, now: float, target: StreamTarget = USUAL
     ) -> None:
         self.answers += 1
         if is_stream:
             self.streams.add(seat)
             self.guarded.add(seat)
-            if standing != USUAL:
-                self._standings[seat] = standing
+            if target != USUAL:
+                self._stream_targets[seat] = target
             self.joined_at = now
 
     def give_up_streams(self) -> None:
@@ -159,7 +167,7 @@ class Activity:
         self.streams.discard(seat)
         self.guarded.discard(seat)
         self.brief.pop(seat, None)
-        self._standings.pop(seat, None)
+        self._stream_targets.pop(seat, None)
         began = self.running.pop(seat, None)
         return None if began is None else self._steps - began
 
@@ -167,45 +175,49 @@ class Activity:
         """Other replicas' requests are streams if tokens are written for them, and else reads."""
         self._turn(now)
         earlier, own = self._reported, self._endpoint.tokens
-        written = report.written_tokens
-        self._reported = None if written is None else (now, written, own)
-        self.pace.note_others(bool(others), now)
-        had_others = self.other_reads and others
-        is_stuck = had_others and earlier is not None and written == earlier[1]
+        output = report.output_tokens
+        self._reported = None if output is None else (now, output, own)
+        self.latency.note_others(bool(others), now)
+        had_others = self.other_prefills and others
+        is_stuck = had_others and earlier is not None and output == earlier[1]
         self.stuck_secs = self.stuck_secs + now - earlier[0] if earlier and is_stuck else 0.0
         if not others:
-            self.other_streams = self.other_reads = 0
+            self.other_streams = self.other_prefills = 0
             return
-        step_secs = self.stepping.at(max(1, self.batch))
-        if earlier is None or written is None:
-            is_writing = report.running - len(self.running) > 1 or bool(self.running)
+        step_secs = self.step_times.at(max(1, self.batch))
+        if earlier is None or output is None:
+            is_decoding = report.running - len(self.running) > 1 or bool(self.running)
         else:
-            theirs = written - earlier[1] - (own - earlier[2])
-            is_writing = theirs >= max(2, (now - earlier[0]) / step_secs / 3)
-        if is_writing:
+            theirs = output - earlier[1] - (own - earlier[2])
+            is_decoding = theirs >= max(2, (now - earlier[0]) / step_secs / 3)
+        if is_decoding:
             self.joined_at = now if others > self.other_streams else self.joined_at
-            self.other_streams, self._others_wrote_at = others, now
-        elif now - self._others_wrote_at > 2 * max(step_secs, self.pace.targets.token_gap_secs):
+            self.other_streams, self._others_decoded_at = others, now
+        elif now - self._others_decoded_at > 2 * max(
+            step_secs, self.latency.targets.token_gap_secs
+        ):
             self.other_streams = 0
         self.other_streams = min(self.other_streams, others)
-        self.other_reads = others - self.other_streams
+        self.other_prefills = others - self.other_streams
 
-    def _learn(self, read: _Read, tokens: int, secs: float, now: float) -> None:
-        was_queued = read.sent_at < self._head_since
-        is_follower = was_queued and secs < _FOLLOWER_SHARE * min(self._batch_secs, read.secs)
-        if read.silence_secs is not None:
-            step_secs = self.stepping.at(max(1, self.batch - 1))
+    def _learn(self, prefill: _Prefill, tokens: int, secs: float, now: float) -> None:
+        was_queued = prefill.sent_at < self._head_since
+        is_follower = was_queued and secs < _FOLLOWER_SHARE * min(self._batch_secs, prefill.secs)
+        if prefill.silence_secs is not None:
+            step_secs = self.step_times.at(max(1, self.batch - 1))
             # A gap that has not ended yet has its step still to come.
-            stall_secs = max(read.silence_secs - step_secs, self.silence_secs(now))
-            self.pace.note_stall(min(read.backlog_secs, now - read.sent_at), stall_secs, step_secs)
+            stall_secs = max(prefill.silence_secs - step_secs, self.silence_secs(now))
+            self.latency.note_stall(
+                min(prefill.backlog_secs, now - prefill.sent_at), stall_secs, step_secs
+            )
             if not was_queued:  # it waited for one of the streams' steps, and may have shared one
                 secs = min(secs, max(stall_secs, secs - 2 * step_secs, _LEAST_OWN_SHARE * secs))
         if not is_follower:
             self._batch_secs, self._batch_tokens = secs, 0
         self._batch_tokens += (tokens := tokens or 1)
         # The prompts behind it may have shared its step, and its time would then tell of them all.
-        if 2.5 * read.secs >= self._queued_secs and not self.other_reads:
-            self.reading.note(tokens, self._batch_secs * tokens / self._batch_tokens, now)
+        if 2.5 * prefill.secs >= self._queued_secs and not self.other_prefills:
+            self.prefill_times.note(tokens, self._batch_secs * tokens / self._batch_tokens, now)
 
     def _turn(self, now: float) -> None:
         """Close the books on the time since anything last changed."""
@@ -213,8 +225,8 @@ class Activity:
         tokens, self._turned_tokens = endpoint.tokens - self._turned_tokens, endpoint.tokens
         if (heard := len(self.running) - endpoint.held_legs) <= 0:
             endpoint.silence_secs, endpoint.token_at, self._calm_from = 0.0, now, now
-            for read in self.reads.values():
-                read.silence_secs = None
+            for prefill in self.prefills.values():
+                prefill.silence_secs = None
             return
         silence_secs = max(self.silence_secs(now), endpoint.silence_secs)
         endpoint.silence_secs = 0.0
@@ -222,10 +234,10 @@ class Activity:
         for seat, most in [*self.brief.items()]:
             if self._steps - self.running.get(seat, self._steps) > most:
                 del self.brief[seat]
-        for read in self.reads.values():
-            if read.silence_secs is not None and read.silence_secs < silence_secs:
-                read.silence_secs = silence_secs
-        if self.reads:
+        for prefill in self.prefills.values():
+            if prefill.silence_secs is not None and prefill.silence_secs < silence_secs:
+                prefill.silence_secs = silence_secs
+        if self.prefills:
             self._calm_from = now
         elif tokens:
             self._time_steps(steps, endpoint.token_at - self._calm_from, now)
@@ -237,8 +249,8 @@ class Activity:
         self._calm = all_secs, all_steps, answers = (
             all_secs + secs,
             all_steps + steps,
-            answers + steps * self.writing,
+            answers + steps * self.decoding,
         )
         if all_steps >= _SAMPLE_STEPS:
-            self.stepping.note(max(1.0, answers / all_steps), all_secs / all_steps, now)
+            self.step_times.note(max(1.0, answers / all_steps), all_secs / all_steps, now)
             self._calm = (0.0, 0.0, 0.0)

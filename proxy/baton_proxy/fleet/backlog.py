@@ -9,9 +9,9 @@ class Backlog:
         self.tokens = 0  # that it has yet to compute
         self._legs: dict[object, int] = {}  # oldest first
         self._head_since = 0.0
-        self._read_tokens = 0.0  # with `_read_secs`, its pace; older legs count for less
-        self._read_secs = 0.0
-        self._read_at = 0.0
+        self._computed_tokens = 0.0  # with `_read_secs`, its pace; older legs count for less
+        self._prefill_secs = 0.0
+        self._timed_at = 0.0
 
     def add(self, leg: object, tokens: int, now: float) -> None:
         if not self._legs:
@@ -19,23 +19,23 @@ class Backlog:
         self._legs[leg] = tokens + LEG_TOKENS
         self.tokens += tokens + LEG_TOKENS
 
-    def remove(self, leg: object, now: float, read_tokens: int | None = None) -> None:
+    def remove(self, leg: object, now: float, computed_tokens: int | None = None) -> None:
         """With `read_tokens` the leg was answered, and tells of the engine's pace."""
         is_head = leg is next(iter(self._legs))
         self.tokens -= self._legs.pop(leg)
-        if read_tokens is not None:
+        if computed_tokens is not None:
             # The time since the last answer, so that legs which share a step are not timed twice.
-            tokens, secs = self.pace(now)
-            self._read_tokens = tokens + read_tokens + LEG_TOKENS
-            self._read_secs = secs + now - self._head_since
-            self._read_at = now
-        if is_head or read_tokens is not None:
+            tokens, secs = self.throughput(now)
+            self._computed_tokens = tokens + computed_tokens + LEG_TOKENS
+            self._prefill_secs = secs + now - self._head_since
+            self._timed_at = now
+        if is_head or computed_tokens is not None:
             self._head_since = now
 
-    def pace(self, now: float) -> tuple[float, float]:
+    def throughput(self, now: float) -> tuple[float, float]:
         """Tokens that it has read lately, and the seconds that they took."""
-        weight = 0.5 ** ((now - self._read_at) / _HALF_LIFE_SECS)
-        return self._read_tokens * weight, self._read_secs * weight
+        weight = 0.5 ** ((now - self._timed_at) / _HALF_LIFE_SECS)
+        return self._computed_tokens * weight, self._prefill_secs * weight
 
     def secs_left(self, now: float, secs_per_token: float) -> float:
         if not self._legs:

@@ -15,7 +15,7 @@ from baton_proxy.fleet.activity import Activity
 from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.control import Control
 from baton_proxy.fleet.identity import Identity
-from baton_proxy.fleet.pace import Pace, Targets
+from baton_proxy.fleet.latency import LatencyModel, Targets
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.upstream.endpoint import Endpoint
@@ -23,7 +23,7 @@ from baton_proxy.upstream.endpoint import Endpoint
 logger = logging.getLogger(__name__)
 
 _MAX_ERRORS_IN_A_ROW = 3  # one or two may well be the requests' own
-_MAX_SHUN_SECS = 30
+_MAX_BACK_OFF_SECS = 30
 _NO_TICKET_SECS = 300
 _OUT_SECS = 0.2  # its last tokens may be read after its death is known
 
@@ -89,17 +89,21 @@ class Engine(Endpoint):
         self.leases = 0  # of those that have had their prefill here, the ones still loading it
         self.work = Workload()
         self.backlog = Backlog()
-        self.activity = Activity(self, Pace(Targets()))  # the router gives it its kind's pace
+        self.activity = Activity(
+            self, LatencyModel(Targets())
+        )  # the router gives it its kind's pace
         self.system_fingerprint: str | None = None  # once it has been asked for that
         self.release: tuple[int, ...] | None = None  # of its vLLM, likewise
         self.lends_from = 0.0  # until then it is taken to have no connector, as it gave no ticket
         self.control = Control()
         # These outlast its being put out, so that the streams that it still writes can move.
-        self.cards: Sequence[str] = ()  # empty unless other engines may fetch from its cache
-        self.has_bowed_out = False  # it was told to stop or sleep, which is no request's doing
+        self.signed_addresses: Sequence[
+            str
+        ] = ()  # empty unless other engines may fetch from its cache
+        self.was_stopped = False  # it was told to stop or sleep, which is no request's doing
         self._out_at = 0.0
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
-        self.shunned_until = 0.0  # until then it gets legs only if its whole pool is shunned
+        self.backed_off_until = 0.0  # until then it gets legs only if its whole pool is shunned
         self.answered_at = 0.0  # when it last gave a client output, since it came in
         self.suspect_since = 0.0  # since then its legs have failed, through whoever's fault
         self._errors_in_a_row = 0  # on requests that were then served
@@ -140,7 +144,7 @@ class Engine(Endpoint):
         return self.identity.report.traits if self.identity.report else None
 
     @property
-    def miscast(self) -> str | None:
+    def role_mismatch(self) -> str | None:
         """Why it cannot do what its pool is for."""
         if (own := started_for(self.work.report)) in (None, BOTH, *self.roles) or own is None:
             return None
@@ -162,7 +166,7 @@ class Engine(Endpoint):
         return report is not None and report.traits is not None and report.traits.fetches
 
     @property
-    def writes_while_out(self) -> bool:
+    def streams_while_out(self) -> bool:
         """As one that is shutting down does, and one that has died does not."""
         return not self.is_healthy and self.token_at > self._out_at + _OUT_SECS
 
@@ -182,7 +186,7 @@ class Engine(Endpoint):
     @models.setter
     def models(self, cards: dict[str, dict[str, Any]]) -> None:
         self._models = cards
-        self.identity.note_cards(cards)
+        self.identity.note_model_cards(cards)
         sizes = (card.get("max_model_len") for card in cards.values())
         # The most that a prompt and its answer may come to, if it says.
         self.context_tokens = max((size for size in sizes if isinstance(size, int)), default=None)
@@ -211,12 +215,14 @@ class Engine(Endpoint):
         return not (self.loads[role] or (role is Role.PREFILL and self.leases))
 
     def note_report(self, report: Report, own_legs: int) -> None:
-        was_miscast = self.miscast
+        had_mismatch = self.role_mismatch
         self.identity.note_report(report)
-        self.cards = report.cards if report.traits and report.traits.lends_cache else ()
-        self.work.note(report, own_legs, self.activity.writing if BOTH in self.roles else None)
-        if self.miscast and not was_miscast:
-            logger.error("%s: %s", self, self.miscast)
+        self.signed_addresses = (
+            report.signed_addresses if report.traits and report.traits.lends_cache else ()
+        )
+        self.work.note(report, own_legs, self.activity.decoding if BOTH in self.roles else None)
+        if self.role_mismatch and not had_mismatch:
+            logger.error("%s: %s", self, self.role_mismatch)
 
     def note_answer(self) -> None:
         self._errors_in_a_row, self.suspect_since = 0, 0.0
@@ -228,29 +234,29 @@ class Engine(Endpoint):
     def note_error(self) -> None:
         self._errors_in_a_row += 1
         if self.keeps_erring:  # though it may pass every probe
-            self.shun(min(self._errors_in_a_row, _MAX_SHUN_SECS))
+            self.back_off(min(self._errors_in_a_row, _MAX_BACK_OFF_SECS))
 
     def note_ticket(self, has_ticket: bool, address: Address | None = None) -> None:
         self.lends_from = 0.0 if has_ticket else time.monotonic() + _NO_TICKET_SECS
         self.control.learn([address] if address else ())
 
-    def shun(self, secs: float) -> None:
-        self.shunned_until = time.monotonic() + secs
+    def back_off(self, secs: float) -> None:
+        self.backed_off_until = time.monotonic() + secs
 
     def mark_healthy(self, models: dict[str, dict[str, Any]]) -> None:
         was_healthy = self.is_healthy
         self.is_healthy, self.problem, self.models = True, None, models
-        self.has_bowed_out = False
+        self.was_stopped = False
         if self.work.report is None:  # it may be another process by now
-            self.cards = ()
+            self.signed_addresses = ()
             self.identity.note_report(None)
         if not was_healthy:
             logger.info("%s is ready", self)
             for listener in self.on_ready:
                 listener(self)
 
-    def mark_unhealthy(self, problem: str, has_bowed_out: bool = False) -> None:
-        self.has_bowed_out |= has_bowed_out
+    def mark_unhealthy(self, problem: str, was_stopped: bool = False) -> None:
+        self.was_stopped |= was_stopped
         if problem != self.problem:
             level = logging.WARNING if self.is_healthy else logging.INFO
             logger.log(level, "%s is out: %s", self, problem)

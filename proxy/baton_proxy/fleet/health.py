@@ -14,7 +14,7 @@ from baton_proxy.upstream.calls import (
     CallError,
     Calls,
     CallTimeoutError,
-    OwnTroubleError,
+    LocalError,
 )
 
 # A busy engine can be slow once; a refused connection or an error status needs no second opinion.
@@ -74,7 +74,7 @@ class Health:
             await asyncio.sleep(_STRANDED_LOOK_SECS)
             stranded = [engine for engine, probe in self._probes.items() if probe.strands_legs()]
             for engine in stranded if any(each.takes_requests for each in self._probes) else ():
-                engine.has_bowed_out = True  # one that crashes ends its legs itself
+                engine.was_stopped = True  # one that crashes ends its legs itself
                 self.cut(engine, f"it has stopped serving: {engine.problem}")
 
     def eject(self, engine: Engine, problem: str) -> None:
@@ -137,7 +137,7 @@ class _Probe:
             verdict, self.verdict = self.verdict, self._loop.create_future()
             is_alive = self._engine.is_healthy  # unless the check shows otherwise
             try:
-                with contextlib.suppress(OwnTroubleError):
+                with contextlib.suppress(LocalError):
                     if is_alive := await self._check():
                         await self._check_generation()
             finally:
@@ -165,7 +165,7 @@ class _Probe:
             await calls.health(engine)
             has_answered = True
             engine.models = await calls.models(engine)
-        except OwnTroubleError:
+        except LocalError:
             raise
         except CallTimeoutError as error:
             self._timeouts = 0 if engine.progress_at > began else self._timeouts + 1
@@ -189,7 +189,7 @@ class _Probe:
 
     def _put_to_sleep(self) -> None:
         """It passes every other check, and holds each request until it is woken."""
-        self._engine.mark_unhealthy("it is asleep or paused", has_bowed_out=True)
+        self._engine.mark_unhealthy("it is asleep or paused", was_stopped=True)
         self._is_asleep, self._stopped_at = True, time.monotonic()
 
     def _shows_sleep(self) -> bool:
@@ -224,7 +224,7 @@ class _Probe:
                 await self._health.calls.generate(
                     engine, next(iter(engine.models), None), timeout_secs
                 )
-            except OwnTroubleError:
+            except LocalError:
                 raise
             except CallError as error:
                 is_busy = isinstance(error, CallTimeoutError) or error.status in (429, 503)

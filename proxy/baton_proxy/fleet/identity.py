@@ -53,7 +53,7 @@ class Identity:
             found = self._noted[name] = self._read(name)
         return found
 
-    def note_cards(self, cards: Cards) -> None:
+    def note_model_cards(self, cards: Cards) -> None:
         self._cards = cards
         if self.report is None:  # or else it is for the next report to bear them out
             self.note_report(None)

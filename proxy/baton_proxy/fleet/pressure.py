@@ -23,7 +23,7 @@ def busy_share(engine: Engine, role: Pool) -> float:
     """One prompt takes all of a prefill engine. A decode engine runs out of slots or of memory."""
     if role is Role.PREFILL:
         return float(engine.all_load > 0)
-    if role is BOTH and (engine.activity.reads or engine.activity.other_reads):
+    if role is BOTH and (engine.activity.prefills or engine.activity.other_prefills):
         return 1.0
     work = engine.work
     slots = engine.all_load / work.slots if work.slots else 0.0

@@ -45,9 +45,9 @@ class Report(NamedTuple):
     peer_loads: Mapping[tuple[str, str], float] = {}  # by prefill engine's address and outcome
     connectors: frozenset[str] = frozenset()  # those that show in its metrics
     controls: tuple[Address, ...] = ()  # where the ranks that have taken a step release leases
-    written_tokens: float | None = None  # ever, for any client
+    output_tokens: float | None = None  # ever, for any client
     kv_role: str | None = None  # as BatonConnector was started
-    cards: tuple[str, ...] = ()  # by which other engines fetch from its ranks' caches
+    signed_addresses: tuple[str, ...] = ()  # by which other engines fetch from its ranks' caches
     links: Mapping[str, tuple[float, float]] = {}  # bytes loaded and their seconds, by peer
     is_stopping: bool = False  # it has had SIGTERM, and only finishes what it has
     says_it_caches: bool = False
@@ -99,12 +99,12 @@ def read_report(page: bytes) -> Report | None:
         block_tokens=_count(config, "block_size") or None,
         caches_prefixes=config.get("enable_prefix_caching") != "False",
         stored_tokens=new_tokens + written,
-        written_tokens=written if samples["generation_tokens_total"] else None,
+        output_tokens=written if samples["generation_tokens_total"] else None,
         kv_role=next((labels.get("kv_role") for labels, _ in samples["baton_role"]), None),
         traits=next(iter(traits), None),
         owes_traits=bool(samples["baton_slots"]) and not traits,
         peer_loads=_sums(samples["baton_peer_loads_total"], "peer", "outcome"),
-        cards=tuple(labels.get("card", "") for labels in current("baton_card")),
+        signed_addresses=tuple(labels.get("card", "") for labels in current("baton_card")),
         links={peer[0]: (each, link_secs.get(peer, 0.0)) for peer, each in link_bytes.items()},
         is_stopping=total("baton_stopping") > 0,
         says_it_caches=config.get("enable_prefix_caching") == "True",

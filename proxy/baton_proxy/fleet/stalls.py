@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.loop.jobs import keep_running
-from baton_proxy.upstream.calls import PROBE_SECS, CallError, Calls, OwnTroubleError
+from baton_proxy.upstream.calls import PROBE_SECS, CallError, Calls, LocalError
 
 _TICKS = 15  # in --stall-secs
 _QUIET_TICKS = 3  # silence that is not worth a call
-_SHUN_TICKS = 5
+_BACK_OFF_TICKS = 5
 # With the default --stall-secs, 100 tokens a second: half the pace of a small model on one core.
 _TOKENS_PER_STALL = 1500
 _BATCH_TOKENS = 2048  # short prompts share a step up to about this size, on the slowest engines
@@ -74,8 +74,8 @@ class StallWatch:
             self._questioning = asyncio.create_task(keep_running(self._question))
         elif quiet_secs > self._patience_secs(began):
             self._on_hang(f"hung: it made no progress in {quiet_secs:.0f} s")
-        elif quiet_secs > _SHUN_TICKS * self._tick_secs:
-            engine.shun(2 * self._tick_secs)  # or new legs would pile up behind the silence
+        elif quiet_secs > _BACK_OFF_TICKS * self._tick_secs:
+            engine.back_off(2 * self._tick_secs)  # or new legs would pile up behind the silence
 
     def _patience_secs(self, began: float) -> float:
         engine = self._engine
@@ -115,7 +115,7 @@ class StallWatch:
         self._is_blind = False
         try:
             return await self._calls.work_done(self._engine, max(self._stall_secs, PROBE_SECS))
-        except OwnTroubleError:
+        except LocalError:
             self._is_blind = True
             return []
 

@@ -36,7 +36,7 @@ class Workload:
         self._most = 0.0  # that it has lately run at once
         self._rounding = 0.0  # by chance, so that a part of a slot counts for that part of the time
 
-    def note(self, report: Report, own_legs: int, writing: int | None = None) -> None:
+    def note(self, report: Report, own_legs: int, decoding: int | None = None) -> None:
         """`writing` requests are known to be past their prompts, on an engine that reads many."""
         self.report, self._rounding = report, random.random()
         self.others = max(0, report.running + report.waiting - own_legs)
@@ -46,7 +46,7 @@ class Workload:
             self.surplus_tokens = report.kv_usage * self.cache_tokens - self.sent_tokens
         if report.slots is not None:
             self.slots = report.slots
-        elif writing is None or not report.blocked or self._most <= report.running <= writing:
+        elif decoding is None or not report.blocked or self._most <= report.running <= decoding:
             self._learn_slots(report)  # or else they may be blocked by a prompt that fills a step
         self._most = max(report.running, self._most - bool(report.blocked) * _MOST_DECAY)
 

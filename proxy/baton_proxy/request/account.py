@@ -4,8 +4,8 @@ import time
 
 from baton_proxy.formats.usage import Usage
 from baton_proxy.request.services import Services
-from baton_proxy.routing.headroom import Headroom
-from baton_proxy.routing.line import NO_SHARE, Share
+from baton_proxy.routing.fair_queue import NO_SHARE, Share
+from baton_proxy.routing.reservation import PriorityReservation
 from baton_proxy.teams.team import Charge, Team
 
 
@@ -16,7 +16,9 @@ class Account:
         self.team, self.model, self.priority = team, model, priority
         self.prompt_tokens = 0  # as expected
         self._services = services
-        self._open: tuple[Charge, Headroom] | None = None  # never, for what an engine's core skips
+        self._open: tuple[Charge, PriorityReservation] | None = (
+            None  # never, for what an engine's core skips
+        )
 
     @property
     def is_open(self) -> bool:
@@ -32,13 +34,13 @@ class Account:
         """Raises a 429 if the team is over a limit."""
         self.prompt_tokens, now = prompt_tokens, time.monotonic()
         charge = self.team.admit(prompt_tokens, answer_tokens, now)
-        self._open = charge, self._services.router.headroom(self.model)
+        self._open = charge, self._services.router.reservation(self.model)
         self._open[1].note_arrival(self.priority, prompt_tokens, now)
 
     def close(self, used: Usage, has_reached_an_engine: bool) -> None:
         assert self._open is not None
-        charge, headroom = self._open
-        headroom.note_end(self.priority)
+        charge, reservation = self._open
+        reservation.note_end(self.priority)
         self.team.settle(charge, used.prompt, used.output, time.monotonic())
         if has_reached_an_engine:
             more = used.prompt + used.output - charge.tokens

@@ -16,7 +16,7 @@ from baton_proxy.request.placing import demand_of, find_seats, wait_for_room
 from baton_proxy.request.prefill_leg import PrefillLeg
 from baton_proxy.request.request import Payload, Request
 from baton_proxy.request.resume import note_resumed
-from baton_proxy.routing.line import Hold
+from baton_proxy.routing.fair_queue import Hold
 from baton_proxy.routing.policy import Demand, Fetch
 from baton_proxy.streams.pump import Pump
 from baton_proxy.upstream.connection import LegError
@@ -135,7 +135,7 @@ class Attempt:
             prefill.close()
         if (decode := self._decode) is not None:
             told = served.usage
-            decode.seat.written_tokens = told.output if told else request.stream.usage.tokens
+            decode.seat.output_tokens = told.output if told else request.stream.usage.tokens
             if not (told or request.stream.is_asked_for):
                 served.unseen_tokens = decode.seat.likely_output()
             decode.close(problem)

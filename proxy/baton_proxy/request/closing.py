@@ -4,7 +4,7 @@ The record goes to the metrics, the trace, the status page and the access log.
 """
 
 from baton_proxy.dialects.route import Route
-from baton_proxy.fleet.pace import Targets
+from baton_proxy.fleet.latency import Targets
 from baton_proxy.formats.errors import ApiError
 from baton_proxy.formats.usage import Usage
 from baton_proxy.request.intake import logged_id
@@ -127,7 +127,7 @@ def _log(services: Services, record: Record, request: Request | None) -> None:
         has_ticket = record.unsplit is None and any(leg.role == "decode" for leg in record.legs)
         record.kv_crossed = None if has_ticket and record.outcome == "client_left" else False
         record.kv_reason = record.kv_reason or record.unsplit or _NO_ANSWER
-        services.status.troubles.note(record, had_ticket=False)
+        services.status.warnings.note(record, had_ticket=False)
         record.write()
         return
     usage = None if record.moves else request.served.leg_usage or request.stream.usage.of_leg
@@ -135,7 +135,7 @@ def _log(services: Services, record: Record, request: Request | None) -> None:
     def finish() -> None:
         record.kv_crossed, record.kv_reason = transfer.verdict(usage)
         services.metrics.note_handover(record)
-        services.status.troubles.note(record, had_ticket=True)
+        services.status.warnings.note(record, had_ticket=True)
         record.write()
 
     if transfer.is_open:

@@ -29,11 +29,11 @@ class Death:
         self.culprit: Victim | None = None
         self.placed: Counter[str] = Counter()
         self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._standings: dict[str, tuple[int, int]] = {}
+        self._stream_targets: dict[str, tuple[int, int]] = {}
 
     def standing(self, engine: Engine) -> tuple[int, int]:
         """Least for the engine that had least to lose. All victims must see the same order."""
-        return self._standings.setdefault(engine.url, (engine.activity.batch, engine.rank))
+        return self._stream_targets.setdefault(engine.url, (engine.activity.batch, engine.rank))
 
 
 class Victim:
@@ -62,7 +62,7 @@ class Victim:
             for each in deaths:
                 (each.culprit,) = common
 
-    def apart(self, engines: Sequence[Engine], only_reads: bool = False) -> Sequence[Engine]:
+    def apart(self, engines: Sequence[Engine], only_prefills: bool = False) -> Sequence[Engine]:
         """Those with the fewest of its fellows. A few silent ones get engines to themselves."""
         if not (deaths := self._unexplained) or len(deaths[-1].victims) == 1 or not engines:
             return engines
@@ -73,16 +73,16 @@ class Victim:
             engines = engines[reserved:]
         elif reserved == len(death.silent):
             engines = engines[:reserved]
-        if only_reads and not is_silent:  # its prompt has been read before, and did no harm
+        if only_prefills and not is_silent:  # its prompt has been read before, and did no harm
             return engines
         fewest = min(death.placed[engine.url] for engine in engines)
         return [engine for engine in engines if death.placed[engine.url] == fewest]
 
-    def note_placed(self, writer: Engine, reader: Engine | None) -> None:
+    def note_placed(self, decode: Engine, prefill: Engine | None) -> None:
         for death in self._unexplained[-1:]:
-            death.placed[writer.url] += 1
-            if reader is not None and self in death.silent:
-                death.placed[reader.url] += 1
+            death.placed[decode.url] += 1
+            if prefill is not None and self in death.silent:
+                death.placed[prefill.url] += 1
 
     async def take_turn(self, engine: Engine) -> Callable[[], None] | None:
         """Wait until no fellow's prompt is being read there. Return what ends its own turn."""

@@ -154,7 +154,9 @@ class DecodeLeg(Leg[AnswerSeat]):
             while verdict is None and (piece := await self.answer.read()):
                 pieces.append(piece)
                 events += (new := split_events(framing.whole_events(piece)))
-                verdicts = (stream.dialect.has_read(parse_event(each) or {}, ids) for each in new)
+                verdicts = (
+                    stream.dialect.took_prompt(parse_event(each) or {}, ids) for each in new
+                )
                 verdict = next((each for each in verdicts if each is not None), None)
         except LegError as error:
             raise self.broken(error) from None

@@ -15,7 +15,9 @@ class PendingFetch:
     def __init__(self, controls: ControlClient, engine: Engine, fetch: Fetch) -> None:
         self.holder, self.is_move = fetch.holder, fetch.is_move
         hint_id, report = new_lease_id(), engine.work.report
-        self._fields = write_hint(hint_id, fetch.holder.cards, fetch.patience_secs, fetch.is_move)
+        self._fields = write_hint(
+            hint_id, fetch.holder.signed_addresses, fetch.patience_secs, fetch.is_move
+        )
         self.news = controls.subscribe(report.controls if report else (), hint_id)
 
     @property

@@ -106,7 +106,11 @@ class Leg(Generic[SeatT]):
                 raise self.failure(Fault.UNREACHED, "")
 
     def _with_fetch_hint(self, body: Body) -> Body:
-        if self.fetch is None and (fetch := self.seat.fetch) is not None and fetch.holder.cards:
+        if (
+            self.fetch is None
+            and (fetch := self.seat.fetch) is not None
+            and fetch.holder.signed_addresses
+        ):
             services = self.request.services
             self.fetch = PendingFetch(services.controls, self.engine, fetch)
             services.router.transfers.note_ticket(fetch.holder, self.engine)

@@ -59,7 +59,7 @@ async def move(old: Attempt) -> Attempt:
 def _look(fleet: Fleet) -> None:
     """Apart from the loop, whose variable would keep an engine that has left."""
     for engine in fleet:
-        if engine.waits and (engine.draining or engine.writes_while_out):
+        if engine.waits and (engine.draining or engine.streams_while_out):
             _pause_some(engine)
 
 

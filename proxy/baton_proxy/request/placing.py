@@ -5,7 +5,7 @@ from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors
 from baton_proxy.loop.pacing import pause
 from baton_proxy.request.request import Payload, Request
-from baton_proxy.routing.line import Hold, Place
+from baton_proxy.routing.fair_queue import Hold, Place
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.queue import RefusedError
 from baton_proxy.routing.router import Places
@@ -30,7 +30,7 @@ def demand_of(
         first_token_secs=account.team.ttft_secs,
         token_gap_secs=account.team.itl_secs,
         is_retry=request.served.was_admitted,
-        written_by=request.served.model,
+        pinned_model=request.served.model,
     )
 
 
@@ -60,7 +60,7 @@ def find_seats(
     if places is None:
         places = router.place(answerers, demand, tried, request.may_wait)
     if isinstance(places, Places):
-        unsplit = Unsplit[places.whole.name] if places.whole else unsplit
+        unsplit = Unsplit[places.unsplit.name] if places.unsplit else unsplit
         if precautions.has_lost_an_engine:
             prefill = places.prefill.engine if places.prefill else None
             request.victim.note_placed(places.answer.engine, prefill)
@@ -95,5 +95,5 @@ def _place_apart(
         return None
     prefills = router.candidates(Role.PREFILL, demand, tried)
     partners = [each for each in prefills if router.pairs.partnered(decodes, [each])]
-    tried = tried | (set(partners) - set(request.victim.apart(partners, only_reads=True)))
+    tried = tried | (set(partners) - set(request.victim.apart(partners, only_prefills=True)))
     return router.place(decodes, demand, tried, request.may_wait)

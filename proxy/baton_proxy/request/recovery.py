@@ -136,7 +136,7 @@ class Recovery:
             self._spend_budget(failure)
         is_load = failure.last_words is None or failure.last_words.status == 500
         if not request.stream.is_asked_for and failed_at - failure.ticket_at > _LOAD_SECS:
-            await self._services.readings.read(engine)
+            await self._services.scraper.read(engine)
             is_load = is_load and transfers.has_failed_since(engine, failure.ticket_at)
         if not is_load:
             self._next.unsplit = Unsplit.DECODE_REJECTED
@@ -162,7 +162,7 @@ class Recovery:
             self._next.tried[failure.role].update(no_larger)
         elif failure.fault is not Fault.UNABLE:
             if failure.fault is Fault.BUSY:
-                engine.shun(_BUSY_SECS)
+                engine.back_off(_BUSY_SECS)
             if await self._lacks_the_model(failure):
                 if failure.in_prefill_leg or not fleet.knows(request.model):
                     self._move_on(failure, fleet.knows(request.model))
@@ -193,7 +193,7 @@ class Recovery:
         engine, model = failure.engine, failure.model
         if not (model and model.as_expectation()):
             return False
-        await self._services.readings.read(engine)
+        await self._services.scraper.read(engine)
         return not model.is_same(engine.identity.model(self._request.model))
 
     async def _passes_a_probe(self, engine: Engine) -> bool:
@@ -239,7 +239,7 @@ class Recovery:
             self._avoid(failure)
         request, victim = self._request, self._request.victim
         self._next.needs_new_connections = True  # a kept one may lead to another dead engine
-        if self._death is not None and not failure.engine.has_bowed_out:
+        if self._death is not None and not failure.engine.was_stopped:
             self._next.has_lost_an_engine = True
             victim.lose(self._death)
         if victim.is_convicted:

@@ -147,4 +147,4 @@ class Request:
         return xxhash.xxh3_64_intdigest(owner.encode() + data)
 
     def _needs(self) -> Demand:
-        return Demand(self.model, None, written_by=self.served.model)
+        return Demand(self.model, None, pinned_model=self.served.model)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.health import Health
-from baton_proxy.fleet.readings import Readings
+from baton_proxy.fleet.scraper import Scraper
 from baton_proxy.formats.headers import Headers
 from baton_proxy.request.crashes import Crashes
 from baton_proxy.routing.budget import RetryBudget
@@ -39,7 +39,7 @@ class Services:
     calls: Calls
     controls: ControlClient
     health: Health
-    readings: Readings
+    scraper: Scraper
     bodies: BodyMemory
     # Held while a broken stream's transcript is read. One at a time, the first go on soonest.
     resuming: asyncio.Lock

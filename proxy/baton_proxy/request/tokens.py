@@ -23,7 +23,7 @@ async def learn_token_ids(request: Request, prompt: Prompt) -> None:
     """Give a prompt its ids, to match KV events. Not for media, or if no engine tells at once."""
     router, body = request.services.router, request.body
     engines = request.candidates(Role.PREFILL) or request.answerers()
-    willing = [engine for engine in engines if engine.shunned_until <= time.monotonic()]
+    willing = [engine for engine in engines if engine.backed_off_until <= time.monotonic()]
     is_followed = any(map(router.caches.blocks.follows, router.fleet))
     if not (willing and is_followed and is_text_only(body)):
         return

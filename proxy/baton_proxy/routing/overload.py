@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Hashable
 from itertools import pairwise
 
-from baton_proxy.routing.line import Line, Waiter
+from baton_proxy.routing.fair_queue import FairQueue, Waiter
 
 RETRY_SECS = 1  # refused clients that come back must do so before the next mark
 
@@ -27,10 +27,10 @@ _BLAME_PARTS = 4  # a client is spared if another's requests have grown so many 
 
 
 class Overload:
-    def __init__(self, line: Line, now: float) -> None:
+    def __init__(self, queue: FairQueue, now: float) -> None:
         self.flooders: set[Hashable] = set()  # empty unless there is overload
         self.mark_at = now + _MARK_SECS
-        self._line = line
+        self._queue = queue
         self._lengths = deque([0], maxlen=_RISES * max(_MARKS_PER_RISE) + 1)
         self._base: dict[Hashable, int] | None = {}  # by client; None just after a batch
         self._calm_marks = 0
@@ -38,7 +38,7 @@ class Overload:
     def mark(self, now: float, running: int) -> list[Waiter]:
         """Call it from `mark_at` on. Returns those to refuse."""
         self.mark_at = now + _MARK_SECS
-        counts = {client: len(waiters) for client, waiters in self._line.by_client.items()}
+        counts = {client: len(waiters) for client, waiters in self._queue.by_client.items()}
         length, base = sum(counts.values()), self._base
         if base is None:
             self._base = counts
@@ -52,7 +52,7 @@ class Overload:
         else:
             self._base = counts
             self._lengths.append(length)
-            oldest = self._line.oldest
+            oldest = self._queue.oldest
             is_long = oldest and now - oldest.since >= _MIN_WAIT_SECS and length > running
             if is_long and any(map(self._has_risen, _MARKS_PER_RISE)):
                 return self._batch(counts, base, running)
@@ -73,7 +73,7 @@ class Overload:
         length, refused = sum(counts.values()), list[Waiter]()
         self._base, self._calm_marks = None, 0
         for client in sorted(blamed, key=counts.__getitem__, reverse=True):
-            refused += self._line.by_client[client]
+            refused += self._queue.by_client[client]
             self.flooders.add(client)
             if 2 * len(refused) >= length:
                 break

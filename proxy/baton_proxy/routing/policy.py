@@ -11,7 +11,7 @@ from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.identity import Model
 from baton_proxy.routing import policies
 from baton_proxy.routing.cache.prompt import Prompt
-from baton_proxy.routing.headroom import Need
+from baton_proxy.routing.reservation import Need
 
 
 class Fetch(NamedTuple):
@@ -47,7 +47,7 @@ class Demand(msgspec.Struct, frozen=True):
     is_retry: bool = False
     above: Need | None = None  # what it must leave to higher priorities
     fetches: Mapping[Engine, Fetch] = {}  # by reader; `missing` is what they leave
-    written_by: Model | None = None  # once the client has any of the answer
+    pinned_model: Model | None = None  # once the client has any of the answer
 
     def uncached(self, engine: Engine) -> int:
         return min(self.missing.get(engine, self.tokens), self.tokens)

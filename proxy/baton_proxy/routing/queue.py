@@ -8,7 +8,15 @@ from collections.abc import Callable, Hashable, Iterator
 from enum import Enum
 from itertools import islice
 
-from baton_proxy.routing.line import NO_SHARE, RETRY_PRIORITY, Hold, Line, Place, Share, Waiter
+from baton_proxy.routing.fair_queue import (
+    NO_SHARE,
+    RETRY_PRIORITY,
+    FairQueue,
+    Hold,
+    Place,
+    Share,
+    Waiter,
+)
 from baton_proxy.routing.overload import RETRY_SECS, Overload
 
 _MAX_BYTES = 256 << 20  # that the waiting requests hold
@@ -49,8 +57,8 @@ class Queue:
         self._running = running
         self._clock = clock or time.monotonic
         self._look_secs = _LOOK_SECS
-        self._lines: dict[Hashable, Line] = {}  # by model, while in use
-        self._overloads: dict[Line, Overload] = {}
+        self._queues: dict[Hashable, FairQueue] = {}  # by model, while in use
+        self._overloads: dict[FairQueue, Overload] = {}
         self._length = 0
         self._newcomers = self._bytes = 0  # retries are not bounded: they are in memory already
         self._alarm: asyncio.Handle | None = None
@@ -66,15 +74,17 @@ class Queue:
 
     def charge(self, model: Hashable, priority: int, team: str, tokens: int) -> None:
         """A request has used so many tokens more than its `Share` said, or fewer."""
-        if (line := self._lines.get(model)) is not None:
-            line.charge(priority, team, tokens)
+        if (queue := self._queues.get(model)) is not None:
+            queue.charge(priority, team, tokens)
 
     def by_team(self) -> Counter[str]:
-        return Counter(each.share.team for line in self._lines.values() for each in line.newcomers)
+        return Counter(
+            each.share.team for queue in self._queues.values() for each in queue.newcomers
+        )
 
     def is_clear(self, model: Hashable) -> bool:
         """Whether a new request would pass nobody by going straight to the engines."""
-        return (line := self._lines.get(model)) is None or not line.length
+        return (queue := self._queues.get(model)) is None or not queue.length
 
     async def wait(
         self,
@@ -90,22 +100,22 @@ class Queue:
         Without a `client` the request is a retry, which goes first and is never refused.
         """
         now = self._clock()
-        if (line := self._lines.get(model)) is None:
-            line = self._lines[model] = Line()
-            self._overloads[line] = Overload(line, now)
+        if (queue := self._queues.get(model)) is None:
+            queue = self._queues[model] = FairQueue()
+            self._overloads[queue] = Overload(queue, now)
         rank = RETRY_PRIORITY if client is None else priority
         waiter = Waiter(place, client, rank, num_bytes + _REQUEST_BYTES, now, share)
-        line.add(waiter)
+        queue.add(waiter)
         self._count(waiter, 1)
-        self._serve(line)
+        self._serve(queue)
         self._keep_bounds()
-        self._shed(model, line, now)
+        self._shed(model, queue, now)
         self._alarm = self._alarm or self._next_look()
         try:
             await waiter.done
         finally:
-            if waiter in line:  # its client has left
-                self._take(line, waiter)
+            if waiter in queue:  # its client has left
+                self._take(queue, waiter)
             del waiter  # it holds the refusal, which holds this frame, and so the request's body
 
     def wake(self) -> None:
@@ -116,23 +126,23 @@ class Queue:
 
     def _serve_all(self) -> None:
         self._is_woken = False
-        for model, line in list(self._lines.items()):
-            if self._serve(line):  # models can share an engine, so they take turns too
-                self._lines[model] = self._lines.pop(model)
+        for model, queue in list(self._queues.items()):
+            if self._serve(queue):  # models can share an engine, so they take turns too
+                self._queues[model] = self._queues.pop(model)
 
-    def _serve(self, line: Line) -> int:
+    def _serve(self, queue: FairQueue) -> int:
         """Nobody passes a request that lacks room, or a long prompt might never get its turn."""
         served, most_bytes, least_urgent, now = 0, math.inf, math.inf, self._clock()
         for _ in range(_PLACES_PER_TURN):
-            waiters = islice(line.in_order(self._overloads[line].flooders, now), _MAX_PASSED)
+            waiters = islice(queue.in_order(self._overloads[queue].flooders, now), _MAX_PASSED)
             waiter = next((each for each in waiters if each.num_bytes < most_bytes), None)
             if waiter is None or waiter.priority > least_urgent or not (verdict := _try(waiter)):
                 return served
             if not isinstance(verdict, Hold):
-                self._take(line, waiter, ends_turn=True)
+                self._take(queue, waiter, ends_turn=True)
                 served += 1
             elif verdict.due_at is not None and waiter.due_at is None:
-                line.set_back(waiter, verdict.due_at)
+                queue.set_back(waiter, verdict.due_at)
             else:
                 most_bytes = _REQUEST_BYTES + _SHORTER_SHARE * (waiter.num_bytes - _REQUEST_BYTES)
                 least_urgent = least_urgent if waiter.client is None else waiter.priority
@@ -143,40 +153,40 @@ class Queue:
     def _keep_bounds(self) -> None:
         """At the cost of the least urgent team's greediest client: a flood costs only its own."""
         while self._newcomers > self._size or (self._bytes > _MAX_BYTES and self._newcomers > 1):
-            lasts = [pair for line in self._lines.values() for pair in _newest_of_each(line)]
-            line, waiter = max(lasts, key=_greed)
-            self._refuse(line, waiter, Refusal.FULL)
+            lasts = [pair for queue in self._queues.values() for pair in _newest_of_each(queue)]
+            queue, waiter = max(lasts, key=_greed)
+            self._refuse(queue, waiter, Refusal.FULL)
 
-    def _shed(self, model: Hashable, line: Line, now: float) -> None:
-        if self._sheds and now >= (overload := self._overloads[line]).mark_at:
+    def _shed(self, model: Hashable, queue: FairQueue, now: float) -> None:
+        if self._sheds and now >= (overload := self._overloads[queue]).mark_at:
             for waiter in overload.mark(now, self._running(model)):
-                self._refuse(line, waiter, Refusal.OVERLOAD)
+                self._refuse(queue, waiter, Refusal.OVERLOAD)
 
     def _look(self) -> None:
         self._serve_all()
         now = self._clock()
-        for model, line in list(self._lines.items()):
-            while (oldest := line.oldest) and oldest.since + self._timeout_secs <= now:
-                self._refuse(line, oldest, Refusal.DEADLINE)
-            self._shed(model, line, now)
-            if not (line.length or self._overloads[line].flooders):
-                del self._lines[model], self._overloads[line]
-        self._alarm = self._next_look() if self._lines else None
+        for model, queue in list(self._queues.items()):
+            while (oldest := queue.oldest) and oldest.since + self._timeout_secs <= now:
+                self._refuse(queue, oldest, Refusal.DEADLINE)
+            self._shed(model, queue, now)
+            if not (queue.length or self._overloads[queue].flooders):
+                del self._queues[model], self._overloads[queue]
+        self._alarm = self._next_look() if self._queues else None
 
     def _next_look(self) -> asyncio.Handle:
         secs, self._look_secs = self._look_secs, _LOOK_SECS
         return asyncio.get_running_loop().call_later(secs, self._look)
 
-    def _refuse(self, line: Line, waiter: Waiter, reason: Refusal) -> None:
+    def _refuse(self, queue: FairQueue, waiter: Waiter, reason: Refusal) -> None:
         # The longest wait in the line is about how long it takes to clear.
-        secs = math.ceil(self._clock() - (line.oldest or waiter).since)
+        secs = math.ceil(self._clock() - (queue.oldest or waiter).since)
         secs = RETRY_SECS if reason is Refusal.OVERLOAD else min(max(1, secs), _MAX_RETRY_SECS)
-        self._take(line, waiter)
+        self._take(queue, waiter)
         if not waiter.done.cancelled():
             waiter.done.set_exception(RefusedError(reason, secs))
 
-    def _take(self, line: Line, waiter: Waiter, ends_turn: bool = False) -> None:
-        line.remove(waiter, ends_turn)
+    def _take(self, queue: FairQueue, waiter: Waiter, ends_turn: bool = False) -> None:
+        queue.remove(waiter, ends_turn)
         self._count(waiter, -1)
 
     def _count(self, waiter: Waiter, sign: int) -> None:
@@ -198,11 +208,11 @@ def _try(waiter: Waiter) -> bool | Hold:
     return True
 
 
-def _newest_of_each(line: Line) -> Iterator[tuple[Line, Waiter]]:
+def _newest_of_each(queue: FairQueue) -> Iterator[tuple[FairQueue, Waiter]]:
     """Of each client, from the latest to come."""
-    return ((line, next(reversed(waiters))) for waiters in reversed(line.by_client.values()))
+    return ((queue, next(reversed(waiters))) for waiters in reversed(queue.by_client.values()))
 
 
-def _greed(last: tuple[Line, Waiter]) -> tuple[int, int]:
-    line, waiter = last
-    return waiter.share.team_priority, line.bytes_by_client[waiter.client]
+def _greed(last: tuple[FairQueue, Waiter]) -> tuple[int, int]:
+    queue, waiter = last
+    return waiter.share.team_priority, queue.bytes_by_client[waiter.client]

@@ -11,18 +11,18 @@ from msgspec.structs import replace
 
 from baton_connector.wire.traits import is_rbln
 from baton_proxy.fleet.engine import BOTH, Engine, Role
-from baton_proxy.fleet.pace import Pace, Targets
+from baton_proxy.fleet.latency import LatencyModel, Targets
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.cache.caches import Caches
 from baton_proxy.routing.cache.fetches import Fetches
 from baton_proxy.routing.cache.prompt import Prompt
-from baton_proxy.routing.headroom import Headroom
-from baton_proxy.routing.line import Hold
+from baton_proxy.routing.fair_queue import Hold
 from baton_proxy.routing.pairs import Pairs
 from baton_proxy.routing.policies import cache_aware
 from baton_proxy.routing.policy import Demand, Fetch, Policy
+from baton_proxy.routing.reservation import PriorityReservation
 from baton_proxy.routing.seats import ANSWER_TOKENS, AnswerSeat, PrefillSeat, Seat
-from baton_proxy.routing.targets.outlook import survey
+from baton_proxy.routing.targets.estimate import survey
 from baton_proxy.routing.targets.planner import Choices, Plan, Planning, Why
 from baton_proxy.routing.targets.traffic import Traffic
 from baton_proxy.routing.transfers import TransferOutcomes
@@ -34,7 +34,7 @@ _OVERSTAY = 3.0  # times its expected length, after which an answer is no longer
 _SAMPLE = 24
 
 
-class Whole(Enum):
+class NoPrefill(Enum):
     """Why a request that could be split has no place on a prefill engine."""
 
     NO_PREFILL_ENGINE = auto()
@@ -46,7 +46,7 @@ class Whole(Enum):
 class Places(NamedTuple):
     answer: AnswerSeat
     prefill: PrefillSeat | None = None
-    whole: Whole | None = None
+    unsplit: NoPrefill | None = None
 
 
 class Router:
@@ -67,34 +67,34 @@ class Router:
         self.on_room: Callable[[], None] = lambda: None
         self.lacks_room = Role.DECODE  # the pool that last made a request wait
         self._clock = clock
-        self._paces: dict[tuple[str | None, str], Pace] = {}  # by model and kernel
+        self._latency_models: dict[tuple[str | None, str], LatencyModel] = {}  # by model and kernel
         self.set_rules(policies, min_prefill_tokens, targets)
-        self._headrooms: dict[str | None, Headroom] = {}  # by any name of the model
+        self._reservations: dict[str | None, PriorityReservation] = {}  # by any name of the model
         self.traffics: dict[str | None, Traffic] = {}  # by the engines' first model
         self._traffic_of: dict[str | None, Traffic] = {}  # by any name that requests give
         fleet.on_lost += [self.caches.forget, self.pairs.forget, self.transfers.forget]
         fleet.on_lost.append(self.fetches.links.forget)
-        fleet.on_ready.append(self._get_to_know)
+        fleet.on_ready.append(self._adopt_latency_model)
         for engine in fleet:
-            self._get_to_know(engine)
+            self._adopt_latency_model(engine)
 
     def set_rules(
         self, policies: Mapping[Role, Policy], min_prefill_tokens: int, targets: Targets | None
     ) -> None:
         self._policies, self._min_prefill_tokens = policies, min_prefill_tokens
         self._plans_always, self.targets = targets is not None, targets or Targets()
-        for pace in self._paces.values():
-            pace.targets = self.targets
+        for latency in self._latency_models.values():
+            latency.targets = self.targets
 
-    def headroom(self, model: str | None) -> Headroom:
+    def reservation(self, model: str | None) -> PriorityReservation:
         """An adapter has its model's."""
-        if (found := self._headrooms.get(model)) is not None:
+        if (found := self._reservations.get(model)) is not None:
             return found
         engines = (e for e in self.fleet if e.models and (model is None or model in e.models))
         if (engine := next(engines, None)) is None:
-            return Headroom()
-        found = self._headrooms.setdefault(next(iter(engine.models)), Headroom())
-        return self._headrooms.setdefault(model, found)
+            return PriorityReservation()
+        found = self._reservations.setdefault(next(iter(engine.models)), PriorityReservation())
+        return self._reservations.setdefault(model, found)
 
     def min_prefill_tokens(self, model: str | None) -> int:
         """0 where the targets decide what runs whole."""
@@ -107,7 +107,7 @@ class Router:
 
     def candidates(self, role: Role, demand: Demand, tried: Container[Engine] = ()) -> list[Engine]:
         engines = self.fleet.candidates(role, demand.model, tried)
-        if (model := demand.written_by) is None:
+        if (model := demand.pinned_model) is None:
             return engines
         return [each for each in engines if model.is_same(each.identity.model(demand.model))]
 
@@ -127,19 +127,19 @@ class Router:
             if not (roomy := [e for e in answerers if e.work.has_room(e.load, tokens)]):
                 self.lacks_room = role
                 return None
-            above = self.headroom(demand.model).above(demand.priority, demand.now)
+            above = self.reservation(demand.model).above(demand.priority, demand.now)
             # A retry is first in the queue, and would hold up those that the room is for.
             if above is not None and not demand.is_retry:
                 demand, self.lacks_room = replace(demand, above=above), role
                 if not above.is_met_with(tokens, answerers):
                     return None
-                if not (roomy := _roomiest(_unhurried(roomy, demand))):
+                if not (roomy := _roomiest(_below_backlog_limit(roomy, demand))):
                     return Hold()
         is_two_way = bool(self.fleet.pool(BOTH)) and any(BOTH in e.roles for e in answerers)
         if (is_two_way or self._plans_always) and demand.prompt and role is Role.DECODE:
             return self._plan(answerers, roomy, replace(demand, may_wait=may_wait), tried)
         if not demand.is_split:
-            return self._whole(*self._choose(role, roomy, demand))
+            return self._unsplit(*self._choose(role, roomy, demand))
         return self._split(roomy, demand, tried, may_wait)
 
     def _plan(
@@ -154,7 +154,9 @@ class Router:
         prefills: Sequence[Engine] = ()
         if demand.is_split:
             able = [e for e in self.candidates(Role.PREFILL, demand, tried) if e.lends_from <= now]
-            prefills = self._willing(_fitting(_unhurried(able, demand), demand.tokens + 1))
+            prefills = self._not_backed_off(
+                _fitting(_below_backlog_limit(able, demand), demand.tokens + 1)
+            )
         is_chosen = not any(BOTH in e.roles for e in answerers)
         if is_chosen or not isinstance(self._policies[Role.DECODE], cache_aware.Policy):
             partnered = self.pairs.partnered(roomy, prefills)
@@ -166,19 +168,19 @@ class Router:
             likely, at_worst = likely | sure, at_worst | sure
         demand = self.fetches.weigh(everyone, replace(demand, missing=likely))
         traffic, tokens = self._traffic(answerers[0], demand), demand.tokens
-        outlooks = survey(everyone, demand, at_worst, traffic)
+        estimates = survey(everyone, demand, at_worst, traffic)
         # Where it could only wait and then stall streams for sure, it risks that at once.
-        if all(e.harm for e in outlooks.values()) and (
+        if all(e.harm for e in estimates.values()) and (
             hopes := self.fetches.hopes(everyone, demand)
         ):
-            outlooks = survey(everyone, demand, at_worst | hopes, traffic)
-        readers = [
-            outlooks[e]
+            estimates = survey(everyone, demand, at_worst | hopes, traffic)
+        to_prefill = [
+            estimates[e]
             for e in prefills
             if not demand.may_wait or BOTH not in e.roles or e.work.has_room(e.load, tokens)
         ]
-        writers, partners = [outlooks[e] for e in roomy], partial(self._partners, demand=demand)
-        choices = Choices(list(outlooks.values()), readers, writers, partners, is_chosen)
+        to_decode, partners = [estimates[e] for e in roomy], partial(self._partners, demand=demand)
+        choices = Choices(list(estimates.values()), to_prefill, to_decode, partners, is_chosen)
         planning = Planning(demand, traffic, choices)
         if not isinstance(plan := planning.decide(), Plan):
             self.lacks_room = Role.DECODE if plan is None else Role.PREFILL
@@ -186,23 +188,23 @@ class Router:
         return self._follow(plan, planning, demand)
 
     def _follow(self, plan: Plan, planning: Planning, demand: Demand) -> Places:
-        reader, writer = plan.reader.engine, plan.writer.engine
-        is_long = planning.is_long or not reader.takes(Role.DECODE)
-        traffic = self._traffic(writer, demand)
-        traffic.note_placed(demand.tokens, plan.reader.read_secs, planning.steps, is_long)
+        prefill, decode = plan.prefill.engine, plan.decode.engine
+        is_long = planning.is_long or not prefill.takes(Role.DECODE)
+        traffic = self._traffic(decode, demand)
+        traffic.note_placed(demand.tokens, plan.prefill.prefill_secs, planning.steps, is_long)
         traffic.yielding.fresh += demand.above is not None
         if plan.why in (Why.LEAST_HARM, Why.STRAGGLERS):
-            reader.activity.give_up_streams()
-        answer = self._answer_seat(writer, demand)
+            prefill.activity.give_up_streams()
+        answer = self._answer_seat(decode, demand)
         answer.why = plan.why.value
-        if planning.is_guest(plan):
-            writer.activity.guarded.discard(answer)
+        if planning.is_unprotected(plan):
+            decode.activity.guarded.discard(answer)
         elif plan.why is Why.BRIEF_ANSWER and demand.is_stream:
-            writer.activity.brief[answer] = _OVERSTAY * planning.steps
-        if reader is writer:
+            decode.activity.brief[answer] = _OVERSTAY * planning.steps
+        if prefill is decode:
             answer.take_prompt()
-            return Places(answer, None, Whole.PLANNED if demand.is_split else None)
-        seat = PrefillSeat(reader, demand, self.caches, self.on_room, self._clock)
+            return Places(answer, None, NoPrefill.PLANNED if demand.is_split else None)
+        seat = PrefillSeat(prefill, demand, self.caches, self.on_room, self._clock)
         return Places(answer, seat)
 
     def _split(
@@ -211,38 +213,38 @@ class Router:
         role = demand.role or Role.DECODE
         prefills = _fitting(self.candidates(Role.PREFILL, demand, tried), demand.tokens + 1)
         free = [e for e in prefills if not may_wait or _takes_prefill(e, demand.now)]
-        free = list(_unhurried(free, demand))
+        free = list(_below_backlog_limit(free, demand))
         decodes = self.pairs.partnered(answerers, free) or self.pairs.partnered(answerers, prefills)
         decode, on_decode = self._choose(role, decodes or answerers, demand)
         if decode in on_decode.missing and on_decode.missing[decode] < self._min_prefill_tokens:
-            return self._whole(decode, on_decode, Whole.CACHED_ON_DECODE)
+            return self._unsplit(decode, on_decode, NoPrefill.CACHED_ON_DECODE)
         if not (partners := self._partners(decode, prefills, demand)):
-            whole = Whole.NO_MATCHING_ENGINE if prefills else Whole.NO_PREFILL_ENGINE
-            return self._whole(decode, self.fetches.weigh([decode], on_decode), whole)
+            unsplit = NoPrefill.NO_MATCHING_ENGINE if prefills else NoPrefill.NO_PREFILL_ENGINE
+            return self._unsplit(decode, self.fetches.weigh([decode], on_decode), unsplit)
         if len(free) < len(prefills) and not self._partners(decode, free, demand):
             self.lacks_room = Role.PREFILL
             return None
         if demand.above is not None:
             partners = self._partners(decode, free, demand)
         # Among all of them: a busy engine that has the prompt may still be the soonest.
-        prefill, on_prefill = self._choose(Role.PREFILL, self._willing(partners), demand)
+        prefill, on_prefill = self._choose(Role.PREFILL, self._not_backed_off(partners), demand)
         has_choice = prefill.fetches or len(self.fleet.pool(Role.PREFILL)) > 1
         seat = PrefillSeat(prefill, on_prefill, self.caches, self.on_room, self._clock, has_choice)
         self._note_placed(seat, demand)
         return Places(self._answer_seat(decode, on_decode), seat)
 
-    def _whole(self, engine: Engine, demand: Demand, whole: Whole | None = None) -> Places:
+    def _unsplit(self, engine: Engine, demand: Demand, unsplit: NoPrefill | None = None) -> Places:
         seat = self._answer_seat(engine, demand)
         if demand.prompt is not None:
             seat.take_prompt()
             self._note_placed(seat, demand)
-        return Places(seat, whole=whole)
+        return Places(seat, unsplit=unsplit)
 
-    def _note_placed(self, reader: Seat, demand: Demand) -> None:
-        traffic = self._traffic(reader.engine, demand)
+    def _note_placed(self, prefill: Seat, demand: Demand) -> None:
+        traffic = self._traffic(prefill.engine, demand)
         steps = traffic.answer_steps(demand.tokens, demand.answer_tokens)
-        secs = reader.engine.activity.reads[reader].secs
-        traffic.note_placed(demand.tokens, secs, steps, isinstance(reader, PrefillSeat))
+        secs = prefill.engine.activity.prefills[prefill].secs
+        traffic.note_placed(demand.tokens, secs, steps, isinstance(prefill, PrefillSeat))
 
     def _traffic(self, engine: Engine, demand: Demand) -> Traffic:
         if (traffic := self._traffic_of.get(demand.model)) is None:
@@ -254,12 +256,14 @@ class Router:
         traffic.fold(demand.now)
         return traffic
 
-    def _get_to_know(self, engine: Engine) -> None:
+    def _adopt_latency_model(self, engine: Engine) -> None:
         fingerprint = engine.traits.fingerprint if engine.traits else {}
         kind = (next(iter(engine.models), None), fingerprint.get("kernel", ""))
-        if kind not in self._paces:
-            self._paces[kind] = Pace(self.targets, stops_streams=is_rbln(fingerprint))
-        engine.activity.adopt(self._paces[kind])
+        if kind not in self._latency_models:
+            self._latency_models[kind] = LatencyModel(
+                self.targets, stops_streams=is_rbln(fingerprint)
+            )
+        engine.activity.adopt(self._latency_models[kind])
 
     def seat(
         self, role: Role, demand: Demand, tried: Container[Engine], ticket_of: Engine | None = None
@@ -278,7 +282,9 @@ class Router:
         """A seat for a stream that brings its KV. Engines without streams are chosen last."""
         busy = [e for e in takers if BOTH not in e.roles or e.activity.batch] or takers
         demand = replace(demand, now=self._clock(), tokens=fetch.tokens)
-        engine, demand = self._choose(demand.role or Role.DECODE, self._willing(busy), demand)
+        engine, demand = self._choose(
+            demand.role or Role.DECODE, self._not_backed_off(busy), demand
+        )
         demand = replace(demand, missing={engine: 1}, fetches={engine: fetch})
         return self._answer_seat(engine, demand)
 
@@ -309,11 +315,11 @@ class Router:
             # Beyond the context it is refused, and should not wait for more room than there is.
             tokens = min(tokens, engines[0].context_tokens or tokens)
         demand = replace(demand, now=self._clock(), tokens=tokens, role=role)
-        return demand, self._willing(engines)
+        return demand, self._not_backed_off(engines)
 
-    def _willing(self, engines: Sequence[Engine]) -> Sequence[Engine]:
+    def _not_backed_off(self, engines: Sequence[Engine]) -> Sequence[Engine]:
         now = self._clock()
-        return [engine for engine in engines if engine.shunned_until <= now] or engines
+        return [engine for engine in engines if engine.backed_off_until <= now] or engines
 
     def _partners(
         self, decode: Engine, prefills: Sequence[Engine], demand: Demand
@@ -362,10 +368,10 @@ def _fitting(engines: Sequence[Engine], tokens: int) -> Sequence[Engine]:
     return [engine for engine in engines if engine.context_tokens == largest]
 
 
-def _unhurried(engines: Sequence[Engine], demand: Demand) -> Sequence[Engine]:
+def _below_backlog_limit(engines: Sequence[Engine], demand: Demand) -> Sequence[Engine]:
     """Those that may read its prompt now, with regard to higher priorities."""
     above = demand.above
-    return engines if above is None else [e for e in engines if above.lets_read(e, demand.now)]
+    return engines if above is None else [e for e in engines if above.allows_prefill(e, demand.now)]
 
 
 def _roomiest(engines: Sequence[Engine]) -> Sequence[Engine]:
@@ -378,5 +384,5 @@ def _roomiest(engines: Sequence[Engine]) -> Sequence[Engine]:
 def _takes_prefill(engine: Engine, now: float) -> bool:
     if engine.work.report is None or engine.loads[Role.PREFILL] < _MIN_PREFILL_LEGS:
         return True
-    tokens, secs = engine.backlog.pace(now)
+    tokens, secs = engine.backlog.throughput(now)
     return engine.backlog.tokens * secs <= _MAX_BACKLOG_SECS * tokens

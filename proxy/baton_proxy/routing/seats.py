@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from baton_proxy.fleet.activity import Standing
+from baton_proxy.fleet.activity import StreamTarget
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.cache.caches import Caches, Claim
 from baton_proxy.routing.policy import Demand, Fetch
@@ -43,8 +43,8 @@ class AnswerSeat(Seat):
     """On the engine that writes the answer."""
 
     __slots__ = (
-        *("_caches", "_claim", "_clock", "demand", "_has_output", "_is_whole", "_on_leave"),
-        *("_sent_at", "_tokens", "_traffic", "why", "written_tokens"),
+        *("_caches", "_claim", "_clock", "demand", "_has_output", "_is_unsplit", "_on_leave"),
+        *("_sent_at", "_tokens", "_traffic", "why", "output_tokens"),
     )
 
     def __init__(
@@ -63,25 +63,25 @@ class AnswerSeat(Seat):
         self._tokens = min(demand.tokens + ANSWER_TOKENS, engine.work.cache_tokens)
         self._sent_at: float | None = None
         self.why: str | None = None  # it was chosen, if the targets decided
-        self.written_tokens = 0  # of the whole answer; set it before the seat is left
+        self.output_tokens = 0  # of the whole answer; set it before the seat is left
         self._claim: Claim | None = None
-        self._is_whole = self._has_output = False
+        self._is_unsplit = self._has_output = False
         engine.work.tokens += self._tokens
-        standing = Standing(demand.priority, demand.token_gap_secs)
-        engine.activity.add_answer(self, demand.is_stream, demand.now, standing)
+        target = StreamTarget(demand.priority, demand.token_gap_secs)
+        engine.activity.add_answer(self, demand.is_stream, demand.now, target)
 
     @property
     def fetch(self) -> Fetch | None:
         """If its engine is to read the prompt too."""
-        return self.demand.fetches.get(self.engine) if self._is_whole else None
+        return self.demand.fetches.get(self.engine) if self._is_unsplit else None
 
     def take_prompt(self) -> None:
         """Its engine is to read the prompt too."""
         engine, demand = self.engine, self.demand
-        if demand.prompt is None or self._is_whole:
+        if demand.prompt is None or self._is_unsplit:
             return
-        self._is_whole, tokens = True, demand.uncached(engine)
-        engine.activity.add_read(self, tokens, self._clock(), is_seen=demand.is_stream)
+        self._is_unsplit, tokens = True, demand.uncached(engine)
+        engine.activity.add_prefill(self, tokens, self._clock(), is_seen=demand.is_stream)
         if BOTH in engine.roles:
             self._claim = self._caches.claim(engine, demand.prompt, _stored(demand, engine))
 
@@ -97,23 +97,25 @@ class AnswerSeat(Seat):
             return 0
         activity, demand = self.engine.activity, self.demand
         secs = self._clock() - self._sent_at
-        secs -= activity.reading.at(demand.uncached(self.engine) or 1) if self._is_whole else 0
-        return min(max(0, int(secs / activity.stepping.at(activity.batch))), demand.answer_tokens)
+        secs -= (
+            activity.prefill_times.at(demand.uncached(self.engine) or 1) if self._is_unsplit else 0
+        )
+        return min(max(0, int(secs / activity.step_times.at(activity.batch))), demand.answer_tokens)
 
     def note_output(self) -> None:
         engine, demand, now = self.engine, self.demand, self._clock()
         activity, tokens = engine.activity, _stored(demand, engine)
         self._has_output = True
-        if self._is_whole:
-            activity.end_read(self, now, None if self.fetch else tokens)
+        if self._is_unsplit:
+            activity.end_prefill(self, now, None if self.fetch else tokens)
             if demand.above is not None:  # the next of its kind waits for that
                 self._on_leave()
         if demand.is_stream:
             activity.begin_stream(self, now)
-            if not self._is_whole and self._sent_at is not None:
-                activity.pace.handover.note(demand.tokens or 1, now - self._sent_at, now)
+            if not self._is_unsplit and self._sent_at is not None:
+                activity.latency.handover.note(demand.tokens or 1, now - self._sent_at, now)
         if self._claim is not None:
-            self._caches.settle(self._claim, was_read=True)
+            self._caches.settle(self._claim, was_computed=True)
             self._claim = None
         elif demand.prompt is not None and engine.is_healthy:
             self._caches.note_answering(engine, self.role, demand.prompt, tokens)
@@ -122,26 +124,26 @@ class AnswerSeat(Seat):
         engine, demand, now = self.engine, self.demand, self._clock()
         activity = engine.activity
         engine.work.tokens -= self._tokens
-        activity.end_read(self, now)
+        activity.end_prefill(self, now)
         batch, steps = activity.batch, activity.end_answer(self, now)
         if self._sent_at is not None:
             engine.work.sent_tokens -= self._tokens
             if self._traffic is not None and self._has_output:
                 if steps is None:
-                    steps = (now - self._sent_at) / activity.stepping.at(batch)
+                    steps = (now - self._sent_at) / activity.step_times.at(batch)
                 self._traffic.note_answer(demand.tokens, demand.answer_tokens, steps)
         if self._claim is not None:
-            self._caches.settle(self._claim, was_read=False)
-        written = self.written_tokens if self._has_output and engine.is_healthy else 0
-        if written >= _KEPT_ANSWER_TOKENS and demand.prompt is not None:
-            self._caches.note_answering(engine, self.role, demand.prompt, written, written)
+            self._caches.settle(self._claim, was_computed=False)
+        output = self.output_tokens if self._has_output and engine.is_healthy else 0
+        if output >= _KEPT_ANSWER_TOKENS and demand.prompt is not None:
+            self._caches.note_answering(engine, self.role, demand.prompt, output, output)
         self._on_leave()
 
 
 class PrefillSeat(Seat):
     """Its prompt counts as cached from the start, so that others like it follow it there."""
 
-    __slots__ = ("_caches", "_claim", "_clock", "_on_leave", "_read_tokens", "demand", "fetch")
+    __slots__ = ("_caches", "_claim", "_clock", "_computed_tokens", "_on_leave", "demand", "fetch")
 
     def __init__(
         self,
@@ -154,33 +156,33 @@ class PrefillSeat(Seat):
     ) -> None:
         super().__init__(engine, Role.PREFILL)
         self.demand, self._caches, self._on_leave, self._clock = demand, caches, on_leave, clock
-        self._read_tokens: int | None = None
+        self._computed_tokens: int | None = None
         self.fetch = demand.fetches.get(engine)
         tokens, prompt = demand.uncached(engine), demand.prompt if is_indexed else None
         engine.backlog.add(self, tokens, demand.now)
-        engine.activity.add_read(self, tokens, demand.now)
+        engine.activity.add_prefill(self, tokens, demand.now)
         self._claim = caches.claim(engine, prompt, _stored(demand, engine)) if prompt else None
 
     def note_answer(self, prompt_tokens: int, cached_tokens: int | None) -> None:
         """The engine's own counts: 0 and None for those that it does not give."""
         engine, demand = self.engine, self.demand
-        self._read_tokens = demand.uncached(engine)
+        self._computed_tokens = demand.uncached(engine)
         if demand.prompt is None or not prompt_tokens:
             return
         self._caches.count(demand.prompt, demand.model, prompt_tokens)
         if cached_tokens is not None:
-            self._read_tokens = max(0, prompt_tokens - cached_tokens)
+            self._computed_tokens = max(0, prompt_tokens - cached_tokens)
             if self._claim and (known := self._claim.known) is not None and not self.fetch:
                 cached = cached_tokens * demand.tokens // prompt_tokens  # in the estimate's scale
                 self._caches.prefixes[self.role].correct(engine, known, cached)
 
     def _give_back(self) -> None:
         engine, now = self.engine, self._clock()
-        timed = None if self.fetch else self._read_tokens  # a fetch tells nothing of its pace
+        timed = None if self.fetch else self._computed_tokens  # a fetch tells nothing of its pace
         engine.backlog.remove(self, now, timed)
-        engine.activity.end_read(self, now, timed)
+        engine.activity.end_prefill(self, now, timed)
         if self._claim is not None:
-            self._caches.settle(self._claim, was_read=self._read_tokens is not None)
+            self._caches.settle(self._claim, was_computed=self._computed_tokens is not None)
         self._on_leave()
 
 

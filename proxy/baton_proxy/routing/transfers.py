@@ -78,13 +78,13 @@ class _Ledger:
                 self.failed_at = self.failed_at if outcome == _OK else now
         return rises
 
-    def close_transfers(self, before: float, is_read: bool = False) -> None:
+    def close_transfers(self, before: float, is_computed: bool = False) -> None:
         """Close those that had output `before` then, with the outcomes that were read, if any."""
         closing = [each for each in self.open if each.output_at < before]
         del self.open[: len(closing)]
         latest: dict[int, list[tuple[float, str]]] = {}  # by prefill engine
         for transfer in closing:
-            if is_read:
+            if is_computed:
                 if (rises := latest.get(id(transfer.peers))) is None:
                     rises = latest[id(transfer.peers)] = self._latest_rises(transfer.peers)
                 transfer.outcomes = [outcome for at, outcome in rises if at > transfer.sent_at]
@@ -140,7 +140,7 @@ class TransferOutcomes:
         if ledger.was_idle:  # the tickets that are left had no outcome, as when nothing crosses
             ledger.tickets.clear()
         ledger.was_idle |= not engine.load
-        ledger.close_transfers(engine.work.asked_at, is_read=True)
+        ledger.close_transfers(engine.work.asked_at, is_computed=True)
 
     def expire(self, now: float) -> None:
         """Stop waiting for readings that do not come."""

@@ -47,7 +47,7 @@ def add_admin_routes(
     async def readiness(request: Request) -> Response:
         ready = is_ready(fleet)
         pools = {role.value: fleet.has_healthy(role) for role in Role}
-        causes = {} if ready else {e.url: e.miscast for e in fleet if e.miscast}
+        causes = {} if ready else {e.url: e.role_mismatch for e in fleet if e.role_mismatch}
         more = {}
         if causes:
             with contextlib.suppress(errors.ApiError):  # they name engines

@@ -25,7 +25,7 @@ def describe_worker(role: Pool, engine: Engine) -> dict[str, Any]:
         "is_draining": role in engine.draining,
         "load": engine.load_in(role),
         "models": list(engine.models),
-        "problem": engine.problem or engine.miscast,
+        "problem": engine.problem or engine.role_mismatch,
     }
 
 

@@ -8,8 +8,8 @@ from baton_proxy.formats.events import EVENT_END, split_events
 from baton_proxy.loop.pacing import Steps, paced
 from baton_proxy.server.caller import Caller
 from baton_proxy.streams.framing import Framing
-from baton_proxy.streams.mould import ID_BYTES, NO_MOULD, mould_of
 from baton_proxy.streams.stream import Stream
+from baton_proxy.streams.template import ID_BYTES, NO_TEMPLATE, template_of
 from baton_proxy.telemetry.histogram import Histogram
 from baton_proxy.telemetry.timeline import Timeline
 from baton_proxy.upstream.connection import Answer, LegError, read_all
@@ -30,7 +30,7 @@ class Pump:
     """
 
     __slots__ = (
-        *("_engine", "_flood", "_framing", "_gaps", "_has_output", "_mould", "_on_output"),
+        *("_engine", "_flood", "_framing", "_gaps", "_has_output", "_template", "_on_output"),
         *("_piece_bytes", "_stream", "_timeline", "_token_at", "_transcript", "_wake"),
         *("_longest_gap", "tokens", "has_written", "is_done", "is_paused"),
     )
@@ -55,7 +55,7 @@ class Pump:
         self._piece_bytes = _RESUMED_PIECE_BYTES if stream.is_resumed else _PIECE_BYTES
         self._token_at, self._longest_gap = timeline.output_at, 0.0
         self._has_output, self.tokens = False, 0
-        self._mould = NO_MOULD  # of the last piece, if that was one ordinary event
+        self._template = NO_TEMPLATE  # of the last piece, if that was one ordinary event
 
     def feed(self, data: bytes) -> bytes:
         """Take any piece of the leg's body, or nothing at its end. Return what the client gets.
@@ -63,7 +63,7 @@ class Pump:
         By the time of its next token a stream has left the CPU's caches, so each object and call
         that an ordinary event meets here shows in `bench.proxy_cpu`.
         """
-        head, middle, tail, after_text = self._mould
+        head, middle, tail, after_text = self._template
         start, _, rest = data.rpartition(middle)
         if start.rpartition(b'"')[0] == head and rest.lstrip(ID_BYTES) == tail:
             passed = data if after_text is None else start + after_text
@@ -133,7 +133,7 @@ class Pump:
 
     def _look_into(self, data: bytes) -> tuple[bytes, bool]:
         """What the client gets, and whether that has tokens which are not its first."""
-        is_end, self._mould, framing = not data, NO_MOULD, self._framing
+        is_end, self._template, framing = not data, NO_TEMPLATE, self._framing
         if len(data) > self._piece_bytes and data.count(b"data:") > _FLOOD_EVENTS:
             self._flood = data
             self._wake()
@@ -156,7 +156,7 @@ class Pump:
     def _pass_ordinary(self, events: bytes) -> bytes:
         passed = self._stream.pass_on(events)
         if self._framing.is_idle:
-            self._mould = mould_of(events, passed)
+            self._template = template_of(events, passed)
         self.tokens += events.count(EVENT_END) - 1
         return passed
 

@@ -7,14 +7,14 @@ from typing import TextIO
 
 import msgspec
 
-from baton_proxy.telemetry.outflow import Outflow
+from baton_proxy.telemetry.log_handler import BackgroundLogHandler
 
 logger = logging.getLogger("baton.access")
 
 _BATCH_SECS = 0.05
 
 
-class Lines(Outflow):
+class Lines(BackgroundLogHandler):
     """As the logger's only handler it is given each line directly, and writes several at once.
 
     Making a `LogRecord` and flushing it took a twentieth of a request's CPU time.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from baton_proxy.fleet.pace import Targets
+from baton_proxy.fleet.latency import Targets
 from baton_proxy.telemetry.access import Record
 
 _NAMES = ("first_token", "token_gap", "both")
@@ -24,13 +24,13 @@ class Attainment(Collector):
 
         Returns whether it met both, or None if it does not count.
         """
-        first_secs, gap_secs = targets
+        ttft_secs, itl_secs = targets
         if record.status == 429 or record.outcome == "server_error":
             is_soon = is_steady = False
         elif record.first_token_secs is not None:
-            is_soon = record.first_token_secs <= first_secs
-            is_steady = (record.longest_gap_secs or 0) <= gap_secs
-        elif record.outcome == "client_left" and record.secs > first_secs:
+            is_soon = record.first_token_secs <= ttft_secs
+            is_steady = (record.longest_gap_secs or 0) <= itl_secs
+        elif record.outcome == "client_left" and record.secs > ttft_secs:
             is_soon, is_steady = False, True
         else:
             return None

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from baton_proxy.fleet.engine import BOTH, Pool
-from baton_proxy.fleet.pace import Targets
+from baton_proxy.fleet.latency import Targets
 from baton_proxy.fleet.pressure import Pressure, pressure
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.teams.team import LIMITS, Teams
@@ -16,7 +16,7 @@ from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.attainment import Attainment
 from baton_proxy.telemetry.counts import Counts
 from baton_proxy.telemetry.histogram import Histogram, Histograms
-from baton_proxy.telemetry.outflow import Outflow
+from baton_proxy.telemetry.log_handler import BackgroundLogHandler
 from baton_proxy.telemetry.teams import TeamUse
 
 _BUCKETS_SECS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -160,7 +160,9 @@ class Metrics:
 class _LogCollector(Collector):
     def collect(self) -> Iterator[CounterMetricFamily]:
         text = "Log lines that were not read in time."
-        yield CounterMetricFamily("baton_dropped_log_lines", text, Outflow.dropped_lines)
+        yield CounterMetricFamily(
+            "baton_dropped_log_lines", text, BackgroundLogHandler.dropped_lines
+        )
 
 
 class _EngineCollector(Collector):

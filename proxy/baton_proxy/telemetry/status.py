@@ -11,7 +11,7 @@ from baton_proxy.fleet.engine import BOTH, Pool
 from baton_proxy.fleet.pressure import Pressure
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.metrics import Metrics
-from baton_proxy.telemetry.troubles import Troubles
+from baton_proxy.telemetry.recent_warnings import RecentWarnings
 
 _CHART_SAMPLES = 300
 _QUANTILE_SAMPLES = 10  # each point of a chart is of so many samples' requests
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 class Status:
     def __init__(self, metrics: Metrics) -> None:
         self.requests: deque[Record] = deque(maxlen=_KEPT_REQUESTS)
-        self.troubles = Troubles()
+        self.warnings = RecentWarnings()
         self._metrics = metrics
         self._charted = {
             "first_token": metrics.first_token,
@@ -51,7 +51,7 @@ class Status:
         self._counts.append(self._read_counts())
         self._pressures.append(self._metrics.pressures())
         self._metrics.teams.sample()
-        self.troubles.sample()
+        self.warnings.sample()
 
     def find(self, text: str) -> list[Record]:
         """The newest whose id holds `text`, or is in it, as in vLLM's id for the answer."""

@@ -50,7 +50,7 @@ class AbortedError(CallError):
     pass
 
 
-class OwnTroubleError(CallError):
+class LocalError(CallError):
     """The proxy could not make the call, which says nothing about the engine."""
 
 
@@ -93,7 +93,7 @@ class Calls:
         """A reading that changes as the engine works. Empty if it gives no metrics."""
         try:
             page = await self._call(engine, "/metrics", None, timeout_secs)
-        except OwnTroubleError:
+        except LocalError:
             raise
         except CallError:
             return []
@@ -157,7 +157,7 @@ class Calls:
         if isinstance(error, LegError):
             raise CallError(f"cannot be reached: {error}" if error.sent else str(error))
         if isinstance(error, ApiError):
-            raise OwnTroubleError("the proxy cannot open a connection to it")
+            raise LocalError("the proxy cannot open a connection to it")
         status, page = task.result()
         if status >= fails_from:
             hint = "; check --engine-api-key" if status in (401, 403) else ""

@@ -120,7 +120,7 @@ class PooledClient:
         if connecting.cancel():
             raise LegError(f"cannot be reached in {_CONNECT_SECS:g} s", sent=False)
         if (error := connecting.exception()) is not None:
-            if (own := _own_trouble(error)) is not None:
+            if (own := _local_error(error)) is not None:
                 raise errors.unavailable(f"The proxy cannot open a connection: {own.strerror}.")
             raise LegError(f"cannot be reached: {error}", sent=False)
         if not connection.transport.is_closing():
@@ -130,7 +130,7 @@ class PooledClient:
         return connection
 
 
-def _own_trouble(error: BaseException) -> OSError | None:
+def _local_error(error: BaseException) -> OSError | None:
     if isinstance(error, socket.gaierror):  # without a descriptor, no name is found either
         try:
             socket.socket().close()

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from baton_proxy.fleet.health import _Probe
-from baton_proxy.fleet.readings import Readings
+from baton_proxy.fleet.scraper import Scraper
 from baton_proxy.request import recovery
 from tests.support.simulated.fronts import vllm_error
 from tests.support.simulated.reporting import Reporting
@@ -162,7 +162,7 @@ async def test_requests_that_fail_with_or_without_a_ticket_set_no_pair_aside(ser
     assert (await cluster.workers())[cluster.decode.url]["unpaired"] == {}
 
 
-@pytest.mark.parametrize(("owner", "name"), [(_Probe, "_check"), (Readings, "_read")])
+@pytest.mark.parametrize(("owner", "name"), [(_Probe, "_check"), (Scraper, "_read")])
 async def test_a_background_job_that_raises_is_logged_and_begun_again(
     serve, caplog, monkeypatch, owner, name
 ):

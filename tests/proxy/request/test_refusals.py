@@ -60,7 +60,7 @@ async def test_a_client_whose_requests_fail_everywhere_turns_no_engine_away(serv
     for _ in range(5):
         assert await statuses(cluster, 20) == {(status, False)}
     assert sum(len(engine.seen) for engine in cluster.decodes) < 200
-    assert not any(engine.shunned_until for engine in cluster.proxy.fleet)
+    assert not any(engine.backed_off_until for engine in cluster.proxy.fleet)
 
 
 async def test_bad_requests_that_spend_the_budget_leave_others_their_retries(serve):
@@ -141,7 +141,7 @@ async def test_a_prompt_that_was_taken_for_shorter_moves_to_a_larger_context(ser
     cluster = await serve(0, [with_context(512), with_context(512), with_context(16_384)])
     assert await statuses(cluster, 12, prompt="a" * 600) == SERVED
     assert sum(len(engine.seen) for engine in cluster.decodes[:2]) <= 12  # one try each at most
-    assert not any(engine.shunned_until for engine in cluster.proxy.fleet)
+    assert not any(engine.backed_off_until for engine in cluster.proxy.fleet)
     for _ in range(3):
         assert "16384 tokens" in (await cluster.ask(prompt="a" * 17_000)).text
 
@@ -161,7 +161,7 @@ async def test_an_error_that_depends_on_an_engines_flags_is_tried_on_others(
     cluster = await serve(decode=2, decode_policy="round_robin")
     cluster.decode.behave = vllm_error(400, message)
     assert (await statuses(cluster, 8) == SERVED) == is_the_engines
-    assert not cluster.known(cluster.decode).shunned_until
+    assert not cluster.known(cluster.decode).backed_off_until
 
 
 def with_adapters(*names):
@@ -186,7 +186,7 @@ async def test_an_adapter_is_found_wherever_it_has_just_been_loaded_or_unloaded(
         assert await statuses(cluster, 12, model="tuned") == SERVED
     engines[0].adapters = set()
     assert await statuses(cluster, 4, model="tuned") == {(404, False)}
-    assert not any(engine.shunned_until for engine in cluster.proxy.fleet)
+    assert not any(engine.backed_off_until for engine in cluster.proxy.fleet)
 
 
 async def test_an_adapter_that_differs_between_the_pools_sets_no_pair_aside(serve):

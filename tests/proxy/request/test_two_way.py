@@ -42,7 +42,7 @@ async def answer(cluster, tokens, answer_tokens):
 async def streaming(serve, monkeypatch):
     """A cluster, its engine that has an endless stream, and the others."""
     # These engines' steps are equal, but so short that a busy machine's timers make them differ.
-    monkeypatch.setattr(planner, "_PACE_TOLERANCE", 10)
+    monkeypatch.setattr(planner, "_STEP_TOLERANCE", 10)
     writers = []
 
     async def start(engines=2, **settings):

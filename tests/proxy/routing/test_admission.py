@@ -140,7 +140,7 @@ async def test_a_request_that_lost_its_engine_goes_first_and_is_never_refused(se
         await eventually(lambda engine=engine: engine.running)
     await queue_up(cluster, "late")
     doomed.kill()
-    await eventually(lambda: cluster.proxy._services.queue._lines[None].length == 2)
+    await eventually(lambda: cluster.proxy._services.queue._queues[None].length == 2)
     other.gate.set()
     assert await statuses(cluster) == {200: 3}
     assert [seen.body["user"] for seen in other.seen] == ["early", "early", "late"]

@@ -12,7 +12,7 @@ from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import Report
 from baton_proxy.formats.body import Body
-from baton_proxy.routing.line import Hold
+from baton_proxy.routing.fair_queue import Hold
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.routing.router import Router
 from tests.support.answers import CHAT, COMPLETIONS, MESSAGES, RESPONSES
@@ -67,7 +67,7 @@ class World:
             prefill.leave()
         answer.send()
         answer.note_output()
-        answer.written_tokens = written
+        answer.output_tokens = written
         answer.leave()
         return seat.engine, seat.fetch
 
@@ -109,7 +109,7 @@ def test_where_every_engine_has_streams_the_next_turn_runs_on_its_writer_at_once
     for engine in world.engines:
         engine.activity.add_answer(object(), True, world.now)
     for tokens in (20, 100, 500):
-        writer.activity.pace.reading.note(tokens, tokens * TOKEN_SECS, world.now)
+        writer.activity.latency.prefill_times.note(tokens, tokens * TOKEN_SECS, world.now)
     second = turns(CHAT, "Hello", prose("answer", 320), "Go on")
     answer, prefill, _ = world.place(CHAT, may_wait=True, **second)
     assert (answer.engine, answer.why, prefill) == (writer, "within_gap", None)
@@ -120,7 +120,7 @@ def test_timings_that_make_the_curve_flat_do_not_stop_a_fetch():
     world = World(Role.PREFILL, Role.DECODE)
     world.serve(CHAT, 400, **turns(CHAT, "Hello"))
     for tokens, secs in [(20, 3.0), (21, 3.0), (2000, 2.0)]:  # the first ones compiled
-        world.engines[0].activity.pace.reading.note(tokens, secs, world.now)
+        world.engines[0].activity.latency.prefill_times.note(tokens, secs, world.now)
     assert world.serve(CHAT, **turns(CHAT, "Hello", prose("answer", 320), "Go on"))[1]
 
 
@@ -211,9 +211,9 @@ def test_released_and_other_engines_are_never_asked(lacks, traits):
 def test_an_engine_that_comes_back_without_metrics_is_not_asked_at_its_old_address():
     (engine,) = World(BOTH).engines
     engine.mark_unhealthy("it has died")
-    assert engine.cards
+    assert engine.signed_addresses
     engine.mark_healthy(engine.models)
-    assert not engine.cards
+    assert not engine.signed_addresses
 
 
 def test_replicas_keep_to_engines_that_the_others_seldom_use():

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from baton_proxy.fleet.engine import BOTH, Role
-from baton_proxy.fleet.pace import Targets
+from baton_proxy.fleet.latency import Targets
 from baton_proxy.routing.targets.sizing import Sizing
 from bench import mixes
 from bench.mixes import KINDS, TARGETS, Mix
@@ -126,10 +126,10 @@ def test_it_learns_within_ten_seconds_whether_prompts_stop_streams(kind, mixes_s
     asks = [ask(n / 2, 4000 if n % 4 == 3 else 100, 100) for n in range(20)]
     run = simulate(Layout(both=1), KINDS[kind], TARGETS, asks)
     (engine,) = run.replicas[0].router.fleet
-    pace, costs = engine.activity.pace, KINDS[kind]
+    pace, costs = engine.activity.latency, KINDS[kind]
     assert (pace.chunk_secs < TARGETS.token_gap_secs) == mixes_steps
-    assert pace.stepping.at(2) == pytest.approx(costs.step + 2 * costs.stream, rel=0.2)
-    assert pace.reading.at(4000) == pytest.approx(costs.read_secs(4000), rel=0.3)
+    assert pace.step_times.at(2) == pytest.approx(costs.step + 2 * costs.stream, rel=0.2)
+    assert pace.prefill_times.at(4000) == pytest.approx(costs.read_secs(4000), rel=0.3)
 
 
 def test_a_gap_target_that_no_step_meets_holds_no_request_back():
@@ -200,7 +200,7 @@ def test_prompts_that_share_a_step_are_not_taken_to_cost_nothing():
     asks = [ask(5 * (n // 8), 8, 4)._replace(limit=4) for n in range(40)]
     run = simulate(Layout(both=1), SLOW_STEPS, Targets(10.0, 1.0), asks)
     (engine,) = run.replicas[0].router.fleet
-    assert engine.activity.reading.at(8) >= 8 * SLOW_STEPS.token
+    assert engine.activity.prefill_times.at(8) >= 8 * SLOW_STEPS.token
 
 
 def test_rare_long_prompts_find_a_reader_beside_answers_that_outlast_their_slack():

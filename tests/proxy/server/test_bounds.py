@@ -20,7 +20,7 @@ from baton_proxy.formats.body import Body
 from baton_proxy.formats.errors import ApiError
 from baton_proxy.loop import pacing
 from baton_proxy.streams.stream import Stream
-from baton_proxy.telemetry import outflow
+from baton_proxy.telemetry import log_handler
 from tests.support.engines import BATON
 from tests.support.stand_in import event
 from tests.support.waiting import eventually, free_port, until
@@ -153,14 +153,14 @@ async def test_a_client_that_stops_reading_loses_its_slot_and_a_slow_one_does_no
 
 
 def test_log_lines_that_nobody_reads_are_dropped_and_counted(monkeypatch):
-    monkeypatch.setattr(outflow, "_MAX_CHARS", 100)
-    monkeypatch.setattr(outflow.Outflow, "dropped_lines", 0)
+    monkeypatch.setattr(log_handler, "_MAX_CHARS", 100)
+    monkeypatch.setattr(log_handler.BackgroundLogHandler, "dropped_lines", 0)
     is_read, stream = threading.Event(), io.StringIO()
     stream.flush = is_read.wait
-    handler = outflow.Outflow(stream)
+    handler = log_handler.BackgroundLogHandler(stream)
     for number in range(100):
         handler.emit(logging.makeLogRecord({"msg": f"line {number:04}"}))
-    assert outflow.Outflow.dropped_lines == 90
+    assert log_handler.BackgroundLogHandler.dropped_lines == 90
     is_read.set()
     until(lambda: stream.getvalue() == "".join(f"line {number:04}\n" for number in range(10)))
 

@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from baton_proxy.fleet.activity import Standing
+from baton_proxy.fleet.activity import StreamTarget
 from baton_proxy.fleet.engine import BOTH, Engine
-from baton_proxy.routing.headroom import Headroom
-from baton_proxy.routing.line import Hold, Share
+from baton_proxy.routing.fair_queue import Hold, Share
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.queue import Queue, RefusedError
-from baton_proxy.routing.targets.outlook import Outlook
+from baton_proxy.routing.reservation import PriorityReservation
+from baton_proxy.routing.targets.estimate import EngineEstimate
 from bench import teams
 from bench.mixes import KINDS
 from bench.virtual import Layout
@@ -93,7 +93,7 @@ async def test_a_full_queue_refuses_the_least_urgent_team(door):
 
 
 def test_room_is_kept_for_recent_bursts_from_above_and_then_given_back():
-    headroom = Headroom()
+    headroom = PriorityReservation()
     assert headroom.above(10, 0) is None
     for now in (1, 2):
         for _ in range(3):
@@ -105,7 +105,7 @@ def test_room_is_kept_for_recent_bursts_from_above_and_then_given_back():
 
 
 def test_clients_that_each_have_their_own_priority_take_no_memory():
-    headroom = Headroom()
+    headroom = PriorityReservation()
     for priority in range(1000):
         headroom.note_arrival(priority, 1, 0)
         headroom.note_end(priority)
@@ -115,16 +115,16 @@ def test_clients_that_each_have_their_own_priority_take_no_memory():
 @pytest.mark.parametrize(
     ("stream", "priority", "seen"),
     [
-        (Standing(10), 0, (0, 0.25)),
-        (Standing(10), 10, (1, 0.25)),
-        (Standing(10, 2.0), 0, (1, 2.0)),
-        (Standing(0, 0.05), 10, (1, 0.05)),
+        (StreamTarget(10), 0, (0, 0.25)),
+        (StreamTarget(10), 10, (1, 0.25)),
+        (StreamTarget(10, 2.0), 0, (1, 2.0)),
+        (StreamTarget(0, 0.05), 10, (1, 0.05)),
     ],
 )
 def test_a_prompt_heeds_streams_by_their_priority_and_their_own_target(stream, priority, seen):
     engine = Engine("a:1", BOTH)
     engine.activity.add_answer("seat", True, 0, stream)
-    outlook = Outlook(engine, Demand(None, None, priority=priority), 0)
+    outlook = EngineEstimate(engine, Demand(None, None, priority=priority), 0)
     assert (outlook.guarded, outlook.gap_secs) == seen
 
 

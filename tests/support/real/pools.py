@@ -49,7 +49,9 @@ def ready(*servers):
 
 def hint_for(holder):
     """As the proxy writes it."""
-    return write_hint(new_lease_id(), read_report(holder.http.get("/metrics").content).cards, 60)
+    return write_hint(
+        new_lease_id(), read_report(holder.http.get("/metrics").content).signed_addresses, 60
+    )
 
 
 class Pair(Cluster):

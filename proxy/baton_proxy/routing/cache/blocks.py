@@ -64,7 +64,7 @@ class BlockIndex:
             elif event.medium not in _DEVICE:
                 continue
             elif isinstance(event, BlockStored):
-                if _is_whole(event):
+                if _is_complete(event):
                     self._store(cache or self._caches.setdefault(engine, _Cache()), event)
             elif cache is not None and (event.group_idx or 0) == cache.group:
                 _remove(cache, event)
@@ -115,7 +115,7 @@ class BlockIndex:
             cache.forget(*cache.keys.popitem())  # the newest, as chains run through the old
 
 
-def _is_whole(event: BlockStored) -> bool:
+def _is_complete(event: BlockStored) -> bool:
     """Whether its cache keeps every token. A window's or a state's leaves blocks out."""
     is_full = event.kv_cache_spec_kind in (None, "full_attention", "mla_attention")
     return is_full and 0 < len(event.token_ids) == event.block_size * len(event.block_hashes)

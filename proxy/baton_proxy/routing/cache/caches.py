@@ -55,7 +55,7 @@ class Caches:
         # On decode a prefix matters only where it is most of the prompt, or of its last turn's.
         self.prefixes = {Role.PREFILL: PrefixIndex(), Role.DECODE: PrefixIndex(last_cuts=END_CUTS)}
         self.blocks = BlockIndex()
-        self.reading: dict[Engine, dict[Prompt, int]] = {}  # open claims, and the bytes it had
+        self.computing: dict[Engine, dict[Prompt, int]] = {}  # open claims, and the bytes it had
         self._turns = Turns()
         self._densities: dict[str | None, tuple[float, float]] = {}  # tokens and bytes, by model
         # How often in a row `/tokenize` has not come to the tokens that a prompt really had.
@@ -122,16 +122,22 @@ class Caches:
         found = set(self.blocks.followed if self._ids(prompt, model) else ())
         for index in self.prefixes.values():
             found |= index.holders(prompt, _LENDERS)
-        if not (able := [engine for engine in found if engine.cards and engine.is_healthy]):
+        if not (
+            able := [engine for engine in found if engine.signed_addresses and engine.is_healthy]
+        ):
             return {}
-        held = self.holdings(able, prompt, model, is_read=True)
+        held = self.holdings(able, prompt, model, is_computed=True)
         return {engine: held[engine] for engine in able if held.get(engine, NOTHING).cached}
 
     def holdings(
-        self, engines: Sequence[Engine], prompt: Prompt, model: str | None, is_read: bool = False
+        self,
+        engines: Sequence[Engine],
+        prompt: Prompt,
+        model: str | None,
+        is_computed: bool = False,
     ) -> dict[Engine, Holding]:
         """With `is_read`, the prompts that engines have yet to read do not count."""
-        unread = {engine: self._unread_keys(engine) for engine in engines} if is_read else None
+        unread = {engine: self._unread_keys(engine) for engine in engines} if is_computed else None
         held: dict[Engine, Holding] = {}
         for index in self.prefixes.values():
             for engine, hit in index.find(prompt, engines, unread).items():
@@ -140,23 +146,23 @@ class Caches:
                 held[engine] = max(one, held.get(engine, one), key=lambda each: each.cached)
         if ids := self._ids(prompt, model):
             for engine, cached in self.blocks.find(engines, ids, model, prompt.salt).items():
-                if not is_read:
+                if not is_computed:
                     cached = max(cached, len(ids) - self._after_open_legs(engine, prompt))
                 held[engine] = Holding(cached, len(ids) - cached)
         return held
 
     def claim(self, engine: Engine, prompt: Prompt, new_tokens: int) -> Claim:
         known = self.prefixes[Role.PREFILL].add(engine, prompt, new_tokens)
-        self.reading.setdefault(engine, {})[prompt] = known.cut if known else 0
+        self.computing.setdefault(engine, {})[prompt] = known.cut if known else 0
         return Claim(engine, prompt, known)
 
-    def settle(self, claim: Claim, was_read: bool) -> None:
+    def settle(self, claim: Claim, was_computed: bool) -> None:
         engine, prompt, known = claim
-        if (prompts := self.reading.get(engine)) is not None:
+        if (prompts := self.computing.get(engine)) is not None:
             prompts.pop(prompt, None)
             if not prompts:
-                del self.reading[engine]
-        if not was_read:
+                del self.computing[engine]
+        if not was_computed:
             self.prefixes[Role.PREFILL].withdraw(engine, prompt, known)
 
     def note_answering(
@@ -180,11 +186,11 @@ class Caches:
         return prompt.token_ids if self._miscounts.get(model, 0) < _MAX_MISCOUNTS else None
 
     def _unread_keys(self, engine: Engine) -> set[int]:
-        claims = self.reading.get(engine, {}).items()
+        claims = self.computing.get(engine, {}).items()
         return {key for each, had in claims for key in each.keys[bisect_right(each.cuts, had) :]}
 
     def _after_open_legs(self, engine: Engine, prompt: Prompt) -> int:
-        coming = {key for other in self.reading.get(engine, ()) for key in other.keys}
+        coming = {key for other in self.computing.get(engine, ()) for key in other.keys}
         cuts = (cut for key, cut in zip(prompt.keys, prompt.cuts, strict=True) if key in coming)
         return prompt.tokens - prompt.tokens * max(cuts, default=0) // prompt.size
 

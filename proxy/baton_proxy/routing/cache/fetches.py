@@ -25,12 +25,12 @@ class Fetches:
         self.links = Links()
         self._caches, self._pairs = caches, pairs
 
-    def weigh(self, readers: Sequence[Engine], demand: Demand) -> Demand:
+    def weigh(self, engines: Sequence[Engine], demand: Demand) -> Demand:
         """With the fetch that is best for each of `readers`, and what that leaves it to compute."""
         prompt = demand.prompt
         if not (self.is_on and prompt and demand.is_split) or demand.is_retry:
             return demand
-        if not (able := [engine for engine in readers if engine.fetches]):
+        if not (able := [engine for engine in engines if engine.fetches]):
             return demand
         held = self._caches.lenders(prompt, demand.model)
         waits = {holder: _step_left_secs(holder, demand.now) for holder in held}
@@ -39,33 +39,33 @@ class Fetches:
             return demand
         own = self._caches.holdings(able, prompt, demand.model)
         fetches, missing = {}, dict(demand.missing)
-        for reader in able:
+        for engine in able:
             best_gain = 0.0
-            for holder in self._pairs.partners(reader, holders):
+            for holder in self._pairs.partners(engine, holders):
                 theirs = held[holder]
-                if holder is reader or not (tokens := theirs.beyond(own.get(reader, NOTHING))):
+                if holder is engine or not (tokens := theirs.beyond(own.get(engine, NOTHING))):
                     continue
                 left = max(1, theirs.missing)
-                saved_secs = _saved_secs(reader, tokens, left)
-                link_secs = self._link_secs(holder, reader, tokens, demand.now)
+                saved_secs = _saved_secs(engine, tokens, left)
+                link_secs = self._link_secs(holder, engine, tokens, demand.now)
                 secs = link_secs + waits[holder] + _TALK_SECS
                 if link_secs < saved_secs and (gain := _SLOWNESS * saved_secs - secs) > best_gain:
                     patience_secs = max(_LEAST_PATIENCE_SECS, saved_secs)
-                    fetches[reader] = Fetch(holder, tokens, secs, patience_secs)
-                    best_gain, missing[reader] = gain, min(left, demand.uncached(reader))
+                    fetches[engine] = Fetch(holder, tokens, secs, patience_secs)
+                    best_gain, missing[engine] = gain, min(left, demand.uncached(engine))
         return replace(demand, fetches=fetches, missing=missing) if fetches else demand
 
-    def hopes(self, readers: Sequence[Engine], demand: Demand) -> dict[Engine, int]:
+    def hopes(self, engines: Sequence[Engine], demand: Demand) -> dict[Engine, int]:
         """What readers would compute if their fetch works, or their last answer is unchanged."""
-        held = self._caches.holdings(readers, demand.prompt, demand.model) if demand.prompt else {}
-        hopeful = (e for e in readers if e in demand.fetches or held.get(e, NOTHING).has_answer)
+        held = self._caches.holdings(engines, demand.prompt, demand.model) if demand.prompt else {}
+        hopeful = (e for e in engines if e in demand.fetches or held.get(e, NOTHING).has_answer)
         return {engine: demand.uncached(engine) for engine in hopeful}
 
     def takers(
         self, engines: Sequence[Engine], holder: Engine, tokens: int, most_secs: float, now: float
     ) -> list[Engine]:
         """Those that have room for a stream of the holder's, and would have its KV in time."""
-        if not (self.is_on and holder.cards and (theirs := holder.last_traits)):
+        if not (self.is_on and holder.signed_addresses and (theirs := holder.last_traits)):
             return []
         return [
             engine
@@ -78,24 +78,24 @@ class Fetches:
             if self._link_secs(holder, engine, tokens, now) <= most_secs
         ]
 
-    def _link_secs(self, holder: Engine, reader: Engine, tokens: int, now: float) -> float:
-        token_bytes = reader.traits.token_bytes if reader.traits else 0
-        return tokens * token_bytes / self.links.bytes_per_sec(holder, reader, now)
+    def _link_secs(self, holder: Engine, engine: Engine, tokens: int, now: float) -> float:
+        token_bytes = engine.traits.token_bytes if engine.traits else 0
+        return tokens * token_bytes / self.links.bytes_per_sec(holder, engine, now)
 
 
-def _saved_secs(reader: Engine, tokens: int, left: int) -> float:
+def _saved_secs(engine: Engine, tokens: int, left: int) -> float:
     """At least half of their share: a few noisy timings can make the curve flat."""
-    whole_secs = reader.activity.reading.at(tokens + left)
-    rest_secs = reader.activity.reading.at(left)
-    return max(whole_secs - rest_secs, whole_secs * tokens / (tokens + left) / 2)
+    all_secs = engine.activity.prefill_times.at(tokens + left)
+    rest_secs = engine.activity.prefill_times.at(left)
+    return max(all_secs - rest_secs, all_secs * tokens / (tokens + left) / 2)
 
 
 def _step_left_secs(holder: Engine, now: float) -> float:
     """It answers between two steps, and is likely to be halfway through one."""
     activity, traits = holder.activity, holder.traits
-    step_secs = activity.stepping.at(activity.batch) if activity.batch else 0.0
-    if activity.reads or activity.other_reads:
-        chunk_secs = activity.reading.at((traits and traits.chunk_tokens) or 1)
+    step_secs = activity.step_times.at(activity.batch) if activity.batch else 0.0
+    if activity.prefills or activity.other_prefills:
+        chunk_secs = activity.prefill_times.at((traits and traits.chunk_tokens) or 1)
         own_secs = activity.backlog_secs(now)
-        step_secs += chunk_secs if activity.other_reads else min(chunk_secs, own_secs)
+        step_secs += chunk_secs if activity.other_prefills else min(chunk_secs, own_secs)
     return step_secs / 2

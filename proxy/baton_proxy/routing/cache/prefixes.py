@@ -32,13 +32,13 @@ class Hit(NamedTuple):
 
 
 class _Stamp(NamedTuple):
-    own: float  # `_Shelf.own` when the prefix was last used
+    own: float  # `_EngineEntries.own` when the prefix was last used
     reported: float  # the engine's count at that time, which takes in other replicas' requests
     tokens_per_byte: float  # of the prompt that used it
     answer_tokens: int = 0  # that followed, if it was a whole prompt
 
 
-class _Shelf:
+class _EngineEntries:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.alone = (self,)
@@ -87,11 +87,11 @@ class PrefixIndex:
     def __init__(self, last_cuts: int = 0) -> None:
         """With `last_cuts`, only so many of each prompt's prefixes are kept."""
         self._kept = slice(None, -last_cuts - 1 if last_cuts else None, -1)
-        self._shelves: dict[Engine, _Shelf] = {}
-        self._holders: dict[int, tuple[_Shelf, ...]] = {}
+        self._by_engine: dict[Engine, _EngineEntries] = {}
+        self._holders: dict[int, tuple[_EngineEntries, ...]] = {}
 
     def __len__(self) -> int:
-        return sum(len(shelf.entries) for shelf in self._shelves.values())
+        return sum(len(held.entries) for held in self._by_engine.values())
 
     def __contains__(self, key: int) -> bool:
         return key in self._holders
@@ -109,16 +109,16 @@ class PrefixIndex:
         hits: dict[Engine, Hit] = {}
         if self._holders.keys().isdisjoint(prompt.keys):
             return hits
-        asked = [self._shelves[e] for e in among or self._shelves if e in self._shelves]
+        asked = [self._by_engine[e] for e in among or self._by_engine if e in self._by_engine]
         for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
             holders = self._holders.get(key, ())
-            for shelf in holders if len(holders) <= len(asked) else asked:
-                if shelf.engine not in hits and key in shelf.entries:
-                    hit = shelf.hit(key, prompt, cut)
-                    if hit.age <= shelf.reach and not (
-                        unread and key in unread.get(shelf.engine, ())
+            for held in holders if len(holders) <= len(asked) else asked:
+                if held.engine not in hits and key in held.entries:
+                    hit = held.hit(key, prompt, cut)
+                    if hit.age <= held.reach and not (
+                        unread and key in unread.get(held.engine, ())
                     ):
-                        hits[shelf.engine] = hit
+                        hits[held.engine] = hit
         return hits
 
     def holders(self, prompt: Prompt, limit: int) -> set[Engine]:
@@ -127,56 +127,56 @@ class PrefixIndex:
         for key in reversed(prompt.keys):
             holders = self._holders.get(key, ())
             if len(holders) > (room := limit - len(found)):
-                return found | {shelf.engine for shelf in random.sample(holders, room)}
-            found.update(shelf.engine for shelf in holders)
+                return found | {held.engine for held in random.sample(holders, room)}
+            found.update(held.engine for held in holders)
         return found
 
     def add(
         self, engine: Engine, prompt: Prompt, new_tokens: int, answer_tokens: int = 0
     ) -> Hit | None:
         """Note that an engine has a prompt. Return its longest entry before, in reach or not."""
-        if (shelf := self._shelves.get(engine)) is None:
-            shelf = self._shelves[engine] = _Shelf(engine)
-        entries, holders, known = shelf.entries, self._holders, None
-        stamp = _Stamp(shelf.own, shelf.reported, prompt.tokens / prompt.size)
+        if (held := self._by_engine.get(engine)) is None:
+            held = self._by_engine[engine] = _EngineEntries(engine)
+        entries, holders, known = held.entries, self._holders, None
+        stamp = _Stamp(held.own, held.reported, prompt.tokens / prompt.size)
         # The end first, since that is what vLLM evicts first.
         for key, cut in zip(prompt.keys[self._kept], prompt.cuts[self._kept], strict=True):
             if key in entries:
-                known = known or shelf.hit(key, prompt, cut)
+                known = known or held.hit(key, prompt, cut)
                 entries.move_to_end(key)
             else:
-                holders[key] = holders.get(key, ()) + shelf.alone
+                holders[key] = holders.get(key, ()) + held.alone
             entries[key] = stamp
         if answer_tokens:
             entries[prompt.keys[-1]] = stamp._replace(answer_tokens=answer_tokens)
-        shelf.own += new_tokens + -new_tokens % shelf.block_tokens
-        self._trim(shelf)
+        held.own += new_tokens + -new_tokens % held.block_tokens
+        self._trim(held)
         return known
 
     def correct(self, engine: Engine, known: Hit, cached_tokens: int) -> None:
         """Learn from what an engine found cached, where `add` had returned `known`."""
-        shelf = self._shelves.get(engine)
+        held = self._by_engine.get(engine)
         # A short prefix proves nothing: blocks of an unknown size may hide it.
-        if shelf is None or known.cached < (2 * shelf.hit_tokens if engine.work.report else 1024):
+        if held is None or known.cached < (2 * held.hit_tokens if engine.work.report else 1024):
             return
         if cached_tokens < known.cached / 2:
-            if known.age <= shelf.reach:
-                shelf.learnt_reach = max(known.age, _SHRINK * min(shelf.reach, shelf.own))
-        elif cached_tokens >= known.cached * _SHRINK and known.age * _GROW > shelf.reach:
-            shelf.learnt_reach = known.age * _GROW
+            if known.age <= held.reach:
+                held.learnt_reach = max(known.age, _SHRINK * min(held.reach, held.own))
+        elif cached_tokens >= known.cached * _SHRINK and known.age * _GROW > held.reach:
+            held.learnt_reach = known.age * _GROW
 
     def withdraw(self, engine: Engine, prompt: Prompt, known: Hit | None) -> None:
         """An engine did not compute a prompt after all, so it has no more of it than before."""
-        if (shelf := self._shelves.get(engine)) is not None:
+        if (held := self._by_engine.get(engine)) is not None:
             for key, cut in zip(prompt.keys, prompt.cuts, strict=True):
                 is_new = known is None or cut > known.cut
-                if is_new and shelf.entries.pop(key, None) is not None:
-                    self._unhold(key, shelf)
+                if is_new and held.entries.pop(key, None) is not None:
+                    self._unhold(key, held)
 
     def expire(self, engine: Engine, age: float) -> None:
         """Drop an engine's entries that more than `age` of this replica's tokens have followed."""
-        shelf = self._shelves[engine]
-        entries, oldest = shelf.entries, shelf.own - age
+        held = self._by_engine[engine]
+        entries, oldest = held.entries, held.own - age
         expired = []
         for key, stamp in entries.items():
             if stamp.own >= oldest:
@@ -184,20 +184,20 @@ class PrefixIndex:
             expired.append(key)
         for key in expired:
             del entries[key]
-            self._unhold(key, shelf)
+            self._unhold(key, held)
 
     def forget(self, engine: Engine) -> None:
-        if (shelf := self._shelves.pop(engine, None)) is not None:
-            for key in shelf.entries:
-                self._unhold(key, shelf)
+        if (held := self._by_engine.pop(engine, None)) is not None:
+            for key in held.entries:
+                self._unhold(key, held)
 
-    def _trim(self, shelf: _Shelf) -> None:
+    def _trim(self, held: _EngineEntries) -> None:
         least, most = _ENGINE_ENTRIES
-        share = min(max(least, _POOL_ENTRIES // len(self._shelves)), most)
-        for _ in range(len(shelf.entries) - share):
-            self._unhold(shelf.entries.popitem(last=False)[0], shelf)
+        share = min(max(least, _POOL_ENTRIES // len(self._by_engine)), most)
+        for _ in range(len(held.entries) - share):
+            self._unhold(held.entries.popitem(last=False)[0], held)
 
-    def _unhold(self, key: int, shelf: _Shelf) -> None:
+    def _unhold(self, key: int, held: _EngineEntries) -> None:
         holders = self._holders.pop(key)
         if len(holders) > 1:
-            self._holders[key] = tuple(each for each in holders if each is not shelf)
+            self._holders[key] = tuple(each for each in holders if each is not held)

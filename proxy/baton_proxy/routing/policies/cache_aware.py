@@ -13,7 +13,7 @@ _MISS_WEIGHT = 4.0
 _FIRST_SECS_PER_TOKEN = 1e-4  # until any engine has answered
 # An engine's own pace counts once it has read this share of what its peers have, for this long, and
 # only if it differs from theirs by this factor.
-_TRUST_SHARE, _TRUST_SECS, _PACE_NOISE = 0.25, 1.0, 1.5
+_TRUST_SHARE, _TRUST_SECS, _SPEED_NOISE = 0.25, 1.0, 1.5
 _MEAN_WEIGHT = 0.02
 _OTHERS_ANSWER_TOKENS = 256
 _REPORT_AGE_SECS = 0.125  # on average
@@ -44,7 +44,7 @@ class Policy:
 
     def _secs(self, engines: Sequence[Engine], demand: Demand) -> list[float]:
         now = demand.now
-        paces = [engine.backlog.pace(now) for engine in engines]
+        paces = [engine.backlog.throughput(now) for engine in engines]
         all_tokens, all_secs = map(sum, zip(*paces, strict=True))
         usual = all_secs / all_tokens if all_secs > 1e-9 else _FIRST_SECS_PER_TOKEN
         doubt = max(_TRUST_SHARE * all_tokens / len(engines), _TRUST_SECS / usual)
@@ -52,7 +52,7 @@ class Policy:
         costs = []
         for engine, (tokens, secs) in zip(engines, paces, strict=True):
             secs_per_token = (secs + doubt * usual) / (tokens + doubt)
-            if 1 / _PACE_NOISE < secs_per_token / usual < _PACE_NOISE:
+            if 1 / _SPEED_NOISE < secs_per_token / usual < _SPEED_NOISE:
                 secs_per_token = usual  # or an idle pool would fill only one engine's cache
             others = _others_legs(engine.work, fresh) * (self._mean_tokens + LEG_TOKENS)
             ahead = engine.backlog.secs_left(now, secs_per_token) + demand.fetch_secs(engine)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.routing.targets.outlook import STEP_SHARE
+from baton_proxy.routing.targets.estimate import STEP_SHARE
 from baton_proxy.routing.targets.traffic import Traffic
 
 _MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
@@ -37,17 +37,21 @@ class Sizing:
             traffic.fold(now)
             if not (engines := [engine for engine in fleet if model in engine.models]):
                 continue
-            reading, writing = _needs(traffic, engines, share)
+            prefilling, decoding = _needs(traffic, engines, share)
             if not any(BOTH in engine.roles for engine in engines):
-                needs.update({Role.PREFILL: _whole(reading), Role.DECODE: _whole(writing)})
+                needs.update(
+                    {Role.PREFILL: _rounded_up(prefilling), Role.DECODE: _rounded_up(decoding)}
+                )
                 continue
             fixed = Counter[Pool](
                 role for each in engines for role in each.roles if role is not BOTH
             )
-            lacking = max(0, reading - fixed[Role.PREFILL]) + max(0, writing - fixed[Role.DECODE])
+            lacking = max(0, prefilling - fixed[Role.PREFILL]) + max(
+                0, decoding - fixed[Role.DECODE]
+            )
             # One engine cannot keep long prompts from its streams, however few there are.
-            needs_two = traffic.has_many_longs and min(reading, writing) > 0.05
-            needs[BOTH] += max(_whole(lacking), 2 * needs_two - sum(fixed.values()))
+            needs_two = traffic.has_many_longs and min(prefilling, decoding) > 0.05
+            needs[BOTH] += max(_rounded_up(lacking), 2 * needs_two - sum(fixed.values()))
             needs.update(fixed)
         return {pool: max(1, needs[pool]) for pool in fleet.pools_in_use()}
 
@@ -57,32 +61,32 @@ def _needs(traffic: Traffic, engines: Sequence[Engine], share: float) -> tuple[f
     if (placed := traffic.placed.lately) < 1e-6:
         return 0.0, 0.0
     scale = max(1.0, traffic.arrivals.lately / placed) / share
-    writer = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
-    pace = writer.activity.pace
-    first_secs = pace.targets.first_token_secs
+    decode = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
+    latency = decode.activity.latency
+    ttft_secs = latency.targets.first_token_secs
     long_secs = traffic.mean_long_secs
-    slack_secs = max(first_secs - long_secs, _LEAST_SLACK_SHARE * first_secs)
-    reading = _servers(scale * traffic.long_secs.lately, long_secs, slack_secs)
+    slack_secs = max(ttft_secs - long_secs, _LEAST_SLACK_SHARE * ttft_secs)
+    prefilling = _servers(scale * traffic.long_secs.lately, long_secs, slack_secs)
 
     steps = traffic.steps.lately / placed
-    batch = _most_answers(writer, traffic.tokens.lately / placed + steps)
+    batch = _most_answers(decode, traffic.tokens.lately / placed + steps)
     # A slot is held from the start of its prompt.
-    secs = steps * pace.stepping.at(batch) + traffic.long_secs.lately / placed
-    short_reading = scale * (traffic.read_secs.lately - traffic.long_secs.lately)
-    slots = _servers(scale * placed * secs + short_reading * batch, secs, slack_secs)
-    return reading, slots / batch
+    secs = steps * latency.step_times.at(batch) + traffic.long_secs.lately / placed
+    short_prefills = scale * (traffic.prefill_secs.lately - traffic.long_secs.lately)
+    slots = _servers(scale * placed * secs + short_prefills * batch, secs, slack_secs)
+    return prefilling, slots / batch
 
 
 def _most_answers(engine: Engine, tokens: float) -> int:
     """At once, within its slots, its memory and the gap target."""
-    pace, report = engine.activity.pace, engine.work.report
+    latency, report = engine.activity.latency, engine.work.report
     most = engine.work.slots or _MAX_BATCH
     if report is not None and report.cache_tokens is not None:
         most = min(most, int(report.cache_tokens / max(1.0, tokens)))
-    step_secs = STEP_SHARE * pace.targets.token_gap_secs
-    if pace.stepping.at(1) > step_secs:  # no number of engines would meet that target
+    step_secs = STEP_SHARE * latency.targets.token_gap_secs
+    if latency.step_times.at(1) > step_secs:  # no number of engines would meet that target
         return max(1, most)
-    return next((n for n in range(most, 1, -1) if pace.stepping.at(n) <= step_secs), 1)
+    return next((n for n in range(most, 1, -1) if latency.step_times.at(n) <= step_secs), 1)
 
 
 def _servers(load: float, service_secs: float, slack_secs: float) -> float:
@@ -90,5 +94,5 @@ def _servers(load: float, service_secs: float, slack_secs: float) -> float:
     return load + min(1.3 * math.sqrt(load), 1.5 * service_secs / slack_secs)
 
 
-def _whole(engines: float) -> int:
+def _rounded_up(engines: float) -> int:
     return max(1, math.ceil(engines))

@@ -6,7 +6,7 @@ RARE_SHARE = 0.04  # of requests. So few may be late, to leave all the engines t
 _FOLD_SECS = 0.1
 _NOW_SECS, _LATELY_SECS = 2.0, 20.0  # how long the two averages remember
 _PEAK_SECS = 90.0
-_READER_WAIT_SECS, _SLOT_WAIT_SECS = 1.0, 5.0  # for which a wait counts as a lack
+_PREFILL_WAIT_SECS, _SLOT_WAIT_SECS = 1.0, 5.0  # for which a wait counts as a lack
 _ANSWER_WEIGHT = 0.1
 _FIRST_ANSWER_STEPS = 256
 _MAX_LIMIT_BITS = 20
@@ -25,13 +25,13 @@ class Flow:
 class Traffic:
     def __init__(self, now: float) -> None:
         self.arrivals, self.placed = Flow(), Flow()
-        self.tokens, self.read_secs, self.steps = Flow(), Flow(), Flow()  # of those placed
+        self.tokens, self.prefill_secs, self.steps = Flow(), Flow(), Flow()  # of those placed
         # The prompts that are too long to be read beside streams.
         self.longs, self.long_secs = Flow(), Flow()
         self.yielding = Flow()  # of those placed, the ones that have a higher priority above them
         self.lates = Flow()  # requests that missed their target for lack of a reader
         self.peak_long_secs = 0.0
-        self.reader_waits_at = self.slot_waits_at = -math.inf  # when one last lacked either
+        self.prefill_waits_at = self.slot_waits_at = -math.inf  # when one last lacked either
         self._flows = [each for each in vars(self).values() if isinstance(each, Flow)]
         self._began = self._folded_at = now
         self._answers: dict[tuple[int, int] | None, tuple[float, int]] = {}  # mean and count
@@ -44,8 +44,8 @@ class Traffic:
     def mean_long_secs(self) -> float:
         return self.long_secs.lately / (self.longs.lately or 1)
 
-    def lacks_readers(self, now: float) -> bool:
-        return now - self.reader_waits_at < _READER_WAIT_SECS
+    def lacks_prefill_engines(self, now: float) -> bool:
+        return now - self.prefill_waits_at < _PREFILL_WAIT_SECS
 
     def lacks_slots(self, now: float) -> bool:
         return now - self.slot_waits_at < _SLOT_WAIT_SECS
@@ -64,14 +64,14 @@ class Traffic:
         peak = self.peak_long_secs * math.exp(-secs / _PEAK_SECS)
         self.peak_long_secs = max(peak, self.long_secs.now)
 
-    def note_placed(self, tokens: int, read_secs: float, steps: float, is_long: bool) -> None:
+    def note_placed(self, tokens: int, prefill_secs: float, steps: float, is_long: bool) -> None:
         self.placed.fresh += 1
         self.tokens.fresh += tokens
-        self.read_secs.fresh += read_secs
+        self.prefill_secs.fresh += prefill_secs
         self.steps.fresh += steps
         if is_long:
             self.longs.fresh += 1
-            self.long_secs.fresh += read_secs
+            self.long_secs.fresh += prefill_secs
 
     def note_answer(self, tokens: int, limit: int, steps: float) -> None:
         for key in (_likeness(tokens, limit), None):

@@ -10,7 +10,7 @@ _MAX_CHARS = 4 << 20  # that wait to be written
 _LAST_WORDS_SECS = 1.0
 
 
-class Outflow(logging.Handler):
+class BackgroundLogHandler(logging.Handler):
     dropped_lines = 0  # by all of the process's
 
     def __init__(self, stream: TextIO) -> None:
@@ -30,7 +30,7 @@ class Outflow(logging.Handler):
     def put(self, lines: str) -> None:
         with self._changed:
             if self._chars + len(lines) > _MAX_CHARS:
-                Outflow.dropped_lines += lines.count("\n")
+                BackgroundLogHandler.dropped_lines += lines.count("\n")
             else:
                 self._texts.append(lines)
                 self._chars += len(lines)
@@ -53,6 +53,6 @@ class Outflow(logging.Handler):
                 self.stream.flush()
                 lost = 0
             with self._changed:
-                Outflow.dropped_lines += lost
+                BackgroundLogHandler.dropped_lines += lost
                 self._chars -= len(text)
                 self._changed.notify_all()

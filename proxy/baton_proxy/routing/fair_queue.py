@@ -82,7 +82,7 @@ class _Level:
         return sorted(self.turns.items(), key=lambda item: self.served[item[0][0]])
 
 
-class Line:
+class FairQueue:
     def __init__(self) -> None:
         self.length = 0
         self.newcomers = Waiters()  # all but the retries

@@ -17,7 +17,7 @@ _FACTOR_PULL = 0.98  # towards 1, or the curve and all the factors could drift t
 _FACTOR_NOISE = 1.15
 
 
-class Curve:
+class LatencyTable:
     def __init__(self, unit_secs: float, growth: float | None = None, reach: float = 0) -> None:
         """`unit_secs` is assumed for a size of 1 until anything has been timed.
 
@@ -65,22 +65,22 @@ class Curve:
         self.is_known, self._line_up_at = True, now + 0.02
 
 
-class Gauge:
+class ScaledTable:
     """One engine's use of a curve that it shares with its like, so that a fleet learns at once."""
 
-    __slots__ = ("_factor", "_measured", "curve")
+    __slots__ = ("_factor", "_measured", "table")
 
-    def __init__(self, curve: Curve) -> None:
-        self.curve = curve
+    def __init__(self, table: LatencyTable) -> None:
+        self.table = table
         self._factor = self._measured = 1.0
 
     def note(self, size: float, secs: float, now: float) -> None:
-        if self.curve.is_known:
-            error = min(max(secs / (self.curve.at(size) * self._measured), 0.5), 2.0)
+        if self.table.is_known:
+            error = min(max(secs / (self.table.at(size) * self._measured), 0.5), 2.0)
             self._measured = measured = self._measured**_FACTOR_PULL * error**_FACTOR_WEIGHT
             # Equal engines must look equal, or an idle fleet would fill only one's cache.
             self._factor = 1.0 if 1 / _FACTOR_NOISE < measured < _FACTOR_NOISE else measured
-        self.curve.note(size, max(secs, 1e-6) / self._factor, now)
+        self.table.note(size, max(secs, 1e-6) / self._factor, now)
 
     def at(self, size: float) -> float:
-        return self.curve.at(size) * self._factor
+        return self.table.at(size) * self._factor

@@ -15,10 +15,10 @@ _MEASURED_SHARE = 0.97  # of the gap target, for a stall that needs no estimate
 STEP_SHARE = 0.85  # likewise, for a step without a prompt
 
 
-class Outlook:
+class EngineEstimate:
     __slots__ = (
-        *("can_read", "cost", "engine", "fits", "gap_secs", "guarded", "harm", "is_open"),
-        *("own_secs", "read_secs", "stalls", "step_secs", "streams", "wait_secs"),
+        *("can_prefill", "cost", "engine", "fits", "itl_secs", "guarded", "harm", "is_open"),
+        *("own_secs", "prefill_secs", "stalls", "step_secs", "streams", "wait_secs"),
     )
 
     def __init__(self, engine: Engine, demand: Demand, others_secs: float) -> None:
@@ -26,32 +26,32 @@ class Outlook:
         self.engine, activity = engine, engine.activity
         self.own_secs = activity.backlog_secs(demand.now)
         self.wait_secs = self.own_secs + max(
-            activity.other_reads * others_secs, activity.stuck_secs
+            activity.other_prefills * others_secs, activity.stuck_secs
         )
-        self.read_secs = activity.reading.at(demand.uncached(engine) or 1)
-        self.cost = self.wait_secs + demand.fetch_secs(engine) + _MISS_WEIGHT * self.read_secs
-        self.step_secs = activity.stepping.at(activity.batch + 1)
-        self.streams, self.guarded, self.gap_secs = activity.streams_before(demand.priority)
-        self.can_read = engine.takes(Role.PREFILL)
+        self.prefill_secs = activity.prefill_times.at(demand.uncached(engine) or 1)
+        self.cost = self.wait_secs + demand.fetch_secs(engine) + _MISS_WEIGHT * self.prefill_secs
+        self.step_secs = activity.step_times.at(activity.batch + 1)
+        self.streams, self.guarded, self.itl_secs = activity.streams_before(demand.priority)
+        self.can_prefill = engine.takes(Role.PREFILL)
         # Whether one more stream would take nothing from the engines that are free to read.
-        self.is_open = self.guarded > len(activity.brief) or not self.can_read
-        most_secs = STEP_SHARE * min(self.gap_secs, demand.token_gap_secs or self.gap_secs)
+        self.is_open = self.guarded > len(activity.brief) or not self.can_prefill
+        most_secs = STEP_SHARE * min(self.itl_secs, demand.token_gap_secs or self.itl_secs)
         is_full = self.guarded and self.step_secs > most_secs
-        self.fits = not is_full or activity.stepping.at(1) > most_secs  # or else none ever would
+        self.fits = not is_full or activity.step_times.at(1) > most_secs  # or else none ever would
         self.stalls = False  # the prompt would hold its streams up for too long
         self.harm = 0  # the guarded streams that would miss their target
 
     def judge_stall(self, most_tokens: int, leaves_half: bool, now: float) -> None:
         """It would compute `most_tokens` if it has lost what it should have cached."""
         activity = self.engine.activity
-        pace = activity.pace
-        if self.step_secs + pace.chunk_secs <= _MEASURED_SHARE * self.gap_secs:
+        latency = activity.latency
+        if self.step_secs + latency.chunk_secs <= _MEASURED_SHARE * self.itl_secs:
             return
-        if pace.reading.is_known:
-            secs = self._spent_secs(activity, now) + activity.reading.at(most_tokens or 1)
-            self.stalls = secs > pace.room_secs(self.step_secs, leaves_half, self.gap_secs)
+        if latency.prefill_times.is_known:
+            secs = self._spent_secs(activity, now) + activity.prefill_times.at(most_tokens or 1)
+            self.stalls = secs > latency.room_secs(self.step_secs, leaves_half, self.itl_secs)
         else:
-            queued = sum(read.tokens for read in activity.reads.values())
+            queued = sum(prefill.tokens for prefill in activity.prefills.values())
             self.stalls = most_tokens + queued > _UNTIMED_TOKENS
         self.harm = self.guarded if self.stalls else 0
 
@@ -59,9 +59,11 @@ class Outlook:
         """Of its streams' next gap."""
         if not (activity.running or activity.other_streams):
             # A stream has no gap before its first token.
-            reads = activity.reads
-            first = next((read.secs for seat, read in reads.items() if seat in activity.streams), 0)
-            return sum(read.secs for read in reads.values()) - first
+            prefills = activity.prefills
+            first = next(
+                (prefill.secs for seat, prefill in prefills.items() if seat in activity.streams), 0
+            )
+            return sum(prefill.secs for prefill in prefills.values()) - first
         silence_secs = activity.silence_secs(now)
         is_stalled = self.own_secs or silence_secs > self.step_secs
         return self.own_secs + silence_secs if is_stalled else 0.0
@@ -69,14 +71,14 @@ class Outlook:
 
 def survey(
     engines: Iterable[Engine], demand: Demand, at_worst: Mapping[Engine, int], traffic: Traffic
-) -> dict[Engine, Outlook]:
+) -> dict[Engine, EngineEstimate]:
     """`at_worst` is like `demand.missing`, but trusts only what is surely still cached."""
     tokens, now, others_secs = demand.tokens, demand.now, _OTHERS_LEFT * traffic.mean_long_secs
     # Two replicas seldom pick the same gap. So when readers are short, that risk is the lesser.
-    outlooks, has_readers = {}, not traffic.lacks_readers(now)
+    estimates, has_prefill_engines = {}, not traffic.lacks_prefill_engines(now)
     for engine in engines:
-        outlook = outlooks[engine] = Outlook(engine, demand, others_secs)
-        if outlook.streams or not outlook.can_read:
-            leaves_half = has_readers and engine.activity.pace.is_shared
-            outlook.judge_stall(min(at_worst.get(engine, tokens), tokens), leaves_half, now)
-    return outlooks
+        estimate = estimates[engine] = EngineEstimate(engine, demand, others_secs)
+        if estimate.streams or not estimate.can_prefill:
+            leaves_half = has_prefill_engines and engine.activity.latency.is_shared
+            estimate.judge_stall(min(at_worst.get(engine, tokens), tokens), leaves_half, now)
+    return estimates

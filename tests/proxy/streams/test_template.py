@@ -8,8 +8,8 @@ import pytest
 from baton_proxy.dialects.table import ROUTES
 from baton_proxy.formats.body import Body
 from baton_proxy.streams import pump
-from baton_proxy.streams.mould import NO_MOULD
 from baton_proxy.streams.stream import Stream
+from baton_proxy.streams.template import NO_TEMPLATE
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.histogram import Histogram
 from baton_proxy.telemetry.timeline import Timeline
@@ -65,7 +65,7 @@ def relay(path, pieces, **fields):
 
 @pytest.mark.parametrize("shows_ids", [False, True])
 @pytest.mark.parametrize("path", EVENTS)
-def test_a_mould_changes_nothing(path, shows_ids, monkeypatch):
+def test_a_template_changes_nothing(path, shows_ids, monkeypatch):
     rng, streams = random.Random(1), []
     for _ in range(150):
         is_spaced, pieces = rng.random() < 0.3, []
@@ -82,7 +82,7 @@ def test_a_mould_changes_nothing(path, shows_ids, monkeypatch):
                 break
         streams.append(pieces)
     moulded = [relay(path, pieces, return_token_ids=shows_ids) for pieces in streams]
-    monkeypatch.setattr(pump, "mould_of", lambda event, passed: NO_MOULD)
+    monkeypatch.setattr(pump, "template_of", lambda event, passed: NO_TEMPLATE)
     for pieces, result in zip(streams, moulded, strict=True):
         assert result == relay(path, pieces, return_token_ids=shows_ids)
 

@@ -14,15 +14,15 @@ _IDS = re.compile(rb'"token_ids": ?\[')
 # A head, a middle and a tail. They fit: the head, a quote, any text without quotes, the middle, any
 # `ID_BYTES`, and the tail. Last comes what the client gets after the text, or None if it gets all
 # as it came. A plain tuple is the quickest to unpack.
-Mould = tuple[bytes | None, bytes, bytes, bytes | None]
-NO_MOULD: Mould = None, EVENT_END, b"", None  # which nothing fits
+EventTemplate = tuple[bytes | None, bytes, bytes, bytes | None]
+NO_TEMPLATE: EventTemplate = None, EVENT_END, b"", None  # which nothing fits
 
 
-def mould_of(event: bytes, passed: bytes) -> Mould:
+def template_of(event: bytes, passed: bytes) -> EventTemplate:
     """Of one ordinary event, and what its client got for it."""
     text = _TEXT.search(event) if event.count(EVENT_END) == 1 else None
     if text is None or not passed.startswith(event[: text.end()]):
-        return NO_MOULD
+        return NO_TEMPLATE
     ids = _IDS.search(event, text.end())
     ids_at = ids.end() if ids else -len(EVENT_END)
     head, middle, tail = event[: text.end(1)], event[text.end() : ids_at], event[ids_at:]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import read_report
-from baton_proxy.upstream.calls import CallError, Calls, OwnTroubleError
+from baton_proxy.upstream.calls import CallError, Calls, LocalError
 
 _INTERVAL_SECS = 0.25
 _MAX_READINGS_PER_SEC = 100  # in all, which slows those of a large fleet
@@ -18,7 +18,7 @@ _MAX_MISSES = 3  # before its last report is dropped
 _TRAITS_SECS = 15.0
 
 
-class Readings:
+class Scraper:
     def __init__(self, fleet: Fleet, calls: Calls, on_report: Callable[[Engine], None]) -> None:
         self.on_doubt: Callable[[Engine], None] = lambda engine: None  # that it can still serve
         self._fleet = fleet
@@ -54,7 +54,7 @@ class Readings:
         own_legs, asked_at = len(engine.waits), time.monotonic()
         try:
             report = read_report(await self._calls.metrics(engine))
-        except OwnTroubleError:
+        except LocalError:
             return True  # what it said last still stands
         except CallError:
             return False
@@ -68,5 +68,5 @@ class Readings:
             engine.control.learn(report.controls)
         self._on_report(engine)
         if report.is_stopping and engine.is_healthy:
-            engine.mark_unhealthy("it is shutting down", has_bowed_out=True)
+            engine.mark_unhealthy("it is shutting down", was_stopped=True)
         return True

@@ -36,10 +36,12 @@ class Need(NamedTuple):
         kept = min(self.slots * self.tokens, _MOST_SHARE * memory)
         return memory - sum(w.tokens + w.surplus_tokens for w in works) >= kept + min(tokens, kept)
 
-    def lets_read(self, engine: Engine, now: float) -> bool:
+    def allows_prefill(self, engine: Engine, now: float) -> bool:
         """A prompt from above waits for those that its engine has, whatever their priority."""
         activity = engine.activity
-        return activity.backlog_secs(now) <= _BACKLOG_SHARE * activity.reading.at(self.tokens or 1)
+        return activity.backlog_secs(now) <= _BACKLOG_SHARE * activity.prefill_times.at(
+            self.tokens or 1
+        )
 
 
 class _Level:
@@ -54,7 +56,7 @@ class _Level:
         self.seen_at = 0.0
 
 
-class Headroom:
+class PriorityReservation:
     def __init__(self) -> None:
         self._levels: dict[int, _Level] = {}  # the most urgent first
         self._running: dict[int, int] = {}  # by priority, with those that wait

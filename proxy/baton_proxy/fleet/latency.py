@@ -9,7 +9,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from baton_proxy.fleet.curve import Curve
+from baton_proxy.fleet.latency_table import LatencyTable
 from baton_proxy.settings import FIRST_TOKEN_TARGET_MS, TOKEN_GAP_TARGET_MS, Settings
 
 _FIRST_SECS_PER_TOKEN = 1e-4
@@ -36,15 +36,15 @@ class Targets(NamedTuple):
         return cls(*secs) if any(given) or any(teams) else None
 
 
-class Pace:
+class LatencyModel:
     def __init__(self, targets: Targets, stops_streams: bool = False) -> None:
         """With `stops_streams` that is known already, and never put to the test."""
         self.targets = targets
-        self.reading = Curve(_FIRST_SECS_PER_TOKEN)  # by a prompt's uncached tokens
+        self.prefill_times = LatencyTable(_FIRST_SECS_PER_TOKEN)  # by a prompt's uncached tokens
         growth = 0.0 if stops_streams else _FIRST_STEP_GROWTH  # vllm-rbln pads its steps
-        self.stepping = Curve(_FIRST_STEP_SECS, growth)  # by the answers in a step
+        self.step_times = LatencyTable(_FIRST_STEP_SECS, growth)  # by the answers in a step
         # From a ticket to the first token. A short prompt's is nearly all fixed cost.
-        self.handover = Curve(_FIRST_HANDOVER_SECS_PER_TOKEN, reach=2)
+        self.handover = LatencyTable(_FIRST_HANDOVER_SECS_PER_TOKEN, reach=2)
         self.chunk_secs = math.inf  # the most that any backlog of prompts adds to a gap
         self.is_shared = False  # other replicas have lately used these engines
         self._others_at = -math.inf
@@ -54,26 +54,28 @@ class Pace:
         self._trial_at = math.inf if stops_streams else 0.0
         self._trial_secs = _FIRST_TRIAL_SECS
 
-    def room_secs(self, step_secs: float, leaves_half: bool = False, gap_secs: float = 0) -> float:
+    def room_secs(self, step_secs: float, leaves_half: bool = False, itl_secs: float = 0) -> float:
         """For how long prompts may be expected to hold up streams whose step takes so long."""
         share = min(self._share, 0.5) if leaves_half else self._share
-        return share * ((gap_secs or self.targets.token_gap_secs) - step_secs)
+        return share * ((itl_secs or self.targets.token_gap_secs) - step_secs)
 
     def note_others(self, are_seen: bool, now: float) -> None:
         self._others_at = now if are_seen else self._others_at
         self.is_shared = now - self._others_at < _SHARED_SECS
 
-    def note_stall(self, read_secs: float, stall_secs: float, step_secs: float) -> None:
+    def note_stall(self, prefill_secs: float, stall_secs: float, step_secs: float) -> None:
         """Streams went without a token for `stall_secs` beyond their step, during a read."""
-        gap_secs = self.targets.token_gap_secs
-        if min(read_secs, self.chunk_secs) <= self.room_secs(step_secs):
-            change = _BACK_OFF if step_secs + stall_secs > gap_secs else _RECOVERY
+        itl_secs = self.targets.token_gap_secs
+        if min(prefill_secs, self.chunk_secs) <= self.room_secs(step_secs):
+            change = _BACK_OFF if step_secs + stall_secs > itl_secs else _RECOVERY
             self._share = min(max(self._share * change, _LEAST_GAP_SHARE), _GAP_SHARE)
-        is_telling = read_secs > max(4 * step_secs, 0.6 * gap_secs) or stall_secs > self.chunk_secs
+        is_telling = (
+            prefill_secs > max(4 * step_secs, 0.6 * itl_secs) or stall_secs > self.chunk_secs
+        )
         if is_telling and not self._stops_streams:
-            self._spells.append((read_secs, stall_secs))
-            reads, stalls = zip(*self._spells, strict=True)
-            if step_secs + max(stalls) < _MIXED_SHARE * max(reads):
+            self._spells.append((prefill_secs, stall_secs))
+            prefills, stalls = zip(*self._spells, strict=True)
+            if step_secs + max(stalls) < _MIXED_SHARE * max(prefills):
                 self.chunk_secs = max(stalls)
             elif stall_secs > self.chunk_secs:
                 self.chunk_secs = math.inf

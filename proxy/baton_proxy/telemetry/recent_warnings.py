@@ -24,7 +24,7 @@ def kv_fix(reason: str) -> str:
     return _KV_FIXES.get(reason, "`baton check` finds the cause and the fix.")
 
 
-class Troubles:
+class RecentWarnings:
     def __init__(self) -> None:
         self._seconds = deque([Counter[tuple[str, str, str]]()], maxlen=_SAMPLES)
 
@@ -41,7 +41,7 @@ class Troubles:
     def sample(self) -> None:
         self._seconds.append(Counter())
 
-    def warnings(self) -> list[str]:
+    def sentences(self) -> list[str]:
         counts = sum(self._seconds, Counter[tuple[str, str, str]]())
         return [_sentence(count, *key) for key, count in sorted(counts.items())]
 
