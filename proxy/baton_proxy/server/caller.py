@@ -116,7 +116,7 @@ class Caller:
             if job is not None:
                 job.cancel()
         # Each refers back to us, and the cycle would keep the request's body for the collector.
-        self._task = self._watcher = self._alarm = self._commenting = None
+        self._task = self._watcher = self._alarm = self._commenting = self._expects_refusal = None
 
     async def start(self, status: int, headers: Headers) -> None:
         self.has_started = True

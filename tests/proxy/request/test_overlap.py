@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from baton_connector.wire import watching
 from tests.support.outside.collector import Collector, attributes
 from tests.support.simulated.early import Reader, Writer
 from tests.support.stand_in import WITH_USAGE, event
@@ -55,7 +54,7 @@ async def test_the_decode_leg_begins_early_and_the_client_gets_the_prefills_coun
 
 
 async def test_no_decode_leg_goes_while_the_prompt_queues(serve, monkeypatch):
-    monkeypatch.setattr(watching, "_REPEAT_SECS", 0.05)
+    monkeypatch.setattr("baton_proxy.upstream.control._REPEAT_SECS", 0.05)
     cluster = await serve([Reader()], [Writer()])
     cluster.prefill.may_begin.clear()
     asking = asyncio.create_task(cluster.ask())

@@ -69,7 +69,7 @@ def test_a_large_body_is_read_in_steps_and_its_many_values_are_never_parsed():
 
 
 def test_a_broken_streams_transcript_is_read_in_steps():
-    stream = Stream(ROUTES["/v1/completions"], Body(b'{"stream": true}'), may_resume=True)
+    stream = Stream(ROUTES["/v1/completions"], Body(b'{"stream": true}'), True, {})
     for _ in range(4000):
         stream.feed(event({"choices": [{"index": 0, "text": "a"}]}))
     assert sum(1 for _ in stream.catch_up()) >= 40

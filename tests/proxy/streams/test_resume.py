@@ -187,11 +187,11 @@ async def test_an_answer_that_is_not_streamed_gets_no_comment(serve):
 
 
 def new_stream(path, **fields):
-    return Stream(ROUTES[path], Body(json.dumps({"stream": True, **fields}).encode()), True)
+    return Stream(ROUTES[path], Body(json.dumps({"stream": True, **fields}).encode()), True, {})
 
 
 def run_leg(stream, *events):
-    stream.begin_leg(None)
+    stream.begin_leg(None, True, "")
     return b"".join(stream.feed(data) for data in events).decode()
 
 
@@ -206,7 +206,7 @@ def test_a_replayed_tool_call_keeps_its_first_id_and_its_arguments_whole():
     sent = run_leg(
         stream, call(id="first", function={"name": "f"}), call(function={"arguments": '{"a'})
     )
-    assert stream.replay()
+    assert stream.replay(True)
     again = call(id="second", function={"name": "f", "arguments": '{"a":'})
     sent += run_leg(stream, again, call("tool_calls", function={"arguments": "1}"}), DONE)
     assert fold(events_of(sent))["choices"][0]["delta"]["tool_calls"] == [
@@ -218,7 +218,7 @@ def test_a_replay_keeps_what_only_python_calls_json():
     stream, first = new_stream(CHAT, temperature=0), {"delta": {"content": "a"}}
     odd = {"delta": {"content": "b"}, "logprobs": {"content": [["\ud800", float("-inf")]]}}
     run_leg(stream, event({"choices": [first]}))
-    assert stream.replay()
+    assert stream.replay(True)
     sent = run_leg(stream, event({"choices": [first]}), event({"choices": [odd]}))
     assert events_of(sent) == [{"choices": [odd]}]
 
@@ -226,10 +226,10 @@ def test_a_replay_keeps_what_only_python_calls_json():
 def test_a_replay_that_ends_early_has_diverged():
     stream = new_stream(CHAT, temperature=0)
     run_leg(stream, event({"choices": [{"delta": {"content": "ab"}}]}))
-    assert stream.replay()
+    assert stream.replay(True)
     ending = event({"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]})
     assert run_leg(stream, ending + DONE) == ""
-    assert (stream.is_over, stream.replay()) == (False, False)
+    assert (stream.is_over, stream.replay(True)) == (False, False)
 
 
 @pytest.mark.parametrize(("field", "ids"), [("content", [1]), ("reasoning", None)])
@@ -247,7 +247,7 @@ def test_a_message_whose_continuation_ends_at_once_still_closes_its_block():
     block = typed("content_block_start", index=0, content_block={"type": "text"})
     sent = run_leg(stream, start, block, typed("content_block_delta", index=0, delta={"text": "a"}))
     assert stream.emitted().text == "a"
-    stream.carry_on([7, 8], [1])
+    stream.carry_on([1])
     usage = {"input_tokens": 3, "output_tokens": 1}
     ending = typed("message_delta", delta={"stop_reason": "end_turn"}, usage=usage)
     *_, stop, delta, _ = events_of(sent + run_leg(stream, start, ending, typed("message_stop")))
@@ -271,7 +271,7 @@ def test_a_response_ends_in_order_when_its_continuation_is_empty_or_fails(goes_o
     )
     if goes_on:
         assert stream.emitted().text == "a"
-        stream.carry_on([7], [1])
+        stream.carry_on([1])
         sent += run_leg(
             stream, typed("response.completed", response={"id": "second", "output": []})
         )

@@ -18,7 +18,6 @@ async def resumes(cluster):
 
 
 async def with_seeds(serve, *honoured):
-    """None stands for a released engine on RBLN, which does not say."""
     engines = [Reporting(weights="same") for _ in honoured]
     for engine, honours_seeds in zip(engines, honoured, strict=True):
         engine.abilities = {"honours_seeds": honours_seeds}
@@ -36,7 +35,6 @@ async def with_seeds(serve, *honoured):
     [
         ((True, True), "replayed"),
         ((False, False), "continued"),
-        ((None, None), "continued"),
         ((False, True), "continued"),
         ((True, False), "continued"),
         ((True, False, False, True), "replayed"),

@@ -6,12 +6,14 @@ import random
 import pytest
 
 from baton_proxy.dialects.table import ROUTES
+from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats.body import Body
 from baton_proxy.streams import pump
 from baton_proxy.streams.stream import Stream
 from baton_proxy.streams.template import NO_TEMPLATE
-from baton_proxy.telemetry.access import Record
+from baton_proxy.teams.team import Teams
 from baton_proxy.telemetry.histogram import Histogram
+from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.timeline import Timeline
 from baton_proxy.upstream.endpoint import Endpoint
 
@@ -51,14 +53,15 @@ def message(text, ids, more, is_spaced):
 
 
 EVENTS = {"/v1/chat/completions": chat, "/v1/completions": completion, "/v1/messages": message}
+METRICS = Metrics(Fleet(), Teams(), None)
 
 
 def relay(path, pieces, **fields):
     """What the client gets for each piece, and all that a resume would rest on."""
     body = Body(json.dumps({"stream": True, **fields}).encode())
-    stream, gaps = Stream(ROUTES[path], body, may_resume=True), Histogram([1])
-    timeline = Timeline(Record(path, ""))
-    one = pump.Pump(Endpoint("a:1"), stream, timeline, gaps, lambda: timeline.note_first_token(1))
+    stream, gaps = Stream(ROUTES[path], body, True, {}), Histogram([1])
+    timeline = Timeline(METRICS)
+    one = pump.Pump(Endpoint("a:1"), stream, timeline, gaps, lambda: timeline.note_first_token(0))
     passed = [one.feed(piece) for piece in [*pieces, b""] if not one.is_done]
     return passed, list(stream.transcript.take()), stream.fault
 
@@ -81,9 +84,9 @@ def test_a_template_changes_nothing(path, shows_ids, monkeypatch):
             if "finish_reason" in more:
                 break
         streams.append(pieces)
-    moulded = [relay(path, pieces, return_token_ids=shows_ids) for pieces in streams]
+    templated = [relay(path, pieces, return_token_ids=shows_ids) for pieces in streams]
     monkeypatch.setattr(pump, "template_of", lambda event, passed: NO_TEMPLATE)
-    for pieces, result in zip(streams, moulded, strict=True):
+    for pieces, result in zip(streams, templated, strict=True):
         assert result == relay(path, pieces, return_token_ids=shows_ids)
 
 

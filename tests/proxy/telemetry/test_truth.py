@@ -7,7 +7,7 @@ import pytest
 
 from baton_proxy.fleet.engine import read_pool
 from baton_proxy.formats.usage import Usage
-from baton_proxy.routing.crossings import Crossing
+from baton_proxy.routing.transfers import Transfer
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually
 
@@ -31,9 +31,9 @@ ALL, NONE, UNTOLD = Usage(100, 100, 1), Usage(100, 0, 1), Usage(100, None, 1)
     ],
 )
 def test_the_verdict_claims_no_more_than_the_witnesses_show(outcomes, usage, verdict):
-    crossing = Crossing((), 0, 0)
-    crossing.outcomes = outcomes
-    assert crossing.verdict(usage) == verdict
+    transfer = Transfer((), 0, 0)
+    transfer.outcomes = outcomes
+    assert transfer.verdict(usage) == verdict
 
 
 @pytest.fixture
