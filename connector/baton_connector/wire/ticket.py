@@ -5,8 +5,8 @@ signature covers every field, unknown ones too, so a release can add fields with
 are no floats, because routers that re-encode JSON do not all keep their spelling.
 """
 
+import os
 import re
-import secrets
 from typing import Annotated, Any
 
 import msgspec
@@ -51,7 +51,7 @@ class Ticket(msgspec.Struct, frozen=True):
 
 
 def new_lease_id() -> str:
-    return secrets.token_hex(16)
+    return os.urandom(16).hex()
 
 
 def ask_for_ticket(lease_id: str, early_lease_id: str | None = None) -> dict[str, Any]:
@@ -127,6 +127,29 @@ def control_address(params: object) -> Address | None:
 def unverified_ticket(params: object) -> Ticket:
     """Parse a ticket that came straight from its engine, for a caller that has no secret."""
     return _parse(params)[0]
+
+
+class LeaseOf(msgspec.Struct, frozen=True):
+    """The part of a ticket that says where its lease is released."""
+
+    host: Host
+    port: Port
+    lease_id: LeaseId
+
+
+class _Params(msgspec.Struct):
+    ticket: LeaseOf = msgspec.field(name=_KEY)
+
+
+_decode_params = msgspec.json.Decoder(_Params).decode
+
+
+def lease_of(params_json: bytes | msgspec.Raw) -> LeaseOf | None:
+    """Read just that, from JSON that came straight from its engine. None if it is not Baton's."""
+    try:
+        return _decode_params(params_json).ticket
+    except (msgspec.DecodeError, UnicodeError):
+        return None
 
 
 def _as_lease_id(named: object) -> str | None:

@@ -7,6 +7,8 @@ from enum import Enum
 
 from baton_proxy.formats.body import Body
 
+_SAMPLING_KEYS = ("use_beam_search", "n", "prompt_logprobs", "truncate_prompt_tokens")
+
 
 class Unsplit(str, Enum):
     """Why a request ran whole. The values are metric labels."""
@@ -31,6 +33,8 @@ class Unsplit(str, Enum):
 
 
 def plan_sampling(body: Body) -> Unsplit | None:
+    if body.fields.keys().isdisjoint(_SAMPLING_KEYS):
+        return None
     if body.value("use_beam_search"):
         return Unsplit.BEAM_SEARCH
     if body.value("n") not in (None, 1):

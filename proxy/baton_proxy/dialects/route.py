@@ -101,8 +101,10 @@ class Route:
     # Its legs
 
     def token_limit(self, body: Body) -> int | None:
-        limits = (_number(body, key) for key in reversed(self.limit_keys))
-        return next((limit for limit in limits if limit is not None), None)
+        for key in reversed(self.limit_keys):
+            if key in body.fields and (limit := _number(body, key)) is not None:
+                return limit
+        return None
 
     def answer_tokens(self, body: Body) -> int:
         """The most tokens that the answer may have or, without a limit, a guess."""

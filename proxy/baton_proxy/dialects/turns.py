@@ -101,7 +101,9 @@ def read_prompt(
     """For routing. `keys` are the fields that the route's prompt is made of."""
     given = prompts(body) if "prompt" in keys else []
     has_ids = len(given) == 1 and is_token_ids(given[0])
-    space = _spell([body.value(key) or None for key in _SPACE_KEYS])
+    space = _spell(
+        {key: each for key in body.fields.keys() & _SPACE_KEYS if (each := body.value(key))}
+    )
     if has_ids:
         ids = bytes(given[0]).translate(None, b" \t\r\n")
         # With a comma at its end, it is a prefix of the lists that go on from it.

@@ -44,6 +44,7 @@ class Identity:
 
     def __init__(self) -> None:
         self.report: Report | None = None
+        self.screens_embeds = False  # it takes a client's embeddings only if it was told to
         self._cards: Cards = {}
         self._noted: dict[str | None, Model] = {}  # since it last told anything
 
@@ -59,7 +60,10 @@ class Identity:
             self.note_report(None)
 
     def note_report(self, report: Report | None) -> None:
-        self.report = report
+        self.report, self.screens_embeds = report, False
+        if report is not None:
+            traits = report.traits
+            self.screens_embeds = traits.screens_embeds if traits else not report.connectors
         for name, model in self._noted.items():
             model.is_sure = model.is_same(self._read(name))
         self._noted.clear()

@@ -11,12 +11,17 @@ from collections.abc import (
     Iterable,
     Iterator,
 )
+from itertools import repeat
+from operator import attrgetter, contains
 from typing import Any
 
 from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Pool, Role
 from baton_proxy.loop.jobs import keep_running
 
 Listener = Callable[[Engine], None]
+
+# Each request looks at every engine with these, which keep that loop in C.
+_MODELS, _SCREENS_EMBEDS = attrgetter("models"), attrgetter("identity.screens_embeds")
 
 
 class Fleet:
@@ -131,7 +136,10 @@ class Fleet:
         return any(engine.takes(role) for engine in self.able(role))
 
     def knows(self, model: str | None) -> bool:
-        return any(model in engine.models for engine in self._engines.values())
+        return any(map(contains, map(_MODELS, self._engines.values()), repeat(model)))
+
+    def all_screen_embeds(self) -> bool:
+        return bool(self._engines) and all(map(_SCREENS_EMBEDS, self._engines.values()))
 
     def candidates(self, role: Role, model: str | None, tried: Container[Engine]) -> list[Engine]:
         """The engines that take legs of a role and serve `model`.

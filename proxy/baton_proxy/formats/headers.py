@@ -1,7 +1,7 @@
 """Which headers cross the proxy, in each direction."""
 
+import os
 import re
-import secrets
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -42,7 +42,7 @@ _NOT_TO_CLIENTS = _HOP_BY_HOP | {
 
 def new_request_id() -> bytes:
     """Shaped like the id that vLLM would make up."""
-    return secrets.token_hex(8).encode()
+    return os.urandom(8).hex().encode()
 
 
 def to_engine(headers: Headers, engine_key: str, needs_id: bool, new_id: bytes = b"") -> bytes:
@@ -70,14 +70,6 @@ def without_trace(headers: Headers) -> Headers:
 
 def to_client(headers: Headers) -> Headers:
     return [header for header in headers if header[0] not in _NOT_TO_CLIENTS]
-
-
-def is_event_stream(headers: Headers) -> bool:
-    return has_type(headers, b"text/event-stream")
-
-
-def has_type(headers: Headers, media_type: bytes) -> bool:
-    return any(n == b"content-type" and v.lower().startswith(media_type) for n, v in headers)
 
 
 def encodings(headers: Headers) -> list[str]:

@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from baton_connector.wire.fetching import HINT_KEY
 from baton_proxy.formats import loose_json
-from baton_proxy.formats.body import TICKET_KEY, Body, first_byte
+from baton_proxy.formats.body import TICKET_KEY, Body
 
 _TICKET = re.compile(rb'"kv_transfer_params": ?(?=\{)')
 _HINT = HINT_KEY.encode()
@@ -26,7 +26,7 @@ class Prefilled(msgspec.Struct):
 
     @property
     def has_ticket(self) -> bool:
-        return first_byte(self.kv_transfer_params) == b"{"
+        return memoryview(self.kv_transfer_params)[0] == ord("{")
 
 
 _decode_prefilled = msgspec.json.Decoder(Prefilled).decode

@@ -24,21 +24,33 @@ class Usage(msgspec.Struct, frozen=True):
     cached: int | None  # of those; None without --enable-prompt-tokens-details
     output: int
 
+    def corrected(self, counts: CacheCounts | None, carried: int = 0) -> "Usage":
+        """What `correct_usage` makes of these counts."""
+        prompt, cached = self.prompt - carried, self.cached
+        if cached is not None:
+            cached = cached if counts is None else counts.cached
+            cached = min(cached, prompt) if carried else cached
+        return Usage(prompt, cached, self.output + carried)
+
 
 def read_usage(fields: dict[str, Any]) -> Usage:
-    if isinstance(inner := fields.get("tokens"), dict):  # /cohere/v2/chat
-        fields = inner
+    prompt, output = fields.get("prompt_tokens"), fields.get("completion_tokens")
+    if not (isinstance(prompt, int) and isinstance(output, int)):
+        if isinstance(inner := fields.get("tokens"), dict):  # /cohere/v2/chat
+            fields = inner
+        prompt, output = prompt_count(fields), _count(fields, *_OUTPUT_KEYS)
     cached = _details(fields).get("cached_tokens", fields.get(_READ))
-    cached = cached if isinstance(cached, int) else None
-    return Usage(prompt_count(fields), cached, _count(fields, *_OUTPUT_KEYS))
+    return Usage(prompt, cached if isinstance(cached, int) else None, output)
 
 
 def cache_counts(usage: dict[str, Any]) -> CacheCounts:
     if details := _details(usage):
-        return CacheCounts(
-            _count(details, "cached_tokens"), _count(details, "created_cache_tokens")
-        )
-    return CacheCounts(_count(usage, _READ), _count(usage, _CREATED))
+        cached, created = details.get("cached_tokens"), details.get("created_cache_tokens")
+    else:
+        cached, created = usage.get(_READ), usage.get(_CREATED)
+    return CacheCounts(
+        cached if isinstance(cached, int) else 0, created if isinstance(created, int) else 0
+    )
 
 
 def prompt_count(usage: dict[str, Any]) -> int:

@@ -3,14 +3,14 @@
 import asyncio
 import functools
 import time
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 _T = TypeVar("_T")
 Steps = Generator[None, None, _T]  # work that yields wherever it may be interrupted
 
 _TURN_SECS = 0.005  # no step begins later than this into a turn
-_NEXT_UP = 32  # so many look for time in each turn; the rest sleep
 
 
 class _Pacer:
@@ -18,28 +18,46 @@ class _Pacer:
         self.waiting = 0
         self._loop = loop
         self._ends_at: float | None = None
-        self._next_up = asyncio.Semaphore(_NEXT_UP)
+        self._sleepers: deque[asyncio.Future[None]] = deque()
+        self._served = 0  # of the sleepers, in this turn
+        self._is_ticking = False
 
     def has_time(self) -> bool:
         if self._ends_at is None:
             self._ends_at = time.monotonic() + _TURN_SECS
-            self._loop.call_soon(self._begin_turn)
+            self._tick_soon()
             return True
         return time.monotonic() < self._ends_at
 
     async def wait(self) -> None:
         self.waiting += 1
         try:
-            async with self._next_up:
-                for _ in range(2):  # or the job that spent this turn would get the next one too
-                    await asyncio.sleep(0)
-                while not self.has_time():  # noqa: ASYNC110
-                    await asyncio.sleep(0)
+            await self._sleep(self._sleepers.append)
+            while not self.has_time():
+                await self._sleep(self._sleepers.appendleft)
+            self._served += 1
         finally:
             self.waiting -= 1
 
+    def _sleep(self, line_up: Callable[["asyncio.Future[None]"], None]) -> "asyncio.Future[None]":
+        line_up(alarm := self._loop.create_future())
+        self._tick_soon()
+        return alarm
+
+    def _tick_soon(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._loop.call_soon(self._begin_turn)
+
     def _begin_turn(self) -> None:
-        self._ends_at = None
+        """Wake a few more than the last turn had time for. Each one too many costs CPU time."""
+        count = min(self._served + 2, len(self._sleepers))
+        self._ends_at, self._served, self._is_ticking = None, 0, False
+        for _ in range(count):
+            if not (alarm := self._sleepers.popleft()).done():
+                alarm.set_result(None)
+        if self._sleepers:
+            self._tick_soon()
 
 
 _pacer_of = functools.lru_cache(maxsize=4)(_Pacer)

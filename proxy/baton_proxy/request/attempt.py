@@ -72,6 +72,7 @@ class Attempt:
         """Take a seat on one of `takers` at once, for a stream that is to move there."""
         seat = self.request.services.router.move(takers, self._demand(role), fetch)
         self._decode = DecodeLeg(self.request, self._payload, seat)
+        self._decode.is_move = True
         self._decode.fetch = PendingFetch(self.request.services.controls, seat.engine, fetch)
 
     async def prefill_leg(self) -> None:
@@ -220,7 +221,7 @@ class Attempt:
             served.usage = usage.read_usage(fields)
             if (counts := leg.cache_counts) is not None:
                 usage.correct_usage(fields, counts)
-                served.leg_usage, served.usage = served.usage, usage.read_usage(fields)
+                served.leg_usage, served.usage = served.usage, served.usage.corrected(counts)
                 data = usage.with_usage(data, place, fields)
         await request.caller.respond(answer.status, headers.to_client(answer.headers), data)
         served.status = answer.status

@@ -29,27 +29,24 @@ class DecodeLeg(Leg[AnswerSeat]):
     may_stream = True
     lease: Lease | None = None  # whose ticket it carries
     is_early = False  # the prefill behind that ticket is still running
+    is_move = False  # it takes over a stream that another engine is still running
     is_open = False  # it has its whole answer, or a stream that may be relayed
     pump: Pump | None = None  # while its stream is being relayed
     _sent_at = 0.0
 
     @property
-    def is_move(self) -> bool:
-        return self.fetch is not None and self.fetch.is_move
-
-    @property
     def cache_counts(self) -> CacheCounts | None:
         """What the client is told of the cache, if this engine's own counts would mislead it."""
-        if self.fetch is not None and self.fetch.is_move:
+        if self.is_move and self.fetch is not None:
             # Only the old engine knows what it had found cached, and the new one finds it all.
             return CacheCounts(*((self.fetch.result and self.fetch.result.first_counts) or ()))
         return self.lease.counts if self.lease else None
 
     async def open(self, lease: Lease | None) -> None:
         """Send the leg, and wait until its answer can be relayed."""
-        request, stream = self.request, self.request.stream
+        request, stream, continues = self.request, self.request.stream, self._payload.continues
         await self._prepare()
-        unproven_ids = await self._ids_to_prove()
+        unproven_ids = await self._ids_to_prove(continues) if continues else []
         if stream.usage.is_hidden and stream.dialect.has_several_choices:
             await learn_fingerprint(request.services, self.engine)
         self.seat.send()
@@ -132,13 +129,11 @@ class DecodeLeg(Leg[AnswerSeat]):
             return body
         return body.changed({TICKET_KEY: {**(body.value(TICKET_KEY) or {}), **more}})
 
-    async def _ids_to_prove(self) -> list[int]:
+    async def _ids_to_prove(self, continues: tuple[list[int], list[int]]) -> list[int]:
         """The prompt of a continued stream, unless the engine is known to take it.
 
         By its release and flags, an engine may ignore the ids without a word, and begin again.
         """
-        if (continues := self._payload.continues) is None:
-            return []
         if self.request.route.counts_prompt_last:  # so its own stream would tell too late
             if (verdict := await takes_ids(self.request, self.engine)) is False:
                 raise self._restarted()

@@ -5,7 +5,6 @@ from enum import Enum, auto
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.identity import Model
-from baton_proxy.formats import headers
 from baton_proxy.formats.errors import ApiError, is_in_vllms_shape
 from baton_proxy.formats.tickets import quotes_the_body, was_aborted
 
@@ -36,10 +35,10 @@ class Fault(Enum):
     RESTARTED = auto()  # it ignored the ids that a stream was to be continued from
 
 
-def fault_of(status: int, lines: headers.Headers, data: bytes) -> Fault | None:
+def fault_of(status: int, content_type: bytes, data: bytes) -> Fault | None:
     """Of a whole answer. None if it is a good one, or an error that every engine would give."""
     if status < 300:
-        if headers.has_type(lines, b"text/html"):  # such as a gateway's page to sign in
+        if content_type.startswith(b"text/html"):  # such as a gateway's page to sign in
             return Fault.REFUSED
         return Fault.ERRED if was_aborted(data) else None
     if status in (401, 501):

@@ -55,6 +55,8 @@ async def read_request(
         id=logged_id(request_id),
         headers=headers.to_engine(passed, keys.for_engines(), needs_id, caller.request_id),
         salt=salt,
+        body=body,
+        model=model,
         session_id=route.session_id(body, caller.header),
         may_wait=needs_room,
         payload=payload,

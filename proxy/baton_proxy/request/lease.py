@@ -6,10 +6,8 @@ from itertools import product
 from msgspec import Raw
 
 from baton_connector.wire.address import Address
-from baton_connector.wire.failure import TransferError
-from baton_connector.wire.ticket import Ticket, new_lease_id, unverified_ticket
+from baton_connector.wire.ticket import LeaseOf, new_lease_id
 from baton_proxy.fleet.engine import Engine
-from baton_proxy.formats import loose_json
 from baton_proxy.formats.tickets import Prefilled
 from baton_proxy.formats.usage import CacheCounts, cache_counts
 from baton_proxy.request.services import Services
@@ -50,16 +48,16 @@ class Lease:
     def lend_early(self, kv_transfer_params: bytes) -> None:
         self._lend(Prefilled(Raw(kv_transfer_params)))
 
-    def keeps_early_ticket(self, ticket: Ticket | None) -> bool:
+    def keeps_early_ticket(self, ticket: LeaseOf | None) -> bool:
         """`ticket` is the leg's answer's, which has none if the lease has been released."""
         return ticket is None or ticket.lease_id == self.early_id
 
-    def lend(self, answer: Prefilled, ticket: Ticket | None) -> None:
+    def lend(self, answer: Prefilled, ticket: LeaseOf | None) -> None:
         """An early ticket that is still lent stays in use."""
         self.counts, self.ticket_at = cache_counts(answer.usage or {}), time.monotonic()
         if not answer.has_ticket:
             return
-        address = ticket.address if ticket else None
+        address = Address(ticket.host, ticket.port) if ticket else None
         self.engine.note_ticket(True, address)
         # Another connector's ticket has no address of ours; its lease has to expire.
         self._addresses = [address] if address else []
@@ -104,14 +102,6 @@ class Lease:
     def _lend(self, ticket: Prefilled) -> None:
         self.ticket, self.ticket_at, self.is_lent = ticket, time.monotonic(), True
         self.engine.leases += 1
-
-
-def own_ticket(answer: Prefilled) -> Ticket | None:
-    """None if it has no ticket, or another connector's."""
-    try:
-        return unverified_ticket(loose_json.decode(answer.kv_transfer_params))
-    except TransferError:
-        return None
 
 
 def release_orphans(engine: Engine, controls: ControlClient) -> None:

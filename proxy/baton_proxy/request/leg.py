@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from baton_proxy.fleet.engine import Wait
+from baton_proxy.fleet.engine import Role, Wait
 from baton_proxy.formats import errors, headers
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.errors import ApiError
@@ -22,11 +22,14 @@ logger = logging.getLogger(__name__)
 
 SeatT = TypeVar("SeatT", PrefillSeat, AnswerSeat)
 
+_ROLE_NAMES = {role: role.value for role in Role}  # which takes two calls each time
+
 
 class Leg(Generic[SeatT]):
     """It shares nothing with its request's other legs, so several can be open at once."""
 
     may_stream = False
+    answer: Answer  # once its head has come
 
     def __init__(self, request: Request, payload: Payload, seat: SeatT) -> None:
         self.request, self._payload = request, payload
@@ -37,15 +40,9 @@ class Leg(Generic[SeatT]):
         self.data = b""  # all of an answer that is no stream
         self._headers = request.headers
         self._model = seat.engine.identity.model(request.model)
-        self._entry = access.Leg(seat.role.value, seat.engine.url)
-        self._answer: Answer | None = None
+        self._entry = access.Leg(_ROLE_NAMES[seat.role], seat.engine.url)
         self._end_turn: Callable[[], None] | None = None  # among the victims of a crash
         self._is_closed = False
-
-    @property
-    def answer(self) -> Answer:
-        assert self._answer is not None
-        return self._answer
 
     def close(self, problem: str = "") -> None:
         """Give back the seat and the connection."""
@@ -57,8 +54,8 @@ class Leg(Generic[SeatT]):
         if self._is_closed:
             return
         self._is_closed, self._entry.problem = True, problem or self._entry.problem
-        if self._answer is not None:
-            self._answer.close()
+        if self._entry.status is not None:
+            self.answer.close()
         if self.fetch is not None:
             self.fetch.close()
         if self._end_turn is not None:
@@ -137,9 +134,10 @@ class Leg(Generic[SeatT]):
         )
         del body  # it may be large, and the answer far off
         try:
-            answer = self._answer = await posting
+            answer = self.answer = await posting
             self._entry.status = answer.status
-            if self.may_stream and answer.status == 200 and headers.is_event_stream(answer.headers):
+            is_events = answer.content_type.startswith(b"text/event-stream")
+            if is_events and self.may_stream and answer.status == 200:
                 self.is_stream = True
                 await answer.wait_for_event()
             else:
@@ -149,7 +147,7 @@ class Leg(Generic[SeatT]):
             raise self.broken(error) from None
 
     def _check(self, status: int) -> None:
-        if (fault := fault_of(status, self.answer.headers, self.data)) is None:
+        if (fault := fault_of(status, self.answer.content_type, self.data)) is None:
             return
         if fault is Fault.ERRED and status < 300:
             raise self.failure(fault, "it aborted the request")

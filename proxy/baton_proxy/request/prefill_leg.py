@@ -1,9 +1,9 @@
 """The leg that has a prompt's KV computed, and brings back a ticket for it."""
 
-from baton_connector.wire.ticket import Ticket
+from baton_connector.wire.ticket import LeaseOf, lease_of
 from baton_proxy.formats.tickets import Prefilled, read_prefilled
 from baton_proxy.formats.usage import Usage, read_usage
-from baton_proxy.request.lease import Lease, own_ticket
+from baton_proxy.request.lease import Lease
 from baton_proxy.request.leg import Leg
 from baton_proxy.routing.seats import PrefillSeat
 
@@ -12,7 +12,7 @@ class PrefillLeg(Leg[PrefillSeat]):
     lease: Lease | None = None  # once it has begun
     # The rest are known once the engine has answered, unless it has rejected the request.
     prefilled: Prefilled | None = None
-    ticket: Ticket | None = None  # if that has one of BatonConnector's
+    ticket: LeaseOf | None = None  # if that has one of BatonConnector's
     usage: Usage | None = None
 
     @property
@@ -41,6 +41,7 @@ class PrefillLeg(Leg[PrefillSeat]):
         if self.answer.status == 200:
             self.engine.note_answer()
             self.prefilled = prefilled = read_prefilled(self.data)
-            self.ticket, self.usage = own_ticket(prefilled), read_usage(prefilled.usage or {})
+            self.ticket = lease_of(prefilled.kv_transfer_params)
+            self.usage = read_usage(prefilled.usage or {})
             self.seat.note_answer(self.usage.prompt, self.usage.cached)
             request.services.metrics.note_prefill(self.usage.prompt, self.usage.cached)

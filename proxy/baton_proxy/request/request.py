@@ -101,6 +101,8 @@ class Request:
     id: str  # as it is logged
     headers: bytes  # of its legs
     salt: Salt | None  # its team's, if there are teams
+    body: Body
+    model: str | None
     session_id: bytes | None
     may_wait: bool  # for room on the engines; not if it needs none
     payload: Payload
@@ -109,14 +111,6 @@ class Request:
     served: Served
     precautions: Precautions
     continuity: Continuity
-
-    @property
-    def body(self) -> Body:
-        return self.payload.body
-
-    @property
-    def model(self) -> str | None:
-        return self.account.model
 
     @functools.cached_property
     def victim(self) -> Victim:

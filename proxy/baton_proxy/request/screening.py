@@ -21,7 +21,8 @@ def screen(
     services: Services, route: Route, body: Body, secret: bytes | None
 ) -> Steps[tuple[Body, salts.Salt | None]]:
     """The body that engines get, and its salt if its team has a `secret`. Raises `ApiError`."""
-    if route.takes_media and not services.settings.enable_mm_embeds:
+    fleet = services.router.fleet
+    if route.takes_media and not (services.settings.enable_mm_embeds or fleet.all_screen_embeds()):
         for value in (yield from media.fields_naming(body, b"_embeds")).values():
             _check_embeds(services, body.model(), value)
     if secret is None:
@@ -66,16 +67,10 @@ async def _release(services: Services, engine: Engine) -> tuple[int, ...]:
 def _check_embeds(services: Services, model: str | None, messages: object) -> None:
     """Since 0.30 vLLM lets any engine that loads KV take them. BatonConnector undoes that."""
     fleet = services.router.fleet
-    if (engines := [e for e in fleet if model in e.models] or [*fleet]) and all(
-        map(_screens_embeds, engines)
+    if (engines := [e for e in fleet if model in e.models]) and all(
+        engine.identity.screens_embeds for engine in engines
     ):
         return
     for part in media.parts_in(messages):
         if kind := next((k for k in media.EMBEDS if k in part or k == part.get("type")), None):
             raise errors.invalid(EMBEDS_REFUSAL.format(kind), kind)
-
-
-def _screens_embeds(engine: Engine) -> bool:
-    if (report := engine.identity.report) is None:
-        return False
-    return report.traits.screens_embeds if report.traits else not report.connectors

@@ -318,6 +318,8 @@ class Router:
         return demand, self._not_backed_off(engines)
 
     def _not_backed_off(self, engines: Sequence[Engine]) -> Sequence[Engine]:
+        if len(engines) == 1:
+            return engines
         now = self._clock()
         return [engine for engine in engines if engine.backed_off_until <= now] or engines
 

@@ -1,6 +1,7 @@
 """A token's way, from the bytes of one leg to the bytes of its client."""
 
 import contextlib
+from bisect import bisect_left
 from collections.abc import Callable
 from time import monotonic
 
@@ -73,8 +74,13 @@ class Pump:
             passed, has_tokens = self._look_into(data)
             if not has_tokens:
                 return passed
-        self._engine.note_token(now := monotonic())
-        self._gaps.observe(gap := now - self._token_at)
+        engine, gaps, now = self._engine, self._gaps, monotonic()
+        if now - engine.token_at > engine.silence_secs:  # these are `note_token` and `observe`
+            engine.silence_secs = now - engine.token_at
+        engine.token_at = engine.progress_at = now
+        engine.tokens += 1
+        gaps.counts[bisect_left(gaps.bounds, gap := now - self._token_at)] += 1
+        gaps.total += gap
         if gap > self._longest_gap:
             self._longest_gap = gap
         self._token_at, self.has_written = now, True

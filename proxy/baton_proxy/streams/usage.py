@@ -45,27 +45,23 @@ class StreamUsage:
         holder = fields.get("response") or fields.get("message") or fields
         if not (isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict)):
             return _signed(event, self.fingerprint) if self.is_hidden else event
-        is_corrected = self._note(usage)
+        self._note(read_usage(usage))
         # With --enable-force-include-usage, every event has one, whatever the client asks.
         is_extra = self._leg_events == 1 and not fields.get("choices") and event.endswith(EVENT_END)
         if self.is_hidden and is_extra:
             held[:] = [_signed(each, fields.get("system_fingerprint")) for each in held]
             return None
-        if is_corrected and (found := find_usage(event)):
+        if (self.counts is not None or self.carried) and (found := find_usage(event)):
+            correct_usage(usage, self.counts, self.carried)
             return with_usage(event, found[1], usage)
         return event
 
-    def _note(self, usage: Json) -> bool:
-        """Count a usage, and return whether it had to be corrected."""
-        self.of_leg = told = read_usage(usage)
+    def _note(self, usage: Usage) -> None:
+        self.of_leg, told = usage, usage.corrected(self.counts, self.carried)
         self._leg_events += 1
-        if is_corrected := self.counts is not None or self.carried > 0:
-            correct_usage(usage, self.counts, self.carried)
-            told = read_usage(usage)
         first = self._first = self._first or told
         # /v1/messages may tell of the prompt only at the start.
-        self.told = told if told.prompt else Usage(first.prompt, first.cached, told.output)
-        return is_corrected
+        self.told = told if usage.prompt else Usage(first.prompt, first.cached, told.output)
 
 
 def _signed(event: bytes, fingerprint: object) -> bytes:

@@ -41,6 +41,7 @@ class Answer:
     def __init__(self, connection: "Connection") -> None:
         self.status = 0
         self.headers: Headers = []  # names in lower case
+        self.content_type = b""  # in lower case
         self.parsed_bytes = 0
         self.has_ended = False
         self._connection = connection
@@ -237,7 +238,9 @@ class Connection(asyncio.Protocol):
         assert self._answer is not None
         if not self._answer.status:  # or it is a trailer
             self._answer.headers.append((name := name.lower(), value))
-            if name in _ENCODING_HEADERS and value != b"chunked":
+            if name == b"content-type":
+                self._answer.content_type = value.lower()
+            elif name in _ENCODING_HEADERS and value != b"chunked":
                 found = encodings(self._answer.headers)
                 self._inflater = Inflater(found) if found else None
 
@@ -246,7 +249,7 @@ class Connection(asyncio.Protocol):
         if (status := self._parser.get_status_code()) >= 200:
             self._answer.status = status
         else:
-            self._answer.headers.clear()
+            self._answer.headers, self._answer.content_type = [], b""
 
     def on_message_complete(self) -> None:
         assert self._answer is not None

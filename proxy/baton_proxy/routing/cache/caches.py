@@ -122,9 +122,8 @@ class Caches:
         found = set(self.blocks.followed if self._ids(prompt, model) else ())
         for index in self.prefixes.values():
             found |= index.holders(prompt, _LENDERS)
-        if not (
-            able := [engine for engine in found if engine.signed_addresses and engine.is_healthy]
-        ):
+        able = [engine for engine in found if engine.signed_addresses and engine.is_healthy]
+        if not able:
             return {}
         held = self.holdings(able, prompt, model, is_computed=True)
         return {engine: held[engine] for engine in able if held.get(engine, NOTHING).cached}

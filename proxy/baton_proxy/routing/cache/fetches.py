@@ -30,13 +30,12 @@ class Fetches:
         prompt = demand.prompt
         if not (self.is_on and prompt and demand.is_split) or demand.is_retry:
             return demand
+        if not (held := self._caches.lenders(prompt, demand.model)):
+            return demand
         if not (able := [engine for engine in engines if engine.fetches]):
             return demand
-        held = self._caches.lenders(prompt, demand.model)
         waits = {holder: _step_left_secs(holder, demand.now) for holder in held}
         holders = sorted(held, key=lambda each: (-held[each].cached, waits[each]))[:_HOLDERS]
-        if not holders:
-            return demand
         own = self._caches.holdings(able, prompt, demand.model)
         fetches, missing = {}, dict(demand.missing)
         for engine in able:

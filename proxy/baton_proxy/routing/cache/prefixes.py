@@ -8,15 +8,19 @@ a hit which was not expected can lengthen it again.
 
 import math
 import random
-from collections import OrderedDict
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
+from itertools import islice
 from typing import NamedTuple
+
+import msgspec
 
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.routing.cache.prompt import Prompt
 
 _POOL_ENTRIES = 200_000  # of about 200 bytes each, which its engines share equally
 _ENGINE_ENTRIES = (4096, 16_384)  # the least is about a million tokens of chats
+_TRIM_ENTRIES = 128  # are dropped together, as finding a dict's first entry can take long
+_EXPIRY_SHARE = 1 / 16  # of the age limit, between two expiries, for the same reason
 _TEMPLATE_TOKENS = 8  # follow a prompt's text, and are not there when the text goes on
 _SHRINK = 0.8  # at most, for one miss: it may have had another cause
 _GROW = 1.1
@@ -31,7 +35,7 @@ class Hit(NamedTuple):
     answer_tokens: int = 0
 
 
-class _Stamp(NamedTuple):
+class _Stamp(msgspec.Struct, frozen=True, gc=False):
     own: float  # `_EngineEntries.own` when the prefix was last used
     reported: float  # the engine's count at that time, which takes in other replicas' requests
     tokens_per_byte: float  # of the prompt that used it
@@ -42,8 +46,9 @@ class _EngineEntries:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.alone = (self,)
-        self.entries: OrderedDict[int, _Stamp] = OrderedDict()  # least recently used first
+        self.entries: dict[int, _Stamp] = {}  # least recently used first
         self.own = 0.0  # tokens that this replica has had it store
+        self.expired_at = 0.0  # `own`, when old entries were last dropped
         self.learnt_reach: float | None = None
 
     @property
@@ -124,8 +129,7 @@ class PrefixIndex:
     def holders(self, prompt: Prompt, limit: int) -> set[Engine]:
         """Up to `limit` engines that were sent the longest prefixes of a prompt."""
         found: set[Engine] = set()
-        for key in reversed(prompt.keys):
-            holders = self._holders.get(key, ())
+        for holders in filter(None, map(self._holders.get, reversed(prompt.keys))):
             if len(holders) > (room := limit - len(found)):
                 return found | {held.engine for held in random.sample(holders, room)}
             found.update(held.engine for held in holders)
@@ -139,18 +143,22 @@ class PrefixIndex:
             held = self._by_engine[engine] = _EngineEntries(engine)
         entries, holders, known = held.entries, self._holders, None
         stamp = _Stamp(held.own, held.reported, prompt.tokens / prompt.size)
-        # The end first, since that is what vLLM evicts first.
-        for key, cut in zip(prompt.keys[self._kept], prompt.cuts[self._kept], strict=True):
-            if key in entries:
-                known = known or held.hit(key, prompt, cut)
-                entries.move_to_end(key)
-            else:
-                holders[key] = holders.get(key, ()) + held.alone
-            entries[key] = stamp
+        keys = prompt.keys[self._kept]  # the end first, since that is what vLLM evicts first
+        if holders.keys().isdisjoint(keys):
+            holders.update(dict.fromkeys(keys, held.alone))
+        else:
+            for key, cut in zip(keys, prompt.cuts[self._kept], strict=True):
+                if key in entries:
+                    known = known or held.hit(key, prompt, cut)
+                    del entries[key]
+                else:
+                    holders[key] = holders.get(key, ()) + held.alone
+        entries.update(dict.fromkeys(keys, stamp))
         if answer_tokens:
-            entries[prompt.keys[-1]] = stamp._replace(answer_tokens=answer_tokens)
+            entries[prompt.keys[-1]] = msgspec.structs.replace(stamp, answer_tokens=answer_tokens)
         held.own += new_tokens + -new_tokens % held.block_tokens
-        self._trim(held)
+        if len(entries) > _ENGINE_ENTRIES[0]:
+            self._trim(held)
         return known
 
     def correct(self, engine: Engine, known: Hit, cached_tokens: int) -> None:
@@ -168,36 +176,35 @@ class PrefixIndex:
     def withdraw(self, engine: Engine, prompt: Prompt, known: Hit | None) -> None:
         """An engine did not compute a prompt after all, so it has no more of it than before."""
         if (held := self._by_engine.get(engine)) is not None:
-            for key, cut in zip(prompt.keys, prompt.cuts, strict=True):
-                is_new = known is None or cut > known.cut
-                if is_new and held.entries.pop(key, None) is not None:
-                    self._unhold(key, held)
+            cuts = zip(prompt.keys, prompt.cuts, strict=True)
+            new = {key for key, cut in cuts if known is None or cut > known.cut}
+            self._drop(held, new & held.entries.keys())
 
     def expire(self, engine: Engine, age: float) -> None:
         """Drop an engine's entries that more than `age` of this replica's tokens have followed."""
         held = self._by_engine[engine]
-        entries, oldest = held.entries, held.own - age
-        expired = []
-        for key, stamp in entries.items():
+        if held.own - held.expired_at < _EXPIRY_SHARE * age:
+            return
+        oldest, expired, held.expired_at = held.own - age, [], held.own
+        for key, stamp in held.entries.items():
             if stamp.own >= oldest:
                 break
             expired.append(key)
-        for key in expired:
-            del entries[key]
-            self._unhold(key, held)
+        self._drop(held, expired)
 
     def forget(self, engine: Engine) -> None:
         if (held := self._by_engine.pop(engine, None)) is not None:
-            for key in held.entries:
-                self._unhold(key, held)
+            self._drop(held, list(held.entries))
 
     def _trim(self, held: _EngineEntries) -> None:
         least, most = _ENGINE_ENTRIES
         share = min(max(least, _POOL_ENTRIES // len(self._by_engine)), most)
-        for _ in range(len(held.entries) - share):
-            self._unhold(held.entries.popitem(last=False)[0], held)
+        if (excess := len(held.entries) - share) > 0:
+            self._drop(held, list(islice(held.entries, excess + _TRIM_ENTRIES)))
 
-    def _unhold(self, key: int, held: _EngineEntries) -> None:
-        holders = self._holders.pop(key)
-        if len(holders) > 1:
-            self._holders[key] = tuple(each for each in holders if each is not held)
+    def _drop(self, held: _EngineEntries, keys: Iterable[int]) -> None:
+        entries, by_key, alone = held.entries, self._holders, held.alone
+        for key in keys:
+            del entries[key]
+            if (holders := by_key.pop(key)) is not alone and len(holders) > 1:
+                by_key[key] = tuple(each for each in holders if each is not held)

@@ -88,12 +88,11 @@ class Prompt:
                 return
 
     def _hashes(self, text: bytes, cuts: Sequence[int]) -> list[int]:
-        keys, state, view, start = [], xxhash.xxh3_64(self._seed), memoryview(text), 0
-        for cut in cuts:
-            state.update(view[start:cut])
-            keys.append(state.intdigest())
-            start = cut
-        return keys
+        state, view = xxhash.xxh3_64(self._seed), memoryview(text)
+        pieces = map(view.__getitem__, map(slice, [0, *cuts], cuts))
+        # Each digest is taken after its piece has been added, and all of that runs in C.
+        steps = zip(map(state.update, pieces), iter(state.intdigest, None), strict=False)
+        return [key for _, key in steps]
 
 
 def _tail(size: int) -> int:
