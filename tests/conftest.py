@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -6,14 +7,18 @@ import pytest
 import uvloop
 from hypothesis import settings
 
+from tests import clock
 from tests.marks import ROOT, group_of, imports_vllm, marks_of, uses_shared_cluster
 
 pytest.register_assert_rewrite("tests.support")
+clock.install()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_asyncio_loop_factories(config, item):
+    if item.get_closest_marker("virtual_time"):
+        return {"virtual": clock.VirtualTimeLoop}
     return {"uvloop": uvloop.new_event_loop}  # the loop that the proxy ships with
 
 
@@ -28,6 +33,18 @@ def pytest_configure(config):
     # vLLM takes 15 s to inspect a model's class, and one release overwrites another's findings.
     packages = Path(importlib.util.find_spec("vllm").origin).parents[1]
     os.environ["VLLM_CACHE_ROOT"] = str(packages / ".vllm-cache")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays, so the collector need not walk it, now or during the tests."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -10,17 +10,19 @@ _claims = []
 
 
 def until(condition, limit_secs=30):
-    deadline = time.monotonic() + limit_secs
+    deadline = time.perf_counter() + limit_secs  # virtual time would stand still here
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
+        assert time.perf_counter() < deadline, "the condition never came true"
         time.sleep(0.01 if limit_secs <= 30 else 0.2)
     return result
 
 
 async def eventually(condition, limit_secs=30):
-    deadline = time.monotonic() + limit_secs
+    """In virtual time, other threads still get a sixth of the limit in real time."""
+    deadline, real_deadline = time.monotonic() + limit_secs, time.perf_counter() + limit_secs / 6
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
+        has_time = time.monotonic() < deadline or time.perf_counter() < real_deadline
+        assert has_time, "the condition never came true"
         await asyncio.sleep(0.005)
     return result
 
