@@ -89,9 +89,17 @@ def _imports(path):
 @functools.cache
 def _named_in(path):
     names = set()
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in _statements(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             names.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
             names.update([node.module], (f"{node.module}.{alias.name}" for alias in node.names))
     return names
+
+
+def _statements(node):
+    """`ast.walk` would also visit every expression, which takes a second for all the tests."""
+    yield node
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, field, ()):
+            yield from _statements(child)

@@ -6,7 +6,6 @@ import json
 import subprocess
 import sys
 
-import anthropic
 import pytest
 
 from tests.support.answers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, SPLIT_ROUTES, request_for
@@ -130,6 +129,8 @@ def test_other_routes_pass_through(cluster):
 
 
 def test_the_official_clients_read_messages_and_responses(cluster):
+    import anthropic  # here, since every process that collects the tests would pay for it
+
     def answers(server):
         asked = {"model": server.model, "max_tokens": 4, "extra_body": {"temperature": 0}}
         asked["messages"] = [{"role": "user", "content": "Hi"}]

@@ -5,7 +5,6 @@ import re
 import signal
 
 import httpx
-import openai
 
 from tests.support.deployed.up import Up
 from tests.support.engines import BATON, Server
@@ -17,7 +16,6 @@ class Running(Server):
     def __init__(self, url, model):
         self.url, self.model = str(url).rstrip("/"), model
         self.http = httpx.Client(base_url=url, timeout=300)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Real vLLM engines and a real proxy, as processes."""
 
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
-import openai
 
 from baton_deploy.launch.cpu import CPU_ENVIRONMENT
 from baton_deploy.launch.releases import server_module
@@ -67,7 +67,12 @@ class Server:
                 start_new_session=True,
             )
         self.http = httpx.Client(base_url=self.url, timeout=300)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @functools.cached_property
+    def client(self):
+        import openai  # here, since every process that collects the tests would pay for it
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def wait_until_ready(self, path=None):
         path = path or self._ready_path
