@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from baton_proxy.routing.targets import planner
 from bench.mixes import text_of
 from bench.stepped import Ask, Costs
 from tests.support.simulated.stepping import Stepping, body_of
 from tests.support.waiting import eventually
 
-# So slow at prompts, under so wide a target, that a busy machine changes no decision.
+pytestmark = pytest.mark.virtual_time
+
 COSTS = Costs(False, 0.003, 0.0, 0.0001, 64, 4, 0.0, 0.0)
 TARGETS = {"first_token_target_ms": 600_000, "token_gap_target_ms": 400}
 LONG, SHORT, ENDLESS = 5000, 20, 100_000
@@ -39,10 +39,8 @@ async def answer(cluster, tokens, answer_tokens):
 
 
 @pytest.fixture
-async def streaming(serve, monkeypatch):
+async def streaming(serve):
     """A cluster, its engine that has an endless stream, and the others."""
-    # These engines' steps are equal, but so short that a busy machine's timers make them differ.
-    monkeypatch.setattr(planner, "_PACE_TOLERANCE", 10)
     writers = []
 
     async def start(engines=2, **settings):

@@ -128,13 +128,18 @@ def test_a_prompt_heeds_streams_by_their_priority_and_their_own_target(stream, p
     assert (outlook.guarded, outlook.gap_secs) == seen
 
 
-@pytest.mark.parametrize("layout", [Layout(both=4), Layout(prefill=1, decode=3)], ids=str)
-def test_random_traffic_of_chat_barely_notices_a_batch(layout):
+@pytest.mark.parametrize(
+    "layout", [Layout(both=4), Layout(prefill=2, decode=4), Layout(prefill=1, decode=3)], ids=str
+)
+def test_random_traffic_of_chat_barely_notices_a_batch(request, layout):
     costs = KINDS["rbln"]
     chats = teams.chats_for(layout, costs, teams.CHATS["short"], 200)
     alone, batch, both = (
         teams.play(layout, costs, asks, priority, chats[-1].secs)
         for asks, priority in ((chats, None), ([], 10), (chats, 10))
     )
-    assert both.first_token_secs < 2 * alone.first_token_secs
     assert (both.work_secs > 0.85 * batch.work_secs, both.refused) == (True, 0)
+    if layout.prefill == 1:
+        reason = "with one prefill engine, chat's p99 TTFT is 1.9 times what it is alone"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    assert both.first_token_secs < 1.5 * alone.first_token_secs
