@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import json
-import os
-from subprocess import PIPE, STDOUT
+import time
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from baton_deploy import cli
+from baton_deploy.commands import admin
 from tests.support.engines import BATON, Server
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually, free_port
@@ -28,10 +29,10 @@ async def running(tmp_path):
 
     async def baton(name, *words, **variables):
         arguments, env = [name, proxy.url, *words], {"BATON_CONFIG": str(file), **variables}
-        process = await asyncio.create_subprocess_exec(
-            *BATON, *arguments, env={**os.environ, **env}, stdout=PIPE, stderr=STDOUT
+        result = await asyncio.to_thread(
+            CliRunner().invoke, cli.main, arguments, env=env, catch_exceptions=False
         )
-        return (await process.communicate())[0].decode(), process.returncode
+        return result.output, result.exit_code
 
     with contextlib.closing(Server(command, tmp_path / "log", "/readiness")) as proxy:
         await asyncio.to_thread(proxy.wait_until_ready)
@@ -56,15 +57,19 @@ async def test_status_shows_engines_teams_and_a_request(running):
     assert (await baton("status", "--request", "other"))[1] == 1
 
 
-async def test_drain_waits_and_add_finds_each_engines_pool(running):
+async def test_drain_waits_and_add_finds_each_engines_pool(running, monkeypatch):
     proxy, baton, (busy, idle, new) = running
+    pauses = []
+    clock = SimpleNamespace(sleep=lambda secs: pauses.append(time.sleep(secs)))
+    monkeypatch.setattr(admin, "time", clock)
     assert "has left" in (await baton("drain", f"{idle.url.upper()}/v1/"))[0]
     busy.gate.clear()
     asking = asyncio.create_task(asyncio.to_thread(proxy.http.post, "/v1/completions", json={}))
     await eventually(lambda: busy.running)
     draining = asyncio.create_task(baton("drain", busy.url, "--wait"))
     await eventually(lambda: f"{busy.url} is draining" in proxy.log.read_text())
-    assert not (await asyncio.wait([draining], timeout=0.6))[0]
+    await eventually(lambda: len(pauses) >= 2 or draining.done())  # it has looked again
+    assert not draining.done()
     busy.gate.set()
     assert ((await asking).status_code, (await draining)[1]) == (200, 0)
     for engine, role in ((idle, "decode"), (new, "prefill")):
