@@ -3,6 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --quiet
 INSTALL := $(PIP) install -c constraints.txt --no-compile
 PYTEST := $(BIN)/pytest --quiet --dist loadgroup
+WORKERS := 4
 AT_ONCE := $(MAKE) --jobs 2 --output-sync
 MAKEFLAGS += --no-print-directory
 TORCH_INDEX := https://download.pytorch.org/whl/cpu
@@ -76,9 +77,10 @@ lint: ruff
 	$(BIN)/mypy deploy/docker/add_to_base.py deploy/kubernetes/generate.py
 
 quick: ruff .venv/.model
-	@$(AT_ONCE) light ONLY='and not programs and not full'
+	@$(MAKE) light-plain WORKERS=6 ONLY='and not programs and not full'
 
-test: quick lint peers
+test: lint peers
+	@$(AT_ONCE) light ONLY='and not programs and not full'
 	@$(MAKE) heavy ONLY='and not programs and not full'
 
 test-programs: peers programs
@@ -95,11 +97,12 @@ test-full: lint peers
 	@$(MAKE) heavy
 
 # tests/marks.py says which test is which. Light ones mostly wait on clocks, so they never run
-# beside engines. Those that import vLLM share one process, which pays for that once.
+# beside engines. Those that import vLLM share one process, which pays for that once. It
+# would take a core for most of `make quick`, which therefore leaves them out.
 light: light-plain light-vllm
 
 light-plain:
-	$(PYTEST) -m 'not slow $(ONLY)' -n 4 --without-vllm
+	$(PYTEST) -m 'not slow $(ONLY)' -n $(WORKERS) --without-vllm
 
 light-vllm:
 	$(PYTEST) -m 'not slow and vllm $(ONLY)'
