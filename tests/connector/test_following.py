@@ -67,8 +67,7 @@ def test_a_block_crosses_from_every_rank_once_its_step_has_run(closing, ranks, t
     states = [both.with_blocks(count) for count in range(4)]
     both.load()
     both.schedule(150)
-    until(lambda: all(sender._reads for sender in both.prefill.senders))
-    time.sleep(0.05)
+    until(lambda: all(each._reads and each._changed._waiters for each in both.prefill.senders))
     assert both.cache.data == states[0]
     both.schedule(250)
     until(lambda: both.cache.data == states[1])

@@ -151,7 +151,7 @@ def test_many_loads_at_once_are_each_reported_once(closing, transport):
 
 def test_a_read_that_comes_before_its_lease_waits_for_it(prefill, receiver):
     start(receiver, prefill.lease([1, 2, 3], step=False))
-    time.sleep(0.3)
+    until(lambda: prefill.senders[0]._changed._waiters)  # the read has come, and waits
     assert receiver.take_finished() == {}
     prefill.step()
     assert until(receiver.take_finished)["request"].num_bytes == 3 * BLOCK_BYTES

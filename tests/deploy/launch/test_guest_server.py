@@ -5,11 +5,13 @@ import signal
 import socket
 
 import httpx
+import pytest
 import uvicorn
 
 from baton_deploy.commands.serve import GuestServer, check_started
 
 
+@pytest.mark.virtual_time
 async def test_it_leaves_signals_alone_and_a_second_stop_gives_up_on_a_request():
     has_begun = asyncio.Event()
 

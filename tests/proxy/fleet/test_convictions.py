@@ -85,6 +85,7 @@ async def test_a_late_loop_is_published_and_calls_no_engine_frozen_or_hung(
 
 
 @pytest.mark.parametrize("has_slow_metrics", [False, True])
+@pytest.mark.virtual_time
 async def test_a_full_engine_that_shows_no_progress_has_time_for_long_answers(
     serve, caplog, has_slow_metrics
 ):
@@ -97,6 +98,7 @@ async def test_a_full_engine_that_shows_no_progress_has_time_for_long_answers(
     assert verdicts(caplog) == []
 
 
+@pytest.mark.virtual_time
 async def test_an_engines_first_request_may_compile_and_a_later_one_may_not_hang(serve, caplog):
     cluster = await serve(stall_secs=0.3)
     cluster.prefill.metrics = "vllm:prompt_tokens_total 0"
@@ -108,6 +110,7 @@ async def test_an_engines_first_request_may_compile_and_a_later_one_may_not_hang
     assert "hung" in verdicts(caplog)[0]
 
 
+@pytest.mark.virtual_time
 async def test_a_client_that_does_not_read_makes_no_engine_hung(serve, caplog):
     cluster = await serve(stall_secs=0.2)
 
@@ -125,6 +128,7 @@ async def test_a_client_that_does_not_read_makes_no_engine_hung(serve, caplog):
     assert verdicts(caplog) == []
 
 
+@pytest.mark.virtual_time
 async def test_a_late_error_is_not_blamed_on_the_transfer(serve, monkeypatch):
     monkeypatch.setattr(recovery, "_LOAD_SECS", 0.05)
     cluster = await serve(decode=2, decode_policy="round_robin")

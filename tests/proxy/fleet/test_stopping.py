@@ -11,6 +11,8 @@ from tests.support.simulated.writer import story, writes
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.virtual_time
+
 PATIENT = {"stall_secs": 600, "decode_policy": "round_robin"}  # so no hang is ever found
 
 

@@ -11,6 +11,8 @@ from tests.support.simulated.writer import story, writes
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.virtual_time
+
 TOKENS = 150
 
 

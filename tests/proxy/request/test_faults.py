@@ -255,6 +255,7 @@ async def test_an_unseen_lease_is_released_at_every_data_parallel_rank(serve):
         await eventually(lambda: other_rank.live_leases == 1)
 
 
+@pytest.mark.virtual_time
 async def test_an_engines_first_leg_is_seen_through_and_then_released(serve):
     cluster, may_answer = await serve(), asyncio.Event()
 
@@ -338,11 +339,10 @@ async def test_a_slow_reader_holds_back_only_its_own_stream(serve):
     await eventually(lambda: written)
     while True:
         count = len(written)
-        await asyncio.sleep(0.3)
+        assert [(await cluster.ask()).status_code for _ in range(3)] == [200] * 3
         if len(written) == count:
             break
     assert count < 750  # what the kernel's socket buffers hold
-    assert (await cluster.ask()).status_code == 200
     received, tail = 0, b""
     while b"[DONE]" not in tail:
         data = await reader.read(1 << 20)

@@ -7,6 +7,7 @@ import pytest
 from baton_connector.wire import watching
 from tests.support.outside.collector import Collector, attributes
 from tests.support.simulated.early import Reader, Writer
+from tests.support.simulated.reporting import next_reports
 from tests.support.stand_in import WITH_USAGE, event
 from tests.support.waiting import eventually, free_port
 
@@ -39,7 +40,7 @@ async def no_lease_is_left(cluster):
 @pytest.mark.parametrize("stream", [True, False])
 async def test_the_decode_leg_begins_early_and_the_client_gets_the_prefills_counts(begin, stream):
     cluster, asking = await begin(stream=stream)
-    await asyncio.sleep(0.1)
+    await next_reports(cluster.decode)  # which it wrote after its answer
     assert not asking.done()
     cluster.prefill.gate.set()
     assert '"cached_tokens":128' in (await asking).text.replace(" ", "")
@@ -63,7 +64,7 @@ async def test_no_decode_leg_goes_while_the_prompt_queues(serve, monkeypatch):
     await eventually(lambda: cluster.prefill.seen and control._watchers._outboxes)
     for connection in list(control._listener._threads):  # the watch must outlive its connection
         connection.cut()
-    await asyncio.sleep(0.1)
+    await next_reports(cluster.prefill)
     assert not cluster.decode.seen
     cluster.prefill.may_begin.set()
     await eventually(lambda: cluster.decode.seen)
@@ -81,7 +82,7 @@ async def test_otherwise_the_legs_run_one_after_the_other(serve, case):
     cluster = await serve([reader], [writer], no_overlap=case == "switched off")
     asking = asyncio.create_task(cluster.ask())
     await eventually(lambda: reader.seen)
-    await asyncio.sleep(0.1)
+    await next_reports(reader)
     assert not writer.seen
     reader.gate.set()
     assert (await asking).status_code == 200
@@ -186,6 +187,7 @@ async def test_a_client_that_leaves_ends_both_legs(begin):
     assert phases(cluster) == [("queue", False), ("prefill_leg", True), ("decode_leg", True)]
 
 
+@pytest.mark.virtual_time
 async def test_a_decode_engine_is_not_hung_for_waiting_on_a_long_prefill(begin):
     cluster, asking = await begin(holds=True, stall_secs=0.5)
     cluster.decode.core.clear()  # as when the load has its last blocks, and no probe gets a token

@@ -78,6 +78,7 @@ async def test_an_engine_comes_back_only_after_it_has_generated_a_token(serve):
 
 
 @pytest.mark.parametrize("sign", ["a long prompt", "moving metrics", "a token"])
+@pytest.mark.virtual_time
 async def test_a_long_silence_is_no_hang_given(serve, sign):
     cluster, may_answer = await serve(stall_secs=1), asyncio.Event()
     engine = cluster.prefill
@@ -99,6 +100,7 @@ async def test_a_long_silence_is_no_hang_given(serve, sign):
     assert (await cluster.metrics())("baton_retries_total") == 0
 
 
+@pytest.mark.virtual_time
 async def test_a_hung_core_is_not_hidden_by_what_its_front_end_still_does(serve):
     cluster = await serve(prefill=0, decode=2, decode_policy="round_robin", stall_secs=0.5)
     hung = cluster.decodes[0]
@@ -116,6 +118,7 @@ async def test_a_hung_core_is_not_hidden_by_what_its_front_end_still_does(serve)
     assert not cluster.known(hung).is_healthy
 
 
+@pytest.mark.virtual_time
 async def test_a_frozen_engine_is_found_by_probes_however_long_its_prompt(serve, monkeypatch):
     monkeypatch.setattr("baton_proxy.upstream.calls.PROBE_SECS", 1)
     cluster = await serve(health_check_interval_secs=0.1, stall_secs=600)
@@ -225,6 +228,7 @@ async def test_a_stream_that_says_its_engine_is_busy_is_no_failed_load(serve):
     assert (events_of(response.text), len(cluster.decode.seen)) == ([busy, "[DONE]"], 1)
 
 
+@pytest.mark.virtual_time
 async def test_a_request_that_is_slow_on_any_engine_puts_only_the_first_out(serve):
     cluster = await serve(prefill=0, decode=2, stall_secs=0.5)
 
@@ -276,6 +280,7 @@ async def test_overload_does_not_multiply(serve):
     assert (await cluster.metrics())("baton_refused_retries_total") >= 160
 
 
+@pytest.mark.virtual_time
 async def test_the_like_of_a_request_that_killed_two_engines_is_refused_for_a_while(serve):
     cluster = await serve(prefill=4, quarantine_secs=3)
 

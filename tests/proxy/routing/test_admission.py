@@ -5,6 +5,8 @@ import gc
 import json
 from collections import Counter
 
+import pytest
+
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.formats.body import Body
@@ -12,6 +14,8 @@ from baton_proxy.routing import queue as queue_module
 from tests.support.simulated.reporting import Reporting
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.virtual_time
 
 
 async def full_cluster(serve, slots=2, **settings):

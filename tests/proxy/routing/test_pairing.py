@@ -11,6 +11,8 @@ from baton_proxy.routing import pairs
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.virtual_time
+
 
 async def introduced(serve, prefill, decode, **settings):
     prefills, decodes = ([Reporting(weights=w) for w in pool] for pool in (prefill, decode))

@@ -14,9 +14,11 @@ from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings
 from tests.support.engines import prose
-from tests.support.simulated.reporting import Reporting
+from tests.support.simulated.reporting import Reporting, next_reports
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.virtual_time
 
 ROUTES = {
     "/v1/completions": lambda text: {"prompt": text},
@@ -28,12 +30,6 @@ ROUTES = {
 
 def counts(engines):
     return [len(engine.seen) for engine in engines]
-
-
-async def next_reports(*engines):
-    """A page is in the proxy's hands once the next has been asked for."""
-    wanted = [engine.scrapes + 2 for engine in engines]
-    await eventually(lambda: all(e.scrapes >= n for e, n in zip(engines, wanted, strict=True)))
 
 
 def prefills(*queued_tokens):

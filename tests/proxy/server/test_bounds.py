@@ -91,6 +91,7 @@ async def test_long_jobs_leave_every_turn_of_the_loop_to_others_and_take_turns(m
     assert set("abc") <= set([name for name in done if name != "turn"][:4])
 
 
+@pytest.mark.virtual_time
 async def test_uploads_wait_for_memory_and_small_requests_do_not(serve):
     cluster = await serve(max_payload_size=2 * MIB, body_memory_size=6 * MIB, read_timeout_secs=3)
     bodies, may_answer = cluster.proxy._services.bodies, asyncio.Event()

@@ -187,6 +187,7 @@ def test_a_file_that_never_had_client_keys_may_start_one(file, text):
 @pytest.mark.parametrize("has_others", [True, False])
 @pytest.mark.parametrize("line", ["api-key: sk-chat", "api-key: ${KEY}", "api-key-file: chat.keys"])
 @pytest.mark.parametrize("edit", ["# {}", "", "# {}\n\tno YAML"], ids=["comment", "gone", "typo"])
+@pytest.mark.virtual_time
 async def test_a_teams_only_key_can_be_revoked(serve, file, monkeypatch, has_others, line, edit):
     monkeypatch.setenv("KEY", "sk-chat")
     monkeypatch.setattr(watch, "GRACE_SECS", 0.1)
@@ -239,6 +240,7 @@ async def test_an_engine_that_leaves_the_file_finishes_its_stream(serve, file):
         (None, "cannot read"),
     ],
 )
+@pytest.mark.virtual_time
 async def test_after_a_bad_file_the_last_good_one_stays(serve, file, caplog, text, cause):
     file.write_text(TEAMS)
     cluster = await serve(config=file)

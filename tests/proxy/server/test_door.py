@@ -150,6 +150,7 @@ async def test_a_slow_sender_is_refused_however_steadily_it_drips(serve, start):
     assert "sent too slowly" in message
 
 
+@pytest.mark.virtual_time
 async def test_the_read_timeout_spares_a_steady_upload_and_a_slow_answer(serve):
     cluster = await serve(read_timeout_secs=1)
 
@@ -268,6 +269,7 @@ async def test_probes_go_straight_to_engines_as_legs_do(serve, monkeypatch):
     assert all(engine.is_healthy for engine in cluster.proxy.fleet)
 
 
+@pytest.mark.virtual_time
 async def test_keys_rotate_through_their_files_without_a_restart(serve, tmp_path, caplog):
     files = {name: tmp_path / name for name in ("api_key", "engine_api_key", "admin_key")}
     for name, file in files.items():

@@ -7,6 +7,8 @@ from baton_proxy.server.key_files import read_keys
 from baton_proxy.settings import Settings, TeamSettings
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.virtual_time
+
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from tests.support.simulated.writer import PROMPT_IDS, story
 from tests.support.stand_in import WITH_USAGE
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.virtual_time
+
 TOKENS = 90
 
 

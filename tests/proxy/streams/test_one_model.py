@@ -15,6 +15,8 @@ from tests.support.simulated.writer import DONE, story, writes
 from tests.support.stand_in import StandIn, event
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.virtual_time
+
 
 def baton(weights="old", adapter=None, generation=None, **fingerprint):
     engine = Reporting(weights=weights)

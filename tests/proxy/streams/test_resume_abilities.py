@@ -8,6 +8,8 @@ from tests.support.simulated.writer import PROMPT_IDS, story, writes
 from tests.support.stand_in import typed
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.virtual_time
+
 SEEDED = {"temperature": 1, "seed": 7, "max_tokens": 8, "stream": True}
 
 
@@ -18,7 +20,6 @@ async def resumes(cluster):
 
 
 async def with_seeds(serve, *honoured):
-    """None stands for a released engine on RBLN, which does not say."""
     engines = [Reporting(weights="same") for _ in honoured]
     for engine, honours_seeds in zip(engines, honoured, strict=True):
         engine.abilities = {"honours_seeds": honours_seeds}
@@ -36,7 +37,6 @@ async def with_seeds(serve, *honoured):
     [
         ((True, True), "replayed"),
         ((False, False), "continued"),
-        ((None, None), "continued"),
         ((False, True), "continued"),
         ((True, False), "continued"),
         ((True, False, False, True), "replayed"),

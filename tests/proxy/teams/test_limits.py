@@ -96,7 +96,8 @@ def test_retry_after_is_true_and_the_rate_holds():
             now += secs + 1e-6
             assert not wait_for(prompt, now)
         used += prompt
-    assert 0.9 * used < now / 60 * 6000 + 9000 >= used
+    allowed = now / 60 * 6000 + 9000
+    assert 0.9 * allowed < used <= allowed
 
 
 @pytest.mark.parametrize(
@@ -133,6 +134,7 @@ async def test_without_teams_a_priority_passes_as_it_is(serve):
     assert [seen.body.get("priority") for seen in cluster.decode.seen] == [-7, None]
 
 
+@pytest.mark.virtual_time
 async def test_chat_passes_a_batch_and_is_then_kept_room(serve):
     engine = Reporting(slots=4, weights="w")
     cluster = await serve(0, [engine], teams=(team("batch", priority=10), team("chat")))

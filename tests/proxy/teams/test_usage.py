@@ -83,6 +83,7 @@ async def test_a_stream_whose_client_left_is_estimated(serve):
     assert await tokens(cluster) == [500, 128, 7]
 
 
+@pytest.mark.virtual_time
 async def test_an_unstreamed_answer_whose_client_left_costs_what_was_likely_written(serve):
     cluster = await serve(0, 1)
     cluster.decode.behave = lambda seen, reply: reply.until_caller_leaves()

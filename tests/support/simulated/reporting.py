@@ -8,6 +8,7 @@ import msgspec
 
 from baton_connector.wire.traits import Traits
 from tests.support.stand_in import StandIn, event
+from tests.support.waiting import eventually
 
 
 class Reporting(StandIn):
@@ -93,3 +94,9 @@ class Reporting(StandIn):
             outcome = "ok" if peer.weights == self.weights else "other_fingerprint"
             outcome = "unreachable" if peer in self.unreachable else outcome
             self.peer_loads[f"127.0.0.1:{ticket['port']}", outcome] += 1
+
+
+async def next_reports(*engines):
+    """A page is in the proxy's hands once the next has been asked for."""
+    wanted = [engine.scrapes + 2 for engine in engines]
+    await eventually(lambda: all(e.scrapes >= n for e, n in zip(engines, wanted, strict=True)))

@@ -1,6 +1,7 @@
 """A stand-in engine that lends its cache and fetches, as far as the proxy can see."""
 
 import asyncio
+import time
 
 from baton_connector.wire.fetching import read_hint
 from baton_connector.wire.messages import Fetched
@@ -31,7 +32,8 @@ class Sharing(Reporting):
         async def behave(seen, reply):
             if (hint := read_hint(seen.body.get("kv_transfer_params"))) and self.outcome:
                 self.control.tell(Fetched(hint.id, self.outcome, 96, (1, 1)))
-                await asyncio.sleep(0.1)  # the rest of the prompt takes a step
+                # The rest of the prompt takes a step. Threads carry the word, in real time.
+                await asyncio.to_thread(time.sleep, 0.1)
             try:
                 await stream(seen, reply)
             except ConnectionError:
