@@ -40,16 +40,20 @@ async def test_a_short_prompt_with_a_long_answer_is_split_when_it_is_resumed(
     [
         lambda: {"prompt_tokens": 100, "completion_tokens": 5},
         lambda: {
-            **{"prompt_tokens": 100, "completion_tokens": 5},
+            "prompt_tokens": 100,
+            "completion_tokens": 5,
             "prompt_tokens_details": {"cached_tokens": 99},
         },
         lambda: {
-            **{"input_tokens": 100, "output_tokens": 5},
+            "input_tokens": 100,
+            "output_tokens": 5,
             "input_tokens_details": {"cached_tokens": 99},
         },
         lambda: {
-            **{"input_tokens": 1, "output_tokens": 5},
-            **{"cache_read_input_tokens": 90, "cache_creation_input_tokens": 9},
+            "input_tokens": 1,
+            "output_tokens": 5,
+            "cache_read_input_tokens": 90,
+            "cache_creation_input_tokens": 9,
         },
     ],
 )

@@ -8,6 +8,8 @@ from tests.support.simulated.writer import PROMPT_IDS, story, writes
 from tests.support.stand_in import typed
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.virtual_time
+
 SEEDED = {"temperature": 1, "seed": 7, "max_tokens": 8, "stream": True}
 
 
