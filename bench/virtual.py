@@ -104,12 +104,12 @@ class Replica:
             engine.tokens += streams - 1
 
     async def serve(self, ask: Ask) -> Outcome:
-        headroom = self.router.headroom("m")
-        headroom.note_arrival(ask.priority, ask.tokens, self._loop.time())
+        reservation = self.router.reservation("m")
+        reservation.note_arrival(ask.priority, ask.tokens, self._loop.time())
         try:
             return await self._serve(ask)
         finally:
-            headroom.note_end(ask.priority)
+            reservation.note_end(ask.priority)
 
     async def _serve(self, ask: Ask) -> Outcome:
         since, router = self._loop.time(), self.router

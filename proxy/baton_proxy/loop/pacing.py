@@ -3,8 +3,9 @@
 import asyncio
 import functools
 import time
-from collections import deque
-from collections.abc import Callable, Generator
+from collections import OrderedDict
+from collections.abc import Generator
+from itertools import islice
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -15,11 +16,10 @@ _TURN_SECS = 0.005  # no step begins later than this into a turn
 
 class _Pacer:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.waiting = 0
+        self.waiting: OrderedDict[object, asyncio.Future[None]] = OrderedDict()  # oldest first
         self._loop = loop
         self._ends_at: float | None = None
-        self._sleepers: deque[asyncio.Future[None]] = deque()
-        self._served = 0  # of the sleepers, in this turn
+        self._served = 0  # of those that wait, in this turn
         self._is_ticking = False
 
     def has_time(self) -> bool:
@@ -30,19 +30,16 @@ class _Pacer:
         return time.monotonic() < self._ends_at
 
     async def wait(self) -> None:
-        self.waiting += 1
+        place, has_time = object(), False
         try:
-            await self._sleep(self._sleepers.append)
-            while not self.has_time():
-                await self._sleep(self._sleepers.appendleft)
+            while not has_time:
+                alarm = self.waiting[place] = self._loop.create_future()
+                self._tick_soon()
+                await alarm
+                has_time = self.has_time()
             self._served += 1
         finally:
-            self.waiting -= 1
-
-    def _sleep(self, line_up: Callable[["asyncio.Future[None]"], None]) -> "asyncio.Future[None]":
-        line_up(alarm := self._loop.create_future())
-        self._tick_soon()
-        return alarm
+            del self.waiting[place]
 
     def _tick_soon(self) -> None:
         if not self._is_ticking:
@@ -51,12 +48,11 @@ class _Pacer:
 
     def _begin_turn(self) -> None:
         """Wake a few more than the last turn had time for. Each one too many costs CPU time."""
-        count = min(self._served + 2, len(self._sleepers))
-        self._ends_at, self._served, self._is_ticking = None, 0, False
-        for _ in range(count):
-            if not (alarm := self._sleepers.popleft()).done():
+        for alarm in islice(self.waiting.values(), self._served + 2):
+            if not alarm.done():
                 alarm.set_result(None)
-        if self._sleepers:
+        self._ends_at, self._served, self._is_ticking = None, 0, False
+        if self.waiting:
             self._tick_soon()
 
 

@@ -36,7 +36,8 @@ async def client():
 
 
 def lease_on(server):
-    assert server.open(Open(lease_id := new_lease_id(), lease_id, "digest", ()))
+    lease_id = new_lease_id()
+    assert server.open(Open(lease_id, lease_id, "digest", ()))
     return lease_id
 
 

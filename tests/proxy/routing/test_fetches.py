@@ -34,8 +34,8 @@ class World:
         for number, engine in enumerate(self.engines):
             traits = Traits({}, lends_cache=True, fetches=True, token_bytes=TOKEN_BYTES)
             address = Address("127.0.0.1", 1 + number)
-            sizes = {"block_tokens": BLOCK, "cache_tokens": 100_000, "written_tokens": 0}
-            self._reports[engine] = Report(**sizes, cards=("card",), controls=(address,))
+            sizes = {"block_tokens": BLOCK, "cache_tokens": 100_000, "output_tokens": 0}
+            self._reports[engine] = Report(**sizes, signed_addresses=("card",), controls=(address,))
             self.report(engine, traits=traits)
             engine.mark_healthy({"m": {}})
 
@@ -220,7 +220,7 @@ def test_replicas_keep_to_engines_that_the_others_seldom_use():
     world = World(*FLEETS[0])
     theirs, ours, _ = world.engines
     for number in range(30):
-        world.report(theirs, running=number % 2, written_tokens=number)
+        world.report(theirs, running=number % 2, output_tokens=number)
         world.serve(prompt=f"Hello {number}")
     world.report(theirs, running=0)
     assert {world.serve(prompt=f"Hi {number}")[0] for number in range(6)} == {ours}

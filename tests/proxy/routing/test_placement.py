@@ -63,7 +63,7 @@ def test_a_slow_engine_gets_less_until_that_is_long_ago():
     engines = prefills(0, 0)
     for engine, secs in zip(engines, (10, 1), strict=True):
         engine.backlog.add("leg", 5000, now=0)
-        engine.backlog.remove("leg", now=secs, read_tokens=5000)
+        engine.backlog.remove("leg", now=secs, computed_tokens=5000)
     assert choose(engines, now=10) == "p1"
     assert choose(engines, now=1000) == "p0"
 

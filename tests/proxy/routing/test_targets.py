@@ -32,7 +32,7 @@ def ask(secs, tokens, answer_tokens, after=None):
 
 
 def play(asks, layout=TWO, costs=KINDS["rbln"], targets=TARGETS):
-    """After a few requests that show the engines' pace. Returns each one's outcome, in order."""
+    """After a few requests that show the engines' latency. Returns each one's outcome, in order."""
     lessons = [ask(3 * n, tokens, 30) for n, tokens in enumerate([100, 400, 900, 3000, 6000])]
     later = [each._replace(secs=each.secs + 300) for each in asks]
     outcomes = simulate(layout, costs, targets, lessons + later).outcomes
@@ -126,10 +126,10 @@ def test_it_learns_within_ten_seconds_whether_prompts_stop_streams(kind, mixes_s
     asks = [ask(n / 2, 4000 if n % 4 == 3 else 100, 100) for n in range(20)]
     run = simulate(Layout(both=1), KINDS[kind], TARGETS, asks)
     (engine,) = run.replicas[0].router.fleet
-    pace, costs = engine.activity.latency, KINDS[kind]
-    assert (pace.chunk_secs < TARGETS.token_gap_secs) == mixes_steps
-    assert pace.step_times.at(2) == pytest.approx(costs.step + 2 * costs.stream, rel=0.2)
-    assert pace.prefill_times.at(4000) == pytest.approx(costs.read_secs(4000), rel=0.3)
+    latency, costs = engine.activity.latency, KINDS[kind]
+    assert (latency.chunk_secs < TARGETS.token_gap_secs) == mixes_steps
+    assert latency.step_times.at(2) == pytest.approx(costs.step + 2 * costs.stream, rel=0.2)
+    assert latency.prefill_times.at(4000) == pytest.approx(costs.read_secs(4000), rel=0.3)
 
 
 def test_a_gap_target_that_no_step_meets_holds_no_request_back():

@@ -93,23 +93,23 @@ async def test_a_full_queue_refuses_the_least_urgent_team(door):
 
 
 def test_room_is_kept_for_recent_bursts_from_above_and_then_given_back():
-    headroom = PriorityReservation()
-    assert headroom.above(10, 0) is None
+    reservation = PriorityReservation()
+    assert reservation.above(10, 0) is None
     for now in (1, 2):
         for _ in range(3):
-            headroom.note_arrival(0, 100, now)
+            reservation.note_arrival(0, 100, now)
         for _ in range(3):
-            headroom.note_end(0)
-    assert (headroom.above(10, 3), headroom.above(0, 3)) == ((3, 100), None)
-    assert [bool(headroom.above(10, now)) for now in (30, 61)] == [True, False]
+            reservation.note_end(0)
+    assert (reservation.above(10, 3), reservation.above(0, 3)) == ((3, 100), None)
+    assert [bool(reservation.above(10, now)) for now in (30, 61)] == [True, False]
 
 
 def test_clients_that_each_have_their_own_priority_take_no_memory():
-    headroom = PriorityReservation()
+    reservation = PriorityReservation()
     for priority in range(1000):
-        headroom.note_arrival(priority, 1, 0)
-        headroom.note_end(priority)
-    assert (len(headroom._levels), headroom._running) == (8, {})
+        reservation.note_arrival(priority, 1, 0)
+        reservation.note_end(priority)
+    assert (len(reservation._levels), reservation._running) == (8, {})
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,8 @@ def test_clients_that_each_have_their_own_priority_take_no_memory():
 def test_a_prompt_heeds_streams_by_their_priority_and_their_own_target(stream, priority, seen):
     engine = Engine("a:1", BOTH)
     engine.activity.add_answer("seat", True, 0, stream)
-    outlook = EngineEstimate(engine, Demand(None, None, priority=priority), 0)
-    assert (outlook.guarded, outlook.gap_secs) == seen
+    estimate = EngineEstimate(engine, Demand(None, None, priority=priority), 0)
+    assert (estimate.guarded, estimate.itl_secs) == seen
 
 
 @pytest.mark.parametrize(
