@@ -28,7 +28,7 @@ class Group(Enum):
 
 
 def _about(group: Group, text: str, restart: bool = False, **limits: float) -> dict[str, Any]:
-    """With `restart`, a running proxy cannot take a new value from its file."""
+    """Build a setting's metadata. With `restart`, a running proxy cannot take a new value."""
     return {"group": group, "help": text, "restart": restart, **limits}
 
 

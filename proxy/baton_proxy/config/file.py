@@ -53,7 +53,7 @@ class ConfigError(ValueError):
 
 
 class KeylessError(ConfigError):
-    """The file is sound, but that keys are missing from it."""
+    """The file is valid, except that API keys are missing from it."""
 
 
 class OpenDoorError(KeylessError):
@@ -70,7 +70,7 @@ def read_text(path: str) -> str:
 
 
 def load(path: str, given: Mapping[str, Any], text: str | None = None) -> Settings:
-    """The file's settings, under those `given` by flags and variables. Raises `ConfigError`."""
+    """Load the file's settings, overridden by the flags and variables in `given`, or raise."""
     reader, text = _Reader(path), read_text(path) if text is None else text
     values = reader.read(text, skipped=given)
     try:
@@ -93,7 +93,7 @@ class _Reader:
         self._path = path
         # Not resolved: Kubernetes swaps the folder that a link leads to.
         self._folder = Path(path).expanduser().absolute().parent
-        self._named: dict[str, yaml.Node] = {}  # by what other modules' errors call them
+        self._named: dict[str, yaml.Node] = {}  # by the names that errors use for them
         self._is_empty = True
 
     def read(self, text: str, skipped: Collection[str]) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class _Reader:
                 )
 
     def locate(self, message: str) -> ConfigError:
-        """At the first setting of the file that `message` names."""
+        """Return `message` as an error at the line of the first setting that it names."""
         found = {
             match.start(): node
             for name, node in self._named.items()
@@ -200,13 +200,13 @@ class _Reader:
                 value = str(self._folder / Path(value).expanduser())
             if check := _CHECKS.get(setting.name):
                 check(value)
-        except (ValueError, RuntimeError) as error:  # the second is for `~nobody`
+        except (ValueError, RuntimeError) as error:  # RuntimeError is for a path like `~nobody`
             cause = str(error).replace(filled, variables.unmark(text))
             raise self._error(node, f"{name}: {cause}") from None
         return value
 
     def _not_yaml(self, error: yaml.MarkedYAMLError) -> ConfigError:
-        # Its own text shows the line, and some causes quote a word of it.
+        # YAML's own message shows the line, which may hold a key, and some causes quote from it.
         cause = re.sub(r" '[^'<]{5,}'", "", error.problem or "")
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         if error.context_mark and (began := error.context_mark.line + 1) != line:
@@ -230,7 +230,7 @@ def _unknown(name: str, names: Collection[str], owner: str) -> str:
 
 
 def _shown(name: str) -> str:
-    """Only a name that is nearly a setting's, as any other may be or hold a key."""
+    """Quote a name for an error, but only if it is nearly a setting's: others may hold a key."""
     known = [*_SETTINGS, *_OF_A_TEAM, "teams"]
     near = difflib.get_close_matches(name, known, 1, cutoff=0.75)
     is_safe = near and name.replace("_", "").isalpha() and len(name) <= len(near[0]) + 2

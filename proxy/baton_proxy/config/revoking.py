@@ -11,7 +11,7 @@ _COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
 
 
 def dropped(settings: Settings, old_text: str, text: str, only_comments: bool) -> frozenset[str]:
-    """The keys and key files of `settings` that `text` has commented out, or also left out."""
+    """Return the keys and key files that `text` comments out or, unless `only_comments`, omits."""
     before, now = (fill_in_all(_COMMENT.sub("", each)) for each in (old_text, text))
     whole, folder = fill_in_all(text), Path(settings.config).expanduser().absolute().parent
     found = set()

@@ -1,4 +1,4 @@
-"""`${NAME}` in the settings file. A value is filled in after parsing, so it can add no setting."""
+"""Fills in `${NAME}` in the settings file, after parsing, so that it cannot add a setting."""
 
 import os
 import re
@@ -6,12 +6,12 @@ import re
 from baton_connector.wire.references import is_reference
 
 _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
-_MARKED = re.compile("\ue000(\\w+)\ue001")  # in characters for private use
+_MARKED = re.compile("\ue000(\\w+)\ue001")  # Unicode's private-use characters
 _BARE = re.compile(r"\$[A-Za-z_(]")
 
 
 def mark(text: str) -> str:
-    """For YAML, in which braces end a value between other braces or brackets."""
+    """Replace the braces of each `${NAME}`, which YAML would take for syntax inside {} or []."""
     return _REFERENCE.sub("\ue000\\1\ue001", text)
 
 
@@ -20,7 +20,7 @@ def unmark(marked: str) -> str:
 
 
 def fill_in(marked: str, is_key: bool) -> str:
-    """Raises `ValueError`, which quotes no value. A key may well have a $ in it."""
+    """Fill in a value's variables, or raise a `ValueError` that quotes none. A key may hold a $."""
     rest = _MARKED.sub("x", marked)
     if is_reference(rest) or (not is_key and _BARE.search(rest)):
         raise ValueError("it looks like a variable; only the spelling ${NAME} is filled in")
@@ -30,7 +30,7 @@ def fill_in(marked: str, is_key: bool) -> str:
 
 
 def fill_in_all(text: str) -> str:
-    """To search it."""
+    """Fill in every variable of a text without any check, so that the text can be searched."""
     return _REFERENCE.sub(lambda found: _value(found[1]), text)
 
 

@@ -1,4 +1,4 @@
-"""Follows the settings file while the proxy runs. A bad one only revokes the keys that it drops."""
+"""Reloads the settings file when it changes. An invalid one only revokes the keys it drops."""
 
 import asyncio
 import dataclasses
@@ -34,16 +34,16 @@ class ConfigWatch:
         self._settings, self._keys, self._apply = settings, keys, apply
         self._good_text = self._look() if settings.config else ""
         self._changed_at = 0.0
-        self._revoked: frozenset[str] = frozenset()  # since then
+        self._revoked: frozenset[str] = frozenset()  # since the last valid file
         self._given = {name: getattr(settings, name) for name in settings.overrides}
         self._is_asked = self._is_refused = False
 
     def ask(self) -> None:
-        """For a reading, changed or not. It is safe in a signal handler."""
+        """Request a reload, even if the file is unchanged. This is safe in a signal handler."""
         self._is_asked = True
 
     async def run(self) -> None:
-        """Takes a text once two looks in a row have found it, so that it is not half written."""
+        """Poll the file, and load it once two polls agree, so that it is not half written."""
         taken: str | None = None
         seen: str | None = None
         looks = 0
@@ -87,7 +87,7 @@ class ConfigWatch:
         self.problem = problem
 
     def _prepare(self, text: str | None) -> tuple[Settings, Keys, list[str]]:
-        """The settings to run with, their keys, and the changes that have to wait."""
+        """Return the settings to run with, their keys, and the changes that need a restart."""
         old = self._settings
         opening = KeylessError(f"{old.config} has no client key; opening the proxy needs a restart")
         try:

@@ -1,1 +1,1 @@
-"""Which engines exist, and which of them are well."""
+"""Tracks which engines exist, whether they are healthy, and how loaded and fast they are."""

@@ -1,4 +1,4 @@
-"""What one engine is reading and writing now, and what that teaches about its pace."""
+"""Tracks the prefills and decodes on one engine, and learns its latencies from them."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from baton_proxy.fleet.report import Report
 from baton_proxy.upstream.endpoint import Endpoint
 
 _SAMPLE_STEPS = 8
-_FOLLOWER_SHARE = 0.2  # a read that ends so soon after another has shared its step
-_LEAST_OWN_SHARE = 0.1  # of a read's time beside streams
+_FOLLOWER_SHARE = 0.2  # a prefill that ends so soon after another has shared its step
+_LEAST_OWN_SHARE = 0.1  # of a prefill's time beside streams, the least that is its own
 
 
 class _Prefill:
@@ -17,13 +17,13 @@ class _Prefill:
 
     def __init__(self, tokens: int, secs: float, sent_at: float, is_seen: bool) -> None:
         self.tokens, self.secs, self.sent_at = tokens, secs, sent_at
-        self.is_seen = is_seen  # whether anything comes back when it ends
-        self.backlog_secs = secs  # with the reads ahead of it
-        self.silence_secs: float | None = None  # its streams' longest, while it has had any
+        self.is_seen = is_seen  # whether the proxy gets output when it ends
+        self.backlog_secs = secs  # including the prefills ahead of it
+        self.silence_secs: float | None = None  # the engine's longest ITL during this prefill
 
 
 class StreamTarget(NamedTuple):
-    """A stream's. Prompts of a higher priority may hold it up, unless it has its own target."""
+    """A stream's priority and ITL target. Higher priorities may stall it unless it has a target."""
 
     priority: int = 0
     itl_secs: float | None = None
@@ -33,33 +33,31 @@ USUAL = StreamTarget()
 
 
 class Activity:
-    """Requests are known by their seats."""
+    """The work in progress on one engine. Each request is identified by its seat."""
 
     def __init__(self, endpoint: Endpoint, latency: LatencyModel) -> None:
         self.adopt(latency)
         self.prefills: dict[object, _Prefill] = {}  # oldest first
-        self.answers = 0  # this replica's, from the moment that they are promised a place
-        self.streams: set[object] = set()  # those of them that have gaps to protect
-        self.guarded: set[object] = set()  # the streams that no prompt may hold up
-        self._stream_targets: dict[
-            object, StreamTarget
-        ] = {}  # of the streams whose is not the usual
-        # The guarded that should end at once, and the steps after which that is in doubt.
+        self.answers = 0  # this replica's requests that decode here, from when they are placed
+        self.streams: set[object] = set()  # those that stream, and so have an ITL target
+        self.guarded: set[object] = set()  # the streams that no prefill may stall
+        self._stream_targets: dict[object, StreamTarget] = {}
+        # Guarded streams that should end soon, each with the step count at which that is in doubt.
         self.brief: dict[object, float] = {}
-        self.running: dict[object, float] = {}  # those that have had output, and `_steps` by then
-        self.other_streams = self.other_prefills = 0  # other replicas', as its reports suggest
+        self.running: dict[object, float] = {}  # streams with output, and `_steps` at its start
+        self.other_streams = self.other_prefills = 0  # other replicas', estimated from scrapes
         self.used_at = self.joined_at = 0.0  # when it was last given a prompt, and a stream
         self._endpoint = endpoint
-        self._queued_secs = 0.0  # of all the reads
+        self._queued_secs = 0.0  # the estimated time of all the prefills
         self._head_since = 0.0
-        self._batch_secs, self._batch_tokens = 0.0, 0  # of the last reads that ended together
-        self._steps = 0.0  # that its streams have seen
+        self._batch_secs, self._batch_tokens = 0.0, 0  # of the last prefills that ended together
+        self._steps = 0.0  # decode steps that its streams have seen
         self._calm_from, self._turned_tokens = 0.0, 0
-        self._calm = (0.0, 0.0, 0.0)  # steps without a read: seconds, steps, and answers in them
+        self._calm = (0.0, 0.0, 0.0)  # without a prefill: seconds, steps, summed batch sizes
         self._reported: tuple[float, float, int] | None = None  # when, all tokens, and own tokens
         self._others_decoded_at = 0.0
-        # For how long it has had others' requests and given no token. What is left of a prompt of
-        # unknown length is taken to need as long again.
+        # For how long it has had other replicas' requests and generated no token. The rest of a
+        # prefill of unknown length is assumed to take as long again.
         self.stuck_secs = 0.0
 
     def adopt(self, latency: LatencyModel) -> None:
@@ -75,11 +73,11 @@ class Activity:
 
     @property
     def decoding(self) -> int:
-        """Answers that have begun, or may have without a sign."""
+        """The number of requests in decode, counting those whose progress is not visible."""
         return self.batch - len(self.streams) + len(self.running)
 
     def streams_before(self, priority: int) -> tuple[int, int, float]:
-        """The streams that a prompt must heed, those that are guarded, and their least target."""
+        """Count the streams a prefill must respect and the guarded ones; add their least ITL."""
         usual_secs, others = self.latency.targets.token_gap_secs, self.other_streams
         if not self._stream_targets and priority >= 0:
             return len(self.streams) + others, len(self.guarded) + others, usual_secs
@@ -92,19 +90,19 @@ class Activity:
         return streams, len(gaps), min(gaps, default=usual_secs)
 
     def backlog_secs(self, now: float) -> float:
-        """Until this replica's prompts have been read."""
+        """Estimate the seconds until all of this replica's prefills on the engine have ended."""
         while self.prefills:
             seat, head = next(iter(self.prefills.items()))
             left = head.secs - (now - self._head_since)
             if left > 0 or head.is_seen:
-                # One that is overdue is taken to need half as long again.
+                # An overdue prefill is assumed to need half of its overrun more.
                 return self._queued_secs - head.secs + max(left, -left / 2)
             self._queued_secs -= self.prefills.pop(seat).secs
             self._head_since += head.secs
         return 0.0
 
     def silence_secs(self, now: float) -> float:
-        """For how long its streams have had no token. One whose client lags does not tell."""
+        """Return the seconds since its streams' last token, or 0 if all their clients lag."""
         endpoint = self._endpoint
         if len(self.running) <= endpoint.held_legs:
             return 0.0
@@ -123,7 +121,7 @@ class Activity:
         self._queued_secs += prefill.secs
 
     def end_prefill(self, seat: object, now: float, tokens: int | None = None) -> None:
-        """With `tokens` it was answered, and so many were computed."""
+        """Remove a prefill. `tokens` is how many it computed, or None if it gives no timing."""
         if (prefill := self.prefills.get(seat)) is None:
             return
         self._turn(now)
@@ -150,7 +148,7 @@ class Activity:
             self.joined_at = now
 
     def give_up_streams(self) -> None:
-        """They are about to miss their target, so the engine may as well go on reading."""
+        """Stop guarding its streams: they will miss their ITL target, so prefills may go on."""
         self.guarded.clear()
         self.brief.clear()
 
@@ -161,7 +159,7 @@ class Activity:
         self.running[seat] = self._steps
 
     def end_answer(self, seat: object, now: float) -> float | None:
-        """Return for how many steps it has streamed, if it has."""
+        """Remove a decoding request. Return how many steps it streamed, if it had begun to."""
         self._turn(now)
         self.answers -= 1
         self.streams.discard(seat)
@@ -172,7 +170,7 @@ class Activity:
         return None if began is None else self._steps - began
 
     def note_report(self, report: Report, others: int, now: float) -> None:
-        """Other replicas' requests are streams if tokens are written for them, and else reads."""
+        """Count other replicas' requests: as streams if they get tokens, else as prefills."""
         self._turn(now)
         earlier, own = self._reported, self._endpoint.tokens
         output = report.output_tokens
@@ -215,12 +213,12 @@ class Activity:
         if not is_follower:
             self._batch_secs, self._batch_tokens = secs, 0
         self._batch_tokens += (tokens := tokens or 1)
-        # The prompts behind it may have shared its step, and its time would then tell of them all.
+        # Prefills behind it may have shared its step, and then its time is not its own.
         if 2.5 * prefill.secs >= self._queued_secs and not self.other_prefills:
             self.prefill_times.note(tokens, self._batch_secs * tokens / self._batch_tokens, now)
 
     def _turn(self, now: float) -> None:
-        """Close the books on the time since anything last changed."""
+        """Account for the decode steps and stalls since the engine's set of requests changed."""
         endpoint = self._endpoint
         tokens, self._turned_tokens = endpoint.tokens - self._turned_tokens, endpoint.tokens
         if (heard := len(self.running) - endpoint.held_legs) <= 0:
@@ -244,7 +242,7 @@ class Activity:
             self._calm_from = endpoint.token_at
 
     def _time_steps(self, steps: float, secs: float, now: float) -> None:
-        """Of a spell without a read."""
+        """Learn the decode step time from an interval in which no prefill ran."""
         all_secs, all_steps, answers = self._calm
         self._calm = all_secs, all_steps, answers = (
             all_secs + secs,

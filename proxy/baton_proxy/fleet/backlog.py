@@ -1,4 +1,4 @@
-"""The prompts that this replica has waiting on a prefill engine, and how fast it reads them."""
+"""Tracks this replica's open legs on a prefill engine, and that engine's prefill speed."""
 
 _HALF_LIFE_SECS = 30.0  # so an engine that was slow once is soon tried again
 LEG_TOKENS = 32  # what a leg costs besides its prompt
@@ -9,7 +9,7 @@ class Backlog:
         self.tokens = 0  # that it has yet to compute
         self._legs: dict[object, int] = {}  # oldest first
         self._head_since = 0.0
-        self._computed_tokens = 0.0  # with `_read_secs`, its pace; older legs count for less
+        self._computed_tokens = 0.0  # with `_prefill_secs`, its speed; older legs count less
         self._prefill_secs = 0.0
         self._timed_at = 0.0
 
@@ -20,7 +20,7 @@ class Backlog:
         self.tokens += tokens + LEG_TOKENS
 
     def remove(self, leg: object, now: float, computed_tokens: int | None = None) -> None:
-        """With `read_tokens` the leg was answered, and tells of the engine's pace."""
+        """Remove a leg. With `computed_tokens` it succeeded, and updates the engine's speed."""
         is_head = leg is next(iter(self._legs))
         self.tokens -= self._legs.pop(leg)
         if computed_tokens is not None:
@@ -33,7 +33,7 @@ class Backlog:
             self._head_since = now
 
     def throughput(self, now: float) -> tuple[float, float]:
-        """Tokens that it has read lately, and the seconds that they took."""
+        """Return the tokens that it has prefilled lately, and the seconds that they took."""
         weight = 0.5 ** ((now - self._timed_at) / _HALF_LIFE_SECS)
         return self._computed_tokens * weight, self._prefill_secs * weight
 

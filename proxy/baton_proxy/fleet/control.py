@@ -1,4 +1,4 @@
-"""Where a prefill engine's leases are released, as its metrics or its tickets have told."""
+"""Holds the control addresses at which a prefill engine's leases are released."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -12,9 +12,9 @@ _MAX_ORPHANS = 1024
 class Control:
     def __init__(self) -> None:
         self.addresses: dict[Address, None] = {}  # oldest first; each data-parallel rank has one
-        self.is_known = False  # of the process that runs now. It may have none.
+        self.is_known = False  # for the current process, which may have no control port
         self.is_being_learnt = False  # from a leg whose client has left
-        self.orphans: deque[str] = deque(maxlen=_MAX_ORPHANS)  # leases that were left meanwhile
+        self.orphans: deque[str] = deque(maxlen=_MAX_ORPHANS)  # leases abandoned meanwhile
 
     def learn(self, addresses: Iterable[Address]) -> None:
         self.is_known = True

@@ -22,10 +22,10 @@ from baton_proxy.upstream.endpoint import Endpoint
 
 logger = logging.getLogger(__name__)
 
-_MAX_ERRORS_IN_A_ROW = 3  # one or two may well be the requests' own
+_MAX_ERRORS_IN_A_ROW = 3  # one or two may be the requests' own fault
 _MAX_BACK_OFF_SECS = 30
 _NO_TICKET_SECS = 300
-_OUT_SECS = 0.2  # its last tokens may be read after its death is known
+_OUT_SECS = 0.2  # its last tokens may arrive after its death is known
 
 
 class Role(str, Enum):
@@ -50,12 +50,12 @@ KV_ROLES: dict[Pool, str] = {
 
 
 def started_for(report: Report | None) -> Pool | None:
-    """None if an engine does not say."""
+    """Return the pool that an engine was started for, or None if its metrics do not say."""
     return next((pool for pool in POOLS if report and KV_ROLES[pool] == report.kv_role), None)
 
 
 def read_pool(name: str) -> Pool:
-    """Raises `ValueError` if there is none of that name."""
+    """Return the pool of that name, or raise `ValueError`."""
     return BOTH if name == BOTH.value else Role(name)
 
 
@@ -63,15 +63,15 @@ class Wait(msgspec.Struct, frozen=True):
     """A leg that is open on an engine."""
 
     since: float
-    prompt_tokens: int  # what the engine may have to read before it answers
+    prompt_tokens: int  # what the engine may have to prefill before it answers
     is_last_chance: bool = False  # its request has lost a leg already
-    unseen_tokens: int = 0  # that it may write before any of them is sent
+    unseen_tokens: int = 0  # tokens that it may generate before it sends any
     is_running: bool = False  # it has had output, so it waits for no slot
     is_early: bool = False  # it waits for another engine's prefill, so its silence tells nothing
 
 
 class Engine(Endpoint):
-    """Known by its URL. What it does for a request is that request's seat's to say."""
+    """An engine, identified by its URL. Its role for a request is in that request's seat."""
 
     def __init__(self, url: str, role: Pool, name: str = "") -> None:
         super().__init__(url, name)
@@ -86,26 +86,22 @@ class Engine(Endpoint):
         self.models = {}
         self.load = 0  # the requests of this replica that hold a seat on it
         self.loads = dict.fromkeys(Role, 0)  # the same, by the seats' roles
-        self.leases = 0  # of those that have had their prefill here, the ones still loading it
+        self.leases = 0  # requests prefilled here whose KV is still being transferred
         self.work = Workload()
         self.backlog = Backlog()
-        self.activity = Activity(
-            self, LatencyModel(Targets())
-        )  # the router gives it its kind's pace
+        self.activity = Activity(self, LatencyModel(Targets()))
         self.system_fingerprint: str | None = None  # once it has been asked for that
         self.release: tuple[int, ...] | None = None  # of its vLLM, likewise
-        self.lends_from = 0.0  # until then it is taken to have no connector, as it gave no ticket
+        self.lends_from = 0.0  # it gave no ticket, so until then it is assumed to have no connector
         self.control = Control()
-        # These outlast its being put out, so that the streams that it still writes can move.
-        self.signed_addresses: Sequence[
-            str
-        ] = ()  # empty unless other engines may fetch from its cache
+        # These are kept when it turns unhealthy, so that the streams that it still has can move.
+        self.signed_addresses: Sequence[str] = ()
         self.was_stopped = False  # it was told to stop or sleep, which is no request's doing
         self._out_at = 0.0
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
-        self.backed_off_until = 0.0  # until then it gets legs only if its whole pool is shunned
-        self.answered_at = 0.0  # when it last gave a client output, since it came in
-        self.suspect_since = 0.0  # since then its legs have failed, through whoever's fault
+        self.backed_off_until = 0.0  # until then it gets legs only if its whole pool is backed off
+        self.answered_at = 0.0  # when it last gave a client output, since it became healthy
+        self.suspect_since = 0.0  # since when its legs have been failing, whoever is at fault
         self._errors_in_a_row = 0  # on requests that were then served
 
     def __str__(self) -> str:
@@ -114,7 +110,7 @@ class Engine(Endpoint):
 
     @property
     def role(self) -> Role:
-        """For a policy whose `Demand` names none. An engine that can do both counts as decode."""
+        """The role a policy assumes if `Demand` names none. One with both counts as decode."""
         return Role.PREFILL if self.roles == {Role.PREFILL} else Role.DECODE
 
     @property
@@ -127,7 +123,7 @@ class Engine(Endpoint):
 
     @property
     def all_load(self) -> int:
-        """In requests, with those of other replicas that its metrics show."""
+        """The number of requests on it, including other replicas' that its metrics show."""
         return self.load + self.work.others
 
     @property
@@ -145,7 +141,7 @@ class Engine(Endpoint):
 
     @property
     def role_mismatch(self) -> str | None:
-        """Why it cannot do what its pool is for."""
+        """The reason why the role it was started with does not suit its pool, or None."""
         if (own := started_for(self.work.report)) in (None, BOTH, *self.roles) or own is None:
             return None
         pool = next(iter(self.roles))
@@ -157,7 +153,7 @@ class Engine(Endpoint):
 
     @property
     def honours_seeds(self) -> bool:
-        """As vLLM does, unless it says otherwise."""
+        """Whether it samples by a request's seed, as vLLM does unless its traits say otherwise."""
         return self.traits is None or self.traits.honours_seeds
 
     @property
@@ -167,7 +163,7 @@ class Engine(Endpoint):
 
     @property
     def streams_while_out(self) -> bool:
-        """As one that is shutting down does, and one that has died does not."""
+        """Whether it still sends tokens while unhealthy: it is shutting down, and not dead."""
         return not self.is_healthy and self.token_at > self._out_at + _OUT_SECS
 
     @property
@@ -180,7 +176,7 @@ class Engine(Endpoint):
 
     @property
     def models(self) -> dict[str, dict[str, Any]]:
-        """Its `/v1/models`, by id."""
+        """The model cards from its `/v1/models`, by id."""
         return self._models
 
     @models.setter
@@ -192,7 +188,7 @@ class Engine(Endpoint):
         self.context_tokens = max((size for size in sizes if isinstance(size, int)), default=None)
 
     def does_better(self, failing: "Engine") -> bool:
-        """Bad requests can make every engine suspect, but a good one still answers in between."""
+        """Whether it is sounder than `failing`: not suspect, or it answered while that failed."""
         return not self.is_suspect or self.answered_at > failing.suspect_since > 0
 
     def is_adapter(self, model: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""Lets engines in, puts them out, and takes them back."""
+"""Probes engines, takes the failing ones out of service, and brings them back."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ _UNHEALTHY_INTERVAL_SECS = 0.5
 _MIN_INTERVAL_SECS = 0.05  # however many legs fail
 _VERDICT_SECS = 1.0
 _SURVEY_SECS, _SURVEY_SECS_PER_ENGINE = 0.25, 0.01  # at least, between two surveys
-_PAUSE_SECS = 0.5  # for an answer on that. A core that is paused has nothing else to do.
+_PAUSE_SECS = 0.5  # for an answer from `/is_sleeping`; a paused core has nothing else to do
 # After SIGTERM, vLLM ends its core and keeps its connections open, and so does one that sleeps.
 _STRANDED_SECS, _STRANDED_LOOK_SECS = 2.0, 0.25
 
@@ -48,7 +48,7 @@ class Health:
         self.cut = cut
         self.get_to_know = get_to_know
         self._probes: dict[Engine, _Probe] = {}
-        self._survey: asyncio.Task[None] | None = None  # that has yet to begin
+        self._survey: asyncio.Task[None] | None = None  # the next survey, until it begins
         self._survey_at = 0.0
 
     @contextlib.asynccontextmanager
@@ -83,7 +83,7 @@ class Health:
             self.look_at(engine)
 
     def look_at(self, engine: Engine) -> None:
-        """Probe an engine now."""
+        """Start a probe of an engine now, without waiting for its result."""
         if (probe := self._probes.get(engine)) is not None:
             probe.wake.set()
 
@@ -119,16 +119,16 @@ class _Probe:
         self._loop = asyncio.get_running_loop()
         self._timeouts = 0
         self._has_joined = False
-        self._stopped_at: float | None = None  # since then it has refused, or slept
+        self._stopped_at: float | None = None  # since when it has refused connections, or slept
         self._is_asleep = False  # or paused, until it generates a token
         self._has_stale_gauge = False  # it stays at asleep when `/resume` does the waking
-        self._tells_of_pause = True  # by a route, which vLLM has only in its development mode
+        self._tells_of_pause = True  # whether it has `/is_sleeping`, a development-mode route
         self.needs_token = False
         self.wake = asyncio.Event()
         self.stalls = StallWatch(
             health.calls, engine, health.stall_secs, self._give_up, self.wake.set
         )
-        # Of the next check to begin: one that is under way may predate the failure in question.
+        # The result of the next check to begin, as one under way may predate a given failure.
         self.verdict: asyncio.Future[bool] = self._loop.create_future()
 
     async def run(self) -> None:
@@ -188,7 +188,7 @@ class _Probe:
         return True
 
     def _put_to_sleep(self) -> None:
-        """It passes every other check, and holds each request until it is woken."""
+        """Take a sleeping engine out: it passes other checks, but holds requests until woken."""
         self._engine.mark_unhealthy("it is asleep or paused", was_stopped=True)
         self._is_asleep, self._stopped_at = True, time.monotonic()
 
@@ -199,8 +199,11 @@ class _Probe:
         return shows_sleep and not self._has_stale_gauge
 
     async def _is_paused(self) -> bool:
-        """No metric shows a pause. Only a silence is worth the question: asked while its core
-        exits, vLLM waits for the answer for ever, and its process never ends."""
+        """Ask a silent engine whether it is paused, which no metric shows.
+
+        Others are not asked: if its core is exiting, vLLM waits for ever and its process never
+        ends.
+        """
         engine = self._engine
         report, oldest = engine.work.report, next(iter(engine.waits.values()), None)
         can_tell = self._tells_of_pause and report is not None and report.is_asleep is not None
@@ -214,7 +217,7 @@ class _Probe:
             return False
 
     async def _check_generation(self) -> None:
-        """An engine that was put out comes back only once it has generated a token."""
+        """Let an engine in. One that was taken out, or is in doubt, must first generate a token."""
         engine, was_in = self._engine, self._engine.is_healthy
         needs_token, self.needs_token = self.needs_token, False
         if must_generate := self._has_joined and (needs_token or not was_in):

@@ -1,4 +1,4 @@
-"""Which model an engine runs under a name. One answer comes from one model."""
+"""Identifies the weights behind a model's name, so that no answer mixes two models."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ Cards = Mapping[str, Mapping[str, Any]]
 @dataclass(slots=True)
 class Model:
     traits: Traits | None
-    path: object  # that it was loaded from: all that an engine without traits tells
+    path: object  # where it was loaded from, which is all that an engine without traits reports
     adapter_digest: str | None  # empty without an adapter, and None if it does not say
     adapter_path: object
-    is_sure: bool = True  # or the engine may have had other weights by the time it was noted
+    is_sure: bool = True  # false if the engine's weights may have changed before this was noted
 
     @property
     def generation(self) -> Generation | None:
@@ -33,20 +33,20 @@ class Model:
         return self.traits is other.traits and self.path == other.path
 
     def as_expectation(self) -> dict[str, Any]:
-        """For a leg's `kv_transfer_params`, as the engine may reload before the leg arrives."""
+        """Return `kv_transfer_params` that pin a leg to these weights, in case of a reload."""
         if not (self.traits and self.traits.checks_weights) or self.adapter_digest is None:
             return {}
         return expect_weights(self.traits.fingerprint.get("weights", ""), self.adapter_digest)
 
 
 class Identity:
-    """What one engine last told. It outlasts the engine's being put out, as its streams do."""
+    """The models that an engine last reported. They are kept while it is out, for its streams."""
 
     def __init__(self) -> None:
         self.report: Report | None = None
         self.screens_embeds = False  # it takes a client's embeddings only if it was told to
         self._cards: Cards = {}
-        self._noted: dict[str | None, Model] = {}  # since it last told anything
+        self._noted: dict[str | None, Model] = {}  # handed out since the last report
 
     def model(self, name: str | None) -> Model:
         name = name if name in self._cards else None
@@ -56,7 +56,7 @@ class Identity:
 
     def note_model_cards(self, cards: Cards) -> None:
         self._cards = cards
-        if self.report is None:  # or else it is for the next report to bear them out
+        if self.report is None:  # otherwise the next report confirms them
             self.note_report(None)
 
     def note_report(self, report: Report | None) -> None:

@@ -51,7 +51,7 @@ _KINDS: dict[str, type[Event]] = {kind.__name__: kind for kind in get_args(Event
 
 
 def read_events(payload: bytes) -> list[Event]:
-    """Raises `ValueError`. Kinds of event that a later vLLM adds are left out."""
+    """Decode a batch, or raise `ValueError`. Kinds of event that a later vLLM adds are skipped."""
     events: list[Event] = []
     try:
         for event in msgspec.msgpack.decode(payload)[1]:
@@ -66,7 +66,7 @@ def read_events(payload: bytes) -> list[Event]:
 
 
 def read_sources(texts: Iterable[str]) -> dict[str, str]:
-    """`URL=ENDPOINT` texts, as endpoints by URL."""
+    """Parse `URL=ENDPOINT` texts into ZMQ endpoints by engine URL."""
     sources = {}
     for text in texts:
         url, _, endpoint = map(str.strip, text.partition("="))
@@ -92,7 +92,7 @@ class Subscriber:
         port: int | None,
         on_events: Callable[[Engine, Sequence[Event]], None],
     ) -> None:
-        """An engine that is not among `sources` publishes at its own host's `port`, if given."""
+        """Subscribe at an engine's entry in `sources`, or else at its host's `port`, if given."""
         self._sources = sources
         self._port = port
         self._on_events = on_events
@@ -113,7 +113,7 @@ class Subscriber:
         return self._sources.get(engine.url, usual)
 
     async def _subscribe(self, engine: Engine, endpoint: str) -> None:
-        """Until the engine goes by another address."""
+        """Receive an engine's events from `endpoint` until the engine's URL changes."""
         with zmq.asyncio.Context.instance().socket(zmq.SUB) as socket:
             socket.linger, socket.ipv6 = 0, "[" in endpoint
             socket.maxmsgsize, socket.rcvhwm = _MAX_BATCH_BYTES, _MAX_QUEUED_BATCHES

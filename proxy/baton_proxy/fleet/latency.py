@@ -1,8 +1,8 @@
-"""What has been learnt about one kind of engine: its speed, and what a prompt does to its streams.
+"""Learns one kind of engine's prefill and decode latencies, and how prefills stall its streams.
 
-vLLM on a GPU or CPU reads a chunk of prompts in the same step as its streams' tokens, so a gap
-holds one chunk at most. vllm-rbln reads all waiting prompts first. An engine is taken to be of the
-second kind until its streams have had tokens in the middle of a long read.
+vLLM on a GPU or CPU runs a prefill chunk in the same step as its decodes, so an ITL includes one
+chunk at most. vllm-rbln runs all waiting prefills first. An engine is assumed to be of the second
+kind until its streams have had tokens in the middle of a long prefill.
 """
 
 import math
@@ -16,9 +16,9 @@ _FIRST_SECS_PER_TOKEN = 1e-4
 _FIRST_STEP_SECS, _FIRST_STEP_GROWTH = 0.02, 0.1
 _FIRST_HANDOVER_SECS_PER_TOKEN = 1e-5
 _SPELLS = 8
-_MIXED_SHARE = 0.65  # of a read. A shorter stall shows that it was cut into steps.
+_MIXED_SHARE = 0.65  # of a prefill's time; a shorter stall shows that it was chunked
 _FIRST_TRIAL_SECS, _MAX_TRIAL_SECS = 30.0, 3600.0  # from one trial to the next
-# Of what a step leaves of the gap target, prompts get a share. The rest is for wrong estimates.
+# Prefills get this share of what a step leaves of the ITL target. The rest is for wrong estimates.
 _GAP_SHARE, _LEAST_GAP_SHARE = 0.8, 0.4
 _SHARED_SECS = 10.0
 _BACK_OFF, _RECOVERY = 0.92, 1.0003  # a miss fails all the streams, so one in 300 may
@@ -26,7 +26,7 @@ _BACK_OFF, _RECOVERY = 0.92, 1.0003  # a miss fails all the streams, so one in 3
 
 class Targets(NamedTuple):
     first_token_secs: float = FIRST_TOKEN_TARGET_MS / 1000
-    token_gap_secs: float = TOKEN_GAP_TARGET_MS / 1000  # a stream's longest
+    token_gap_secs: float = TOKEN_GAP_TARGET_MS / 1000  # the limit on a stream's longest ITL
 
     @classmethod
     def given_in(cls, settings: Settings) -> "Targets | None":
@@ -38,24 +38,24 @@ class Targets(NamedTuple):
 
 class LatencyModel:
     def __init__(self, targets: Targets, stops_streams: bool = False) -> None:
-        """With `stops_streams` that is known already, and never put to the test."""
+        """Start from guesses. `stops_streams` says that prefills are known to pause all decodes."""
         self.targets = targets
         self.prefill_times = LatencyTable(_FIRST_SECS_PER_TOKEN)  # by a prompt's uncached tokens
         growth = 0.0 if stops_streams else _FIRST_STEP_GROWTH  # vllm-rbln pads its steps
-        self.step_times = LatencyTable(_FIRST_STEP_SECS, growth)  # by the answers in a step
+        self.step_times = LatencyTable(_FIRST_STEP_SECS, growth)  # by decode batch size
         # From a ticket to the first token. A short prompt's is nearly all fixed cost.
         self.handover = LatencyTable(_FIRST_HANDOVER_SECS_PER_TOKEN, reach=2)
-        self.chunk_secs = math.inf  # the most that any backlog of prompts adds to a gap
+        self.chunk_secs = math.inf  # the most that any backlog of prefills adds to an ITL
         self.is_shared = False  # other replicas have lately used these engines
         self._others_at = -math.inf
         self._stops_streams = stops_streams
         self._share = _GAP_SHARE
-        self._spells: deque[tuple[float, float]] = deque(maxlen=_SPELLS)  # reads, and their stalls
+        self._spells: deque[tuple[float, float]] = deque(maxlen=_SPELLS)
         self._trial_at = math.inf if stops_streams else 0.0
         self._trial_secs = _FIRST_TRIAL_SECS
 
     def room_secs(self, step_secs: float, leaves_half: bool = False, itl_secs: float = 0) -> float:
-        """For how long prompts may be expected to hold up streams whose step takes so long."""
+        """Return the seconds of the ITL budget that prefills may use, given the step time."""
         share = min(self._share, 0.5) if leaves_half else self._share
         return share * ((itl_secs or self.targets.token_gap_secs) - step_secs)
 
@@ -64,7 +64,7 @@ class LatencyModel:
         self.is_shared = now - self._others_at < _SHARED_SECS
 
     def note_stall(self, prefill_secs: float, stall_secs: float, step_secs: float) -> None:
-        """Streams went without a token for `stall_secs` beyond their step, during a read."""
+        """Record that a prefill delayed the streams' tokens by `stall_secs` beyond their step."""
         itl_secs = self.targets.token_gap_secs
         if min(prefill_secs, self.chunk_secs) <= self.room_secs(step_secs):
             change = _BACK_OFF if step_secs + stall_secs > itl_secs else _RECOVERY
@@ -81,7 +81,7 @@ class LatencyModel:
                 self.chunk_secs = math.inf
 
     def takes_trial(self, now: float) -> bool:
-        """Whether a long prompt may be read beside streams now, to see if that stops them."""
+        """Start a trial if one is due: a long prefill beside streams, to see if it stalls them."""
         if now < self._trial_at:
             return False
         self._spells.clear()

@@ -13,13 +13,13 @@ _BANDS_PER_DOUBLING = 3
 _SAMPLES = 7
 _STALE_SECS = 120.0  # older timings serve only until their band has a new one
 _FACTOR_WEIGHT = 0.15
-_FACTOR_PULL = 0.98  # towards 1, or the curve and all the factors could drift together
+_FACTOR_PULL = 0.98  # towards 1, or the table and all the factors could drift together
 _FACTOR_NOISE = 1.15
 
 
 class LatencyTable:
     def __init__(self, unit_secs: float, growth: float | None = None, reach: float = 0) -> None:
-        """`unit_secs` is assumed for a size of 1 until anything has been timed.
+        """Start a table that assumes `unit_secs` for a size of 1 until anything is timed.
 
         Beyond the sizes that were timed, time is taken to grow in proportion or, with `growth`,
         by about that share for each unit. With `reach`, it grows to that many times at most.
@@ -66,7 +66,7 @@ class LatencyTable:
 
 
 class ScaledTable:
-    """One engine's use of a curve that it shares with its like, so that a fleet learns at once."""
+    """Scales a table that like engines share, so that all learn at once, to one engine's speed."""
 
     __slots__ = ("_factor", "_measured", "table")
 

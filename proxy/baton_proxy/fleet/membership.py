@@ -33,8 +33,8 @@ class Membership:
         self._seen: dict[str, dict[_Key, Sighting]] = {}  # by source
         self._dismissed: set[_Key] = set()  # by hand, though a source still sees them
         self._draining: list[tuple[Pool, Engine]] = []
-        self.last_pools: dict[str, set[Pool]] = {}  # of the latest to be dismissed, by URL
-        self.problems: dict[str, str] = {}  # by source, while it cannot tell what there is
+        self.last_pools: dict[str, set[Pool]] = {}  # of recently dismissed engines, by URL
+        self.problems: dict[str, str] = {}  # by source, while it cannot list its engines
 
     def report(self, source: str, sightings: Iterable[Sighting], problem: str = "") -> None:
         """Replace all that `source` has reported. Raises `ValueError` for a bad URL."""
@@ -57,13 +57,13 @@ class Membership:
         self._reconcile()
 
     def complain(self, source: str, problem: str) -> None:
-        """A source cannot see. What it saw last stands, since the engines may well be fine."""
+        """Record that a source is failing. Its last engines stay, since they may well be fine."""
         if self.problems.get(source) != problem:
             logger.warning("%s: %s", source, problem)
         self.problems[source] = problem
 
     def add(self, role: Pool, url: str) -> Engine:
-        """Also takes back an engine that was dismissed."""
+        """Add an engine to a pool by hand, or take back one that was dismissed."""
         key = (role, plain_url(url))
         if not self._is_seen(key):
             self._seen.setdefault(_BY_HAND, {})[key] = Sighting(*key)
@@ -74,7 +74,7 @@ class Membership:
         return engine
 
     def dismiss(self, engine: Engine, role: Pool | None = None) -> None:
-        """From one pool, or from all. It stays away until it is added, or lost and found anew."""
+        """Drain an engine from one pool or all, until it is added, or lost and found again."""
         self.last_pools[engine.url] = self.last_pools.pop(engine.url, set()) | engine.roles
         if len(self.last_pools) > _MAX_REMEMBERED:
             del self.last_pools[next(iter(self.last_pools))]

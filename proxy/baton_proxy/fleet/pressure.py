@@ -1,4 +1,4 @@
-"""How close a pool is to its limit."""
+"""Measures how close a pool is to its capacity."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,14 @@ class Pressure(NamedTuple):
 
 
 def pressure(fleet: Fleet, role: Pool, queued: int) -> Pressure:
-    """`queued` requests wait in the proxy for room in this pool."""
+    """Measure a pool's load, given the `queued` requests that wait in the proxy for it."""
     engines = [engine for engine in fleet.pool(role) if engine.takes(role)]
     busy = sum(busy_share(each, role) for each in engines) / len(engines) if engines else 0.0
     return Pressure(len(engines), busy, queued + sum(_waiting(each, role) for each in engines))
 
 
 def busy_share(engine: Engine, role: Pool) -> float:
-    """One prompt takes all of a prefill engine. A decode engine runs out of slots or of memory."""
+    """Return how full an engine is. Any prefill fills it; decodes fill its slots or KV memory."""
     if role is Role.PREFILL:
         return float(engine.all_load > 0)
     if role is BOTH and (engine.activity.prefills or engine.activity.other_prefills):

@@ -1,4 +1,4 @@
-"""The engines, by URL, and the pools that each is in."""
+"""Holds the engines by URL, and the pools that each is in."""
 
 import asyncio
 import contextlib
@@ -32,20 +32,20 @@ class Fleet:
         self.on_added: list[Listener] = []
         self.on_ready: list[Listener] = []
         self.on_removed: list[Listener] = []
-        # It was put out or removed, so what was learnt about its process may hold no longer.
+        # Called when an engine turns unhealthy or is removed, as its process may be replaced.
         self.on_lost: list[Listener] = []
         for engine in engines:
             self.add(engine)
 
     def __iter__(self) -> Iterator[Engine]:
-        """Each engine once, those that can prefill first."""
+        """Iterate over each engine once, beginning with the prefill pool."""
         return iter({url: e for pool in self._pools.values() for url, e in pool.items()}.values())
 
     def __len__(self) -> int:
         return len(self._engines)
 
     def members(self) -> Iterator[tuple[Pool, Engine]]:
-        """Each engine once for each pool that it is in."""
+        """Yield each engine once for each pool that it is in."""
         for role, pool in self._pools.items():
             for engine in pool.values():
                 yield role, engine
@@ -60,17 +60,17 @@ class Fleet:
         return self._pools[role].values()
 
     def pools_in_use(self) -> list[Pool]:
-        """Those that should have engines."""
+        """Return the pools that should have engines."""
         pools = [pool for pool in POOLS if self._pools[pool] or pool in self.expected]
         return pools if BOTH in pools else list(Role)
 
     def able(self, role: Role) -> Collection[Engine]:
-        """The engines of that role's pool, and those that have no fixed role."""
+        """Return the engines of that role's pool, and those that have no fixed role."""
         fixed, both = self._pools[role], self._pools[BOTH]
         return ({**fixed, **both} if fixed and both else fixed or both).values()
 
     def add(self, engine: Engine) -> None:
-        """If its URL is known already, that engine gains its roles."""
+        """Add an engine. If its URL is known already, the known engine gains its roles."""
         known = self._engines.setdefault(engine.url, engine)
         is_new = not any(known.url in pool for pool in self._pools.values())
         known.roles |= engine.roles
@@ -97,7 +97,7 @@ class Fleet:
             listener(engine)
 
     def move(self, engine: Engine, url: str, name: str) -> None:
-        """The same server goes by another URL from now on."""
+        """Give an engine another URL for the same server."""
         old = engine.url
         engine.move(url, name)
         for index in self._indexes(engine):
@@ -130,7 +130,7 @@ class Fleet:
             await asyncio.gather(*tasks.values(), return_exceptions=True)
 
     def has_healthy(self, role: Role | None = None) -> bool:
-        """In one pool or, without a role, in either. One that is draining does not count."""
+        """Whether an engine takes requests in that role, or in any. A draining one does not."""
         if role is None:
             return any(engine.takes_requests for engine in self._engines.values())
         return any(engine.takes(role) for engine in self.able(role))
@@ -142,7 +142,7 @@ class Fleet:
         return bool(self._engines) and all(map(_SCREENS_EMBEDS, self._engines.values()))
 
     def candidates(self, role: Role, model: str | None, tried: Container[Engine]) -> list[Engine]:
-        """The engines that take legs of a role and serve `model`.
+        """Return the engines that take legs of a role, serve `model`, and are not in `tried`.
 
         A model that no engine is known to serve rules none out, so the client gets vLLM's own 404.
         """
@@ -156,7 +156,7 @@ class Fleet:
         return serving if serving or self.knows(model) else usable
 
     def models(self) -> list[dict[str, Any]]:
-        """The healthy engines' model cards. The decode engine with the most context wins."""
+        """Return the healthy engines' model cards, preferring the longest decode context."""
         cards: dict[str, dict[str, Any]] = {}
         for role in Role:
             engines = (engine for engine in self.able(role) if engine.takes(role))

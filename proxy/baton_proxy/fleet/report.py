@@ -1,4 +1,4 @@
-"""What an engine's `/metrics` says that routing can use."""
+"""Parses an engine's `/metrics` into the figures that routing uses."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ _Samples = list[tuple[Mapping[str, str], float]]
 
 
 class Report(NamedTuple):
-    """Sums over an engine's data-parallel ranks. None where it does not say."""
+    """One scrape of an engine, summed over its data-parallel ranks. None marks a missing figure."""
 
     running: int = 0
     waiting: int = 0
@@ -47,7 +47,7 @@ class Report(NamedTuple):
     controls: tuple[Address, ...] = ()  # where the ranks that have taken a step release leases
     output_tokens: float | None = None  # ever, for any client
     kv_role: str | None = None  # as BatonConnector was started
-    signed_addresses: tuple[str, ...] = ()  # by which other engines fetch from its ranks' caches
+    signed_addresses: tuple[str, ...] = ()  # for other engines to fetch from its ranks' caches
     links: Mapping[str, tuple[float, float]] = {}  # bytes loaded and their seconds, by peer
     is_stopping: bool = False  # it has had SIGTERM, and only finishes what it has
     says_it_caches: bool = False
@@ -56,7 +56,7 @@ class Report(NamedTuple):
 
 
 def read_report(page: bytes) -> Report | None:
-    """None if the page has none of vLLM's load figures."""
+    """Parse a metrics page. Return None if it has none of vLLM's load figures."""
     samples: defaultdict[str, _Samples] = defaultdict(list)
     page = b"\n" + page
     for name, labels, text in _SAMPLE.findall(page):
@@ -72,7 +72,7 @@ def read_report(page: bytes) -> Report | None:
         return round(sum(v for labels, v in samples[name] if wanted.items() <= labels.items()))
 
     def current(name: str) -> list[Mapping[str, str]]:
-        """Of a gauge whose labels are its news."""
+        """Return the label sets of an info gauge that are in force, which are not at 0."""
         return [labels for labels, is_new in samples[name] if is_new]
 
     waiting, by_reason = total("num_requests_waiting"), "num_requests_waiting_by_reason"
@@ -120,7 +120,7 @@ def read_report(page: bytes) -> Report | None:
 
 
 def _sums(samples: _Samples, *names: str) -> dict[Any, float]:
-    """By the values of those labels."""
+    """Sum the samples, grouped by the values of the labels `names`."""
     sums: dict[tuple[str, ...], float] = {}
     for labels, value in samples:
         key = tuple(labels.get(name, "") for name in names)

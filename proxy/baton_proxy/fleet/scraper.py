@@ -1,4 +1,4 @@
-"""Reads each engine's metrics, often enough to route by."""
+"""Scrapes each engine's metrics, often enough to route by."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from baton_proxy.fleet.report import read_report
 from baton_proxy.upstream.calls import CallError, Calls, LocalError
 
 _INTERVAL_SECS = 0.25
-_MAX_READINGS_PER_SEC = 100  # in all, which slows those of a large fleet
+_MAX_READINGS_PER_SEC = 100  # across the fleet, so a large one is scraped less often
 _SILENT_INTERVAL_SECS = 2.0  # for an engine that has no metrics
 _MAX_MISSES = 3  # before its last report is dropped
 _TRAITS_SECS = 15.0
@@ -20,7 +20,7 @@ _TRAITS_SECS = 15.0
 
 class Scraper:
     def __init__(self, fleet: Fleet, calls: Calls, on_report: Callable[[Engine], None]) -> None:
-        self.on_doubt: Callable[[Engine], None] = lambda engine: None  # that it can still serve
+        self.on_doubt: Callable[[Engine], None] = lambda engine: None  # it may have failed
         self._fleet = fleet
         self._calls = calls
         self._on_report = on_report
@@ -40,7 +40,7 @@ class Scraper:
                     engine.work.reset()
 
     async def read(self, engine: Engine) -> bool:
-        """Also called before an engine joins, so that its first request is paired rightly."""
+        """Scrape an engine; return whether it worked. One that owes traits runs a step first."""
         earlier, has_report = engine.work.report, await self._read(engine)
         was_asked = earlier is not None and earlier.owes_traits
         report = engine.work.report
@@ -55,7 +55,7 @@ class Scraper:
         try:
             report = read_report(await self._calls.metrics(engine))
         except LocalError:
-            return True  # what it said last still stands
+            return True  # the proxy's own fault, so the last report stands
         except CallError:
             return False
         if report is None:

@@ -1,8 +1,8 @@
 """Notices a hung engine core, which still answers `/health`, by its lack of progress.
 
-Progress is output on any leg. In its absence the engine's metrics are read, and if they stand still
-too it is asked for a token. One long step of prefill shows in none of the three, so the patience
-grows with the prompts that the step may hold.
+Progress is output on any leg. Without any, the engine's metrics are scraped, and if they stand
+still too it is asked for a token. One long prefill step shows in none of the three, so the time
+allowed grows with the prompts that the step may hold.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from baton_proxy.upstream.calls import PROBE_SECS, CallError, Calls, LocalError
 _TICKS = 15  # in --stall-secs
 _QUIET_TICKS = 3  # silence that is not worth a call
 _BACK_OFF_TICKS = 5
-# With the default --stall-secs, 100 tokens a second: half the pace of a small model on one core.
+# With the default --stall-secs, 100 tokens a second: half the speed of a small model on one core.
 _TOKENS_PER_STALL = 1500
 _BATCH_TOKENS = 2048  # short prompts share a step up to about this size, on the slowest engines
 # An engine's first request can make it compile a kernel, for a minute on a CPU. So can the first of
@@ -43,7 +43,7 @@ class StallWatch:
         self._tick_secs = stall_secs / _TICKS
         self._on_hang, self._on_silence = on_hang, on_silence
         self._questioning: asyncio.Task[None] | None = None
-        self._stands_still = False  # as two readings of its metrics show
+        self._stands_still = False  # as two scrapes of its metrics show
         self._is_blind = False  # the proxy cannot open a connection
         self._began = self._excused_secs = 0.0  # of a silence, and the proxy's own part in it
 
@@ -95,7 +95,7 @@ class StallWatch:
         return self._stall_secs * (1 + extra + tokens / _TOKENS_PER_STALL)
 
     async def _question(self) -> None:
-        """Runs until the silence ends. Metrics come first, as a token costs the engine a step."""
+        """Look for progress until the silence ends: in metrics first, as a token costs a step."""
         engine, asking, earlier = self._engine, None, None
         try:
             while True:

@@ -1,4 +1,4 @@
-"""How busy one engine is: this replica's own requests, plus what else its reports show."""
+"""Tracks how busy one engine is: this replica's requests, plus what else its reports show."""
 
 import random
 
@@ -17,9 +17,9 @@ _USUAL_WEIGHT = 0.1  # of each report
 
 class Workload:
     def __init__(self) -> None:
-        self.tokens = 0  # of KV, for the requests of this replica that it is to answer
-        self.sent_tokens = 0  # the part of those that it has been sent
-        self.asked_at = 0.0  # for its last report
+        self.tokens = 0  # KV tokens of this replica's requests that are placed here to decode
+        self.sent_tokens = 0  # the part of those whose legs have been sent
+        self.asked_at = 0.0  # when the scrape for its last report began
         self.reset()
 
     def reset(self) -> None:
@@ -33,11 +33,11 @@ class Workload:
         self._next_hold = _FIRST_HOLD_REPORTS
         self._last_limit = 0
         self._step = 1
-        self._most = 0.0  # that it has lately run at once
-        self._rounding = 0.0  # by chance, so that a part of a slot counts for that part of the time
+        self._most = 0.0  # the most requests that it has lately run at once
+        self._rounding = 0.0  # random, so that a fraction of a slot counts that often
 
     def note(self, report: Report, own_legs: int, decoding: int | None = None) -> None:
-        """`writing` requests are known to be past their prompts, on an engine that reads many."""
+        """Take in a scrape. `decoding` counts the requests past prefill, on a two-way engine."""
         self.report, self._rounding = report, random.random()
         self.others = max(0, report.running + report.waiting - own_legs)
         self.usual_others += _USUAL_WEIGHT * (self.others - self.usual_others)
@@ -66,7 +66,7 @@ class Workload:
         return self.tokens + self.surplus_tokens + tokens <= report.cache_tokens * (1 + more)
 
     def _learn_slots(self, report: Report) -> None:
-        """vLLM does not publish its limit, but runs exactly that many while others are blocked.
+        """Infer vLLM's unpublished slot limit: it runs exactly that many while others are blocked.
 
         It also blocks requests for lack of memory or of room in a step. So a higher limit is tried
         now and then, and the more rarely the more often the same one has come back.

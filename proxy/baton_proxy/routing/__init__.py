@@ -1,1 +1,1 @@
-"""Which engine gets a leg. Decisions only: no I/O."""
+"""Decides which engine gets each leg. This package does no I/O."""

@@ -1,4 +1,4 @@
-"""The order in which one model's requests wait: retries, then by priority.
+"""Orders one model's waiting requests: retries first, then by priority.
 
 Within a priority, the team that has been served the fewest tokens goes first, and its clients take
 turns. Within its client's turn, a request that can no longer meet its target goes behind those
@@ -15,20 +15,20 @@ from itertools import islice
 from typing import NamedTuple
 
 RETRY_PRIORITY = -math.inf
-_SHOWN = 32  # of one client's, so that a long line hides no other client
+_SHOWN = 32  # requests tried of each client, so that a long backlog hides no other client
 
 
 class Hold(NamedTuple):
     """A request has no place yet, but one with a shorter prompt might."""
 
-    due_at: float | None = None  # if it is late: when it goes first again
+    due_at: float | None = None  # if it is late: when it goes to the front again
 
 
-Place = Callable[[], bool | Hold]  # false if nobody behind it may have a place either
+Place = Callable[[], bool | Hold]  # false if no request behind it may be placed either
 
 
 class Share(NamedTuple):
-    """A request's team, and what it is expected to cost that."""
+    """A request's team, and the tokens that the team is expected to be charged for it."""
 
     team: str = ""
     team_priority: int = 0
@@ -69,7 +69,7 @@ class _Level:
 
     def join(self, team: str, client: Hashable) -> _Turn:
         if (turn := self.turns.get((team, client))) is None:
-            # A team that has asked for nothing has saved nothing up.
+            # A team that was idle gets no credit for that time.
             waiting = {name for name, _ in self.turns} if self.served.keys() - {team} else ()
             least = min(map(self.served.__getitem__, waiting), default=0.0)
             self.served[team] = max(self.served.get(team, least), least)
@@ -101,7 +101,7 @@ class FairQueue:
         return next(iter(self.newcomers), None)
 
     def in_order(self, flooders: Container[Hashable], now: float) -> Iterator[Waiter]:
-        """Of a client that floods, its newest first: the older ones are late already."""
+        """Yield waiters in serving order. A flooder's newest go first, as its older are late."""
         for priority in self._priorities:
             for (_, client), (timely, late) in self._levels[priority].in_order():
                 if client in flooders:

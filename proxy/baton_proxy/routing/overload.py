@@ -36,7 +36,7 @@ class Overload:
         self._calm_marks = 0
 
     def mark(self, now: float, running: int) -> list[Waiter]:
-        """Call it from `mark_at` on. Returns those to refuse."""
+        """Sample the queue's length, once `mark_at` has come. Return the requests to refuse."""
         self.mark_at = now + _MARK_SECS
         counts = {client: len(waiters) for client, waiters in self._queue.by_client.items()}
         length, base = sum(counts.values()), self._base
@@ -66,7 +66,7 @@ class Overload:
     def _batch(
         self, counts: dict[Hashable, int], base: dict[Hashable, int], running: int
     ) -> list[Waiter]:
-        """All of the clients that made it grow, the greediest first, until half of it has gone."""
+        """Pick the requests of the clients that grew the queue, largest first, until half go."""
         growths = {client: count - base.get(client, 0) for client, count in counts.items()}
         least = max(growths.values()) // _BLAME_PARTS
         blamed = [client for client, growth in growths.items() if growth >= least]

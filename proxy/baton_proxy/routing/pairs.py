@@ -1,4 +1,4 @@
-"""Which prefill engines a decode engine must not get tickets from, and why."""
+"""Tracks which prefill engines a decode engine must not get tickets from, and why."""
 
 import logging
 import time
@@ -40,7 +40,7 @@ class _Kind(NamedTuple):
 
 
 class Pairs:
-    """An engine that tells nothing of itself matches any, until its transfers show otherwise."""
+    """The pairs that cannot transfer KV. An engine without traits matches any, until it fails."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -54,14 +54,14 @@ class Pairs:
         return [engine for engine in prefills if engine not in apart] if apart else prefills
 
     def partnered(self, decodes: Sequence[Engine], prefills: Sequence[Engine]) -> Sequence[Engine]:
-        """Those of `decodes` that can take a ticket from one of `prefills`."""
+        """Return those of `decodes` that can take a ticket from one of `prefills`."""
         if not (prefills and (self._mismatches or self._records)):
             return decodes if prefills else ()
         aparts = zip(decodes, map(self._apart, decodes), strict=True)
         return [each for each, apart in aparts if any(engine not in apart for engine in prefills)]
 
     def reasons(self, engine: Engine, role: Pool | None = None) -> dict[str, str]:
-        """By URL, why it is not paired with engines of the other pool that serve its models."""
+        """Return, by URL, why each engine with a model in common is not paired with `engine`."""
         roles, apart = {role} if role else engine.roles, dict[Engine, str]()
         if roles != {Role.PREFILL}:
             apart |= {e: why for e, why in self._apart(engine).items() if e.roles != {Role.DECODE}}
@@ -71,13 +71,13 @@ class Pairs:
         return {e.url: why for e, why in apart.items() if e.models.keys() & engine.models.keys()}
 
     def cause(self, decode: Engine) -> str | None:
-        """In a word, why it lacks partners."""
+        """Return a one-word reason why a decode engine lacks prefill partners, if any is known."""
         for cause in (cause for _, each, cause in self.failing() if each is decode):
             return cause if " " not in cause else "kv_load_failed"
         return Reason.OTHER_FINGERPRINT.value if decode in self._mismatches else None
 
     def failing(self) -> list[tuple[Engine, Engine, str]]:
-        """The prefill and decode engines of the pairs that are set aside, and why."""
+        """List the pairs that are set aside, as prefill engine, decode engine and cause."""
         now, rows = time.monotonic(), self._records.items()
         return [(p, d, r.cause) for d, row in rows for p, r in row.items() if r.aside_until > now]
 
@@ -123,7 +123,7 @@ class Pairs:
         return failing | mismatches
 
     def _match(self, engine: Engine, kind: _Kind) -> None:
-        """Both ways and whatever their pools, since an engine can gain a role at any time."""
+        """Record an engine's mismatches in both directions, as any engine can gain a role."""
         for other in [other for other, theirs in self._kinds.items() if theirs != kind]:
             for prefill, decode in ((engine, other), (other, engine)):
                 if why := self._kinds[decode].mismatch(self._kinds[prefill]):

@@ -1,4 +1,4 @@
-"""What a policy is. Each module of `policies` is one, named by its file, with a class `Policy`."""
+"""Defines the policy interface. Each module of `policies` has one such class, named `Policy`."""
 
 import importlib
 import pkgutil
@@ -15,7 +15,7 @@ from baton_proxy.routing.reservation import Need
 
 
 class Fetch(NamedTuple):
-    """What an engine would take from another's cache, before it computes the rest of a prompt."""
+    """The KV that an engine would fetch from another's cache before it prefills the rest."""
 
     holder: Engine
     tokens: int
@@ -34,19 +34,19 @@ class Demand(msgspec.Struct, frozen=True):
     # The router fills in the rest.
     now: float = 0.0
     tokens: int = 0  # of the prompt; an estimate
-    missing: Mapping[Engine, int] = {}  # of those, for the engines that have any cached
+    missing: Mapping[Engine, int] = {}  # uncached tokens, on the engines that have any cached
     role: Role | None = None  # of the seat that an engine is chosen for
     answer_tokens: int = 0  # its limit, or else a guess
     is_stream: bool = False
-    since: float = 0.0  # when it began to wait for its first token
-    is_late: bool = False  # it has been put behind those that can still meet that target
+    since: float = 0.0  # when its TTFT began to count
+    is_late: bool = False  # it has been put behind those that can still meet their TTFT target
     may_wait: bool = True
     priority: int = 0  # the lowest goes first
-    first_token_secs: float | None = None  # these two are its team's targets, if that has its own
+    first_token_secs: float | None = None  # its team's own TTFT and ITL targets, if any
     token_gap_secs: float | None = None
     is_retry: bool = False
     above: Need | None = None  # what it must leave to higher priorities
-    fetches: Mapping[Engine, Fetch] = {}  # by reader; `missing` is what they leave
+    fetches: Mapping[Engine, Fetch] = {}  # by fetching engine; `missing` is what they leave
     pinned_model: Model | None = None  # once the client has any of the answer
 
     def uncached(self, engine: Engine) -> int:
@@ -57,7 +57,7 @@ class Demand(msgspec.Struct, frozen=True):
 
 
 class Policy(Protocol):
-    """One that sets `takes_samples` is shown only the likeliest part of a large pool."""
+    """Chooses an engine. One that sets `takes_samples` sees only a sample of a large pool."""
 
     def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
         """Pick one of `engines`, which are healthy, of one pool, and at least one."""

@@ -18,7 +18,7 @@ class Quarantine:
             del self._until[next(iter(self._until))]
 
     def secs_left(self, likeness: Callable[[], int]) -> float:
-        """`likeness` is called only while something is held, so a healthy cluster pays nothing."""
+        """Return how long a request stays refused. `likeness` is called only if any is held."""
         while self._until:
             now, (first, until) = time.monotonic(), next(iter(self._until.items()))
             if until > now:

@@ -1,4 +1,4 @@
-"""Where requests wait for room on the engines. Each model has a line of its own."""
+"""Holds the requests that wait for room on the engines, in one queue for each model."""
 
 import asyncio
 import math
@@ -29,7 +29,7 @@ _MAX_RETRY_SECS = 60
 
 
 class Refusal(str, Enum):
-    """The values are metric labels."""
+    """Why the queue refused a request. The values are metric labels."""
 
     FULL = "full"
     OVERLOAD = "overload"
@@ -52,7 +52,7 @@ class Queue:
         sheds: bool = True,
         clock: Callable[[], float] | None = None,
     ) -> None:
-        """`running` counts the requests of a model that are on engines."""
+        """Start an empty queue. `running` counts a model's requests that are on engines."""
         self.set_bounds(size, timeout_secs, sheds)
         self._running = running
         self._clock = clock or time.monotonic
@@ -73,7 +73,7 @@ class Queue:
         self._sheds = sheds
 
     def charge(self, model: Hashable, priority: int, team: str, tokens: int) -> None:
-        """A request has used so many tokens more than its `Share` said, or fewer."""
+        """Correct a team's charge by the `tokens` that a request used beyond its `Share`."""
         if (queue := self._queues.get(model)) is not None:
             queue.charge(priority, team, tokens)
 
@@ -119,7 +119,7 @@ class Queue:
             del waiter  # it holds the refusal, which holds this frame, and so the request's body
 
     def wake(self) -> None:
-        """There may be room now. Never calls `place` at once, since its caller is mid-change."""
+        """Schedule a pass over the waiters. It is deferred, since the caller is mid-change."""
         if self._length and not self._is_woken:
             self._is_woken = True
             asyncio.get_running_loop().call_soon(self._serve_all)
@@ -131,7 +131,7 @@ class Queue:
                 self._queues[model] = self._queues.pop(model)
 
     def _serve(self, queue: FairQueue) -> int:
-        """Nobody passes a request that lacks room, or a long prompt might never get its turn."""
+        """Place waiters in order. None passes one that lacks room, or long prompts would starve."""
         served, most_bytes, least_urgent, now = 0, math.inf, math.inf, self._clock()
         for _ in range(_PLACES_PER_TURN):
             waiters = islice(queue.in_order(self._overloads[queue].flooders, now), _MAX_PASSED)
@@ -151,7 +151,7 @@ class Queue:
         return served
 
     def _keep_bounds(self) -> None:
-        """At the cost of the least urgent team's greediest client: a flood costs only its own."""
+        """Refuse what exceeds the bounds, from the least urgent team's largest client first."""
         while self._newcomers > self._size or (self._bytes > _MAX_BYTES and self._newcomers > 1):
             lasts = [pair for queue in self._queues.values() for pair in _newest_of_each(queue)]
             queue, waiter = max(lasts, key=_greed)
@@ -178,7 +178,7 @@ class Queue:
         return asyncio.get_running_loop().call_later(secs, self._look)
 
     def _refuse(self, queue: FairQueue, waiter: Waiter, reason: Refusal) -> None:
-        # The longest wait in the line is about how long it takes to clear.
+        # The longest wait in the queue is about how long it takes to clear.
         secs = math.ceil(self._clock() - (queue.oldest or waiter).since)
         secs = RETRY_SECS if reason is Refusal.OVERLOAD else min(max(1, secs), _MAX_RETRY_SECS)
         self._take(queue, waiter)
@@ -197,7 +197,7 @@ class Queue:
 
 
 def _try(waiter: Waiter) -> bool | Hold:
-    """True if it waits no longer."""
+    """Try to place a waiter. Return true if its wait is over, whether or not it was placed."""
     if not waiter.done.cancelled():
         try:
             if isinstance(verdict := waiter.place(), Hold) or not verdict:
@@ -209,7 +209,7 @@ def _try(waiter: Waiter) -> bool | Hold:
 
 
 def _newest_of_each(queue: FairQueue) -> Iterator[tuple[FairQueue, Waiter]]:
-    """Of each client, from the latest to come."""
+    """Yield each client's newest waiter, beginning with the client that came last."""
     return ((queue, next(reversed(waiters))) for waiters in reversed(queue.by_client.values()))
 
 

@@ -1,4 +1,4 @@
-"""The room that one model's lower priorities leave free for the recent demand above them.
+"""Reserves room on one model's engines for the recent demand of higher priorities.
 
 Whatever ends gives its slot to the highest priority that wants one. So the room that is needed is
 not all that those have used, but the most by which their arrivals have lately outrun the ends of
@@ -10,19 +10,21 @@ from typing import NamedTuple
 
 from baton_proxy.fleet.engine import Engine
 
-_SPELL_SECS = 30.0  # peaks are of this spell and the last
+_SPELL_SECS = 30.0  # peaks are of this window and the last
 _MAX_LEVELS = 8  # clients choose priorities. Further ones count with the next that is less urgent
 _MOST_SHARE = 0.5  # of slots and of KV memory. A burst must not idle the whole fleet afterwards
 _TOKENS_WEIGHT = 0.05
-_BACKLOG_SHARE = 0.2  # of the time that a prompt from above takes
+_BACKLOG_SHARE = 0.2  # of the prefill time of a higher priority's usual prompt
 
 
 class Need(NamedTuple):
+    """The room that a request must leave free for higher priorities."""
+
     slots: int
     tokens: float  # of a usual prompt
 
     def is_met_with(self, tokens: int, engines: Sequence[Engine]) -> bool:
-        """Whether it stays free if the engines take one more request of that size."""
+        """Whether this room stays free if the engines take one more request of `tokens`."""
         if not any(engine.all_load for engine in engines):
             return True
         if all(slots := [engine.work.slots or 0 for engine in engines]):
@@ -37,7 +39,7 @@ class Need(NamedTuple):
         return memory - sum(w.tokens + w.surplus_tokens for w in works) >= kept + min(tokens, kept)
 
     def allows_prefill(self, engine: Engine, now: float) -> bool:
-        """A prompt from above waits for those that its engine has, whatever their priority."""
+        """Whether an engine's backlog is short enough, as a higher priority would wait for it."""
         activity = engine.activity
         return activity.backlog_secs(now) <= _BACKLOG_SHARE * activity.prefill_times.at(
             self.tokens or 1
@@ -51,8 +53,8 @@ class _Level:
 
     def __init__(self, running: int, tokens: float) -> None:
         self.running, self.tokens = running, tokens
-        self.lead = 0  # of their arrivals over all ends
-        self.peaks = [0, 0, 0, 0]  # of `lead` and `running`, in this spell and in the last
+        self.lead = 0  # by how many their arrivals have outrun all requests' ends
+        self.peaks = [0, 0, 0, 0]  # of `lead` and `running`, in this window and in the last
         self.seen_at = 0.0
 
 
@@ -82,7 +84,7 @@ class PriorityReservation:
             level.running -= priority <= least
 
     def above(self, priority: int, now: float) -> Need | None:
-        """None if there has been no such demand lately."""
+        """Return the room that priorities above this one need, or None if they have been idle."""
         self._turn(now)
         for least, level in reversed(self._levels.items()):
             if least < priority:

@@ -1,4 +1,4 @@
-"""Gives a request its places on engines."""
+"""Chooses the engines for a request's prefill and decode, and takes its seats on them."""
 
 import random
 import time
@@ -58,7 +58,7 @@ class Router:
         clock: Callable[[], float] = time.monotonic,
         targets: Targets | None = None,
     ) -> None:
-        """`targets` that are given apply to fixed pools too."""
+        """Route over `fleet`. If `targets` are given, the planner decides for fixed pools too."""
         self.fleet = fleet
         self.caches = Caches()
         self.pairs = Pairs(fleet)
@@ -87,7 +87,7 @@ class Router:
             latency.targets = self.targets
 
     def reservation(self, model: str | None) -> PriorityReservation:
-        """An adapter has its model's."""
+        """Return a model's reservation for higher priorities. An adapter shares its base's."""
         if (found := self._reservations.get(model)) is not None:
             return found
         engines = (e for e in self.fleet if e.models and (model is None or model in e.models))
@@ -97,7 +97,7 @@ class Router:
         return self._reservations.setdefault(model, found)
 
     def min_prefill_tokens(self, model: str | None) -> int:
-        """0 where the targets decide what runs whole."""
+        """Return the fewest uncached tokens worth a split, or 0 where the planner decides."""
         is_planned = any(model is None or model in e.models for e in self.fleet.pool(BOTH))
         return 0 if is_planned or self._plans_always else self._min_prefill_tokens
 
@@ -169,7 +169,7 @@ class Router:
         demand = self.fetches.weigh(everyone, replace(demand, missing=likely))
         traffic, tokens = self._traffic(answerers[0], demand), demand.tokens
         estimates = survey(everyone, demand, at_worst, traffic)
-        # Where it could only wait and then stall streams for sure, it risks that at once.
+        # If every engine would stall its streams, count on unsure cache hits instead of waiting.
         if all(e.harm for e in estimates.values()) and (
             hopes := self.fetches.hopes(everyone, demand)
         ):
@@ -226,7 +226,7 @@ class Router:
             return None
         if demand.above is not None:
             partners = self._partners(decode, free, demand)
-        # Among all of them: a busy engine that has the prompt may still be the soonest.
+        # Choose among all partners: a busy engine that has the prompt may still be the soonest.
         prefill, on_prefill = self._choose(Role.PREFILL, self._not_backed_off(partners), demand)
         has_choice = prefill.fetches or len(self.fleet.pool(Role.PREFILL)) > 1
         seat = PrefillSeat(prefill, on_prefill, self.caches, self.on_room, self._clock, has_choice)
@@ -268,7 +268,7 @@ class Router:
     def seat(
         self, role: Role, demand: Demand, tried: Container[Engine], ticket_of: Engine | None = None
     ) -> AnswerSeat | None:
-        """A place for an answer at once, with room if there is any."""
+        """Take a decode seat without waiting, on an engine with room if there is one."""
         engines: Sequence[Engine] = self.candidates(role, demand, tried)
         if ticket_of is not None:
             engines = self.pairs.partnered(engines, [ticket_of])
@@ -279,7 +279,7 @@ class Router:
         return self._answer_seat(*self._choose(role, roomy or engines, demand))
 
     def move(self, takers: Sequence[Engine], demand: Demand, fetch: Fetch) -> AnswerSeat:
-        """A seat for a stream that brings its KV. Engines without streams are chosen last."""
+        """Take a seat for a stream that moves with its KV. Engines without streams come last."""
         busy = [e for e in takers if BOTH not in e.roles or e.activity.batch] or takers
         demand = replace(demand, now=self._clock(), tokens=fetch.tokens)
         engine, demand = self._choose(
@@ -289,7 +289,7 @@ class Router:
         return self._answer_seat(engine, demand)
 
     def running(self, model: Hashable) -> int:
-        """This replica's requests on the engines that answer for a model."""
+        """Count this replica's requests on the engines that decode for a model."""
         engines = self.fleet.candidates(Role.DECODE, model if isinstance(model, str) else None, ())
         if not engines:
             return sum(engine.load for engine in self.fleet)
@@ -305,7 +305,7 @@ class Router:
     def _sized(
         self, demand: Demand, engines: Sequence[Engine], role: Role
     ) -> tuple[Demand, Sequence[Engine]]:
-        """With its size, and those of `engines` that suit it."""
+        """Return `demand` with its token count, and those of `engines` that can take it."""
         prompt, tokens = demand.prompt, demand.tokens
         if prompt is not None:
             if not prompt.tokens or prompt.text is not None:
@@ -348,7 +348,7 @@ class Router:
     def _sample(
         self, role: Role, engines: Sequence[Engine], prompt: Prompt | None
     ) -> Sequence[Engine]:
-        """Those that have most of the prompt, and enough others that one is likely to be idle."""
+        """Sample a large pool: the prompt's holders, and enough others that one is likely idle."""
         if prompt is not None and prompt.token_ids is not None:
             return engines  # KV events are kept by engine, so each must be asked
         index = self.caches.prefixes[role]
@@ -361,7 +361,7 @@ class Router:
 
 
 def _fitting(engines: Sequence[Engine], tokens: int) -> Sequence[Engine]:
-    """Those whose context holds so many tokens, or else the largest, as it is only an estimate."""
+    """Return the engines whose context holds `tokens`, or the largest, as that is an estimate."""
     if len(engines) < 2:
         return engines
     if fitting := [e for e in engines if (e.context_tokens or tokens) >= tokens]:
@@ -371,13 +371,13 @@ def _fitting(engines: Sequence[Engine], tokens: int) -> Sequence[Engine]:
 
 
 def _below_backlog_limit(engines: Sequence[Engine], demand: Demand) -> Sequence[Engine]:
-    """Those that may read its prompt now, with regard to higher priorities."""
+    """Return the engines that can prefill now without delaying higher priorities."""
     above = demand.above
     return engines if above is None else [e for e in engines if above.allows_prefill(e, demand.now)]
 
 
 def _roomiest(engines: Sequence[Engine]) -> Sequence[Engine]:
-    """The slots that stay free should be spread, so that prompts from above have a choice."""
+    """Prefer engines with two free slots or more, so that the reserved slots stay spread out."""
     free = [(engine.work.slots or 0) - engine.all_load for engine in engines]
     least = min(max(free, default=0), 2)
     return [engine for engine, slots in zip(engines, free, strict=True) if slots >= least]

@@ -1,4 +1,4 @@
-"""A request's places on engines, and the books that they keep while they are held."""
+"""A seat is a request's place on an engine. It accounts for the load while it is held."""
 
 import time
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Seat:
 
 
 class AnswerSeat(Seat):
-    """On the engine that writes the answer."""
+    """A seat on the engine that decodes the answer, and prefills too if the request is unsplit."""
 
     __slots__ = (
         *("_caches", "_claim", "_clock", "demand", "_has_output", "_is_unsplit", "_on_leave"),
@@ -56,13 +56,13 @@ class AnswerSeat(Seat):
         clock: Callable[[], float] = time.monotonic,
         traffic: Traffic | None = None,
     ) -> None:
-        """`traffic` is told how long the answer was. It is None for a request without a prompt."""
+        """Take the seat. `traffic` learns the answer's length, and is None without a prompt."""
         super().__init__(engine, demand.role or Role.DECODE)
         self.demand, self._caches, self._on_leave = demand, caches, on_leave
         self._clock, self._traffic = clock, traffic
         self._tokens = min(demand.tokens + ANSWER_TOKENS, engine.work.cache_tokens)
         self._sent_at: float | None = None
-        self.why: str | None = None  # it was chosen, if the targets decided
+        self.why: str | None = None  # the planner's reason, if the latency targets decided
         self.output_tokens = 0  # of the whole answer; set it before the seat is left
         self._claim: Claim | None = None
         self._is_unsplit = self._has_output = False
@@ -72,11 +72,11 @@ class AnswerSeat(Seat):
 
     @property
     def fetch(self) -> Fetch | None:
-        """If its engine is to read the prompt too."""
+        """The fetch that its engine is to make, if the request is unsplit and has one."""
         return self.demand.fetches.get(self.engine) if self._is_unsplit else None
 
     def take_prompt(self) -> None:
-        """Its engine is to read the prompt too."""
+        """Make the request unsplit, so that this seat's engine does the prefill too."""
         engine, demand = self.engine, self.demand
         if demand.prompt is None or self._is_unsplit:
             return
@@ -86,13 +86,13 @@ class AnswerSeat(Seat):
             self._claim = self._caches.claim(engine, demand.prompt, _stored(demand, engine))
 
     def send(self) -> None:
-        """A leg that began early calls it again when its prompt has been read."""
+        """Record that the leg was sent. One that began early calls again when its prefill ends."""
         if self._sent_at is None:
             self.engine.work.sent_tokens += self._tokens
         self._sent_at = self._clock()
 
     def likely_output(self) -> int:
-        """The tokens that its engine has written so far, for an answer that shows none."""
+        """Estimate the tokens generated so far, for an answer that is not streamed."""
         if self._sent_at is None:
             return 0
         activity, demand = self.engine.activity, self.demand
@@ -108,7 +108,7 @@ class AnswerSeat(Seat):
         self._has_output = True
         if self._is_unsplit:
             activity.end_prefill(self, now, None if self.fetch else tokens)
-            if demand.above is not None:  # the next of its kind waits for that
+            if demand.above is not None:  # the next request of its priority waits for this prefill
                 self._on_leave()
         if demand.is_stream:
             activity.begin_stream(self, now)
@@ -141,7 +141,7 @@ class AnswerSeat(Seat):
 
 
 class PrefillSeat(Seat):
-    """Its prompt counts as cached from the start, so that others like it follow it there."""
+    """A seat on a prefill engine. Its prompt counts as cached at once, so similar ones follow."""
 
     __slots__ = ("_caches", "_claim", "_clock", "_computed_tokens", "_on_leave", "demand", "fetch")
 
@@ -164,7 +164,7 @@ class PrefillSeat(Seat):
         self._claim = caches.claim(engine, prompt, _stored(demand, engine)) if prompt else None
 
     def note_answer(self, prompt_tokens: int, cached_tokens: int | None) -> None:
-        """The engine's own counts: 0 and None for those that it does not give."""
+        """Record the engine's own token counts, which are 0 and None if it gives none."""
         engine, demand = self.engine, self.demand
         self._computed_tokens = demand.uncached(engine)
         if demand.prompt is None or not prompt_tokens:
@@ -178,7 +178,7 @@ class PrefillSeat(Seat):
 
     def _give_back(self) -> None:
         engine, now = self.engine, self._clock()
-        timed = None if self.fetch else self._computed_tokens  # a fetch tells nothing of its pace
+        timed = None if self.fetch else self._computed_tokens  # a fetch would skew the speed
         engine.backlog.remove(self, now, timed)
         engine.activity.end_prefill(self, now, timed)
         if self._claim is not None:
@@ -187,6 +187,6 @@ class PrefillSeat(Seat):
 
 
 def _stored(demand: Demand, engine: Engine) -> int:
-    """The tokens that a prompt adds to an engine's cache."""
+    """Count the tokens that a prompt adds to an engine's cache."""
     fetch = demand.fetches.get(engine)
     return demand.uncached(engine) + (fetch.tokens if fetch else 0)

@@ -1,8 +1,8 @@
-"""What came of KV transfers: the one reader of the counters that decode engines keep of them.
+"""Works out the outcomes of KV transfers from the counters that decode engines publish.
 
-A recompute gives the same answer as a transfer, and vLLM's streams carry no word from a connector.
+A recompute gives the same answer as a transfer, and vLLM's streams carry nothing from a connector.
 The decode engine's metrics do count its loads, by prefill engine and outcome, and they are the one
-source that every engine has: a decode engine need not have a control port. Each reading's rises
+source that every engine has: a decode engine need not have a control port. Each scrape's increases
 go to three places: the access log's verdict on a request, the pairs' health and the links' speeds.
 """
 
@@ -21,11 +21,11 @@ _OK = "ok"
 _OUTCOMES = {_OK, *(reason.value for reason in Reason)}
 # A load that fails once it has begun can leave its tokens counted as cached.
 _IN_TRANSIT = {"unreachable", "restarted", "lease_gone", "checksum", "cut", "stalled", "internal"}
-# Other requests still cross. The last is also the reason for an adapter that differs.
+# These do not count against the pair. The last is also the reason for an adapter that differs.
 _OF_THE_REQUEST = {
     reason.value for reason in (Reason.NEEDS_LOGITS, Reason.UNHASHED_MEDIA, Reason.OTHER_PROMPT)
 }
-_PATIENCE_SECS = 3.0  # for a reading
+_PATIENCE_SECS = 3.0  # how long a transfer waits for a scrape
 
 _Rises = Mapping[str, Mapping[str, int]]  # by the prefill engine's control address, and outcome
 
@@ -37,7 +37,7 @@ class Transfer:
 
     def __init__(self, peers: Collection[object], sent_at: float, output_at: float) -> None:
         self.peers, self.sent_at, self.output_at = peers, sent_at, output_at
-        self.is_open = False  # a reading is awaited
+        self.is_open = False  # true while it waits for a scrape
         self.on_closed: Callable[[], None] | None = None
         self.outcomes: list[str] = []  # that were counted meanwhile, the latest last
 
@@ -79,7 +79,7 @@ class _Ledger:
         return rises
 
     def close_transfers(self, before: float, is_computed: bool = False) -> None:
-        """Close those that had output `before` then, with the outcomes that were read, if any."""
+        """Close the transfers with output `before` then, and give them outcomes if `is_scraped`."""
         closing = [each for each in self.open if each.output_at < before]
         del self.open[: len(closing)]
         latest: dict[int, list[tuple[float, str]]] = {}  # by prefill engine
@@ -98,7 +98,7 @@ class _Ledger:
 
 
 class TransferOutcomes:
-    """An engine without traits counts no loads, so there the decode leg's own fate decides."""
+    """Judges transfers by scrapes or, for an engine without traits, by how the decode leg ends."""
 
     def __init__(self, pairs: Pairs, links: Links) -> None:
         self._pairs, self._links = pairs, links
@@ -106,13 +106,13 @@ class TransferOutcomes:
         self._engines: dict[str, Engine] = {}  # by control address
 
     def note_ticket(self, prefill: Engine, decode: Engine) -> None:
-        """A leg has been sent that makes `decode` load from `prefill`."""
+        """Record that a leg was sent which makes `decode` load from `prefill`."""
         if decode.traits is not None:
             ledger = self._ledgers[decode]
             ledger.tickets[prefill], ledger.was_idle = ledger.tickets.get(prefill, 0) + 1, False
 
     def note_output(self, prefill: Engine, decode: Engine, sent_at: float, now: float) -> Transfer:
-        """A decode leg that had a ticket has given output."""
+        """Return the transfer of a decode leg that had a ticket and has given its first output."""
         transfer = Transfer(prefill.control.addresses, sent_at, now)
         if decode.traits is None:
             self._pairs.note_success(prefill, decode)
@@ -122,7 +122,7 @@ class TransferOutcomes:
         return transfer
 
     def note_failed_leg(self, prefill: Engine, decode: Engine) -> None:
-        """A decode leg failed before any output, as a failed load does under the `fail` policy."""
+        """Record a decode leg that failed before output, as a bad load does under policy `fail`."""
         if prefill.is_healthy and decode.is_healthy and decode.traits is None:
             self._pairs.note_failures(prefill, decode, "the decode leg failed")
 
@@ -143,7 +143,7 @@ class TransferOutcomes:
         ledger.close_transfers(engine.work.asked_at, is_computed=True)
 
     def expire(self, now: float) -> None:
-        """Stop waiting for readings that do not come."""
+        """Close the transfers that have waited too long for a scrape."""
         for ledger in self._ledgers.values():
             ledger.close_transfers(now - _PATIENCE_SECS)
 

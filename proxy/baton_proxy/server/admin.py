@@ -1,4 +1,4 @@
-"""The routes that the proxy answers itself."""
+"""Adds the routes that the proxy answers itself: probes, models and metrics."""
 
 import contextlib
 from collections.abc import Callable

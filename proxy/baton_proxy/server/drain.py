@@ -1,4 +1,4 @@
-"""How the proxy winds down."""
+"""Lets running requests finish when the proxy shuts down."""
 
 import asyncio
 import time

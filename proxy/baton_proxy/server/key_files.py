@@ -27,7 +27,7 @@ class NoKeyError(ValueError):
 
 
 def read_keys(path: str, may_be_revoked: bool = False) -> list[bytes]:
-    """With `may_be_revoked`, a file of comments alone gives none."""
+    """Read a file's keys, or raise `ValueError`. With `may_be_revoked`, it may be all comments."""
     keys, problem = read_what_can_be(path)
     if problem is not None:
         raise problem
@@ -37,7 +37,7 @@ def read_keys(path: str, may_be_revoked: bool = False) -> list[bytes]:
 
 
 def read_what_can_be(path: str) -> tuple[list[bytes], ValueError | None]:
-    """The keys of its good lines, and the first fault of another. Raises if it has no lines."""
+    """Return the keys of the valid lines, and the first error. Raises if empty or unreadable."""
     try:
         lines = Path(path).expanduser().read_text("utf-8-sig").splitlines()
     except OSError as error:
@@ -57,7 +57,7 @@ def read_what_can_be(path: str) -> tuple[list[bytes], ValueError | None]:
 
 
 def mistake_in(unquoted: str) -> str | None:
-    """What it looks like, if that is not one key."""
+    """Name the mistake that a text looks like, or return None if it looks like one key."""
     return next((name for name, sign in _MISTAKES.items() if re.search(sign, unquoted)), None)
 
 

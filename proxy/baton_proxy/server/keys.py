@@ -1,4 +1,4 @@
-"""Who may call what, and the key that engines are sent."""
+"""Checks the keys of clients and admins, and holds the key that is sent to engines."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ class _Ring:
         return given + [key for keys in files for key in keys]
 
     def reload(self, check: Callable[["_Ring", list[bytes]], None]) -> None:
-        """A key that has left its file stops working, and a file with a fault adds none."""
+        """Read the files again. A removed key stops working, and a faulty file adds none."""
         problem = "; ".join(filter(None, [self._reload(path, check) for path in self.files]))
         if problem and problem != self.problem:
             logger.warning("%s", problem)
@@ -79,7 +79,7 @@ class _Ring:
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        """Raises `ValueError` for a key file that cannot be used, or a key of two teams."""
+        """Load all keys. Raises `ValueError` for an unusable key file, or a key of two teams."""
         self._teams: dict[str, _Ring] = {}
         for name, team in ({DEFAULT_TEAM: None} | {t.name: t for t in settings.teams}).items():
             owners = [e for e in (settings if name == DEFAULT_TEAM else None, team) if e]
@@ -91,7 +91,7 @@ class Keys:
         for ring in reversed(self._teams.values()):
             self._check_unshared(ring, ring.keys)
         self.guards_clients = any(ring.is_named for ring in self._teams.values())
-        # Each team's is its own, unless it names one.
+        # Each team has a cache of its own, unless it names a shared one.
         caches = {each.name: each.cache.lower() or each.name.lower() for each in settings.teams}
         self._caches = {DEFAULT_TEAM: DEFAULT_TEAM, **caches} if caches else {}
         self._has_admin_port = bool(settings.admin_port)
@@ -106,11 +106,11 @@ class Keys:
         return [ring.problem for ring in self._rings() if ring.problem]
 
     def adopt(self, other: "Keys") -> None:
-        """Become those of new settings."""
+        """Take over the keys of new settings, in place."""
         vars(self).update(vars(other), _local_key=self._local_key)
 
     def withhold(self, keys_and_paths: Collection[str]) -> None:
-        """Those that the settings file has dropped, while the rest of it is refused."""
+        """Disable the keys and key files that an otherwise refused settings file has dropped."""
         for ring in (*self._teams.values(), self._admin):
             ring.withheld = keys_and_paths
         self._index()
@@ -125,15 +125,15 @@ class Keys:
         return self._admin.keys[0].decode() if self._admin.keys else ""
 
     def for_own_user(self) -> bytes:
-        """It reads the admin routes of a proxy that has no other way in for them."""
+        """Return the key that lets the proxy's own user see admin routes, if nothing else does."""
         return b"" if self._admin.is_named or self._has_admin_port else self._local_key
 
     def cache_secret(self, team: str) -> bytes | None:
-        """The same on every replica, and for teams that share a cache. None without teams."""
+        """Return the secret of a team's cache salt, equal on all replicas. None without teams."""
         return self._cache_secrets.get(team)
 
     def check_client(self, authorization: bytes, api_key: bytes = b"") -> str:
-        """Return its team. `api_key` is the `X-Api-Key` header, which Anthropic's clients send."""
+        """Return the client's team, or raise a 401. `api_key` is Anthropic's `X-Api-Key` header."""
         if not self.guards_clients:
             return DEFAULT_TEAM
         scheme, _, token = authorization.partition(b" ")
@@ -145,7 +145,7 @@ class Keys:
     def check_admin(
         self, peer_host: str, headers: Mapping[str, str], is_on_both_ports: bool = False
     ) -> None:
-        """A reverse proxy on this machine makes all of its clients look local, and may not say."""
+        """Require an admin key. Loopback is exempt, unless a reverse proxy may bring clients."""
         is_beside_clients = self.guards_clients and (is_on_both_ports or not self._has_admin_port)
         if not is_beside_clients and _is_local(peer_host, headers):
             return
@@ -153,7 +153,7 @@ class Keys:
             raise errors.not_admin(is_beside_clients, self._admin.is_named)
 
     def check_admin_key(self, headers: Mapping[str, str]) -> None:
-        """For a change to the fleet. Any web page can make a browser post to loopback."""
+        """Require the admin key even on loopback, to which any web page can make a browser post."""
         if not _bears(headers, self._admin.keys):
             message = (
                 "Changing the engines needs the proxy's --admin-key as a bearer token, also on "
@@ -199,7 +199,7 @@ class Keys:
 
 
 def _is_local(peer_host: str, headers: Mapping[str, str]) -> bool:
-    """A web page whose site's name has been pointed at loopback sends that name as its `Host`."""
+    """Whether a request is from this machine. `Host` is checked too, against DNS rebinding."""
     if is_loopback(peer_host) and not any(name in headers for name in _FORWARDING_HEADERS):
         with contextlib.suppress(ValueError):
             host = urlsplit(f"//{headers.get('host', '')}").hostname or ""
@@ -208,7 +208,7 @@ def _is_local(peer_host: str, headers: Mapping[str, str]) -> bool:
 
 
 def _digest(key: bytes) -> bytes:
-    """Keys are looked up by this, so that the time taken tells nothing of them."""
+    """Hash a key for look-up, so that the time taken reveals nothing about the keys."""
     return hashlib.sha256(key.strip()).digest()
 
 

@@ -37,7 +37,7 @@ async def offer_key(port: int, get_key: Callable[[], bytes]) -> asyncio.Abstract
 
 
 def ask_for_key(port: int) -> str:
-    """Empty if the proxy on that port of this machine gives none."""
+    """Get the key from the proxy on that port of this machine, or "" if it gives none."""
     with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as asking:
         asking.settimeout(_ASKING_SECS)
         asking.connect(_name(port))
@@ -46,5 +46,5 @@ def ask_for_key(port: int) -> str:
 
 
 def _name(port: int) -> str:
-    """It needs no file, and belongs to the network namespace as the port does."""
+    """Name an abstract socket: it needs no file, and is in the port's network namespace."""
     return f"\0baton-proxy-{port}"

@@ -1,4 +1,4 @@
-"""The status page at `/`, which holds no data, and `/status`, which it reads."""
+"""Serves the status page at `/`, which holds no data, and `/status`, which the page polls."""
 
 import base64
 import hashlib
@@ -14,7 +14,7 @@ from baton_proxy.server.keys import Keys
 
 
 def add_status_routes(app: FastAPI, keys: Keys, describe: Callable[..., dict[str, Any]]) -> None:
-    """`describe` is given the id of a request, if one is looked for."""
+    """Add `/` and `/status`. `describe` is given the id of a request, if one is searched for."""
     folder = files("baton_proxy.telemetry") / "page"
     html, style, script = (
         (folder / f"status.{kind}").read_text("utf-8") for kind in ("html", "css", "js")

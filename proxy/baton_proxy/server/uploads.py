@@ -49,7 +49,7 @@ class Upload:
             memory.waiting -= 1
 
     def hold(self, num_bytes: int) -> None:
-        """In all, from now on."""
+        """Set the total number of bytes that this upload holds."""
         memory, more = self._memory, num_bytes - self._held_bytes
         self._held_bytes = num_bytes
         memory.free_bytes -= more

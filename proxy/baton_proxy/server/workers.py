@@ -1,4 +1,4 @@
-"""`/workers`: the engines, as this replica sees them. The shapes are vllm-router's."""
+"""Serves `/workers`, which lists, adds and drains engines, in vllm-router's format."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -17,7 +17,7 @@ _MAX_BODY_BYTES = 1 << 16
 
 
 def describe_worker(role: Pool, engine: Engine) -> dict[str, Any]:
-    """An engine has a row for each pool that it is in."""
+    """Return an engine's row for one of the pools that it is in."""
     return {
         "url": engine.url,
         "worker_type": role.value,
@@ -37,10 +37,10 @@ def add_worker_routes(
     routing_facts: Callable[[Pool, Engine], dict[str, Any]],
     ask_role: Callable[[str], Awaitable[Pool | None]] | None = None,
 ) -> None:
-    """`ask_role` finds out what the engine at a URL was started for."""
+    """Add the `/workers` routes. `ask_role` finds what the engine at a URL was started for."""
 
     async def suitable_pools(url: str) -> list[Pool]:
-        """Where it is or was, or else where it belongs."""
+        """Return the pools an engine is or was in, or else the one it was started for."""
         known = engine.roles if (engine := fleet.get(url)) else membership.last_pools.get(url)
         own = await ask_role(url) if ask_role else None
         if known and own in (None, BOTH, *known):
@@ -54,7 +54,7 @@ def add_worker_routes(
         keys.check_admin(request.client.host if request.client else "", request.headers)
 
     def find(fields: dict[str, Any]) -> list[tuple[Pool, Engine]]:
-        """One server can be in both pools, and without `worker_type` both are meant."""
+        """Return an engine's rows, or raise a 404. No `worker_type` means all its pools."""
         url = _url(fields)
         roles = list(POOLS) if fields.get("worker_type") is None else [_role(fields)]
         if rows := [(role, engine) for role in roles if (engine := fleet.find(role, url))]:
@@ -99,7 +99,7 @@ def add_worker_routes(
 
 
 async def _read_fields(request: Request) -> dict[str, Any]:
-    """From the body, the query and the path. `curl -d` calls JSON a form, so no type is checked."""
+    """Merge the body, query and path. The content type is ignored: `curl -d` calls JSON a form."""
     body = b""
     async for part in request.stream():
         body += part

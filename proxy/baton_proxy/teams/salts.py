@@ -24,7 +24,7 @@ class Salt(NamedTuple):
     is_added: bool  # or else it stands in the place of the client's own
 
     def hidden_in(self, error: bytes) -> bytes:
-        """vLLM quotes a body that it refuses, or counts its fields."""
+        """Remove the salt from a vLLM error, which quotes the refused body or counts its fields."""
         if self.is_added:
             error = error.replace(f", '{SALT_KEY}': '{self.text}'".encode(), b"")
             error = _BODYS_SIZE.sub(lambda n: b"%b%d" % (n[1], int(n[2]) - 1), error)
@@ -32,7 +32,7 @@ class Salt(NamedTuple):
 
 
 def team_salt(body: Body, secret: bytes) -> Salt:
-    """From the client's own, so that no client can choose another team's."""
+    """Derive a salt from the team's secret and the client's salt, so it is no other team's."""
     own = body.value(SALT_KEY)
     if own is not None and not (own and isinstance(own, str | Raw)):
         message = f"Parameter '{SALT_KEY}' must be a non-empty string if provided."
@@ -42,14 +42,14 @@ def team_salt(body: Body, secret: bytes) -> Salt:
 
 
 def with_salt(body: Body, salt: Salt) -> Body:
-    """An engine that would refuse the client's own refuses this one too, in its own words."""
+    """Put the salt in a body. It is made invalid if the client's was, so that vLLM objects."""
     own = body.value(SALT_KEY) or ""
     is_valid = isinstance(own, str) and _VLLMS_LIMIT.fullmatch(own)
     return body.changed({SALT_KEY: salt.text if is_valid else f"{salt.text}/"})
 
 
 def with_own_media(body: Body, secret: bytes) -> Steps[Body]:
-    """vLLM caches a medium under the id that its client gives it, whatever the salt."""
+    """Make the body's media ids the team's own, as vLLM caches media by id, whatever the salt."""
     changes = {}
     for key, value in (yield from media.fields_naming(body, b'"uuid')).items():
         for part in media.parts_in(value):

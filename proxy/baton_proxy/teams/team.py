@@ -1,4 +1,4 @@
-"""One team's books on this replica: its requests that have not ended, and its tokens a minute."""
+"""Enforces a team's limits on this replica: its open requests, and its tokens a minute."""
 
 import math
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Team:
         self.name = settings.name
         self._adopt(settings)
         self.running: dict[Charge, None] = {}  # oldest first
-        self._used, self._used_at = 0.0, now  # tokens that have not come back yet
+        self._used, self._used_at = 0.0, now  # tokens that have not been refilled yet
         self._mean_output: float | None = None
         self._mean_secs = 0.0
 
@@ -42,7 +42,7 @@ class Team:
         self._adopt(settings)
 
     def admit(self, prompt_tokens: int, answer_tokens: int, now: float) -> Charge:
-        """`answer_tokens` is the most or, without a limit, a guess. Raises a 429."""
+        """Charge a request, or raise a 429. `answer_tokens` is its limit, or else a guess."""
         answer_tokens = min(answer_tokens, math.ceil(self._mean_output or _MOST_ANSWER_TOKENS))
         charge = Charge(prompt_tokens + answer_tokens, now)
         self._refill(now)
@@ -65,7 +65,7 @@ class Team:
             self._mean_secs += _WEIGHT * (now - charge.since - self._mean_secs)
 
     def headers(self, now: float) -> list[tuple[bytes, bytes]]:
-        """OpenAI's, for the limits that it has."""
+        """Return OpenAI's rate-limit headers, for the limits that the team has."""
         states = []
         if most := self.settings.max_running:
             left = most - len(self.running)
@@ -93,10 +93,10 @@ class Team:
         self.itl_secs = itl_ms / 1000 if itl_ms else None
 
     def _waits(self, charge: Charge) -> Iterator[tuple[str, float]]:
-        """For how long each limit that stands in its way will."""
+        """Yield each limit that blocks a request, with the seconds until it no longer will."""
         if len(self.running) >= (self.settings.max_running or math.inf):
             yield MAX_RUNNING, self._secs_to_an_end(charge.since)
-        # One that is larger than the limit has to be served some time: when nothing is owed.
+        # A request larger than the limit must be served some time: when the allowance is full.
         most = self.settings.tokens_per_minute
         if most and (lack := self._used + min(charge.tokens, most) - most) > 0:
             yield TOKENS_PER_MINUTE, lack / most * _MINUTE_SECS
@@ -111,12 +111,12 @@ class Team:
 
 
 class Teams(dict[str, Team]):
-    """By name. The default team is always among them."""
+    """The teams by name. The default team is always among them."""
 
     are_defined = False
 
     def follow(self, settings: Settings, now: float) -> None:
-        """A team that stays keeps its books. The requests of one that goes run to their end."""
+        """Apply new settings. Teams that stay keep their usage, and others' requests finish."""
         wanted = {team.name: team for team in (TeamSettings(DEFAULT_TEAM), *settings.teams)}
         for name in self.keys() - wanted.keys():
             del self[name]

@@ -15,7 +15,7 @@ _BATCH_SECS = 0.05
 
 
 class Lines(BackgroundLogHandler):
-    """As the logger's only handler it is given each line directly, and writes several at once.
+    """Batches access lines. As the logger's only handler, it is given each line directly.
 
     Making a `LogRecord` and flushing it took a twentieth of a request's CPU time.
     """
@@ -40,7 +40,7 @@ class Lines(BackgroundLogHandler):
 
 
 def flush() -> None:
-    """The other logs too."""
+    """Flush the access log and the root logger."""
     for handler in (*logger.handlers, *logging.getLogger().handlers):
         handler.flush()
 
@@ -77,7 +77,7 @@ class Record(msgspec.Struct):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None  # of those
     trace_id: str | None = None
-    why: str | None = None  # it ran whole or was split, where the latency targets decide that
+    why: str | None = None  # the planner's reason to split it or not, if the targets decided
     longest_gap_secs: float | None = None
     overlap_secs: float | None = None  # by how much the decode leg began before the prefill's end
     team: str | None = None  # None if its key is wrong
@@ -88,7 +88,7 @@ class Record(msgspec.Struct):
     refusal: str | None = None  # the reason for a 429
     kv_crossed: bool | None = None  # None if nothing tells
     kv_reason: str | None = None  # why not
-    fetched_tokens: int | None = 0  # of `cached_tokens`; None if its engine has not told
+    fetched_tokens: int | None = 0  # of `cached_tokens`; None if its engine has not reported it
     fetched_from: str | None = None  # the engine that was asked
     computed_tokens: int | None = None  # the rest of the prompt
     moves: int = 0  # of its stream, from engines that were leaving

@@ -1,4 +1,4 @@
-"""The share of streams that meet each latency target."""
+"""Measures the share of streams that meet the TTFT and ITL targets."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class Attainment(Collector):
         self._past = deque([self._counts()], maxlen=_SAMPLES)
 
     def note(self, record: Record, targets: Targets) -> bool | None:
-        """Of a request for a stream. One that the cluster refuses or breaks meets no target.
+        """Count a streaming request. One that the cluster refuses or breaks meets no target.
 
         Returns whether it met both, or None if it does not count.
         """
@@ -41,11 +41,11 @@ class Attainment(Collector):
         return is_soon and is_steady
 
     def sample(self) -> None:
-        """Call it once a second."""
+        """Save the counts for `shares`. Call it once a second."""
         self._past.append(self._counts())
 
     def shares(self) -> dict[str, float]:
-        """Of the streams that ended in the last minute. Empty if there were none."""
+        """Return the share of the last minute's streams that met each target, if there were any."""
         streams, *met = (a - b for a, b in zip(self._counts(), self._past[0], strict=True))
         return {name: n / streams for name, n in zip(_NAMES, met, strict=True)} if streams else {}
 

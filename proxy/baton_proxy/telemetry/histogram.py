@@ -1,4 +1,4 @@
-"""A histogram that is cheap enough to be told of every token.
+"""A histogram that is cheap enough to observe every token.
 
 prometheus_client's takes two locks and walks its buckets, which costs about ten times as much.
 """
@@ -26,7 +26,7 @@ class Histogram:
         self.total += amount
 
     def quantile(self, share: float, earlier: Sequence[int]) -> float | None:
-        """Of what has come since `counts` were `earlier`, estimated as Prometheus would."""
+        """Estimate a quantile, as Prometheus would, of what came since `counts` were `earlier`."""
         rises = [now - then for now, then in zip(self.counts, earlier, strict=True)]
         if not any(rises):
             return None

@@ -1,4 +1,4 @@
-"""Writes logs from a thread, so that a reader who has stopped costs lines, and never requests."""
+"""Writes logs from a thread, so that a blocked output drops lines and never stalls requests."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ _LAST_WORDS_SECS = 1.0
 
 
 class BackgroundLogHandler(logging.Handler):
-    dropped_lines = 0  # by all of the process's
+    dropped_lines = 0  # by all handlers of the process
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class BackgroundLogHandler(logging.Handler):
                 self._changed.notify_all()
 
     def flush(self) -> None:
-        """It blocks, so it is for the process's end."""
+        """Wait briefly for pending lines to be written. It blocks, so call it only at exit."""
         with self._changed:
             self._changed.wait_for(lambda: not self._chars, _LAST_WORDS_SECS)
 

@@ -99,7 +99,7 @@ class Metrics:
         self._has_targets, self.attainment.targets = given is not None, given or Targets()
 
     def begin_at_zero(self, routes: Iterable[str], unsplit_reasons: Iterable[str]) -> None:
-        """`rate` misses the first count of a series that was absent, and so would an alert."""
+        """Create the known series at 0, since `rate` and alerts miss a new series' first count."""
         for counts, keys in (
             (
                 self._requests,
@@ -114,13 +114,13 @@ class Metrics:
             counts.update(dict.fromkeys(keys, 0))
 
     def note_prefill(self, tokens: int, cached: int | None) -> None:
-        """A prefill engine's own counts: 0 and None for those that it does not give."""
+        """Count a prefill's tokens from its engine's figures, which are 0 and None if absent."""
         if cached is not None and 0 <= cached <= tokens:
             self._prefill_tokens["cached"] += cached
             self._prefill_tokens["computed"] += tokens - cached
 
     def note_request(self, record: Record, stream_targets: Targets | None) -> None:
-        """A request has ended. `stream_targets` are those that apply, if it asked for a stream."""
+        """Count an ended request. `stream_targets` are its targets, if it asked for a stream."""
         self._requests[record.route, record.outcome] += 1
         self._request_secs.observe(record.secs)
         if record.unsplit is not None:

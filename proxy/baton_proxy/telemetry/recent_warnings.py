@@ -1,4 +1,4 @@
-"""What has gone wrong with requests just now, in sentences for the status page."""
+"""Sums up recent failures and refusals in sentences for the status page."""
 
 from collections import Counter, deque
 

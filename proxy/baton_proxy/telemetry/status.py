@@ -1,4 +1,4 @@
-"""What the status page shows: the last minutes of this replica, kept in memory."""
+"""Keeps this replica's last minutes in memory, for the status page."""
 
 import time
 from collections import deque
@@ -54,7 +54,7 @@ class Status:
         self.warnings.sample()
 
     def find(self, text: str) -> list[Record]:
-        """The newest whose id holds `text`, or is in it, as in vLLM's id for the answer."""
+        """Find the newest requests whose id holds `text` or is part of it, as of vLLM's ids."""
         if not (text := text.strip().lower()):
             return list(islice(reversed(self.requests), _REQUESTS))
         ids = [(record.request_id.lower(), record) for record in reversed(self.requests)]

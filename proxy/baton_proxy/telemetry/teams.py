@@ -1,4 +1,4 @@
-"""Each team's use of the cluster, for the metrics and the status page."""
+"""Counts each team's use of the cluster, for the metrics and the status page."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +24,7 @@ class TeamUse(Collector):
         self._past = deque([Counter[tuple[str, str]]()], maxlen=_SAMPLES)
 
     def note(self, record: Record, is_within_targets: bool | None) -> None:
-        """A request has ended. `is_within_targets` is None unless the targets apply to it."""
+        """Count an ended request. `is_within_targets` is None unless the targets apply to it."""
         if (team := record.team) is None:
             return
         if record.output_tokens is not None:
@@ -45,11 +45,11 @@ class TeamUse(Collector):
             counts[team, "within_targets"] += bool(is_within_targets)
 
     def sample(self) -> None:
-        """Call it once a second."""
+        """Save the counts for `rows`. Call it once a second."""
         self._past.append(self._counts.copy())
 
     def rows(self) -> list[dict[str, Any]]:
-        """The counts are of the last minute. Empty if the settings name no team."""
+        """Return each team's row, with the last minute's counts, if the settings name teams."""
         recent, waiting, rows = self._counts - self._past[0], self.waiting(), []
         for name, team in self._teams.items() if self._teams.are_defined else ():
             given, streams = team.settings, recent[name, "streams"]

@@ -17,7 +17,7 @@ class Trace(Protocol):
     def begin(self, phase: str) -> None: ...
 
     def header_lines(self) -> bytes:
-        """The headers that make an engine's span a child of the phase that began last."""
+        """Return the headers that make an engine's span a child of the latest phase."""
 
     def end(self, phase: Phase, legs: Sequence[Leg]) -> None: ...
 
@@ -69,7 +69,7 @@ class Timeline:
             self.end(next(iter(self._open)), is_cut)
 
     def note_first_token(self, ticket_at: float) -> None:
-        """`ticket_at` is when the prefill ended, or 0 for a stream that is unsplit."""
+        """Record the TTFT. `ticket_at` is when the prefill ended, or 0 for an unsplit stream."""
         self.output_at = now = monotonic()
         self.ttft_secs = _tidy(now - self.began)
         self._metrics.first_token.observe(self.ttft_secs)
@@ -77,7 +77,7 @@ class Timeline:
             self._metrics.handover.observe(now - ticket_at)
 
     def note_stream(self, output_at: float, longest_gap_secs: float) -> None:
-        """One leg's part of the stream has ended."""
+        """Record the last output and the longest ITL of one leg's part of the stream."""
         self.output_at = output_at
         if longest_gap_secs > (self.longest_gap_secs or 0):
             self.longest_gap_secs = _tidy(longest_gap_secs)

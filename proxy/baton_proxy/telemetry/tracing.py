@@ -20,7 +20,7 @@ _EXPORT_SECS = 2  # a collector that is down holds up the proxy's exit for so lo
 
 class Tracing:
     def __init__(self, endpoint: str) -> None:
-        """Raises `ValueError`. The `OTEL_*` variables apply, such as those for sampling."""
+        """Set up the exporter, or raise `ValueError`. The `OTEL_*` variables apply."""
         exporter, resource = _exporter(endpoint), Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "baton-proxy"}))
@@ -100,7 +100,7 @@ def _describe(span: trace.Span, facts: "dict[str, str | float | None]") -> None:
 
 
 def _exporter(endpoint: str) -> SpanExporter:
-    """gRPC unless the variables say otherwise, as in vLLM, so that one endpoint suits both."""
+    """Build the exporter: gRPC by default, as in vLLM, so that one endpoint suits both."""
     names = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
     given = next(filter(None, map(os.environ.get, names)), "").strip().lower()
     try:

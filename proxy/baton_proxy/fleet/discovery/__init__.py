@@ -1,1 +1,1 @@
-"""One source of engines a file. Each tells `Membership` all that it sees, whenever that changes."""
+"""Discovers engines. Each source reports all that it sees to `Membership` on every change."""

@@ -1,4 +1,4 @@
-"""Which Kubernetes cluster the proxy asks, and as whom."""
+"""Finds the Kubernetes cluster to query, and the credentials for it."""
 
 import os
 import re
@@ -12,17 +12,17 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class Credentials:
-    """`KUBECONFIG`, else the pod's service account, else `~/.kube/config`."""
+    """The credentials from `KUBECONFIG`, else the pod's service account, else `~/.kube/config`."""
 
     def __init__(self) -> None:
-        """Raises `ValueError` if there are none."""
+        """Find the credentials and their namespace, or raise `ValueError`."""
         self._kubeconfig = os.environ.get("KUBECONFIG", "").strip()
         if not self._kubeconfig and not os.environ.get("KUBERNETES_SERVICE_HOST"):
             self._kubeconfig = "~/.kube/config"
         self.namespace = self._contexts_namespace() if self._kubeconfig else _pods_namespace()
 
     async def load(self) -> Configuration:
-        """Read afresh, since tokens rotate and those of a plug-in expire."""
+        """Load the credentials afresh, since tokens rotate and those of a plug-in expire."""
         loaded = Configuration()
         if self._kubeconfig:
             await config.load_kube_config(
@@ -57,7 +57,7 @@ class Credentials:
 
 
 def explain(error: Exception) -> str:
-    """On one line. The library quotes a malformed entry of a kubeconfig whole, with its token."""
+    """Put an error on one line, without any kubeconfig entry it quotes: that may hold a token."""
     return re.sub(r"\{.*\}", "{...}", " ".join(str(error).split())) or type(error).__name__
 
 

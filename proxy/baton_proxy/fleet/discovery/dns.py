@@ -1,4 +1,4 @@
-"""Engines behind a host name: one for each of its addresses."""
+"""Discovers the engines behind a host name, one for each of its addresses."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ def is_named(url: str) -> bool:
 
 
 class NameWatch:
-    """The engine goes by its name until that has several addresses, and by address from then on."""
+    """Resolves one host name. Once it has had several addresses, its engines go by address."""
 
     def __init__(self, membership: Membership, role: Pool, url: str) -> None:
         self._membership = membership
@@ -93,7 +93,7 @@ def _keep_looking_up(name: str, tell: Callable[[_Answer], None], stop: threading
 
 
 def look_up(name: str) -> list[str]:
-    """Of one family, or a server with both would count twice. vLLM listens on IPv4 by default."""
+    """Resolve a name to IPv4, vLLM's default, or else IPv6: both would count a server twice."""
     found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     ipv4 = [where[0] for family, *_, where in found if family == socket.AF_INET]
     # A link-local address needs its interface, which an engine's URL cannot hold.

@@ -1,4 +1,4 @@
-"""Engines among Kubernetes pods: list them, then watch. Whatever goes wrong, list them again.
+"""Discovers engines among Kubernetes pods: lists them, watches, and lists again on any error.
 
 The library signs in and carries the calls. Its own watch loop is not used, since that can neither
 notice a connection that has died in silence nor tell which pods went while it was away.
@@ -88,7 +88,7 @@ class _RefusedError(Exception):
 
 
 class PodWatch:
-    """The pods of one pool."""
+    """Watches the pods of one pool, and reports those that are ready."""
 
     def __init__(
         self,
@@ -153,7 +153,7 @@ class PodWatch:
 
     @contextlib.asynccontextmanager
     async def _ask(self, api: CoreV1Api, silence_secs: float, **query: Any) -> AsyncIterator[Any]:
-        """Gives aiohttp's response, unread."""
+        """List or watch the pods, and yield aiohttp's response with its body unread."""
         query |= {"_preload_content": False, "_request_timeout": (_CONNECT_SECS, silence_secs)}
         response: Any = await api.list_namespaced_pod(
             self._namespace, label_selector=self._selector, **query
@@ -185,7 +185,7 @@ class PodWatch:
 
 @contextlib.asynccontextmanager
 async def _at_least(secs: float) -> AsyncIterator[None]:
-    """Spares a server that fails at once, and adds no wait to a failure that took its time."""
+    """Make a block last at least `secs`, so that a server that fails at once is not hammered."""
     until = time.monotonic() + secs
     yield
     await asyncio.sleep(max(0, until - time.monotonic()))

@@ -1,4 +1,4 @@
-"""Label selectors as people type them, turned into the one form that Kubernetes takes."""
+"""Converts label selectors, as people type them, to the form that Kubernetes takes."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _TERM = re.compile(
 
 
 def read_selector(parts: Iterable[str]) -> str:
-    """A selector that all of `parts` must hold for. Raises `ValueError` if they are none."""
+    """Join `parts` into one selector that requires them all. Raises `ValueError` if invalid."""
     text = " ".join(parts).strip(", \t\r\n")
     terms: set[str] = set()
     required: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Which sources of engines the settings ask for."""
+"""Builds the sources of engines that the settings ask for."""
 
 import asyncio
 import re
@@ -22,14 +22,14 @@ _SELECTORS: dict[Pool, str] = {
     BOTH: "selector",
 }
 _POD_SETTINGS = (*_SELECTORS.values(), "service_discovery_port", "service_discovery_namespace")
-# All that say where engines are, which a caller that starts its own has no use for.
+# Every setting that says where engines are. A caller that starts its own has no use for them.
 SOURCE_SETTINGS = (*_URLS.values(), "service_discovery", *_POD_SETTINGS)
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
 def can_find_engines(settings: Settings) -> bool:
-    """Now or later. Half a set of flags counts, so that `sources` gets to say what is missing."""
+    """Whether engines can ever join. Incomplete flags count, so that `sources` can name the gap."""
     names = (*SOURCE_SETTINGS, "admin_key", "admin_key_file")
     return any(_is_given(settings, name) for name in names)
 
@@ -40,7 +40,7 @@ def named_pools(settings: Settings) -> set[Pool]:
 
 
 def named_engines(settings: Settings) -> list[Sighting]:
-    """Raises `ValueError` for a bad URL, or one with two meanings."""
+    """List the engines given by URL. Raises `ValueError` for a bad URL or conflicting roles."""
     fixed = {*map(plain_url, (*settings.prefill, *settings.decode))}
     if twice := sorted(fixed.intersection(map(plain_url, settings.engine))):
         raise ValueError(f"{twice[0]} is named by --engine, and has a fixed role too; choose one")
@@ -52,7 +52,7 @@ def named_engines(settings: Settings) -> list[Sighting]:
 
 
 class Named:
-    """The engines that the settings name by URL. One that they name no longer drains."""
+    """Follows the engines that the settings name by URL. One that is no longer named drains."""
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership

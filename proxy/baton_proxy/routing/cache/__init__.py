@@ -1,1 +1,1 @@
-"""What each engine is believed to have cached."""
+"""Tracks what each engine is believed to have cached."""

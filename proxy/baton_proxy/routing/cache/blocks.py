@@ -1,4 +1,4 @@
-"""Which blocks each engine has cached, as its KV events tell.
+"""Indexes the blocks that each engine has cached, from its KV events.
 
 vLLM's own block hashes depend on its settings, so they only name the blocks. A block's key here is
 a hash of its tokens and its parent's key. A block whose parent was stored before the proxy listened
@@ -28,7 +28,7 @@ class _Cache:
         self.orphans: set[int] = set()
 
     def forget(self, name: int | bytes, key: int) -> None:
-        """A block that has been taken out of `keys`."""
+        """Drop the remaining records of a block that has been removed from `keys`."""
         del self.spares[name]
         self.copies[key] -= 1
         if not self.copies[key]:
@@ -49,7 +49,7 @@ class BlockIndex:
         return self._caches.keys()
 
     def follows(self, engine: Engine) -> bool:
-        """Only once it has told of a block, since it may not publish at all."""
+        """Whether the engine has published a stored block. Some engines publish no events."""
         return engine in self._caches
 
     def forget(self, engine: Engine) -> None:
@@ -72,7 +72,7 @@ class BlockIndex:
     def find(
         self, engines: Iterable[Engine], ids: Sequence[int], model: str | None, salt: str | None
     ) -> dict[Engine, int]:
-        """How many of a prompt's tokens are cached, for each of `engines` that is followed."""
+        """Count the cached tokens of a prompt on each of `engines` that publishes events."""
         found: dict[Engine, int] = {}
         contents: dict[int, list[int]] = {}  # by block size
         for engine in engines:
@@ -80,7 +80,7 @@ class BlockIndex:
                 size = cache.block_tokens or len(ids) + 1
                 if size not in contents:  # vLLM computes the last token in any case
                     contents[size] = _contents(ids[: len(ids) - 1], size)
-                # Only an adapter's card names a parent.
+                # Only an adapter's model card names a parent.
                 adapter = model if engine.models.get(model or "", {}).get("parent") else None
                 found[engine] = size * _depth(cache, contents[size], adapter, salt)
         return found
@@ -116,7 +116,7 @@ class BlockIndex:
 
 
 def _is_complete(event: BlockStored) -> bool:
-    """Whether its cache keeps every token. A window's or a state's leaves blocks out."""
+    """Whether the event's cache keeps every token, which a sliding window or a state does not."""
     is_full = event.kv_cache_spec_kind in (None, "full_attention", "mla_attention")
     return is_full and 0 < len(event.token_ids) == event.block_size * len(event.block_hashes)
 
@@ -134,7 +134,7 @@ def _contents(ids: Sequence[int], size: int) -> list[int]:
 
 
 def _depth(cache: _Cache, contents: Sequence[int], adapter: str | None, salt: str | None) -> int:
-    """In blocks. Only a first block shows its salt, so a salted prompt is matched to no orphan."""
+    """Count a prompt's cached blocks. A salted one matches no orphan, which shows no salt."""
     key, depth = hash((adapter, repr((salt,) if salt else ()))), 0
     adopts, orphan_root = bool(cache.orphans) and not salt, hash((_ORPHAN, adapter))
     for number, content in enumerate(contents, 1):

@@ -1,4 +1,4 @@
-"""All that is known of what the engines have cached, from either index."""
+"""Combines the prefix index and the KV events into one view of what engines have cached."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -20,11 +20,11 @@ _MAX_MISCOUNTS = 3
 # within this share of its cache or, if it does not tell the size of that, within so many tokens.
 _SURE_SHARE = 0.5
 _SURE_TOKENS = 16_384
-_LENDERS = 8  # that are looked at in each index
+_LENDERS = 8  # how many holders of a prefix are taken from each index
 
 
 class Claim(NamedTuple):
-    """A prompt that counts as cached on an engine, which has yet to read it."""
+    """A prompt that counts as cached on an engine, though its prefill there has not ended."""
 
     engine: Engine
     prompt: Prompt
@@ -36,11 +36,11 @@ class Holding(NamedTuple):
 
     cached: int
     missing: int
-    cut: int | None = None  # where its prefix ends in the text, unless KV events have told
+    cut: int | None = None  # where its prefix ends in the text; None if known from KV events
     has_answer: bool = False
 
     def beyond(self, other: "Holding") -> int:
-        """Estimates of one prefix can differ, so where both have a cut, that decides."""
+        """Count the tokens cached here but not in `other`. Cuts decide before token estimates."""
         if self.cut and other.cut and (self.cut, self.has_answer) <= (other.cut, other.has_answer):
             return 0
         return max(0, self.cached - other.cached)
@@ -70,7 +70,7 @@ class Caches:
             prompt.tokens = max(1, round(prompt.size * tokens / size))
 
     def count(self, prompt: Prompt, model: str | None, tokens: int) -> None:
-        """An engine has counted a prompt's tokens."""
+        """Record an engine's exact count of a prompt's tokens, to improve later estimates."""
         tokens -= prompt.output_tokens
         if prompt.token_ids is not None:
             miscounts = self._miscounts.pop(model, 0)
@@ -92,14 +92,14 @@ class Caches:
         model: str | None,
         role: Role = Role.PREFILL,
     ) -> dict[Engine, int]:
-        """The tokens of a prompt that engines of one pool lack, for those that have any."""
+        """Count the prompt's uncached tokens on each engine of a pool that has part of it."""
         likely, at_worst = self.guess(engines, prompt, model, role)
         return likely if role is Role.PREFILL else at_worst
 
     def guess(
         self, engines: Sequence[Engine], prompt: Prompt, model: str | None, role: Role
     ) -> tuple[dict[Engine, int], dict[Engine, int]]:
-        """What `missing` is likely to be, and what it is if only recent prefixes are trusted."""
+        """Estimate the uncached tokens twice: as is likely, and trusting only recent prefixes."""
         likely, at_worst = {}, {}
         for engine, hit in self.prefixes[role].find(prompt, engines).items():
             if hit.cached or hit.answer_tokens:
@@ -109,7 +109,7 @@ class Caches:
                     at_worst[engine] = hit.missing
         if ids := self._ids(prompt, model):
             for engine, cached in self.blocks.find(engines, ids, model, prompt.salt).items():
-                # Its events know better, except of the prompts that it has yet to read.
+                # Its events are more exact, but do not show the prefills that are still open.
                 missing = min(len(ids) - cached, self._after_open_legs(engine, prompt))
                 likely[engine] = at_worst[engine] = missing
         if more := prompt.output_tokens:  # which no other engine has
@@ -118,7 +118,7 @@ class Caches:
         return likely, at_worst
 
     def lenders(self, prompt: Prompt, model: str | None) -> dict[Engine, Holding]:
-        """Engines of any pool that could lend much of a prompt at once."""
+        """Find the engines, of any pool, from which a prefix of the prompt can be fetched now."""
         found = set(self.blocks.followed if self._ids(prompt, model) else ())
         for index in self.prefixes.values():
             found |= index.holders(prompt, _LENDERS)
@@ -135,7 +135,7 @@ class Caches:
         model: str | None,
         is_computed: bool = False,
     ) -> dict[Engine, Holding]:
-        """With `is_read`, the prompts that engines have yet to read do not count."""
+        """Estimate what each engine has of a prompt. With `is_computed`, skip open prefills."""
         unread = {engine: self._unread_keys(engine) for engine in engines} if is_computed else None
         held: dict[Engine, Holding] = {}
         for index in self.prefixes.values():
@@ -167,7 +167,7 @@ class Caches:
     def note_answering(
         self, engine: Engine, role: Role, prompt: Prompt, new_tokens: int, answer_tokens: int = 0
     ) -> None:
-        """An engine has a prompt's KV now, whether it loaded or computed it, and its answer's."""
+        """Record that an engine has a prompt's KV, loaded or computed, and perhaps its answer's."""
         role = Role.PREFILL if BOTH in engine.roles else role
         index, report = self.prefixes[role], engine.work.report
         index.add(engine, prompt, new_tokens, answer_tokens)

@@ -1,4 +1,4 @@
-"""Whether an engine should fetch a prefix that another holds, for a prompt or a moving stream."""
+"""Decides whether an engine should fetch KV from another, for a prompt or a moving stream."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,9 @@ from baton_proxy.routing.pairs import Pairs
 from baton_proxy.routing.policy import Demand, Fetch
 from baton_proxy.routing.seats import ANSWER_TOKENS
 
-_HOLDERS = 3  # that are weighed for each reader
-# A fetch may take this many times as long as computing would, as it leaves the reader to others
-# meanwhile. The link alone must be quicker than computing, or it would be what all queue for.
+_HOLDERS = 3  # how many are considered for each fetching engine
+# A fetch may take this many times as long as the prefill would, as the engine serves others
+# meanwhile. The link alone must be quicker than the prefill, or it would become the bottleneck.
 _SLOWNESS = 2.0
 _TALK_SECS = 0.002  # for a connection, a question and its answer
 _LEAST_PATIENCE_SECS = 2.0
@@ -26,7 +26,7 @@ class Fetches:
         self._caches, self._pairs = caches, pairs
 
     def weigh(self, engines: Sequence[Engine], demand: Demand) -> Demand:
-        """With the fetch that is best for each of `readers`, and what that leaves it to compute."""
+        """Add to `demand` each engine's best fetch, and the tokens that it leaves to compute."""
         prompt = demand.prompt
         if not (self.is_on and prompt and demand.is_split) or demand.is_retry:
             return demand
@@ -55,7 +55,7 @@ class Fetches:
         return replace(demand, fetches=fetches, missing=missing) if fetches else demand
 
     def hopes(self, engines: Sequence[Engine], demand: Demand) -> dict[Engine, int]:
-        """What readers would compute if their fetch works, or their last answer is unchanged."""
+        """Count the tokens left to prefill if fetches work and cached answers are unchanged."""
         held = self._caches.holdings(engines, demand.prompt, demand.model) if demand.prompt else {}
         hopeful = (e for e in engines if e in demand.fetches or held.get(e, NOTHING).has_answer)
         return {engine: demand.uncached(engine) for engine in hopeful}
@@ -63,7 +63,7 @@ class Fetches:
     def takers(
         self, engines: Sequence[Engine], holder: Engine, tokens: int, most_secs: float, now: float
     ) -> list[Engine]:
-        """Those that have room for a stream of the holder's, and would have its KV in time."""
+        """Return the engines that have room for `holder`'s stream and can fetch its KV in time."""
         if not (self.is_on and holder.signed_addresses and (theirs := holder.last_traits)):
             return []
         return [
@@ -83,14 +83,14 @@ class Fetches:
 
 
 def _saved_secs(engine: Engine, tokens: int, left: int) -> float:
-    """At least half of their share: a few noisy timings can make the curve flat."""
+    """Estimate the prefill time a fetch saves: at least half pro rata, as timings are noisy."""
     all_secs = engine.activity.prefill_times.at(tokens + left)
     rest_secs = engine.activity.prefill_times.at(left)
     return max(all_secs - rest_secs, all_secs * tokens / (tokens + left) / 2)
 
 
 def _step_left_secs(holder: Engine, now: float) -> float:
-    """It answers between two steps, and is likely to be halfway through one."""
+    """Estimate the wait for a holder, which answers between steps, as half of its step."""
     activity, traits = holder.activity, holder.traits
     step_secs = activity.step_times.at(activity.batch) if activity.batch else 0.0
     if activity.prefills or activity.other_prefills:

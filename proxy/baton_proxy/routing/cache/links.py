@@ -1,8 +1,8 @@
-"""How fast KV crosses between two engines, as their connectors have measured it."""
+"""Tracks the speed of KV transfers between engines, as their connectors measure it."""
 
 from baton_proxy.fleet.engine import Engine
 
-# Assumed until anything has crossed. It is high, as only a transfer can show a link to be slower.
+# Assumed before the first transfer. It is high, as only a transfer can show a link to be slower.
 _FIRST_BYTES_PER_SEC = 5e9
 _FIRST_SECS = 0.001  # what that assumption weighs, against the time of the transfers
 _HALF_LIFE_SECS = 60.0  # so a link that was slow is tried again after some minutes
@@ -13,7 +13,7 @@ class _Link:
         self._bytes = self._secs = self._at = 0.0
 
     def note(self, num_bytes: float, secs: float, now: float) -> None:
-        # Halved by each reading too, so that a link which has just slowed shows it at once.
+        # Each sample also halves the past, so that a link which has just slowed shows it at once.
         weight = self._weight(now) / 2
         self._bytes, self._secs = self._bytes * weight + num_bytes, self._secs * weight + secs
         self._at = now
@@ -28,14 +28,14 @@ class _Link:
 
 
 class Links:
-    """Hand-overs count as well as fetches, and those of all replicas. A link is alike both ways."""
+    """The speed between each two engines, taken as symmetric, from all transfers and fetches."""
 
     def __init__(self) -> None:
         self._links: dict[Engine, dict[Engine, _Link]] = {}
         self._latest: dict[Engine, _Link] = {}
 
     def bytes_per_sec(self, one: Engine, other: Engine, now: float) -> float:
-        """Two engines that have not met are taken to be as slow as either was last."""
+        """Estimate a link's speed. An unused one gets the slower of its engines' latest links."""
         if (link := self._links.get(one, {}).get(other)) is not None:
             return link.bytes_per_sec(now)
         latest = (self._latest[each] for each in (one, other) if each in self._latest)

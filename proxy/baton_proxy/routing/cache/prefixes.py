@@ -1,4 +1,4 @@
-"""Which engines of a pool are likely to have which prefixes cached, going by what they were sent.
+"""Estimates which prefixes each engine of a pool has cached, from what it was sent.
 
 An engine's cache is least recently used, so a prefix lasts until some number of tokens has been
 stored after it. That number is the engine's *reach*. It starts as the size of its cache, if the
@@ -31,7 +31,7 @@ class Hit(NamedTuple):
     missing: int
     age: float  # tokens that the engine has stored since
     cut: int  # where the prefix ends, in bytes
-    # So many more are cached if the prompt goes on with the answer that the engine wrote there.
+    # So many more are cached if the prompt goes on with the answer that the engine generated.
     answer_tokens: int = 0
 
 
@@ -63,7 +63,7 @@ class _EngineEntries:
 
     @property
     def hit_tokens(self) -> int:
-        """Hits are multiples of this. RBLN's scheduler finds parts of blocks too."""
+        """The granularity of cache hits, in tokens. RBLN's scheduler matches parts of blocks."""
         traits = self.engine.traits
         return (traits and traits.hit_tokens) or self.block_tokens
 
@@ -90,7 +90,7 @@ class _EngineEntries:
 
 class PrefixIndex:
     def __init__(self, last_cuts: int = 0) -> None:
-        """With `last_cuts`, only so many of each prompt's prefixes are kept."""
+        """Start an empty index. With `last_cuts`, it keeps only so many prefixes of a prompt."""
         self._kept = slice(None, -last_cuts - 1 if last_cuts else None, -1)
         self._by_engine: dict[Engine, _EngineEntries] = {}
         self._holders: dict[int, tuple[_EngineEntries, ...]] = {}
@@ -107,9 +107,10 @@ class PrefixIndex:
         among: Collection[Engine] | None = None,
         unread: Mapping[Engine, Container[int]] | None = None,
     ) -> dict[Engine, Hit]:
-        """The longest prefix that each engine should still have. It may skip those not `among`.
+        """Find the longest prefix of a prompt that each engine should still have.
 
-        An engine's `unread` keys do not count.
+        It may skip engines that are not `among` those given. An engine's `pending` keys do not
+        count.
         """
         hits: dict[Engine, Hit] = {}
         if self._holders.keys().isdisjoint(prompt.keys):
@@ -127,7 +128,7 @@ class PrefixIndex:
         return hits
 
     def holders(self, prompt: Prompt, limit: int) -> set[Engine]:
-        """Up to `limit` engines that were sent the longest prefixes of a prompt."""
+        """Return up to `limit` engines that were sent the longest prefixes of a prompt."""
         found: set[Engine] = set()
         for holders in filter(None, map(self._holders.get, reversed(prompt.keys))):
             if len(holders) > (room := limit - len(found)):
@@ -162,7 +163,7 @@ class PrefixIndex:
         return known
 
     def correct(self, engine: Engine, known: Hit, cached_tokens: int) -> None:
-        """Learn from what an engine found cached, where `add` had returned `known`."""
+        """Adjust an engine's reach by its true `cached_tokens`, where `add` predicted `known`."""
         held = self._by_engine.get(engine)
         # A short prefix proves nothing: blocks of an unknown size may hide it.
         if held is None or known.cached < (2 * held.hit_tokens if engine.work.report else 1024):
@@ -174,7 +175,7 @@ class PrefixIndex:
             held.learnt_reach = known.age * _GROW
 
     def withdraw(self, engine: Engine, prompt: Prompt, known: Hit | None) -> None:
-        """An engine did not compute a prompt after all, so it has no more of it than before."""
+        """Undo `add` for a prompt that the engine did not prefill after all."""
         if (held := self._by_engine.get(engine)) is not None:
             cuts = zip(prompt.keys, prompt.cuts, strict=True)
             new = {key for key, cut in cuts if known is None or cut > known.cut}

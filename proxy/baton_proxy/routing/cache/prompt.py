@@ -43,7 +43,7 @@ class Prompt:
     def __init__(
         self, text: bytes, space: bytes = b"", tokens: int | None = None, answer_at: int | None = 0
     ) -> None:
-        """Prompts of different `space` share no prefix. `tokens` is their number, if known.
+        """Hash the prefixes of `text`. Prompts of different `space` share none.
 
         `answer_at` is where its last answer begins: 0 if it has none, and None if nothing shows it.
         """
@@ -71,7 +71,7 @@ class Prompt:
         return prompt
 
     def lasting_keys(self) -> list[int]:
-        """Of the empty prefix, and of those that every longer prompt is cut at too."""
+        """Return the keys of the empty prefix and of the cuts that any longer prompt has too."""
         grid = set(_GRID[: bisect_left(_GRID, _tail(self.size))])
         pairs = zip(self.keys, self.cuts, strict=True)
         return [hash(self._seed), *(key for key, cut in pairs if cut in grid)]
@@ -96,5 +96,5 @@ class Prompt:
 
 
 def _tail(size: int) -> int:
-    """Where the cuts begin to crowd."""
+    """Return the offset at which the closely spaced last cuts begin."""
     return max(_TAIL_STEP, (size - _TAIL_BYTES) // _TAIL_STEP * _TAIL_STEP + _TAIL_STEP)

@@ -24,6 +24,6 @@ class Turns:
                 self._sizes.popitem(last=False)
 
     def mark(self, prompt: Prompt, is_known: Callable[[int], bool]) -> None:
-        """Cut it where the longest of those prompts ends, if its hash `is_known`."""
+        """Cut `prompt` where the longest answered prompt ends whose hash `is_known`."""
         keys = prompt.lasting_keys() if self._sizes else ()
         prompt.cut_at_longest({size for key in keys for size in self._sizes.get(key, ())}, is_known)

@@ -1,4 +1,4 @@
-"""Prefill goes where the first token will come soonest, and decode where most KV memory is free."""
+"""Sends prefill where the TTFT will be lowest, and decode where most KV memory is free."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from baton_proxy.routing.policy import Demand
 # A token that is computed again delays its own request once, and those that queue behind it too.
 _MISS_WEIGHT = 4.0
 _FIRST_SECS_PER_TOKEN = 1e-4  # until any engine has answered
-# An engine's own pace counts once it has read this share of what its peers have, for this long, and
-# only if it differs from theirs by this factor.
+# An engine's own speed counts once it has prefilled this share of what its peers have, for this
+# long, and only if it differs from theirs by this factor.
 _TRUST_SHARE, _TRUST_SECS, _SPEED_NOISE = 0.25, 1.0, 1.5
 _MEAN_WEIGHT = 0.02
 _OTHERS_ANSWER_TOKENS = 256
@@ -61,7 +61,7 @@ class Policy:
         return costs
 
     def _kv_loads(self, engines: Sequence[Engine], demand: Demand) -> list[float]:
-        """The share of each engine's KV memory that would be in use. What it has need not cross."""
+        """Estimate each engine's share of KV memory in use with this request's uncached part."""
         loads = []
         for engine in engines:
             work = engine.work
@@ -75,7 +75,7 @@ class Policy:
 
 
 def _others_legs(work: Workload, fresh: float) -> float:
-    """Only the share `fresh` of the prompts in the last report is likely to be there still.
+    """Estimate other replicas' prefills on an engine. The share `fresh` of those reported remain.
 
     For the rest it counts where other replicas usually are, so each comes to keep to engines of its
     own. A whole queue is believed as it was reported.

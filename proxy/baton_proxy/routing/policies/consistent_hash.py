@@ -1,4 +1,4 @@
-"""One engine for each `X-Session-ID`, on every replica. Without that header, the least loaded."""
+"""Picks the same engine for an `X-Session-ID` on every replica, or else the least loaded."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The engine with the fewest requests in flight; equals take turns."""
+"""Picks the engine with the fewest requests in flight. Equal engines take turns."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The less loaded of two random engines, which keeps proxy replicas from choosing alike."""
+"""Picks the less loaded of two random engines, so that replicas do not all choose alike."""
 
 import random
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Any engine, with equal chance."""
+"""Picks an engine at random."""
 
 import random
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Each engine in turn."""
+"""Picks each engine in turn."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""Serving to two latency targets: what to do with each request, and how many engines it takes."""
+"""Plans each request, and sizes the fleet, to meet the TTFT and ITL targets."""

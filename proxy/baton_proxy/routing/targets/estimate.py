@@ -1,4 +1,4 @@
-"""What would happen on one engine if it were given a request's prompt, or its answer."""
+"""Estimates what a request's prefill or decode would cost on one engine."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,10 +9,12 @@ from baton_proxy.routing.targets.traffic import Traffic
 
 # A token that is computed again delays its own request once, and those that queue behind it too.
 _MISS_WEIGHT = 4.0
-_UNTIMED_TOKENS = 128  # are taken to fit in a gap, until any read has been timed
+_UNTIMED_TOKENS = 128  # assumed to fit in the ITL budget, until any prefill has been timed
 _OTHERS_LEFT = 0.7  # of a usual long prompt, for each that another replica has on an engine
-_MEASURED_SHARE = 0.97  # of the gap target, for a stall that needs no estimate
-STEP_SHARE = 0.85  # likewise, for a step without a prompt
+_MEASURED_SHARE = 0.97  # of the ITL target, for a stall that needs no estimate
+# The share of the ITL target that a decode step may take before an engine counts as full. Steps
+# vary around their estimate and grow with their contexts, and one slow step fails every stream.
+STEP_SHARE = 0.85
 
 
 class EngineEstimate:
@@ -22,7 +24,7 @@ class EngineEstimate:
     )
 
     def __init__(self, engine: Engine, demand: Demand, others_secs: float) -> None:
-        """Each prompt of another replica takes `others_secs` first."""
+        """Estimate one engine, where each prefill of another replica takes `others_secs`."""
         self.engine, activity = engine, engine.activity
         self.own_secs = activity.backlog_secs(demand.now)
         self.wait_secs = self.own_secs + max(
@@ -33,16 +35,16 @@ class EngineEstimate:
         self.step_secs = activity.step_times.at(activity.batch + 1)
         self.streams, self.guarded, self.itl_secs = activity.streams_before(demand.priority)
         self.can_prefill = engine.takes(Role.PREFILL)
-        # Whether one more stream would take nothing from the engines that are free to read.
+        # Whether it can take one more stream without using up an engine that is free for prefill.
         self.is_open = self.guarded > len(activity.brief) or not self.can_prefill
         most_secs = STEP_SHARE * min(self.itl_secs, demand.token_gap_secs or self.itl_secs)
         is_full = self.guarded and self.step_secs > most_secs
         self.fits = not is_full or activity.step_times.at(1) > most_secs  # or else none ever would
-        self.stalls = False  # the prompt would hold its streams up for too long
+        self.stalls = False  # the prefill would push its streams over their ITL target
         self.harm = 0  # the guarded streams that would miss their target
 
     def judge_stall(self, most_tokens: int, leaves_half: bool, now: float) -> None:
-        """It would compute `most_tokens` if it has lost what it should have cached."""
+        """Set `stalls` and `harm` for a prefill of `most_tokens`, its size on a cache miss."""
         activity = self.engine.activity
         latency = activity.latency
         if self.step_secs + latency.chunk_secs <= _MEASURED_SHARE * self.itl_secs:
@@ -56,9 +58,9 @@ class EngineEstimate:
         self.harm = self.guarded if self.stalls else 0
 
     def _spent_secs(self, activity: Activity, now: float) -> float:
-        """Of its streams' next gap."""
+        """Return the seconds of the ITL budget that are already used."""
         if not (activity.running or activity.other_streams):
-            # A stream has no gap before its first token.
+            # A stream has no ITL before its first token.
             prefills = activity.prefills
             first = next(
                 (prefill.secs for seat, prefill in prefills.items() if seat in activity.streams), 0
@@ -72,9 +74,10 @@ class EngineEstimate:
 def survey(
     engines: Iterable[Engine], demand: Demand, at_worst: Mapping[Engine, int], traffic: Traffic
 ) -> dict[Engine, EngineEstimate]:
-    """`at_worst` is like `demand.missing`, but trusts only what is surely still cached."""
+    """Estimate each engine. `at_worst` is `demand.missing` with only the sure cache hits."""
     tokens, now, others_secs = demand.tokens, demand.now, _OTHERS_LEFT * traffic.mean_long_secs
-    # Two replicas seldom pick the same gap. So when readers are short, that risk is the lesser.
+    # Half the ITL budget is left to other replicas, unless prefill engines are short: two replicas
+    # seldom prefill between the same two tokens.
     estimates, has_prefill_engines = {}, not traffic.lacks_prefill_engines(now)
     for engine in engines:
         estimate = estimates[engine] = EngineEstimate(engine, demand, others_secs)

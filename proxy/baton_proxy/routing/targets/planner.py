@@ -1,8 +1,8 @@
-"""Decides which engine reads a prompt and which writes its answer, where engines can do both.
+"""Decides which engine prefills a request and which decodes it, where engines can do both.
 
-A prompt is read only where that holds up no stream beyond its target. So long prompts need engines
-without streams, and streams are gathered on as few others as that takes. Whatever can run whole
-does, since a transfer costs both engines time.
+A prefill runs only where it keeps every stream within its ITL target. So long prompts need engines
+without streams, and streams are gathered on as few others as that takes. A request runs unsplit
+whenever it can, since a transfer costs both engines time.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,34 +16,34 @@ from baton_proxy.routing.targets.estimate import EngineEstimate
 from baton_proxy.routing.targets.reserve import can_spare_prefill_engine, prefill_engines_to_keep
 from baton_proxy.routing.targets.traffic import Traffic
 
-# These three are in first-token targets.
-_DEPTH, _MAX_DEPTH_SECS = 0.05, 0.5  # of a reader's queue. The rest wait where clients take turns.
-_NEAR = 0.1  # a first token that is so little later is as good as the soonest
-_PATIENCE, _MAX_PATIENCE_SECS = 8.0, 20.0  # for which a late request gives way
+# These three are multiples of the TTFT target.
+_DEPTH, _MAX_DEPTH_SECS = 0.05, 0.5  # an engine's prefill backlog; the rest wait in the proxy
+_NEAR = 0.1  # a TTFT that is so little longer is as good as the shortest
+_PATIENCE, _MAX_PATIENCE_SECS = 8.0, 20.0  # for how long a late request gives way
 
-_MISJUDGED = 1.08  # or readers would be spent on prompts that then just miss their target
-_SLACK_SHARE = 0.75  # that may go on a guess at other replicas' prompts
+_MISJUDGED = 1.08  # a margin, or prefill time would go to requests that just miss their TTFT
+_SLACK_SHARE = 0.75  # of a request's slack, which may go on a guess at other replicas' prefills
 _STEP_TOLERANCE = 1.12  # a step that is so much slower is worth it, to keep an engine free
-_STEP_WEIGHT = 10.0  # where streams need no gathering, in the choice of the quickest writer
-_LATES_SECS = 6.0  # so far back, late prompts count against the streams that keep a reader
+_STEP_WEIGHT = 10.0  # of the step time, in the choice of a decode engine where streams can spread
+_LATES_SECS = 6.0  # so far back, late requests count against the streams that block an engine
 
 
 class Why(str, Enum):
-    """The values are for the access log."""
+    """Why the planner chose a plan. The values appear in the access log."""
 
-    FREE_ENGINE = "free_engine"  # whole, on an engine that had no stream
-    WITHIN_GAP = "within_gap"  # whole, beside streams that it does not hold up for too long
-    BRIEF_ANSWER = "brief_answer"  # whole, on a reader that will be free again at once
-    WOULD_STALL = "would_stall"  # split, since the prompt would hold up the writer's streams
+    FREE_ENGINE = "free_engine"  # unsplit, on an engine that had no stream
+    WITHIN_GAP = "within_gap"  # unsplit, beside streams that stay within their ITL target
+    BRIEF_ANSWER = "brief_answer"  # unsplit, on a free engine, as the decode will be short
+    WOULD_STALL = "would_stall"  # split, since the prefill would stall the decode engine's streams
     SOONER = "sooner"  # split, since another engine has the prompt, or more time for it
-    LEAST_HARM = "least_harm"  # it could wait no longer, and holds up the fewest streams
-    STRAGGLERS = "stragglers"  # it holds up a few streams, which were making more prompts late
-    TRIAL = "trial"  # to learn whether prompts stop this engine's streams
+    LEAST_HARM = "least_harm"  # it could wait no longer, and stalls the fewest streams
+    STRAGGLERS = "stragglers"  # it stalls a few streams, which were making more requests late
+    TRIAL = "trial"  # to learn whether prefills stall this engine's streams
 
 
 class Plan(NamedTuple):
     prefill: EngineEstimate
-    decode: EngineEstimate  # the same, if it runs whole
+    decode: EngineEstimate  # the same as `prefill` if the request is unsplit
     why: Why
 
     @property
@@ -55,12 +55,12 @@ class Choices(NamedTuple):
     fleet: Sequence[EngineEstimate]
     prefills: Sequence[EngineEstimate]  # those that could take a prefill leg now
     decodes: Sequence[EngineEstimate]  # those with room for the answer
-    partners: Callable[[Engine, Sequence[Engine]], Sequence[Engine]]  # of a writer, among readers
-    is_chosen: bool  # a policy has chosen the only writer
+    partners: Callable[[Engine, Sequence[Engine]], Sequence[Engine]]  # prefills for a decode
+    is_chosen: bool  # a policy has already chosen the decode engine
 
 
 class Planning:
-    """One look at the fleet, for one request."""
+    """The planning of one request, against the fleet as it is at this moment."""
 
     def __init__(self, demand: Demand, traffic: Traffic, choices: Choices) -> None:
         self._demand, self._traffic, self._choices = demand, traffic, choices
@@ -99,7 +99,7 @@ class Planning:
         self._spare = self._free - kept
 
     def decide(self) -> Plan | Hold | None:
-        """None if it has to wait for room for its answer."""
+        """Return a plan, a `Hold` if the prefill must wait, or None if the decode lacks room."""
         demand, traffic = self._demand, self._traffic
         if self._is_late and not demand.is_late and demand.may_wait:
             traffic.lates.fresh += traffic.lacks_prefill_engines(demand.now)
@@ -107,7 +107,7 @@ class Planning:
         safe = [each for each in self._everyone if not each.harm]
         if any(map(self._takes_prompt, safe)):
             return self._choose(safe)
-        is_moment = not self.is_long and self._waited_secs < _NEAR * self._ttft_secs  # for a gap
+        is_moment = not self.is_long and self._waited_secs < _NEAR * self._ttft_secs
         if not (is_moment or (safe and self._is_late)):
             traffic.prefill_waits_at = demand.now
         harmed = (each for each in self._everyone if each.harm)
@@ -118,7 +118,7 @@ class Planning:
         return plan._replace(why=why) if isinstance(plan, Plan) else plan
 
     def is_unprotected(self, plan: Plan) -> bool:
-        """A late stream may use a reader that would stand idle, but not keep prompts from it."""
+        """Whether the stream goes unguarded: it is late, and on an engine kept for prefill."""
         return self._is_late and not plan.decode.is_open and self._spare <= 0 < len(self._open)
 
     def _takes_prompt(self, prefill: EngineEstimate) -> bool:
@@ -127,12 +127,12 @@ class Planning:
         depth_secs = min(_DEPTH * self._ttft_secs, _MAX_DEPTH_SECS)
         if self._is_due:
             return prefill.own_secs <= depth_secs
-        # Other replicas refill a reader as it frees, so a request that is in time joins their line.
+        # Other replicas refill an engine as it frees, so a request that is in time queues there.
         left_secs = _SLACK_SHARE * (self._slack_secs - self._waited_secs)
         return prefill.own_secs <= depth_secs and prefill.wait_secs <= max(depth_secs, left_secs)
 
     def _reason_to_harm(self, victim: EngineEstimate, has_safe_engine: bool) -> Why | None:
-        # With no reader to wait for, half the patience gathers enough prompts for one stall.
+        # With no safe engine to wait for, half the patience gathers enough prefills for one stall.
         if not has_safe_engine and (
             self._is_due or self._waited_secs > self._due_at - self._demand.now
         ):
@@ -147,7 +147,7 @@ class Planning:
         return Why.TRIAL if would_tell and activity.latency.takes_trial(self._demand.now) else None
 
     def _straggles(self, victim: EngineEstimate) -> bool:
-        """Whether it is emptying, and its last streams are fewer than the prompts that it fails."""
+        """Whether an engine is emptying, and has fewer streams than the requests it makes late."""
         fullest = max((each.guarded for each in self._open if each is not victim), default=0)
         return (
             victim.can_prefill
@@ -179,7 +179,7 @@ class Planning:
         return self._best(options) if options else self._hold()
 
     def _is_brief(self) -> bool:
-        """Whether such answers take less of the readers' time than an engine kept for them."""
+        """Whether the decode is so short, beside its prefill, that it may run on a free engine."""
         briefs = sum(len(each.engine.activity.brief) for each in self._choices.fleet)
         return self._answer_secs * max(1, briefs - 1) < self._prefill_secs
 
@@ -191,7 +191,7 @@ class Planning:
     def _options(
         self, decodes: Sequence[EngineEstimate], safe: list[EngineEstimate]
     ) -> list[tuple[float, Plan]]:
-        """Each way to serve the request, with its cost in seconds."""
+        """List each way to serve the request, with its cost in seconds."""
         options, able = [], set(self._choices.prefills).intersection(safe)
         in_order = sorted((each for each in safe if each in able), key=self._prefill_order)
         prefills = {each.engine: each for each in in_order}
@@ -213,7 +213,7 @@ class Planning:
     def _best(self, options: list[tuple[float, Plan]]) -> Plan:
         if self._mixes or not self._demand.is_stream:
             return min(options, key=_quickness)[1]
-        # A new stream there would keep an engine from reading just as its others are given up.
+        # A new stream there would block prefills just as the engine's other streams are given up.
         options = [each for each in options if not each[1].stalls_its_decode] or options
         near = min(cost for cost, _ in options) + _NEAR * self._ttft_secs
         plans, emptying = [plan for cost, plan in options if cost <= near], None
@@ -225,7 +225,7 @@ class Planning:
 
         def merit(plan: Plan) -> tuple[bool, bool, bool, tuple[int, int]]:
             prefill, decode, _ = plan
-            # An idle reader's time is free, and a writer's is not while answers wait for slots.
+            # An idle prefill engine's time is free; a decode engine's is not while slots are short.
             is_idle = prefill is not decode and not (prefill.guarded or prefill.wait_secs)
             relieves = lacks_slots and is_idle and decode.prefill_secs > self._handover_secs
             return decode is not emptying, relieves, prefill is decode, _fullness(decode)
@@ -240,11 +240,11 @@ class Planning:
         return [plan for plan in plans if plan.decode.step_secs <= _STEP_TOLERANCE * step_secs]
 
     def _cost(self, prefill: EngineEstimate) -> float:
-        """Streams that are not guarded are still spared, where that costs little."""
+        """Return a prefill's cost in seconds, with a penalty if it stalls any streams."""
         return prefill.cost + prefill.stalls * self._ttft_secs / 2
 
     def _prefill_order(self, prefill: EngineEstimate) -> tuple[float, int, float]:
-        """Equal engines take turns, unless replicas do better to keep to different ones."""
+        """Rank engines for prefill. Equals take turns, unless other replicas use them too."""
         activity = prefill.engine.activity
         turn = -activity.used_at if activity.latency.is_shared else activity.used_at
         return self._cost(prefill), prefill.streams, turn
@@ -260,5 +260,5 @@ def _quickness(option: tuple[float, Plan]) -> tuple[float, int, float]:
 
 
 def _fullness(decode: EngineEstimate) -> tuple[int, int]:
-    """Replicas break ties alike, and so gather streams on the same engines."""
+    """Rank engines by their streams. Replicas break ties alike, and so fill the same engines."""
     return decode.streams, decode.engine.rank

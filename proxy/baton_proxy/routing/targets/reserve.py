@@ -1,4 +1,4 @@
-"""How many engines are kept free of streams, for the long prompts that are likely to come."""
+"""Decides how many engines stay free of streams, for the long prefills that are likely to come."""
 
 import math
 
@@ -11,7 +11,7 @@ _RISK = 0.03  # long prompts that one more stream may be expected to make late
 def prefill_engines_to_keep(
     traffic: Traffic, first_token_secs: float, answer_secs: float, is_long: bool, now: float
 ) -> int:
-    """When a request comes whose answer would take an engine for `answer_secs`."""
+    """Count the engines to keep free from a request that would hold one for `answer_secs`."""
     if not (is_long or traffic.lacks_prefill_engines(now)):
         slack_secs = max(0.0, first_token_secs - traffic.mean_long_secs)
         if traffic.longs.lately * (answer_secs - _HARMLESS * slack_secs) < _RISK:

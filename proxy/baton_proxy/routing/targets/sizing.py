@@ -1,6 +1,6 @@
-"""How many engines the recent traffic needs to meet its targets.
+"""Estimates how many engines the recent traffic needs to meet its TTFT and ITL targets.
 
-Reading takes an engine's whole time, and an answer one of its slots. Each is sized as a queue with
+A prefill takes all of an engine, and a decode one of its slots. Each is sized as a queue with
 several servers: its load, and as much more as lets nine requests in ten wait less than they may.
 """
 
@@ -14,7 +14,7 @@ from baton_proxy.routing.targets.estimate import STEP_SHARE
 from baton_proxy.routing.targets.traffic import Traffic
 
 _MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
-_LEAST_SLACK_SHARE = 0.25  # of the first-token target. No number of engines reads a prompt sooner.
+_LEAST_SLACK_SHARE = 0.25  # of the TTFT target; no number of engines makes one prefill quicker
 _SHARE_MEMORY = 0.9
 _LEAST_SHARE = 1 / 64
 
@@ -25,12 +25,12 @@ class Sizing:
         self._own = self._everyones = 0.0  # requests on the engines, lately
 
     def sample(self) -> None:
-        """Call it about once a second, to learn how much of the traffic this replica sees."""
+        """Learn what share of the traffic this replica sees. Call it about once a second."""
         self._own = self._own * _SHARE_MEMORY + sum(engine.load for engine in self._fleet)
         self._everyones = self._everyones * _SHARE_MEMORY + sum(e.all_load for e in self._fleet)
 
     def wanted(self, now: float) -> dict[Pool, int]:
-        """For all replicas' traffic. Engines without a role make up what the fixed pools lack."""
+        """Size each pool for all replicas' traffic. Two-way engines cover what fixed pools lack."""
         fleet, needs = self._fleet, Counter[Pool]()
         share = max(self._own / self._everyones, _LEAST_SHARE) if self._everyones > 1 else 1.0
         for model, traffic in self._traffics.items():
@@ -57,7 +57,7 @@ class Sizing:
 
 
 def _needs(traffic: Traffic, engines: Sequence[Engine], share: float) -> tuple[float, float]:
-    """Engines to read the long prompts, and engines for all the rest."""
+    """Return how many engines the long prefills need, and how many all the other work needs."""
     if (placed := traffic.placed.lately) < 1e-6:
         return 0.0, 0.0
     scale = max(1.0, traffic.arrivals.lately / placed) / share
@@ -70,7 +70,7 @@ def _needs(traffic: Traffic, engines: Sequence[Engine], share: float) -> tuple[f
 
     steps = traffic.steps.lately / placed
     batch = _most_answers(decode, traffic.tokens.lately / placed + steps)
-    # A slot is held from the start of its prompt.
+    # A slot is held from the start of its prefill.
     secs = steps * latency.step_times.at(batch) + traffic.long_secs.lately / placed
     short_prefills = scale * (traffic.prefill_secs.lately - traffic.long_secs.lately)
     slots = _servers(scale * placed * secs + short_prefills * batch, secs, slack_secs)
@@ -78,7 +78,7 @@ def _needs(traffic: Traffic, engines: Sequence[Engine], share: float) -> tuple[f
 
 
 def _most_answers(engine: Engine, tokens: float) -> int:
-    """At once, within its slots, its memory and the gap target."""
+    """Return the largest decode batch that fits an engine's slots, memory and ITL target."""
     latency, report = engine.activity.latency, engine.work.report
     most = engine.work.slots or _MAX_BATCH
     if report is not None and report.cache_tokens is not None:
@@ -90,7 +90,7 @@ def _most_answers(engine: Engine, tokens: float) -> int:
 
 
 def _servers(load: float, service_secs: float, slack_secs: float) -> float:
-    """Under heavy load, the chance of a wait falls as exp(-spare servers * wait / service)."""
+    """Size a queue's servers. A wait's chance falls as exp(-spare servers * wait / service)."""
     return load + min(1.3 * math.sqrt(load), 1.5 * service_secs / slack_secs)
 
 

@@ -1,4 +1,4 @@
-"""What one model's recent requests have asked of the engines."""
+"""Tracks the load that one model's recent requests have put on the engines."""
 
 import math
 
@@ -13,7 +13,7 @@ _MAX_LIMIT_BITS = 20
 
 
 class Flow:
-    """Amounts a second, now and lately."""
+    """A rate per second, averaged over a short time (`now`) and a longer one (`lately`)."""
 
     __slots__ = ("fresh", "lately", "now")
 
@@ -26,10 +26,10 @@ class Traffic:
     def __init__(self, now: float) -> None:
         self.arrivals, self.placed = Flow(), Flow()
         self.tokens, self.prefill_secs, self.steps = Flow(), Flow(), Flow()  # of those placed
-        # The prompts that are too long to be read beside streams.
+        # The prompts that are too long to prefill beside streams.
         self.longs, self.long_secs = Flow(), Flow()
         self.yielding = Flow()  # of those placed, the ones that have a higher priority above them
-        self.lates = Flow()  # requests that missed their target for lack of a reader
+        self.lates = Flow()  # requests that missed their TTFT target for lack of a prefill engine
         self.peak_long_secs = 0.0
         self.prefill_waits_at = self.slot_waits_at = -math.inf  # when one last lacked either
         self._flows = [each for each in vars(self).values() if isinstance(each, Flow)]
@@ -80,7 +80,7 @@ class Traffic:
             self._answers[key] = (mean + weight * (steps - mean), count + 1)
 
     def answer_steps(self, tokens: int, limit: int) -> float:
-        """The likely length of an answer, going by requests of about the same size and limit."""
+        """Estimate an answer's decode steps, from requests of about the same size and limit."""
         known = self._answers.get(_likeness(tokens, limit))
         return min(known[0] if known else _FIRST_ANSWER_STEPS, limit)
 
