@@ -244,9 +244,8 @@ def _name(key: yaml.Node) -> str:
 
 def _convert(setting: dataclasses.Field[Any], text: str) -> Any:
     if setting.type is bool:
-        if (
-            value := {**yaml.SafeLoader.bool_values, "1": True, "0": False}.get(text.lower())
-        ) is None:
+        spellings = {**yaml.SafeLoader.bool_values, "1": True, "0": False}
+        if (value := spellings.get(text.lower())) is None:
             raise ValueError(f"{text!r} is neither true nor false")
         return value
     if (is_whole := setting.type in (int, int | None)) or setting.type in (float, float | None):

@@ -62,10 +62,8 @@ class Activity:
 
     def adopt(self, latency: LatencyModel) -> None:
         self.latency = latency
-        self.prefill_times, self.step_times = (
-            ScaledTable(latency.prefill_times),
-            ScaledTable(latency.step_times),
-        )
+        self.prefill_times = ScaledTable(latency.prefill_times)
+        self.step_times = ScaledTable(latency.step_times)
 
     @property
     def batch(self) -> int:
@@ -125,10 +123,8 @@ class Activity:
         if (prefill := self.prefills.get(seat)) is None:
             return
         self._turn(now)
-        is_head, secs = (
-            seat is next(iter(self.prefills)),
-            now - max(self._head_since, prefill.sent_at),
-        )
+        is_head = seat is next(iter(self.prefills))
+        secs = now - max(self._head_since, prefill.sent_at)
         if tokens is not None and prefill.is_seen:
             self._learn(prefill, tokens, secs, now)
         del self.prefills[seat]
@@ -188,12 +184,11 @@ class Activity:
         else:
             theirs = output - earlier[1] - (own - earlier[2])
             is_decoding = theirs >= max(2, (now - earlier[0]) / step_secs / 3)
+        itl_secs = self.latency.targets.token_gap_secs
         if is_decoding:
             self.joined_at = now if others > self.other_streams else self.joined_at
             self.other_streams, self._others_decoded_at = others, now
-        elif now - self._others_decoded_at > 2 * max(
-            step_secs, self.latency.targets.token_gap_secs
-        ):
+        elif now - self._others_decoded_at > 2 * max(step_secs, itl_secs):
             self.other_streams = 0
         self.other_streams = min(self.other_streams, others)
         self.other_prefills = others - self.other_streams

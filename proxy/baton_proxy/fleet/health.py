@@ -224,9 +224,8 @@ class _Probe:
             # One that is in may just be busy, and must not keep its probes waiting.
             timeout_secs = _VERDICT_SECS if was_in else self._health.stall_secs
             try:
-                await self._health.calls.generate(
-                    engine, next(iter(engine.models), None), timeout_secs
-                )
+                model = next(iter(engine.models), None)
+                await self._health.calls.generate(engine, model, timeout_secs)
             except LocalError:
                 raise
             except CallError as error:

@@ -50,7 +50,7 @@ class LatencyModel:
         self._others_at = -math.inf
         self._stops_streams = stops_streams
         self._share = _GAP_SHARE
-        self._spells: deque[tuple[float, float]] = deque(maxlen=_SPELLS)
+        self._spells: deque[tuple[float, float]] = deque(maxlen=_SPELLS)  # prefill, stall secs
         self._trial_at = math.inf if stops_streams else 0.0
         self._trial_secs = _FIRST_TRIAL_SECS
 
@@ -69,10 +69,8 @@ class LatencyModel:
         if min(prefill_secs, self.chunk_secs) <= self.room_secs(step_secs):
             change = _BACK_OFF if step_secs + stall_secs > itl_secs else _RECOVERY
             self._share = min(max(self._share * change, _LEAST_GAP_SHARE), _GAP_SHARE)
-        is_telling = (
-            prefill_secs > max(4 * step_secs, 0.6 * itl_secs) or stall_secs > self.chunk_secs
-        )
-        if is_telling and not self._stops_streams:
+        is_long = prefill_secs > max(4 * step_secs, 0.6 * itl_secs)
+        if (is_long or stall_secs > self.chunk_secs) and not self._stops_streams:
             self._spells.append((prefill_secs, stall_secs))
             prefills, stalls = zip(*self._spells, strict=True)
             if step_secs + max(stalls) < _MIXED_SHARE * max(prefills):

@@ -78,9 +78,7 @@ class Queue:
             queue.charge(priority, team, tokens)
 
     def by_team(self) -> Counter[str]:
-        return Counter(
-            each.share.team for queue in self._queues.values() for each in queue.newcomers
-        )
+        return Counter(w.share.team for queue in self._queues.values() for w in queue.newcomers)
 
     def is_clear(self, model: Hashable) -> bool:
         """Whether a new request would pass nobody by going straight to the engines."""

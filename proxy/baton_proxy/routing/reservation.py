@@ -41,9 +41,8 @@ class Need(NamedTuple):
     def allows_prefill(self, engine: Engine, now: float) -> bool:
         """Whether an engine's backlog is short enough, as a higher priority would wait for it."""
         activity = engine.activity
-        return activity.backlog_secs(now) <= _BACKLOG_SHARE * activity.prefill_times.at(
-            self.tokens or 1
-        )
+        most_secs = _BACKLOG_SHARE * activity.prefill_times.at(self.tokens or 1)
+        return activity.backlog_secs(now) <= most_secs
 
 
 class _Level:

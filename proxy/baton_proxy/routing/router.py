@@ -154,9 +154,8 @@ class Router:
         prefills: Sequence[Engine] = ()
         if demand.is_split:
             able = [e for e in self.candidates(Role.PREFILL, demand, tried) if e.lends_from <= now]
-            prefills = self._not_backed_off(
-                _fitting(_below_backlog_limit(able, demand), demand.tokens + 1)
-            )
+            fitting = _fitting(_below_backlog_limit(able, demand), demand.tokens + 1)
+            prefills = self._not_backed_off(fitting)
         is_chosen = not any(BOTH in e.roles for e in answerers)
         if is_chosen or not isinstance(self._policies[Role.DECODE], cache_aware.Policy):
             partnered = self.pairs.partnered(roomy, prefills)
@@ -170,9 +169,8 @@ class Router:
         traffic, tokens = self._traffic(answerers[0], demand), demand.tokens
         estimates = survey(everyone, demand, at_worst, traffic)
         # If every engine would stall its streams, count on unsure cache hits instead of waiting.
-        if all(e.harm for e in estimates.values()) and (
-            hopes := self.fetches.hopes(everyone, demand)
-        ):
+        all_stall = all(e.harm for e in estimates.values())
+        if all_stall and (hopes := self.fetches.hopes(everyone, demand)):
             estimates = survey(everyone, demand, at_worst | hopes, traffic)
         to_prefill = [
             estimates[e]
@@ -260,9 +258,8 @@ class Router:
         fingerprint = engine.traits.fingerprint if engine.traits else {}
         kind = (next(iter(engine.models), None), fingerprint.get("kernel", ""))
         if kind not in self._latency_models:
-            self._latency_models[kind] = LatencyModel(
-                self.targets, stops_streams=is_rbln(fingerprint)
-            )
+            stops_streams = is_rbln(fingerprint)
+            self._latency_models[kind] = LatencyModel(self.targets, stops_streams)
         engine.activity.adopt(self._latency_models[kind])
 
     def seat(
@@ -282,9 +279,8 @@ class Router:
         """Take a seat for a stream that moves with its KV. Engines without streams come last."""
         busy = [e for e in takers if BOTH not in e.roles or e.activity.batch] or takers
         demand = replace(demand, now=self._clock(), tokens=fetch.tokens)
-        engine, demand = self._choose(
-            demand.role or Role.DECODE, self._not_backed_off(busy), demand
-        )
+        role = demand.role or Role.DECODE
+        engine, demand = self._choose(role, self._not_backed_off(busy), demand)
         demand = replace(demand, missing={engine: 1}, fetches={engine: fetch})
         return self._answer_seat(engine, demand)
 

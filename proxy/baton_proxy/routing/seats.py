@@ -97,9 +97,8 @@ class AnswerSeat(Seat):
             return 0
         activity, demand = self.engine.activity, self.demand
         secs = self._clock() - self._sent_at
-        secs -= (
-            activity.prefill_times.at(demand.uncached(self.engine) or 1) if self._is_unsplit else 0
-        )
+        if self._is_unsplit:
+            secs -= activity.prefill_times.at(demand.uncached(self.engine) or 1)
         return min(max(0, int(secs / activity.step_times.at(activity.batch))), demand.answer_tokens)
 
     def note_output(self) -> None:

@@ -72,9 +72,8 @@ class Team:
             states.append((b"requests", most, left, 0 if left > 0 else self._secs_to_an_end(now)))
         if most := self.settings.tokens_per_minute:
             self._refill(now)
-            states.append(
-                (b"tokens", most, int(most - self._used), self._used / most * _MINUTE_SECS)
-            )
+            refill_secs = self._used / most * _MINUTE_SECS
+            states.append((b"tokens", most, int(most - self._used), refill_secs))
         return [
             (b"x-ratelimit-%b-%b" % (name, unit), value)
             for unit, limit, left, secs in states

@@ -100,11 +100,9 @@ class Metrics:
 
     def begin_at_zero(self, routes: Iterable[str], unsplit_reasons: Iterable[str]) -> None:
         """Create the known series at 0, since `rate` and alerts miss a new series' first count."""
+        outcomes = ("ok", "client_error", "server_error", "client_left")
         for counts, keys in (
-            (
-                self._requests,
-                product(routes, ("ok", "client_error", "server_error", "client_left")),
-            ),
+            (self._requests, product(routes, outcomes)),
             (self._unsplit, unsplit_reasons),
             (self._refusals, ("full", "overload", "deadline", "uploads", "engine", *LIMITS)),
             (self._handovers, ("crossed",)),
@@ -160,9 +158,8 @@ class Metrics:
 class _LogCollector(Collector):
     def collect(self) -> Iterator[CounterMetricFamily]:
         text = "Log lines that were not read in time."
-        yield CounterMetricFamily(
-            "baton_dropped_log_lines", text, BackgroundLogHandler.dropped_lines
-        )
+        count = BackgroundLogHandler.dropped_lines
+        yield CounterMetricFamily("baton_dropped_log_lines", text, count)
 
 
 class _EngineCollector(Collector):

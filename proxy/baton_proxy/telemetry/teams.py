@@ -53,12 +53,8 @@ class TeamUse(Collector):
         recent, waiting, rows = self._counts - self._past[0], self.waiting(), []
         for name, team in self._teams.items() if self._teams.are_defined else ():
             given, streams = team.settings, recent[name, "streams"]
-            if (
-                given.api_key
-                or given.api_key_file
-                or team.running
-                or self._counts[name, "requests"]
-            ):
+            has_key = given.api_key or given.api_key_file
+            if has_key or team.running or self._counts[name, "requests"]:
                 row = {
                     "name": name,
                     "priority": given.priority,

@@ -27,9 +27,8 @@ class EngineEstimate:
         """Estimate one engine, where each prefill of another replica takes `others_secs`."""
         self.engine, activity = engine, engine.activity
         self.own_secs = activity.backlog_secs(demand.now)
-        self.wait_secs = self.own_secs + max(
-            activity.other_prefills * others_secs, activity.stuck_secs
-        )
+        others_wait_secs = max(activity.other_prefills * others_secs, activity.stuck_secs)
+        self.wait_secs = self.own_secs + others_wait_secs
         self.prefill_secs = activity.prefill_times.at(demand.uncached(engine) or 1)
         self.cost = self.wait_secs + demand.fetch_secs(engine) + _MISS_WEIGHT * self.prefill_secs
         self.step_secs = activity.step_times.at(activity.batch + 1)
@@ -62,9 +61,7 @@ class EngineEstimate:
         if not (activity.running or activity.other_streams):
             # A stream has no ITL before its first token.
             prefills = activity.prefills
-            first = next(
-                (prefill.secs for seat, prefill in prefills.items() if seat in activity.streams), 0
-            )
+            first = next((p.secs for seat, p in prefills.items() if seat in activity.streams), 0)
             return sum(prefill.secs for prefill in prefills.values()) - first
         silence_secs = activity.silence_secs(now)
         is_stalled = self.own_secs or silence_secs > self.step_secs

@@ -107,6 +107,7 @@ class Planning:
         safe = [each for each in self._everyone if not each.harm]
         if any(map(self._takes_prompt, safe)):
             return self._choose(safe)
+        # A short prefill may only be waiting for the streams' next token.
         is_moment = not self.is_long and self._waited_secs < _NEAR * self._ttft_secs
         if not (is_moment or (safe and self._is_late)):
             traffic.prefill_waits_at = demand.now
@@ -140,9 +141,8 @@ class Planning:
         if self._is_pressed and not self._is_late and self._straggles(victim):
             return Why.STRAGGLERS
         activity = victim.engine.activity
-        is_stuck = self._waited_secs > self._ttft_secs and len(self._open) == len(
-            self._choices.fleet
-        )
+        is_overdue = self._waited_secs > self._ttft_secs
+        is_stuck = is_overdue and len(self._open) == len(self._choices.fleet)
         would_tell = is_stuck and self.is_long and activity.running
         return Why.TRIAL if would_tell and activity.latency.takes_trial(self._demand.now) else None
 

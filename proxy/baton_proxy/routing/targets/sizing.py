@@ -39,16 +39,12 @@ class Sizing:
                 continue
             prefilling, decoding = _needs(traffic, engines, share)
             if not any(BOTH in engine.roles for engine in engines):
-                needs.update(
-                    {Role.PREFILL: _rounded_up(prefilling), Role.DECODE: _rounded_up(decoding)}
-                )
+                needs[Role.PREFILL] += _rounded_up(prefilling)
+                needs[Role.DECODE] += _rounded_up(decoding)
                 continue
-            fixed = Counter[Pool](
-                role for each in engines for role in each.roles if role is not BOTH
-            )
-            lacking = max(0, prefilling - fixed[Role.PREFILL]) + max(
-                0, decoding - fixed[Role.DECODE]
-            )
+            fixed = Counter[Pool](role for e in engines for role in e.roles if role is not BOTH)
+            lacking = max(0, prefilling - fixed[Role.PREFILL])
+            lacking += max(0, decoding - fixed[Role.DECODE])
             # One engine cannot keep long prompts from its streams, however few there are.
             needs_two = traffic.has_many_longs and min(prefilling, decoding) > 0.05
             needs[BOTH] += max(_rounded_up(lacking), 2 * needs_two - sum(fixed.values()))
