@@ -52,8 +52,8 @@ class Activity:
         self._head_since = 0.0
         self._batch_secs, self._batch_tokens = 0.0, 0  # of the last prefills that ended together
         self._steps = 0.0  # decode steps that its streams have seen
-        self._calm_from, self._turned_tokens = 0.0, 0
-        self._calm = (0.0, 0.0, 0.0)  # without a prefill: seconds, steps, summed batch sizes
+        self._decode_only_from, self._accounted_tokens = 0.0, 0
+        self._decode_only = (0.0, 0.0, 0.0)  # seconds, steps and summed batch sizes
         self._reported: tuple[float, float, int] | None = None  # when, all tokens, and own tokens
         self._others_decoded_at = 0.0
         # For how long it has had other replicas' requests and generated no token. The rest of a
@@ -79,13 +79,13 @@ class Activity:
         usual_secs, others = self.latency.targets.token_gap_secs, self.other_streams
         if not self._stream_targets and priority >= 0:
             return len(self.streams) + others, len(self.guarded) + others, usual_secs
-        streams, gaps = others, [usual_secs] * others
+        streams, itls = others, [usual_secs] * others
         for seat in self.streams:
             its_priority, itl_secs = self._stream_targets.get(seat, USUAL)
             if itl_secs or its_priority <= priority:
                 streams += 1
-                gaps += [itl_secs or usual_secs] * (seat in self.guarded)
-        return streams, len(gaps), min(gaps, default=usual_secs)
+                itls += [itl_secs or usual_secs] * (seat in self.guarded)
+        return streams, len(itls), min(itls, default=usual_secs)
 
     def backlog_secs(self, now: float) -> float:
         """Estimate the seconds until all of this replica's prefills on the engine have ended."""
@@ -107,7 +107,7 @@ class Activity:
         return now - endpoint.token_at
 
     def add_prefill(self, seat: object, tokens: int, now: float, is_seen: bool = True) -> None:
-        self._turn(now)
+        self._account(now)
         prefill = _Prefill(tokens, self.prefill_times.at(tokens or 1), now, is_seen)
         if self.prefills:
             prefill.backlog_secs += self.backlog_secs(now)
@@ -122,7 +122,7 @@ class Activity:
         """Remove a prefill. `tokens` is how many it computed, or None if it gives no timing."""
         if (prefill := self.prefills.get(seat)) is None:
             return
-        self._turn(now)
+        self._account(now)
         is_head = seat is next(iter(self.prefills))
         secs = now - max(self._head_since, prefill.sent_at)
         if tokens is not None and prefill.is_seen:
@@ -149,14 +149,14 @@ class Activity:
         self.brief.clear()
 
     def begin_stream(self, seat: object, now: float) -> None:
-        self._turn(now)
+        self._account(now)
         if not self.running:
             self._endpoint.token_at = now
         self.running[seat] = self._steps
 
     def end_answer(self, seat: object, now: float) -> float | None:
         """Remove a decoding request. Return how many steps it streamed, if it had begun to."""
-        self._turn(now)
+        self._account(now)
         self.answers -= 1
         self.streams.discard(seat)
         self.guarded.discard(seat)
@@ -167,7 +167,7 @@ class Activity:
 
     def note_report(self, report: Report, others: int, now: float) -> None:
         """Count other replicas' requests: as streams if they get tokens, else as prefills."""
-        self._turn(now)
+        self._account(now)
         earlier, own = self._reported, self._endpoint.tokens
         output = report.output_tokens
         self._reported = None if output is None else (now, output, own)
@@ -212,12 +212,12 @@ class Activity:
         if 2.5 * prefill.secs >= self._queued_secs and not self.other_prefills:
             self.prefill_times.note(tokens, self._batch_secs * tokens / self._batch_tokens, now)
 
-    def _turn(self, now: float) -> None:
+    def _account(self, now: float) -> None:
         """Account for the decode steps and stalls since the engine's set of requests changed."""
         endpoint = self._endpoint
-        tokens, self._turned_tokens = endpoint.tokens - self._turned_tokens, endpoint.tokens
+        tokens, self._accounted_tokens = endpoint.tokens - self._accounted_tokens, endpoint.tokens
         if (heard := len(self.running) - endpoint.held_legs) <= 0:
-            endpoint.silence_secs, endpoint.token_at, self._calm_from = 0.0, now, now
+            endpoint.silence_secs, endpoint.token_at, self._decode_only_from = 0.0, now, now
             for prefill in self.prefills.values():
                 prefill.silence_secs = None
             return
@@ -231,19 +231,19 @@ class Activity:
             if prefill.silence_secs is not None and prefill.silence_secs < silence_secs:
                 prefill.silence_secs = silence_secs
         if self.prefills:
-            self._calm_from = now
+            self._decode_only_from = now
         elif tokens:
-            self._time_steps(steps, endpoint.token_at - self._calm_from, now)
-            self._calm_from = endpoint.token_at
+            self._time_steps(steps, endpoint.token_at - self._decode_only_from, now)
+            self._decode_only_from = endpoint.token_at
 
     def _time_steps(self, steps: float, secs: float, now: float) -> None:
         """Learn the decode step time from an interval in which no prefill ran."""
-        all_secs, all_steps, answers = self._calm
-        self._calm = all_secs, all_steps, answers = (
+        all_secs, all_steps, answers = self._decode_only
+        self._decode_only = all_secs, all_steps, answers = (
             all_secs + secs,
             all_steps + steps,
             answers + steps * self.decoding,
         )
         if all_steps >= _SAMPLE_STEPS:
             self.step_times.note(max(1.0, answers / all_steps), all_secs / all_steps, now)
-            self._calm = (0.0, 0.0, 0.0)
+            self._decode_only = (0.0, 0.0, 0.0)

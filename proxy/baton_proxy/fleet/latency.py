@@ -15,11 +15,11 @@ from baton_proxy.settings import FIRST_TOKEN_TARGET_MS, TOKEN_GAP_TARGET_MS, Set
 _FIRST_SECS_PER_TOKEN = 1e-4
 _FIRST_STEP_SECS, _FIRST_STEP_GROWTH = 0.02, 0.1
 _FIRST_HANDOVER_SECS_PER_TOKEN = 1e-5
-_SPELLS = 8
+_STALL_SAMPLES = 8
 _MIXED_SHARE = 0.65  # of a prefill's time; a shorter stall shows that it was chunked
 _FIRST_TRIAL_SECS, _MAX_TRIAL_SECS = 30.0, 3600.0  # from one trial to the next
 # Prefills get this share of what a step leaves of the ITL target. The rest is for wrong estimates.
-_GAP_SHARE, _LEAST_GAP_SHARE = 0.8, 0.4
+_ITL_SHARE, _LEAST_ITL_SHARE = 0.8, 0.4
 _SHARED_SECS = 10.0
 _BACK_OFF, _RECOVERY = 0.92, 1.0003  # a miss fails all the streams, so one in 300 may
 
@@ -49,8 +49,8 @@ class LatencyModel:
         self.is_shared = False  # other replicas have lately used these engines
         self._others_at = -math.inf
         self._stops_streams = stops_streams
-        self._share = _GAP_SHARE
-        self._spells: deque[tuple[float, float]] = deque(maxlen=_SPELLS)  # prefill, stall secs
+        self._share = _ITL_SHARE
+        self._stalls: deque[tuple[float, float]] = deque(maxlen=_STALL_SAMPLES)  # prefill, stall
         self._trial_at = math.inf if stops_streams else 0.0
         self._trial_secs = _FIRST_TRIAL_SECS
 
@@ -68,11 +68,11 @@ class LatencyModel:
         itl_secs = self.targets.token_gap_secs
         if min(prefill_secs, self.chunk_secs) <= self.room_secs(step_secs):
             change = _BACK_OFF if step_secs + stall_secs > itl_secs else _RECOVERY
-            self._share = min(max(self._share * change, _LEAST_GAP_SHARE), _GAP_SHARE)
+            self._share = min(max(self._share * change, _LEAST_ITL_SHARE), _ITL_SHARE)
         is_long = prefill_secs > max(4 * step_secs, 0.6 * itl_secs)
         if (is_long or stall_secs > self.chunk_secs) and not self._stops_streams:
-            self._spells.append((prefill_secs, stall_secs))
-            prefills, stalls = zip(*self._spells, strict=True)
+            self._stalls.append((prefill_secs, stall_secs))
+            prefills, stalls = zip(*self._stalls, strict=True)
             if step_secs + max(stalls) < _MIXED_SHARE * max(prefills):
                 self.chunk_secs = max(stalls)
             elif stall_secs > self.chunk_secs:
@@ -82,7 +82,7 @@ class LatencyModel:
         """Start a trial if one is due: a long prefill beside streams, to see if it stalls them."""
         if now < self._trial_at:
             return False
-        self._spells.clear()
+        self._stalls.clear()
         self._trial_at = now + self._trial_secs
         self._trial_secs = min(4 * self._trial_secs, _MAX_TRIAL_SECS)
         return True

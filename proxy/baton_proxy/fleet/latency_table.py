@@ -29,7 +29,7 @@ class LatencyTable:
         self._samples: dict[int, deque[tuple[float, float, float]]] = {}  # rate, size and secs
         self._points: dict[int, tuple[float, float, float]] = {}  # size, secs and when
         self._sizes, self._secs = [1.0], [unit_secs]
-        self._line_up_at = 0.0
+        self._rebuild_at = 0.0
 
     def note(self, size: float, secs: float, now: float) -> None:
         band = int(math.log2(size) * _BANDS_PER_DOUBLING)
@@ -37,8 +37,8 @@ class LatencyTable:
             self._samples[band] = deque(maxlen=_SAMPLES)
         samples = self._samples[band]
         samples.append((secs / size, size, secs))
-        if len(samples) < _SAMPLES or now >= self._line_up_at:
-            self._line_up(band, now)
+        if len(samples) < _SAMPLES or now >= self._rebuild_at:
+            self._rebuild(band, now)
 
     def at(self, size: float) -> float:
         sizes, secs = self._sizes, self._secs
@@ -55,14 +55,14 @@ class LatencyTable:
         share = (size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
         return secs[above - 1] + share * (secs[above] - secs[above - 1])
 
-    def _line_up(self, band: int, now: float) -> None:
+    def _rebuild(self, band: int, now: float) -> None:
         samples = sorted(self._samples[band])
         self._points[band] = (*samples[(len(samples) - 1) // 2][1:], now)
         points = sorted(self._points.values())
         self._sizes, secs = [point[0] for point in points], [point[1] for point in points]
         # More work is never quicker. Noise only adds time, so the lesser timing is believed.
         self._secs = list(accumulate(reversed(secs), min))[::-1]
-        self.is_known, self._line_up_at = True, now + 0.02
+        self.is_known, self._rebuild_at = True, now + 0.02
 
 
 class ScaledTable:

@@ -39,7 +39,7 @@ class Report(NamedTuple):
     cache_tokens: int | None = None
     block_tokens: int | None = None
     caches_prefixes: bool = True
-    stored_tokens: float = 0.0  # ever written to its cache, for any client
+    stored_tokens: float = 0.0  # ever generated to its cache, for any client
     traits: Traits | None = None
     owes_traits: bool = False  # it will publish them with its first step
     peer_loads: Mapping[tuple[str, str], float] = {}  # by prefill engine's address and outcome
@@ -81,7 +81,7 @@ def read_report(page: bytes) -> Report | None:
     ranks = max(1, len(samples["num_requests_running"]))
     by_source = "prompt_tokens_by_source_total"
     new_tokens = total(by_source) - total(by_source, source="local_cache_hit")
-    written = total("generation_tokens_total")
+    generated = total("generation_tokens_total")
     link_bytes = _sums(samples["baton_link_bytes_total"], "peer")
     link_secs = _sums(samples["baton_link_seconds_total"], "peer")
     traits = [_traits(labels.get("traits", "")) for labels in current("baton_traits")]
@@ -98,8 +98,8 @@ def read_report(page: bytes) -> Report | None:
         cache_tokens=_cache_tokens(config, ranks),
         block_tokens=_count(config, "block_size") or None,
         caches_prefixes=config.get("enable_prefix_caching") != "False",
-        stored_tokens=new_tokens + written,
-        output_tokens=written if samples["generation_tokens_total"] else None,
+        stored_tokens=new_tokens + generated,
+        output_tokens=generated if samples["generation_tokens_total"] else None,
         kv_role=next((labels.get("kv_role") for labels, _ in samples["baton_role"]), None),
         traits=next(iter(traits), None),
         owes_traits=bool(samples["baton_slots"]) and not traits,

@@ -12,7 +12,7 @@ from baton_proxy.fleet.report import read_report
 from baton_proxy.upstream.calls import CallError, Calls, LocalError
 
 _INTERVAL_SECS = 0.25
-_MAX_READINGS_PER_SEC = 100  # across the fleet, so a large one is scraped less often
+_MAX_SCRAPES_PER_SEC = 100  # across the fleet, so a large one is scraped less often
 _SILENT_INTERVAL_SECS = 2.0  # for an engine that has no metrics
 _MAX_MISSES = 3  # before its last report is dropped
 _TRAITS_SECS = 15.0
@@ -30,7 +30,7 @@ class Scraper:
         while True:
             is_silent = engine.is_healthy and engine.work.report is None
             least_secs = _SILENT_INTERVAL_SECS if is_silent else _INTERVAL_SECS
-            secs = max(least_secs, len(self._fleet) / _MAX_READINGS_PER_SEC)
+            secs = max(least_secs, len(self._fleet) / _MAX_SCRAPES_PER_SEC)
             await asyncio.sleep(secs * random.uniform(0.8, 1.2))  # replicas must not act in step
             if engine.is_healthy:
                 misses = 0 if await self.read(engine) else misses + 1
@@ -41,16 +41,16 @@ class Scraper:
 
     async def read(self, engine: Engine) -> bool:
         """Scrape an engine; return whether it worked. One that owes traits runs a step first."""
-        earlier, has_report = engine.work.report, await self._read(engine)
+        earlier, has_report = engine.work.report, await self._scrape(engine)
         was_asked = earlier is not None and earlier.owes_traits
         report = engine.work.report
         if report is not None and report.owes_traits and not (was_asked or report.is_asleep):
             with contextlib.suppress(CallError):
                 await self._calls.generate(engine, next(iter(engine.models), None), _TRAITS_SECS)
-            return await self._read(engine)
+            return await self._scrape(engine)
         return has_report
 
-    async def _read(self, engine: Engine) -> bool:
+    async def _scrape(self, engine: Engine) -> bool:
         own_legs, asked_at = len(engine.waits), time.monotonic()
         try:
             report = read_report(await self._calls.metrics(engine))

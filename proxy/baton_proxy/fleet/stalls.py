@@ -42,9 +42,9 @@ class StallWatch:
         self._stall_secs = stall_secs
         self._tick_secs = stall_secs / _TICKS
         self._on_hang, self._on_silence = on_hang, on_silence
-        self._questioning: asyncio.Task[None] | None = None
+        self._looking: asyncio.Task[None] | None = None
         self._stands_still = False  # as two scrapes of its metrics show
-        self._is_blind = False  # the proxy cannot open a connection
+        self._cannot_connect = False  # the proxy cannot open a connection
         self._began = self._excused_secs = 0.0  # of a silence, and the proxy's own part in it
 
     async def run(self) -> None:
@@ -54,7 +54,7 @@ class StallWatch:
                 await asyncio.sleep(self._tick_secs)
                 self._tick(late_secs=time.monotonic() - due)
         finally:
-            self._stop_questioning()
+            self._stop_looking()
 
     def _tick(self, late_secs: float) -> None:
         engine = self._engine
@@ -65,13 +65,13 @@ class StallWatch:
         # A client that does not read silences its own leg, and may hold the engine's last slot.
         held = engine.held_legs
         is_held = held > 0 and (held == len(engine.waits) or not self._stands_still)
-        self._excused_secs += late_secs + self._tick_secs * (self._is_blind or is_held)
+        self._excused_secs += late_secs + self._tick_secs * (self._cannot_connect or is_held)
         quiet_secs = time.monotonic() - began - self._excused_secs
         if quiet_secs < _QUIET_TICKS * self._tick_secs:
-            self._stop_questioning()
-        elif self._questioning is None:
+            self._stop_looking()
+        elif self._looking is None:
             self._on_silence()
-            self._questioning = asyncio.create_task(keep_running(self._question))
+            self._looking = asyncio.create_task(keep_running(self._look_for_progress))
         elif quiet_secs > self._patience_secs(began):
             self._on_hang(f"hung: it made no progress in {quiet_secs:.0f} s")
         elif quiet_secs > _BACK_OFF_TICKS * self._tick_secs:
@@ -94,29 +94,29 @@ class StallWatch:
             extra = _EXTRA_STALLS + unseen / _ANSWER_TOKENS_PER_STALL
         return self._stall_secs * (1 + extra + tokens / _TOKENS_PER_STALL)
 
-    async def _question(self) -> None:
+    async def _look_for_progress(self) -> None:
         """Look for progress until the silence ends: in metrics first, as a token costs a step."""
         engine, asking, earlier = self._engine, None, None
         try:
             while True:
-                reading = await self._work_done()
-                self._stands_still = bool(reading) and reading == earlier
-                if earlier and reading and reading != earlier:
+                scraped = await self._work_done()
+                self._stands_still = bool(scraped) and scraped == earlier
+                if earlier and scraped and scraped != earlier:
                     engine.note_progress()
                 elif earlier is not None and (asking is None or asking.done()):
                     asking = asyncio.create_task(self._ask_for_token())
-                earlier = reading or earlier or []
+                earlier = scraped or earlier or []
                 await asyncio.sleep(self._tick_secs)
         finally:
             if asking is not None:
                 asking.cancel()
 
     async def _work_done(self) -> list[str]:
-        self._is_blind = False
+        self._cannot_connect = False
         try:
             return await self._calls.work_done(self._engine, max(self._stall_secs, PROBE_SECS))
         except LocalError:
-            self._is_blind = True
+            self._cannot_connect = True
             return []
 
     async def _ask_for_token(self) -> None:
@@ -124,7 +124,7 @@ class StallWatch:
             model = next(iter(self._engine.models), None)
             await self._calls.generate(self._engine, model, self._stall_secs)
 
-    def _stop_questioning(self) -> None:
-        if self._questioning is not None:
-            self._questioning.cancel()
-            self._questioning, self._stands_still, self._is_blind = None, False, False
+    def _stop_looking(self) -> None:
+        if self._looking is not None:
+            self._looking.cancel()
+            self._looking, self._stands_still, self._cannot_connect = None, False, False

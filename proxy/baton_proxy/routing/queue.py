@@ -152,7 +152,7 @@ class Queue:
         """Refuse what exceeds the bounds, from the least urgent team's largest client first."""
         while self._newcomers > self._size or (self._bytes > _MAX_BYTES and self._newcomers > 1):
             lasts = [pair for queue in self._queues.values() for pair in _newest_of_each(queue)]
-            queue, waiter = max(lasts, key=_greed)
+            queue, waiter = max(lasts, key=_refusal_order)
             self._refuse(queue, waiter, Refusal.FULL)
 
     def _shed(self, model: Hashable, queue: FairQueue, now: float) -> None:
@@ -211,6 +211,6 @@ def _newest_of_each(queue: FairQueue) -> Iterator[tuple[FairQueue, Waiter]]:
     return ((queue, next(reversed(waiters))) for waiters in reversed(queue.by_client.values()))
 
 
-def _greed(last: tuple[FairQueue, Waiter]) -> tuple[int, int]:
+def _refusal_order(last: tuple[FairQueue, Waiter]) -> tuple[int, int]:
     queue, waiter = last
     return waiter.share.team_priority, queue.bytes_by_client[waiter.client]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from baton_proxy.fleet.engine import Engine
 
-_SPELL_SECS = 30.0  # peaks are of this window and the last
+_WINDOW_SECS = 30.0  # peaks are of this window and the last
 _MAX_LEVELS = 8  # clients choose priorities. Further ones count with the next that is less urgent
 _MOST_SHARE = 0.5  # of slots and of KV memory. A burst must not idle the whole fleet afterwards
 _TOKENS_WEIGHT = 0.05
@@ -61,10 +61,10 @@ class PriorityReservation:
     def __init__(self) -> None:
         self._levels: dict[int, _Level] = {}  # the most urgent first
         self._running: dict[int, int] = {}  # by priority, with those that wait
-        self._turn_at = 0.0
+        self._window_ends_at = 0.0
 
     def note_arrival(self, priority: int, tokens: int, now: float) -> None:
-        self._turn(now)
+        self._roll_window(now)
         if priority not in self._levels:
             self._add_level(priority, tokens)
         self._running[priority] = self._running.get(priority, 0) + 1
@@ -84,7 +84,7 @@ class PriorityReservation:
 
     def above(self, priority: int, now: float) -> Need | None:
         """Return the room that priorities above this one need, or None if they have been idle."""
-        self._turn(now)
+        self._roll_window(now)
         for least, level in reversed(self._levels.items()):
             if least < priority:
                 lead, running = max(level.peaks[::2]), max(level.peaks[1::2])
@@ -97,11 +97,11 @@ class PriorityReservation:
             self._levels[priority] = _Level(running, tokens)
             self._levels = dict(sorted(self._levels.items()))
 
-    def _turn(self, now: float) -> None:
-        if now < self._turn_at:
+    def _roll_window(self, now: float) -> None:
+        if now < self._window_ends_at:
             return
-        self._turn_at = now + _SPELL_SECS
+        self._window_ends_at = now + _WINDOW_SECS
         for least, level in list(self._levels.items()):
             level.peaks = [0, level.running, *level.peaks[:2]]
-            if now - level.seen_at > _SPELL_SECS:
+            if now - level.seen_at > _WINDOW_SECS:
                 del self._levels[least]

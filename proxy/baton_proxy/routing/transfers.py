@@ -78,13 +78,13 @@ class _Ledger:
                 self.failed_at = self.failed_at if outcome == _OK else now
         return rises
 
-    def close_transfers(self, before: float, is_computed: bool = False) -> None:
+    def close_transfers(self, before: float, is_scraped: bool = False) -> None:
         """Close the transfers with output `before` then, and give them outcomes if `is_scraped`."""
         closing = [each for each in self.open if each.output_at < before]
         del self.open[: len(closing)]
         latest: dict[int, list[tuple[float, str]]] = {}  # by prefill engine
         for transfer in closing:
-            if is_computed:
+            if is_scraped:
                 if (rises := latest.get(id(transfer.peers))) is None:
                     rises = latest[id(transfer.peers)] = self._latest_rises(transfer.peers)
                 transfer.outcomes = [outcome for at, outcome in rises if at > transfer.sent_at]
@@ -140,7 +140,7 @@ class TransferOutcomes:
         if ledger.was_idle:  # the tickets that are left had no outcome, as when nothing crosses
             ledger.tickets.clear()
         ledger.was_idle |= not engine.load
-        ledger.close_transfers(engine.work.asked_at, is_computed=True)
+        ledger.close_transfers(engine.work.asked_at, is_scraped=True)
 
     def expire(self, now: float) -> None:
         """Close the transfers that have waited too long for a scrape."""

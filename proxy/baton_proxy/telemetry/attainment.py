@@ -26,19 +26,19 @@ class Attainment(Collector):
         """
         ttft_secs, itl_secs = targets
         if record.status == 429 or record.outcome == "server_error":
-            is_soon = is_steady = False
+            meets_ttft = meets_itl = False
         elif record.first_token_secs is not None:
-            is_soon = record.first_token_secs <= ttft_secs
-            is_steady = (record.longest_gap_secs or 0) <= itl_secs
+            meets_ttft = record.first_token_secs <= ttft_secs
+            meets_itl = (record.longest_gap_secs or 0) <= itl_secs
         elif record.outcome == "client_left" and record.secs > ttft_secs:
-            is_soon, is_steady = False, True
+            meets_ttft, meets_itl = False, True
         else:
             return None
         self._streams += 1
-        self._first_token += is_soon
-        self._token_gap += is_steady
-        self._both += is_soon and is_steady
-        return is_soon and is_steady
+        self._first_token += meets_ttft
+        self._token_gap += meets_itl
+        self._both += meets_ttft and meets_itl
+        return meets_ttft and meets_itl
 
     def sample(self) -> None:
         """Save the counts for `shares`. Call it once a second."""

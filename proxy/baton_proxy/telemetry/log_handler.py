@@ -7,7 +7,7 @@ from collections import deque
 from typing import TextIO
 
 _MAX_CHARS = 4 << 20  # that wait to be written
-_LAST_WORDS_SECS = 1.0
+_FLUSH_SECS = 1.0
 
 
 class BackgroundLogHandler(logging.Handler):
@@ -39,7 +39,7 @@ class BackgroundLogHandler(logging.Handler):
     def flush(self) -> None:
         """Wait briefly for pending lines to be written. It blocks, so call it only at exit."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._chars, _LAST_WORDS_SECS)
+            self._changed.wait_for(lambda: not self._chars, _FLUSH_SECS)
 
     def _run(self) -> None:
         while True:

@@ -136,10 +136,12 @@ class Caches:
         is_computed: bool = False,
     ) -> dict[Engine, Holding]:
         """Estimate what each engine has of a prompt. With `is_computed`, skip open prefills."""
-        unread = {engine: self._unread_keys(engine) for engine in engines} if is_computed else None
+        pending = (
+            {engine: self._pending_keys(engine) for engine in engines} if is_computed else None
+        )
         held: dict[Engine, Holding] = {}
         for index in self.prefixes.values():
-            for engine, hit in index.find(prompt, engines, unread).items():
+            for engine, hit in index.find(prompt, engines, pending).items():
                 more = hit.answer_tokens
                 one = Holding(hit.cached + more, max(0, hit.missing - more), hit.cut, more > 0)
                 held[engine] = max(one, held.get(engine, one), key=lambda each: each.cached)
@@ -184,7 +186,7 @@ class Caches:
     def _ids(self, prompt: Prompt, model: str | None) -> Sequence[int] | None:
         return prompt.token_ids if self._miscounts.get(model, 0) < _MAX_MISCOUNTS else None
 
-    def _unread_keys(self, engine: Engine) -> set[int]:
+    def _pending_keys(self, engine: Engine) -> set[int]:
         claims = self.computing.get(engine, {}).items()
         return {key for each, had in claims for key in each.keys[bisect_right(each.cuts, had) :]}
 

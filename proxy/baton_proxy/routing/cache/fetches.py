@@ -15,7 +15,7 @@ _HOLDERS = 3  # how many are considered for each fetching engine
 # A fetch may take this many times as long as the prefill would, as the engine serves others
 # meanwhile. The link alone must be quicker than the prefill, or it would become the bottleneck.
 _SLOWNESS = 2.0
-_TALK_SECS = 0.002  # for a connection, a question and its answer
+_ROUND_TRIP_SECS = 0.002  # for a connection, a question and its answer
 _LEAST_PATIENCE_SECS = 2.0
 
 
@@ -47,7 +47,7 @@ class Fetches:
                 left = max(1, theirs.missing)
                 saved_secs = _saved_secs(engine, tokens, left)
                 link_secs = self._link_secs(holder, engine, tokens, demand.now)
-                secs = link_secs + waits[holder] + _TALK_SECS
+                secs = link_secs + waits[holder] + _ROUND_TRIP_SECS
                 if link_secs < saved_secs and (gain := _SLOWNESS * saved_secs - secs) > best_gain:
                     patience_secs = max(_LEAST_PATIENCE_SECS, saved_secs)
                     fetches[engine] = Fetch(holder, tokens, secs, patience_secs)

@@ -105,7 +105,7 @@ class PrefixIndex:
         self,
         prompt: Prompt,
         among: Collection[Engine] | None = None,
-        unread: Mapping[Engine, Container[int]] | None = None,
+        pending: Mapping[Engine, Container[int]] | None = None,
     ) -> dict[Engine, Hit]:
         """Find the longest prefix of a prompt that each engine should still have.
 
@@ -121,9 +121,8 @@ class PrefixIndex:
             for held in holders if len(holders) <= len(asked) else asked:
                 if held.engine not in hits and key in held.entries:
                     hit = held.hit(key, prompt, cut)
-                    if hit.age <= held.reach and not (
-                        unread and key in unread.get(held.engine, ())
-                    ):
+                    is_pending = pending and key in pending.get(held.engine, ())
+                    if hit.age <= held.reach and not is_pending:
                         hits[held.engine] = hit
         return hits
 

@@ -44,13 +44,13 @@ class Policy:
 
     def _secs(self, engines: Sequence[Engine], demand: Demand) -> list[float]:
         now = demand.now
-        paces = [engine.backlog.throughput(now) for engine in engines]
-        all_tokens, all_secs = map(sum, zip(*paces, strict=True))
+        speeds = [engine.backlog.throughput(now) for engine in engines]
+        all_tokens, all_secs = map(sum, zip(*speeds, strict=True))
         usual = all_secs / all_tokens if all_secs > 1e-9 else _FIRST_SECS_PER_TOKEN
         doubt = max(_TRUST_SHARE * all_tokens / len(engines), _TRUST_SECS / usual)
         fresh = math.exp(-_REPORT_AGE_SECS / ((self._mean_tokens + LEG_TOKENS) * usual))
         costs = []
-        for engine, (tokens, secs) in zip(engines, paces, strict=True):
+        for engine, (tokens, secs) in zip(engines, speeds, strict=True):
             secs_per_token = (secs + doubt * usual) / (tokens + doubt)
             if 1 / _SPEED_NOISE < secs_per_token / usual < _SPEED_NOISE:
                 secs_per_token = usual  # or an idle pool would fill only one engine's cache

@@ -49,14 +49,14 @@ class EngineEstimate:
         if self.step_secs + latency.chunk_secs <= _MEASURED_SHARE * self.itl_secs:
             return
         if latency.prefill_times.is_known:
-            secs = self._spent_secs(activity, now) + activity.prefill_times.at(most_tokens or 1)
+            secs = self._itl_used_secs(activity, now) + activity.prefill_times.at(most_tokens or 1)
             self.stalls = secs > latency.room_secs(self.step_secs, leaves_half, self.itl_secs)
         else:
             queued = sum(prefill.tokens for prefill in activity.prefills.values())
             self.stalls = most_tokens + queued > _UNTIMED_TOKENS
         self.harm = self.guarded if self.stalls else 0
 
-    def _spent_secs(self, activity: Activity, now: float) -> float:
+    def _itl_used_secs(self, activity: Activity, now: float) -> float:
         """Return the seconds of the ITL budget that are already used."""
         if not (activity.running or activity.other_streams):
             # A stream has no ITL before its first token.
