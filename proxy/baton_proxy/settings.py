@@ -421,13 +421,7 @@ class Settings:
     overrides: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("api_key", "engine_api_key", "admin_key"):
-            value = getattr(self, name)
-            for key in (value,) if isinstance(value, str) else value:
-                if not fits_a_header(key):
-                    raise ValueError(f"{flag(name)} must be printable ASCII, to fit in a header")
-                if is_reference(key.strip("\"'")):
-                    raise ValueError(f"{flag(name)} {IS_A_NAME}")
+        self._check_keys()
         for name, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 unit = "milliseconds" if name.endswith("_ms") else "seconds"
@@ -442,6 +436,15 @@ class Settings:
             raise ValueError("--admin-host needs --admin-port")
         if self.log_level and self.log_level.lower() not in _LOG_LEVELS:
             raise ValueError(f"--log-level is {self.log_level!r}; use {', '.join(_LOG_LEVELS)}")
+
+    def _check_keys(self) -> None:
+        for name in ("api_key", "engine_api_key", "admin_key"):
+            value = getattr(self, name)
+            for key in (value,) if isinstance(value, str) else value:
+                if not fits_a_header(key):
+                    raise ValueError(f"{flag(name)} must be printable ASCII, to fit in a header")
+                if is_reference(key.strip("\"'")):
+                    raise ValueError(f"{flag(name)} {IS_A_NAME}")
 
     @property
     def follows_kv_events(self) -> bool:

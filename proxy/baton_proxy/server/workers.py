@@ -14,6 +14,7 @@ from baton_proxy.server.keys import Keys
 from baton_proxy.upstream.endpoint import plain_url
 
 _MAX_BODY_BYTES = 1 << 16
+_AskRole = Callable[[str], Awaitable[Pool | None]]
 
 
 def describe_worker(role: Pool, engine: Engine) -> dict[str, Any]:
@@ -35,33 +36,15 @@ def add_worker_routes(
     membership: Membership,
     keys: Keys,
     routing_facts: Callable[[Pool, Engine], dict[str, Any]],
-    ask_role: Callable[[str], Awaitable[Pool | None]] | None = None,
+    ask_role: _AskRole | None = None,
 ) -> None:
     """Add the `/workers` routes. `ask_role` finds what the engine at a URL was started for."""
-
-    async def suitable_pools(url: str) -> list[Pool]:
-        """Return the pools an engine is or was in, or else the one it was started for."""
-        known = engine.roles if (engine := fleet.get(url)) else membership.last_pools.get(url)
-        own = await ask_role(url) if ask_role else None
-        if known and own in (None, BOTH, *known):
-            return [pool for pool in POOLS if pool in known]
-        return [own or BOTH]
 
     def describe(role: Pool, engine: Engine) -> dict[str, Any]:
         return describe_worker(role, engine) | routing_facts(role, engine)
 
     def check_admin(request: Request) -> None:
         keys.check_admin(request.client.host if request.client else "", request.headers)
-
-    def find(fields: dict[str, Any]) -> list[tuple[Pool, Engine]]:
-        """Return an engine's rows, or raise a 404. No `worker_type` means all its pools."""
-        url = _url(fields)
-        roles = list(POOLS) if fields.get("worker_type") is None else [_role(fields)]
-        if rows := [(role, engine) for role in roles if (engine := fleet.find(role, url))]:
-            return rows
-        kind = f"{roles[0].value} " if len(roles) == 1 else ""
-        message = f"{url} is no {kind}engine of this proxy; GET /workers lists them."
-        raise errors.ApiError(404, errors.error_body(404, message, "url"))
 
     @app.get("/workers")
     async def workers(request: Request) -> dict[str, Any]:
@@ -72,14 +55,15 @@ def add_worker_routes(
     @app.get("/workers/{url:path}")
     async def worker(request: Request) -> dict[str, Any]:
         check_admin(request)
-        return describe(*find(await _read_fields(request))[0])
+        return describe(*_find(fleet, await _read_fields(request))[0])
 
     @app.post("/workers")
     async def add(request: Request) -> dict[str, Any]:
         keys.check_admin_key(request.headers)
         fields = await _read_fields(request)
         url, is_auto = _url(fields), str(fields.get("worker_type")).strip().lower() == "auto"
-        for role in await suitable_pools(url) if is_auto else [_role(fields)]:
+        pools = await _pools_for(url, fleet, membership, ask_role) if is_auto else [_role(fields)]
+        for role in pools:
             engine = membership.add(role, url)
         message = f"{url} gets requests whenever it is healthy."
         return {"success": True, "message": message, "worker": describe(role, engine)}
@@ -88,7 +72,7 @@ def add_worker_routes(
     @app.delete("/workers/{url:path}")
     async def remove(request: Request) -> dict[str, Any]:
         keys.check_admin_key(request.headers)
-        rows = find(await _read_fields(request))
+        rows = _find(fleet, await _read_fields(request))
         # Described first: nothing may be noted about an engine once it has left.
         worker = describe(*rows[0]) | {"is_healthy": False, "is_draining": True}
         for role, engine in rows:
@@ -96,6 +80,28 @@ def add_worker_routes(
         is_gone = not any(fleet.find(role, engine.url) for role, engine in rows)
         news = "has left" if is_gone else "gets no new requests, and leaves once its last has ended"
         return {"success": True, "message": f"{worker['url']} {news}.", "worker": worker}
+
+
+async def _pools_for(
+    url: str, fleet: Fleet, membership: Membership, ask_role: _AskRole | None
+) -> list[Pool]:
+    """Return the pools an engine is or was in, or else the one it was started for."""
+    known = engine.roles if (engine := fleet.get(url)) else membership.last_pools.get(url)
+    own = await ask_role(url) if ask_role else None
+    if known and own in (None, BOTH, *known):
+        return [pool for pool in POOLS if pool in known]
+    return [own or BOTH]
+
+
+def _find(fleet: Fleet, fields: dict[str, Any]) -> list[tuple[Pool, Engine]]:
+    """Return an engine's rows, or raise a 404. No `worker_type` means all its pools."""
+    url = _url(fields)
+    roles = list(POOLS) if fields.get("worker_type") is None else [_role(fields)]
+    if rows := [(role, engine) for role in roles if (engine := fleet.find(role, url))]:
+        return rows
+    kind = f"{roles[0].value} " if len(roles) == 1 else ""
+    message = f"{url} is no {kind}engine of this proxy; GET /workers lists them."
+    raise errors.ApiError(404, errors.error_body(404, message, "url"))
 
 
 async def _read_fields(request: Request) -> dict[str, Any]:
