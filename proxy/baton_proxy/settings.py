@@ -60,13 +60,13 @@ class Settings:
     prefill: tuple[str, ...] = field(
         default=(),
         metadata=_about(
-            Group.COMMON, "URL of an engine that only reads prompts. Repeat it for several."
+            Group.COMMON, "URL of an engine that only runs prefill. Repeat it for several."
         ),
     )
     decode: tuple[str, ...] = field(
         default=(),
         metadata=_about(
-            Group.COMMON, "URL of an engine that only writes answers. Repeat it for several."
+            Group.COMMON, "URL of an engine that only runs decode. Repeat it for several."
         ),
     )
     api_key: tuple[str, ...] = field(
@@ -87,7 +87,7 @@ class Settings:
         default=None,
         metadata=_about(
             Group.COMMON,
-            f"How soon a stream should begin; by default {FIRST_TOKEN_TARGET_MS}. Fixed pools "
+            f"TTFT target for streams; by default {FIRST_TOKEN_TARGET_MS}. Fixed pools "
             "follow the targets only if one is given.",
             min=1,
         ),
@@ -96,7 +96,7 @@ class Settings:
         default=None,
         metadata=_about(
             Group.COMMON,
-            f"The longest pause that a stream should have; by default {TOKEN_GAP_TARGET_MS}.",
+            f"ITL target, for a stream's longest pause; by default {TOKEN_GAP_TARGET_MS}.",
             min=1,
         ),
     )

@@ -54,7 +54,7 @@ class Attainment(Collector):
         yield CounterMetricFamily("baton_streams", "Streams that the targets apply to.", streams)
         text = "Streams that met a latency target."
         counts = CounterMetricFamily("baton_streams_within_target", text, labels=["target"])
-        text = "Their share, in the last minute."
+        text = "The share of the last minute's streams that met a latency target."
         shares = GaugeMetricFamily("baton_within_target_ratio", text, labels=["target"])
         limits = GaugeMetricFamily("baton_target_seconds", "A latency target.", labels=["target"])
         for family, values in (

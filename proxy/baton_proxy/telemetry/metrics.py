@@ -81,11 +81,11 @@ class Metrics:
         self.phases = {name: Histogram(_BUCKETS_SECS) for name in names}
         text = "Time that requests spent in a phase."
         registry.register(Histograms("baton_phase_seconds", text, self.phases, "phase"))
-        self._request_secs = self._timing("request", "A request's whole time.", _BUCKETS_SECS)
-        self.first_token = self._timing("first_token", "From a request to its first token.")
+        self._request_secs = self._timing("request", "End-to-end request latency.", _BUCKETS_SECS)
+        self.first_token = self._timing("first_token", "Time to first token (TTFT).")
         self.handover = self._timing("handover", "From a prefill's end to its first token.")
         self.overlap = self._timing("overlap", "From a decode leg's start to its prefill's end.")
-        self.token_gap = self._timing("token_gap", "Between a stream's tokens.")
+        self.token_gap = self._timing("token_gap", "Inter-token latency (ITL).")
         self.loop_lag = self._timing("loop_lag", "How late the event loop ran a timer.")
         self.body_bytes = Gauge(
             "baton_body_bytes", "Memory that large request bodies hold.", registry=registry

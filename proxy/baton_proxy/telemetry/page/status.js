@@ -55,7 +55,7 @@ function engineRows(engine) {
     ? ["draining", "warn"]
     : engine.is_healthy ? ["ready", "good"] : ["out", "bad"];
   const load = engine.load + engine.other_load;
-  const task = engine.worker_type === "both" && load ? (engine.streams ? ", writing" : ", reading") : "";
+  const task = engine.worker_type === "both" && load ? (engine.streams ? ", decoding" : ", prefilling") : "";
   const row = make(
     "tr", "engine",
     make("td", "", engine.url),
@@ -166,7 +166,7 @@ function requestRow(request, longest) {
     "tr", "",
     make("td", "", new Date(request.time * 1000).toLocaleTimeString([], { hourCycle: "h23" })),
     id, make("td", "", request.team ?? "–"), make("td", "", request.route), outcome,
-    figure("first token", duration(request.first_token_secs)),
+    figure("TTFT", duration(request.first_token_secs)),
     figure("all", duration(request.secs)),
     make("td", "wide", make("div", "track legs", ...bars)),
   );
@@ -180,7 +180,7 @@ function setState(text, tone) {
 function showAdvice({ targets, within_targets: within, advice }) {
   const shares = "both" in within
     ? `In the last minute, ${percent(within.first_token)} of streams began within ` +
-      `${duration(targets.first_token_secs)}, and ${percent(within.token_gap)} had no gap over ` +
+      `${duration(targets.first_token_secs)}, and ${percent(within.token_gap)} had no ITL over ` +
       `${duration(targets.token_gap_secs)}. `
     : "";
   byId("advice").textContent = shares + advice;
