@@ -41,7 +41,7 @@ class Activity:
         self.answers = 0  # this replica's requests that decode here, from when they are placed
         self.streams: set[object] = set()  # those that stream, and so have an ITL target
         self.guarded: set[object] = set()  # the streams that no prefill may stall
-        self._stream_targets: dict[object, StreamTarget] = {}
+        self._stream_targets: dict[object, StreamTarget] = {}  # those that are not `USUAL`
         # Guarded streams that should end soon, each with the step count at which that is in doubt.
         self.brief: dict[object, float] = {}
         self.running: dict[object, float] = {}  # streams with output, and `_steps` at its start
@@ -198,7 +198,7 @@ class Activity:
         is_follower = was_queued and secs < _FOLLOWER_SHARE * min(self._batch_secs, prefill.secs)
         if prefill.silence_secs is not None:
             step_secs = self.step_times.at(max(1, self.batch - 1))
-            # A gap that has not ended yet has its step still to come.
+            # The wait for the next token has not included its step yet.
             stall_secs = max(prefill.silence_secs - step_secs, self.silence_secs(now))
             self.latency.note_stall(
                 min(prefill.backlog_secs, now - prefill.sent_at), stall_secs, step_secs

@@ -89,13 +89,13 @@ class Engine(Endpoint):
         self.leases = 0  # requests prefilled here whose KV is still being transferred
         self.work = Workload()
         self.backlog = Backlog()
-        self.activity = Activity(self, LatencyModel(Targets()))
+        self.activity = Activity(self, LatencyModel(Targets()))  # the router swaps in a shared one
         self.system_fingerprint: str | None = None  # once it has been asked for that
         self.release: tuple[int, ...] | None = None  # of its vLLM, likewise
         self.lends_from = 0.0  # it gave no ticket, so until then it is assumed to have no connector
         self.control = Control()
         # These are kept when it turns unhealthy, so that the streams that it still has can move.
-        self.signed_addresses: Sequence[str] = ()
+        self.signed_addresses: Sequence[str] = ()  # empty unless others may fetch from its cache
         self.was_stopped = False  # it was told to stop or sleep, which is no request's doing
         self._out_at = 0.0
         self.waits: dict[object, Wait] = {}  # by leg, oldest first

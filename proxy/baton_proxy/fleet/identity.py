@@ -13,6 +13,8 @@ Cards = Mapping[str, Mapping[str, Any]]
 
 @dataclass(slots=True)
 class Model:
+    """The weights and adapter that an engine served under a name at one moment."""
+
     traits: Traits | None
     path: object  # where it was loaded from, which is all that an engine without traits reports
     adapter_digest: str | None  # empty without an adapter, and None if it does not say

@@ -37,6 +37,8 @@ class Targets(NamedTuple):
 
 
 class LatencyModel:
+    """The learnt latencies that all engines with the same model and kernel share."""
+
     def __init__(self, targets: Targets, stops_streams: bool = False) -> None:
         """Start from guesses. `stops_streams` says that prefills are known to pause all decodes."""
         self.targets = targets

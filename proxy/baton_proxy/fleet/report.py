@@ -39,7 +39,7 @@ class Report(NamedTuple):
     cache_tokens: int | None = None
     block_tokens: int | None = None
     caches_prefixes: bool = True
-    stored_tokens: float = 0.0  # ever generated to its cache, for any client
+    stored_tokens: float = 0.0  # ever stored in its cache, for any client
     traits: Traits | None = None
     owes_traits: bool = False  # it will publish them with its first step
     peer_loads: Mapping[tuple[str, str], float] = {}  # by prefill engine's address and outcome

@@ -29,6 +29,8 @@ _ARRIVAL_SECS = 0.1  # a leg sent later than this into a silence cannot be in th
 
 
 class StallWatch:
+    """Backs off from an engine whose legs are silent, and in the end reports it as hung."""
+
     def __init__(
         self,
         calls: Calls,
@@ -44,7 +46,7 @@ class StallWatch:
         self._on_hang, self._on_silence = on_hang, on_silence
         self._looking: asyncio.Task[None] | None = None
         self._stands_still = False  # as two scrapes of its metrics show
-        self._cannot_connect = False  # the proxy cannot open a connection
+        self._cannot_connect = False  # through the proxy's own fault
         self._began = self._excused_secs = 0.0  # of a silence, and the proxy's own part in it
 
     async def run(self) -> None:

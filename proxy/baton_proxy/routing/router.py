@@ -44,6 +44,8 @@ class NoPrefill(Enum):
 
 
 class Places(NamedTuple):
+    """A request's decode seat, and its prefill seat or the reason why it has none."""
+
     answer: AnswerSeat
     prefill: PrefillSeat | None = None
     unsplit: NoPrefill | None = None

@@ -166,7 +166,7 @@ async def test_requests_that_fail_with_or_without_a_ticket_set_no_pair_aside(ser
     assert (await cluster.workers())[cluster.decode.url]["unpaired"] == {}
 
 
-@pytest.mark.parametrize(("owner", "name"), [(_Probe, "_check"), (Scraper, "_read")])
+@pytest.mark.parametrize(("owner", "name"), [(_Probe, "_check"), (Scraper, "_scrape")])
 async def test_a_background_job_that_raises_is_logged_and_begun_again(
     serve, caplog, monkeypatch, owner, name
 ):

@@ -136,9 +136,7 @@ class Caches:
         is_computed: bool = False,
     ) -> dict[Engine, Holding]:
         """Estimate what each engine has of a prompt. With `is_computed`, skip open prefills."""
-        pending = (
-            {engine: self._pending_keys(engine) for engine in engines} if is_computed else None
-        )
+        pending = {each: self._pending_keys(each) for each in engines} if is_computed else None
         held: dict[Engine, Holding] = {}
         for index in self.prefixes.values():
             for engine, hit in index.find(prompt, engines, pending).items():

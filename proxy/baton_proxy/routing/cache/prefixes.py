@@ -27,6 +27,8 @@ _GROW = 1.1
 
 
 class Hit(NamedTuple):
+    """The part of a prompt that one engine is expected to have cached."""
+
     cached: int  # tokens
     missing: int
     age: float  # tokens that the engine has stored since
@@ -121,8 +123,8 @@ class PrefixIndex:
             for held in holders if len(holders) <= len(asked) else asked:
                 if held.engine not in hits and key in held.entries:
                     hit = held.hit(key, prompt, cut)
-                    is_pending = pending and key in pending.get(held.engine, ())
-                    if hit.age <= held.reach and not is_pending:
+                    is_kept = hit.age <= held.reach
+                    if is_kept and not (pending and key in pending.get(held.engine, ())):
                         hits[held.engine] = hit
         return hits
 

@@ -18,6 +18,8 @@ STEP_SHARE = 0.85
 
 
 class EngineEstimate:
+    """One engine's expected wait, prefill time and decode step time for one request."""
+
     __slots__ = (
         *("can_prefill", "cost", "engine", "fits", "itl_secs", "guarded", "harm", "is_open"),
         *("own_secs", "prefill_secs", "stalls", "step_secs", "streams", "wait_secs"),

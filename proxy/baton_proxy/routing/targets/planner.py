@@ -52,6 +52,8 @@ class Plan(NamedTuple):
 
 
 class Choices(NamedTuple):
+    """The engines that the planner may use for one request."""
+
     fleet: Sequence[EngineEstimate]
     prefills: Sequence[EngineEstimate]  # those that could take a prefill leg now
     decodes: Sequence[EngineEstimate]  # those with room for the answer
