@@ -21,6 +21,7 @@ import uvloop
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.upstream.connection import read_all
 from baton_proxy.upstream.connection_pool import PooledClient
+from baton_proxy.upstream.endpoint import tls_context
 
 BODY = json.dumps({"messages": [{"role": "user", "content": "x" * 4000}]}).encode()
 EVENT = b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": "x" * 200}}]}).encode()
@@ -70,7 +71,7 @@ async def cpu_secs_per_request(leg: Leg, requests: int, concurrency: int) -> flo
 
 
 async def compare(url: str, rounds: int, requests: int, concurrency: int) -> None:
-    engine, pooled = Engine(url, Role.DECODE), PooledClient()
+    engine, pooled = Engine(url, Role.DECODE), PooledClient(tls_context())
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
     async with (
         aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session,

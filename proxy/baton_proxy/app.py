@@ -258,7 +258,7 @@ class Proxy:
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             controls = await stack.enter_async_context(contextlib.aclosing(ControlClient()))
             calls = Calls(self.keys.for_engines, self._engine_tls)
-            stack.push_async_callback(calls.aclose)
+            stack.callback(calls.close)
             if self._tracing:
                 stack.push_async_callback(asyncio.to_thread, self._tracing.close)
             self.fleet.on_removed += [legs.forget, calls.forget]

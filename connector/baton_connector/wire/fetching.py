@@ -2,7 +2,7 @@
 
 A card is an engine's control address under its signature. The proxy reads it in the engine's
 metrics and passes it on, so it needs no secret, and the reader dials only what the secret vouches
-for. A hint travels in `kv_transfer_params`, where other connectors and older engines ignore it.
+for. A hint travels in `kv_transfer_params`, where other connectors ignore it.
 """
 
 from collections.abc import Sequence

@@ -74,13 +74,7 @@ class Choices(Dialect):
                 if holder.get(field):
                     yield Run(index, field, holder, field)
             for call in delta.get("tool_calls") or ():
-                number, function = call.get("index"), call.get("function") or {}
-                if call.get("id"):
-                    yield Mark(index, ("call", number), None, call, ("id", "type"))
-                if function.get("name"):
-                    yield Mark(index, ("name", number), function["name"], function, ("name",))
-                if function.get("arguments"):
-                    yield Run(index, ("arguments", number), function, "arguments")
+                yield from _parts_of_call(index, call)
             if choice.get("token_ids"):
                 yield Run(index, "token_ids", choice, "token_ids")
             for field, values in (choice.get("logprobs") or {}).items():
@@ -138,3 +132,13 @@ class Choices(Dialect):
     def go_on_from(self, token_ids: list[int]) -> None:
         del self._token_ids[len(token_ids) :]
         self._whole_tokens, self._carried_chars = len(token_ids), self._text.tell()
+
+
+def _parts_of_call(index: int, call: Json) -> Iterator[Run | Mark]:
+    number, function = call.get("index"), call.get("function") or {}
+    if call.get("id"):
+        yield Mark(index, ("call", number), None, call, ("id", "type"))
+    if function.get("name"):
+        yield Mark(index, ("name", number), function["name"], function, ("name",))
+    if function.get("arguments"):
+        yield Run(index, ("arguments", number), function, "arguments")

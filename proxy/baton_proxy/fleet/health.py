@@ -31,7 +31,7 @@ _STRANDED_SECS, _STRANDED_LOOK_SECS = 2.0, 0.25
 class Health:
     """Watches every engine while `watching` lasts.
 
-    `cut` fails all of an engine's open legs. `get_to_know` runs just before an engine is let in.
+    `cut` fails all of an engine's open legs. `scrape` runs just before an engine is let in.
     """
 
     def __init__(
@@ -40,13 +40,13 @@ class Health:
         interval_secs: float,
         stall_secs: float,
         cut: Callable[[Engine, str], None],
-        get_to_know: Callable[[Engine], Awaitable[object]] | None = None,
+        scrape: Callable[[Engine], Awaitable[object]],
     ) -> None:
         self.calls = calls
         self.interval_secs = interval_secs
         self.stall_secs = stall_secs
         self.cut = cut
-        self.get_to_know = get_to_know
+        self.scrape = scrape
         self._probes: dict[Engine, _Probe] = {}
         self._survey: asyncio.Task[None] | None = None  # the next survey, until it begins
         self._survey_at = 0.0
@@ -237,8 +237,7 @@ class _Probe:
                 return
         if not was_in:
             self._has_joined = True
-            if self._health.get_to_know is not None:
-                await self._health.get_to_know(engine)
+            await self._health.scrape(engine)
             self._has_stale_gauge |= must_generate
             if self._shows_sleep():
                 self._put_to_sleep()

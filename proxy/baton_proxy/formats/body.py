@@ -115,11 +115,7 @@ class Body:
         try:
             self.fields = _decode_object(data)
         except loose_json.NOT_STRICT as error:
-            if values > FEW_VALUES:
-                raise errors.too_many(
-                    FEW_VALUES, f"values, and is not strict JSON ({error})"
-                ) from None
-            self.fields = yield from _read_as_vllm_does(data)
+            self.fields = yield from _read_as_vllm_does(data, values, str(error))
         if len(self.fields) > shape.MAX_FIELDS:
             raise shape.too_many_fields()
         if is_measured:
@@ -202,8 +198,10 @@ def _as_utf8(data: bytes) -> bytes:
         raise _unreadable(error) from None
 
 
-def _read_as_vllm_does(data: bytes) -> Steps[dict[str, Raw]]:
+def _read_as_vllm_does(data: bytes, values: int, flaw: str) -> Steps[dict[str, Raw]]:
     """Python's parser also takes NaN, Infinity and unpaired surrogates."""
+    if values > FEW_VALUES:
+        raise errors.too_many(FEW_VALUES, f"values, and is not strict JSON ({flaw})") from None
     yield
     value = _loads(data) if data else None
     if not isinstance(value, dict):

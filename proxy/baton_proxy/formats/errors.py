@@ -93,7 +93,7 @@ def quarantined(secs: int) -> ApiError:
     return ApiError(422, error_body(422, message), {"retry-after": str(secs)})
 
 
-def overloaded(retry_secs: int, reason: str = "overload") -> ApiError:
+def overloaded(retry_secs: int, reason: str) -> ApiError:
     return _too_many_requests("The server is at capacity.", retry_secs, reason)
 
 
@@ -124,7 +124,7 @@ def unauthorized() -> ApiError:
     return ApiError(401, b'{"error":"Unauthorized"}')
 
 
-def not_admin(is_beside_clients: bool = False, has_key: bool = True) -> ApiError:
+def not_admin(is_beside_clients: bool, has_key: bool) -> ApiError:
     cause = "From another machine, or by another name than localhost,"
     cause = "On a port with client keys," if is_beside_clients else cause
     message = f"{cause} this route needs the proxy's --admin-key as a bearer token."
@@ -138,7 +138,7 @@ def invalid(message: str, param: str) -> ApiError:
     return ApiError(400, body)
 
 
-def method_not_allowed(allowed: str = "POST") -> ApiError:
+def method_not_allowed(allowed: str) -> ApiError:
     return ApiError(405, b'{"detail":"Method Not Allowed"}', {"allow": allowed})
 
 
@@ -146,7 +146,7 @@ def too_large(limit_bytes: int) -> ApiError:
     return ApiError(413, error_body(413, f"The request body is over {limit_bytes} bytes."))
 
 
-def engines_failed(count: int = 2) -> ApiError:
+def engines_failed(count: int) -> ApiError:
     many = "Two" if count == 2 else "Several"
     return ApiError(502, error_body(502, f"{many} engines failed while they ran this request."))
 

@@ -59,9 +59,7 @@ class Recovery:
             case Fault.DIVERGED:
                 return False
             case Fault.RESTARTED:
-                self._avoid(failure)
-                if not (self._count_refusal(failure) and self._request.has_untried_answerers()):
-                    raise give_up(self._request)
+                self._judge_restart(failure)
                 return False
             case Fault.QUOTED:
                 self._request.stream.drop_additions()
@@ -84,6 +82,11 @@ class Recovery:
                     failure.in_prefill_leg and self._next.unsplit is Unsplit.PREFILL_REJECTED
                 )
         return True
+
+    def _judge_restart(self, failure: EngineFailedError) -> None:
+        self._avoid(failure)
+        if not (self._count_refusal(failure) and self._request.has_untried_answerers()):
+            raise give_up(self._request)
 
     async def _judge_stale_connection(self, failure: EngineFailedError) -> bool:
         self._next.needs_new_connections = True

@@ -1,6 +1,5 @@
 """A seat is a request's place on an engine. It accounts for the load while it is held."""
 
-import time
 from collections.abc import Callable
 
 from baton_proxy.fleet.activity import StreamTarget
@@ -53,8 +52,8 @@ class AnswerSeat(Seat):
         demand: Demand,
         caches: Caches,
         on_leave: Callable[[], None],
-        clock: Callable[[], float] = time.monotonic,
-        traffic: Traffic | None = None,
+        clock: Callable[[], float],
+        traffic: Traffic | None,
     ) -> None:
         """Take the seat. `traffic` learns the answer's length, and is None without a prompt."""
         super().__init__(engine, demand.role or Role.DECODE)
@@ -150,7 +149,7 @@ class PrefillSeat(Seat):
         demand: Demand,
         caches: Caches,
         on_leave: Callable[[], None],
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float],
         is_indexed: bool = True,
     ) -> None:
         super().__init__(engine, Role.PREFILL)

@@ -28,7 +28,7 @@ def add_admin_routes(
     keys: Keys,
     metrics: Metrics,
     is_ready: Callable[[Fleet], bool],
-    public_metrics: bool | Callable[[], bool],
+    public_metrics: Callable[[], bool],
 ) -> None:
     def check_admin(request: Request, is_on_both_ports: bool = False) -> None:
         peer_host = request.client.host if request.client else ""
@@ -65,6 +65,6 @@ def add_admin_routes(
 
     @app.get("/metrics")
     async def scrape(request: Request) -> Response:
-        if not (public_metrics() if callable(public_metrics) else public_metrics):
+        if not public_metrics():
             check_admin(request)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -91,11 +91,7 @@ class Caller:
         if self._upload is not None:
             self._upload.hold(0)
 
-    def watch(
-        self,
-        keep_alive_secs: float = 0,
-        expects_refusal: Callable[[], Awaitable[bool]] | None = None,
-    ) -> None:
+    def watch(self, keep_alive_secs: float, expects_refusal: Callable[[], Awaitable[bool]]) -> None:
         """From now on, cancel the current task if the client leaves, and fill long silences."""
         self._expects_refusal = expects_refusal
         task = self._task = asyncio.current_task()

@@ -13,6 +13,7 @@ import asyncio
 import functools
 from collections.abc import Callable
 from http import HTTPStatus
+from itertools import chain
 from typing import Any, cast
 
 import httptools
@@ -33,9 +34,7 @@ _MAX_PIPELINED = 64
 _LATE_SECS = 1.0  # an alarm this late shows that the proxy was not reading
 
 
-def limited_protocol(
-    max_head_bytes: int, timeout_secs: float, write_timeout_secs: float = 0
-) -> Any:
+def limited_protocol(max_head_bytes: int, timeout_secs: float, write_timeout_secs: float) -> Any:
     return functools.partial(_Limited, max_head_bytes, timeout_secs, write_timeout_secs)
 
 
@@ -101,7 +100,7 @@ class _Limited(HttpToolsProtocol):
         self._deadline = self._deadline or self.loop.time() + self._timeout_secs
 
     def on_headers_complete(self) -> None:
-        size = len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers])
+        size = len(self.url) + sum(map(len, chain(*self.headers))) + 4 * len(self.headers)
         if size > self._max_head_bytes:
             self._refuse_head()
             raise _RefusedError

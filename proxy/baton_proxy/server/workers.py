@@ -36,7 +36,7 @@ def add_worker_routes(
     membership: Membership,
     keys: Keys,
     routing_facts: Callable[[Pool, Engine], dict[str, Any]],
-    ask_role: _AskRole | None = None,
+    ask_role: _AskRole,
 ) -> None:
     """Add the `/workers` routes. `ask_role` finds what the engine at a URL was started for."""
 
@@ -83,11 +83,11 @@ def add_worker_routes(
 
 
 async def _pools_for(
-    url: str, fleet: Fleet, membership: Membership, ask_role: _AskRole | None
+    url: str, fleet: Fleet, membership: Membership, ask_role: _AskRole
 ) -> list[Pool]:
     """Return the pools an engine is or was in, or else the one it was started for."""
     known = engine.roles if (engine := fleet.get(url)) else membership.last_pools.get(url)
-    own = await ask_role(url) if ask_role else None
+    own = await ask_role(url)
     if known and own in (None, BOTH, *known):
         return [pool for pool in POOLS if pool in known]
     return [own or BOTH]

@@ -30,7 +30,7 @@ class Timeline:
         *("overlap_secs", "phases", "trace", "ttft_secs"),
     )
 
-    def __init__(self, metrics: Metrics, trace: Trace | None = None) -> None:
+    def __init__(self, metrics: Metrics, trace: Trace | None) -> None:
         self.trace = trace
         self.began, self.began_on = monotonic(), time.time()
         self.output_at = 0.0  # when the client's stream last got output
@@ -64,7 +64,7 @@ class Timeline:
         if self.trace is not None:
             self.trace.end(self.phases[-1], self.legs)
 
-    def end_all(self, is_cut: bool = True) -> None:
+    def end_all(self, is_cut: bool) -> None:
         while self._open:
             self.end(next(iter(self._open)), is_cut)
 

@@ -65,7 +65,7 @@ class Calls:
         self._client = PooledClient(tls)
         self.forget = self._client.forget
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._client.close()
 
     async def health(self, engine: Endpoint) -> None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from baton_proxy.formats import errors
 from baton_proxy.loop.lateness import ends_within
 from baton_proxy.upstream.connection import Answer, Connection, LegError
-from baton_proxy.upstream.endpoint import Endpoint, tls_context
+from baton_proxy.upstream.endpoint import Endpoint
 from baton_proxy.upstream.sockets import give_up_after, probe_when_idle
 
 _CONNECT_SECS = 5.0
@@ -24,8 +24,8 @@ _OWN_LIMITS = (
 
 
 class PooledClient:
-    def __init__(self, tls: ssl.SSLContext | None = None) -> None:
-        self._tls = tls or tls_context()
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
         self._open: defaultdict[Endpoint, set[Connection]] = defaultdict(set)
         # For each engine, the idle connections, since when and to which host, oldest first.
         self._idle: defaultdict[Endpoint, dict[Connection, tuple[float, str]]] = defaultdict(dict)

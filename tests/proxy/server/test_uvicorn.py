@@ -18,7 +18,7 @@ from baton_proxy.server.uvicorn_parts import hold_head, outlet
 
 ROOT = Path(baton_proxy.__file__).parents[2]
 START = {"type": "http.response.start", "status": 200}
-OURS = uvicorn_parts.limited_protocol(1 << 16, 60)
+OURS = uvicorn_parts.limited_protocol(1 << 16, 60, 0)
 
 
 class Transport:

@@ -60,7 +60,7 @@ def relay(path, pieces, **fields):
     """What the client gets for each piece, and all that a resume would rest on."""
     body = Body(json.dumps({"stream": True, **fields}).encode())
     stream, gaps = Stream(ROUTES[path], body, True, {}), Histogram([1])
-    timeline = Timeline(METRICS)
+    timeline = Timeline(METRICS, None)
     one = pump.Pump(Endpoint("a:1"), stream, timeline, gaps, lambda: timeline.note_first_token(0))
     passed = [one.feed(piece) for piece in [*pieces, b""] if not one.is_done]
     return passed, list(stream.transcript.take()), stream.fault

@@ -118,7 +118,7 @@ async def test_without_roles_the_page_shows_what_was_decided_and_gives_advice(se
         await expect(page.locator("#prefill")).to_be_hidden()
         await expect(page.locator("#advice")).to_contain_text("100% of streams began within")
         await expect(page.locator("#advice")).to_contain_text("with 2 engines fewer")
-        await expect(page.locator("#requests tr").first).to_contain_text("whole: free_engine")
+        await expect(page.locator("#requests tr").first).to_contain_text("unsplit: free_engine")
         assert page.errors == []
 
 

@@ -96,12 +96,11 @@ def _source(named: Sighting) -> str:
     return f"{flag(_URLS[named.role])} {named.url}"
 
 
-def sources(settings: Settings, membership: Membership, named: Named | None = None) -> list[Job]:
+def sources(settings: Settings, membership: Membership, named: Named) -> list[Job]:
     """Report the engines that are named outright, and return the jobs that find the others.
 
     Raises `ValueError` for a setting that cannot work.
     """
-    named = named or Named(membership)
     named.set(settings)
     jobs: list[Job] = [named.run]
     if settings.service_discovery:

@@ -147,7 +147,7 @@ function requestRow(request, longest) {
   if (request.kv_crossed) words.push("KV crossed");
   else if (request.kv_crossed === null) words.push("KV unproven");
   else if (isRecomputed) words.push(`KV failed: ${request.kv_reason}`);
-  if (request.unsplit) words.push(`whole: ${request.unsplit === "planned" ? request.why : request.unsplit}`);
+  if (request.unsplit) words.push(`unsplit: ${request.unsplit === "planned" ? request.why : request.unsplit}`);
   else if (request.why) words.push(`split: ${request.why}`);
   if (request.overlap_secs) words.push(`overlap: ${duration(request.overlap_secs)}`);
   if (request.fetched_tokens) words.push(`fetched: ${request.fetched_tokens} tokens`);
