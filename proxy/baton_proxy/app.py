@@ -77,7 +77,7 @@ class Proxy:
     def __init__(
         self, settings: Settings, is_ready: Callable[[Fleet], bool] = Fleet.has_healthy
     ) -> None:
-        """Raises `ValueError` for a setting that cannot work."""
+        """Build the proxy's parts. Raises `ValueError` for a setting that cannot work."""
         self.settings = settings
         self.fleet = Fleet()
         self.membership = Membership(self.fleet)
@@ -190,7 +190,7 @@ class Proxy:
         return can_answer and not self.drain.has_begun and self._is_ready(fleet)
 
     def _apply(self, settings: Settings, keys: Keys) -> None:
-        """Requests that have begun keep the settings that they began with."""
+        """Apply reloaded settings. Requests that have begun keep those that they began with."""
         if settings.log_level != self.settings.log_level:
             logging.getLogger().setLevel(settings.log_level.upper() or logging.INFO)
         self.settings, targets = settings, Targets.given_in(settings)
@@ -216,7 +216,7 @@ class Proxy:
             calls.forget(engine)
 
     def _facts(self, role: Pool, engine: Engine) -> dict[str, Any]:
-        """What routing adds to an engine's entry in `/workers`."""
+        """Return what routing adds to an engine's entry in `/workers`."""
         work, streams = engine.work, len(engine.activity.streams) + engine.activity.other_streams
         return {
             "other_load": work.others,
@@ -370,7 +370,7 @@ def _tracing(endpoint: str) -> "Tracing | None":
 
 
 def _check_certificate(settings: Settings) -> None:
-    """uvicorn would find out only as it starts, and with a traceback."""
+    """Check the TLS certificate now, since uvicorn would fail later and with a traceback."""
     if settings.ssl_certfile:
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -67,7 +67,7 @@ class LeaseClient:
         self._thread.start()
 
     def keep(self, address: Address, lease_id: str, lease_secs: float) -> None:
-        """Renew a lease until it is released. Its age is unknown, so the first goes at once."""
+        """Renew a lease until it is released, starting at once because its age is unknown."""
         with self._changed:
             self._renewals[address, lease_id] = _Renewal(lease_secs / 3, due=time.monotonic())
             self._changed.notify()
@@ -115,14 +115,14 @@ class LeaseClient:
 
 
 class _Sockets:
-    """One socket for each engine that was written to lately. Used by one thread only."""
+    """Keeps one socket for each engine that was sent to lately. Only one thread uses it."""
 
     def __init__(self) -> None:
         self._context = zmq.Context()
         self._open: dict[Address, tuple[zmq.Socket[bytes], float]] = {}
 
     def send(self, outbox: Iterable[tuple[Address, Message]], now: float) -> None:
-        """Never blocks. It also closes the sockets that are idle by now."""
+        """Send the messages without blocking, and close the sockets that are idle by now."""
         errors = {}
         for address, message in outbox:
             try:

@@ -1,8 +1,8 @@
-"""An engine's card, and the hint with which a request names the engines that may hold its prefix.
+"""Defines signed addresses, and the fetch hint that names the engines which may hold a prefix.
 
-A card is an engine's control address under its signature. The proxy reads it in the engine's
-metrics and passes it on, so it needs no secret, and the reader dials only what the secret vouches
-for. A hint travels in `kv_transfer_params`, where other connectors ignore it.
+A signed address is an engine's control address with its signature. The proxy copies it from the
+engine's metrics, so it needs no secret, and the fetching engine dials only what the secret vouches
+for. A fetch hint travels in `kv_transfer_params`, where other connectors ignore it.
 """
 
 from collections.abc import Sequence
@@ -23,9 +23,9 @@ _CONTEXT = b"card"
 
 
 class FetchHint(msgspec.Struct, frozen=True, omit_defaults=True):
-    id: LeaseId  # under which the reader's control port tells what came of it
+    id: LeaseId  # under which the fetching engine's control port reports the result
     cards: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MAX_HOLDERS)]
-    # For the holder's answer, and as much again for the KV. After that the reader computes.
+    # The wait for the holder's answer, and again for the KV. After that the engine prefills.
     patience_ms: Annotated[int, msgspec.Meta(ge=1, le=MAX_PATIENCE_SECS * 1000)]
     is_move: bool = False  # the holder still runs this request
 
@@ -56,7 +56,7 @@ def write_hint(
 
 
 def read_hint(params: object) -> FetchHint | None:
-    """None if a request has none. Raises `TransferError` if it has a broken one."""
+    """Return a request's fetch hint, or None. Raises `TransferError` if it is malformed."""
     if not isinstance(params, dict) or HINT_KEY not in params:
         return None
     try:

@@ -2,7 +2,7 @@
 
     | version: 1 byte | HMAC: 32 bytes | message: msgpack map, tagged by "type" |
 
-Readers ignore fields that they do not know, so a release can add optional ones within a version.
+Receivers ignore fields that they do not know, so a release can add optional ones within a version.
 """
 
 import secrets
@@ -38,14 +38,14 @@ class LayerInfo(msgspec.Struct, frozen=True):
 
 
 class RankInfo(msgspec.Struct, frozen=True):
-    rank_id: str  # new at every start, so that a reader notices a restart at the same port
+    rank_id: str  # new at every start, so that a peer notices a restart at the same port
     host: Host
     port: Port
     layers: tuple[LayerInfo, ...]
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True):
-    """A run of heads of one layer."""
+    """A range of consecutive heads of one layer."""
 
     layer: str
     first_head: Count
@@ -68,7 +68,7 @@ class Release(Message, frozen=True):
 
 
 class Watch(Message, frozen=True):
-    """Asks for the news of an early lease, or of a hint. It may be repeated."""
+    """Asks for the news of an early lease, or for a fetch's result. It may be repeated."""
 
     lease_id: LeaseId
 
@@ -79,13 +79,13 @@ class Begun(Message, frozen=True):
 
 
 class Withdrawn(Message, frozen=True):
-    """The prompt has lost its blocks. If it is read again, its leg's answer has another ticket."""
+    """Says that a prefill has lost its blocks. If it runs again, its leg returns a new ticket."""
 
     lease_id: LeaseId
 
 
 class Fetched(Message, frozen=True):
-    """What came of a request's hint, for whoever watches that hint's id."""
+    """Reports a fetch's result to whoever watches the id of its fetch hint."""
 
     lease_id: LeaseId
     outcome: str  # as in the engine's metrics
@@ -94,7 +94,7 @@ class Fetched(Message, frozen=True):
 
 
 class Borrow(Message, frozen=True):
-    """Begins a talk that `transfer/borrowing.py` describes."""
+    """Opens the exchange that borrows a cached prefix, as `transfer/borrowing.py` describes."""
 
     nonce: Nonce
 
@@ -104,7 +104,7 @@ class Ready(Message, frozen=True):
 
 
 class Wanted(Message, frozen=True):
-    """A prompt, with all that its KV depends on."""
+    """Names the prompt whose prefix is wanted, with all that its KV depends on."""
 
     lease_id: LeaseId
     token_ids: bytes  # 8 bytes each, little-endian
@@ -137,7 +137,7 @@ class Description(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """A prefill rank's first words on a new connection."""
+    """The first message on a new data connection, which the prefill rank sends."""
 
     rank_id: str
     nonce: Nonce
@@ -172,14 +172,14 @@ class Read(Message, frozen=True):
 
 
 class Accept(Message, frozen=True):
-    """`num_bytes` of KV follow, in checksummed chunks. None follow a `Share`."""
+    """Announces `num_bytes` of KV, in checksummed chunks. None follow the answer to a `Share`."""
 
     num_bytes: int
-    num_tokens: Count = 0  # for a read that follows: where in the prompt this part ends
+    num_tokens: Count = 0  # if the `Read` follows a prefill: where in the prompt this part ends
 
 
 class Pending(Message, frozen=True):
-    """Shows a read that follows that its next part is still being computed."""
+    """Tells a `Read` that follows a running prefill that its next part is not computed yet."""
 
 
 class Refuse(Message, frozen=True):

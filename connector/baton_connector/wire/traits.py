@@ -38,7 +38,7 @@ _OF_THE_MODEL = (
 
 
 class Generation(msgspec.Struct, frozen=True):
-    """What an engine adds to requests on its own, which their bodies do not show."""
+    """The generation settings that an engine applies by itself, which no request body shows."""
 
     defaults: dict[str, float] = {}  # of sampling, from its generation config
     most_tokens: int | None = None  # of any answer
@@ -47,7 +47,7 @@ class Generation(msgspec.Struct, frozen=True):
 
 
 class Traits(msgspec.Struct, frozen=True):
-    """Travels as JSON. Readers ignore fields that they do not know."""
+    """An engine's KV fingerprint and abilities, sent as JSON. Unknown fields are ignored."""
 
     fingerprint: dict[str, str]
     weights_digest: str = ""
@@ -56,10 +56,10 @@ class Traits(msgspec.Struct, frozen=True):
     # What the engine can do. Two engines need not agree on these.
     honours_seeds: bool = True
     hit_tokens: int = 0  # its prefix cache's hits are multiples of this; 0 for its block size
-    lends_early: bool = False  # it serves KV while the prompt is still being read
+    lends_early: bool = False  # it serves KV while the prefill is still running
     chunk_tokens: int = 0  # the most that it computes in one step; 0 if it does not say
     lends_cache: bool = False  # other engines may fetch the prefixes that it has cached
-    fetches: bool = False  # it heeds a request's hint for such a prefix
+    fetches: bool = False  # it follows a request's fetch hint
     token_bytes: int = 0  # the KV of one token, on all of its ranks
     generation: Generation | None = None  # None if it does not say
     checks_weights: bool = False  # it aborts a request that expects others
@@ -67,13 +67,13 @@ class Traits(msgspec.Struct, frozen=True):
     screens_embeds: bool = False  # it takes a client's embeddings only if it was told to
 
     def has_same_model(self, other: "Traits") -> bool:
-        """Whether one of the two engines may go on with an answer of the other's."""
+        """Return whether either engine may continue an answer that the other began."""
         if self.generation and other.generation and self.generation != other.generation:
             return False
         return self.differences(other).keys().isdisjoint(_OF_THE_MODEL)
 
     def mismatch(self, prefill: "Traits") -> str | None:
-        """Why a decode engine with these traits would refuse that prefill engine's tickets."""
+        """Return why this decode engine would refuse that prefill engine's tickets, or None."""
         differences = [
             f"{name} is {theirs!r} on prefill and {ours!r} on decode"
             for name, (theirs, ours) in self.differences(prefill).items()
@@ -81,7 +81,7 @@ class Traits(msgspec.Struct, frozen=True):
         return "; ".join(differences) or None
 
     def differences(self, prefill: "Traits") -> dict[str, tuple[str | None, str | None]]:
-        """By name, that prefill engine's value and this decode engine's, where they differ."""
+        """Map each trait that differs to the prefill engine's value and this decode engine's."""
         theirs = comparable(self, prefill.fingerprint, prefill.weights_digest)
         ours, theirs = {**self.fingerprint, **self._versions()}, {**theirs, **prefill._versions()}
         return {
@@ -99,14 +99,14 @@ def is_rbln(fingerprint: Mapping[str, str]) -> bool:
 
 
 def what_to_match(name: str) -> str:
-    """What to start two engines with, if their traits differ in this."""
+    """Return what two engines must be started with, if they differ in the trait `name`."""
     return _FIXES.get(name, "the same release of Baton")
 
 
 def comparable(
     ours: Traits, fingerprint: Mapping[str, str], weights_digest: str
 ) -> Mapping[str, str]:
-    """Another engine's fingerprint, with our name for its weights if they are the same files."""
+    """Return another engine's fingerprint, with our name for its weights if the files match."""
     name = ours.fingerprint.get("weights", "")
     # A folder is named by its digest. Two hub commits can also differ in files that it leaves out.
     one_is_a_folder = ours.weights_digest in (name, fingerprint.get("weights"))

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""Describes the route /v1/chat/completions."""
 
 from baton_proxy.dialects.choices import Choices
 from baton_proxy.dialects.plan import Unsplit, plan_sampling

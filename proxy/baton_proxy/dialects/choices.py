@@ -1,4 +1,4 @@
-"""The events that /v1/chat/completions and /v1/completions share."""
+"""Interprets the stream events that /v1/chat/completions and /v1/completions share."""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""Describes the route /v1/completions."""
 
 import msgspec
 

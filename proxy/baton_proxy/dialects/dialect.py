@@ -1,4 +1,4 @@
-"""What the proxy must know of a route's events. This base class knows nothing, and passes all."""
+"""The interface to a route's stream events. The base class passes every event on unparsed."""
 
 import re
 from collections.abc import Hashable, Iterator
@@ -23,7 +23,7 @@ class Kind(Enum):
 
 
 class Run(NamedTuple):
-    """A stretch of something that grows from event to event: `holder[field]`, text or a list."""
+    """A piece of text or of a list that grows from event to event, found at `holder[field]`."""
 
     choice: int
     name: Hashable
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """Something that a stream says once. A replay must say the same, and `fields` are left out."""
+    """A value that a stream sends once. A replay must repeat it, and its `fields` are dropped."""
 
     choice: int
     name: Hashable
@@ -43,7 +43,7 @@ class Mark(NamedTuple):
 
 
 class Emitted(NamedTuple):
-    """What a stream has given its client. Without token ids, the text has to be tokenised."""
+    """The output that a client has had. Without token ids, the text has to be tokenised."""
 
     text: str
     prompt_ids: list[int] | None = None
@@ -55,13 +55,13 @@ class Emitted(NamedTuple):
 
 
 def counts(usage: Json | None, ids: list[int]) -> bool | None:
-    """Whether a usage is that of a prompt of these ids. None if it counts no prompt."""
+    """Return whether `usage` counts a prompt as long as `ids`, or None if it counts no prompt."""
     count = prompt_count(usage) if isinstance(usage, dict) else 0
     return count == len(ids) if count else None
 
 
 class Dialect:
-    """One instance follows one client's stream, through all of its legs."""
+    """Interprets a route's events. One instance follows one stream through all of its legs."""
 
     # A chunk without a match, or `[DONE]`, is all ordinary events, and is passed on unparsed. All
     # branches should begin alike: `re` is then several times faster.
@@ -85,7 +85,7 @@ class Dialect:
         return notable is not None and (bool(notable.search(data)) or data.rfind(b"[DONE]") >= 0)
 
     def ordinary_bytes(self, data: bytes) -> int:
-        """The size of the whole events that come before the first notable one."""
+        """Return the size of the complete events that come before the first notable one."""
         found = self.notable.search(data) if self.notable else None
         end = found.start() if found else len(data)
         done = data.rfind(b"[DONE]", 0, end)
@@ -93,11 +93,11 @@ class Dialect:
         return last + len(EVENT_END) if last >= 0 else 0
 
     def classify(self, event: bytes, fields: Json) -> Kind:
-        """`fields` are those of the event, and empty if it is no JSON object."""
+        """Return an event's kind. `fields` is its parsed data, or empty if that is no object."""
         return Kind.ORDINARY
 
     def error_event(self, error: bytes) -> bytes:
-        """How vLLM itself ends a stream that fails after its status has gone out."""
+        """Return the events with which vLLM ends a stream that fails after its status is sent."""
         return b"data: %b\n\n%b" % (error, DONE)
 
     # The rest is used only after an engine has died, or as it leaves.
@@ -109,21 +109,21 @@ class Dialect:
         """Take note of an event that the client has been sent."""
 
     def took_prompt(self, event: Json, ids: list[int]) -> bool | None:
-        """Whether the leg's engine took `ids` as its prompt. None if this event does not tell."""
+        """Return whether the engine took `ids` as its prompt, or None if the event does not say."""
         return None
 
     def adopt(self, event: Json, is_continued: bool) -> list[Json]:
-        """Make a later leg's event one of the client's stream, with any that must come first."""
+        """Rewrite a later leg's event for the client's stream, after any that must precede it."""
         return [event]
 
     def stamp(self, event: Json) -> bytes:
-        """Write out an event that is about to be sent."""
+        """Serialise an event that is about to be sent."""
         name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
         return b"%bdata: %b\n\n" % (name, loose_json.encode(event))
 
     def emitted(self) -> Emitted | None:
-        """None unless all that was remembered is plain text."""
+        """Return the output that the client has had, or None unless it is all plain text."""
         return None
 
     def go_on_from(self, token_ids: list[int]) -> None:
-        """The next leg's prompt ends with these tokens of the answer."""
+        """Record that the next leg's prompt ends with these output tokens."""

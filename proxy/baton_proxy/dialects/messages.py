@@ -1,4 +1,4 @@
-"""/v1/messages."""
+"""Describes Anthropic's route /v1/messages and its stream events."""
 
 import io
 import re

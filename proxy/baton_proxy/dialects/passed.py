@@ -18,7 +18,7 @@ _OF_THE_FRONT_END = (
 
 
 class PassedChoices(Choices):
-    """Such a stream must finish too, but the proxy cannot write its legs."""
+    """Checks that a pass-through stream finishes. The proxy cannot rewrite or resume its leg."""
 
     can_resume = False
     gives_token_ids = False

@@ -1,4 +1,4 @@
-"""Why a request runs whole on one engine, and the rules for that which several routes share.
+"""Lists why a request may run unsplit, with the rules that several routes share.
 
 vLLM coerces types ("3" is a valid `n`), so a field counts as harmless only in its plainest form.
 """
@@ -11,7 +11,7 @@ _SAMPLING_KEYS = ("use_beam_search", "n", "prompt_logprobs", "truncate_prompt_to
 
 
 class Unsplit(str, Enum):
-    """Why a request ran whole. The values are metric labels."""
+    """The reason why a request ran unsplit, on one engine. The values are metric labels."""
 
     SEVERAL_CHOICES = "several_choices"  # one ticket cannot serve `n` sequences
     SEVERAL_PROMPTS = "several_prompts"  # vLLM would apply the first prompt's ticket to all
@@ -21,7 +21,7 @@ class Unsplit(str, Enum):
     BUILT_IN_TOOLS = "built_in_tools"  # each turn that the engine takes would reuse the ticket
     PASS_THROUGH = "pass_through"  # a route that is never split
     SHORT_PROMPT = "short_prompt"
-    PLANNED = "planned"  # the latency targets allow it
+    PLANNED = "planned"  # the TTFT and ITL targets allow it
     CACHED_ON_DECODE = "cached_on_decode"
     NO_MATCHING_ENGINE = "no_matching_engine"  # the decode engine is paired with no prefill engine
     NO_PREFILL_ENGINE = "no_prefill_engine"

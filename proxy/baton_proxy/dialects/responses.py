@@ -1,4 +1,4 @@
-"""/v1/responses."""
+"""Describes the route /v1/responses and its stream events."""
 
 import io
 import re
@@ -130,7 +130,7 @@ class Responses(Dialect):
         return Emitted(self._carried_text)
 
     def _close_item(self, response: Json) -> list[Json]:
-        """For a continuation that ended at once, and so knows nothing of the client's open item."""
+        """Return the events that close the client's open item, if a continuation had no output."""
 
         def part() -> Json:
             return {"annotations": [], "text": "", "type": "output_text", "logprobs": None}
@@ -147,7 +147,7 @@ class Responses(Dialect):
         ]
 
     def _rewrite(self, node: object, carried_text: str) -> None:
-        """Give items the ids that the client knows, and whole texts their beginning."""
+        """Give items the ids that the client knows, and prefix final texts with `carried_text`."""
         if isinstance(node, list):
             for child in node:
                 self._rewrite(child, carried_text)

@@ -1,4 +1,4 @@
-"""What the proxy must know of a route."""
+"""Defines `Route`, which holds all that the proxy must know about one API path."""
 
 import contextlib
 import math
@@ -35,7 +35,7 @@ class Question(NamedTuple):
 
 
 class Route:
-    """As it is, a route that passes through. One that splits has `limit_keys` and a `plan`.
+    """One API path. The base class passes through; one that splits has `limit_keys` and a `plan`.
 
     The other defaults suit vLLM's routes that generate, and a route replaces those that do not.
     """
@@ -44,7 +44,7 @@ class Route:
     default_limit: ClassVar[int | None] = None
     prompt_keys: ClassVar[tuple[str, ...]] = PROMPT_KEYS  # vLLM ignores other routes' fields
     prefill_changes: ClassVar[Mapping[str, object]] = {}  # beyond the limit and the ticket
-    # Whether its streams say what prompt the engine has read only when they end.
+    # Whether its streams report the prompt's token count only when they end.
     counts_prompt_last: ClassVar[bool] = False
     takes_media: ClassVar[bool] = True  # as vLLM's own parts, with their ids and embeddings
 
@@ -66,11 +66,11 @@ class Route:
         self.keeps_salt_from = keeps_salt_from  # before that release, vLLM ignores `cache_salt`
 
     def matches(self, path: str) -> bool:
-        """For a route whose path has a variable part."""
+        """Return whether `path` is this route's. Only routes with a variable part need it."""
         return False
 
     def plan(self, body: Body) -> Unsplit | None:
-        """Why a request cannot be split, if it cannot. Raises `ApiError` to refuse it."""
+        """Return why a request must run unsplit, or None. Raises `ApiError` to refuse it."""
         return Unsplit.PASS_THROUGH
 
     # Its place in the queue and on an engine. `header` finds a header by its name in lower case.
@@ -78,7 +78,7 @@ class Route:
     def priorities(
         self, body: Body, header: Callable[[bytes], bytes | None]
     ) -> tuple[int | None, int | None]:
-        """The header's, which wins, and the body's. The lowest goes first."""
+        """Return the priorities in the header, which wins, and in the body. Lower goes first."""
         in_header = None
         if (given := header(PRIORITY_HEADER)) is not None:
             with contextlib.suppress(ValueError):
@@ -87,7 +87,7 @@ class Route:
 
     @property
     def takes_priority(self) -> bool:
-        """In its body."""
+        """Whether the route accepts a `priority` field in its body."""
         return self.needs_core and self.takes_json
 
     def session_id(self, body: Body, header: Callable[[bytes], bytes | None]) -> bytes | None:
@@ -107,7 +107,7 @@ class Route:
         return None
 
     def answer_tokens(self, body: Body) -> int:
-        """The most tokens that the answer may have or, without a limit, a guess."""
+        """Return the most tokens that the answer may have or, without a limit, an estimate."""
         if not self.limit_keys:
             return 0
         return max(1, self.token_limit(body) or self.default_limit or ANSWER_TOKENS)
@@ -120,14 +120,14 @@ class Route:
         return body.splice(changes, drop=_NOT_FOR_PREFILL)
 
     def continue_from(self, body: Body, ids: list[int], carried: int, left: int | None) -> Body:
-        """`ids` are the prompt's and then `carried` of the answer, which has `left` to go."""
+        """Return a body whose prompt is `ids`, with `carried` tokens of output and `left` to go."""
         changes: dict[str, object] = {} if left is None else dict.fromkeys(self.limit_keys, left)
         if min_tokens := _number(body, "min_tokens"):
             changes["min_tokens"] = max(0, min_tokens - carried)
         return body.changed(changes | self.prompt_of_ids(ids), drop=_NOT_FOR_IDS)
 
     def trial_of_ids(self, body: Body) -> Question:
-        """Its answer counts one prompt token if an engine takes ids in such a request."""
+        """Build a trial call, whose usage counts one prompt token if the engine accepts ids."""
         changes = {**self._one_token(), **self.prompt_of_ids([0])}
         return Question(self.path, "usage", body.splice(changes, drop=_NOT_FOR_PREFILL))
 
@@ -137,18 +137,18 @@ class Route:
     # Its prompt
 
     def prompt_tokens(self, body: Body) -> int:
-        """A rough count, from the prompt's size alone."""
+        """Estimate the prompt's tokens from its size alone."""
         return turns.prompt_tokens(body)
 
     def read_prompt(self, body: Body) -> Prompt:
         return turns.read_prompt(body, self.prompt_keys)
 
     def prompt_of_ids(self, ids: list[int]) -> dict[str, object]:
-        """The fields that make an engine read `ids` instead of the request's own prompt."""
+        """Return the fields that make an engine prefill `ids` instead of the request's prompt."""
         return {TICKET_KEY: {"prompt_token_ids": ids}}
 
     def for_tokenizing(self, body: Body) -> bytes | list[int] | None:
-        """The prompt as a body for `/tokenize`, or as the ids that it is. None if neither."""
+        """Return the prompt as a body for `/tokenize`, or as ids if it is ids, or else None."""
         if body.num_bytes > MAX_TOKENIZED_BYTES:
             return None
         if turns.is_text_only(body) and (chat := turns.as_chat(body)) is not None:
@@ -156,14 +156,14 @@ class Route:
         return None
 
     def for_counting(self, body: Body) -> Question | int | None:
-        """The number of the prompt's tokens, or how to ask for it."""
+        """Return the number of the prompt's tokens, or the call that asks for it."""
         if isinstance(prompt := self.for_tokenizing(body), bytes):
             return Question("/tokenize", "count", prompt)
         return None if prompt is None else len(prompt)
 
 
 def _number(body: Body, key: str) -> int | None:
-    """vLLM also takes 3.0 and "3"."""
+    """Read a field as an integer, or return None. Like vLLM, it accepts 3.0 and "3"."""
     if key not in body.fields or isinstance(value := body.value(key), Raw):
         return None
     try:

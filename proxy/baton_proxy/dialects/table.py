@@ -19,7 +19,7 @@ _VARIABLE = [route for route in _routes() if "{" in route.path]
 
 
 def meant_by(path: str) -> str | None:
-    """The route that a client with a wrong base URL was trying to call."""
+    """Return the route that a client with a wrong base URL was trying to call."""
     meant = path.removeprefix("/v1") if path.startswith("/v1/") else f"/v1{path}"
     return meant if meant in ROUTES or meant == "/v1/models" else None
 

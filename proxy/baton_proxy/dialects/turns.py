@@ -39,7 +39,7 @@ _decode_one = msgspec.json.Decoder(tuple[Raw]).decode
 
 
 def prompts(body: Body) -> list[Raw]:
-    """Those of a completion request."""
+    """Return the prompts of a completion request."""
     if body.fields.keys().isdisjoint(("prompt", "prompt_embeds")):
         return []
     return _prompts(body.fields.get("prompt")) + _prompts(body.fields.get("prompt_embeds"))
@@ -50,7 +50,7 @@ def is_token_ids(prompt: Raw) -> bool:
 
 
 def prompt_tokens(body: Body) -> int:
-    """A rough count, from the prompt's size alone."""
+    """Estimate the prompt's tokens from its size alone."""
     size = 0
     for key in body.fields.keys() & PROMPT_KEYS:
         size += len(body.fields[key])
@@ -70,7 +70,7 @@ def is_text_only(body: Body) -> bool:
 
 
 def as_chat(body: Body) -> dict[str, Any] | None:
-    """A text-only /v1/messages or /v1/responses request as `/tokenize` takes it."""
+    """Convert a text-only /v1/messages or /v1/responses request to a chat for `/tokenize`."""
     given = body.value("messages") or body.value("input")
     turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
     # A last turn of the assistant's, tools and a reasoning effort are each rendered in their way.
@@ -98,7 +98,7 @@ def as_chat(body: Body) -> dict[str, Any] | None:
 def read_prompt(
     body: Body, keys: Container[str] = PROMPT_KEYS, drops_billing: bool = False
 ) -> Prompt:
-    """For routing. `keys` are the fields that the route's prompt is made of."""
+    """Build the `Prompt` that routing matches with caches, from the fields in `keys`."""
     given = prompts(body) if "prompt" in keys else []
     has_ids = len(given) == 1 and is_token_ids(given[0])
     space = _spell(
@@ -130,17 +130,14 @@ def read_prompt(
 
 
 def _is_answer(turn: object) -> bool:
-    """Or a part of one, which /v1/responses gives as items of their own."""
+    """Return whether a turn is the assistant's. /v1/responses gives its parts as separate items."""
     return isinstance(turn, dict) and (
         turn.get("role") == "assistant" or turn.get("type") in ("reasoning", "function_call")
     )
 
 
 def _prompts(field: Raw | None) -> list[Raw]:
-    """A field holds one prompt (text, or a flat list of token ids) or a list of them.
-
-    Several come back as two, since there may be millions.
-    """
+    """Return the prompts in a field. Several come back as just two, since there may be millions."""
     if field is None or _NOTHING.match(field):
         return []
     if first_byte(field) != b"[" or is_token_ids(field):
@@ -173,7 +170,7 @@ def _is_billing(text: object) -> bool:
 
 
 def _unmarked(value: object) -> object:
-    """Less Anthropic's `cache_control`, which clients move from turn to turn, and vLLM ignores."""
+    """Remove Anthropic's `cache_control`, which clients move between turns and vLLM ignores."""
     if isinstance(value, list):
         return [_unmarked(each) if isinstance(each, dict) else each for each in value]
     if isinstance(value, dict):
@@ -182,7 +179,7 @@ def _unmarked(value: object) -> object:
 
 
 def _texts(content: object) -> list[str] | None:
-    """None if any of a turn's content is not text."""
+    """Return the texts in a turn's content, or None if any of it is not text."""
     if isinstance(content, Raw):
         return None
     if not isinstance(content, list):

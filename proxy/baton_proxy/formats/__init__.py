@@ -1,1 +1,1 @@
-"""What crosses the wire on any route: bodies, headers, errors, events, usage, tickets. No I/O."""
+"""Parses and builds what all routes share: bodies, headers, errors, events, usage and tickets."""

@@ -1,4 +1,4 @@
-"""A request body as its top-level keys and their raw JSON.
+"""Holds a request body as its top-level keys and their raw JSON.
 
 No schema of ours stands between a client and vLLM: values are never parsed unless a decision needs
 one, and they reach the engine byte for byte, in the client's order.
@@ -43,7 +43,7 @@ _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def first_byte(value: Raw) -> bytes:
-    """Tells a JSON value's type without parsing it."""
+    """Return a JSON value's first byte, which tells its type without parsing it."""
     return bytes(memoryview(value)[:1])
 
 
@@ -64,7 +64,7 @@ class Body:
         return Body.__new__(Body)._read(data)
 
     def value(self, key: str) -> Any:
-        """One field, parsed. None if it is absent.
+        """Parse and return one field, or None if it is absent.
 
         It stays `Raw` if it cannot be read, as only the engine can judge that, or if parsing it
         would hold up every stream.
@@ -76,11 +76,11 @@ class Body:
         return loose_json.decode(raw, default=raw)
 
     def is_vast(self, key: str) -> bool:
-        """Whether parsing a field would hold up every stream."""
+        """Return whether parsing a field would hold up every stream."""
         return key in self._vast_keys or (self._has_many_values and key not in PROMPT_KEYS)
 
     def is_true(self, key: str) -> bool:
-        """vLLM also takes 1 and "yes"."""
+        """Return whether a field is true. Like vLLM, it accepts 1 and "yes"."""
         value = self.value(key)
         return value.lower() in _TRUE_WORDS if isinstance(value, str) else bool(value == 1)
 
@@ -189,7 +189,7 @@ class Form(Body):
 
 
 def _as_utf8(data: bytes) -> bytes:
-    """Python's parser, and so vLLM, also takes a byte-order mark, UTF-16 and UTF-32."""
+    """Convert a body to plain UTF-8. vLLM also accepts a byte-order mark, UTF-16 and UTF-32."""
     if (encoding := json.detect_encoding(data)).startswith("utf-8"):
         return data.removeprefix(codecs.BOM_UTF8)
     try:
@@ -199,7 +199,7 @@ def _as_utf8(data: bytes) -> bytes:
 
 
 def _read_as_vllm_does(data: bytes, values: int, flaw: str) -> Steps[dict[str, Raw]]:
-    """Python's parser also takes NaN, Infinity and unpaired surrogates."""
+    """Parse a body with Python's parser, which accepts NaN, Infinity and unpaired surrogates."""
     if values > FEW_VALUES:
         raise errors.too_many(FEW_VALUES, f"values, and is not strict JSON ({flaw})") from None
     yield

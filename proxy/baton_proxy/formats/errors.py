@@ -27,7 +27,7 @@ def error_body(status: int, message: str, param: str | None = None, kind: str = 
 
 
 def as_json(error: ApiError) -> bytes:
-    """On one line and in OpenAI's shape, whatever an engine sent, to go into an event."""
+    """Return an error as one line of JSON in OpenAI's shape, to go into a stream event."""
     match fields := loose_json.decode(error.body):
         case {"error": {"message": str()}}:
             return loose_json.encode(fields)
@@ -35,7 +35,7 @@ def as_json(error: ApiError) -> bytes:
 
 
 def is_in_vllms_shape(body: bytes) -> bool:
-    """In that of any of its routes. A gateway's error is mostly text, HTML or other JSON."""
+    """Return whether an error looks like vLLM's. A gateway's is mostly text, HTML or other JSON."""
     if len(body) > _MAX_PARSED_BYTES:  # only vLLM quotes a request at length
         return True
     fields = loose_json.decode(body)
@@ -62,7 +62,7 @@ def not_an_object(value: object) -> ApiError:
 
 
 def _invalid(kind: str, where: str, cause: str, shown: str, **more: object) -> ApiError:
-    """In vLLM's words, since a body that cannot be screened must not be sent to it."""
+    """Build vLLM's validation error here, since a body that cannot be screened is never sent."""
     details = {"type": kind, "loc": where, "msg": cause, "input": shown, **more}
     return ApiError(400, error_body(400, f"1 validation error:\n  {details}", where))
 
@@ -133,7 +133,7 @@ def not_admin(is_beside_clients: bool, has_key: bool) -> ApiError:
 
 
 def invalid(message: str, param: str) -> ApiError:
-    """As vLLM refuses a parameter."""
+    """Build the 400 with which vLLM refuses a parameter."""
     body = error_body(400, f"{message} (parameter={param})", param, "BadRequestError")
     return ApiError(400, body)
 

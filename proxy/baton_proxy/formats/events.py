@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Splits and parses server-sent events."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ def split_events(data: bytes) -> list[bytes]:
 
 
 def parse_event(event: bytes) -> Json | None:
-    """None for a comment, `[DONE]`, or anything else that is not a JSON object."""
+    """Return an event's JSON object, or None for a comment, `[DONE]` or any other data."""
     data = _DATA.search(event)
     value = loose_json.decode(data[1]) if data and data[1].startswith(b"{") else None
     return value if isinstance(value, dict) else None

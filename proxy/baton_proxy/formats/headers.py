@@ -1,4 +1,4 @@
-"""Which headers cross the proxy, in each direction."""
+"""Decides which headers cross the proxy, in each direction."""
 
 import os
 import re
@@ -41,12 +41,12 @@ _NOT_TO_CLIENTS = _HOP_BY_HOP | {
 
 
 def new_request_id() -> bytes:
-    """Shaped like the id that vLLM would make up."""
+    """Make up a request id in the shape of vLLM's own."""
     return os.urandom(8).hex().encode()
 
 
 def to_engine(headers: Headers, engine_key: str, needs_id: bool, new_id: bytes = b"") -> bytes:
-    """The header lines of both legs. uvicorn's parser has already refused any line break."""
+    """Build the header lines of both legs. uvicorn's parser has already refused any line break."""
     lines = [b"%b: %b\r\n" % header for header in headers if header[0] not in _NOT_TO_ENGINES]
     lines.append(b"accept-encoding: identity\r\n")  # without the header, any would be allowed
     if engine_key:
@@ -57,7 +57,7 @@ def to_engine(headers: Headers, engine_key: str, needs_id: bool, new_id: bytes =
 
 
 def with_id_suffix(lines: bytes, request_id: str, suffix: bytes) -> bytes:
-    """`request_id` may have come in the body, where a header wins over it."""
+    """Append `suffix` to the x-request-id header. If there is none, make it from `request_id`."""
     if given := re.search(rb"(?m)^x-request-id: [^\r]+", lines):
         return lines[: given.end()] + suffix + lines[given.end() :]
     own = request_id.encode() if re.fullmatch("[!-~]+", request_id) else new_request_id()
@@ -73,7 +73,7 @@ def to_client(headers: Headers) -> Headers:
 
 
 def encodings(headers: Headers) -> list[str]:
-    """Those that a body is still in once its chunks are joined, the innermost first."""
+    """List the encodings that a body is still in once its chunks are joined, innermost first."""
     names = (b"content-encoding", b"transfer-encoding")
     listed = b",".join(value for name in names for each, value in headers if each == name)
     words = listed.decode("latin-1").lower().replace(",", " ").split()

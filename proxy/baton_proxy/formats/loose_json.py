@@ -1,4 +1,4 @@
-"""JSON as Python reads and writes it, and so as vLLM does: with NaN, Infinity and lone surrogates.
+"""Reads and writes JSON as Python and vLLM do: with NaN, Infinity and lone surrogates.
 
 msgspec refuses those, but it is several times faster, so it gets the first try at reading.
 """
@@ -12,7 +12,7 @@ NOT_STRICT = (msgspec.DecodeError, UnicodeError)
 
 
 def decode(data: bytes | msgspec.Raw, default: Any = None) -> Any:
-    """`default` if it is not JSON at all."""
+    """Parse `data`, or return `default` if it is not JSON at all."""
     try:
         return msgspec.json.decode(data)
     except NOT_STRICT:

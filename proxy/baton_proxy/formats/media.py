@@ -19,7 +19,7 @@ _ESCAPED_LETTER = re.compile(rb"\\u00([4-7][0-9a-fA-F])")
 
 
 def fields_naming(body: Body, word: bytes) -> Steps[dict[str, Any]]:
-    """Those that may hold media, and have a string that ends with `word`, parsed."""
+    """Parse and return the fields that may hold media and have a string that ends with `word`."""
     found = {}
     for key, raw in body.fields.items():
         if key in _NO_MESSAGES or first_byte(raw) not in (b"[", b"{"):
@@ -34,7 +34,7 @@ def fields_naming(body: Body, word: bytes) -> Steps[dict[str, Any]]:
 
 
 def parts_in(value: object, is_part: bool = False) -> Iterator[dict[str, Any]]:
-    """Of messages, in any route's shape. What a tool was called with is none."""
+    """Yield the media parts of messages in any route's shape. Tool arguments are skipped."""
     if isinstance(value, list):
         for item in value:
             yield from parts_in(item, is_part)
@@ -53,7 +53,7 @@ def _may_hold_media(data: memoryview) -> Steps[bool]:
 
 
 def _spells(data: memoryview, word: bytes) -> Steps[bool]:
-    """Also where its letters are written as escapes."""
+    """Return whether `data` contains `word`, even with its letters written as JSON escapes."""
     for at in range(0, len(data), _PIECE_BYTES):
         if at:
             yield

@@ -22,7 +22,7 @@ _LONG_NUMBER = b"0" * (MAX_DIGITS + 1)
 
 
 def is_plainly_small(data: bytes) -> bool:
-    """Whether it needs no measuring. `replace` finds a rare byte many times faster than `count`."""
+    """Return whether a body is too small to need measuring. `replace` is faster than `count`."""
     if len(data) > _SMALL_BYTES:
         return False
     rest = data.replace(b"[", b"", MAX_NESTING).replace(b"{", b"", MAX_NESTING)
@@ -35,7 +35,7 @@ def is_plainly_small(data: bytes) -> bool:
 
 
 def count_values(data: bytes, is_body: bool = True) -> Steps[int]:
-    """Raises `ApiError` as soon as the text is over a limit. Every pass over it runs in C."""
+    """Count a JSON text's values, with every pass in C. Raises `ApiError` once over a limit."""
     commas = quotes = containers = depth = top_marks = 0
     escape = b""
     for at in range(0, len(data), _PIECE_BYTES):

@@ -1,4 +1,4 @@
-"""A ticket's way from the prefill leg's answer to the decode leg, out of the client's sight."""
+"""Carries a ticket from the prefill leg's answer to the decode leg, and hides it from clients."""
 
 import json
 import re
@@ -33,7 +33,7 @@ _decode_prefilled = msgspec.json.Decoder(Prefilled).decode
 
 
 def read_prefilled(answer: bytes) -> Prefilled:
-    """An answer that cannot be read is one without a ticket."""
+    """Parse a prefill leg's answer. One that cannot be parsed counts as having no ticket."""
     try:
         return _decode_prefilled(answer)
     except loose_json.NOT_STRICT:
@@ -68,12 +68,12 @@ def was_aborted(answer: bytes) -> bool:
 
 
 def quotes_the_body(error: bytes) -> bool:
-    """Whether an engine's error shows, or counts, the fields that it was sent."""
+    """Return whether an engine's error shows, or counts, the fields that it was sent."""
     return b"<dict of " in error or b"do_remote_prefill" in error or _HINT in error
 
 
 def without_ticket(answer: bytes) -> bytes:
-    """One JSON answer or event. Some connectors give tickets on the decode side too."""
+    """Remove the ticket from a JSON answer or event. Some connectors give one on decode too."""
     if (at := answer.rfind(b'"kv_transfer_params"')) < 0 or not (key := _TICKET.match(answer, at)):
         return answer
     try:

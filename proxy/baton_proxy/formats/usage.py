@@ -1,4 +1,4 @@
-"""Token counts, in the three shapes that vLLM's routes give them."""
+"""Reads and corrects token counts, in the three shapes that vLLM's routes give them."""
 
 import json
 from typing import Any
@@ -25,7 +25,7 @@ class Usage(msgspec.Struct, frozen=True):
     output: int
 
     def corrected(self, counts: CacheCounts | None, carried: int = 0) -> "Usage":
-        """What `correct_usage` makes of these counts."""
+        """Return these counts as `correct_usage` would change them."""
         prompt, cached = self.prompt - carried, self.cached
         if cached is not None:
             cached = cached if counts is None else counts.cached
@@ -54,12 +54,12 @@ def cache_counts(usage: dict[str, Any]) -> CacheCounts:
 
 
 def prompt_count(usage: dict[str, Any]) -> int:
-    """/v1/messages leaves what is cached out of `input_tokens`; the other routes do not."""
+    """Return the prompt's tokens, with the cached ones that /v1/messages counts separately."""
     return _count(usage, "prompt_tokens", "input_tokens", _READ, _CREATED)
 
 
 def find_usage(answer: bytes) -> tuple[dict[str, Any], slice] | None:
-    """The last usage in one JSON answer or event, and where it lies."""
+    """Return the last usage object in one JSON answer or event, and its position."""
     if (at := answer.rfind(_KEY)) < 0:
         return None
     at += len(_KEY)
@@ -115,7 +115,7 @@ def _count(fields: dict[str, Any], *keys: str) -> int:
 
 
 def _replace(fields: dict[str, Any], counts: dict[str, int]) -> None:
-    """Only counts that the engine gave: it adds or omits them according to its own flags."""
+    """Overwrite only the counts that the engine gave, since its flags decide which it gives."""
     for key, count in counts.items():
         if isinstance(fields.get(key), int):
             fields[key] = count

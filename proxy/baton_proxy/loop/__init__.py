@@ -1,1 +1,1 @@
-"""Living on one event loop, which every stream shares."""
+"""Helpers for sharing one event loop among all streams and background jobs."""

@@ -1,4 +1,4 @@
-"""Work that goes on in the background for as long as the proxy does."""
+"""Runs the background jobs that last as long as the proxy does."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ _FIRST_REST_SECS, _MAX_REST_SECS = 0.25, 10.0
 
 
 async def keep_running(job: Callable[..., Awaitable[None]], *args: object) -> None:
-    """Until the job returns. Each time that it raises, it is logged and begun again."""
+    """Run a job until it returns. Each time that it raises, log that and restart it."""
     rest_secs = _FIRST_REST_SECS
     while True:
         began = time.monotonic()
@@ -35,7 +35,7 @@ async def every(secs: float, chore: Callable[[], None]) -> None:
 
 
 def first_of(*futures: "asyncio.Future[Any]") -> "asyncio.Future[None]":
-    """Done as soon as one of them is. It takes a fraction of the CPU time of `asyncio.wait`."""
+    """Return a future that is done once any of these is. It is far cheaper than `asyncio.wait`."""
     first: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def note_done(_: object) -> None:

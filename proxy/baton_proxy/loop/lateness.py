@@ -1,4 +1,4 @@
-"""The loop can be late, and that must not pass for an engine's slowness."""
+"""Measures the event loop's lag, and keeps it from counting as an engine's slowness."""
 
 import asyncio
 import math
@@ -12,7 +12,7 @@ _LAG_INTERVAL_SECS = 0.05
 
 
 async def ends_within(task: "asyncio.Future[Any]", secs: float) -> bool:
-    """The time is counted in slices, and one that the loop slept through counts as no more.
+    """Return whether `task` ends within `secs`, not counting time that the loop was stalled.
 
     It leaves the task running. `wait_for` would not, and before Python 3.12 it can swallow a
     cancellation that comes just as the task ends.

@@ -60,7 +60,7 @@ _pacer_of = functools.lru_cache(maxsize=4)(_Pacer)
 
 
 async def pause() -> None:
-    """Call it before a step. It returns at once while the turn has time and nobody is waiting."""
+    """Wait for a loop turn with time for a step. It returns at once if this turn has some."""
     pacer = _pacer_of(asyncio.get_running_loop())
     if pacer.waiting or not pacer.has_time():
         await pacer.wait()

@@ -1,1 +1,1 @@
-"""One request's life. `exchange.py` is the place to start reading."""
+"""Serves one request from its arrival to its log line. Start reading at `exchange.py`."""

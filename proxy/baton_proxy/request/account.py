@@ -1,4 +1,4 @@
-"""What one request costs its team: expected when it comes, and counted when it has ended."""
+"""Charges a request to its team: an estimate on arrival, and the actual tokens at the end."""
 
 import time
 
@@ -14,10 +14,10 @@ class Account:
 
     def __init__(self, services: Services, team: Team, model: str | None, priority: int) -> None:
         self.team, self.model, self.priority = team, model, priority
-        self.prompt_tokens = 0  # as expected
+        self.prompt_tokens = 0  # an estimate
         self._services = services
         self._open: tuple[Charge, PriorityReservation] | None = (
-            None  # never, for what an engine's core skips
+            None  # stays None on routes that need no engine core
         )
 
     @property
@@ -31,7 +31,7 @@ class Account:
         return Share(self.team.name, self.team.settings.priority, self._open[0].tokens)
 
     def open(self, prompt_tokens: int, answer_tokens: int) -> None:
-        """Raises a 429 if the team is over a limit."""
+        """Charge the estimated tokens to the team. Raises a 429 if it is over a limit."""
         self.prompt_tokens, now = prompt_tokens, time.monotonic()
         charge = self.team.admit(prompt_tokens, answer_tokens, now)
         self._open = charge, self._services.router.reservation(self.model)

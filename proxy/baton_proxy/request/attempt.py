@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class Attempt:
-    """Its steps raise `EngineFailedError` where another attempt might do better."""
+    """Runs a request's legs once. A step raises `EngineFailedError` if a retry might help."""
 
     def __init__(self, request: Request, payload: Payload) -> None:
         self.request, self._payload = request, payload
@@ -33,7 +33,7 @@ class Attempt:
         self._prefill: PrefillLeg | None = None
         self._decode: DecodeLeg | None = None
         self._overlap: Overlap | None = None
-        # A stream that has lost its engine is given the time of a new one.
+        # A stream that has lost its engine gets a new TTFT deadline.
         self._since = time.monotonic() if request.timeline.output_at else request.timeline.began
         self._is_late = False
 
@@ -57,7 +57,7 @@ class Attempt:
         return self.decode.is_open
 
     async def take_seats(self) -> None:
-        """Return once both engines have room, or raise a 429."""
+        """Take a seat for each leg, queueing until the engines have room, or raise a 429."""
         request = self.request
         if request.body.is_large:
             await pause()
@@ -82,7 +82,7 @@ class Attempt:
         self._take_ticket(leg)
 
     async def overlap_legs(self) -> None:
-        """Prefill, and send the decode leg as soon as that begins, if an early ticket comes."""
+        """Run the prefill leg, and send the decode leg as soon as an early ticket arrives."""
         leg = self._prefill
         assert leg is not None
         early = DecodeLeg(self.request, self._payload, self.decode.seat)
@@ -108,7 +108,7 @@ class Attempt:
         self._note_decoding()
 
     async def relay(self) -> bool:
-        """Pass the answer on. Return false if its stream was paused, to be moved."""
+        """Send the answer to the client. Return false if its stream was paused for a move."""
         leg, request = self.decode, self.request
         if not leg.is_stream:
             await self._relay_whole(leg)
@@ -128,7 +128,7 @@ class Attempt:
         return True
 
     def close(self, problem: str = "") -> None:
-        """Give back all that the attempt holds. It runs once on every path, and never waits."""
+        """Release the seats, connections and lease. It runs once on every path, and never waits."""
         request, served = self.request, self.request.served
         if self._overlap is not None:
             self._overlap.close(problem)
@@ -166,7 +166,7 @@ class Attempt:
         return True
 
     def _demand(self, role: Role) -> Demand:
-        """For a seat that is wanted at once, to decode alone."""
+        """Describe the request to the router, for a decode seat that is needed at once."""
         return demand_of(self.request, self._payload, role, False, self._since, self._is_late)
 
     def _take_ticket(self, leg: PrefillLeg) -> None:
@@ -192,7 +192,7 @@ class Attempt:
         )
 
     def _replace_decode_engine(self, lease: Lease | None) -> None:
-        """The engine that was chosen is out by now. Its successor has to suit the ticket."""
+        """Replace a decode engine that is no longer healthy with one that can use the ticket."""
         request, old = self.request, self.decode
         old.close()
         tried, ticket_of = request.precautions.tried[Role.DECODE], lease.engine if lease else None
@@ -252,5 +252,5 @@ class Attempt:
         while request.precautions.blames:
             request.precautions.blames.pop()()
         leg.note_output()
-        if not leg.is_move:  # whose prefill is recorded already
+        if not leg.is_move:  # a moved stream's prefill is already recorded
             request.served.transfer = leg.watch_transfer()

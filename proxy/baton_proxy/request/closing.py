@@ -28,7 +28,7 @@ def close(
     request: Request | None,
     refusal: ApiError | None,
 ) -> None:
-    """`team` is None if the key was wrong, and `request` if it was refused before it was read."""
+    """Settle and record a request. `team` and `request` are None if it was refused that early."""
     has_ended = request is not None and request.stream.is_over
     timeline.end_all(is_cut=not has_ended)
     record = Record(
@@ -93,7 +93,7 @@ def _charge(record: Record, request: Request) -> None:
 
 
 def _usage(record: Record, request: Request) -> Usage:
-    """What its engines have counted or, for an answer that never came to that, an estimate."""
+    """Return the tokens to charge: the engines' counts or, if none came, an estimate."""
     streamed = request.stream.usage
     told = request.served.usage or streamed.told or _NOTHING
     is_told = bool(told.prompt or told.output)
@@ -122,7 +122,7 @@ def _targets(request: Request) -> Targets | None:
 
 
 def _log(services: Services, record: Record, request: Request | None) -> None:
-    """The line of a brief split request waits a moment, for the outcome of its transfer."""
+    """Write the access log line. A short split request's waits for its transfer's outcome."""
     if request is None or (transfer := request.served.transfer) is None:
         has_ticket = record.unsplit is None and any(leg.role == "decode" for leg in record.legs)
         record.kv_crossed = None if has_ticket and record.outcome == "client_left" else False

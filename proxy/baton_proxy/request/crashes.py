@@ -1,4 +1,4 @@
-"""Tells the request that crashes engines from those that were only there.
+"""Finds the request that crashes engines among the others that were running on them.
 
 A request is convicted when it alone is common to two deaths or more. So the victims of one death
 are kept apart: on different engines, and one after another where they have to share one.
@@ -16,11 +16,11 @@ from baton_proxy.fleet.engine import Engine
 
 _ONE_DEATH_SECS = 2.0  # an engine's legs all fail within this
 _TURN_SECS, _LAST_TURN_SECS = 2.0, 10.0  # the longest wait for one, after one death and after two
-_MAX_DEATHS = 3  # that nothing else explains, before a request is given up even so
+_MAX_DEATHS = 3  # a request is given up after this many deaths that have no culprit
 
 
 class Death:
-    """Or a failure that may turn out to be one. Engines are known by their URLs."""
+    """One death of an engine, or a failure that may prove to be one. Its tables go by URL."""
 
     def __init__(self) -> None:
         self.at = time.monotonic()
@@ -32,12 +32,12 @@ class Death:
         self._stream_targets: dict[str, tuple[int, int]] = {}
 
     def standing(self, engine: Engine) -> tuple[int, int]:
-        """Least for the engine that had least to lose. All victims must see the same order."""
+        """Rank an engine by its batch size. The first value is kept, so that all victims agree."""
         return self._stream_targets.setdefault(engine.url, (engine.activity.batch, engine.rank))
 
 
 class Victim:
-    """A request, as far as the deaths of engines go."""
+    """Tracks the engine deaths that one request was present at."""
 
     def __init__(self) -> None:
         self.deaths: list[Death] = []
@@ -51,7 +51,7 @@ class Victim:
         return len(self._unexplained) >= _MAX_DEATHS
 
     def lose(self, death: Death) -> None:
-        """Whichever victim comes first names the culprit for all."""
+        """Record a death, and name the culprit if only one request is common to two or more."""
         self.deaths.append(death)
         if len(deaths := self._unexplained) < 2:
             return
@@ -63,7 +63,7 @@ class Victim:
                 (each.culprit,) = common
 
     def apart(self, engines: Sequence[Engine], only_prefills: bool = False) -> Sequence[Engine]:
-        """Those with the fewest of its fellows. A few silent ones get engines to themselves."""
+        """Pick the engines with the fewest other victims. Suspects get their own, if few enough."""
         if not (deaths := self._unexplained) or len(deaths[-1].victims) == 1 or not engines:
             return engines
         death, is_silent = deaths[-1], self in deaths[-1].silent
@@ -73,7 +73,7 @@ class Victim:
             engines = engines[reserved:]
         elif reserved == len(death.silent):
             engines = engines[:reserved]
-        if only_prefills and not is_silent:  # its prompt has been read before, and did no harm
+        if only_prefills and not is_silent:  # its prefill has run before, and did no harm
             return engines
         fewest = min(death.placed[engine.url] for engine in engines)
         return [engine for engine in engines if death.placed[engine.url] == fewest]
@@ -85,7 +85,7 @@ class Victim:
                 death.placed[prefill.url] += 1
 
     async def take_turn(self, engine: Engine) -> Callable[[], None] | None:
-        """Wait until no fellow's prompt is being read there. Return what ends its own turn."""
+        """Wait until no other victim is in prefill there. Return a call that ends its turn."""
         deaths = self._unexplained
         if not deaths or (len(deaths) == 1 and self not in deaths[0].silent):
             return None
@@ -105,7 +105,7 @@ class Crashes:
         self._latest: WeakKeyDictionary[Engine, Death] = WeakKeyDictionary()
 
     def note(self, engine: Engine, victim: Victim, there: Iterable[tuple[Victim, bool]]) -> Death:
-        """As a leg fails. `there` are the engine's requests, newest first, and which had output."""
+        """Record a failed leg. `there` is (request, had output) for its engine, newest first."""
         death = self._latest.get(engine)
         if not death or death in victim.deaths or time.monotonic() - death.at > _ONE_DEATH_SECS:
             death = self._latest[engine] = Death()
@@ -117,5 +117,5 @@ class Crashes:
 
 
 def _unknown(there: Iterable[tuple[Victim, bool]], death: Death) -> Iterable[tuple[Victim, bool]]:
-    """Thousands of legs can fail at once, and all but the first have been noted."""
+    """Yield the requests not yet recorded, and stop early: thousands of legs can fail at once."""
     return itertools.takewhile(lambda pair: pair[0] not in death.victims, there)

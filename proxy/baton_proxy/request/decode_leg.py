@@ -30,13 +30,13 @@ class DecodeLeg(Leg[AnswerSeat]):
     lease: Lease | None = None  # whose ticket it carries
     is_early = False  # the prefill behind that ticket is still running
     is_move = False  # it takes over a stream that another engine is still running
-    is_open = False  # it has its whole answer, or a stream that may be relayed
+    is_open = False  # it has a complete response, or a stream that may be relayed
     pump: Pump | None = None  # while its stream is being relayed
     _sent_at = 0.0
 
     @property
     def cache_counts(self) -> CacheCounts | None:
-        """What the client is told of the cache, if this engine's own counts would mislead it."""
+        """The cache counts to report to the client, or None if this engine's own are right."""
         if self.is_move and self.fetch is not None:
             # Only the old engine knows what it had found cached, and the new one finds it all.
             return CacheCounts(*((self.fetch.result and self.fetch.result.first_counts) or ()))
@@ -71,7 +71,7 @@ class DecodeLeg(Leg[AnswerSeat]):
         self.is_open = True
 
     async def ends_badly(self) -> bool:
-        """Wait for the end of its answer, which stays unread. Raises if the connection breaks."""
+        """Wait for the answer's end without consuming it, and return whether it is an error."""
         if not self.is_stream:
             return self.answer.status >= 400
         try:
@@ -80,14 +80,14 @@ class DecodeLeg(Leg[AnswerSeat]):
             raise self.broken(error) from None
 
     def note_prefill_ended(self) -> None:
-        """From now on, the time that an early leg takes is its own engine's."""
+        """Restart an early leg's clock, since any delay from now on is the decode engine's."""
         self.is_early = False
         self.seat.send()
         if (wait := self.engine.waits.pop(self, None)) is not None:
             self.engine.waits[self] = replace(wait, since=time.monotonic(), is_early=False)
 
     def note_output(self) -> None:
-        """Output, unlike a preamble, shows that the engine's core works and has the prompt's KV."""
+        """Record the first output, which shows that the engine's core works and has the KV."""
         engine = self.engine
         if self.request.route.needs_core:
             engine.note_answer()
@@ -97,7 +97,7 @@ class DecodeLeg(Leg[AnswerSeat]):
         self.seat.note_output()
 
     def watch_transfer(self) -> Transfer | None:
-        """Once it has given output, and so is done with its ticket, if it had one."""
+        """Mark the lease as used after the first output, and start tracking its transfer."""
         if (lease := self.lease) is None:
             return None
         services = self.request.services
@@ -124,15 +124,15 @@ class DecodeLeg(Leg[AnswerSeat]):
         return failure
 
     def _pinned(self, body: Body) -> Body:
-        """So that no other weights go on with an answer than those that were chosen for it."""
+        """Add the expected weights to the body, so that no others continue the answer."""
         if self.request.served.model is None or not (more := self._model.as_expectation()):
             return body
         return body.changed({TICKET_KEY: {**(body.value(TICKET_KEY) or {}), **more}})
 
     async def _ids_to_prove(self, continues: tuple[list[int], list[int]]) -> list[int]:
-        """The prompt of a continued stream, unless the engine is known to take it.
+        """Return the prompt ids that the leg must be seen to use, or none if it is known to.
 
-        By its release and flags, an engine may ignore the ids without a word, and begin again.
+        Depending on its release and flags, an engine may silently ignore them and start over.
         """
         if self.request.route.counts_prompt_last:  # so its own stream would tell too late
             if (verdict := await takes_ids(self.request, self.engine)) is False:
@@ -142,7 +142,7 @@ class DecodeLeg(Leg[AnswerSeat]):
         return continues[0] + continues[1]
 
     async def _prove(self, ids: list[int]) -> None:
-        """Wait until its stream shows that it goes on from `ids`. It all stays to be read."""
+        """Wait until the stream shows that it continues from `ids`, without consuming it."""
         stream, framing, pieces, events = self.request.stream, Framing(), [], list[bytes]()
         verdict = None
         try:
@@ -158,7 +158,7 @@ class DecodeLeg(Leg[AnswerSeat]):
         self.answer.put_back(b"".join(pieces))
         if verdict is None and (error_event := stream.fault_in(b"".join(events))) is not None:
             raise self._ended_with(error_event)
-        # After a death, an answer that never spoke against it is better than none.
+        # After a death, an unconfirmed continuation is better than none.
         if verdict is False or (verdict is None and self.is_move):
             raise self._restarted()
 

@@ -1,4 +1,4 @@
-"""One request's life, from its first header to its line in the access log."""
+"""Runs one request, from its first header to its line in the access log."""
 
 import asyncio
 import math
@@ -23,7 +23,7 @@ from baton_proxy.telemetry.timeline import Timeline
 
 
 async def exchange(services: Services, route: Route, caller: Caller) -> None:
-    """Answer a client. However that ends, it ends in `close`."""
+    """Answer one client request. Every path, including errors, ends in `close`."""
     start = services.start_trace
     trace = start(caller.method, route.path, caller.headers) if start else None
     timeline = Timeline(services.metrics, trace)
@@ -93,7 +93,7 @@ def _authenticate(services: Services, caller: Caller) -> Team:
 
 
 async def _accept(request: Request) -> None:
-    """Hold a request to its team's limits, and watch its client from now on."""
+    """Apply the team's limits to a request, and start watching for its client to disconnect."""
     services, payload, prompt = request.services, request.payload, request.payload.prompt
     services.budget.note_request()
     keep_alive_secs = services.settings.keep_alive_secs if request.stream.is_asked_for else 0

@@ -1,4 +1,4 @@
-"""How an attempt can go wrong in a way that another might not."""
+"""Classifies the failures of an attempt that another attempt might not have."""
 
 import re
 from enum import Enum, auto
@@ -36,7 +36,7 @@ class Fault(Enum):
 
 
 def fault_of(status: int, content_type: bytes, data: bytes) -> Fault | None:
-    """Of a whole answer. None if it is a good one, or an error that every engine would give."""
+    """Classify a non-streamed response. None means success, or an error any engine would give."""
     if status < 300:
         if content_type.startswith(b"text/html"):  # such as a gateway's page to sign in
             return Fault.REFUSED
@@ -55,7 +55,7 @@ def fault_of(status: int, content_type: bytes, data: bytes) -> Fault | None:
 
 
 class EngineFailedError(Exception):
-    """An engine gave no whole answer."""
+    """An engine failed to give a complete answer to a leg."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class EngineFailedError(Exception):
         self.fault = fault
         self.problem = problem
         self.last_words = last_words  # what the client gets if nothing more is tried
-        self.model: Model | None = None  # that it was chosen for
+        self.model: Model | None = None  # the weights that the engine was chosen for
         self.in_prefill_leg = False
         self.ticket_of: Engine | None = None  # if the leg had a ticket, and gave no output
         self.ticket_at = 0.0

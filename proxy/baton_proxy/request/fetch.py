@@ -1,4 +1,4 @@
-"""A leg's hint that its engine fetch a prefix from another, and the result of that fetch."""
+"""Adds a fetch hint to a leg, so that its engine fetches a cached prefix from another."""
 
 from baton_connector.wire.fetching import write_hint
 from baton_connector.wire.messages import Fetched
@@ -10,7 +10,7 @@ from baton_proxy.upstream.control import ControlClient
 
 
 class PendingFetch:
-    """The engines settle the fetch between them. Its result arrives before the first token."""
+    """A fetch hint and its result, which arrives before the leg's first token."""
 
     def __init__(self, controls: ControlClient, engine: Engine, fetch: Fetch) -> None:
         self.holder, self.is_move = fetch.holder, fetch.is_move

@@ -1,4 +1,4 @@
-"""Reads a client's request, and makes its context."""
+"""Reads a client's request, and builds the `Request` that its attempts share."""
 
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import PRIORITY_HEADER, Route
@@ -22,7 +22,7 @@ _MAX_LOGGED_ID_CHARS = 256
 async def read_request(
     services: Services, route: Route, caller: Caller, timeline: Timeline, team: Team
 ) -> Request:
-    """Raises `ApiError` for a body that no engine may get, and `CallerLeftError`."""
+    """Read, parse and screen the body. Raises `ApiError` to refuse it, or `CallerLeftError`."""
     settings, keys = services.settings, services.keys
     secret = keys.cache_secret(team.name)  # before the keys can change
 

@@ -1,4 +1,4 @@
-"""A prefill engine's hold on one attempt's KV, as far as the proxy answers for it."""
+"""Tracks the lease on one attempt's KV, and releases it if the decode engine does not."""
 
 import time
 from itertools import product
@@ -15,10 +15,10 @@ from baton_proxy.upstream.control import ControlClient
 
 
 class Lease:
-    """The proxy makes up its id, so it can release one whose ticket never came.
+    """A prefill engine's hold on the KV blocks behind a ticket.
 
-    An early lease has another id: if it is withdrawn, the decode engine's release of it must not
-    end the next.
+    The proxy chooses the id, so it can release a lease whose ticket never came. An early lease has
+    another id: if it is withdrawn, the decode engine's release of it must not end the next.
     """
 
     def __init__(self, engine: Engine, is_early: bool) -> None:
@@ -29,13 +29,13 @@ class Lease:
         self.ticket: Prefilled | None = None
         self.ticket_at = 0.0
         self.counts: CacheCounts | None = None  # the prefill engine's, which the client is told
-        self.is_lent = False  # KV may still be read under it
+        self.is_lent = False  # a decode engine may still load its KV
         self._is_taken = False
         self._is_seen_through = False
         self._addresses: list[Address] | None = None  # once its ticket has come
 
     def see_through(self) -> bool:
-        """Whether its leg goes on without its client, to learn where leases are released."""
+        """Return whether the leg should outlive its client, to learn the engine's control port."""
         control = self.engine.control
         if not (control.is_known or control.is_being_learnt):
             control.is_being_learnt = self._is_seen_through = True
@@ -49,11 +49,11 @@ class Lease:
         self._lend(Prefilled(Raw(kv_transfer_params)))
 
     def keeps_early_ticket(self, ticket: LeaseOf | None) -> bool:
-        """`ticket` is the leg's answer's, which has none if the lease has been released."""
+        """Return whether the early ticket still holds. A released lease has no final `ticket`."""
         return ticket is None or ticket.lease_id == self.early_id
 
     def lend(self, answer: Prefilled, ticket: LeaseOf | None) -> None:
-        """An early ticket that is still lent stays in use."""
+        """Take the ticket from the prefill leg's answer. An early one that is lent stays in use."""
         self.counts, self.ticket_at = cache_counts(answer.usage or {}), time.monotonic()
         if not answer.has_ticket:
             return
@@ -71,7 +71,7 @@ class Lease:
             self.engine.leases -= 1
 
     def note_taken(self, services: Services) -> None:
-        """The decode engine has given output, so it is done with the KV.
+        """Record that the decode engine has given output, and so is done with the KV.
 
         It has released the lease too, unless it could not read the ticket or trust its address.
         """

@@ -1,4 +1,4 @@
-"""What every leg has: a seat, one call to its engine, and an account of how that failed."""
+"""The base of both legs: a seat, one call to its engine, and how that call failed."""
 
 import logging
 import time
@@ -26,7 +26,7 @@ _ROLE_NAMES = {role: role.value for role in Role}  # which takes two calls each 
 
 
 class Leg(Generic[SeatT]):
-    """It shares nothing with its request's other legs, so several can be open at once."""
+    """One call to an engine for a request. Legs share no state, so several can be open at once."""
 
     may_stream = False
     answer: Answer  # once its head has come
@@ -37,7 +37,7 @@ class Leg(Generic[SeatT]):
         self.engine = seat.engine
         self.fetch: PendingFetch | None = None
         self.is_stream = False
-        self.data = b""  # all of an answer that is no stream
+        self.data = b""  # the body of a non-streamed response
         self._headers = request.headers
         self._model = seat.engine.identity.model(request.model)
         self._entry = access.Leg(_ROLE_NAMES[seat.role], seat.engine.url)
@@ -50,7 +50,7 @@ class Leg(Generic[SeatT]):
         self.seat.leave()
 
     def hang_up(self, problem: str = "") -> None:
-        """An engine that is still at work stops. The seat stays, for another leg."""
+        """Close the call, which aborts it on the engine. The seat is kept for another leg."""
         if self._is_closed:
             return
         self._is_closed, self._entry.problem = True, problem or self._entry.problem
@@ -63,7 +63,7 @@ class Leg(Generic[SeatT]):
         self.engine.waits.pop(self, None)
 
     def as_error(self) -> ApiError:
-        """Its answer, as an error for the client."""
+        """Turn the engine's response into an error for the client, with its address masked."""
         passed = headers.to_client(self.answer.headers)
         named = {name.decode("latin-1"): value.decode("latin-1") for name, value in passed}
         return ApiError(self.answer.status, self._masked(self.data), named)
@@ -114,9 +114,9 @@ class Leg(Generic[SeatT]):
         return self.fetch.add_to(body) if self.fetch else body
 
     async def _send(self, body: bytes, unseen_tokens: int = 0, is_early: bool = False) -> None:
-        """Wait for a whole answer, or a stream's first event. Raises `EngineFailedError`."""
+        """Send the leg, and wait for a complete response or for a stream's first event."""
         request, engine, precautions = self.request, self.engine, self.request.precautions
-        if request.caller.has_left:  # during a leg that was seen through
+        if request.caller.has_left:  # during a leg that outlived its client
             raise CallerLeftError
         request.timeline.legs.append(self._entry)
         engine.waits[self] = Wait(

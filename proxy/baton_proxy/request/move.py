@@ -2,7 +2,7 @@
 
 A move is an attempt like the one after a death, except that it fetches the stream's KV and that
 the old attempt stays open, unread, until the new one has shown that it goes on from the client's
-tokens. So a move that fails costs the client a pause, and nothing else.
+tokens. So a move that fails costs the client one long ITL, and nothing else.
 """
 
 import asyncio
@@ -57,7 +57,7 @@ async def move(old: Attempt) -> Attempt:
 
 
 def _look(fleet: Fleet) -> None:
-    """Apart from the loop, whose variable would keep an engine that has left."""
+    """Pause streams on leaving engines. Inlined, its variable would keep a removed one alive."""
     for engine in fleet:
         if engine.waits and (engine.draining or engine.streams_while_out):
             _pause_some(engine)
@@ -84,7 +84,7 @@ def _pause_some(engine: Engine) -> None:
 
 
 def _takers(old: DecodeLeg) -> tuple[Role, list[Engine]]:
-    """The engines that a leg's stream could go to now, and their pool."""
+    """Return a pool, and those of its engines that could take over a leg's stream now."""
     request, prompt = old.request, old.request.payload.prompt
     tokens = (prompt.tokens if prompt else 0) + request.stream.usage.tokens
     tokens += old.pump.tokens if old.pump else 0
@@ -95,7 +95,7 @@ def _takers(old: DecodeLeg) -> tuple[Role, list[Engine]]:
 
 
 async def _rest_of(request: Request) -> Payload | float:
-    """The rest of its stream or, if that cannot move now, the seconds until it might."""
+    """Return the payload that continues a stream or, if it cannot move yet, seconds to wait."""
     stream = request.stream
     await catch_up(request)
     if (emitted := stream.emitted()) is None:  # such as one with reasoning
@@ -135,7 +135,7 @@ async def _try(old: Attempt, rest: Payload) -> Attempt:
 
 
 async def _problem(leg: DecodeLeg, opening: "asyncio.Task[None]") -> str:
-    """Why the stream has to stay. Empty if the new leg has gone on with it."""
+    """Wait for the new leg. Return why the stream must stay, or "" if the leg continues it."""
     assert leg.fetch is not None
     report, deadline = leg.engine.work.report, time.monotonic() + _PAUSE_SECS
     await asyncio.wait([first_of(opening, leg.fetch.news.fetched)], timeout=_PAUSE_SECS)

@@ -11,7 +11,7 @@ from baton_proxy.upstream.control import Subscription
 
 
 class Overlap:
-    """Nothing reaches the client before the prefill leg's answer, which has its token counts."""
+    """Runs both legs at once. Output is held until the prefill leg returns its token counts."""
 
     def __init__(self, prefill: PrefillLeg, decode: DecodeLeg) -> None:
         self.has_decode_leg = False  # it was given the early ticket, and that still holds
@@ -64,7 +64,7 @@ class Overlap:
     async def _decode_early(
         self, lease: Lease, news: Subscription, prefilling: "asyncio.Task[None]"
     ) -> bool:
-        """Whether the decode leg has an error. While the prefill runs, that is waited for."""
+        """Send the decode leg with the early ticket. Return whether it fails during the prefill."""
         leg, ticket = self._decode, await news.begun
         if prefilling.done() or news.withdrawn.done() or not leg.engine.is_healthy:
             return False
@@ -74,7 +74,7 @@ class Overlap:
         return leg.is_early and await leg.ends_badly()
 
     def _drop_decode_leg(self, lease: Lease) -> None:
-        """Its ticket is void. The seat stays, for a leg with the prefill's final ticket."""
+        """Cancel the decode leg, whose ticket is void. Its seat is kept for the final ticket."""
         self._tasks[1].cancel()
         if self.has_decode_leg:
             self.has_decode_leg = False

@@ -37,7 +37,7 @@ def demand_of(
 def find_seats(
     request: Request, payload: Payload, since: float, is_late: bool
 ) -> tuple[Places | Hold | None, Unsplit | None]:
-    """Take seats if the engines have room, and say why there is none for a prefill, if so."""
+    """Take seats if the engines have room. Also return why the request is unsplit, if it is."""
     router, precautions = request.services.router, request.precautions
     unsplit = payload.unsplit or precautions.unsplit
     for role in request.services.answering_roles:
@@ -68,7 +68,7 @@ def find_seats(
 
 
 async def wait_for_room(request: Request, place: Place) -> None:
-    """Return once the queue has called `place` with success, or raise a 429."""
+    """Wait in the queue until `place` succeeds, or raise a 429."""
     services, caller, account = request.services, request.caller, request.account
     is_retry = request.served.was_admitted
     client = None if is_retry else caller.identity(services.keys.guards_clients)
@@ -88,7 +88,7 @@ async def wait_for_room(request: Request, place: Place) -> None:
 def _place_apart(
     request: Request, answerers: list[Engine], demand: Demand, tried: set[Engine]
 ) -> Places | Hold | None:
-    """Place it apart from the other victims of a crash, among the engines that have room."""
+    """Place a request apart from the other victims of a crash, among engines that have room."""
     router = request.services.router
     roomy = [each for each in answerers if each.work.has_room(each.load, ANSWER_TOKENS)]
     if not (decodes := request.victim.apart(roomy)):

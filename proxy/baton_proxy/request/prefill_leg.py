@@ -17,7 +17,7 @@ class PrefillLeg(Leg[PrefillSeat]):
 
     @property
     def could_lend_early(self) -> bool:
-        """A prompt of one chunk is computed in one step, and has nothing to overlap."""
+        """Whether the legs can overlap. A prompt of one chunk takes one step, so it cannot."""
         if (report := self.engine.work.report) is None or (traits := report.traits) is None:
             return False
         is_long = self.seat.demand.tokens > traits.chunk_tokens

@@ -1,4 +1,4 @@
-"""A request's priority, which is never above its team's, and how engines are told of it."""
+"""Decides a request's priority, which is never above its team's, and how engines get it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Priority(NamedTuple):
 def decide(
     route: Route, body: Body, header: Callable[[bytes], bytes | None], of_team: int | None
 ) -> Priority:
-    """Without teams `of_team` is None, and the engines get what the client has sent."""
+    """Cap the client's priority at its team's. Without teams, it is passed on unchanged."""
     in_header, in_body = route.priorities(body, header)
     asked = in_body if in_header is None else in_header
     if of_team is None:

@@ -26,11 +26,11 @@ _LOAD_SECS = 1.0  # an answer that is not streamed may have been under way after
 
 
 class Recovery:
-    """Made at a request's first failure. It sets the `Precautions` of the next attempt."""
+    """Judges a request's failures, and sets the `Precautions` of its next attempt."""
 
     def __init__(self, request: Request) -> None:
         self._request, self._services, self._next = request, request.services, request.precautions
-        # These two are by whether they were of prefill legs.
+        # These two are keyed by whether the failed leg was a prefill leg.
         self._errors = {False: 0, True: 0}
         self._refusals = {False: 0, True: 0}
         self._last_words: errors.ApiError | None = None
@@ -41,7 +41,7 @@ class Recovery:
         self._next.tried[Role.DECODE].update(engines)
 
     def note(self, failure: EngineFailedError) -> EngineFailedError:
-        """Before its legs are closed, and those of the engine's other requests."""
+        """Record which requests were on the failed engine. Call it before any leg is closed."""
         if failure.fault in (Fault.STALE, Fault.DROPPED, Fault.ERRED):
             waits = reversed(failure.engine.waits.items())
             there = ((leg.request.victim, w.is_running) for leg, w in waits if isinstance(leg, Leg))
@@ -112,7 +112,7 @@ class Recovery:
         self._lose(failure)
 
     async def _judge_error(self, failure: EngineFailedError) -> None:
-        """An error can be the engine's, the request's or the ticket's."""
+        """Decide whether an error is the fault of the engine, the request or the ticket."""
         engine, failed_at = failure.engine, time.monotonic()
         if failure.ticket_of is None:
             self._errors[failure.in_prefill_leg] += not engine.is_suspect
@@ -152,7 +152,7 @@ class Recovery:
             self._next.blames.append(functools.partial(transfers.note_failed_leg, prefill, engine))
 
     async def _judge_refusal(self, failure: EngineFailedError) -> None:
-        """The engine has done no work on the request, and has said why in its own way."""
+        """Handle an engine's refusal of the request, on which it has done no work."""
         engine, request, health = failure.engine, self._request, self._services.health
         fleet = self._services.router.fleet
         if failure.fault is Fault.TOO_LONG:
@@ -181,7 +181,7 @@ class Recovery:
         self._move_on(failure, self._count_refusal(failure))
 
     async def _lacks_the_model(self, failure: EngineFailedError) -> bool:
-        """An adapter can come or go at any time, so after a 404 the engines are asked again."""
+        """Return whether a 404 means that the model is gone. Adapters come and go, so ask again."""
         engine, model, health = failure.engine, self._request.model, self._services.health
         if not (model and failure.last_words and failure.last_words.status == 404):
             return False
@@ -192,7 +192,7 @@ class Recovery:
         return model not in engine.models
 
     async def _has_other_weights(self, failure: EngineFailedError) -> bool:
-        """An engine that loads new ones aborts its requests, which is nobody's fault."""
+        """Return whether the engine has loaded new weights, which aborts requests blamelessly."""
         engine, model = failure.engine, failure.model
         if not (model and model.as_expectation()):
             return False
@@ -203,10 +203,10 @@ class Recovery:
         return await self._services.health.is_alive(engine, needs_token=True) and engine.is_healthy
 
     def _move_on(self, failure: EngineFailedError, may_go_on: bool) -> None:
-        """To another engine of that pool or, if there is none for a prefill, to none."""
+        """Retry on another engine of the pool. Failing that, run unsplit or raise the error."""
         words = failure.last_words
         if words and not failure.in_prefill_leg:
-            # A gateway's words tell the client less than an engine's.
+            # A gateway's error tells the client less than an engine's.
             is_better = self._last_words is None or errors.is_in_vllms_shape(words.body)
             self._last_words = words if is_better else self._last_words
         others = self._others(failure.role, failure.engine) if may_go_on else []
@@ -220,12 +220,12 @@ class Recovery:
             raise self._last_words or errors.engine_lost()
 
     def _count_refusal(self, failure: EngineFailedError) -> bool:
-        """Whether there may be another."""
+        """Count a refusal, and return whether the request may be tried again."""
         self._refusals[failure.in_prefill_leg] += 1
         return self._refusals[failure.in_prefill_leg] < _MAX_REFUSALS
 
     def _has_budget(self) -> bool:
-        """For a retry where every engine has just failed some request. It is unlikely to help."""
+        """Spend from the budget for retries on engines that have themselves just failed."""
         if not (has_budget := self._services.budget.spend()):
             self._services.metrics.refused_retries.inc()
         return has_budget

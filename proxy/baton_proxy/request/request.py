@@ -49,7 +49,7 @@ class Payload(Struct, frozen=True):
 
 
 class Served(Struct):
-    """What the attempts have done so far. Only `Attempt` changes it."""
+    """Records what the attempts have done so far. Only `Attempt` changes it."""
 
     was_admitted: bool = False
     why: str | None = None  # these three are as in the access log
@@ -59,13 +59,13 @@ class Served(Struct):
     prefilled: Usage | None = None  # as the prefill engine counted
     fetched_from: str | None = None
     fetched_tokens: int | None = 0
-    model: Model | None = None  # that the client has had output of, and that must finish it
+    model: Model | None = None  # the weights that began the answer, and must finish it
     transfer: Transfer | None = None  # if the last leg that gave output had a ticket
-    status: int | None = None  # once the client has its whole answer
-    # Of an answer that is no stream: as its client is told, and as its engine counted.
+    status: int | None = None  # once the client has its complete answer
+    # For a non-streamed response: the counts that the client gets, and the engine's own.
     usage: Usage | None = None
     leg_usage: Usage | None = None
-    unseen_tokens: int = 0  # that its engine has likely generated, while it has neither
+    unseen_tokens: int = 0  # an estimate of the output, if neither of those came
 
 
 class Precautions(Struct):
@@ -84,12 +84,12 @@ class Precautions(Struct):
 
 
 class Continuity(Struct):
-    """How its stream has gone from engine to engine. Only `resume.py` and `move.py` change it."""
+    """Records a stream's resumes and moves. Only `resume.py` and `move.py` change it."""
 
     resumed: str | None = None  # these two are as in the access log
     moves: int = 0
-    failed_moves: tuple[Engine, ...] = ()  # where it was to go
-    moves_from: float = 0.0  # until then, it is left where it is
+    failed_moves: tuple[Engine, ...] = ()  # the engines that it failed to move to
+    moves_from: float = 0.0  # the earliest time of its next move
 
 
 @dataclass(eq=False)
@@ -117,11 +117,11 @@ class Request:
         return Victim()
 
     def candidates(self, role: Role) -> list[Engine]:
-        """The engines of a pool that might take its next leg."""
+        """Return the engines of a pool that might take the request's next leg."""
         return self.services.router.candidates(role, self._needs(), self.precautions.tried[role])
 
     def answering_pool(self) -> tuple[Role, list[Engine]]:
-        """The engines that might decode it, whether or not it has tried them, and their pool."""
+        """Return the pool that would decode the request, and its engines, tried or not."""
         for role in self.services.answering_roles:
             if engines := self.services.router.candidates(role, self._needs()):
                 break
@@ -134,7 +134,7 @@ class Request:
         return any(map(self.candidates, self.services.answering_roles))
 
     def likeness(self) -> int:
-        """Equal for one team's requests that differ only in spacing, key order and incidentals."""
+        """Hash the request and its team, ignoring spacing, key order and incidental fields."""
         keys = sorted(self.body.fields.keys() - _INCIDENTAL_KEYS)
         data = self.body.only(keys).splice({}).translate(None, _SPACING)
         owner = f"{self.account.team.name} {self.route.path}"

@@ -1,4 +1,4 @@
-"""What an attempt asks for when a stream is to go on elsewhere, after a death or for a move."""
+"""Builds the payload that continues a stream on another engine, after a death or for a move."""
 
 import contextlib
 import random
@@ -19,9 +19,9 @@ _MAX_CHARACTER_TOKENS = 4
 
 
 async def resume(request: Request, avoid: Callable[[Iterable[Engine]], None]) -> Payload:
-    """For a stream that has lost its engine. Raises `ApiError` if it cannot go on as if unbroken.
+    """Return the payload that replays or continues a stream whose engine has failed.
 
-    `avoid` is given the engines that must not decode it.
+    `avoid` is given the engines that must not decode it. Raises `ApiError` if it cannot go on.
     """
     stream = request.stream
     await catch_up(request)
@@ -49,7 +49,7 @@ async def catch_up(request: Request) -> None:
 
 
 async def continuation(request: Request, emitted: Emitted) -> Payload:
-    """The rest of a stream, sized as the prompt that it is by now. Raises `CallError`."""
+    """Return the payload for the rest of a stream, at its current size. Raises `CallError`."""
     route, first, router = request.route, request.payload, request.services.router
     prompt_ids, token_ids = await _Tokens(request).of(emitted)
     tokens, unsplit = len(prompt_ids) + len(token_ids), first.unsplit
@@ -73,13 +73,13 @@ def note_resumed(request: Request, how: str) -> None:
 
 
 class _Tokens:
-    """Asks live engines what a dead one can no longer tell."""
+    """Recovers a stream's token ids, and asks live engines for what its events did not show."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
 
     async def of(self, emitted: Emitted) -> tuple[list[int], list[int]]:
-        """The ids of the prompt, and of what has been sent of the answer."""
+        """Return the token ids of the prompt, and of the output that the client has."""
         if emitted.prompt_ids is not None and emitted.token_ids is not None:
             token_ids = await self._whole_characters(emitted)
             if emitted.may_lag and token_ids:
@@ -104,7 +104,7 @@ class _Tokens:
             raise CallError("the engine's parser has held back some of the text")
 
     async def _whole_characters(self, emitted: Emitted) -> list[int]:
-        """An event of several tokens can end with part of a character, which its text lacks."""
+        """Return the output's ids, less any last ones that hold only part of a character."""
         ids = list(emitted.token_ids or ())
         with contextlib.suppress(CallError):
             for _ in range(min(emitted.last_event_tokens, _MAX_CHARACTER_TOKENS) - 1):

@@ -1,4 +1,4 @@
-"""What a request may not bring to an engine, and what keeps it from other teams' caches there."""
+"""Refuses what a request may not send to an engine, and keeps teams' prefix caches apart."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ EMBEDS_REFUSAL = "You must set `--enable-mm-embeds` to input `{}`"  # vLLM's wor
 def screen(
     services: Services, route: Route, body: Body, secret: bytes | None
 ) -> Steps[tuple[Body, salts.Salt | None]]:
-    """The body that engines get, and its salt if its team has a `secret`. Raises `ApiError`."""
+    """Return the body for the engines, and its team's cache salt if any. Raises `ApiError`."""
     fleet = services.router.fleet
     if route.takes_media and not (services.settings.enable_mm_embeds or fleet.all_screen_embeds()):
         for value in (yield from media.fields_naming(body, b"_embeds")).values():
@@ -36,7 +36,7 @@ def screen(
 
 
 async def salted_headers(request: Request, engine: Engine, salt: salts.Salt) -> bytes:
-    """On the routes where vLLM drops a body's salt, BatonConnector reads it from the leg's id.
+    """Return a leg's headers, with the salt in its id if vLLM would drop it from the body.
 
     Raises `ApiError` if the engine would cache the prompt without its salt.
     """
@@ -56,7 +56,7 @@ async def salted_headers(request: Request, engine: Engine, salt: salts.Salt) -> 
 
 
 async def _release(services: Services, engine: Engine) -> tuple[int, ...]:
-    """Of its vLLM. Empty if it does not say."""
+    """Return the engine's vLLM version as (major, minor), or () if it does not say."""
     if engine.release is None:
         with contextlib.suppress(CallError):
             version = str(await services.calls.ask(engine, "/version", "version"))
@@ -65,7 +65,7 @@ async def _release(services: Services, engine: Engine) -> tuple[int, ...]:
 
 
 def _check_embeds(services: Services, model: str | None, messages: object) -> None:
-    """Since 0.30 vLLM lets any engine that loads KV take them. BatonConnector undoes that."""
+    """Refuse media embeddings, which vLLM accepts since 0.30 on any engine that loads KV."""
     fleet = services.router.fleet
     if (engines := [e for e in fleet if model in e.models]) and all(
         engine.identity.screens_embeds for engine in engines

@@ -41,7 +41,7 @@ class Services:
     health: Health
     scraper: Scraper
     bodies: BodyMemory
-    # Held while a broken stream's transcript is read. One at a time, the first go on soonest.
+    # Held while a broken stream's transcript is parsed. One at a time, the first resume soonest.
     resuming: asyncio.Lock
     budget: RetryBudget
     crashes: Crashes

@@ -16,11 +16,11 @@ from baton_proxy.routing.cache.prompt import Prompt
 from baton_proxy.upstream.calls import CallError
 
 _TEMPLATE_TOKENS = 256
-_COUNT_SECS = 2.0  # the first comment waits for it
+_COUNT_SECS = 2.0  # the first keep-alive comment waits for the count
 
 
 async def learn_token_ids(request: Request, prompt: Prompt) -> None:
-    """Give a prompt its ids, to match KV events. Not for media, or if no engine tells at once."""
+    """Tokenize a text prompt to match it with KV events. A slow engine is not waited for."""
     router, body = request.services.router, request.body
     engines = request.candidates(Role.PREFILL) or request.answerers()
     willing = [engine for engine in engines if engine.backed_off_until <= time.monotonic()]
@@ -47,7 +47,7 @@ async def takes_ids(request: Request, engine: Engine) -> bool | None:
 
 
 async def learn_fingerprint(services: Services, engine: Engine) -> None:
-    """For a stream whose choices may end before the event that would tell it."""
+    """Ask once for an engine's `system_fingerprint`, which a stream may need before it comes."""
     if engine.system_fingerprint is None:
         engine.system_fingerprint = ""  # only one request waits for it
         with contextlib.suppress(CallError):
@@ -56,7 +56,7 @@ async def learn_fingerprint(services: Services, engine: Engine) -> None:
 
 
 async def expects_refusal(request: Request) -> bool:
-    """Whether the prompt and the token limit overflow the context. No, when in doubt.
+    """Return whether the prompt and the token limit overflow the context; false when in doubt.
 
     Only the decode leg meets that error, as the prefill leg has a limit of its own. By then a long
     prefill's keep-alive comments would have sent status 200, and clients act on it by its status.

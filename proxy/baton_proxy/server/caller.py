@@ -25,7 +25,7 @@ class CallerLeftError(Exception):
 
 
 class Writer(Protocol):
-    """Writes to the outlet."""
+    """Anything that writes to the client's transport directly, bypassing `Caller.write`."""
 
     has_written: bool
 
@@ -60,12 +60,12 @@ class Caller:
         self._writer: Writer | None = None
 
     def identity(self, has_keys: bool) -> Hashable:
-        """Its key. Where keys are not checked, many clients send one dummy, so its address too."""
+        """Identify the client by its key and, if keys are unchecked dummies, its address too."""
         key = self.header(b"authorization", b"").partition(b" ")[2].strip()
         return key or self.header(b"x-api-key", b""), "" if has_keys else self.host
 
     async def read_body(self, limit_bytes: int, upload_of: Callable[[int], Upload]) -> bytes:
-        """`upload_of` takes the most that the body can come to."""
+        """Read the request body. `upload_of` reserves memory, given the body's largest size."""
         if (length := int(self.header(b"content-length", b"0"))) > limit_bytes:
             raise errors.too_large(limit_bytes)
         parts, size = [], 0
@@ -92,7 +92,7 @@ class Caller:
             self._upload.hold(0)
 
     def watch(self, keep_alive_secs: float, expects_refusal: Callable[[], Awaitable[bool]]) -> None:
-        """From now on, cancel the current task if the client leaves, and fill long silences."""
+        """Cancel the current task if the client leaves, and send keep-alives in long silences."""
         self._expects_refusal = expects_refusal
         task = self._task = asyncio.current_task()
         assert task is not None
@@ -131,7 +131,7 @@ class Caller:
         return outlet(self._server_send)
 
     def follow(self, writer: Writer) -> None:
-        """Its writes end a silence too."""
+        """Count `writer`'s writes as activity too, so that they postpone keep-alive comments."""
         self._writer = writer
 
     def stop_following(self) -> None:
@@ -178,7 +178,7 @@ class Caller:
             self.has_written, self._writer.has_written = True, False
 
     def _look(self, keep_alive_secs: float) -> None:
-        """Runs twice an interval, so that a write costs a flag and not a new timer."""
+        """Send a keep-alive if idle. Polling twice an interval saves a new timer for each write."""
         self._take_note_of_writer()
         if not self.has_written and (self._commenting is None or self._commenting.done()):
             self._commenting = asyncio.create_task(self._comment())
@@ -187,7 +187,7 @@ class Caller:
         self._alarm = loop.call_later(keep_alive_secs / 2, self._look, keep_alive_secs)
 
     async def _comment(self) -> None:
-        """A long prefill is silence too. But status 200 has to go first, and it is final."""
+        """Send a keep-alive comment, unless its status 200 could hide a refusal still to come."""
         if self.is_queued and not self.has_started:
             return
         if not (self.has_started or self._holds_status) and self._expects_refusal is not None:

@@ -1,8 +1,8 @@
 """The only file that touches uvicorn's private parts, for what ASGI has no way to do.
 
-- Limits on a head's size, and on a client's pace in sending and in reading.
+- Limits on a head's size, and on how slowly a client may send and read.
 - What real clients need of HTTP: offers to upgrade, HTTP/1.0, and an answer before their body.
-- Word of a client's leaving by callback. ASGI's own way costs each request a second task.
+- A callback for when a client disconnects. ASGI's own way costs each request a second task.
 - Writing from a callback, which saves waking the request's task for each token.
 - Sending an answer's head with its first bytes, which saves a system call and a packet.
 
@@ -39,11 +39,11 @@ def limited_protocol(max_head_bytes: int, timeout_secs: float, write_timeout_sec
 
 
 class _RefusedError(Exception):
-    """Stops the parser."""
+    """Raised in a parser callback to stop parsing a request that is refused."""
 
 
 class _Limited(HttpToolsProtocol):
-    """A request has `timeout_secs` to arrive, and each byte of its body buys some of that back."""
+    """uvicorn's protocol with limits. A request has `timeout_secs`; body bytes earn time back."""
 
     def __init__(
         self, max_head_bytes: int, timeout_secs: float, write_timeout_secs: float, **given: Any
@@ -234,7 +234,7 @@ class _Lingering:
 
 
 def _send_no_chunks(cycle: RequestResponseCycle) -> None:
-    """HTTP/1.0 has none. There, a body without a length ends with its connection."""
+    """Answer an HTTP/1.0 client without chunks: a body of no length ends with the connection."""
     send, has_length = cycle.send, True
 
     async def send_plainly(message: Any) -> None:
@@ -252,7 +252,7 @@ def _send_no_chunks(cycle: RequestResponseCycle) -> None:
 
 
 def outlet(send: Send) -> asyncio.Transport | None:
-    """Where the chunks of a body that has begun may be written, between calls of `send`.
+    """Return the transport to which a started body's chunks may be written, between `send` calls.
 
     None under another server, or inside a middleware.
     """
@@ -267,7 +267,7 @@ def hold_head(send: Send) -> None:
 
 
 class _HeldHead:
-    """Stands in for a request's transport, for two writes."""
+    """Stands in for a request's transport, to join the head and the first body write."""
 
     __slots__ = ("_cycle", "_head", "transport")
 

@@ -1,1 +1,1 @@
-"""A client's stream: bytes in, bytes out, and how it goes on after its engine has died."""
+"""Relays a stream to its client, and continues it after its engine has died."""

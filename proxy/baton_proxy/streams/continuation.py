@@ -1,4 +1,4 @@
-"""Which requests can be replayed or continued.
+"""Decides which requests can be replayed or continued.
 
 A continuation has only the tokens so far. All else that vLLM keeps for a request must be carried
 over, or the stream cannot go on. `tests/proxy/streams/test_state.py` accounts for every field.
@@ -37,7 +37,7 @@ _UNSEEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|\s")
 
 
 def can_replay(body: Body, honours_seeds: bool) -> bool:
-    """Whether a second run should give the same tokens."""
+    """Return whether a second run of the request should give the same tokens."""
     return is_greedy(body) or (honours_seeds and body.value("seed") not in (None, -1))
 
 
@@ -47,7 +47,7 @@ def is_greedy(body: Body) -> bool:
 
 
 def holds_no_state(body: Body) -> bool:
-    """Cheap enough for every request: it does not look into the prompt."""
+    """Return whether the next token depends only on the tokens so far. It skips the prompt."""
     for key in body.fields.keys() & _STATEFUL.keys():
         if body.value(key) not in (None, *_STATEFUL[key]):
             return False
@@ -60,7 +60,7 @@ def holds_no_state(body: Body) -> bool:
 
 
 def adds_no_state(generation: Generation | None, body: Body, shows_ids: bool) -> bool:
-    """Whether an engine's own settings leave it at that. Only ids tell of unseen reasoning."""
+    """Return whether an engine's own settings add no state. Only ids reveal hidden reasoning."""
     if generation is None:
         return True
     if generation.keeps_state or (generation.parses_reasoning and not shows_ids):
@@ -69,7 +69,7 @@ def adds_no_state(generation: Generation | None, body: Body, shows_ids: bool) ->
 
 
 def token_limit_on(generation: Generation | None, asked: int | None) -> int | None:
-    """The limit that an engine gives an answer."""
+    """Return an answer's token limit, after the engine's own default and maximum."""
     if generation is None:
         return asked
     limits = (asked or generation.defaults.get("max_tokens"), generation.most_tokens)
@@ -77,10 +77,10 @@ def token_limit_on(generation: Generation | None, asked: int | None) -> int | No
 
 
 def shows_all(sent: str, written: str) -> bool:
-    """Whether the client has the text of all the tokens, or a parser still holds some of it."""
+    """Return whether the client has the text of all the tokens, with none held by a parser."""
     return _UNSEEN.sub("", sent) == _UNSEEN.sub("", written) and _end(sent) == _end(written)
 
 
 def _end(text: str) -> str:
-    """Its last character, and the white space after that."""
+    """Return the last visible character of `text`, and the white space after it."""
     return text[len(seen) - 1 :] if (seen := text.rstrip()) else text[-1:]

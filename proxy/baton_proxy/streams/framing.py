@@ -12,15 +12,15 @@ class Framing(bytearray):
 
     @property
     def is_idle(self) -> bool:
-        """Whether the next piece may pass it by, if that is whole events."""
+        """Whether the next piece may bypass this buffer, if it consists of complete events."""
         return not (self or self.has_seen_cr)
 
     def is_whole_events(self, data: bytes) -> bool:
-        """Whether `whole_events` would return `data` as it is."""
+        """Return whether `whole_events` would return `data` unchanged."""
         return self.is_idle and data.endswith(EVENT_END) and b"\r" not in data
 
     def whole_events(self, data: bytes) -> bytes:
-        """Those that `data` completes. Empty `data` ends the stream, and gets all that is held."""
+        """Return the events that `data` completes. Empty `data` ends the stream, and flushes it."""
         searched = max(0, len(self) - 1)
         self += self._with_plain_lines(data) if self.has_seen_cr or b"\r" in data else data
         if data and (last := self.rfind(EVENT_END, searched)) < 0:
@@ -32,7 +32,7 @@ class Framing(bytearray):
         return events
 
     def _with_plain_lines(self, data: bytes) -> bytes:
-        """JSON escapes a CR in its strings, so each one here ends a line."""
+        """Turn CR and CRLF into LF. JSON escapes a CR in its strings, so each one ends a line."""
         rest = data.removeprefix(b"\n") if self._is_after_cr else data
         self.has_seen_cr, self._is_after_cr = True, data.endswith(b"\r")
         return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -1,4 +1,4 @@
-"""A token's way, from the bytes of one leg to the bytes of its client."""
+"""The hot path of a stream, which takes each token from the engine's socket to the client's."""
 
 import contextlib
 from bisect import bisect_left
@@ -24,10 +24,10 @@ _FLOOD_EVENTS = 8
 
 
 class Pump:
-    """Every byte of a streamed answer goes through `feed`.
+    """Relays one leg's stream to the client through `feed`, and measures its ITL.
 
-    That is called from the engine's socket while the client keeps up, and the request's task
-    sleeps. The task calls it for what came before, for the last bytes, and while the client lags.
+    The engine's socket calls `feed` while the client keeps up, and the request's task sleeps. The
+    task calls it for what came before, for the last bytes, and while the client lags.
     """
 
     __slots__ = (
@@ -44,7 +44,7 @@ class Pump:
         gaps: Histogram,
         on_output: Callable[[], None],
     ) -> None:
-        """`on_output` is called once, when the model has begun to answer."""
+        """Set up the relay. `on_output` is called once, at the leg's first output."""
         self.is_done = False  # the leg has no more to give, for whichever reason
         self.is_paused = False
         self.has_written = False  # since the caller last looked
@@ -88,15 +88,12 @@ class Pump:
         return passed
 
     def pause(self) -> None:
-        """Have `run` return, by the next token at the latest. It can be called again."""
+        """Make `run` return by the next token at the latest. `run` can then be called again."""
         self.is_paused = True
         self._wake()
 
     async def run(self, answer: Answer, caller: Caller) -> bool:
-        """Until the client has all of its stream, `Stream.fault` is set or, with true, a pause.
-
-        Raises `LegError`.
-        """
+        """Relay until the stream ends, faults or (returning true) pauses. Raises `LegError`."""
         stream, self._wake = self._stream, answer.wake
         caller.follow(self)
         try:
@@ -138,7 +135,7 @@ class Pump:
         return b"".join(passed)
 
     def _look_into(self, data: bytes) -> tuple[bytes, bool]:
-        """What the client gets, and whether that has tokens which are not its first."""
+        """Handle a piece that fits no template. Return its bytes, and whether to record an ITL."""
         is_end, self._template, framing = not data, NO_TEMPLATE, self._framing
         if len(data) > self._piece_bytes and data.count(b"data:") > _FLOOD_EVENTS:
             self._flood = data
@@ -167,7 +164,7 @@ class Pump:
         return passed
 
     def _pass_notable(self, events: bytes) -> tuple[bytes, bool]:
-        """Those at a leg's start and end, and any that the stream has to parse."""
+        """Handle the events at a leg's start and end, and any that the stream has to parse."""
         stream, output = self._stream, self._stream.dialect.output
         has_tokens, had_tokens = output.search(events), self._token_at > 0
         if has_tokens and not self._has_output:

@@ -45,14 +45,14 @@ class Splice:
         self._ahead = {} if is_continued else {key: len(run) for key, run in self._runs.items()}
 
     def join(self, event: bytes) -> bytes:
-        """What the client should get for this event, which may be nothing."""
+        """Return what the client should get for this event, which may be nothing."""
         if (fields := parse_event(event)) is None or fields.get("error"):
             return event
         adopted = self._dialect.adopt(fields, self._is_continued)
         return b"".join(self._dialect.stamp(each) for each in adopted if self._trim(each))
 
     def _trim(self, event: Json) -> bool:
-        """Take out what the client has, and tell whether anything is left."""
+        """Remove from an event what the client already has, and return whether anything is left."""
         parts = list(self._dialect.parts(event))
         news = [p for p in parts if (self._trim_run(p) if isinstance(p, Run) else self._is_new(p))]
         # A replay that goes on, or ends, while it still owes text has left that text out.
@@ -84,7 +84,7 @@ class Splice:
 
 
 def _units(run: Run) -> "array[int]":
-    """A number for each character or item. The collector would have to visit a list's."""
+    """Return a number for each character or item, in an array, which the collector skips."""
     value = run.holder[run.field]
     if isinstance(value, str):
         return array("I", value.encode("utf-32-le", "surrogatepass"))

@@ -26,7 +26,7 @@ class Stream:
     def __init__(
         self, route: Route, body: Body, may_resume: bool, overrides: Mapping[str, object]
     ) -> None:
-        """`overrides` are fields that replace the client's, in both legs."""
+        """Set up a request's stream. `overrides` replace the client's fields in both legs."""
         self.dialect = dialect = route.dialect(body)
         self.is_asked_for = body.is_true("stream")
         self.has_begun = False
@@ -42,7 +42,7 @@ class Stream:
         self._splice: Splice | None = None
         self._held: list[bytes] = []
         self._was_continued = False
-        self._was_seeded = True  # every engine that has written any of it honours seeds
+        self._was_seeded = True  # every engine that has decoded any of it honours seeds
         # Text does not tell which tokens made it, and a dead engine cannot be asked.
         self.hides_ids = (
             self.is_asked_for
@@ -58,7 +58,7 @@ class Stream:
 
     @property
     def additions(self) -> dict[str, object]:
-        """What the next decode leg asks for beyond the client's request."""
+        """The fields that the next decode leg adds to the client's request."""
         additions = dict(self.overrides)
         if self.hides_ids:
             additions["return_token_ids"] = True
@@ -67,7 +67,7 @@ class Stream:
         return additions
 
     def drop_additions(self) -> None:
-        """So that an error quotes the client's own request."""
+        """Stop adding fields to the legs, so that an error quotes only the client's request."""
         self.hides_ids = self.usage.is_hidden = False
         self.overrides = {}
 
@@ -77,12 +77,12 @@ class Stream:
 
     @property
     def is_midway(self) -> bool:
-        """Whether the client has all that the leg has given, and that was no ending."""
+        """Whether the client has all that the leg has given, and the answer is not finished."""
         return not (self._held or self.dialect.is_finished)
 
     @property
     def can_move(self) -> bool:
-        """A seeded answer would change, as a continued stream draws anew."""
+        """Whether the stream can move to another engine. A seeded one cannot: it would change."""
         body = self._body
         return (
             self._may_resume
@@ -99,11 +99,11 @@ class Stream:
 
     @property
     def has_output(self) -> bool:
-        """Known only once a leg has failed."""
+        """Whether the client has had output. It is known only after `catch_up`."""
         return self._splice is not None and self._splice.has_output
 
     def begin_leg(self, counts: CacheCounts | None, honours_seeds: bool, fingerprint: str) -> None:
-        """The client is billed for the first run, however much of it a later one finds cached."""
+        """Reset for a new leg. The client is billed by the first leg's cache counts, which stay."""
         if self.usage.counts is None or not self.has_begun:
             self.usage.counts = counts
         self._was_seeded = honours_seeds and (self._was_seeded or not self.has_begun)
@@ -113,7 +113,7 @@ class Stream:
         self.usage.begin_leg(fingerprint)
 
     def feed(self, data: bytes) -> bytes:
-        """Take whole events from the leg, or nothing at its end. Return what the client gets."""
+        """Take complete events, or nothing at the leg's end, and return what the client gets."""
         if self.dialect.notable is not None:
             skipped = self.dialect.ordinary_bytes(data) if not (self._held or self._splice) else 0
             if skipped < len(data) or not data:
@@ -121,7 +121,7 @@ class Stream:
         return self.pass_on(data)
 
     def fault_in(self, events: bytes) -> bytes | None:
-        """The error event in a leg's whole stream: empty if it was cut short, and else None."""
+        """Return a finished leg's error event: empty if it was cut short, None if it succeeded."""
         dialect = self._route.dialect(self._body)
         for event in filter(dialect.is_notable, split_events(events)):
             kind = dialect.classify(event, parse_event(event) or {})
@@ -130,7 +130,7 @@ class Stream:
         return None if dialect.is_finished else b""
 
     def is_ordinary(self, events: bytes) -> bool:
-        """Whether `feed` would do no more with them than `pass_on`."""
+        """Return whether `feed` would do no more with these events than `pass_on` does."""
         return not (self._held or self._splice or self.dialect.is_notable(events))
 
     def pass_on(self, data: bytes) -> bytes:
@@ -152,7 +152,7 @@ class Stream:
     # After a leg has failed: `catch_up`, and `replay` if it can, else `emitted` and `carry_on`.
 
     def catch_up(self) -> Steps[None]:
-        """Read what the client has been sent."""
+        """Parse what the client has been sent, so that a later leg can be spliced onto it."""
         if self.transcript is not None:
             self._splice = self._splice or Splice(self.dialect)
             for number, event in enumerate(self.transcript.take(), 1):
@@ -161,7 +161,7 @@ class Stream:
                     yield
 
     def replay(self, honours_seeds: bool) -> bool:
-        """`honours_seeds` says whether some engine that could take it over does."""
+        """Prepare a replay, or return false. `honours_seeds` is true if any candidate does."""
         if (splice := self._resumable()) is None or self.has_diverged:
             return False
         can_replay = continuation.can_replay(self._body, honours_seeds and self._was_seeded)
@@ -177,12 +177,12 @@ class Stream:
         return None
 
     def continuation(self, prompt_ids: list[int], token_ids: list[int]) -> Body:
-        """The body of a leg that goes on from these tokens. It changes nothing."""
+        """Return the body of a leg that continues from these tokens. The stream is unchanged."""
         ids = prompt_ids + token_ids
         return self._route.continue_from(self._body, ids, *self._share_limit(token_ids))
 
     def carry_on(self, token_ids: list[int]) -> None:
-        """The next leg is one that has gone on from these tokens of the answer."""
+        """Prepare for a leg that continues from these output tokens."""
         assert self._splice is not None
         self._was_continued, self.usage.carried = True, self._share_limit(token_ids)[0]
         self.dialect.go_on_from(token_ids)
@@ -194,7 +194,7 @@ class Stream:
         return is_plain and continuation.holds_no_state(body)
 
     def _share_limit(self, token_ids: list[int]) -> tuple[int, int | None]:
-        """The answer's tokens that count as written, and those that are left."""
+        """Split the token limit into the tokens already decoded and those that are left."""
         asked = self._route.token_limit(self._body) or self._route.default_limit
         if (limit := continuation.token_limit_on(self.generation, asked)) is None:
             return len(token_ids), None
@@ -203,7 +203,7 @@ class Stream:
         return carried, limit - carried
 
     def _sift(self, data: bytes) -> list[bytes]:
-        """The events that the client may have now. An ending is held until the next event."""
+        """Return the events that the client may have now. An ending waits for the next event."""
         passed: list[bytes] = []
         for kind, event in map(self._read, split_events(data) or [b""]):
             if kind is Kind.ERROR or kind is Kind.CUT_SHORT:
@@ -219,7 +219,7 @@ class Stream:
         return passed
 
     def _read(self, event: bytes) -> tuple[Kind, bytes]:
-        """An event's kind, and what the client gets for it. This is its only parse."""
+        """Return an event's kind and what the client gets for it, parsing it at most once."""
         dialect, kind = self.dialect, Kind.ORDINARY
         if dialect.is_notable(event):
             fields = parse_event(event) or {}
@@ -245,7 +245,7 @@ class Stream:
         return joined
 
     def _resumable(self) -> Splice | None:
-        """Without output, even a stream that may not be resumed is only being retried."""
+        """Return the splice if the stream may go on. One without output always may, as a retry."""
         at_once(self.catch_up())
         splice = self._splice
         if splice is None or self.transcript is None or not self.transcript.is_whole:
@@ -254,7 +254,7 @@ class Stream:
 
 
 def _lacks_usage(body: Body) -> bool:
-    """Options that are not plainly valid are left for the engine to judge."""
+    """Return whether the client has not asked for usage. Invalid options are left to the engine."""
     if (options := body.value("stream_options")) is None:
         return True
     return (
@@ -265,6 +265,6 @@ def _lacks_usage(body: Body) -> bool:
 
 
 def _without_ids(events: bytes) -> bytes:
-    """`partition` finds the end of a prompt's ids many times faster than `re` does."""
+    """Replace each list of token ids with null. `partition` finds its end far faster than `re`."""
     first, *rest = _IDS.split(events)
     return b'token_ids":null'.join([first, *[part.partition(b"]")[2] for part in rest]])

@@ -1,4 +1,4 @@
-"""Most events differ from the one before in their text and token ids alone.
+"""Recognises an event that differs from the one before only in its text and token ids.
 
 Comparing the rest takes a fraction of the time that searching the event does.
 """
@@ -19,7 +19,7 @@ NO_TEMPLATE: EventTemplate = None, EVENT_END, b"", None  # which nothing fits
 
 
 def template_of(event: bytes, passed: bytes) -> EventTemplate:
-    """Of one ordinary event, and what its client got for it."""
+    """Build the template of one ordinary event, given what its client got for it."""
     text = _TEXT.search(event) if event.count(EVENT_END) == 1 else None
     if text is None or not passed.startswith(event[: text.end()]):
         return NO_TEMPLATE

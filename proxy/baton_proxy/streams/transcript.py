@@ -13,7 +13,7 @@ _LAST_EVENTS = 4  # some may be comments
 
 
 class Transcript(list[bytes]):
-    """Its items are the pieces not packed yet. One buffer would be copied each time it grew."""
+    """A list of the latest pieces sent; older ones are compressed. A buffer would be recopied."""
 
     __slots__ = ("_loose_bytes", "_packed", "_packed_bytes", "is_whole")
     _alive = 0
@@ -37,13 +37,13 @@ class Transcript(list[bytes]):
             self._pack()
 
     def take(self) -> Iterator[bytes]:
-        """The events added since the last call."""
+        """Yield the events added since the last call, and forget them."""
         while self._packed:
             yield from split_events(zlib.decompress(self._packed.pop(0)))
         yield from split_events(self._take_loose())
 
     def last_events(self) -> list[bytes]:
-        """A few of those that `take` would end with."""
+        """Return the last few events that `take` would yield, without consuming them."""
         newest = self[-1] if self else zlib.decompress(self._packed[-1]) if self._packed else b""
         return split_events(newest)[-_LAST_EVENTS:]
 

@@ -38,7 +38,7 @@ class StreamUsage:
         self.fingerprint, self.of_leg, self._leg_events = fingerprint, None, 0
 
     def take(self, event: bytes, fields: Json, held: list[bytes]) -> bytes | None:
-        """What the client gets for a notable event, or None if that is only for the proxy.
+        """Return what the client gets for a notable event, or None if it is only for the proxy.
 
         vLLM puts its fingerprint on the usage if that is asked for, and else on each choice's end.
         """

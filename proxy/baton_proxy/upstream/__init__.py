@@ -1,1 +1,1 @@
-"""The one way to call an engine."""
+"""The clients through which the proxy makes every call to an engine."""

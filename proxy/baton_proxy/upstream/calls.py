@@ -1,4 +1,4 @@
-"""The calls that the proxy makes to engines on its own account."""
+"""Makes the proxy's own calls to engines, such as health probes, scrapes and tokenizing."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ class CallError(Exception):
 
     @property
     def lacks_route(self) -> bool:
-        """The server is there, and knows no such call."""
+        """Whether the server answered, but does not support this call."""
         return self.status in (200, 404)
 
 
@@ -82,7 +82,7 @@ class Calls:
         return await self._call(engine, "/metrics", is_frequent=True)
 
     async def tokenize(self, engine: Endpoint, body: bytes) -> list[int]:
-        """For a request that waits, so the engine has little time."""
+        """Tokenize a prompt, with a short timeout because the wait adds to a request's TTFT."""
         page = await self._call(engine, "/tokenize", body, _TOKENIZE_SECS, is_frequent=True)
         try:
             return msgspec.json.decode(page, type=_Tokens).tokens
@@ -90,7 +90,7 @@ class Calls:
             raise CallError("/tokenize answered without `tokens`") from None
 
     async def work_done(self, engine: Endpoint, timeout_secs: float | None = None) -> list[str]:
-        """A reading that changes as the engine works. Empty if it gives no metrics."""
+        """Return the metric lines that change as the engine steps, or none if it has no metrics."""
         try:
             page = await self._call(engine, "/metrics", None, timeout_secs)
         except LocalError:
@@ -114,7 +114,7 @@ class Calls:
         engine.note_progress()
 
     async def system_fingerprint(self, engine: Endpoint, model: str | None) -> str:
-        """Empty if its answers have none."""
+        """Return the `system_fingerprint` of the engine's answers, or "" if they have none."""
         match loose_json.decode(await self._call(engine, "/v1/completions", _one_token(model))):
             case {"system_fingerprint": str(fingerprint)}:
                 return fingerprint
@@ -128,7 +128,7 @@ class Calls:
         body: bytes | None = None,
         timeout_secs: float | None = None,
     ) -> Any:
-        """One field of an answer."""
+        """Call `path`, and return the field `key` of its JSON answer."""
         page = await self._call(engine, path, body, timeout_secs)
         try:
             return json.loads(page)[key]
@@ -144,7 +144,7 @@ class Calls:
         fails_from: int = 201,
         is_frequent: bool = False,
     ) -> bytes:
-        """A rare call has a new connection, so an engine that has stopped listening fails it."""
+        """Make one call. A rare one dials anew, so it fails if the engine no longer listens."""
         timeout_secs = timeout_secs or PROBE_SECS
         task = asyncio.create_task(self._fetch(engine, path, body, not is_frequent))
         try:

@@ -23,7 +23,7 @@ _NO_CHUNK = b"", -1
 
 
 class LegError(Exception):
-    """The engine gave no whole answer. Unless `sent`, it certainly never saw the request."""
+    """The engine gave no complete answer. Unless `sent`, it certainly never saw the request."""
 
     def __init__(self, message: str, sent: bool = True) -> None:
         super().__init__(message)
@@ -36,7 +36,7 @@ class Converter(Protocol):
 
 
 class Answer:
-    """The answer to one request. It outlives its connection's use, which ends with the body."""
+    """An engine's HTTP response. It stays readable after its connection is reused."""
 
     def __init__(self, connection: "Connection") -> None:
         self.status = 0
@@ -58,7 +58,7 @@ class Answer:
             await self._more()
 
     async def read(self) -> bytes:
-        """All of the body that has come since the last call; empty only at its end."""
+        """Return the body bytes that have come since the last call; empty only at the end."""
         while not self._parts and not self.has_ended:
             await self._more()
         data = b"".join(self._parts)
@@ -69,7 +69,7 @@ class Answer:
         return data
 
     async def wait_for_event(self) -> None:
-        """Until the unread body holds a whole event, or has ended. It all stays to be read."""
+        """Wait until the body holds a complete event or has ended, without consuming it."""
         if self._parts and EVENT_END in self._parts[0]:  # as it often comes with the head
             return
         seen, searched = bytearray(), 0
@@ -81,12 +81,12 @@ class Answer:
         self.put_back(bytes(seen))
 
     def put_back(self, data: bytes) -> None:
-        """What was read is to be read again."""
+        """Put `data` back, so that the next `read` starts with it."""
         if data:
             self._parts.insert(0, data)
 
     async def peek_at_all(self) -> bytes:
-        """Wait for the end, which a long body never reaches. It all stays to be read."""
+        """Wait for the end and return the body unconsumed. A long body never gets that far."""
         while not self.has_ended:
             await self._more()
         return b"".join(self._parts)
@@ -105,7 +105,7 @@ class Answer:
                 self._stop_pouring()
 
     def close(self) -> None:
-        """Be done with the answer. If it has not ended, the engine sees its client leave."""
+        """Close the response. If it has not ended, the engine sees its client disconnect."""
         if not self.has_ended:
             self._transport.abort()
 
@@ -212,7 +212,7 @@ class Connection(asyncio.Protocol):
             if outlet.get_write_buffer_size() <= _HIGH_WATER_BYTES:
                 return
         except Exception as error:
-            if not outlet.is_closing():  # it is the reader's, and must not pass for the engine's
+            if not outlet.is_closing():  # it is the converter's error, not the engine's
                 self._fail(error)
                 self.transport.abort()
         if self._answer is not None:
@@ -269,7 +269,7 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
 
     def _parse(self, data: bytes) -> bytes:
-        """Return the body that is to be poured. Any other goes to its answer."""
+        """Parse `data`, and return its body bytes if they are poured. If not, buffer them."""
         answer = self._answer
         if answer is None:
             self.transport.abort()

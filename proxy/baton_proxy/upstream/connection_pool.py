@@ -39,7 +39,7 @@ class PooledClient:
         method: str = "POST",
         needs_new_connection: bool = False,
     ) -> Answer:
-        """Return once the answer's head is in. `headers` are whole lines, less host and length."""
+        """Send a request, and wait for the response's head. `headers` lack host and length."""
         head = b"%b %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
             method.encode(),
             path.encode(),

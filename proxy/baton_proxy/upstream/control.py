@@ -29,7 +29,7 @@ _MAX_BUFFER_BYTES = 1 << 20  # each way
 
 
 class Subscription:
-    """The news of one early lease, or of one fetch hint. None of it need ever come."""
+    """Futures for the news of one early lease or one fetch hint. They may never complete."""
 
     __slots__ = ("_open", "addresses", "begun", "fetched", "id", "withdrawn")
 
@@ -67,7 +67,7 @@ class ControlClient:
         self._alarm = self._loop.call_later(_REPEAT_SECS, self._repeat)
 
     def subscribe(self, addresses: Iterable[Address], news_id: str) -> Subscription:
-        """`addresses` are those of all the data-parallel ranks that might get the leg."""
+        """Ask for news of an id at `addresses`: every data-parallel rank that might get the leg."""
         self._ask(subscription := Subscription(news_id, addresses, self._subscriptions))
         return subscription
 
@@ -75,7 +75,7 @@ class ControlClient:
         self._send(address, zmtp.frame(seal(Release(lease_id))))
 
     def release_soon(self, address: Address, lease_id: str) -> None:
-        """For a lease that has most likely been released already. Batches cost less."""
+        """Release a lease that is most likely released already in the next batch, to save CPU."""
         if not self._batch:
             self._loop.call_later(_BATCH_SECS, self._send_batch)
         self._batch.setdefault(address, []).append(lease_id)

@@ -1,4 +1,4 @@
-"""Where an engine is, and how its URL is spelt."""
+"""Holds an engine's address and its signs of progress, and normalises engine URLs."""
 
 import functools
 import ssl
@@ -17,7 +17,7 @@ class Endpoint:
         self.silence_secs = 0.0  # the longest time between two, until someone resets it
 
     def move(self, url: str, name: str = "") -> None:
-        """`name` is the host name that `url` is one address of, if it was found by one."""
+        """Set the engine's address. `name` is the host name that resolved to `url`, if any."""
         parsed = _parse_url(url)
         self.tls = parsed.scheme == "https"
         self.host = parsed.raw_host.decode()
@@ -40,7 +40,7 @@ class Endpoint:
 
 @functools.cache
 def tls_context(ca_file: str = "") -> ssl.SSLContext:
-    """For `https` engines. Without a file: the system's trust store, or `SSL_CERT_FILE`."""
+    """Build the TLS context for engines. It trusts `ca_file`, or else the system's store."""
     try:
         return ssl.create_default_context(cafile=ca_file or None)
     except OSError as error:
@@ -49,13 +49,13 @@ def tls_context(ca_file: str = "") -> ssl.SSLContext:
 
 @functools.lru_cache(maxsize=4096)
 def plain_url(text: str) -> str:
-    """The one spelling of an engine's URL. Raises `ValueError` if it is none."""
+    """Return the canonical form of an engine's URL. Raises `ValueError` if it is invalid."""
     url = _parse_url(text)
     return f"{url.scheme}://{url.netloc.decode()}"
 
 
 def _parse_url(text: str) -> httpx.URL:
-    """Accept what people paste: no scheme, capitals, a trailing slash, an OpenAI base URL."""
+    """Parse a URL as people paste it: no scheme, capitals, a trailing slash, or with /v1."""
     text = text.strip()
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")

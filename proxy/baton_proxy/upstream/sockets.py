@@ -8,13 +8,13 @@ _IDLE_SECS, _PROBE_SECS = 15, 5
 
 
 def give_up_after(transport: asyncio.BaseTransport, secs: float) -> None:
-    """Once what was sent has waited so long for room or for an acknowledgement. Linux only."""
+    """Drop the connection once sent data is unacknowledged or stuck for `secs`. Linux only."""
     if secs:
         _set(transport, socket.IPPROTO_TCP, "TCP_USER_TIMEOUT", max(1, round(secs * 1000)))
 
 
 def probe_when_idle(transport: asyncio.BaseTransport) -> None:
-    """A connection that only waits for an answer would never learn that it is dead."""
+    """Turn on TCP keep-alive, without which a waiting connection never learns that it is dead."""
     _set(transport, socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
     _set(transport, socket.IPPROTO_TCP, "TCP_KEEPIDLE", _IDLE_SECS)
     _set(transport, socket.IPPROTO_TCP, "TCP_KEEPINTVL", _PROBE_SECS)
