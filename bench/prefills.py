@@ -1,7 +1,7 @@
 """Stand-in engines for a trace: first in, first out, with a real prefix cache that they share.
 
 They have Baton's metrics, vLLM's KV events and `/tokenize`. A step computes one block. A fetch
-waits for the holder's step, gets only blocks that are computed, and idles its reader meanwhile.
+waits for the holder's step, gets only blocks that are computed, and idles the fetcher meanwhile.
 Decode engines answer at once, and keep no cache.
 """
 

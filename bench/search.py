@@ -71,8 +71,8 @@ class Case(NamedTuple):
     def _fixed_layouts(self) -> Iterator[Layout]:
         """The likely best first. Plain engines get two policies."""
         asks, size = self.asks(1.0), self.size
-        reading = sum(self.costs.read_secs(ask.tokens) for ask in asks)
-        likely = size * reading / sum(map(self.costs.busy_secs, asks))
+        prefill_secs = sum(self.costs.prefill_secs(ask.tokens) for ask in asks)
+        likely = size * prefill_secs / sum(map(self.costs.busy_secs, asks))
         for prefill in sorted(range(1, size), key=lambda count: abs(count - likely)):
             yield Layout(prefill, size - prefill)
         for policy in ("cache_aware", "round_robin"):

@@ -39,7 +39,7 @@ class Costs(NamedTuple):
     tells_slots: bool = True  # as BatonConnector does, and NixlConnector does not
     traits: Mapping[str, str] | None = None  # its fingerprint. The benchmarks give no such hint.
 
-    def read_secs(self, tokens: int) -> float:
+    def prefill_secs(self, tokens: int) -> float:
         chunks = math.ceil(tokens / self.chunk_tokens)
         if self.mixes:
             return chunks * self.step + tokens * self.token
@@ -48,7 +48,7 @@ class Costs(NamedTuple):
     def busy_secs(self, ask: Ask) -> float:
         """Of an engine's time, if its steps are full."""
         step_secs = self.step / self.slots + self.stream
-        return self.read_secs(ask.tokens) + ask.answer_tokens * step_secs
+        return self.prefill_secs(ask.tokens) + ask.answer_tokens * step_secs
 
 
 class Job:
@@ -79,10 +79,10 @@ class Stepped:
         """`on_step` is called when each of `streams` has a new token."""
         self.costs = costs
         self.streams: dict[Job, None] = {}
-        self.reading: deque[Job] = deque()
+        self.prefilling: deque[Job] = deque()
         self.waiting: deque[Job] = deque()
         self.loading = 0
-        self.written_tokens = self.stored_tokens = self.held_tokens = 0
+        self.output_tokens = self.stored_tokens = self.held_tokens = 0
         self._on_step = on_step
         self._loop = asyncio.get_running_loop()
         self._cache: OrderedDict[Hashable, None] = OrderedDict()
@@ -95,7 +95,7 @@ class Stepped:
 
     @property
     def running(self) -> int:
-        return len(self.streams) + len(self.reading)
+        return len(self.streams) + len(self.prefilling)
 
     def add(self, job: Job) -> None:
         if job.has_ticket:
@@ -123,14 +123,14 @@ class Stepped:
             self._is_stepping = False
             return
         tokens = sum(tokens for _, tokens in parts)
-        writes = costs.mixes or not any(not job.has_ticket for job, _ in parts)
-        if writes:
+        decodes = costs.mixes or not any(not job.has_ticket for job, _ in parts)
+        if decodes:
             secs = costs.step + costs.stream * len(self.streams) + costs.token * tokens
         else:
             secs = costs.chunk_tokens * costs.token
         copy_secs = min(self._copy_secs, 0.02)  # as BatonConnector bounds it
         self._copy_secs -= copy_secs
-        self._loop.call_later(secs + copy_secs, self._end_step, parts, writes)
+        self._loop.call_later(secs + copy_secs, self._end_step, parts, decodes)
 
     def _schedule(self) -> list[tuple[Job, int]]:
         """The prompts that the next step has a part of."""
@@ -138,14 +138,14 @@ class Stepped:
         room = costs.chunk_tokens - (len(self.streams) if costs.mixes else 0)
         at = 0
         while room > 0:
-            if at == len(self.reading):
+            if at == len(self.prefilling):
                 if not self.waiting or self.running >= costs.slots:
                     break
                 self._admit(self.waiting.popleft())
-            job, at = self.reading[at], at + 1
+            job, at = self.prefilling[at], at + 1
             part = (job, min(job.left_tokens, room))
             if not (costs.mixes or job.has_ticket):
-                if job is self.reading[0] or not parts:
+                if job is self.prefilling[0] or not parts:
                     return [part]
                 break
             parts.append(part)
@@ -157,7 +157,7 @@ class Stepped:
         job.left_tokens = 1 if job.has_ticket else max(1, job.tokens - job.cached_tokens)
         self.stored_tokens += job.tokens - job.cached_tokens
         self.held_tokens += job.tokens
-        self.reading.append(job)
+        self.prefilling.append(job)
         for block in reversed(job.blocks[: job.tokens // self.costs.block_tokens]):
             self._cache[block] = None
             self._cache.move_to_end(block)
@@ -168,15 +168,15 @@ class Stepped:
         misses = (n for n, block in enumerate(job.blocks) if block not in self._cache)
         return min(job.tokens, next(misses, len(job.blocks)) * self.costs.block_tokens)
 
-    def _end_step(self, parts: list[tuple[Job, int]], writes: bool) -> None:
+    def _end_step(self, parts: list[tuple[Job, int]], decodes: bool) -> None:
         now = self._loop.time()
-        if writes and self.streams:
-            self._write(now)
+        if decodes and self.streams:
+            self._decode(now)
         for job, tokens in parts:
             job.left_tokens -= tokens
             if not job.left_tokens:
-                self.reading.remove(job)
-                self.written_tokens += 1
+                self.prefilling.remove(job)
+                self.output_tokens += 1
                 job.on_token()
                 if job.answer_tokens > 1:
                     self.streams[job] = None
@@ -187,10 +187,10 @@ class Stepped:
                     self._end(job)
         self._step()
 
-    def _write(self, now: float) -> None:
+    def _decode(self, now: float) -> None:
         gap, self._token_at = now - self._token_at, now
         self._steps += 1
-        self.written_tokens += len(self.streams)
+        self.output_tokens += len(self.streams)
         if gap > self._least_longest or self._fresh:  # seldom, so that most steps cost little
             for job in self.streams:
                 job.longest_gap = max(job.longest_gap, gap)

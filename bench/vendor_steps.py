@@ -29,7 +29,7 @@ _CONTEXT = 1 << 15
 class VendorStepped:
     def __init__(self, costs: Costs, on_step: Callable[[Any], None]) -> None:
         self.costs, self._on_step = costs, on_step
-        self.loading = self.written_tokens = self.stored_tokens = self.held_tokens = 0
+        self.loading = self.output_tokens = self.stored_tokens = self.held_tokens = 0
         self._scheduler = _scheduler(costs)
         self._scheduler.connector = _Loader(self._load)
         self._loop = asyncio.get_running_loop()
@@ -102,15 +102,15 @@ class VendorStepped:
             kv_connector_output=KVConnectorOutput(finished_recving=loaded),
         )
         batches = self._scheduler.update_from_output(plan, output).values()
-        self._write([each for batch in batches for each in batch.outputs])
+        self._emit([each for batch in batches for each in batch.outputs])
         if names or loaded:
             self._step()
         else:
             self._is_stepping = False
 
-    def _write(self, outputs: list[Any]) -> None:
+    def _emit(self, outputs: list[Any]) -> None:
         now = self._loop.time()
-        self.written_tokens += len(outputs)
+        self.output_tokens += len(outputs)
         if any(each.request_id in self._token_at for each in outputs):
             self._on_step(self)
         for each in outputs:

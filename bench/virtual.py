@@ -47,8 +47,8 @@ class Outcome(NamedTuple):
     mean_gap: float
     ask: Ask | None = None
     why: str | None = None
-    reader: int = -1  # by its place in the layout
-    writer: int = -1
+    prefill: int = -1  # by its place in the layout
+    decode: int = -1
 
     def meets(self, targets: Targets, by_mean: bool = False) -> bool:
         gap = self.mean_gap if by_mean else self.longest_gap
@@ -182,7 +182,7 @@ class Replica:
             block_tokens=costs.block_tokens,
             stored_tokens=core.stored_tokens,
             traits=Traits(dict(costs.traits)) if costs.traits else None,
-            output_tokens=core.written_tokens,
+            output_tokens=core.output_tokens,
         )
         engine.note_report(report, self.legs[engine])
         self.router.note_report(engine)

@@ -13,7 +13,7 @@ def taught(secs_of, sizes, now=0.0):
 @pytest.mark.parametrize(
     "secs_of", [lambda size: 0.05 + size / 1e4, lambda size: size / 1e4 + (size / 1e4) ** 2]
 )
-def test_a_curve_follows_a_fixed_cost_or_a_quadratic_one(secs_of):
+def test_a_latency_table_follows_a_fixed_cost_or_a_quadratic_one(secs_of):
     table = taught(secs_of, [round(10 * 1.5**n) for n in range(20)])
     for size in (20, 700, 5000, 20_000):
         assert table.at(size) == pytest.approx(secs_of(size), rel=0.05)

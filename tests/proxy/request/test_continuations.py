@@ -8,7 +8,7 @@ from baton_proxy.formats.body import Body
 from baton_proxy.formats.usage import CacheCounts, correct_usage, read_usage
 from baton_proxy.routing.policies import round_robin
 from tests.support.answers import events_of, text_of
-from tests.support.simulated.early import Reader, Writer
+from tests.support.simulated.early import EarlyPrefill, GatedDecode
 from tests.support.simulated.writer import story, writes
 from tests.support.waiting import eventually
 
@@ -65,7 +65,7 @@ def test_a_team_is_charged_what_its_client_is_told(make, counts, carried):
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("overlaps", [True, False])
 async def test_a_request_that_was_served_is_freed_without_the_collector(serve, overlaps, stream):
-    prefill, decode = Reader(overlaps), Writer()
+    prefill, decode = EarlyPrefill(overlaps), GatedDecode()
     decode.behave = lambda *given: prefill.gate.set() or decode.answer(*given)
     if not overlaps:
         prefill.gate.set()

@@ -105,7 +105,7 @@ async def test_a_stream_that_breaks_ends_in_an_error_event(serve):
     ("pools", "reason"),
     [({"prefill": 0}, "no_prefill_engine"), ({"decode": 0}, "no_decode_engine")],
 )
-async def test_one_pool_alone_serves_whole_requests(serve, pools, reason):
+async def test_one_pool_alone_serves_unsplit_requests(serve, pools, reason):
     cluster = await serve(**pools)
     assert (await cluster.ask(max_tokens=9)).status_code == 200
     (seen,) = (cluster.prefill or cluster.decode).seen
@@ -124,7 +124,7 @@ async def test_with_no_engine_the_client_is_told_to_retry(serve):
     assert statuses == [200, 503]
 
 
-async def test_a_prefill_error_is_replaced_by_the_whole_requests_own(serve):
+async def test_a_prefill_error_is_replaced_by_the_unsplit_requests_own(serve):
     cluster = await serve()
     cluster.prefill.behave = lambda seen, reply: reply.json({"error": "limit of 1"}, 400)
     cluster.decode.behave = lambda seen, reply: reply.json({"error": "limit of 9"}, 400)
@@ -195,7 +195,7 @@ async def test_leases_that_decode_cannot_release_do_not_wait_for_their_expiry(se
         await eventually(lambda: cluster.prefill.live_leases == 0)
 
 
-async def test_a_lease_is_released_while_its_long_answer_is_still_being_written(serve):
+async def test_a_lease_is_released_while_its_long_answer_is_still_being_decoded(serve):
     cluster = await serve()
     async with stream_held_on(cluster, cluster.decode):
         await eventually(lambda: cluster.prefill.live_leases == 0)

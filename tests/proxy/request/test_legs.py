@@ -212,7 +212,7 @@ async def test_another_connectors_ticket_is_passed_on_unread(serve):
         (None, {"prompt": None, "prompt_embeds": "abcd"}, None),
     ],
 )
-async def test_what_cannot_split_safely_runs_whole(serve, path, fields, reason):
+async def test_what_cannot_split_safely_runs_unsplit(serve, path, fields, reason):
     cluster = await serve()
     await cluster.ask(path or "/v1/completions", **fields)
     assert len(cluster.prefill.seen) == (reason is None)
@@ -231,7 +231,7 @@ async def test_what_cannot_split_safely_runs_whole(serve, path, fields, reason):
         (CHAT, {"messages": [{"content": "word" * 110}]}, True),
     ],
 )
-async def test_a_short_prompt_runs_whole(serve, path, fields, is_split):
+async def test_a_short_prompt_runs_unsplit(serve, path, fields, is_split):
     cluster = await serve(min_prefill_tokens=100)
     assert (await cluster.ask(path, **fields)).status_code == 200
     assert len(cluster.prefill.seen) == is_split

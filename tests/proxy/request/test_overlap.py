@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.outside.collector import Collector, attributes
-from tests.support.simulated.early import Reader, Writer
+from tests.support.simulated.early import EarlyPrefill, GatedDecode
 from tests.support.simulated.reporting import next_reports
 from tests.support.stand_in import WITH_USAGE, event
 from tests.support.waiting import eventually, free_port
@@ -16,13 +16,14 @@ def begin(serve):
     """Returns once a request's decode leg has come, with its prefill still running."""
 
     async def start(prefills=1, decodes=1, stream=True, behave=None, holds=False, **settings):
-        readers, writers = [Reader() for _ in range(prefills)], [Writer() for _ in range(decodes)]
-        writers[0].behave = behave or writers[0].behave
+        prefill_pool = [EarlyPrefill() for _ in range(prefills)]
+        decode_pool = [GatedDecode() for _ in range(decodes)]
+        decode_pool[0].behave = behave or decode_pool[0].behave
         if holds:
-            writers[0].gate.clear()
-        cluster = await serve(readers, writers, policy="round_robin", **settings)
+            decode_pool[0].gate.clear()
+        cluster = await serve(prefill_pool, decode_pool, policy="round_robin", **settings)
         asking = asyncio.create_task(cluster.ask(**WITH_USAGE if stream else {}))
-        await eventually(lambda: writers[0].seen)
+        await eventually(lambda: decode_pool[0].seen)
         return cluster, asking
 
     return start
@@ -56,7 +57,7 @@ async def test_the_decode_leg_begins_early_and_the_client_gets_the_prefills_coun
 
 async def test_no_decode_leg_goes_while_the_prompt_queues(serve, monkeypatch):
     monkeypatch.setattr("baton_proxy.upstream.control._REPEAT_SECS", 0.05)
-    cluster = await serve([Reader()], [Writer()])
+    cluster = await serve([EarlyPrefill()], [GatedDecode()])
     cluster.prefill.may_begin.clear()
     asking = asyncio.create_task(cluster.ask())
     control = cluster.prefill.control
@@ -73,21 +74,21 @@ async def test_no_decode_leg_goes_while_the_prompt_queues(serve, monkeypatch):
 
 @pytest.mark.parametrize("case", ["late prefill", "other decode", "switched off", "closed port"])
 async def test_otherwise_the_legs_run_one_after_the_other(serve, case):
-    reader, writer = Reader(case != "late prefill"), Writer()
+    prefill, decode = EarlyPrefill(case != "late prefill"), GatedDecode()
     if case == "other decode":
-        writer.weights = None  # it has another connector, and so no traits
+        decode.weights = None  # it has another connector, and so no traits
     if case == "closed port":
-        reader.more_metrics = [f'baton_control{{host="127.0.0.1",port="{free_port()}"}} 1']
-    cluster = await serve([reader], [writer], no_overlap=case == "switched off")
+        prefill.more_metrics = [f'baton_control{{host="127.0.0.1",port="{free_port()}"}} 1']
+    cluster = await serve([prefill], [decode], no_overlap=case == "switched off")
     asking = asyncio.create_task(cluster.ask())
-    await eventually(lambda: reader.seen)
-    await next_reports(reader)
-    assert not writer.seen
-    reader.gate.set()
+    await eventually(lambda: prefill.seen)
+    await next_reports(prefill)
+    assert not decode.seen
+    prefill.gate.set()
     assert (await asking).status_code == 200
-    hint = reader.seen[0].body["kv_transfer_params"]
+    hint = prefill.seen[0].body["kv_transfer_params"]
     assert ("baton_early_lease_id" in hint) == (case == "closed port")
-    assert "is_early" not in writer.tickets[0]
+    assert "is_early" not in decode.tickets[0]
     assert cluster.proxy.status.requests[0].overlap_secs is None
     await no_lease_is_left(cluster)
 
@@ -133,7 +134,7 @@ async def test_a_decode_leg_that_fails_ends_the_prefill_at_once(begin, fault):
     await no_lease_is_left(cluster)
 
 
-async def test_the_decode_engines_refusal_is_the_clients_before_the_prompt_is_read(begin):
+async def test_the_decode_engines_refusal_is_the_clients_before_the_prefill_ends(begin):
     error = {
         "error": {"message": "bad stop", "type": "BadRequestError", "param": None, "code": 400}
     }
@@ -144,13 +145,13 @@ async def test_the_decode_engines_refusal_is_the_clients_before_the_prompt_is_re
     assert phases(cluster) == [("queue", False), ("prefill_leg", True), ("decode_leg", False)]
 
 
-@pytest.mark.parametrize("word", ["comes", "is lost"])
-async def test_a_withdrawn_ticket_frees_decode_until_the_prefill_has_ended(begin, word):
+@pytest.mark.parametrize("news", ["comes", "is lost"])
+async def test_a_withdrawn_ticket_frees_decode_until_the_prefill_has_ended(begin, news):
     cluster, asking = await begin(holds=True)
-    if word == "is lost":
+    if news == "is lost":
         cluster.prefill.control._watchers._outboxes.clear()
     cluster.prefill.preempt()
-    await eventually(lambda: cluster.decode.left == (word == "comes"))
+    await eventually(lambda: cluster.decode.left == (news == "comes"))
     cluster.prefill.gate.set()
     await eventually(lambda: (len(cluster.decode.seen), cluster.decode.left) == (2, 1))
     cluster.decode.gate.set()

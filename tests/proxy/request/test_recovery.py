@@ -330,7 +330,7 @@ async def test_a_decode_engine_that_dies_during_the_prefill_costs_no_second_pref
     assert len(cluster.prefill.seen) == 1
 
 
-async def test_a_flag_keeps_whole_requests_off_the_prefill_pool(serve):
+async def test_a_flag_keeps_unsplit_requests_off_the_prefill_pool(serve):
     cluster = await serve(no_prefill_fallback=True)
     cluster.decode.kill()
     assert (await cluster.ask()).headers["retry-after"] == "1"
@@ -351,7 +351,7 @@ def message_ending(count):
 
 
 @pytest.mark.parametrize(
-    ("path", "failed", "whole"),
+    ("path", "failed", "unsplit"),
     [
         ("/v1/completions", None, None),
         ("/v1/completions", DONE, ANSWER + DONE),
@@ -362,7 +362,7 @@ def message_ending(count):
     ],
     ids=["500", "nothing", "usage", "error", "messages", "responses"],
 )
-async def test_a_failed_kv_load_is_run_again_whole(serve, caplog, path, failed, whole):
+async def test_a_failed_kv_load_is_run_again_unsplit(serve, caplog, path, failed, unsplit):
     cluster = await serve()
 
     async def fail_loads(seen, reply):
@@ -371,16 +371,16 @@ async def test_a_failed_kv_load_is_run_again_whole(serve, caplog, path, failed, 
             await (reply.json(ERROR, 500) if has_ticket else cluster.decode.answer(seen, reply))
             return
         await reply.start_stream()
-        await reply.chunk(failed if has_ticket else whole)
+        await reply.chunk(failed if has_ticket else unsplit)
         await asyncio.sleep(0.05)
         reply.die() if has_ticket and path == RESPONSES else await reply.chunk(b"")
 
     cluster.decode.behave = fail_loads
     response = await cluster.ask(path, stream=failed is not None, stop=["x"])
     assert response.status_code == 200
-    if whole is not None:
+    if unsplit is not None:
         events = events_of(response.text)
-        assert len(events) == whole.count(b"data:")
+        assert len(events) == unsplit.count(b"data:")
         assert "error" not in response.text
     assert ["kv_transfer_params" in seen.body for seen in cluster.decode.seen] == [True, False]
     assert (await cluster.metrics())("baton_unsplit_requests_total", reason="kv_load_failed") == 1

@@ -58,42 +58,42 @@ async def streaming(serve):
 @pytest.mark.parametrize("weights", ["same", None], ids=["baton", "no hints"])
 async def test_a_long_prompt_crosses_and_the_log_says_why(streaming, weights):
     engines = [Stepping(COSTS, weights) for _ in range(2)]
-    cluster, writer, reader = await streaming(engines, token_gap_target_ms=2500)
+    cluster, decode, prefill = await streaming(engines, token_gap_target_ms=2500)
     long = await answer(cluster, 6 * LONG, 1500)
     assert (long.why, long.unsplit) == ("would_stall", None)
-    assert (long.prefill, long.decode) == (reader.url, writer.url)
-    assert len(writer.tickets) == 1 and long.longest_gap_secs > 0
-    await eventually(lambda: not reader.live_leases)
+    assert (long.prefill, long.decode) == (prefill.url, decode.url)
+    assert len(decode.tickets) == 1 and long.longest_gap_secs > 0
+    await eventually(lambda: not prefill.live_leases)
     short = await answer(cluster, SHORT, 50)
-    assert (short.why, short.unsplit, short.decode) == ("within_gap", "planned", writer.url)
+    assert (short.why, short.unsplit, short.decode) == ("within_gap", "planned", decode.url)
     rows = await cluster.workers()
-    assert [(rows[e.url]["worker_type"], rows[e.url]["streams"]) for e in (writer, reader)] == [
+    assert [(rows[e.url]["worker_type"], rows[e.url]["streams"]) for e in (decode, prefill)] == [
         ("both", 1),
         ("both", 0),
     ]
 
 
-async def test_the_streams_of_a_dead_engine_go_on_where_prompts_were_read(streaming):
-    cluster, writer, reader = await streaming()
+async def test_the_streams_of_a_dead_engine_go_on_where_prompts_were_prefilled(streaming):
+    cluster, decode, prefill = await streaming()
     answers = [asyncio.create_task(answer(cluster, LONG, 200)) for _ in range(2)]
-    await eventually(lambda: len(cluster.known(writer).activity.running) == 3)
-    writer.kill()
-    assert {each.decode for each in await asyncio.gather(*answers)} == {reader.url}
+    await eventually(lambda: len(cluster.known(decode).activity.running) == 3)
+    decode.kill()
+    assert {each.decode for each in await asyncio.gather(*answers)} == {prefill.url}
 
 
-async def test_a_prompt_whose_reader_dies_is_read_by_another(streaming):
-    cluster, writer, *readers = await streaming(3)
+async def test_a_prompt_whose_prefill_engine_dies_is_prefilled_by_another(streaming):
+    cluster, decode, *others = await streaming(3)
     asking = asyncio.create_task(answer(cluster, LONG, 300))
-    dead = await eventually(lambda: next((e for e in readers if e.steps.reading), None))
+    dead = await eventually(lambda: next((e for e in others if e.steps.prefilling), None))
     dead.kill()
     record = await asking
-    assert {record.prefill, record.decode} == {e.url for e in (writer, *readers) if e is not dead}
+    assert {record.prefill, record.decode} == {e.url for e in (decode, *others) if e is not dead}
 
 
 async def test_engines_with_other_weights_are_never_paired(streaming):
-    cluster, writer, other = await streaming([Stepping(COSTS, name) for name in "ab"])
+    cluster, decode, other = await streaming([Stepping(COSTS, name) for name in "ab"])
     record = await answer(cluster, LONG, 300)
-    assert (record.unsplit, record.decode, writer.tickets) == ("planned", other.url, [])
+    assert (record.unsplit, record.decode, decode.tickets) == ("planned", other.url, [])
 
 
 async def test_an_engine_without_a_connector_is_asked_for_a_ticket_once(streaming):

@@ -82,41 +82,41 @@ def turns(path, *texts):
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
 @pytest.mark.parametrize("first", ["Tell a story.", prose("long", 5000)], ids=["short", "long"])
-def test_each_turn_fetches_the_last_answer_from_its_own_writer(path, first):
+def test_each_turn_fetches_the_last_answer_from_its_own_decode_engine(path, first):
     world, said = World(Role.PREFILL, Role.DECODE, Role.DECODE), [first]
-    writer = None
+    decode = None
     for number in range(3):
         before = {engine: engine.activity.joined_at for engine in world.engines}
         world.now += 1
         _, fetch = world.serve(path, 400, **turns(path, *said))
         if number:
-            assert fetch.holder is writer and 2 * BLOCK <= fetch.tokens <= 5 * BLOCK
-        (writer,) = (e for e in world.engines if e.activity.joined_at != before[e])
+            assert fetch.holder is decode and 2 * BLOCK <= fetch.tokens <= 5 * BLOCK
+        (decode,) = (e for e in world.engines if e.activity.joined_at != before[e])
         world.serve(path, 400, **turns(path, f"Another conversation, number {number}"))
         said += [prose(number, 320), prose(f"question {number}", 150)]
 
 
 @pytest.mark.parametrize("answer", ["x" * 400, prose("answer", 320)], ids=["dense", "usual"])
-def test_the_next_turn_runs_on_a_two_way_writer_that_has_no_stream(answer):
+def test_the_next_turn_runs_on_a_two_way_decode_engine_that_has_no_stream(answer):
     world = World(BOTH, BOTH)
-    writer, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
-    assert world.serve(CHAT, **turns(CHAT, "Hello", answer, "Go on")) == (writer, None)
+    decode, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
+    assert world.serve(CHAT, **turns(CHAT, "Hello", answer, "Go on")) == (decode, None)
 
 
-def test_where_every_engine_has_streams_the_next_turn_runs_on_its_writer_at_once():
+def test_where_every_engine_has_streams_the_next_turn_runs_on_its_decode_engine_at_once():
     world = World(BOTH, BOTH)
-    writer, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
+    decode, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
     for engine in world.engines:
         engine.activity.add_answer(object(), True, world.now)
     for tokens in (20, 100, 500):
-        writer.activity.latency.prefill_times.note(tokens, tokens * TOKEN_SECS, world.now)
+        decode.activity.latency.prefill_times.note(tokens, tokens * TOKEN_SECS, world.now)
     second = turns(CHAT, "Hello", prose("answer", 320), "Go on")
     answer, prefill, _ = world.place(CHAT, may_wait=True, **second)
-    assert (answer.engine, answer.why, prefill) == (writer, "within_gap", None)
+    assert (answer.engine, answer.why, prefill) == (decode, "within_gap", None)
     assert isinstance(world.place(CHAT, may_wait=True, **second, cache_salt="cold"), Hold)
 
 
-def test_timings_that_make_the_curve_flat_do_not_stop_a_fetch():
+def test_timings_that_make_the_latency_table_flat_do_not_stop_a_fetch():
     world = World(Role.PREFILL, Role.DECODE)
     world.serve(CHAT, 400, **turns(CHAT, "Hello"))
     for tokens, secs in [(20, 3.0), (21, 3.0), (2000, 2.0)]:  # the first ones compiled
@@ -150,12 +150,12 @@ FLEETS = [(Role.PREFILL, Role.PREFILL, Role.DECODE), (BOTH, BOTH)]
 
 
 @pytest.mark.parametrize("pools", FLEETS)
-def test_an_idle_holder_reads_the_prompt_and_a_busy_one_lends_its_prefix(pools):
+def test_an_idle_holder_prefills_the_prompt_and_a_busy_one_lends_its_prefix(pools):
     world, holder, other = with_a_holder(*pools)
     assert world.serve(prompt=SYSTEM + prose("second", 500)) == (holder, None)
     world.keep_busy(holder)
-    reader, fetch = world.serve(prompt=SYSTEM + prose("third", 500))
-    assert (reader, fetch.holder) == (other, holder) and fetch.tokens > 1400
+    fetcher, fetch = world.serve(prompt=SYSTEM + prose("third", 500))
+    assert (fetcher, fetch.holder) == (other, holder) and fetch.tokens > 1400
     assert world.serve(prompt=SYSTEM + prose("fourth", 500)) == (other, None)
 
 
@@ -172,11 +172,11 @@ def test_a_prefix_that_is_still_being_computed_is_followed_and_not_fetched():
     assert world.place(prompt=SYSTEM + "c", only=other).prefill.fetch is None
 
 
-@pytest.mark.parametrize("measured_by", ["the reader", "the decode engine"])
+@pytest.mark.parametrize("measured_by", ["the fetcher", "the decode engine"])
 def test_a_slow_link_turns_fetching_off_until_it_is_forgotten(measured_by):
     world, holder, other = with_a_holder(*FLEETS[0])
     peer, num_bytes = str(holder.work.report.controls[0]), 2000 * TOKEN_BYTES
-    witness = other if measured_by == "the reader" else world.engines[2]
+    witness = other if measured_by == "the fetcher" else world.engines[2]
 
     def fetches():
         places = world.place(prompt=SYSTEM + prose("second", 500), only=other)
@@ -198,8 +198,8 @@ def test_a_slow_link_turns_fetching_off_until_it_is_forgotten(measured_by):
         ("holder", Traits({}, fetches=True)),
         ("holder", None),
         ("holder", Traits({"weights": "other"}, lends_cache=True)),
-        ("reader", Traits({}, lends_cache=True)),
-        ("reader", None),
+        ("fetcher", Traits({}, lends_cache=True)),
+        ("fetcher", None),
     ],
 )
 def test_released_and_other_engines_are_never_asked(lacks, traits):
@@ -230,7 +230,9 @@ def test_replicas_keep_to_engines_that_the_others_seldom_use():
     ("outcome", "settings", "fetched"),
     [("loaded", {}, 96), (None, {}, None), ("loaded", {"no_fetch": True}, 0)],
 )
-async def test_the_log_says_what_the_reader_has_told(serve, outcome, settings, fetched):
+async def test_the_log_says_what_the_fetching_engine_has_reported(
+    serve, outcome, settings, fetched
+):
     prefill, decode = Sharing(), Sharing(pause_secs=0)
     prefill.outcome = outcome
     cluster = await serve([prefill], [decode], **settings)
@@ -239,5 +241,5 @@ async def test_the_log_says_what_the_reader_has_told(serve, outcome, settings, f
     record = await cluster.record(response)
     assert (record.fetched_tokens, "baton_fetch" in response.text) == (fetched, False)
     assert record.fetched_from == (None if settings else decode.url)
-    assert [hint.cards for hint in prefill.hints] == [(decode.card,)] * (not settings)
+    assert [hint.cards for hint in prefill.hints] == [(decode.signed_address,)] * (not settings)
     assert not decode.hints

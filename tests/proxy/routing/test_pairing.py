@@ -59,7 +59,7 @@ async def test_a_ticket_never_goes_to_another_connector(serve):
     assert (await cluster.workers())[decodes[1].url]["unpaired"] == {prefills[0].url: why}
 
 
-async def test_a_decode_engine_without_a_partner_is_the_last_choice_and_runs_whole(serve):
+async def test_a_decode_engine_without_a_partner_is_the_last_choice_and_runs_unsplit(serve):
     cluster = await introduced(serve, prefill="a", decode="ab")
     for _ in range(4):
         await cluster.ask()

@@ -159,7 +159,7 @@ async def test_two_replicas_do_not_pile_onto_one_engine(serve, role, policy):
     assert {response.status_code for response in await asyncio.gather(*asking)} == {200}
 
 
-async def test_by_default_a_short_prompt_runs_whole_and_a_longer_one_is_split(serve):
+async def test_by_default_a_short_prompt_runs_unsplit_and_a_longer_one_is_split(serve):
     cluster = await serve(min_prefill_tokens=Settings().min_prefill_tokens)
     await cluster.ask(prompt=[7] * 63)
     assert counts(cluster.prefills) == [0]
@@ -168,7 +168,7 @@ async def test_by_default_a_short_prompt_runs_whole_and_a_longer_one_is_split(se
 
 
 @pytest.mark.parametrize("path", ROUTES)
-async def test_a_prompt_that_a_decode_engine_mostly_has_runs_whole_there(serve, path):
+async def test_a_prompt_that_a_decode_engine_mostly_has_runs_unsplit_there(serve, path):
     cluster = await serve(
         prefill=[Reporting()], decode=[Reporting(), Reporting()], min_prefill_tokens=80
     )

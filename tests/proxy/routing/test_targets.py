@@ -47,12 +47,12 @@ def share_met(layout, costs, asks):
 
 
 @pytest.mark.parametrize("costs", STOPPING)
-def test_a_long_prompt_is_read_apart_from_streams_and_a_short_one_beside_them(costs):
+def test_a_long_prompt_is_prefilled_apart_from_streams_and_a_short_one_beside_them(costs):
     asks = [ask(0, 100, 900), ask(1, 5000, 400), ask(3, 100, 200)]
     stream, long, short = outcomes = play(asks, costs=costs)
     assert all(each.meets(TARGETS) for each in outcomes)
     assert [each.why for each in outcomes] == ["free_engine", "would_stall", "within_gap"]
-    assert stream.writer == long.writer == short.writer == short.reader != long.reader
+    assert stream.decode == long.decode == short.decode == short.prefill != long.prefill
 
 
 @pytest.mark.parametrize("costs", STOPPING)
@@ -67,34 +67,34 @@ def test_short_prompts_that_come_together_do_not_spend_one_gap_many_times():
     assert all(each.meets(TARGETS) for each in outcomes)
 
 
-def test_a_conversation_goes_on_whole_where_its_prompt_is_cached():
+def test_a_conversation_goes_on_unsplit_where_its_prompt_is_cached():
     first = ask(1, 2600, 50)
     _, turn, following = play([ask(0, 100, 900), first, ask(6, 2700, 300, after=first)])
     assert (turn.why, following.why) == ("would_stall", "within_gap")
-    assert following.writer == turn.writer and following.first_token < 0.2
+    assert following.decode == turn.decode and following.first_token < 0.2
 
 
 def test_work_of_one_kind_uses_every_engine():
     prompts = play([ask(0, 3000, 2)._replace(limit=2) for _ in range(6)], THREE)
     assert {each.why for each in prompts} == {"brief_answer"}
-    assert sorted(Counter(each.writer for each in prompts).values()) == [2, 2, 2]
+    assert sorted(Counter(each.decode for each in prompts).values()) == [2, 2, 2]
     answers = play([ask(0, 8, 32) for _ in range(15)], THREE, SLOW_STEPS)
-    assert max(Counter(each.writer for each in answers).values()) <= 6
+    assert max(Counter(each.decode for each in answers).values()) <= 6
 
 
 @pytest.mark.parametrize("secs", [3, 10])
-def test_a_burst_of_answers_that_end_soon_uses_the_engine_that_lately_read(secs):
+def test_a_burst_of_answers_that_end_soon_uses_the_engine_that_lately_prefilled(secs):
     costs, targets = Costs(True, 0.1, 0.008, 0.008, 2048, 64, 0.0, 0.00001), Targets(10.0, 1.0)
     warm_up = [ask(0, 100, 4)._replace(limit=4) for _ in range(4)]
     asks = warm_up + [ask(secs, 8, 32)._replace(limit=32) for _ in range(16)]
     outcomes = simulate(TWO, costs, targets, asks).outcomes[4:]
-    assert max(Counter(each.writer for each in outcomes).values()) <= 9
+    assert max(Counter(each.decode for each in outcomes).values()) <= 9
 
 
 def test_streams_are_gathered_where_a_fuller_engine_is_hardly_slower():
     flat = KINDS["rbln"]._replace(stream=0.0)
     outcomes = play([ask(n / 2, 100, 900) for n in range(8)], THREE, flat)
-    assert len({each.writer for each in outcomes}) == 1
+    assert len({each.decode for each in outcomes}) == 1
 
 
 def test_a_prompt_with_no_free_engine_waits_but_not_for_ever():
@@ -129,7 +129,7 @@ def test_it_learns_within_ten_seconds_whether_prompts_stop_streams(kind, mixes_s
     latency, costs = engine.activity.latency, KINDS[kind]
     assert (latency.chunk_secs < TARGETS.token_gap_secs) == mixes_steps
     assert latency.step_times.at(2) == pytest.approx(costs.step + 2 * costs.stream, rel=0.2)
-    assert latency.prefill_times.at(4000) == pytest.approx(costs.read_secs(4000), rel=0.3)
+    assert latency.prefill_times.at(4000) == pytest.approx(costs.prefill_secs(4000), rel=0.3)
 
 
 def test_a_gap_target_that_no_step_meets_holds_no_request_back():
@@ -141,8 +141,8 @@ def test_a_gap_target_that_no_step_meets_holds_no_request_back():
 def test_fixed_engines_keep_their_roles_beside_the_others():
     layout = Layout(prefill=1, decode=1, both=1)
     outcomes = simulate(layout, KINDS["rbln"], TARGETS, chat(2.2, 40)).outcomes
-    assert {each.writer for each in outcomes} == {1, 2}
-    assert {each.reader for each in outcomes if each.ask.tokens > 3000} - {1} == {0, 2}
+    assert {each.decode for each in outcomes} == {1, 2}
+    assert {each.prefill for each in outcomes if each.ask.tokens > 3000} - {1} == {0, 2}
 
 
 def test_it_recovers_when_answers_that_were_brief_turn_long():
@@ -155,7 +155,7 @@ def test_replicas_gather_streams_on_the_same_engines():
     asks = [ask(1.5 * n, 6000, 900)._replace(limit=900) for n in range(8)]
     outcomes = play(asks, Layout(both=3, replicas=2), KINDS["rbln"]._replace(stream=0.0))
     # A replica's first long prompt may take an engine that it thinks can be spared.
-    assert sum(each.writer == outcomes[0].writer for each in outcomes) >= 7
+    assert sum(each.decode == outcomes[0].decode for each in outcomes) >= 7
     assert all(each.meets(TARGETS) for each in outcomes)
 
 
@@ -203,7 +203,7 @@ def test_prompts_that_share_a_step_are_not_taken_to_cost_nothing():
     assert engine.activity.prefill_times.at(8) >= 8 * SLOW_STEPS.token
 
 
-def test_rare_long_prompts_find_a_reader_beside_answers_that_outlast_their_slack():
+def test_rare_long_prompts_find_a_prefill_engine_beside_answers_that_outlast_their_slack():
     costs, targets = Costs(True, 0.1, 0.008, 0.008, 2048, 64, 0.0, 0.00001), Targets(10.0, 1.0)
     streams = [ask(n % 4 + 10 * (n // 4), 66, 72)._replace(limit=72) for n in range(40)]
     prompts = [ask(0.5 + 12 * n, 376, 8)._replace(limit=8) for n in range(8)]

@@ -67,7 +67,9 @@ async def test_a_draining_engine_hands_its_stream_over(leaving, fields):
     leaving.drain()
     record = await leaving.end()
     assert (record.moves, record.resumed, leaving.old.left) == (1, None, 1)
-    assert [(hint.cards, hint.is_move) for hint in new.hints] == [((leaving.old.card,), True)]
+    assert [(hint.cards, hint.is_move) for hint in new.hints] == [
+        ((leaving.old.signed_address,), True)
+    ]
     assert new.seen[0].headers["x-request-id"] == leaving.old.seen[0].headers["x-request-id"]
     scrape = await leaving.cluster.metrics()
     assert scrape("baton_stream_moves_total", outcome="moved") == 1

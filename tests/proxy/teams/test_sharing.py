@@ -75,7 +75,7 @@ async def test_what_a_request_really_used_counts(door):
     assert await door.let_in(20) == {"a": 50, "b": 150}
 
 
-async def test_no_lower_priority_passes_a_request_that_waits_for_a_reader(door):
+async def test_no_lower_priority_passes_a_request_that_waits_for_a_prefill_engine(door):
     await door.add(1, Share("batch", tokens=1), priority=10)
     door.tasks.append(asyncio.create_task(door.queue.wait("m", "chat", 10**6, Hold)))
     await asyncio.sleep(0)

@@ -84,7 +84,7 @@ async def test_a_stream_whose_client_left_is_estimated(serve):
 
 
 @pytest.mark.virtual_time
-async def test_an_unstreamed_answer_whose_client_left_costs_what_was_likely_written(serve):
+async def test_an_unstreamed_answer_whose_client_left_costs_what_was_likely_decoded(serve):
     cluster = await serve(0, 1)
     cluster.decode.behave = lambda seen, reply: reply.until_caller_leaves()
     _, writer = await cluster.ask_raw(prompt=[7] * 40, max_tokens=5, request_id="left")

@@ -8,7 +8,7 @@ from playwright.async_api import expect
 
 from baton_proxy.settings import TeamSettings
 from tests.support.outside.browser import browser_page
-from tests.support.simulated.early import Reader, Writer
+from tests.support.simulated.early import EarlyPrefill, GatedDecode
 from tests.support.simulated.reporting import Reporting
 from tests.support.simulated.writer import writes
 from tests.support.waiting import eventually, free_port
@@ -62,7 +62,7 @@ async def test_the_page_follows_the_cluster_and_loads_nothing_from_outside(serve
 
 
 async def test_legs_that_overlap_are_drawn_one_above_the_other(serve):
-    cluster = await serve([Reader()], [Writer()])
+    cluster = await serve([EarlyPrefill()], [GatedDecode()])
     asking = asyncio.create_task(cluster.ask())
     await eventually(lambda: cluster.decode.seen)
     await asyncio.sleep(0.2)

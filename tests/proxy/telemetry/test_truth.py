@@ -57,7 +57,7 @@ async def test_each_line_says_whether_kv_crossed_and_the_status_warns_while_it_d
     assert await logged(n=2) == [False, "several_choices"]
     assert (await cluster.status())["warnings"] == []
     cluster.decode.unreachable.add(cluster.prefill)
-    for _ in range(4):  # the last runs whole, as the pair is set aside
+    for _ in range(4):  # the last runs unsplit, as the pair is set aside
         assert await logged() == [False, "unreachable"]
     recent, aside = (await cluster.status())["warnings"]
     assert "KV transfers failed for 4 requests" in recent and "set aside" in aside

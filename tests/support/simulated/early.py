@@ -11,7 +11,7 @@ from tests.support.simulated.reporting import Reporting
 from tests.support.stand_in import StandIn, usage
 
 
-class Reader(Reporting):
+class EarlyPrefill(Reporting):
     """A prompt begins when `may_begin` is set, and ends when `gate` is."""
 
     def __init__(self, lends_early=True):
@@ -43,7 +43,7 @@ class Reader(Reporting):
         await reply.json({"usage": usage(128), "kv_transfer_params": params}, self.status)
 
 
-class Writer(Reporting):
+class GatedDecode(Reporting):
     """Answers when `gate` is set."""
 
     def __init__(self):

@@ -15,9 +15,9 @@ class Sharing(Reporting):
     def __init__(self, weights="same", slots=1000, can_share=True, **options):
         super().__init__(weights=weights, slots=slots)
         self.abilities = {"lends_cache": can_share, "fetches": can_share, "token_bytes": 1000}
-        self.card, self.outcome, self.left = f"card-{self.control.port}", "loaded", 0
+        self.signed_address, self.outcome, self.left = f"card-{self.control.port}", "loaded", 0
         self.more_metrics = [f'baton_control{{host="127.0.0.1",port="{self.control.port}"}} 1']
-        self.more_metrics += [f'baton_card{{card="{self.card}"}} 1'] * can_share
+        self.more_metrics += [f'baton_card{{card="{self.signed_address}"}} 1'] * can_share
         self.write(**options)
 
     @property
@@ -32,7 +32,7 @@ class Sharing(Reporting):
         async def behave(seen, reply):
             if (hint := read_hint(seen.body.get("kv_transfer_params"))) and self.outcome:
                 self.control.tell(Fetched(hint.id, self.outcome, 96, (1, 1)))
-                # The rest of the prompt takes a step. Threads carry the word, in real time.
+                # The rest of the prompt takes a step. Threads carry the result, in real time.
                 await asyncio.to_thread(time.sleep, 0.1)
             try:
                 await stream(seen, reply)

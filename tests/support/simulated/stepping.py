@@ -32,7 +32,7 @@ class Stepping(Reporting):
     def metrics(self):
         steps = self.steps
         self.running, self.waiting = steps.running, len(steps.waiting) + steps.loading
-        self.stored_tokens = steps.written_tokens
+        self.stored_tokens = steps.output_tokens
         self.kv_usage = steps.held_tokens / steps.costs.cache_tokens
         self.more_metrics = [
             f'num_requests_waiting_by_reason{{reason="capacity"}} {len(steps.waiting)}',
