@@ -35,23 +35,25 @@ def sign_address(address: Address, signer: Signer) -> str:
     return f"{place}/{signer.sign(_CONTEXT, place.encode()).hex()}"
 
 
-def verify_address(card: str, signer: Signer) -> Address:
+def verify_address(signed: str, signer: Signer) -> Address:
     """Return an address that is safe to dial, or raise `TransferError`."""
     try:
-        host, port, signature = card.split("/")
+        host, port, signature = signed.split("/")
         address = Address(host, int(port))
         signer.check(_CONTEXT, f"{host}/{port}".encode(), bytes.fromhex(signature))
     except ValueError:
-        raise TransferError(Reason.MALFORMED, f"the card {card!r:.80} is unreadable") from None
-    signer.check_may_dial(host, "the card names")
+        raise TransferError(
+            Reason.MALFORMED, f"the signed address {signed!r:.80} is unreadable"
+        ) from None
+    signer.check_may_dial(host, "the fetch hint names")
     return address
 
 
 def write_hint(
-    hint_id: str, cards: Sequence[str], patience_secs: float, is_move: bool = False
+    hint_id: str, holders: Sequence[str], patience_secs: float, is_move: bool = False
 ) -> dict[str, Any]:
     patience_ms = max(1, round(min(patience_secs, MAX_PATIENCE_SECS) * 1000))
-    hint = FetchHint(hint_id, tuple(cards[:MAX_HOLDERS]), patience_ms, is_move)
+    hint = FetchHint(hint_id, tuple(holders[:MAX_HOLDERS]), patience_ms, is_move)
     return {HINT_KEY: msgspec.to_builtins(hint)}
 
 

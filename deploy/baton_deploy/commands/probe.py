@@ -37,7 +37,7 @@ def run(address: Address, patience_secs: float) -> None:
 
 async def _sign_of_life(engine: Engine, patience_secs: float) -> str:
     key = os.environ.get("VLLM_API_KEY", "")
-    async with contextlib.aclosing(Calls(lambda: key, tls_context())) as calls:
+    with contextlib.closing(Calls(lambda: key, tls_context())) as calls:
         signs = [
             asyncio.create_task(_steps(calls, engine)),
             asyncio.create_task(_generates(calls, engine, patience_secs)),

@@ -26,11 +26,13 @@ class ResponsesRoute(Route):
     prefill_changes: ClassVar[Mapping[str, object]] = {"store": False}
     counts_prompt_last = True
 
-    def plan(self, body: Body) -> Unsplit | None:
+    def check(self, body: Body) -> None:
         if body.value("previous_response_id") is not None:
             raise errors.not_stored(404, "response_id")
         if body.is_true("background"):
             raise errors.not_stored(400, "background")
+
+    def plan(self, body: Body) -> Unsplit | None:
         if body.value("truncation") not in (None, "disabled"):
             return Unsplit.TRUNCATION
         if isinstance(tools := body.value("tools"), Raw):  # too many to look through
@@ -46,7 +48,7 @@ class StoredRoute(Route):
     def matches(self, path: str) -> bool:
         return _STORED_PATH.fullmatch(path) is not None
 
-    def plan(self, body: Body) -> Unsplit | None:
+    def check(self, body: Body) -> None:
         raise errors.not_stored(404, "response_id")
 
 

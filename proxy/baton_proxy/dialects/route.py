@@ -69,8 +69,11 @@ class Route:
         """Return whether `path` is this route's. Only routes with a variable part need it."""
         return False
 
+    def check(self, body: Body) -> None:
+        """Raise `ApiError` for a request that no engine may get."""
+
     def plan(self, body: Body) -> Unsplit | None:
-        """Return why a request must run unsplit, or None. Raises `ApiError` to refuse it."""
+        """Return why a request must run unsplit, or None."""
         return Unsplit.PASS_THROUGH
 
     # Its place in the queue and on an engine. `header` finds a header by its name in lower case.

@@ -35,7 +35,7 @@ class Attempt:
         self._overlap: Overlap | None = None
         # A stream that has lost its engine gets a new TTFT deadline.
         self._since = time.monotonic() if request.timeline.output_at else request.timeline.began
-        self._is_late = False
+        self._is_late = self._has_relayed = False
 
     @property
     def decode(self) -> DecodeLeg:
@@ -55,6 +55,11 @@ class Attempt:
     @property
     def is_decoding(self) -> bool:
         return self.decode.is_open
+
+    @property
+    def can_be_repeated(self) -> bool:
+        """Whether it was to continue a stream, and failed before the client got any of it."""
+        return self._payload.continues is not None and not self._has_relayed
 
     async def take_seats(self) -> None:
         """Take a seat for each leg, queueing until the engines have room, or raise a 429."""
@@ -114,7 +119,7 @@ class Attempt:
             await self._relay_whole(leg)
             return True
         if leg.pump is None:
-            leg.pump = self._begin_stream(leg)
+            leg.pump, self._has_relayed = self._begin_stream(leg), True
             await request.caller.start_stream(headers.to_client(leg.answer.headers))
         try:
             if await leg.pump.run(leg.answer, request.caller):
@@ -179,7 +184,8 @@ class Attempt:
             # error that one engine would give, or an answer.
             self._unsplit = Unsplit.PREFILL_REJECTED
             return
-        request.served.prefilled = leg.usage
+        if self._payload.continues is None:  # or it counts the answer so far as prompt
+            request.served.prefilled = leg.usage
         if answer.has_ticket or lease.is_lent:
             lease.lend(answer, leg.ticket)
             return

@@ -91,6 +91,10 @@ class DecodeLeg(Leg[AnswerSeat]):
         engine = self.engine
         if self.request.route.needs_core:
             engine.note_answer()
+        if engine.waits[self].is_running:
+            return
+        if self.lease is not None and not self.is_early:
+            self.lease.end_loan()
         engine.waits[self] = Wait(engine.waits[self].since, prompt_tokens=0, is_running=True)
         if self._end_turn is not None:
             self._end_turn()
@@ -153,6 +157,8 @@ class DecodeLeg(Leg[AnswerSeat]):
                     stream.dialect.took_prompt(parse_event(each) or {}, ids) for each in new
                 )
                 verdict = next((each for each in verdicts if each is not None), None)
+                if verdict is None and any(map(stream.dialect.output.search, new)):
+                    self.note_output()  # which the client must wait for, but the engine's books not
         except LegError as error:
             raise self.broken(error) from None
         self.answer.put_back(b"".join(pieces))

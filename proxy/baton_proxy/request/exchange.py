@@ -80,7 +80,7 @@ async def _serve(request: Request) -> None:
         request.timeline.end_all(is_cut=not request.stream.is_over)
         await pause()  # all of an engine's requests can fail at once
         await recovery.judge(failure)
-        if request.stream.has_begun:
+        if request.stream.has_begun and not attempt.can_be_repeated:
             payload = await resume(request, recovery.avoid_decoding_on)
 
 
@@ -95,6 +95,7 @@ def _authenticate(services: Services, caller: Caller) -> Team:
 async def _accept(request: Request) -> None:
     """Apply the team's limits to a request, and start watching for its client to disconnect."""
     services, payload, prompt = request.services, request.payload, request.payload.prompt
+    request.route.check(request.body)
     services.budget.note_request()
     keep_alive_secs = services.settings.keep_alive_secs if request.stream.is_asked_for else 0
     request.caller.watch(keep_alive_secs, lambda: expects_refusal(request))

@@ -145,10 +145,11 @@ async def _problem(leg: DecodeLeg, opening: "asyncio.Task[None]") -> str:
         return "the stream's KV did not come"
     if not (await asyncio.wait([opening], timeout=max(0.0, deadline - time.monotonic())))[0]:
         return "it took too long to go on"
-    try:
-        opening.result()
-    except EngineFailedError as failure:
-        return failure.problem or "it failed"
-    except ApiError:
-        return "it cannot be reached"
+    match opening.exception():  # raised here, it would keep this frame and the request's body
+        case EngineFailedError(problem=problem):
+            return problem or "it failed"
+        case ApiError():
+            return "it cannot be reached"
+        case BaseException() as error:
+            raise error
     return "" if leg.is_stream else f"status {leg.answer.status}"

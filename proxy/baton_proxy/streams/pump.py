@@ -1,7 +1,6 @@
 """The hot path of a stream, which takes each token from the engine's socket to the client's."""
 
 import contextlib
-from bisect import bisect_left
 from collections.abc import Callable
 from time import monotonic
 
@@ -74,13 +73,8 @@ class Pump:
             passed, has_tokens = self._look_into(data)
             if not has_tokens:
                 return passed
-        engine, gaps, now = self._engine, self._gaps, monotonic()
-        if now - engine.token_at > engine.silence_secs:  # these are `note_token` and `observe`
-            engine.silence_secs = now - engine.token_at
-        engine.token_at = engine.progress_at = now
-        engine.tokens += 1
-        gaps.counts[bisect_left(gaps.bounds, gap := now - self._token_at)] += 1
-        gaps.total += gap
+        self._engine.note_token(now := monotonic())
+        self._gaps.observe(gap := now - self._token_at)
         if gap > self._longest_gap:
             self._longest_gap = gap
         self._token_at, self.has_written = now, True

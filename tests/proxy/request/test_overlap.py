@@ -72,11 +72,15 @@ async def test_no_decode_leg_goes_while_the_prompt_queues(serve, monkeypatch):
     assert (await asking).status_code == 200
 
 
-@pytest.mark.parametrize("case", ["late prefill", "other decode", "switched off", "closed port"])
+@pytest.mark.parametrize(
+    "case", ["late prefill", "other decode", "one chunk", "switched off", "closed port"]
+)
 async def test_otherwise_the_legs_run_one_after_the_other(serve, case):
     prefill, decode = EarlyPrefill(case != "late prefill"), GatedDecode()
     if case == "other decode":
         decode.weights = None  # it has another connector, and so no traits
+    if case == "one chunk":
+        prefill.abilities["chunk_tokens"] = 128
     if case == "closed port":
         prefill.more_metrics = [f'baton_control{{host="127.0.0.1",port="{free_port()}"}} 1']
     cluster = await serve([prefill], [decode], no_overlap=case == "switched off")

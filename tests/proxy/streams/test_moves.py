@@ -1,10 +1,12 @@
 """A stream whose engine leaves goes on elsewhere or stays, and its client sees neither."""
 
 import asyncio
+import gc
 
 import pytest
 
 from baton_proxy.fleet.engine import Role
+from baton_proxy.formats.body import Body
 from baton_proxy.request import move
 from baton_proxy.streams.stream import Stream
 from tests.support.answers import events_of, fold, text_of
@@ -231,3 +233,19 @@ async def test_a_client_that_leaves_during_a_move_frees_both_engines(leaving):
     await leaving.cluster.settled()
     await eventually(lambda: leaving.old.left)
     assert not any(engine.held_legs for engine in leaving.cluster.proxy.fleet)
+
+
+async def test_a_failed_move_leaves_nothing_for_the_collector(leaving):
+    refuses(new := Sharing())
+    await leaving.begin(new, user="stayed")
+    gc.collect()
+    gc.disable()
+    try:
+        leaving.drain()
+        await leaving.end()
+        await eventually(lambda: not leaving.cluster.proxy.drain.requests)
+        await leaving.cluster.http.get("/health")
+        bodies = [each for each in gc.get_objects() if type(each) is Body]
+    finally:
+        gc.enable()
+    assert new.seen and "stayed" not in [body.value("user") for body in bodies]
