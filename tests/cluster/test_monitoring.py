@@ -69,7 +69,7 @@ def test_the_panels_show_what_happened(watched):
     assert shown("Server errors") == [0] and not any(shown("Recomputes"))
     assert 0.4 < shown("Prefix cache hits")[0] < 0.5  # one block of the second prompt
     assert shown("KV moved")[0] > 0
-    assert shown("Hand-over") < shown("First token", 1)
+    assert shown("Hand-over") < shown("TTFT", 1)
 
 
 def test_every_alert_reads_real_series_and_is_quiet_on_a_healthy_cluster(watched):
