@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from baton_connector.wire.fetching import HINT_KEY
 from baton_proxy.formats import loose_json
-from baton_proxy.formats.body import TICKET_KEY, Body
+from baton_proxy.formats.body import TICKET_KEY, Body, first_byte
 
 _TICKET = re.compile(rb'"kv_transfer_params": ?(?=\{)')
 _HINT = HINT_KEY.encode()
@@ -26,7 +26,7 @@ class Prefilled(msgspec.Struct):
 
     @property
     def has_ticket(self) -> bool:
-        return memoryview(self.kv_transfer_params)[0] == ord("{")
+        return first_byte(self.kv_transfer_params) == b"{"
 
 
 _decode_prefilled = msgspec.json.Decoder(Prefilled).decode
@@ -44,6 +44,11 @@ def read_prefilled(answer: bytes) -> Prefilled:
             raw = Raw(loose_json.encode(ticket))
             return Prefilled(raw, usage if isinstance(usage, dict) else None)
     return Prefilled()
+
+
+def with_params(body: Body, params: Mapping[str, object]) -> Body:
+    """Add fields to a body's `kv_transfer_params`."""
+    return body.changed({TICKET_KEY: {**(body.value(TICKET_KEY) or {}), **params}})
 
 
 def decode_body(body: Body, prefilled: Prefilled | None, additions: Mapping[str, object]) -> bytes:

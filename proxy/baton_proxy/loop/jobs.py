@@ -34,6 +34,12 @@ async def every(secs: float, chore: Callable[[], None]) -> None:
         await asyncio.sleep(secs)
 
 
+def abandon(task: "asyncio.Future[Any]") -> None:
+    """Cancel a task or, if it has already failed, keep asyncio from logging its error."""
+    if not task.cancel() and not task.cancelled():
+        task.exception()
+
+
 def first_of(*futures: "asyncio.Future[Any]") -> "asyncio.Future[None]":
     """Return a future that is done once any of these is. It is far cheaper than `asyncio.wait`."""
     first: asyncio.Future[None] = asyncio.get_running_loop().create_future()

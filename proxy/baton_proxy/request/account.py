@@ -16,9 +16,8 @@ class Account:
         self.team, self.model, self.priority = team, model, priority
         self.prompt_tokens = 0  # an estimate
         self._services = services
-        self._open: tuple[Charge, PriorityReservation] | None = (
-            None  # stays None on routes that need no engine core
-        )
+        # It stays None on the routes that need no engine core.
+        self._open: tuple[Charge, PriorityReservation] | None = None
 
     @property
     def is_open(self) -> bool:

@@ -136,7 +136,7 @@ class Attempt:
         """Release the seats, connections and lease. It runs once on every path, and never waits."""
         request, served = self.request, self.request.served
         if self._overlap is not None:
-            self._overlap.close(problem)
+            self._overlap.close()
         if (prefill := self._prefill) is not None:
             prefill.close()
         if (decode := self._decode) is not None:
@@ -146,7 +146,7 @@ class Attempt:
                 served.unseen_tokens = decode.seat.likely_output()
             decode.close(problem)
         for leg in (prefill, decode):
-            if leg is not None and (fetch := leg.fetch) is not None and not fetch.is_move:
+            if leg is not None and (fetch := leg.fetch) is not None and not leg.is_move:
                 served.fetched_from = fetch.holder.url
                 served.fetched_tokens = fetch.result.num_tokens if fetch.result else None
         if prefill is not None and prefill.lease is not None:

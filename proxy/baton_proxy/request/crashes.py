@@ -29,11 +29,11 @@ class Death:
         self.culprit: Victim | None = None
         self.placed: Counter[str] = Counter()
         self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._stream_targets: dict[str, tuple[int, int]] = {}
+        self._standings: dict[str, tuple[int, int]] = {}
 
     def standing(self, engine: Engine) -> tuple[int, int]:
         """Rank an engine by its batch size. The first value is kept, so that all victims agree."""
-        return self._stream_targets.setdefault(engine.url, (engine.activity.batch, engine.rank))
+        return self._standings.setdefault(engine.url, (engine.activity.batch, engine.rank))
 
 
 class Victim:

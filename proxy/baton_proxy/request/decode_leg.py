@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from baton_proxy.dialects.dialect import Kind
 from baton_proxy.fleet.engine import Wait
 from baton_proxy.formats import loose_json, tickets
-from baton_proxy.formats.body import TICKET_KEY, Body
+from baton_proxy.formats.body import Body
 from baton_proxy.formats.errors import ApiError
 from baton_proxy.formats.events import parse_event, split_events
 from baton_proxy.formats.usage import CacheCounts
@@ -29,7 +29,6 @@ class DecodeLeg(Leg[AnswerSeat]):
     may_stream = True
     lease: Lease | None = None  # whose ticket it carries
     is_early = False  # the prefill behind that ticket is still running
-    is_move = False  # it takes over a stream that another engine is still running
     is_open = False  # it has a complete response, or a stream that may be relayed
     pump: Pump | None = None  # while its stream is being relayed
     _sent_at = 0.0
@@ -131,7 +130,7 @@ class DecodeLeg(Leg[AnswerSeat]):
         """Add the expected weights to the body, so that no others continue the answer."""
         if self.request.served.model is None or not (more := self._model.as_expectation()):
             return body
-        return body.changed({TICKET_KEY: {**(body.value(TICKET_KEY) or {}), **more}})
+        return tickets.with_params(body, more)
 
     async def _ids_to_prove(self, continues: tuple[list[int], list[int]]) -> list[int]:
         """Return the prompt ids that the leg must be seen to use, or none if it is known to.

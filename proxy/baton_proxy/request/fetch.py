@@ -4,7 +4,8 @@ from baton_connector.wire.fetching import write_hint
 from baton_connector.wire.messages import Fetched
 from baton_connector.wire.ticket import new_lease_id
 from baton_proxy.fleet.engine import Engine
-from baton_proxy.formats.body import TICKET_KEY, Body
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.tickets import with_params
 from baton_proxy.routing.policy import Fetch
 from baton_proxy.upstream.control import ControlClient
 
@@ -13,7 +14,7 @@ class PendingFetch:
     """A fetch hint and its result, which arrives before the leg's first token."""
 
     def __init__(self, controls: ControlClient, engine: Engine, fetch: Fetch) -> None:
-        self.holder, self.is_move = fetch.holder, fetch.is_move
+        self.holder = fetch.holder
         hint_id, report = new_lease_id(), engine.work.report
         self._fields = write_hint(
             hint_id, fetch.holder.signed_addresses, fetch.patience_secs, fetch.is_move
@@ -25,7 +26,7 @@ class PendingFetch:
         return self.news.fetched.result() if self.news.fetched.done() else None
 
     def add_to(self, body: Body) -> Body:
-        return body.changed({TICKET_KEY: {**(body.value(TICKET_KEY) or {}), **self._fields}})
+        return with_params(body, self._fields)
 
     def close(self) -> None:
         self.news.close()

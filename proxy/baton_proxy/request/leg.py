@@ -29,6 +29,7 @@ class Leg(Generic[SeatT]):
     """One call to an engine for a request. Legs share no state, so several can be open at once."""
 
     may_stream = False
+    is_move = False  # it takes over a stream that another engine is still running
     answer: Answer  # once its head has come
 
     def __init__(self, request: Request, payload: Payload, seat: SeatT) -> None:

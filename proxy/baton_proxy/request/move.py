@@ -12,7 +12,7 @@ import time
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats.errors import ApiError
-from baton_proxy.loop.jobs import first_of
+from baton_proxy.loop.jobs import abandon, first_of
 from baton_proxy.request.attempt import Attempt
 from baton_proxy.request.decode_leg import DecodeLeg
 from baton_proxy.request.failure import EngineFailedError
@@ -121,8 +121,7 @@ async def _try(old: Attempt, rest: Payload) -> Attempt:
     try:
         problem = await _problem(new.decode, opening)
     finally:
-        if not opening.cancel() and not opening.cancelled():
-            opening.exception()  # it is the problem, or came too late to be
+        abandon(opening)
         if problem:
             new.close(problem)
     request.services.metrics.moves.labels("stayed" if problem else "moved").inc()

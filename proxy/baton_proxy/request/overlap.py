@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from baton_proxy.loop.jobs import first_of
+from baton_proxy.loop.jobs import abandon, first_of
 from baton_proxy.request.decode_leg import DecodeLeg
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.prefill_leg import PrefillLeg
@@ -54,12 +54,11 @@ class Overlap:
             await self._tasks[1]
         self._tasks[1].cancel()
 
-    def close(self, problem: str) -> None:
+    def close(self) -> None:
         for task in self._tasks:
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # another failure has been raised in its place
+            abandon(task)
         self._tasks.clear()  # they refer back to us, and the cycle would keep the request's body
-        self._decode.hang_up(problem)
+        self._decode.hang_up()
 
     async def _decode_early(
         self, lease: Lease, news: Subscription, prefilling: "asyncio.Task[None]"

@@ -59,8 +59,7 @@ class Timeline:
             if not is_cut and "decode_leg" in self._open:
                 self.overlap_secs = _tidy(now - self._open["decode_leg"])
                 self._metrics.overlap.observe(self.overlap_secs)
-        start, secs = (began - self.began) * 1e6 // 1 / 1e6, (now - began) * 1e6 // 1 / 1e6
-        self.phases.append(Phase(phase, start, secs, is_cut))
+        self.phases.append(Phase(phase, _tidy(began - self.began), _tidy(now - began), is_cut))
         if self.trace is not None:
             self.trace.end(self.phases[-1], self.legs)
 
