@@ -306,8 +306,7 @@ class Router:
         """Return `demand` with its token count, and those of `engines` that can take it."""
         prompt, tokens = demand.prompt, demand.tokens
         if prompt is not None:
-            if not prompt.tokens or prompt.text is not None:
-                self.caches.estimate(prompt, demand.model)
+            self.caches.estimate(prompt, demand.model)
             tokens = prompt.tokens + prompt.output_tokens
             engines = _fitting(engines, tokens + demand.answer_tokens)
             # Beyond the context it is refused, and should not wait for more room than there is.

@@ -196,8 +196,7 @@ def test_the_index_is_bounded_and_a_busy_engine_takes_only_its_share():
     index.add(quiet, prompt("kept"), 0)
     for seed in range(1000):
         index.add(busy, prompt(seed), 0)
-    assert len(index) == len(index._holders)
-    assert 16_384 - 128 <= len(index) - len(prompt("kept").keys) <= 16_384  # dropped in lots
+    assert len(index) == len(index._holders) == 16_384 + len(prompt("kept").keys)
     assert quiet in index.find(prompt("kept"))
     assert busy in index.find(prompt(999))
     index.forget(busy)

@@ -8,6 +8,7 @@ a hit which was not expected can lengthen it again.
 
 import math
 import random
+from collections import OrderedDict
 from collections.abc import Collection, Container, Iterable, Mapping
 from itertools import islice
 from typing import NamedTuple
@@ -19,8 +20,6 @@ from baton_proxy.routing.cache.prompt import Prompt
 
 _POOL_ENTRIES = 200_000  # of about 200 bytes each, which its engines share equally
 _ENGINE_ENTRIES = (4096, 16_384)  # the least is about a million tokens of chats
-_TRIM_ENTRIES = 128  # are dropped together, as finding a dict's first entry can take long
-_EXPIRY_SHARE = 1 / 16  # of the age limit, between two expiries, for the same reason
 _TEMPLATE_TOKENS = 8  # follow a prompt's text, and are not there when the text goes on
 _SHRINK = 0.8  # at most, for one miss: it may have had another cause
 _GROW = 1.1
@@ -48,9 +47,8 @@ class _EngineEntries:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.alone = (self,)
-        self.entries: dict[int, _Stamp] = {}  # least recently used first
+        self.entries: OrderedDict[int, _Stamp] = OrderedDict()  # least recently used first
         self.own = 0.0  # tokens that this replica has had it store
-        self.expired_at = 0.0  # `own`, when old entries were last dropped
         self.learnt_reach: float | None = None
 
     @property
@@ -159,8 +157,7 @@ class PrefixIndex:
         if answer_tokens:
             entries[prompt.keys[-1]] = msgspec.structs.replace(stamp, answer_tokens=answer_tokens)
         held.own += new_tokens + -new_tokens % held.block_tokens
-        if len(entries) > _ENGINE_ENTRIES[0]:
-            self._trim(held)
+        self._trim(held)
         return known
 
     def correct(self, engine: Engine, known: Hit, cached_tokens: int) -> None:
@@ -185,9 +182,7 @@ class PrefixIndex:
     def expire(self, engine: Engine, age: float) -> None:
         """Drop an engine's entries that more than `age` of this replica's tokens have followed."""
         held = self._by_engine[engine]
-        if held.own - held.expired_at < _EXPIRY_SHARE * age:
-            return
-        oldest, expired, held.expired_at = held.own - age, [], held.own
+        oldest, expired = held.own - age, []
         for key, stamp in held.entries.items():
             if stamp.own >= oldest:
                 break
@@ -202,7 +197,7 @@ class PrefixIndex:
         least, most = _ENGINE_ENTRIES
         share = min(max(least, _POOL_ENTRIES // len(self._by_engine)), most)
         if (excess := len(held.entries) - share) > 0:
-            self._drop(held, list(islice(held.entries, excess + _TRIM_ENTRIES)))
+            self._drop(held, list(islice(held.entries, excess)))
 
     def _drop(self, held: _EngineEntries, keys: Iterable[int]) -> None:
         entries, by_key, alone = held.entries, self._holders, held.alone
