@@ -13,7 +13,7 @@ from typing import NamedTuple
 import aiohttp
 
 from baton_proxy.fleet.engine import BOTH
-from baton_proxy.fleet.latency import Targets
+from baton_proxy.settings import Targets
 from bench.mixes import text_of
 from bench.stepped import Ask, Costs
 from bench.virtual import REFUSED, Layout, Outcome

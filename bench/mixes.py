@@ -1,21 +1,23 @@
 """The engines, the targets and the traffic of `bench.goodput`."""
 
+import csv
 import math
 import random
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from baton_proxy.fleet.latency import Targets
-from bench.stepped import MAX_TOKENS, Ask, Costs
+from baton_proxy.settings import Targets
+from baton_proxy.simulation.asks import Ask
+from baton_proxy.simulation.engine import Costs
 
 SHIFT_SECS = 25.0
 CYCLE_SECS = 2 * SHIFT_SECS
 _BLOCK_TOKENS = 512
-_MISCOUNT = 0.08  # the spread of a prompt's bytes a token, which the proxy cannot know
+_MAX_TOKENS = 4096
 
 KINDS = {
     # Near the published costs of Llama-3.2-1B on ATOM.
@@ -52,7 +54,7 @@ class Mix(NamedTuple):
                 known = earlier.blocks[: earlier.tokens // _BLOCK_TOKENS]
                 tokens = earlier.tokens + earlier.answer_tokens + tokens // 8
             new = (next(ids) for _ in range(math.ceil(tokens / _BLOCK_TOKENS) - len(known)))
-            ask = Ask(secs, (*known, *new), tokens, min(answer_tokens, MAX_TOKENS))
+            ask = Ask(secs, (*known, *new), tokens, min(answer_tokens, _MAX_TOKENS))
             recent = [*recent[-200:], ask]
             yield ask
 
@@ -96,8 +98,13 @@ class _Row(msgspec.Struct):
 
 
 def traced(path: Path) -> Traffic:
-    """A trace in Mooncake's format, in its order, with arrivals at random at the given rate."""
-    rows = msgspec.json.Decoder(_Row).decode_lines(path.read_text("utf-8-sig"))
+    """A trace of Mooncake's or Azure's, in its order, with arrivals at random at a given rate."""
+    text, ids = path.read_text("utf-8-sig"), count()
+    if path.suffix.lower() == ".csv":
+        sizes = [(int(row[1]), int(row[2])) for row in [*csv.reader(text.splitlines())][1:]]
+        rows = [_Row(*each, tuple(islice(ids, -(-each[0] // _BLOCK_TOKENS)))) for each in sizes]
+    else:
+        rows = msgspec.json.Decoder(_Row).decode_lines(text)
 
     def make(rate: float, secs: float) -> list[Ask]:
         times = _times(rate, 0, secs, random.Random(0))
@@ -107,16 +114,6 @@ def traced(path: Path) -> Traffic:
         ]
 
     return make
-
-
-def text_of(ask: Ask) -> bytes:
-    """About four bytes a token, at a density that is the same all through a conversation."""
-    density = random.Random(ask.blocks[min(1, len(ask.blocks) - 1)]).gauss(1, _MISCOUNT)
-    widths = [4 * _BLOCK_TOKENS] + [round(4 * _BLOCK_TOKENS * density)] * (len(ask.blocks) - 1)
-    parts = [b"%-*d" % pair for pair in zip(widths, ask.blocks, strict=True)]
-    last_tokens = ask.tokens - _BLOCK_TOKENS * (len(parts) - 1)
-    parts[-1] = parts[-1][: max(16, len(parts[-1]) * last_tokens // _BLOCK_TOKENS)]
-    return b"".join(parts)
 
 
 def _times(rate: float, start: float, end: float, chance: random.Random) -> Iterator[float]:

@@ -2,14 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from baton_proxy.fleet.latency import Targets
+from baton_proxy.settings import Targets
+from baton_proxy.simulation.asks import Ask, Result
+from baton_proxy.simulation.cluster import Cluster, Layout
+from baton_proxy.simulation.engine import Costs
 from bench import mixes
-from bench.stepped import Ask, Costs
-from bench.virtual import Layout, Outcome, simulate
 
 SHARE = 0.9
 _PRECISION = 1.025
@@ -30,18 +31,22 @@ class Case(NamedTuple):
 
     def capacity(self) -> float:
         """About the rate that would keep all the engines busy."""
-        return self.size / statistics.mean(map(self.costs.busy_secs, self.asks(1.0)))
+        return self.size / statistics.mean(map(self._busy_secs, self.asks(1.0)))
 
     def carries(self, layout: Layout, rate: float) -> bool:
         asks = self.asks(rate)
         spare = (1 - SHARE) * len(asks)
 
-        def is_lost(outcome: Outcome) -> bool:
-            nonlocal spare
-            spare -= not outcome.meets(self.targets, self.by_mean)
-            return spare < 0
+        cluster = Cluster(layout, self.costs, self.targets)
 
-        simulate(layout, self.costs, self.targets, asks, is_lost)
+        def note(result: Result) -> None:
+            nonlocal spare
+            spare -= not result.meets(self.targets, self.by_mean)
+            cluster.agenda.is_stopped = spare < 0 or len(cluster.results) == len(asks)
+
+        cluster.on_result = note
+        cluster.offer(asks)
+        cluster.agenda.run()
         return spare >= 0
 
     def goodput(self, layout: Layout, guess: float, least: float = 0.0) -> float:
@@ -68,22 +73,38 @@ class Case(NamedTuple):
             found[layout] = self.goodput(layout, least or 0.7 * self.capacity(), least)
         return found
 
+    def _busy_secs(self, ask: Ask) -> float:
+        return self.costs.busy_secs(ask.tokens, ask.answer_tokens)
+
     def _fixed_layouts(self) -> Iterator[Layout]:
         """The likely best first. Plain engines get two policies."""
         asks, size = self.asks(1.0), self.size
         prefill_secs = sum(self.costs.prefill_secs(ask.tokens) for ask in asks)
-        likely = size * prefill_secs / sum(map(self.costs.busy_secs, asks))
+        likely = size * prefill_secs / sum(map(self._busy_secs, asks))
         for prefill in sorted(range(1, size), key=lambda count: abs(count - likely)):
             yield Layout(prefill, size - prefill)
         for policy in ("cache_aware", "round_robin"):
             yield Layout(decode=size, policy=policy)
 
 
+def simulate(cluster: Cluster, asks: Sequence[Ask]) -> list[Result]:
+    """Offer requests to a cluster, and run it until all have ended."""
+
+    def note(_: Result) -> None:
+        cluster.agenda.is_stopped = len(cluster.results) == total
+
+    total, cluster.on_result = len(cluster.results) + len(asks), note
+    cluster.offer(asks)
+    cluster.agenda.run()
+    return cluster.results[total - len(asks) :]
+
+
 def make_case(size: int, kind: str, mix: str, trace: Path | None = None) -> Case:
     costs = mixes.KINDS[kind]
     if mix == "trace":
         assert trace is not None
-        return Case(size, costs, mixes.TRACE_TARGETS, mixes.traced(trace))
+        targets = mixes.TARGETS if trace.suffix.lower() == ".csv" else mixes.TRACE_TARGETS
+        return Case(size, costs, targets, mixes.traced(trace))
     if mix in mixes.MIXES:
         return Case(size, costs, mixes.TARGETS, mixes.steady(mixes.MIXES[mix]))
     # Both phases ask as much of the fleet, so that neither is the easy one.

@@ -23,7 +23,6 @@ from baton_proxy.fleet.discovery.sources import Job, Named, named_pools, sources
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role, started_for
 from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.kv_events import Subscriber, read_sources
-from baton_proxy.fleet.latency import Targets
 from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import read_report
@@ -31,17 +30,20 @@ from baton_proxy.fleet.scraper import Scraper
 from baton_proxy.formats import errors
 from baton_proxy.loop.jobs import every, in_background, keep_running
 from baton_proxy.loop.lateness import watch_lag
+from baton_proxy.request.budget import RetryBudget
 from baton_proxy.request.crashes import Crashes
 from baton_proxy.request.exchange import exchange
 from baton_proxy.request.lease import release_orphans
 from baton_proxy.request.move import follow_leavers
+from baton_proxy.request.quarantine import Quarantine
 from baton_proxy.request.services import Services
-from baton_proxy.routing.budget import RetryBudget
-from baton_proxy.routing.policy import Policy, make_policy
-from baton_proxy.routing.quarantine import Quarantine
-from baton_proxy.routing.queue import Queue
-from baton_proxy.routing.router import Router
-from baton_proxy.routing.targets.sizing import Sizing
+from baton_proxy.request.transfers import TransferOutcomes
+from baton_proxy.routing.policy import make_policy
+from baton_proxy.scheduler.driver import Driver
+from baton_proxy.scheduler.placement.pick import Rules
+from baton_proxy.scheduler.queue.waiting import Bounds
+from baton_proxy.scheduler.scheduler import Scheduler
+from baton_proxy.scheduler.sizing import Sizing
 from baton_proxy.server.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.server.caller import SERVER_SEND, Caller
 from baton_proxy.server.drain import Drain
@@ -50,7 +52,7 @@ from baton_proxy.server.page import add_status_routes
 from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.server.uvicorn_parts import limited_protocol
 from baton_proxy.server.workers import add_worker_routes, describe_worker
-from baton_proxy.settings import Settings
+from baton_proxy.settings import Settings, Targets
 from baton_proxy.teams.team import HEADER_NAMES, Teams
 from baton_proxy.telemetry import access
 from baton_proxy.telemetry.metrics import Metrics
@@ -96,16 +98,17 @@ class Proxy:
         self._is_ready = is_ready
         self._engine_tls = tls_context(settings.engine_ca_file)
         _check_certificate(settings)
-        policies = _policies(settings)
-        self._router = Router(self.fleet, policies, settings.min_prefill_tokens, targets=targets)
-        self._router.fetches.is_on = not settings.no_fetch
-        self._sizing = Sizing(self.fleet, self._router.traffics)
+        self.scheduler = Scheduler(self.fleet, _rules(settings))
+        self.scheduler.waiting.bounds = _queue_bounds(settings)
+        self._transfers = TransferOutcomes(self.scheduler.world.pairs, self.scheduler.world.links)
+        self.fleet.on_lost.append(self._transfers.forget)
+        self._sizing = Sizing(self.scheduler)
         self.metrics.wanted = lambda: self._sizing.wanted(time.monotonic())
         self.status = Status(self.metrics)
         self._kv_events = Subscriber(
             read_sources(settings.kv_event_source),
             settings.kv_events_port if settings.kv_events else None,
-            self._router.caches.blocks.apply,
+            self.scheduler.world.caches.blocks.apply,
         )
         self._admin = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_admin_routes(
@@ -198,10 +201,9 @@ class Proxy:
         self.teams.follow(settings, time.monotonic())
         self._named.set(settings)
         self.fleet.expected = named_pools(settings)
-        self._router.set_rules(_policies(settings), settings.min_prefill_tokens, targets)
-        self._router.fetches.is_on = not settings.no_fetch
+        self.scheduler.world.rules = _rules(settings)
+        self.scheduler.waiting.bounds = _queue_bounds(settings)
         self.metrics.set_targets(targets)
-        self._services.queue.set_bounds(*_queue_bounds(settings))
         self._services = dataclasses.replace(
             self._services, settings=settings, answering_roles=_answering_roles(settings)
         )
@@ -217,14 +219,14 @@ class Proxy:
 
     def _facts(self, role: Pool, engine: Engine) -> dict[str, Any]:
         """Return what routing adds to an engine's entry in `/workers`."""
-        work, streams = engine.work, len(engine.activity.streams) + engine.activity.other_streams
+        work, streams = engine.work, self.scheduler.world.ranks[engine].streams
         return {
             "other_load": work.others,
             "slots": work.slots,
             "kv_usage": work.report and work.report.kv_usage,
-            "follows_kv_events": self._router.caches.blocks.follows(engine),
+            "follows_kv_events": self.scheduler.world.caches.blocks.follows(engine),
             **({"streams": streams} if role is BOTH else {}),
-            "unpaired": self._router.pairs.reasons(engine, role),
+            "unpaired": self.scheduler.world.pairs.reasons(engine, role),
         }
 
     def _describe(self, request_id: str = "") -> dict[str, Any]:
@@ -233,7 +235,7 @@ class Proxy:
             *(
                 f"KV transfers from {prefill.url} to {decode.url} keep failing ({cause}), so that "
                 f"pair is set aside. {kv_fix(cause)}"
-                for prefill, decode, cause in self._router.pairs.failing()
+                for prefill, decode, cause in self.scheduler.world.pairs.failing()
             ),
             *(
                 f"{engine.url}: {engine.role_mismatch}."
@@ -254,7 +256,7 @@ class Proxy:
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(access.flush)  # uvicorn then raises the signal again, which is fatal
-            stack.callback(self._router.transfers.expire, math.inf)
+            stack.callback(self._transfers.expire, math.inf)
             legs = stack.enter_context(contextlib.closing(PooledClient(self._engine_tls)))
             controls = await stack.enter_async_context(contextlib.aclosing(ControlClient()))
             calls = Calls(self.keys.for_engines, self._engine_tls)
@@ -265,12 +267,14 @@ class Proxy:
 
             def note_report(engine: Engine) -> None:
                 release_orphans(engine, controls)
-                self._router.note_report(engine)
+                self._services.driver.tell(Scheduler.note_report, engine)
+                if (report := engine.work.report) is not None:
+                    self._transfers.note_report(engine, report, time.monotonic())
 
             scraper = Scraper(self.fleet, calls, note_report)
             self._services = self._make_services(legs, calls, controls, scraper)
             lag = functools.partial(watch_lag, self.metrics.loop_lag.observe)
-            transfers = self._router.transfers
+            transfers = self._transfers
             jobs: tuple[Job, ...] = (
                 self.keys.follow_files,
                 self.config.run,
@@ -306,8 +310,10 @@ class Proxy:
             keys=self.keys,
             teams=self.teams,
             drain=self.drain,
-            router=self._router,
-            queue=self._make_queue(),
+            fleet=self.fleet,
+            scheduler=self.scheduler,
+            driver=self._make_driver(),
+            transfers=self._transfers,
             answering_roles=_answering_roles(settings),
             legs=legs,
             calls=calls,
@@ -330,29 +336,29 @@ class Proxy:
         self.metrics.waiting_uploads.set_function(lambda: bodies.waiting)
         return bodies
 
-    def _make_queue(self) -> Queue:
-        router, (size, timeout_secs, sheds) = self._router, _queue_bounds(self.settings)
-        queue = Queue(size, timeout_secs, router.running, sheds)
-        self.metrics.teams.waiting = queue.by_team
-        router.on_room = queue.wake
-        self.metrics.queued.set_function(queue.__len__)
-        self.metrics.queued_for = lambda role: len(queue) * (role in (router.lacks_room, BOTH))
-        return queue
+    def _make_driver(self) -> Driver:
+        scheduler, waiting = self.scheduler, self.scheduler.waiting
+        self.metrics.teams.waiting = waiting.by_team
+        self.metrics.queued.set_function(waiting.__len__)
+        self.metrics.queued_for = lambda role: len(waiting) * (role in (scheduler.lacks_room, BOTH))
+        return Driver(scheduler, time.monotonic, asyncio.get_running_loop().call_later)
 
 
-def _policies(settings: Settings) -> dict[Role, Policy]:
-    return {
+def _rules(settings: Settings) -> Rules:
+    policies = {
         Role.PREFILL: make_policy(settings.prefill_policy or settings.policy),
         Role.DECODE: make_policy(settings.decode_policy or settings.policy),
     }
+    targets = Targets.given_in(settings)
+    return Rules(policies, settings.min_prefill_tokens, targets, not settings.no_fetch)
 
 
 def _answering_roles(settings: Settings) -> tuple[Role, ...]:
     return (Role.DECODE,) if settings.no_prefill_fallback else (Role.DECODE, Role.PREFILL)
 
 
-def _queue_bounds(settings: Settings) -> tuple[int | None, float | None, bool]:
-    return settings.queue_size, settings.queue_timeout_secs, not settings.no_load_shedding
+def _queue_bounds(settings: Settings) -> Bounds:
+    return Bounds(settings.queue_size, settings.queue_timeout_secs, not settings.no_load_shedding)
 
 
 def _tracing(endpoint: str) -> "Tracing | None":

@@ -3,7 +3,7 @@
 import math
 from dataclasses import Field, dataclass, field, fields
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton_connector.wire.references import is_reference
 
@@ -43,6 +43,7 @@ class TeamSettings:
     first_token_target_ms: float | None = field(default=None, metadata={"min": 1})
     token_gap_target_ms: float | None = field(default=None, metadata={"min": 1})
     cache: str = ""  # teams that give the same name share cached prompts
+    no_load_shedding: bool = False  # its requests wait out an overload, as a batch job's should
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -456,6 +457,18 @@ class Settings:
 
 
 SETTINGS = tuple(setting for setting in fields(Settings) if setting.metadata)
+
+
+class Targets(NamedTuple):
+    first_token_secs: float = FIRST_TOKEN_TARGET_MS / 1000
+    token_gap_secs: float = TOKEN_GAP_TARGET_MS / 1000  # the limit on a stream's longest ITL
+
+    @classmethod
+    def given_in(cls, settings: Settings) -> "Targets | None":
+        given = (settings.first_token_target_ms, settings.token_gap_target_ms)
+        secs = (ms / 1000 if ms else default for ms, default in zip(given, cls(), strict=True))
+        teams = (t.first_token_target_ms or t.token_gap_target_ms for t in settings.teams)
+        return cls(*secs) if any(given) or any(teams) else None
 
 
 def flag(name: str) -> str:

@@ -12,7 +12,7 @@ from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.events import Json
 from baton_proxy.formats.usage import prompt_count
-from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.prompt import Prompt
 
 
 class MessagesRoute(Route):

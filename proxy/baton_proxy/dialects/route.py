@@ -13,8 +13,8 @@ from baton_proxy.dialects.dialect import Dialect
 from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import PROMPT_KEYS, TICKET_KEY, Body
-from baton_proxy.routing.cache.prompt import Prompt
-from baton_proxy.routing.seats import ANSWER_TOKENS
+from baton_proxy.routing.prompt import Prompt
+from baton_proxy.scheduler.tuning import ANSWER_TOKENS
 
 # vLLM rejects the first without streaming, and the second above the token limit.
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
@@ -24,6 +24,14 @@ _NOT_FOR_IDS = ("truncate_prompt_tokens", "return_prompt_text")
 MAX_TOKENIZED_BYTES = 2 << 20
 ALWAYS, NEVER = (), (math.inf,)  # as releases of vLLM
 PRIORITY_HEADER = b"x-vllm-priority"
+_SESSION_HEADERS = (
+    b"x-session-id",
+    b"x-claude-code-session-id",
+    b"x-session-affinity",  # OpenCode's
+    b"session-id",  # these two are Codex's
+    b"session_id",
+)
+_MAX_CHOICES = 1024
 
 
 class Question(NamedTuple):
@@ -96,10 +104,20 @@ class Route:
     def session_id(self, body: Body, header: Callable[[bytes], bytes | None]) -> bytes | None:
         own, extras = body.value("session_id"), body.value("vllm_xargs")
         if not (own and isinstance(own, str)):
-            if given := header(b"x-session-id"):
+            if given := next(filter(None, map(header, _SESSION_HEADERS)), None):
                 return given
             own = extras.get("session_id") if isinstance(extras, dict) else None
         return own.encode(errors="replace") if own and isinstance(own, str) else None
+
+    def choices(self, body: Body) -> int:
+        """Return how many answers the request asks for. Each takes a slot of its engine."""
+        return min(max(1, _number(body, "n") or 1), _MAX_CHOICES) if self.limit_keys else 1
+
+    def shows_first_token(self, body: Body) -> bool:
+        """Whether a stream's first output comes with the end of its prefill."""
+        return (
+            "include_reasoning" not in body.fields or body.value("include_reasoning") is not False
+        )
 
     # Its legs
 

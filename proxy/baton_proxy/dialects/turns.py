@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import PROMPT_KEYS, Body, first_byte
-from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.prompt import Prompt
 
 BYTES_PER_TOKEN = 4
 # The fields that `/tokenize` needs to come to a request's own tokens.

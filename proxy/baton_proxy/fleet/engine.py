@@ -11,11 +11,8 @@ import xxhash
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.traits import Traits
-from baton_proxy.fleet.activity import Activity
-from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.control import Control
 from baton_proxy.fleet.identity import Identity
-from baton_proxy.fleet.latency import LatencyModel, Targets
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.upstream.endpoint import Endpoint
@@ -88,8 +85,6 @@ class Engine(Endpoint):
         self.loads = dict.fromkeys(Role, 0)  # the same, by the seats' roles
         self.leases = 0  # requests prefilled here whose KV is still being transferred
         self.work = Workload()
-        self.backlog = Backlog()
-        self.activity = Activity(self, LatencyModel(Targets()))  # the router swaps in a shared one
         self.system_fingerprint: str | None = None  # once it has been asked for that
         self.release: tuple[int, ...] | None = None  # of its vLLM, likewise
         self.lends_from = 0.0  # it gave no ticket, so until then it is assumed to have no connector
@@ -216,7 +211,7 @@ class Engine(Endpoint):
         self.signed_addresses = (
             report.signed_addresses if report.traits and report.traits.lends_cache else ()
         )
-        self.work.note(report, own_legs, self.activity.decoding if BOTH in self.roles else None)
+        self.work.note(report, own_legs, may_prefill=BOTH in self.roles)
         if self.role_mismatch and not had_mismatch:
             logger.error("%s: %s", self, self.role_mismatch)
 

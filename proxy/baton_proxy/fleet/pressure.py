@@ -23,7 +23,7 @@ def busy_share(engine: Engine, role: Pool) -> float:
     """Return how full an engine is. Any prefill fills it; decodes fill its slots or KV memory."""
     if role is Role.PREFILL:
         return float(engine.all_load > 0)
-    if role is BOTH and (engine.activity.prefills or engine.activity.other_prefills):
+    if role is BOTH and engine.work.is_prefilling:
         return 1.0
     work = engine.work
     slots = engine.all_load / work.slots if work.slots else 0.0

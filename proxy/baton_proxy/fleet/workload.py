@@ -12,20 +12,20 @@ _MOST_DECAY = 0.05  # for each report with blocked requests, as longer ones leav
 # A replica refills each of its slots as it frees, and the others learn of none. So one that holds
 # less than the rest may overbook by this share of the difference, and then they have to hold back.
 _OVERBOOKING = 0.25
-_USUAL_WEIGHT = 0.1  # of each report
 
 
 class Workload:
     def __init__(self) -> None:
         self.tokens = 0  # KV tokens of this replica's requests that are placed here to decode
         self.sent_tokens = 0  # the part of those whose legs have been sent
+        self.more_choices = 0  # of those requests, beyond the first of each; each takes a slot
+        self.is_prefilling = False  # for this replica
         self.asked_at = 0.0  # when the scrape for its last report began
         self.reset()
 
     def reset(self) -> None:
         self.report: Report | None = None
         self.others = 0  # requests on it that are not this replica's
-        self.usual_others = 0.0  # over the last few seconds
         self.slots: int | None = None
         self.cache_tokens = _NOMINAL_CACHE_TOKENS
         self.surplus_tokens = 0.0  # KV that it reported beyond `sent_tokens`; may be negative
@@ -36,17 +36,18 @@ class Workload:
         self._most = 0.0  # the most requests that it has lately run at once
         self._rounding = 0.0  # random, so that a fraction of a slot counts that often
 
-    def note(self, report: Report, own_legs: int, decoding: int | None = None) -> None:
-        """Take in a scrape. `decoding` counts the requests past prefill, on a two-way engine."""
+    def note(self, report: Report, own_legs: int, may_prefill: bool = False) -> None:
+        """Take in a scrape. `may_prefill` is for an engine whose steps a prompt can fill."""
         self.report, self._rounding = report, random.random()
-        self.others = max(0, report.running + report.waiting - own_legs)
-        self.usual_others += _USUAL_WEIGHT * (self.others - self.usual_others)
+        self.others = max(0, report.running + report.waiting - own_legs - self.more_choices)
         self.cache_tokens = report.cache_tokens or _NOMINAL_CACHE_TOKENS
         if report.kv_usage is not None:
             self.surplus_tokens = report.kv_usage * self.cache_tokens - self.sent_tokens
         if report.slots is not None:
             self.slots = report.slots
-        elif decoding is None or not report.blocked or self._most <= report.running <= decoding:
+        elif not (may_prefill and report.blocked) or (
+            self._most <= report.running and not self.is_prefilling
+        ):
             self._learn_slots(report)  # or else they may be blocked by a prompt that fills a step
         self._most = max(report.running, self._most - bool(report.blocked) * _MOST_DECAY)
 
@@ -56,7 +57,7 @@ class Workload:
             return True
         if not load and not report.blocked:
             return True
-        everyone = load + self.others
+        everyone = load + self.more_choices + self.others
         extra = int(max(0, self.others - load) * _OVERBOOKING + self._rounding)
         if self.slots is not None and everyone >= self.slots + extra:
             return False

@@ -12,16 +12,19 @@ from baton_proxy.request.failure import Fault
 from baton_proxy.request.fetch import PendingFetch
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.overlap import Overlap
-from baton_proxy.request.placing import demand_of, find_seats, wait_for_room
+from baton_proxy.request.placing import job_of, place, place_at_once
 from baton_proxy.request.prefill_leg import PrefillLeg
 from baton_proxy.request.request import Payload, Request
 from baton_proxy.request.resume import note_resumed
-from baton_proxy.routing.fair_queue import Hold
-from baton_proxy.routing.policy import Demand, Fetch
+from baton_proxy.request.seats import AnswerSeat, PrefillSeat
+from baton_proxy.routing.policy import Fetch
+from baton_proxy.scheduler.job import Job, Outcome, Placement
 from baton_proxy.streams.pump import Pump
 from baton_proxy.upstream.connection import LegError
 
 logger = logging.getLogger(__name__)
+
+_NO_USAGE = usage.Usage(0, None, 0)
 
 
 class Attempt:
@@ -35,7 +38,7 @@ class Attempt:
         self._overlap: Overlap | None = None
         # A stream that has lost its engine gets a new TTFT deadline.
         self._since = time.monotonic() if request.timeline.output_at else request.timeline.began
-        self._is_late = self._has_relayed = False
+        self._has_relayed = False
 
     @property
     def decode(self) -> DecodeLeg:
@@ -63,22 +66,36 @@ class Attempt:
 
     async def take_seats(self) -> None:
         """Take a seat for each leg, queueing until the engines have room, or raise a 429."""
-        request = self.request
+        request, payload, served = self.request, self._payload, self.request.served
         if request.body.is_large:
             await pause()
         request.timeline.begin("queue")
-        is_next = request.services.queue.is_clear(request.model or None) or not request.may_wait
-        if not (is_next and self._place() is True):
-            await wait_for_room(request, self._place)
-        request.served.was_admitted = True
+        unsplit = payload.unsplit or request.precautions.unsplit
+        job = job_of(request, payload, self._since, unsplit is None, request.may_wait)
+        placement = await place(request, job)
+        self._seat(job, placement)
+        self._unsplit = Unsplit(placement.unsplit.value) if placement.unsplit else unsplit
+        engine, model = placement.decode, request.model
+        if request.precautions.has_lost_an_engine:
+            request.victim.note_placed(engine, placement.prefill)
+        served.why = placement.why.value if placement.why else None
+        served.model_name = model if model in engine.models else next(iter(engine.models), None)
+        served.was_admitted, served.unpaired_cause = True, None
+        if self._unsplit is Unsplit.NO_MATCHING_ENGINE:
+            served.unpaired_cause = request.services.scheduler.world.pairs.cause(engine)
         request.timeline.end("queue")
 
     def take_over(self, role: Role, takers: list[Engine], fetch: Fetch) -> None:
         """Take a seat on one of `takers` at once, for a stream that is to move there."""
-        seat = self.request.services.router.move(takers, self._demand(role), fetch)
-        self._decode = DecodeLeg(self.request, self._payload, seat)
-        self._decode.is_move = True
-        self._decode.fetch = PendingFetch(self.request.services.controls, seat.engine, fetch)
+        request = self.request
+        job = job_of(request, self._payload, self._since, is_split=False, may_wait=False)
+        job.roles, job.fetch, job.shunned = (role,), fetch, {}
+        job.tried = {role: set(request.services.fleet.able(role)).difference(takers)}
+        placement = place_at_once(request, job)
+        assert placement is not None
+        self._seat(job, placement)
+        self.decode.is_move = True
+        self.decode.fetch = PendingFetch(request.services.controls, placement.decode, fetch)
 
     async def prefill_leg(self) -> None:
         leg = self._prefill
@@ -140,9 +157,8 @@ class Attempt:
         if (prefill := self._prefill) is not None:
             prefill.close()
         if (decode := self._decode) is not None:
-            told = served.usage
-            decode.seat.output_tokens = told.output if told else request.stream.usage.tokens
-            if not (told or request.stream.is_asked_for):
+            decode.seat.outcome = self._outcome() if decode.is_open else None
+            if not (served.usage or request.stream.is_asked_for):
                 served.unseen_tokens = decode.seat.likely_output()
             decode.close(problem)
         for leg in (prefill, decode):
@@ -152,27 +168,22 @@ class Attempt:
         if prefill is not None and prefill.lease is not None:
             prefill.lease.close(request.services)
 
-    def _place(self) -> bool | Hold:
-        request = self.request
-        places, self._unsplit = find_seats(request, self._payload, self._since, self._is_late)
-        if places is None:
-            return False
-        if isinstance(places, Hold):
-            self._is_late = places.due_at is not None
-            return places
-        self._decode = DecodeLeg(request, self._payload, places.answer)
-        if places.prefill is not None:
-            self._prefill = PrefillLeg(request, self._payload, places.prefill)
-        served, engine, model = request.served, places.answer.engine, request.model
-        served.why, served.unpaired_cause = places.answer.why, None
-        served.model_name = model if model in engine.models else next(iter(engine.models), None)
-        if self._unsplit is Unsplit.NO_MATCHING_ENGINE:
-            served.unpaired_cause = request.services.router.pairs.cause(engine)
-        return True
+    def _seat(self, job: Job, placement: Placement) -> None:
+        request, driver, fetch = self.request, self.request.services.driver, placement.fetch
+        if placement.prefill is not None:
+            first, fetch = PrefillSeat(driver, job, placement.prefill, Role.PREFILL, fetch), None
+            self._prefill = PrefillLeg(request, self._payload, first)
+        seat = AnswerSeat(driver, job, placement.decode, placement.role, fetch)
+        self._decode = DecodeLeg(request, self._payload, seat)
 
-    def _demand(self, role: Role) -> Demand:
-        """Describe the request to the router, for a decode seat that is needed at once."""
-        return demand_of(self.request, self._payload, role, False, self._since, self._is_late)
+    def _outcome(self) -> Outcome:
+        """Sum up a decode leg for the scheduler, in its own engine's counts."""
+        served, stream = self.request.served, self.request.stream
+        usage = served.leg_usage or served.usage or stream.usage.of_leg or _NO_USAGE
+        if self._has_relayed and not (self._payload.continues or self.request.continuity.resumed):
+            seen = stream.usage.tokens, self.request.timeline.longest_gap_secs or 0.0
+            return Outcome(usage.prompt, usage.cached, usage.output, *seen)
+        return Outcome(usage.prompt, usage.cached, usage.output)
 
     def _take_ticket(self, leg: PrefillLeg) -> None:
         request, lease = self.request, leg.lease
@@ -201,13 +212,11 @@ class Attempt:
         """Replace a decode engine that is no longer healthy with one that can use the ticket."""
         request, old = self.request, self.decode
         old.close()
-        tried, ticket_of = request.precautions.tried[Role.DECODE], lease.engine if lease else None
-        seat = request.services.router.seat(
-            Role.DECODE, self._demand(Role.DECODE), tried, ticket_of
-        )
-        if seat is None:
+        job = job_of(request, self._payload, self._since, is_split=False, may_wait=False)
+        job.roles, job.ticket_of = (Role.DECODE,), lease.engine if lease else None
+        if (placement := place_at_once(request, job)) is None:
             raise old.failure(Fault.UNREACHED, "")
-        self._decode = DecodeLeg(request, self._payload, seat)
+        self._seat(job, placement)
 
     def _note_decoding(self) -> None:
         if not self.decode.is_move:

@@ -4,13 +4,13 @@ The record goes to the metrics, the trace, the status page and the access log.
 """
 
 from baton_proxy.dialects.route import Route
-from baton_proxy.fleet.latency import Targets
 from baton_proxy.formats.errors import ApiError
 from baton_proxy.formats.usage import Usage
 from baton_proxy.request.intake import logged_id
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
 from baton_proxy.server.caller import Caller
+from baton_proxy.settings import Targets
 from baton_proxy.teams.team import Team
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.timeline import Timeline
@@ -83,7 +83,7 @@ def _add_how_it_was_served(record: Record, request: Request) -> None:
 
 def _charge(record: Record, request: Request) -> None:
     used = _usage(record, request)
-    request.account.close(used, has_reached_an_engine=bool(record.legs))
+    request.account.close(used)
     if used.prompt or used.output:
         record.prompt_tokens, record.output_tokens = used.prompt, used.output
         record.cached_tokens = used.cached

@@ -32,8 +32,8 @@ class Death:
         self._standings: dict[str, tuple[int, int]] = {}
 
     def standing(self, engine: Engine) -> tuple[int, int]:
-        """Rank an engine by its batch size. The first value is kept, so that all victims agree."""
-        return self._standings.setdefault(engine.url, (engine.activity.batch, engine.rank))
+        """Rank an engine by its load. The first value is kept, so that all victims agree."""
+        return self._standings.setdefault(engine.url, (engine.all_load, engine.rank))
 
 
 class Victim:

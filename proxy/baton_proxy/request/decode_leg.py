@@ -15,9 +15,9 @@ from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.request.failure import EngineFailedError, Fault
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.leg import Leg
+from baton_proxy.request.seats import AnswerSeat
 from baton_proxy.request.tokens import learn_fingerprint, takes_ids
-from baton_proxy.routing.seats import AnswerSeat
-from baton_proxy.routing.transfers import Transfer
+from baton_proxy.request.transfers import Transfer
 from baton_proxy.streams.framing import Framing
 from baton_proxy.streams.pump import Pump
 from baton_proxy.upstream.connection import LegError
@@ -48,12 +48,10 @@ class DecodeLeg(Leg[AnswerSeat]):
         unproven_ids = await self._ids_to_prove(continues) if continues else []
         if stream.usage.is_hidden and stream.dialect.has_several_choices:
             await learn_fingerprint(request.services, self.engine)
-        self.seat.send()
+        self.seat.send(has_ticket=lease is not None)
         self.lease, self._sent_at = lease, time.monotonic()
-        if lease is None:
-            self.seat.take_prompt()
-        else:
-            request.services.router.transfers.note_ticket(lease.engine, self.engine)
+        if lease is not None:
+            request.services.transfers.note_ticket(lease.engine, self.engine)
         if not self.is_move:
             request.timeline.begin("decode_leg")
         additions, body = stream.additions, self._pinned(self._with_fetch_hint(self._payload.body))
@@ -81,7 +79,7 @@ class DecodeLeg(Leg[AnswerSeat]):
     def note_prefill_ended(self) -> None:
         """Restart an early leg's clock, since any delay from now on is the decode engine's."""
         self.is_early = False
-        self.seat.send()
+        self.seat.send(has_ticket=True)
         if (wait := self.engine.waits.pop(self, None)) is not None:
             self.engine.waits[self] = replace(wait, since=time.monotonic(), is_early=False)
 
@@ -106,7 +104,7 @@ class DecodeLeg(Leg[AnswerSeat]):
         services = self.request.services
         lease.note_taken(services)
         times = self._sent_at, time.monotonic()
-        return services.router.transfers.note_output(lease.engine, self.engine, *times)
+        return services.transfers.note_output(lease.engine, self.engine, *times)
 
     def hang_up(self, problem: str = "") -> None:
         self.pump = None

@@ -102,10 +102,8 @@ async def _accept(request: Request) -> None:
     if request.route.needs_core:
         tokens = prompt.tokens if prompt else payload.rough_tokens
         request.account.open(tokens, payload.answer_tokens)
-    if prompt is not None:
-        services.router.note_arrival(request.model)
-        if payload.unsplit is None and services.settings.follows_kv_events:
-            await learn_token_ids(request, prompt)
+    if prompt is not None and payload.unsplit is None and services.settings.follows_kv_events:
+        await learn_token_ids(request, prompt)
 
 
 def _check_quarantine(request: Request) -> None:

@@ -34,7 +34,7 @@ async def read_request(
     body, salt = await paced(steps) if body.is_large else at_once(steps)
     model = body.model()
     # An engine's front end answers the others by itself, one for an unknown model with its 404.
-    needs_room = route.needs_core and (not model or services.router.fleet.knows(model))
+    needs_room = route.needs_core and (not model or services.fleet.knows(model))
     if body.is_large:
         await pause()
     payload = await _payload(services, route, body, model, needs_room)
@@ -60,7 +60,7 @@ async def read_request(
         session_id=route.session_id(body, caller.header),
         may_wait=needs_room,
         payload=payload,
-        account=Account(services, team, model, priority.value),
+        account=Account(team, priority.value),
         stream=Stream(route, body, not settings.no_stream_resume, priority.fields),
         served=Served(),
         precautions=Precautions(),
@@ -91,12 +91,12 @@ async def _parse(route: Route, caller: Caller, data: bytes) -> Body:
 async def _payload(
     services: Services, route: Route, body: Body, model: str | None, needs_room: bool
 ) -> Payload:
-    router, rough_tokens, prompt = services.router, route.prompt_tokens(body), None
-    if (unsplit := route.plan(body)) is None and rough_tokens < router.min_prefill_tokens(model):
+    scheduler, rough_tokens, prompt = services.scheduler, route.prompt_tokens(body), None
+    if (unsplit := route.plan(body)) is None and rough_tokens < scheduler.min_prefill_tokens(model):
         unsplit = Unsplit.SHORT_PROMPT
     if needs_room and unsplit is not Unsplit.PASS_THROUGH:
         if body.is_large:
             await pause()
         prompt = route.read_prompt(body)
-        router.caches.estimate(prompt, model)
+        scheduler.world.caches.estimate(prompt, model)
     return Payload(body, prompt, rough_tokens, route.answer_tokens(body), unsplit)

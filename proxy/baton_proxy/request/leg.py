@@ -13,7 +13,7 @@ from baton_proxy.request.failure import EngineFailedError, Fault, fault_of
 from baton_proxy.request.fetch import PendingFetch
 from baton_proxy.request.request import Payload, Request
 from baton_proxy.request.screening import salted_headers
-from baton_proxy.routing.seats import AnswerSeat, PrefillSeat
+from baton_proxy.request.seats import AnswerSeat, PrefillSeat
 from baton_proxy.server.caller import CallerLeftError
 from baton_proxy.telemetry import access
 from baton_proxy.upstream.connection import Answer, LegError, read_all
@@ -111,7 +111,7 @@ class Leg(Generic[SeatT]):
         ):
             services = self.request.services
             self.fetch = PendingFetch(services.controls, self.engine, fetch)
-            services.router.transfers.note_ticket(fetch.holder, self.engine)
+            services.transfers.note_ticket(fetch.holder, self.engine)
         return self.fetch.add_to(body) if self.fetch else body
 
     async def _send(self, body: bytes, unseen_tokens: int = 0, is_early: bool = False) -> None:

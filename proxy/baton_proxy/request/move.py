@@ -19,6 +19,7 @@ from baton_proxy.request.failure import EngineFailedError
 from baton_proxy.request.request import Payload, Request
 from baton_proxy.request.resume import catch_up, continuation
 from baton_proxy.routing.policy import Fetch
+from baton_proxy.scheduler.tuning import ANSWER_TOKENS
 from baton_proxy.upstream.calls import CallError
 
 _LOOK_SECS = 0.1
@@ -89,9 +90,20 @@ def _takers(old: DecodeLeg) -> tuple[Role, list[Engine]]:
     tokens = (prompt.tokens if prompt else 0) + request.stream.usage.tokens
     tokens += old.pump.tokens if old.pump else 0
     role, engines = request.answering_pool()
-    fetches, failed = request.services.router.fetches, request.continuity.failed_moves
-    found = fetches.takers(engines, old.engine, tokens, _LINK_SECS, time.monotonic())
-    return role, [engine for engine in found if engine not in failed] or found
+    world, holder, now = request.services.scheduler.world, old.engine, time.monotonic()
+    if not (world.rules.fetches and holder.signed_addresses and (theirs := holder.last_traits)):
+        return role, []
+    found = [
+        engine
+        for engine in engines
+        if engine is not holder and world.pairs.partners(engine, [holder])
+        # `Pairs` has forgotten a holder that is shutting down.
+        if engine.fetches and engine.traits and engine.traits.mismatch(theirs) is None
+        if (engine.context_tokens or 0) >= (holder.context_tokens or 0)
+        if engine.work.has_room(engine.load, tokens + ANSWER_TOKENS)
+        if world.links.secs(holder, engine, tokens, now) <= _LINK_SECS
+    ]
+    return role, [each for each in found if each not in request.continuity.failed_moves] or found
 
 
 async def _rest_of(request: Request) -> Payload | float:
@@ -138,7 +150,9 @@ async def _problem(leg: DecodeLeg, opening: "asyncio.Task[None]") -> str:
     assert leg.fetch is not None
     report, deadline = leg.engine.work.report, time.monotonic() + _PAUSE_SECS
     await asyncio.wait([first_of(opening, leg.fetch.news.fetched)], timeout=_PAUSE_SECS)
-    needs_kv = leg.seat.demand.tokens > _FREE_BLOCKS * ((report and report.block_tokens) or 1)
+    needs_kv = leg.seat.fetch and leg.seat.fetch.tokens > _FREE_BLOCKS * (
+        (report and report.block_tokens) or 1
+    )
     result = None if opening.done() else leg.fetch.result
     if needs_kv and result and result.outcome not in _HAS_KV:  # it would stall the streams there
         return "the stream's KV did not come"

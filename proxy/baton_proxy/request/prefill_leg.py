@@ -5,7 +5,8 @@ from baton_proxy.formats.tickets import Prefilled, read_prefilled
 from baton_proxy.formats.usage import Usage, read_usage
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.leg import Leg
-from baton_proxy.routing.seats import PrefillSeat
+from baton_proxy.request.seats import PrefillSeat
+from baton_proxy.scheduler.job import Outcome
 
 
 class PrefillLeg(Leg[PrefillSeat]):
@@ -20,8 +21,10 @@ class PrefillLeg(Leg[PrefillSeat]):
         """Whether the legs can overlap. A prompt of one chunk takes one step, so it cannot."""
         if (report := self.engine.work.report) is None or (traits := report.traits) is None:
             return False
-        is_long = self.seat.demand.tokens > traits.chunk_tokens
-        return is_long and traits.lends_early and bool(report.controls)
+        is_long = (
+            prompt := self._payload.prompt
+        ) and prompt.tokens + prompt.output_tokens > traits.chunk_tokens
+        return bool(is_long and traits.lends_early and report.controls)
 
     async def begin(self, is_early: bool) -> Lease:
         self.request.timeline.begin("prefill_leg")
@@ -43,5 +46,5 @@ class PrefillLeg(Leg[PrefillSeat]):
             self.prefilled = prefilled = read_prefilled(self.data)
             self.ticket = lease_of(prefilled.kv_transfer_params)
             self.usage = read_usage(prefilled.usage or {})
-            self.seat.note_answer(self.usage.prompt, self.usage.cached)
+            self.seat.outcome = Outcome(self.usage.prompt, self.usage.cached)
             request.services.metrics.note_prefill(self.usage.prompt, self.usage.cached)

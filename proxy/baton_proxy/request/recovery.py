@@ -132,7 +132,7 @@ class Recovery:
     async def _judge_ticket(
         self, failure: EngineFailedError, prefill: Engine, failed_at: float
     ) -> None:
-        engine, request, transfers = failure.engine, self._request, self._services.router.transfers
+        engine, request, transfers = failure.engine, self._request, self._services.transfers
         # Failed loads come in bursts, all of which must be served. But a pool that fails unsplit
         # requests too has another trouble, and must not get each request twice.
         if all(each.is_suspect for each in self._request.candidates(failure.role)):
@@ -154,7 +154,7 @@ class Recovery:
     async def _judge_refusal(self, failure: EngineFailedError) -> None:
         """Handle an engine's refusal of the request, on which it has done no work."""
         engine, request, health = failure.engine, self._request, self._services.health
-        fleet = self._services.router.fleet
+        fleet = self._services.fleet
         if failure.fault is Fault.TOO_LONG:
             if self._others(failure.role, engine):
                 await health.is_alive(engine)  # it may have been restarted with less

@@ -5,7 +5,7 @@ code that may change it.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import xxhash
@@ -20,9 +20,9 @@ from baton_proxy.formats.usage import Usage
 from baton_proxy.request.account import Account
 from baton_proxy.request.crashes import Victim
 from baton_proxy.request.services import Services
-from baton_proxy.routing.cache.prompt import Prompt
-from baton_proxy.routing.policy import Demand
-from baton_proxy.routing.transfers import Transfer
+from baton_proxy.request.transfers import Transfer
+from baton_proxy.routing.prompt import Prompt
+from baton_proxy.scheduler.placement.filters import serving
 from baton_proxy.server.caller import Caller
 from baton_proxy.streams.stream import Stream
 from baton_proxy.teams.salts import Salt
@@ -118,12 +118,12 @@ class Request:
 
     def candidates(self, role: Role) -> list[Engine]:
         """Return the engines of a pool that might take the request's next leg."""
-        return self.services.router.candidates(role, self._needs(), self.precautions.tried[role])
+        return self._serving(role, self.precautions.tried[role])
 
     def answering_pool(self) -> tuple[Role, list[Engine]]:
         """Return the pool that would decode the request, and its engines, tried or not."""
         for role in self.services.answering_roles:
-            if engines := self.services.router.candidates(role, self._needs()):
+            if engines := self._serving(role, ()):
                 break
         return role, engines
 
@@ -140,5 +140,5 @@ class Request:
         owner = f"{self.account.team.name} {self.route.path}"
         return xxhash.xxh3_64_intdigest(owner.encode() + data)
 
-    def _needs(self) -> Demand:
-        return Demand(self.model, None, pinned_model=self.served.model)
+    def _serving(self, role: Role, tried: Collection[Engine]) -> list[Engine]:
+        return serving(self.services.fleet, role, self.model, self.served.model, tried)

@@ -50,10 +50,10 @@ async def catch_up(request: Request) -> None:
 
 async def continuation(request: Request, emitted: Emitted) -> Payload:
     """Return the payload for the rest of a stream, at its current size. Raises `CallError`."""
-    route, first, router = request.route, request.payload, request.services.router
+    route, first, scheduler = request.route, request.payload, request.services.scheduler
     prompt_ids, token_ids = await _Tokens(request).of(emitted)
     tokens, unsplit = len(prompt_ids) + len(token_ids), first.unsplit
-    if unsplit is Unsplit.SHORT_PROMPT and tokens >= router.min_prefill_tokens(request.model):
+    if unsplit is Unsplit.SHORT_PROMPT and tokens >= scheduler.min_prefill_tokens(request.model):
         unsplit = None
     prompt = (first.prompt or route.read_prompt(first.body)).followed_by(len(token_ids))
     body = request.stream.continuation(prompt_ids, token_ids)

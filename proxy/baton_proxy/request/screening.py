@@ -21,7 +21,7 @@ def screen(
     services: Services, route: Route, body: Body, secret: bytes | None
 ) -> Steps[tuple[Body, salts.Salt | None]]:
     """Return the body for the engines, and its team's cache salt if any. Raises `ApiError`."""
-    fleet = services.router.fleet
+    fleet = services.fleet
     if route.takes_media and not (services.settings.enable_mm_embeds or fleet.all_screen_embeds()):
         for value in (yield from media.fields_naming(body, b"_embeds")).values():
             _check_embeds(services, body.model(), value)
@@ -66,7 +66,7 @@ async def _release(services: Services, engine: Engine) -> tuple[int, ...]:
 
 def _check_embeds(services: Services, model: str | None, messages: object) -> None:
     """Refuse media embeddings, which vLLM accepts since 0.30 on any engine that loads KV."""
-    fleet = services.router.fleet
+    fleet = services.fleet
     if (engines := [e for e in fleet if model in e.models]) and all(
         engine.identity.screens_embeds for engine in engines
     ):

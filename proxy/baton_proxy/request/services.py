@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.health import Health
+from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.scraper import Scraper
 from baton_proxy.formats.headers import Headers
+from baton_proxy.request.budget import RetryBudget
 from baton_proxy.request.crashes import Crashes
-from baton_proxy.routing.budget import RetryBudget
-from baton_proxy.routing.quarantine import Quarantine
-from baton_proxy.routing.queue import Queue
-from baton_proxy.routing.router import Router
+from baton_proxy.request.quarantine import Quarantine
+from baton_proxy.request.transfers import TransferOutcomes
+from baton_proxy.scheduler.driver import Driver
+from baton_proxy.scheduler.scheduler import Scheduler
 from baton_proxy.server.drain import Drain
 from baton_proxy.server.keys import Keys
 from baton_proxy.server.uploads import BodyMemory
@@ -32,8 +34,10 @@ class Services:
     keys: Keys
     teams: Teams
     drain: Drain
-    router: Router
-    queue: Queue
+    fleet: Fleet
+    scheduler: Scheduler
+    driver: Driver  # through which the scheduler gets its events
+    transfers: TransferOutcomes
     answering_roles: tuple[Role, ...]  # the pools that may decode, the preferred first
     legs: PooledClient
     calls: Calls

@@ -12,7 +12,7 @@ from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats.body import PROMPT_KEYS
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
-from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.prompt import Prompt
 from baton_proxy.upstream.calls import CallError
 
 _TEMPLATE_TOKENS = 256
@@ -21,10 +21,10 @@ _COUNT_SECS = 2.0  # the first keep-alive comment waits for the count
 
 async def learn_token_ids(request: Request, prompt: Prompt) -> None:
     """Tokenize a text prompt to match it with KV events. A slow engine is not waited for."""
-    router, body = request.services.router, request.body
+    services, body = request.services, request.body
     engines = request.candidates(Role.PREFILL) or request.answerers()
     willing = [engine for engine in engines if engine.backed_off_until <= time.monotonic()]
-    is_followed = any(map(router.caches.blocks.follows, router.fleet))
+    is_followed = any(map(services.scheduler.world.caches.blocks.follows, services.fleet))
     if not (willing and is_followed and is_text_only(body)):
         return
     if isinstance(ids := request.route.for_tokenizing(body), bytes):

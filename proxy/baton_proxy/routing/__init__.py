@@ -1,1 +1,1 @@
-"""Decides which engine gets each leg. This package does no I/O."""
+"""The interface for routing policies, and the policies that come with Baton."""

@@ -10,8 +10,9 @@ import msgspec
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.identity import Model
 from baton_proxy.routing import policies
-from baton_proxy.routing.cache.prompt import Prompt
-from baton_proxy.routing.reservation import Need
+from baton_proxy.routing.prompt import Prompt
+
+DEFAULT_POLICY = "cache_aware"  # the scheduler's own choice, which no policy narrows
 
 
 class Fetch(NamedTuple):
@@ -31,7 +32,7 @@ class Demand(msgspec.Struct, frozen=True):
     session_id: bytes | None
     prompt: Prompt | None = None  # on the routes that generate
     is_split: bool = False
-    # The router fills in the rest.
+    # The proxy fills in the rest.
     now: float = 0.0
     tokens: int = 0  # of the prompt; an estimate
     missing: Mapping[Engine, int] = {}  # uncached tokens, on the engines that have any cached
@@ -45,7 +46,6 @@ class Demand(msgspec.Struct, frozen=True):
     first_token_secs: float | None = None  # its team's own TTFT and ITL targets, if any
     token_gap_secs: float | None = None
     is_retry: bool = False
-    above: Need | None = None  # what it must leave to higher priorities
     fetches: Mapping[Engine, Fetch] = {}  # by fetching engine; `missing` is what they leave
     pinned_model: Model | None = None  # once the client has any of the answer
 
@@ -57,19 +57,24 @@ class Demand(msgspec.Struct, frozen=True):
 
 
 class Policy(Protocol):
-    """Chooses an engine. One that sets `takes_samples` sees only a sample of a large pool."""
+    """Chooses an engine, in place of the scheduler's own choice."""
 
     def choose(self, engines: Sequence[Engine], demand: Demand) -> Engine:
         """Pick one of `engines`, which are healthy, of one pool, and at least one."""
 
 
 def policy_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(policies.__path__))
+    return sorted(
+        [DEFAULT_POLICY, *(each.name for each in pkgutil.iter_modules(policies.__path__))]
+    )
 
 
-def make_policy(name: str) -> Policy:
+def make_policy(name: str) -> Policy | None:
+    """Return the policy of that name, or None for the default."""
     module = name.strip().lower().replace("-", "_")
     if module not in policy_names():
         raise ValueError(f"there is no policy {name!r}; choose from {', '.join(policy_names())}")
+    if module == DEFAULT_POLICY:
+        return None
     policy: Policy = importlib.import_module(f"{policies.__name__}.{module}").Policy()
     return policy

@@ -73,7 +73,7 @@ class Pump:
             passed, has_tokens = self._look_into(data)
             if not has_tokens:
                 return passed
-        self._engine.note_token(now := monotonic())
+        self._engine.token_at = self._engine.progress_at = now = monotonic()
         self._gaps.observe(gap := now - self._token_at)
         if gap > self._longest_gap:
             self._longest_gap = gap

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from baton_proxy.fleet.latency import Targets
+from baton_proxy.settings import Targets
 from baton_proxy.telemetry.access import Record
 
 _NAMES = ("first_token", "token_gap", "both")

@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from baton_proxy.fleet.engine import BOTH, Pool
-from baton_proxy.fleet.latency import Targets
 from baton_proxy.fleet.pressure import Pressure, pressure
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.settings import Targets
 from baton_proxy.teams.team import LIMITS, Teams
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.attainment import Attainment

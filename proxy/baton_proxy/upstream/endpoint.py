@@ -12,9 +12,7 @@ class Endpoint:
         self.move(url, name)
         self.progress_at = 0.0  # when it was last seen to do work
         self.held_legs = 0  # that are left unread, as their clients lag
-        self.tokens = 0  # that its streams have had, after their first
-        self.token_at = 0.0  # when the last of those came
-        self.silence_secs = 0.0  # the longest time between two, until someone resets it
+        self.token_at = 0.0  # when one of its streams last had a token
 
     def move(self, url: str, name: str = "") -> None:
         """Set the engine's address. `name` is the host name that resolved to `url`, if any."""
@@ -30,12 +28,6 @@ class Endpoint:
 
     def note_progress(self) -> None:
         self.progress_at = time.monotonic()
-
-    def note_token(self, now: float) -> None:
-        if now - self.token_at > self.silence_secs:
-            self.silence_secs = now - self.token_at
-        self.token_at = self.progress_at = now
-        self.tokens += 1
 
 
 @functools.cache

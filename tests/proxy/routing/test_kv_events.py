@@ -8,9 +8,9 @@ import zmq
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.kv_events import read_events, read_sources
-from baton_proxy.routing.cache.blocks import BlockIndex
-from baton_proxy.routing.cache.caches import Caches
-from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.scheduler.prefixes.blocks import BlockIndex
+from baton_proxy.scheduler.prefixes.caches import Caches
+from baton_proxy.routing.prompt import Prompt
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually
 

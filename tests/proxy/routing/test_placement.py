@@ -9,7 +9,7 @@ from baton_proxy.fleet.backlog import Backlog
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import read_report
-from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.routing.prompt import Prompt
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.routing.router import Router
 from baton_proxy.settings import Settings

@@ -11,8 +11,8 @@ from baton_proxy.dialects.turns import read_prompt
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.report import Report
 from baton_proxy.formats.body import Body
-from baton_proxy.routing.cache.prefixes import PrefixIndex
-from baton_proxy.routing.cache.prompt import Prompt
+from baton_proxy.scheduler.prefixes.index import PrefixIndex
+from baton_proxy.routing.prompt import Prompt
 
 TEXT = "Ein langer Text über Flüsse. " * 400
 SYSTEM, USER = {"role": "system", "content": TEXT}, {"role": "user", "content": "Why?"}

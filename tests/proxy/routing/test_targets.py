@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from baton_proxy.fleet.engine import BOTH, Role
-from baton_proxy.fleet.latency import Targets
+from baton_proxy.settings import Targets
 from baton_proxy.routing.targets.sizing import Sizing
 from bench import mixes
 from bench.mixes import KINDS, TARGETS, Mix

@@ -7,7 +7,7 @@ import pytest
 
 from baton_proxy.fleet.engine import read_pool
 from baton_proxy.formats.usage import Usage
-from baton_proxy.routing.transfers import Transfer
+from baton_proxy.request.transfers import Transfer
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually
 

@@ -1,1 +1,0 @@
-"""Tracks what each engine is believed to have cached."""

@@ -1,0 +1,98 @@
+"""A prompt as routing sees it: its size, and the hashes of some of its prefixes.
+
+    text   |--512--|--512--|...|--- a quarter more each ---|--4,096--|--4,096--|-|-|-|-|.|
+    cuts           ^       ^   ^                           ^         ^         ^ ^ ^ ^ ^ ^
+
+Cuts thin out, so a long prompt costs few hashes, and crowd again near the end, where the next
+question about the same text will part from this one. A hash covers all the text before its cut, so
+two prompts agree on it whichever other cuts they have. One more cut lies where a conversation's
+last answer begins, which is where the prompt of its last turn ended.
+"""
+
+import copy
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Sequence
+
+import xxhash
+
+_MIN_STEP = 512
+_MAX_STEP = 4096
+_TAIL_STEP = 128
+_TAIL_BYTES = 512
+_MAX_BYTES = 4 << 20  # about a million tokens
+
+
+def _grid() -> list[int]:
+    cuts = [_MIN_STEP]
+    while (last := cuts[-1]) < _MAX_BYTES:
+        cuts.append(last + min(max(_MIN_STEP, last // 4 // _TAIL_STEP * _TAIL_STEP), _MAX_STEP))
+    return cuts
+
+
+_GRID = _grid()
+
+
+class Prompt:
+    __slots__ = (
+        *("cuts", "is_counted", "is_plain", "keys", "salt", "size", "space", "text", "token_ids"),
+        *("output_tokens", "tokens"),
+    )
+
+    def __init__(
+        self, text: bytes, space: bytes = b"", tokens: int | None = None, answer_at: int | None = 0
+    ) -> None:
+        """Hash the prefixes of `text`. Prompts of different `space` share none.
+
+        `answer_at` is where its last answer begins: 0 if it has none, and None if nothing shows it.
+        """
+        self.size = size = max(1, len(text))
+        self.is_counted = tokens is not None
+        self.tokens = tokens or 0  # the scheduler estimates it otherwise
+        self.output_tokens = 0  # of a continued stream: its answer so far, which follows the text
+        self.token_ids: Sequence[int] | None = None  # only to match KV events
+        self.salt: str | None = None  # likewise
+        self.is_plain = answer_at is None
+        self.text = text if self.is_plain else None  # until `cut_at_longest`
+        tail = _tail(size)
+        self.cuts = [*_GRID[: bisect_left(_GRID, tail)], *range(tail, size, _TAIL_STEP), size]
+        if answer_at and answer_at not in self.cuts:
+            insort(self.cuts, answer_at)
+        self.space = xxhash.xxh3_64_digest(space)
+        self.keys = self._hashes(text, self.cuts)
+
+    def take_ids(self, ids: Sequence[int], salt: str | None) -> None:
+        self.token_ids, self.salt, self.tokens, self.is_counted = ids, salt, len(ids), True
+
+    def followed_by(self, output_tokens: int) -> "Prompt":
+        prompt = copy.copy(self)
+        prompt.output_tokens = output_tokens
+        return prompt
+
+    def lasting_keys(self) -> list[int]:
+        """Return the keys of the empty prefix and of the cuts that any longer prompt has too."""
+        grid = set(_GRID[: bisect_left(_GRID, _tail(self.size))])
+        pairs = zip(self.keys, self.cuts, strict=True)
+        return [hash(self.space), *(key for key, cut in pairs if cut in grid)]
+
+    def cut_at_longest(self, sizes: Iterable[int], is_known: Callable[[int], bool]) -> None:
+        """Add a cut at the last of `sizes` whose hash is known, and let go of the text."""
+        text, self.text = self.text or b"", None
+        cuts = sorted(size for size in sizes if size < len(text))
+        for cut, key in reversed([*zip(cuts, self._hashes(text, cuts), strict=True)]):
+            if is_known(key):
+                if self.cuts[at := bisect_left(self.cuts, cut)] != cut:
+                    self.cuts.insert(at, cut)
+                    self.keys.insert(at, key)
+                return
+
+    def _hashes(self, text: bytes, cuts: Sequence[int]) -> list[int]:
+        state, view = xxhash.xxh3_64(self.space), memoryview(text)
+        pieces = map(view.__getitem__, map(slice, [0, *cuts], cuts))
+        # Each digest is taken after its piece has been added, and all of that runs in C.
+        steps = zip(map(state.update, pieces), iter(state.intdigest, None), strict=False)
+        return [key for _, key in steps]
+
+
+def _tail(size: int) -> int:
+    """Return the offset at which the closely spaced last cuts begin."""
+    return max(_TAIL_STEP, (size - _TAIL_BYTES) // _TAIL_STEP * _TAIL_STEP + _TAIL_STEP)

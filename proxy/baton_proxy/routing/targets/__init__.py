@@ -1,1 +1,0 @@
-"""Plans each request, and sizes the fleet, to meet the TTFT and ITL targets."""

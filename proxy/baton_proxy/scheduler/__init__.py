@@ -1,0 +1,1 @@
+"""Decides when and where each request runs. It does no I/O, and is given the time."""

@@ -1,0 +1,72 @@
+"""Learns one kind of engine's latencies, and how its prefills stall its streams.
+
+vLLM on a GPU or CPU runs a prefill chunk in the same step as its decodes, so an ITL includes one
+chunk at most. vllm-rbln runs all waiting prefills first. An engine is assumed to be of the second
+kind, unless its traits or its streams show otherwise.
+"""
+
+import math
+from collections import deque
+
+from baton_connector.wire.traits import Traits, is_rbln
+from baton_proxy.scheduler.estimates.curve import Curve, Mean
+from baton_proxy.scheduler.tuning import MEMORY_SAMPLES, MIXED_SHARE
+
+
+class Latency:
+    """The estimates that all engines with the same model and kernel share."""
+
+    def __init__(self) -> None:
+        self._stops_streams, self._chunk_tokens = False, 0
+        # The first guesses are those of a mid-sized model on an accelerator.
+        self.prefill = Curve(0.005, 1e-4, 1e-10)  # fixed; a token; a token's attention to another
+        self.step = Curve(0.02, 5e-4)  # fixed; a request in the batch
+        self.handover = Curve(0.03, 1e-5)  # from a ticket to the first token: fixed; a token
+        self.jitter = Mean(0.0)  # by how much streams' longest ITLs exceed what explains them
+        self._stalls: deque[tuple[float, float]] = deque(maxlen=MEMORY_SAMPLES)  # prefill, stall
+        self._chunk_secs: float | None = None
+
+    @property
+    def chunk_secs(self) -> float:
+        """The most that any backlog of prefills adds to an ITL."""
+        if self._chunk_secs is not None:
+            return self._chunk_secs
+        if self._stops_streams or not self._chunk_tokens:
+            return math.inf
+        return self.prefill_secs(self._chunk_tokens, 0)
+
+    def note_traits(self, traits: Traits) -> None:
+        self._stops_streams, self._chunk_tokens = is_rbln(traits.fingerprint), traits.chunk_tokens
+
+    def prefill_units(self, uncached: float, cached: float) -> tuple[float, float, float]:
+        if self._stops_streams and self._chunk_tokens:  # it pads each chunk
+            uncached += -uncached % self._chunk_tokens
+        return 1.0, uncached, uncached * (cached + uncached / 2)
+
+    def prefill_secs(self, uncached: float, cached: float) -> float:
+        fixed, token, attention = self.prefill.secs
+        _, tokens, pairs = self.prefill_units(uncached, cached)
+        return fixed + token * tokens + attention * pairs
+
+    def step_secs(self, batch: float) -> float:
+        fixed, each = self.step.secs
+        return fixed + each * batch
+
+    def handover_secs(self, tokens: int) -> float:
+        fixed, token = self.handover.secs
+        return fixed + token * tokens
+
+    def note_stream(self, prefill_secs: float, stall_secs: float, room_secs: float) -> None:
+        """Learn from the longest stall of a stream, and the longest run of prefills beside it.
+
+        `room_secs` is the stall that its ITL target allowed.
+        """
+        if prefill_secs > room_secs > 0 and not self._stops_streams:
+            self._stalls.append((prefill_secs, stall_secs))
+            longest, worst = map(max, zip(*self._stalls, strict=True))
+            if worst < MIXED_SHARE * longest:
+                self._chunk_secs = max(worst, 0.0)
+            elif worst > self.chunk_secs:
+                self._chunk_secs = math.inf
+        elif prefill_secs < room_secs:  # other replicas, or a slow client, take half at most
+            self.jitter.note(min(max(0.0, stall_secs - prefill_secs), room_secs / 2))

@@ -1,0 +1,83 @@
+"""Finds the engines that may take a job, whatever that would cost."""
+
+import random
+from collections.abc import Collection, Sequence
+
+from msgspec import Struct
+
+from baton_proxy.fleet.engine import BOTH, Engine, Role
+from baton_proxy.fleet.identity import Model
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.scheduler.entry import Entry
+from baton_proxy.scheduler.job import NoPrefill
+
+_SAMPLE = 32  # engines are costed of each role, which bounds the CPU time in a large fleet
+
+
+class Candidates(Struct):
+    role: Role  # the pool of `decodes`
+    decodes: Sequence[Engine]
+    prefills: Sequence[Engine]  # that may take a prefill leg
+    unsplit: NoPrefill | None  # why there are none, if the job could be split
+    has_two_way: bool
+
+
+def serving(
+    fleet: Fleet, role: Role, model: str | None, pinned: Model | None, tried: Collection[Engine]
+) -> list[Engine]:
+    """Return the engines that take legs of a role for a model, with the `pinned` weights."""
+    engines = fleet.candidates(role, model, tried)
+    if pinned is None:
+        return engines
+    return [engine for engine in engines if pinned.is_same(engine.identity.model(model))]
+
+
+def candidates(fleet: Fleet, entry: Entry, now: float) -> Candidates | None:
+    """Return a job's candidates, with or without room, or None if no engine can decode it."""
+    job, demand = entry.job, entry.demand
+    for role in job.roles:
+        tried = job.tried.get(role, ())
+        if decodes := serving(fleet, role, demand.model, demand.pinned_model, tried):
+            break
+    else:
+        return None
+    has_two_way = bool(fleet.pool(BOTH)) and any(BOTH in engine.roles for engine in decodes)
+    if demand.prompt is not None:
+        decodes = _usable(decodes, entry.tokens + demand.answer_tokens, now)
+    if not demand.is_split:
+        return Candidates(role, decodes, (), None, has_two_way)
+    if role is Role.PREFILL:
+        return Candidates(role, decodes, (), NoPrefill.NO_DECODE_ENGINE, has_two_way)
+    tried = job.tried.get(Role.PREFILL, ())
+    prefills = serving(fleet, Role.PREFILL, demand.model, demand.pinned_model, tried)
+    if has_two_way:
+        prefills = [engine for engine in prefills if engine.lends_from <= now]
+    prefills = _usable(prefills, entry.tokens + 1, now)
+    unsplit = None if prefills or has_two_way else NoPrefill.NO_PREFILL_ENGINE
+    wanted = preferred(prefills, job.shunned.get(Role.PREFILL))
+    return Candidates(role, decodes, wanted, unsplit, has_two_way)
+
+
+def preferred(engines: Sequence[Engine], shunned: Collection[Engine] | None) -> Sequence[Engine]:
+    return [each for each in engines if each not in shunned] or engines if shunned else engines
+
+
+def shortlist(
+    engines: Sequence[Engine], holders: Collection[Engine], chance: random.Random
+) -> Sequence[Engine]:
+    """Cut a large pool down to a prompt's holders, and enough others that one is likely to suit."""
+    if len(engines) <= _SAMPLE:
+        return engines
+    start, stride = chance.randrange(len(engines)), len(engines) / _SAMPLE
+    others = (engines[start - int(number * stride)] for number in range(_SAMPLE))
+    return list(dict.fromkeys((*(each for each in holders if each in engines), *others)))
+
+
+def _usable(engines: list[Engine], tokens: int, now: float) -> list[Engine]:
+    """Keep the engines whose context holds `tokens`, and of those the ones not backed off."""
+    if len(engines) < 2:
+        return engines
+    if not (fitting := [each for each in engines if (each.context_tokens or tokens) >= tokens]):
+        largest = max(each.context_tokens or 0 for each in engines)  # as `tokens` is an estimate
+        fitting = [each for each in engines if each.context_tokens == largest]
+    return [each for each in fitting if each.backed_off_until <= now] or fitting

@@ -1,0 +1,1 @@
+"""Knows which prefixes each engine has cached."""

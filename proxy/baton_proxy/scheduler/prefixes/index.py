@@ -1,0 +1,257 @@
+"""Estimates which prefixes each engine has cached, from what it was sent.
+
+An engine's cache is least recently used, so a prefix lasts until some number of other tokens has
+been used after it. That number is the engine's *reach*. It starts as the size of its cache, if the
+engine tells, and follows the cached-token counts of its answers. Entries outlive the reach, so that
+a hit which was not expected can lengthen it again.
+"""
+
+import math
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from itertools import islice, pairwise
+
+from msgspec import Struct
+
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.routing.prompt import Prompt
+from baton_proxy.scheduler.tuning import DOUBT_POWER, FADE_SECS, REACH_STEP
+
+_POOL_ENTRIES = 200_000  # of about 200 bytes each, which the engines share equally
+_ENGINE_ENTRIES = (4096, 16_384)  # the least is about a million tokens of chats
+_EPOCHS = 16  # to a cache: the precision of a prefix's age
+_TEMPLATE_TOKENS = 8  # follow a prompt's text, and are not there when the text goes on
+
+
+class Hit(Struct, gc=False):
+    """The part of a prompt that one engine is expected to have cached."""
+
+    cached: int  # tokens
+    missing: int
+    doubt: float = 0.0  # the chance that it is gone
+    age: float = 0.0  # tokens that the engine has used since
+    cut: int = 0  # where the prefix ends, in bytes; 0 if it is known from KV events
+    pending: int = 0  # of those cached, the tokens that are still to be computed
+    # So many more are cached if the prompt goes on with the answer that the engine generated.
+    answer_tokens: int = 0
+
+
+class Visit(Struct, gc=False):
+    """One prompt's use of an engine's cache. It stamps each of the prompt's prefixes."""
+
+    number: int
+    at: float
+    reported: float  # the engine's count of stored tokens, which takes in other replicas' requests
+    tokens_per_byte: float
+    size: int  # of the prompt, in bytes
+    is_home: bool  # its conversation's next turn is expected on this engine
+    known: Hit | None = None  # what the engine had before, in reach or not
+    computed_bytes: int = 0
+    is_running: bool = True
+    answer_tokens: int = 0
+
+
+class _Cache:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.alone = (self,)
+        self.entries: OrderedDict[int, Visit] = OrderedDict()  # least recently used first
+        self.learnt_reach: float | None = None
+        self.visits = 0
+        # Visits are grouped in epochs: each one's first visit, and the tokens last used in it.
+        self._firsts, self._tokens = [0], [0.0]
+        self._live_tokens = self._live_at = 0.0
+
+    @property
+    def hit_tokens(self) -> int:
+        """The granularity of cache hits, in tokens. RBLN's scheduler matches parts of blocks."""
+        if (report := self.engine.work.report) is None:
+            return 1
+        return (report.traits and report.traits.hit_tokens) or report.block_tokens or 1
+
+    @property
+    def reach(self) -> float:
+        if (report := self.engine.work.report) is not None and not report.caches_prefixes:
+            return -1
+        return self.learnt_reach or (report and report.cache_tokens) or math.inf
+
+    def live_tokens(self, now: float) -> float:
+        return self._live_tokens * math.exp((self._live_at - now) / FADE_SECS)
+
+    def age(self, visit: Visit) -> float:
+        age = sum(self._tokens[bisect_right(self._firsts, visit.number) - 1 :])
+        report = self.engine.work.report
+        return max(age, report.stored_tokens - visit.reported) if report else age
+
+    def hit(self, key: int, prompt: Prompt, cut: int) -> Hit:
+        visit, step, work = self.entries[key], self.hit_tokens, self.engine.work
+        shared = cut * visit.tokens_per_byte
+        cached = max(0, int(shared - _TEMPLATE_TOKENS)) // step * step
+        missing = shared - cached + (prompt.size - cut) * prompt.tokens / prompt.size
+        age, pending = self.age(visit), max(0, cut - visit.computed_bytes) * visit.tokens_per_byte
+        hit = Hit(cached, round(missing), 0.0, age, cut, min(cached, math.ceil(pending)))
+        if not visit.is_running:  # which would hold its blocks
+            size = self.learnt_reach or work.cache_tokens
+            used = (work.report and work.report.kv_usage) or 0.0  # running requests are the newest
+            hit.doubt = min(1.0, max(age / size, used)) ** DOUBT_POWER
+        if work.report is not None and work.report.ranks > 1:  # another rank may get the request
+            hit.doubt = max(hit.doubt, 1 - 1 / work.report.ranks)
+        # A token is a byte or more.
+        if cut == visit.size and (answer := min(visit.answer_tokens, prompt.size - cut)):
+            more = max(0, int(shared + answer - _TEMPLATE_TOKENS)) // step * step
+            hit.answer_tokens = more - cached
+        return hit
+
+    def count(self, visit: Visit, tokens: float, now: float) -> None:
+        """Add tokens to those that `visit` was the last to use, or take them away."""
+        epoch = bisect_right(self._firsts, visit.number) - 1
+        self._tokens[epoch] = max(0.0, self._tokens[epoch] + tokens)
+        if visit.is_home:
+            live = self.live_tokens(now) + tokens * math.exp((visit.at - now) / FADE_SECS)
+            self._live_tokens, self._live_at = max(0.0, live), now
+
+    def begin_visit(self) -> int:
+        self.visits += 1
+        firsts, tokens = self._firsts, self._tokens
+        size = self.learnt_reach or self.engine.work.cache_tokens
+        if tokens[-1] > size / _EPOCHS:
+            firsts.append(self.visits)
+            tokens.append(0.0)
+            if len(tokens) > 4 * _EPOCHS:  # merge two that have emptied, or else the oldest
+                pairs = enumerate(pairwise(tokens[:-1]))
+                at = next((at for at, pair in pairs if sum(pair) < size / _EPOCHS), 0)
+                tokens[at : at + 2] = [tokens[at] + tokens[at + 1]]
+                del firsts[at + 1]
+        return self.visits
+
+
+class PrefixIndex:
+    def __init__(self) -> None:
+        self._caches: dict[Engine, _Cache] = {}
+        self._holders: dict[int, tuple[_Cache, ...]] = {}
+
+    def __len__(self) -> int:
+        return sum(len(cache.entries) for cache in self._caches.values())
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._holders
+
+    def find(self, prompt: Prompt, among: Collection[Engine]) -> dict[Engine, Hit]:
+        """Find the longest prefix of a prompt that each of some engines should still have."""
+        hits: dict[Engine, Hit] = {}
+        if self._holders.keys().isdisjoint(prompt.keys):
+            return hits
+        left = {self._caches[engine] for engine in among if engine in self._caches}
+        refuted: set[int] = set()  # the ids of visits that are out of reach
+        for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
+            holders = self._holders.get(key, ())
+            for cache in holders if len(holders) <= len(left) else tuple(left):
+                if cache in left and (visit := cache.entries.get(key)) and id(visit) not in refuted:
+                    if (hit := cache.hit(key, prompt, cut)).age > cache.reach:
+                        refuted.add(id(visit))
+                    else:
+                        hits[cache.engine] = hit
+                        left.remove(cache)
+        return hits
+
+    def holders(self, prompt: Prompt, limit: int) -> list[Engine]:
+        """Return up to `limit` engines that were sent the longest prefixes of a prompt."""
+        found: dict[_Cache, None] = {}
+        for holders in filter(None, map(self._holders.get, reversed(prompt.keys))):
+            found.update(dict.fromkeys(holders[-limit:]))
+            if len(found) >= limit:
+                break
+        return [cache.engine for cache in islice(found, limit)]
+
+    def live_tokens(self, engine: Engine, now: float) -> float:
+        """Count the tokens of the conversations whose home an engine is, less as they pause."""
+        return self._caches[engine].live_tokens(now) if engine in self._caches else 0.0
+
+    def held_tokens(self, engine: Engine, prompt: Prompt) -> int:
+        """Count a prompt's tokens that running requests hold, which take no further memory."""
+        if (cache := self._caches.get(engine)) and prompt.keys[0] in cache.entries:
+            for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
+                if (visit := cache.entries.get(key)) and visit.is_running:
+                    return prompt.tokens * cut // prompt.size if cache.reach > 0 else 0
+        return 0
+
+    def add(self, engine: Engine, prompt: Prompt, is_home: bool, now: float) -> Visit:
+        """Note that an engine is to have a prompt."""
+        if (cache := self._caches.get(engine)) is None:
+            cache = self._caches[engine] = _Cache(engine)
+        entries, holders, report = cache.entries, self._holders, engine.work.report
+        reported, density = (
+            report.stored_tokens if report else math.inf,
+            prompt.tokens / prompt.size,
+        )
+        visit = Visit(cache.begin_visit(), now, reported, density, prompt.size, is_home)
+        keys = prompt.keys[::-1]  # the end first, since that is what vLLM evicts first
+        if holders.keys().isdisjoint(keys):
+            holders.update(dict.fromkeys(keys, cache.alone))
+        else:
+            self._take_over(cache, prompt, visit)
+        entries.update(dict.fromkeys(keys, visit))
+        cache.count(visit, prompt.tokens + -prompt.tokens % cache.hit_tokens, now)
+        least, most = _ENGINE_ENTRIES
+        if (excess := len(entries) - min(max(least, _POOL_ENTRIES // len(self._caches)), most)) > 0:
+            self._drop(cache, list(islice(entries, excess)))
+        return visit
+
+    def end(self, engine: Engine, prompt: Prompt, visit: Visit, output: int, now: float) -> None:
+        """Note that a request has left. If its prompt was not computed, that is taken back."""
+        visit.is_running = False
+        if (cache := self._caches.get(engine)) is None:
+            return
+        if visit.computed_bytes < prompt.size:
+            cuts = zip(prompt.keys, prompt.cuts, strict=True)
+            new = (key for key, cut in cuts if cut > (visit.known.cut if visit.known else 0))
+            self._drop(cache, {key for key in new if cache.entries.get(key) is visit})
+        elif output:
+            visit.answer_tokens = output
+            cache.count(visit, output, now)
+
+    def correct(self, engine: Engine, known: Hit, cached_tokens: float) -> None:
+        """Adjust an engine's reach by its true `cached_tokens`, where `known` was expected."""
+        cache = self._caches.get(engine)
+        # A short prefix proves nothing: blocks of an unknown size may hide it.
+        if cache is None or known.cached < (2 * cache.hit_tokens if engine.work.report else 1024):
+            return
+        if cached_tokens < known.cached / 2:
+            if known.age <= cache.reach:
+                size = cache.reach if cache.reach < math.inf else known.age
+                cache.learnt_reach = max(known.age, size / REACH_STEP)
+        elif cached_tokens * REACH_STEP >= known.cached and known.age > cache.reach > 0:
+            cache.learnt_reach = min(known.age, cache.reach * REACH_STEP)
+
+    def forget(self, engine: Engine) -> None:
+        if (cache := self._caches.pop(engine, None)) is not None:
+            self._drop(cache, list(cache.entries))
+
+    def _take_over(self, cache: _Cache, prompt: Prompt, visit: Visit) -> None:
+        """Take a prompt's prefixes, and their tokens, from the visits that last used them."""
+        entries, holders, step = cache.entries, self._holders, cache.hit_tokens
+        last: Visit | None = None
+        end = 0  # of the part that `last` had used
+        for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
+            if (earlier := entries.get(key)) is None:
+                holders[key] = holders.get(key, ()) + cache.alone
+                continue
+            if last is None:
+                visit.known = known = cache.hit(key, prompt, cut)
+                visit.computed_bytes = min(cut, earlier.computed_bytes)
+                cache.count(earlier, -known.answer_tokens - step / 2, visit.at)
+            elif earlier is not last:
+                cache.count(last, (cut - end) * last.tokens_per_byte, visit.at)
+            if earlier is not last:
+                last, end = earlier, cut
+            del entries[key]
+        if last is not None:
+            cache.count(last, -end * last.tokens_per_byte, visit.at)
+
+    def _drop(self, cache: _Cache, keys: Iterable[int]) -> None:
+        entries, by_key, alone = cache.entries, self._holders, cache.alone
+        for key in keys:
+            del entries[key]
+            if (holders := by_key.pop(key)) is not alone and len(holders) > 1:
+                by_key[key] = tuple(each for each in holders if each is not cache)

@@ -1,0 +1,1 @@
+"""Orders the requests that wait, and chooses which to refuse."""

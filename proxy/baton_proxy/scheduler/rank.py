@@ -1,0 +1,243 @@
+"""Keeps the books of the scheduler's unit: one rank, with its own batch and its own KV cache."""
+
+import math
+from collections import deque
+
+from msgspec import Struct
+
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.report import Report
+from baton_proxy.scheduler.estimates.curve import Mean
+from baton_proxy.scheduler.estimates.latency import Latency
+from baton_proxy.scheduler.tuning import FADE_SECS, MEMORY_SAMPLES, OUTLIER
+
+# A stream's ITL target, and the most urgent priority whose prompts must respect it.
+Guard = tuple[float, float]
+
+
+class Prefill(Struct, eq=False, gc=False):
+    secs: float  # an estimate
+    sent_at: float
+    is_seen: bool  # the scheduler is told when it ends
+    ahead_secs: float = 0.0  # for which it should wait on its engine
+
+
+class Clocks(Struct, gc=False):
+    """A rank's running totals. Their rise over a period tells how long its steps took."""
+
+    at: float = 0.0
+    batch_secs: float = 0.0  # the integral of its batch size
+    prefill_secs: float = 0.0
+
+
+class Answer(Struct, eq=False, gc=False):
+    choices: int
+    secs: float  # that it is expected to run
+    starts_at: float
+    guard: Guard | None  # None unless it is a stream with a target
+    weight: float  # the misses that stalling it would cause
+    left_secs: float = 0.0  # of those for which it should keep the rank from long prefills
+    began: Clocks | None = None  # at its first output
+
+
+class Rank:
+    def __init__(self, engine: Engine, latency: Latency) -> None:
+        self.engine, self.latency = engine, latency
+        self.pace = 1.0  # how many times slower it is than its kind
+        self.prefills: dict[Prefill, None] = {}  # oldest first
+        self.answers: dict[Answer, None] = {}
+        self.batch = self.streams = 0  # with other clients' requests, as its reports show them
+        self.guards: dict[Guard, float] = {}  # the summed weights of its streams
+        self.weight = self.busy_secs = 0.0  # their sum, and that of their weighted `left_secs`
+        self.used_at = 0.0
+        self.kept_for: object = None  # an overdue job, for which it takes no others
+        self._slowness = Mean(0.0)
+        self._queued_secs = self._head_since = self._run_since = 0.0
+        self._runs: deque[tuple[float, float]] = deque()  # ends and lengths; ever shorter
+        self._clocks = Clocks()
+        self._others = Answer(0, 0.0, 0.0, None, 0.0)
+        self.stuck_secs = 0.0  # for which it has had others' requests, and generated nothing
+        self._reported: tuple[float, float] | None = None  # when, and all the tokens generated
+        self._timed: tuple[Clocks, float] | None = None  # likewise, since steps were last timed
+
+    def step_secs(self, batch: float) -> float:
+        return self.pace * self.latency.step_secs(batch)
+
+    def backlog_secs(self, now: float) -> float:
+        """Estimate the seconds until all the prefills on the rank have ended."""
+        while self.prefills:
+            head = next(iter(self.prefills))
+            if (left := head.secs - (now - self._head_since)) > 0 or head.is_seen:
+                # One that is overdue should need half of its overrun more.
+                return self._queued_secs - head.secs + max(left, -left / 2) + self.stuck_secs
+            self.end_prefill(head, self._head_since + head.secs)
+        return self.stuck_secs
+
+    def silent_secs(self, now: float) -> float:
+        """Estimate for how long its streams will have had no token, once its backlog is done."""
+        if not (backlog_secs := self.backlog_secs(now)):
+            return 0.0
+        since = self._run_since if self.prefills else now - backlog_secs
+        # A stream has no ITL before its first token.
+        first = min((each.starts_at for each in self.answers if each.weight), default=since)
+        return max(0.0, now + backlog_secs - max(since, first))
+
+    def stall_chance(self, secs: float, itl_secs: float) -> float:
+        """Return the chance that a run of prefills pushes a stream over its ITL target."""
+        latency = self.latency
+        room_secs = itl_secs - self.step_secs(self.batch or 1) - latency.jitter.value
+        return latency.prefill.chance_over(min(secs, latency.chunk_secs), room_secs)
+
+    def harm(self, secs: float, priority: int) -> float:
+        """Count the misses that a run of prefills of that priority should cause its streams."""
+        return sum(
+            weight * self.stall_chance(secs, itl_secs)
+            for (itl_secs, most_urgent), weight in self.guards.items()
+            if priority >= most_urgent
+        )
+
+    def add_prefill(self, prefill: Prefill) -> None:
+        now = self.used_at = prefill.sent_at
+        prefill.ahead_secs = self.backlog_secs(now)
+        if not self.prefills:
+            self._head_since, self._run_since, self._queued_secs = now, now, 0.0
+            prefill.ahead_secs += bool(self.batch) * self.step_secs(self.batch) / 2
+        self.prefills[prefill] = None
+        self._queued_secs += prefill.secs
+        self._clocks.prefill_secs += prefill.secs
+        self.engine.work.is_prefilling = True
+
+    def end_prefill(self, prefill: Prefill, now: float) -> None:
+        if prefill not in self.prefills:
+            return
+        if prefill is next(iter(self.prefills)):
+            self._head_since = now
+        del self.prefills[prefill]
+        self._queued_secs -= prefill.secs
+        if not self.prefills:
+            self.engine.work.is_prefilling, secs = False, now - self._run_since
+            while self._runs and self._runs[-1][1] <= secs:
+                self._runs.pop()
+            self._runs.append((now, secs))
+
+    def give_up_streams(self, secs: float) -> None:
+        """Stop guarding the streams that a run of prefills will make miss their target anyway."""
+        lost = {guard for guard in self.guards if self.stall_chance(secs, guard[0]) > 0.5}
+        for answer in self.answers if lost else ():
+            if answer.guard in lost:
+                self._weigh(answer, -1)
+                answer.weight = 0.0
+
+    def add_answer(self, answer: Answer, now: float) -> None:
+        self.answers[answer], answer.left_secs, self.used_at = None, answer.secs, now
+        self.engine.work.more_choices += answer.choices - 1
+        self._count(answer, 1, now)
+
+    def begin_answer(self, answer: Answer, now: float) -> None:
+        answer.began, answer.starts_at = self._read_clocks(now), now
+
+    def end_answer(self, answer: Answer, now: float) -> None:
+        del self.answers[answer]
+        self.engine.work.more_choices -= answer.choices - 1
+        self._count(answer, -1, now)
+
+    def longest_run_secs(self, since: float, now: float) -> float:
+        """Return the longest time for which it has had prefills without a break, `since` then."""
+        runs = (min(secs, end - since) for end, secs in self._runs if end > since)
+        return max(*runs, now - max(since, self._run_since) if self.prefills else 0.0, 0.0)
+
+    def time_steps(self, since: Clocks, steps: float, now: float) -> None:
+        """Learn from the number of decode steps that the rank has taken `since` then."""
+        clocks = self._read_clocks(now)
+        if steps >= 1 and (secs := now - since.at) > 0:
+            units = (
+                self.pace * steps,
+                self.pace * steps * (clocks.batch_secs - since.batch_secs) / secs,
+            )
+            stalled_secs = clocks.prefill_secs - since.prefill_secs
+            self.note_error(self.latency.step.note(units, secs, stalled_secs))
+
+    def note_error(self, error: float) -> None:
+        """Record the logarithm of how much longer than estimated some work has taken here."""
+        slowness = self._slowness
+        slowness.count = MEMORY_SAMPLES
+        slowness.note(error + math.log(self.pace))
+        # Equal engines must look equal, or an idle fleet would fill only one's cache.
+        is_odd = abs(slowness.value) * OUTLIER > 1
+        self.pace = math.exp(slowness.value) if is_odd else 1.0
+
+    def note_report(self, report: Report, guard: Guard | None, secs: float, now: float) -> None:
+        """Take in a scrape. Other clients' streams get `guard`, and are assumed to take `secs`."""
+        earlier, output = self._reported, report.output_tokens
+        self._reported = None if output is None else (now, output)
+        is_silent = earlier is not None and output == earlier[1]
+        if earlier is not None:
+            self._slowness.value *= math.exp((earlier[0] - now) / FADE_SECS)
+            self.pace = math.exp(self._slowness.value) if self.pace != 1 else 1.0
+            if not is_silent:
+                self._end_overdue(earlier[0])
+        self._count_others(is_silent, earlier[0] if earlier else now, guard, secs, now)
+        self._time_reported_steps(report, now)
+        self.busy_secs = 0.0
+        for answer in (*self.answers, self._others):
+            # It may be anywhere in its life, and one that has outlasted its estimate will go on.
+            age_secs = max(0.0, now - answer.starts_at)
+            answer.left_secs = max(answer.secs - age_secs / 2, age_secs / 2)
+            self.busy_secs += answer.weight * answer.left_secs
+
+    def _end_overdue(self, since: float) -> None:
+        """End a prefill that was due before the engine was seen to write: its output is hidden."""
+        while self.prefills:
+            head = next(iter(self.prefills))
+            if (due_at := self._head_since + head.secs) + head.secs > since:
+                return
+            self.end_prefill(head, due_at)
+
+    def _count_others(
+        self, is_silent: bool, since: float, guard: Guard | None, secs: float, now: float
+    ) -> None:
+        """Count others' requests: as streams while the engine writes, and else as prefills."""
+        others, old = self.engine.work.others, self._others
+        is_stuck = others and is_silent and not self.prefills
+        self.stuck_secs = self.stuck_secs + now - since if is_stuck else 0.0
+        # One that is silent has stalled any streams that it had, or has only prefills.
+        streams = others if self.stuck_secs <= 2 * self.step_secs(others) else 0
+        if streams or old.choices:
+            self._count(old, -1, now)
+            self._others = Answer(streams, secs, now, guard, streams if guard else 0.0, secs)
+            self._count(self._others, 1, now)
+
+    def _time_reported_steps(self, report: Report, now: float) -> None:
+        output = report.output_tokens
+        if output is None or not self.batch or self.prefills or report.running != self.batch:
+            self._timed = None
+        elif self._timed is None or output < self._timed[1]:
+            self._timed = self._read_clocks(now), output
+        elif (steps := (output - self._timed[1]) / self.batch) >= MEMORY_SAMPLES:
+            since, clocks = self._timed[0], self._read_clocks(now)
+            steps *= self.batch * (now - since.at) / max(1e-9, clocks.batch_secs - since.batch_secs)
+            self.time_steps(since, steps, now)
+            self._timed = clocks, output
+
+    def _count(self, answer: Answer, sign: int, now: float) -> None:
+        self._advance(now)
+        self.batch += sign * answer.choices
+        self.streams += sign * (answer.choices if answer.guard else 0)
+        self._weigh(answer, sign)
+
+    def _weigh(self, answer: Answer, sign: int) -> None:
+        if (guard := answer.guard) is None or not answer.weight:
+            return
+        change = sign * answer.weight
+        if (weight := self.guards.pop(guard, 0.0) + change) > 1e-6:
+            self.guards[guard] = weight
+        self.weight = sum(self.guards.values())
+        self.busy_secs = max(0.0, self.busy_secs + change * answer.left_secs) * bool(self.guards)
+
+    def _advance(self, now: float) -> None:
+        clocks = self._clocks
+        clocks.batch_secs, clocks.at = clocks.batch_secs + self.batch * (now - clocks.at), now
+
+    def _read_clocks(self, now: float) -> Clocks:
+        self._advance(now)
+        return Clocks(now, self._clocks.batch_secs, self._clocks.prefill_secs)

@@ -1,0 +1,270 @@
+"""Takes events, and gives placements: the one object that decides for all requests.
+
+A job's life is `submit`, then a decision from `decide`, then `note_prefilled` if it is split,
+`note_sent`, `note_output` and `note_ended`. Nothing is told for each token. Call `decide` after any
+event while jobs wait, and at `wake_at`.
+"""
+
+import math
+import random
+from collections.abc import Collection
+
+from baton_proxy.fleet.engine import BOTH, Engine, Role
+from baton_proxy.fleet.pairs import Pairs
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.scheduler.books import Books
+from baton_proxy.scheduler.entry import Entry
+from baton_proxy.scheduler.estimates.latency import Latency
+from baton_proxy.scheduler.estimates.links import Links
+from baton_proxy.scheduler.estimates.traffic import Traffic
+from baton_proxy.scheduler.job import Job, Outcome, Reason, Refusal
+from baton_proxy.scheduler.placement.filters import candidates
+from baton_proxy.scheduler.placement.pick import Picking, Plan, Rules, Wait, World
+from baton_proxy.scheduler.prefixes.caches import Caches
+from baton_proxy.scheduler.queue.reservation import PriorityReservation
+from baton_proxy.scheduler.queue.waiting import Waiting
+from baton_proxy.scheduler.rank import Rank
+from baton_proxy.scheduler.tuning import ANSWER_TOKENS, DEPTH_SHARE, MAX_PATIENCE_SECS, PATIENCE
+from baton_proxy.settings import Targets
+
+# These bound the CPU time that waiting jobs take. The first few are tried again whenever a leg ends,
+# and each of the others when its own wait should be over.
+_ALWAYS_TRIED, _MOST_TRIED = 3, 64
+_LEAST_WAKE_SECS, _MOST_WAKE_SECS = 0.02, 0.1
+_MAX_MODELS = 1024
+
+
+class Scheduler:
+    def __init__(self, fleet: Fleet, rules: Rules) -> None:
+        self.fleet = fleet
+        self.world = World(rules, {}, Caches(), Pairs(fleet), Links(), random.Random(0))
+        self.waiting = Waiting(self._refuse)
+        self.traffics: dict[str | None, Traffic] = {}  # by model
+        self.wake_at = math.inf
+        self.lacks_room = Role.DECODE  # the pool that last made a job wait
+        self._books = Books(self.world)
+        self._entries: dict[Job, Entry] = {}
+        self._reservations: dict[str | None, PriorityReservation] = {}  # by model
+        self._latencies: dict[tuple[str | None, str], Latency] = {}  # by model and kernel
+        self._fresh: list[Entry] = []  # submitted since the last `decide`
+        self._decided: list[Job] = []
+        self._retry_at = 0.0  # when the first few that wait are to be tried again
+        world = self.world
+        fleet.on_lost += [world.caches.forget, world.pairs.forget, world.links.forget]
+        fleet.on_removed.append(self._forget)
+        fleet.on_added.append(self._adopt)
+        fleet.on_ready.append(self._adopt)
+        for engine in fleet:
+            self._adopt(engine)
+
+    def min_prefill_tokens(self, model: str | None) -> int:
+        """Return the fewest uncached tokens worth a split, or 0 where the targets decide."""
+        rules = self.world.rules
+        has_two_way = any(model is None or model in each.models for each in self.fleet.pool(BOTH))
+        return 0 if has_two_way or rules.targets else rules.min_prefill_tokens
+
+    def submit(self, job: Job, now: float) -> None:
+        """Take a job. If it need not wait, it has its `decision` on return."""
+        demand, model, tokens = job.demand, self._base_of(job.demand.model), job.demand.tokens
+        if (traffic := self.traffics.get(model)) is None:
+            traffic = self.traffics[model] = Traffic(now)
+            self._reservations[model] = PriorityReservation()
+        if (prompt := demand.prompt) is not None:
+            self.world.caches.estimate(prompt, demand.model)
+            tokens = tokens or prompt.tokens + prompt.output_tokens
+        usual = self.world.rules.targets or Targets()
+        ttft_secs = demand.first_token_secs or usual.first_token_secs
+        entry = self._entries[job] = Entry(
+            *(job, demand, model, tokens, traffic.answer_steps(tokens, demand.answer_tokens)),
+            *(ttft_secs, demand.token_gap_secs or usual.token_gap_secs),
+            due_at=demand.since + ttft_secs + min(PATIENCE * ttft_secs, MAX_PATIENCE_SECS),
+        )
+        if demand.may_wait:
+            self._reservations[model].note_arrival(demand.priority, tokens, now)
+        if not (demand.may_wait and self.waiting.length(model)):
+            if self._try(entry, now) is None:
+                return
+        elif (found := candidates(self.fleet, entry, now)) is not None:
+            entry.num_engines = len(found.decodes)
+        self.waiting.add(entry, now)
+        self._fresh.append(entry)
+        if not entry.is_counted:  # it must not take what has come free from those ahead of it
+            self._retry_at = now
+
+    def decide(self, now: float) -> list[Job]:
+        """Place what can be placed. Return the jobs that have a new `decision`."""
+        if self.waiting.lines:
+            if always := _ALWAYS_TRIED * (now >= self._retry_at):
+                self._retry_at = now + _MOST_WAKE_SECS
+            self.wake_at = self._retry_at
+            for model in list(self.waiting.lines):
+                if self._serve(model, always, now):  # models can share an engine, so take turns
+                    self.waiting.lines[model] = self.waiting.lines.pop(model)
+            for entry in self._fresh:  # however far back it is, it may have engines of its own
+                if entry.queued_at is not None and not entry.is_counted:
+                    self._try(entry, now)
+            self._fresh.clear()
+            next_at = self.waiting.keep_bounds(self._running, now)
+            self.wake_at = min(self.wake_at, next_at) if self.waiting else next_at
+        decided, self._decided = self._decided, []
+        return decided
+
+    def note_prefilled(self, job: Job, outcome: Outcome | None, now: float) -> None:
+        """Note that a prefill leg has ended, with no `outcome` if it failed."""
+        self._books.end_prefill_leg(self._entries[job], outcome, now)
+        self._retry_at = now
+
+    def note_sent(self, job: Job, has_ticket: bool, now: float) -> None:
+        """Note that a decode leg was sent, and again once an early one's prefill has ended."""
+        self._books.send(self._entries[job], has_ticket, now)
+
+    def note_output(self, job: Job, now: float) -> None:
+        self._books.begin_output(self._entries[job], now)
+        self._retry_at = now
+
+    def note_ended(self, job: Job, outcome: Outcome | None, now: float) -> None:
+        """Note the end of a job in any state. Each job that is submitted must end once."""
+        entry = self._entries.pop(job)
+        demand = entry.demand
+        if demand.may_wait:
+            self._reservations[entry.model].note_end(demand.priority)
+        if entry.queued_at is not None:
+            self._release(entry)
+            self.waiting.remove(entry)
+        if entry.decode is None:
+            return
+        self._retry_at = now
+        if outcome and outcome.output_tokens:
+            self.waiting.charge(entry, outcome.prompt_tokens + outcome.output_tokens - job.charge)
+        if steps := self._books.end(entry, outcome, now):
+            self.traffics[entry.model].note_answer(entry.tokens, demand.answer_tokens, steps)
+
+    def note_report(self, engine: Engine, now: float) -> None:
+        """Note that an engine has a new report."""
+        if (report := engine.work.report) is None or (rank := self.world.ranks.get(engine)) is None:
+            return
+        self.world.pairs.note_report(engine, report)
+        self._adopt(engine)
+        targets, traffic = self.world.rules.targets, self.traffics.get(_first_model(engine))
+        guard = None
+        if targets or BOTH in engine.roles:
+            guard = (targets or Targets()).token_gap_secs, 0
+        steps = (traffic and traffic.per_request(traffic.steps)) or ANSWER_TOKENS
+        rank.note_report(report, guard, steps * rank.step_secs(rank.batch), now)
+
+    def likely_output(self, job: Job, now: float) -> int:
+        """Estimate the tokens generated so far, for an answer that is not streamed."""
+        entry = self._entries[job]
+        if entry.sent_at is None or entry.decode is None:
+            return 0
+        rank, prefill = entry.decode.rank, entry.decode.prefill
+        secs = now - entry.sent_at - (prefill.secs if prefill else 0.0)
+        return min(max(0, int(secs / rank.step_secs(rank.batch))), entry.demand.answer_tokens)
+
+    def _serve(self, model: str | None, always: int, now: float) -> int:
+        """Try a model's waiting jobs in order. One that must wait is passed over."""
+        passed: set[Entry] = set()
+        full: set[int] = set()  # the jobs that can use this many engines have found them full
+        served = 0
+        while len(passed) + served < _MOST_TRIED:
+            for entry in self.waiting.in_order(model, now):
+                if entry not in passed and entry.num_engines not in full:
+                    if len(passed) < always or entry.look_at <= now:
+                        break
+                    self.wake_at = min(self.wake_at, entry.look_at)
+            else:
+                return served
+            if (wait := self._try(entry, now)) is None:
+                served += 1
+            elif not wait.is_late:
+                passed.add(entry)
+                if wait.is_full and not entry.demand.is_retry:
+                    full.add(entry.num_engines)
+        self._retry_at = self.wake_at = now + (0.0 if served else _LEAST_WAKE_SECS)
+        return served
+
+    def _try(self, entry: Entry, now: float) -> Wait | None:
+        """Place a job, or refuse it if it has no engine. Otherwise return why it waits."""
+        demand, is_queued = entry.demand, entry.queued_at is not None
+        if (found := candidates(self.fleet, entry, now)) is None:
+            entry.job.decision = Refusal(Reason.NO_ENGINE)
+            if is_queued:
+                self.waiting.remove(entry)
+                self._refuse(entry, entry.job.decision)
+            return None
+        if not is_queued:
+            entry.num_engines = len(found.decodes)
+        above = None
+        if demand.may_wait and not demand.is_retry:
+            above = self._reservations[entry.model].above(demand.priority, now)
+        (traffic := self.traffics[entry.model]).fold(now)
+        others = self.waiting.length(entry.model) - is_queued
+        verdict = Picking(self.world, entry, found, now).pick(traffic, above, others)
+        if isinstance(verdict, Plan):
+            if is_queued:
+                self._release(entry)
+                self.waiting.remove(entry, ends_turn=True)
+            self._books.place(entry, verdict, now)
+            entry.job.decision = verdict.placement
+            self._decided += [entry.job] * is_queued
+            return None
+        self.lacks_room = verdict.lacks
+        if verdict.is_late:
+            entry.is_late = True
+            if is_queued:
+                self.waiting.lines[entry.model].order.set_back(entry)
+        elif verdict.lacks_memory and now >= entry.due_at and not above:
+            self._keep_rank_for(entry, found.decodes)
+        look_secs = min(verdict.secs, entry.ttft_secs * (1 if entry.is_late else DEPTH_SHARE))
+        entry.look_at = now if verdict.is_late else now + max(look_secs, _LEAST_WAKE_SECS)
+        self.wake_at = min(self.wake_at, entry.look_at)
+        return verdict
+
+    def _keep_rank_for(self, entry: Entry, engines: Collection[Engine]) -> None:
+        """Let one rank's memory come free for an overdue job, which smaller ones would starve."""
+        ranks = [self.world.ranks[engine] for engine in engines]
+        if not any(rank.kept_for for rank in ranks):
+            entry.kept = min(ranks, key=lambda rank: rank.engine.work.tokens)
+            entry.kept.kept_for = entry
+
+    def _release(self, entry: Entry) -> None:
+        if entry.kept is not None:
+            entry.kept.kept_for, entry.kept = None, None
+
+    def _refuse(self, entry: Entry, refusal: Refusal) -> None:
+        self._release(entry)
+        entry.job.decision = refusal
+        self._decided.append(entry.job)
+
+    def _running(self, model: str | None) -> int:
+        engines = self.fleet.candidates(Role.DECODE, model, ())
+        if not engines:
+            return sum(engine.load for engine in self.fleet)
+        return sum(engine.loads[Role.DECODE] for engine in engines)
+
+    def _base_of(self, model: str | None) -> str | None:
+        """Return the name under which a model, its aliases and its adapters share a queue."""
+        if model is not None and model in self.traffics:
+            return model
+        serving = (each for each in self.world.ranks if not model or model in each.models)
+        base = next(filter(None, map(_first_model, serving)), None)
+        return base if base in self.traffics or len(self.traffics) < _MAX_MODELS else None
+
+    def _adopt(self, engine: Engine) -> None:
+        """Give an engine a rank, with the latency estimates of its kind."""
+        traits = engine.traits
+        kind = _first_model(engine), traits.fingerprint.get("kernel", "") if traits else ""
+        if (latency := self._latencies.get(kind)) is None:
+            latency = self._latencies[kind] = Latency()
+        if traits is not None:
+            latency.note_traits(traits)
+        if (rank := self.world.ranks.get(engine)) is None:
+            rank = self.world.ranks[engine] = Rank(engine, latency)
+        rank.latency = latency
+
+    def _forget(self, engine: Engine) -> None:
+        self.world.ranks.pop(engine, None)
+
+
+def _first_model(engine: Engine) -> str | None:
+    return next(iter(engine.models), None)

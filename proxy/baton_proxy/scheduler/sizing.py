@@ -1,0 +1,77 @@
+"""Estimates how many engines the recent traffic needs to meet its TTFT and ITL targets.
+
+A prefill takes all of an engine, and a decode one of its slots. Each is sized as a queue with
+several servers: the fewest with which nine requests in ten wait less than they may.
+"""
+
+import math
+from collections import Counter
+
+from baton_proxy.fleet.engine import BOTH, Pool, Role
+from baton_proxy.scheduler.estimates.curve import Mean
+from baton_proxy.scheduler.estimates.traffic import Traffic, shortfall
+from baton_proxy.scheduler.placement.prices import most_answers, slack
+from baton_proxy.scheduler.rank import Rank
+from baton_proxy.scheduler.scheduler import Scheduler
+from baton_proxy.settings import Targets
+
+_LATE_SHARE = 0.05  # in each of the two queues
+_MAX_REPLICAS = 64
+
+
+class Sizing:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._own, self._everyones = Mean(0.0), Mean(0.0)  # requests on the engines
+
+    def sample(self) -> None:
+        """Learn what share of the traffic this replica sees. Call it about once a second."""
+        self._own.note(sum(engine.load for engine in self._scheduler.fleet))
+        self._everyones.note(sum(engine.all_load for engine in self._scheduler.fleet))
+
+    def wanted(self, now: float) -> dict[Pool, int]:
+        """Size each pool for all replicas' traffic. Two-way engines cover what fixed pools lack."""
+        fleet, world, needs = self._scheduler.fleet, self._scheduler.world, Counter[Pool]()
+        own, everyones = self._own.value, self._everyones.value
+        scale = everyones / max(own, everyones / _MAX_REPLICAS) if everyones > 0.1 else 1.0
+        for model, traffic in self._scheduler.traffics.items():
+            traffic.fold(now)
+            if not (engines := [engine for engine in fleet if model in engine.models]):
+                continue
+            decode = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
+            targets = world.rules.targets or Targets()
+            prefilling, decoding = _needs(traffic, world.ranks[decode], targets, scale)
+            if not any(BOTH in engine.roles for engine in engines):
+                needs[Role.PREFILL] += max(1, math.ceil(prefilling))
+                needs[Role.DECODE] += max(1, math.ceil(decoding))
+                continue
+            fixed = Counter[Pool](role for e in engines for role in e.roles if role is not BOTH)
+            lacking = max(0, prefilling - fixed[Role.PREFILL])
+            needs[BOTH] += math.ceil(lacking + max(0, decoding - fixed[Role.DECODE]))
+            needs.update(fixed)
+        return {pool: max(1, needs[pool]) for pool in fleet.pools_in_use()}
+
+
+def _needs(traffic: Traffic, rank: Rank, targets: Targets, scale: float) -> tuple[float, float]:
+    """Return how many engines the long prefills need, and how many all the other work needs."""
+    if (rate := traffic.requests.slow) < 1e-6:
+        return 0.0, 0.0
+    longs, long_load = traffic.longs.slow, traffic.long_secs.slow
+    long_secs = long_load / longs if longs > 1e-9 else 0.0
+    slack_secs = slack(targets.first_token_secs, long_secs)
+    prefilling = 0.0
+    if longs > _LATE_SHARE * rate:  # or so few may be late, to leave all the engines to the rest
+        prefilling = _servers(scale * long_load, slack_secs / long_secs, _LATE_SHARE * rate / longs)
+    steps = traffic.per_request(traffic.steps)
+    batch = most_answers(rank, traffic.per_request(traffic.tokens) + steps, targets.token_gap_secs)
+    secs = steps * rank.step_secs(batch) + long_load / rate  # a slot is held during its prefill
+    load = scale * (rate * secs + (traffic.prefill_secs.slow - long_load) * batch)
+    return prefilling, _servers(load, slack_secs / max(secs, 1e-6), _LATE_SHARE) / batch
+
+
+def _servers(load: float, patience: float, late_share: float) -> float:
+    """Return the fewest servers, and at least one, with which so little of a load is late."""
+    servers = max(1.0, load)
+    while shortfall(load, servers, patience) > late_share * load:
+        servers *= 1.02
+    return servers

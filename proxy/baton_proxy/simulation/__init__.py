@@ -1,0 +1,1 @@
+"""Runs the real scheduler in front of simulated engines, in virtual time."""
