@@ -116,8 +116,11 @@ bench: peers
 	$(BIN)/python -m bench.proxy_memory
 	$(BIN)/python -m bench.first_token $(TRACE)
 	$(BIN)/python -m bench.routing_scale $(TRACE)
+	$(BIN)/python -m bench.routing_scale --cpu
 	$(BIN)/python -m bench.goodput --trace $(TRACE) --chart docs/goodput.png
 	for part in live vendor death; do $(BIN)/python -m bench.goodput $$part; done
+	for part in simulated live; do $(BIN)/python -m bench.agents $$part; done
+	$(BIN)/python -m bench.sweep
 	$(BIN)/python -m bench.teams
 	$(BIN)/python -m bench.overload
 	$(BIN)/python -m bench.bystander

@@ -6,6 +6,7 @@ was found, and print the share of requests within both targets beside that of vi
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 import statistics
@@ -18,10 +19,10 @@ from typing import NamedTuple
 
 import uvloop
 
+from baton_proxy.simulation.asks import Ask, Result
+from baton_proxy.simulation.cluster import Cluster, Layout
 from bench import mixes
-from bench.search import Case, make_case
-from bench.stepped import Ask
-from bench.virtual import Layout, Outcome, simulate
+from bench.search import Case, make_case, simulate
 
 MIXES = (*mixes.MIXES, "shifting")
 _SHOWN_SIZE = 6  # the fleet of the chart, and of every part but the search
@@ -40,25 +41,31 @@ class Found(NamedTuple):
         return text + (f"{self.behind_two / self.baton:14.2f}" if self.behind_two else "")
 
 
-def find(key: tuple[int, str, str, Path | None, bool]) -> Found:
-    size, *_, by_mean = key
-    case = make_case(*key[:4])._replace(by_mean=by_mean)
+def find(key: tuple[int, str, str | Path], by_mean: bool, has_replicas: bool) -> Found:
+    """The key's last part is the name of a mix, or else a trace."""
+    size, kind, mix = key
+    traffic = ("trace", mix) if isinstance(mix, Path) else (mix,)
+    case = make_case(size, kind, *traffic)._replace(by_mean=by_mean)
     fixed = case.fixed(finds_all=size == _SHOWN_SIZE and not by_mean)
     baton = case.goodput(Layout(both=size), max(fixed.values()))
-    behind_two = 0.0 if by_mean else case.goodput(Layout(both=size, replicas=2), 0.95 * baton)
-    return Found(fixed, baton, behind_two)
+    if by_mean or not has_replicas:
+        return Found(fixed, baton, 0.0)
+    return Found(fixed, baton, case.goodput(Layout(both=size, replicas=2), 0.95 * baton))
 
 
 def search(options: argparse.Namespace) -> None:
-    print(f"{'':<36}{'best fixed':>14}{'Baton':>8}{'ratio':>7}{'two replicas':>14}")
-    names = [*options.mixes, *["trace"] * bool(options.trace)]
-    keys = list(product(options.sizes, options.kinds, names, [options.trace], [options.by_mean]))
+    names = {mix: mix for mix in options.mixes} | {path: path.stem for path in options.trace}
+    width = max([12, *map(len, names.values())]) + 2
+    heads = f"{'best fixed':>14}{'Baton':>8}{'ratio':>7}{'two replicas':>14}"
+    print(" " * (22 + width) + heads)
+    keys = list(product(options.sizes, options.kinds, names))
+    finder = functools.partial(find, by_mean=options.by_mean, has_replicas=not options.no_replicas)
     drawn: dict[str, dict[str, dict[str, float]]] = {}
     with multiprocessing.Pool() as pool:
-        for (size, kind, mix, *_), found in zip(keys, pool.imap(find, keys), strict=True):
-            print(f"{size:>3} {kind:<18}{mix:<14}{found}", flush=True)
+        for (size, kind, mix), found in zip(keys, pool.imap(finder, keys), strict=True):
+            print(f"{size:>3} {kind:<18}{names[mix]:<{width}}{found}", flush=True)
             if size == _SHOWN_SIZE:
-                rates = drawn.setdefault(kind, {})[mix] = {}
+                rates = drawn.setdefault(kind, {})[names[mix]] = {}
                 for layout, rate in sorted(found.fixed.items()):
                     rates[str(layout)] = max(rate, rates.get(str(layout), 0.0))
                 rates["Baton"] = found.baton
@@ -74,8 +81,8 @@ def live(options: argparse.Namespace) -> None:
     layout = Layout(both=_SHOWN_SIZE)
     for kind, mix in product(options.kinds, options.mixes):
         case, asks = _at_goodput(kind, mix)
-        outcomes = uvloop.run(play(layout, case.costs, case.targets, asks)).outcomes
-        _compare(f"{kind} {mix}, through the proxy", case, asks, outcomes)
+        results = uvloop.run(play(layout, case.costs, case.targets, asks)).results
+        _compare(f"{kind} {mix}, through the proxy", case, asks, results)
 
 
 def vendor(options: argparse.Namespace) -> None:
@@ -92,9 +99,9 @@ def vendor(options: argparse.Namespace) -> None:
 
     for mix in options.mixes:
         case, asks = _at_goodput("rbln", mix)
-        layout = Layout(both=_SHOWN_SIZE)
-        run = simulate(layout, case.costs, case.targets, asks, make_core=VendorStepped)
-        _compare(f"rbln {mix}, under the vendor's scheduler", case, asks, run.outcomes)
+        cluster = Cluster(Layout(both=_SHOWN_SIZE), case.costs, case.targets, VendorStepped)
+        results = simulate(cluster, asks)
+        _compare(f"rbln {mix}, under the vendor's scheduler", case, asks, results)
 
 
 def death(options: argparse.Namespace) -> None:
@@ -108,8 +115,8 @@ def death(options: argparse.Namespace) -> None:
             run = uvloop.run(play(layout, case.costs, case.targets, asks, mixes.SHIFT_SECS / 2))
             print(
                 f"{kind} chat, {layout}: {run.cut_streams} streams lose their engine; the longest "
-                f"gap is {max(each.longest_gap for each in run.outcomes):.1f} s, and "
-                f"{_share(case, run.outcomes):.0%} of {len(asks)} meet both targets",
+                f"gap is {max(each.longest_gap for each in run.results):.1f} s, and "
+                f"{_share(case, run.results):.0%} of {len(asks)} meet both targets",
                 flush=True,
             )
 
@@ -120,14 +127,14 @@ def _at_goodput(kind: str, mix: str) -> tuple[Case, list[Ask]]:
     return case, case.traffic(rate, mixes.CYCLE_SECS)
 
 
-def _compare(name: str, case: Case, asks: list[Ask], outcomes: Sequence[Outcome]) -> None:
-    virtual = simulate(Layout(both=_SHOWN_SIZE), case.costs, case.targets, asks).outcomes
-    shares = (_share(case, outcomes), _share(case, virtual))
+def _compare(name: str, case: Case, asks: list[Ask], results: Sequence[Result]) -> None:
+    virtual = simulate(Cluster(Layout(both=_SHOWN_SIZE), case.costs, case.targets), asks)
+    shares = (_share(case, results), _share(case, virtual))
     print(f"{name}: {shares[0]:.1%} of {len(asks)}, and {shares[1]:.1%} simulated", flush=True)
 
 
-def _share(case: Case, outcomes: Sequence[Outcome]) -> float:
-    return statistics.mean(each.meets(case.targets) for each in outcomes)
+def _share(case: Case, results: Sequence[Result]) -> float:
+    return statistics.mean(each.meets(case.targets) for each in results)
 
 
 def main() -> None:
@@ -137,7 +144,14 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=int, default=[2, 6, 32])
     parser.add_argument("--kinds", nargs="+", choices=mixes.KINDS, default=["rbln", "gpu"])
     parser.add_argument("--mixes", nargs="*", choices=MIXES, default=MIXES)
-    parser.add_argument("--trace", type=Path, help="one more mix, in Mooncake's format")
+    parser.add_argument(
+        "--trace",
+        nargs="*",
+        type=Path,
+        default=[],
+        help="more mixes: Mooncake's .jsonl or Azure's .csv",
+    )
+    parser.add_argument("--no-replicas", action="store_true", help="skip the search behind two")
     parser.add_argument("--by-mean", action="store_true", help="judge a stream's mean gap")
     parser.add_argument("--chart", type=Path, help="draw the six engines' results to this file")
     options = parser.parse_args()

@@ -1,11 +1,11 @@
-"""The traffic of `bench.goodput` in real time, through `baton serve` and stepped engines."""
+"""Simulated traffic in real time, through `baton serve` or vllm-router, to stepped engines."""
 
 import asyncio
 import contextlib
 import math
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -14,61 +14,122 @@ import aiohttp
 
 from baton_proxy.fleet.engine import BOTH
 from baton_proxy.settings import Targets
-from bench.mixes import text_of
-from bench.stepped import Ask, Costs
-from bench.virtual import REFUSED, Layout, Outcome
+from baton_proxy.simulation.asks import Ask, Result
+from baton_proxy.simulation.cluster import Layout
+from baton_proxy.simulation.engine import Costs
 from tests.support.engines import BATON, Server
+from tests.support.outside.peers import balancer
 from tests.support.simulated.stepping import Stepping, body_of
 
 
 class Live(NamedTuple):
-    outcomes: list[Outcome]
+    results: list[Result]
     cut_streams: int  # that were on the engine which was killed
+
+
+class _Scene(NamedTuple):
+    engines: list[Stepping]
+    session: aiohttp.ClientSession
+    began: float
+
+    async def ask(self, ask: Ask) -> Result:
+        """Send a request after its `secs`."""
+        await asyncio.sleep(ask.secs)
+        text = ask.text(self.engines[0].steps.costs.block_tokens).decode()
+        body = body_of(ask, text, max_tokens=ask.limit)
+        headers = {} if ask.session is None else {"X-Session-ID": str(ask.session)}
+        since, times = time.monotonic(), []
+        async with self.session.post("/v1/completions", json=body, headers=headers) as response:
+            if response.status == 429:
+                return Result(ask, ended=time.monotonic() - self.began)
+            async for line in response.content:
+                if b'"text"' in line:
+                    times.append(time.monotonic())
+        shown = (ask.answer_tokens - ask.hidden_tokens) * ask.choices
+        assert len(times) == shown, (response.status, len(times), shown)
+        gaps = [later - earlier for earlier, later in pairwise(times[:: ask.choices])] or [0.0]
+        ended = time.monotonic() - self.began
+        return Result(ask, times[0] - since, max(gaps), sum(gaps) / len(gaps), ended)
 
 
 async def play(
     layout: Layout, costs: Costs, targets: Targets, asks: Sequence[Ask], death_at: float = math.inf
 ) -> Live:
     """`death_at` seconds in, the engine with the most streams is killed."""
+    cut_streams = 0
+
+    def kill() -> None:
+        nonlocal cut_streams
+        victim = max(scene.engines, key=lambda engine: len(engine.steps.streams))
+        cut_streams = len(victim.steps.streams)
+        victim.kill()
+
+    async with _scene(layout, costs, targets) as scene:
+        if death_at < math.inf:
+            asyncio.get_running_loop().call_later(death_at, kill)
+        results = await asyncio.gather(*map(scene.ask, asks))
+    return Live(results, cut_streams)
+
+
+async def converse(
+    size: int,
+    costs: Costs,
+    targets: Targets,
+    clients: Sequence[Iterator[Ask]],
+    warm_up_secs: float,
+    secs: float,
+    policy: str | None,
+) -> tuple[list[Result], int]:
+    """Return the results, and the prompt tokens that were computed after the warm-up.
+
+    Each client sends a request its own pause after the last one's end. With a `policy` the engines
+    are plain, and vllm-router is in front of them.
+    """
+    results: list[Result] = []
+
+    async def talk(asks: Iterator[Ask]) -> None:
+        for ask in asks:
+            results.append(await scene.ask(ask))
+
+    def computed_tokens() -> int:
+        return sum(engine.steps.computed_tokens for engine in scene.engines)
+
+    layout = Layout(decode=size) if policy else Layout(both=size)
+    async with _scene(layout, costs, targets, policy) as scene:
+        tasks = [asyncio.create_task(talk(asks)) for asks in clients]
+        await asyncio.sleep(warm_up_secs)
+        before = computed_tokens()
+        await asyncio.sleep(secs)
+        for task in tasks:
+            task.result() if task.done() else task.cancel()
+        return results, computed_tokens() - before
+
+
+@contextlib.asynccontextmanager
+async def _scene(
+    layout: Layout, costs: Costs, targets: Targets, policy: str | None = None
+) -> AsyncIterator[_Scene]:
+    """Start the engines, and `baton serve` or else vllm-router with that policy."""
     with contextlib.ExitStack() as stack:
-        command, engines, cut_streams = [*BATON, "serve"], [], 0
+        command, engines = [*BATON, "serve"], []
         for pool in layout.pools():
-            engines.append(engine := await Stepping(costs).start())
+            engine = Stepping(costs, None, lends=False) if policy else Stepping(costs)
+            engines.append(await engine.start())
             stack.callback(engine.control.close)
+            stack.callback(engine.steps.die)  # so that no answer is left waiting
             stack.callback(engine.kill)
             command += ["--engine" if pool is BOTH else f"--{pool.value}", engine.url]
         if layout.both:
             command += ["--first-token-target-ms", str(round(1000 * targets.first_token_secs))]
             command += ["--token-gap-target-ms", str(round(1000 * targets.token_gap_secs))]
         log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
-        proxy = stack.enter_context(contextlib.closing(Server(command, log, "/readiness")))
-        await asyncio.to_thread(proxy.wait_until_ready)
-        await asyncio.sleep(1)  # for the other engines' first reports
-
-        def kill() -> None:
-            nonlocal cut_streams
-            victim = max(engines, key=lambda engine: len(engine.steps.streams))
-            cut_streams = len(victim.steps.streams)
-            victim.kill()
-
-        if death_at < math.inf:
-            asyncio.get_running_loop().call_later(death_at, kill)
-        connector = aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(proxy.url, connector=connector) as session:
-            outcomes = await asyncio.gather(*(_ask(session, ask) for ask in asks))
-        return Live(outcomes, cut_streams)
-
-
-async def _ask(session: aiohttp.ClientSession, ask: Ask) -> Outcome:
-    await asyncio.sleep(ask.secs)
-    body = body_of(ask, text_of(ask).decode(), max_tokens=ask.limit)
-    began, times = time.monotonic(), []
-    async with session.post("/v1/completions", json=body) as response:
-        if response.status == 429:
-            return REFUSED
-        async for line in response.content:
-            if b'"text"' in line:
-                times.append(time.monotonic())
-    assert len(times) == ask.answer_tokens, (response.status, len(times), ask.answer_tokens)
-    gaps = [later - earlier for earlier, later in pairwise(times)]
-    return Outcome(times[0] - began, max(gaps), sum(gaps) / len(gaps))
+        urls = [engine.url for engine in engines]
+        proxy = balancer(log, urls, policy) if policy else Server(command, log)
+        try:
+            await asyncio.to_thread(proxy.wait_until_ready, "/readiness")
+            await asyncio.sleep(1)  # for the other engines' first reports
+            connector = aiohttp.TCPConnector(limit=0)
+            async with aiohttp.ClientSession(proxy.url, connector=connector) as session:
+                yield _Scene(engines, session, time.monotonic())
+        finally:
+            await asyncio.to_thread(proxy.close)  # the engines go on, so that its streams can end

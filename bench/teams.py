@@ -1,20 +1,20 @@
 """Chat beside a batch that fills the fleet: `python -m bench.teams`.
 
-The real router and queue run in virtual time, before stepped engines. Each case is played three
+The real scheduler runs in virtual time, before stepped engines. Each case is played three
 times: chat alone, the batch alone, and both. A fourth gives the batch chat's priority.
 """
 
 import argparse
-import asyncio
 import random
-from collections.abc import Iterator
 from itertools import count, repeat
 from statistics import quantiles
 from typing import NamedTuple
 
+from baton_proxy.scheduler.job import Party
+from baton_proxy.simulation.asks import Ask
+from baton_proxy.simulation.cluster import Cluster, Layout
+from baton_proxy.simulation.engine import Costs
 from bench.mixes import KINDS, TARGETS, Mix, steady
-from bench.stepped import Ask, Costs, Stepped
-from bench.virtual import REFUSED, Layout, Replica, VirtualLoop
 
 CHATS = {"short": Mix(300, 100), "long": Mix(1500, 150)}
 BATCH = Mix(100, 150)
@@ -31,50 +31,28 @@ class Result(NamedTuple):
 
 def play(layout: Layout, costs: Costs, chats: list[Ask], batch: int | None, secs: float) -> Result:
     """`batch` is that team's priority. It keeps twice as many requests open as there are slots."""
-    firsts, work, refused = list[float](), list[float](), list[Ask]()
-
-    async def ask(replica: Replica, each: Ask, is_chat: bool) -> None:
-        if (outcome := await replica.serve(each)) is REFUSED:
-            refused.append(each)
-        elif loop.time() > began + WARM_UP_SECS:
-            work.append(costs.busy_secs(each))
-            firsts.extend([outcome.first_token] * is_chat)
-
-    async def chat(replica: Replica, each: Ask) -> None:
-        await asyncio.sleep(each.secs)
-        await ask(replica, each, is_chat=True)
-
-    async def feed(replica: Replica, asks: Iterator[Ask], priority: int) -> None:
-        for each in asks:
-            await ask(replica, each._replace(priority=priority), is_chat=False)
-
-    async def run() -> None:
-        def on_step(core: Stepped) -> None:
-            replica.note_step(engines[core])
-
-        random.seed(0)
-        replica = Replica(layout, [Stepped(costs, on_step) for _ in layout.pools()], TARGETS)
-        engines = {core: engine for engine, core in replica.cores.items()}
-        jobs = [chat(replica, each) for each in chats]
-        if batch is not None:
-            asks = BATCH.asks(repeat(0.0), random.Random(1), count(1 << 40))
-            jobs += [feed(replica, asks, batch) for _ in range(2 * costs.slots * len(engines))]
-        tasks = [asyncio.create_task(job) for job in jobs]
-        done, _ = await asyncio.wait(tasks, timeout=secs)
-        for task in tasks:
-            task.result() if task in done else task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    loop = VirtualLoop()
-    began = loop.time()
-    loop.run_until_complete(run())
-    loop.close()
-    return Result(quantiles(firsts, n=100)[-1] if firsts else 0.0, sum(work), len(refused))
+    cluster, chat = Cluster(layout, costs, TARGETS), Party("chat")
+    cluster.offer(each._replace(party=chat) for each in chats)
+    if batch is not None:
+        party = Party("batch", team_priority=batch)
+        made = BATCH.asks(repeat(0.0), random.Random(1), count(1 << 40))
+        asks = (each._replace(priority=batch, party=party) for each in made)
+        for _ in range(2 * costs.slots * len(cluster.cores)):
+            cluster.converse(asks)
+    cluster.agenda.run(secs)
+    answered = [each for each in cluster.results if not each.is_refused]
+    counted = [each for each in answered if each.ended > WARM_UP_SECS]
+    firsts = [each.first_token for each in counted if each.ask.party == chat]
+    return Result(
+        quantiles(firsts, n=100)[-1] if firsts else 0.0,
+        sum(costs.busy_secs(each.ask.tokens, each.ask.answer_tokens) for each in counted),
+        len(cluster.results) - len(answered),
+    )
 
 
 def chats_for(layout: Layout, costs: Costs, mix: Mix, number: int, seed: int = 0) -> list[Ask]:
     """About so many, after the warm-up."""
-    busy_secs = costs.busy_secs(Ask(0, (), mix.tokens, mix.answer_tokens))
+    busy_secs = costs.busy_secs(mix.tokens, mix.answer_tokens)
     rate = CHAT_SHARE * len(layout.pools()) / busy_secs
     return steady(mix, seed)(rate, WARM_UP_SECS + number / rate)
 

@@ -3,7 +3,6 @@
 It needs the vendor's release on the path, which `bench.goodput` sees to.
 """
 
-import asyncio
 import functools
 from collections.abc import Callable
 from itertools import count
@@ -19,7 +18,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm_rbln.config import RBLNConfig
 from vllm_rbln.v1.core.rbln_scheduler import RBLNScheduler
 
-from bench.stepped import Costs, Job
+from baton_proxy.simulation.engine import Costs, Leg, Loop
 from tests.support.planning import FullAttentionSpec, plan_caches
 from tests.support.scheduled import SHAPE, configure, model_config
 
@@ -27,13 +26,17 @@ _CONTEXT = 1 << 15
 
 
 class VendorStepped:
-    def __init__(self, costs: Costs, on_step: Callable[[Any], None]) -> None:
-        self.costs, self._on_step = costs, on_step
-        self.loading = self.output_tokens = self.stored_tokens = self.held_tokens = 0
+    """It takes the place of `Stepped` in a `Cluster`, though it neither fetches nor dies."""
+
+    is_dead = False
+
+    def __init__(self, costs: Costs, loop: Loop) -> None:
+        self.costs, self._loop = costs, loop
+        self.loading: set[str] = set()
+        self.output_tokens = self.stored_tokens = 0
         self._scheduler = _scheduler(costs)
         self._scheduler.connector = _Loader(self._load)
-        self._loop = asyncio.get_running_loop()
-        self._jobs: dict[str, Job] = {}
+        self._legs: dict[str, Leg] = {}
         self._token_at: dict[str, float] = {}
         self._loaded: set[str] = set()
         self._names = map(str, count())
@@ -44,42 +47,45 @@ class VendorStepped:
         return len(self._scheduler.running)
 
     @property
-    def waiting(self) -> list[Request]:
-        requests = self._scheduler.requests.values()
-        return [each for each in requests if each.status == RequestStatus.WAITING]
+    def waiting(self) -> list[Leg]:
+        requests = self._scheduler.requests.items()
+        return [self._legs[name] for name, each in requests if each.status == RequestStatus.WAITING]
 
-    def add(self, job: Job) -> None:
-        self._jobs[name := next(self._names)] = job
+    @property
+    def kv_usage(self) -> float:
+        return self._scheduler.kv_cache_manager.usage
+
+    def add(self, leg: Leg) -> None:
+        self._legs[name := next(self._names)] = leg
         size = self.costs.block_tokens
-        ids = [block for block in job.blocks for _ in range(size)][: job.tokens]
-        extra = {"kv_transfer_params": {"ticket": True} if job.has_ticket else None}
-        sampling = SamplingParams(max_tokens=job.answer_tokens, extra_args=extra)
+        ids = [block for block in leg.blocks for _ in range(size)][: leg.tokens]
+        extra = {"kv_transfer_params": {"ticket": True} if leg.has_ticket else None}
+        sampling = SamplingParams(max_tokens=leg.answer_tokens, extra_args=extra)
         hasher = kv_cache_utils.get_request_block_hasher(size, sha256)
         self._scheduler.add_request(Request(name, ids, sampling, None, block_hasher=hasher))
-        self.held_tokens += job.tokens
         self._wake()
 
     def _load(self, name: str, tokens: int) -> None:
         def end() -> None:
-            self.loading -= 1
+            self.loading.remove(name)
             self._copy_secs += tokens * self.costs.load
             self._loaded.add(name)
             self._wake()
 
-        self.loading += 1
+        self.loading.add(name)
         self._loop.call_later(0.002 + tokens * self.costs.link, end)
 
     def _wake(self) -> None:
         if not self._is_stepping:
             self._is_stepping = True
-            self._loop.call_soon(self._step)
+            self._loop.call_later(0, self._step)
 
     def _step(self) -> None:
         costs, plan = self.costs, self._scheduler.schedule()
         for new in plan.scheduled_new_reqs:
-            job = self._jobs[new.req_id]
-            job.cached_tokens = 0 if job.has_ticket else new.num_computed_tokens
-            self.stored_tokens += job.tokens - job.cached_tokens
+            leg = self._legs[new.req_id]
+            leg.cached_tokens = new.num_computed_tokens
+            self.stored_tokens += leg.tokens - (0 if leg.has_ticket else leg.cached_tokens)
         sizes, secs = plan.num_scheduled_tokens.values(), 0.0
         if max(sizes, default=0) > 1:
             secs = costs.chunk_tokens * costs.token
@@ -111,19 +117,16 @@ class VendorStepped:
     def _emit(self, outputs: list[Any]) -> None:
         now = self._loop.time()
         self.output_tokens += len(outputs)
-        if any(each.request_id in self._token_at for each in outputs):
-            self._on_step(self)
         for each in outputs:
-            job = self._jobs[name := each.request_id]
+            leg = self._legs[name := each.request_id]
             if name in self._token_at:
-                job.longest_gap = max(job.longest_gap, now - self._token_at[name])
+                leg.longest_gap = max(leg.longest_gap, now - self._token_at[name])
             else:
-                job.on_token()
+                leg.on_token()
             self._token_at[name] = now
             if each.finished:
-                del self._jobs[name], self._token_at[name]
-                self.held_tokens -= job.tokens
-                job.on_end()
+                del self._legs[name], self._token_at[name]
+                leg.on_end()
 
 
 class _Loader:

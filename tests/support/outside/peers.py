@@ -21,8 +21,12 @@ def vllm_router(log, prefill_url, decode_url, model=None, flags=()):
 
 
 def round_robin(log, urls, model=None):
+    return balancer(log, urls, "round_robin", model)
+
+
+def balancer(log, urls, policy, model=None):
     """vllm-router as a plain load balancer."""
-    return _router(log, model, ["--worker-urls", *urls, "--policy", "round_robin"])
+    return _router(log, model, ["--worker-urls", *urls, "--policy", policy])
 
 
 def _router(log, model, flags):

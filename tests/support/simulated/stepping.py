@@ -118,7 +118,7 @@ class Stepping(Reporting):
         def tell():
             if tokens:
                 self.fetched_tokens[lender.control.port] += tokens
-            outcome = "loaded" if tokens else "absent" if lender else "unreachable"
+            outcome = "loaded" if tokens else "missed" if lender else "failed"
             self.control.tell(Fetched(hint.id, outcome, tokens))
 
         asyncio.get_running_loop().call_later(tokens * self.steps.costs.link, tell)
