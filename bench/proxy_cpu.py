@@ -8,7 +8,7 @@ import statistics
 
 import uvloop
 
-from bench.rig import CHAT, LARGE, STREAMS, Work, cost, interleaved, proxies
+from bench.rig import CHAT, LARGE, STREAMS, Work, cost, idle_share, interleaved, proxies
 from bench.yardsticks import OWN_CORES, on_core, ratio
 
 _LONG = Work("", 4000, 100, 0.002, 32, 160)
@@ -52,6 +52,17 @@ def tenfold(rounds: int) -> None:
             row(name, *map(cpu, zip(*costs[1:], strict=True)))
 
 
+def fleet(rounds: int) -> None:
+    print("Baton before 500 two-way engines, before 50, and their ratio")
+    idle, costs = [], []
+    for size in (500, 50):  # in turn, since each fleet's reports keep the machine busy
+        with proxies(pool_size=size // 2, has_roles=False) as (baton, _):
+            costs.append(cpu(*interleaved((baton,), CHAT, rounds)))
+            idle.append([idle_share(baton) / size for _ in range(rounds)])
+    row("a request, with the reports", *costs)
+    row("an idle engine, each second", *idle)
+
+
 def capacity(rounds: int) -> None:
     print("With a core for the proxy, and one for the engines and the clients")
     many = STREAMS._replace(name="1,000 streams of 100 tokens", concurrency=1000, requests=2000)
@@ -68,7 +79,9 @@ def capacity(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (beside_the_router, without_roles, tenfold, capacity)}
+    parts = {
+        part.__name__: part for part in (beside_the_router, without_roles, tenfold, fleet, capacity)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

@@ -117,6 +117,11 @@ async def cost(server: Server, work: Work) -> Cost:
         return Cost(cpu_secs / work.requests, (time.monotonic() - began) / work.requests)
 
 
+def idle_share(server: Server) -> float:
+    """The share of a core that it takes without requests."""
+    return psutil.Process(server.process.pid).cpu_percent(interval=2) / 100
+
+
 def interleaved(servers: tuple[Server, ...], work: Work, rounds: int) -> list[list[Cost]]:
     """Each server's cost in each round, after one that warms them up."""
     costs = [[uvloop.run(cost(server, work)) for server in servers] for _ in range(rounds + 1)]

@@ -1,17 +1,21 @@
-"""Routing over fleets too large to run here: Baton's real router, on engines in simulated time.
+"""Routing over fleets too large to run here: Baton's real scheduler, in simulated time.
 
 Every 8 prefill engines get a copy of the trace, with prompts and a start of its own, so each engine
 is as busy as in `bench.first_token`. There are as many decode engines. The reference is a greedy
 choice that knows every cache and queue. Only the cost of a decision is real time.
+
+`--cpu` gives only that cost, on 50 and on 500 two-way engines that have the same load each.
 """
 
 import argparse
+import gc
 import heapq
 import json
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from baton_proxy.dialects.turns import read_prompt
 from baton_proxy.fleet.engine import Engine, Role
@@ -19,10 +23,19 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import Report
 from baton_proxy.formats.body import Body
 from baton_proxy.routing.policy import Demand, make_policy
-from baton_proxy.routing.router import Places, Router
+from baton_proxy.scheduler.driver import Driver
+from baton_proxy.scheduler.job import Job, Outcome, Placement
+from baton_proxy.scheduler.placement.pick import Rules
+from baton_proxy.scheduler.scheduler import Scheduler
+from baton_proxy.simulation.agenda import Agenda
+from baton_proxy.simulation.cluster import Cluster, Layout
+from bench import mixes
+from bench.search import make_case
 from bench.workload import BLOCK_SECS, BLOCK_TOKENS, Arrival, Cache, Result, load
 
 REPORT_SECS = 0.25
+CPU_SIZES = (50, 500)
+CPU_WARM_UP_SECS, CPU_REQUESTS = 3.0, 600
 
 
 def copies(trace: list[Arrival], number: int) -> Iterator[Arrival]:
@@ -61,69 +74,120 @@ def knowing_all(trace: list[Arrival], num_engines: int) -> Result:
     return Result.of(secs, cached / blocks)
 
 
+class Stopwatch:
+    """Adds up the CPU time of calls."""
+
+    def __init__(self) -> None:
+        self.secs = 0.0
+
+    def timed(self, action: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            began = time.process_time()
+            result = action(*arguments)
+            self.secs += time.process_time() - began
+            return result
+
+        return call
+
+    def watch(self, driver: Driver) -> None:
+        """Count all that its scheduler does."""
+        driver.submit, driver.tell = self.timed(driver.submit), self.timed(driver.tell)
+        driver.scheduler.decide = self.timed(driver.scheduler.decide)
+
+
 class Simulation:
     def __init__(self, num_engines: int, policy: str, num_replicas: int = 1) -> None:
-        self.now = self._report_at = self.deciding_secs = 0.0
+        self.deciding_secs = 0.0
+        self._agenda, self._stopwatch = Agenda(), Stopwatch()
+        self._began = self._agenda.time()
         self._prefills = {f"http://e{n}": Prefill() for n in range(num_engines)}
-        self._routers = [self._router(policy) for _ in range(num_replicas)]
-        self._legs: list[tuple[float, int, Places, int, int]] = []  # by when they end
+        self._drivers = [self._driver(policy) for _ in range(num_replicas)]
+        self._secs: list[float] = []
+        self._requests = self._blocks = self._cached = 0
+
+    @property
+    def _now(self) -> float:
+        return self._agenda.time() - self._began
 
     def run(self, trace: list[Arrival]) -> Result:
-        secs, all_cached, blocks = [], 0, 0
-        for number, arrival in enumerate(copies(trace, max(1, len(self._prefills) // 8))):
-            self._advance(arrival.secs)
-            places = self._place(self._routers[number % len(self._routers)], arrival)
-            assert places.prefill is not None
-            engine = self._prefills[places.prefill.engine.url]
-            cached = engine.take(arrival)
-            engine.legs += 1
-            heapq.heappush(
-                self._legs, (engine.free_at, number, places, len(arrival.blocks), cached)
-            )
-            secs.append(engine.free_at - arrival.secs)
-            all_cached, blocks = all_cached + cached, blocks + len(arrival.blocks)
-        self.deciding_secs /= len(secs)
-        return Result.of(secs, all_cached / blocks)
+        if len(self._drivers) > 1:
+            self._report()
+        for arrival in copies(trace, max(1, len(self._prefills) // 8)):
+            self._agenda.run(max(0.0, arrival.secs - self._now))
+            self._submit(self._drivers[self._requests % len(self._drivers)], arrival)
+        while len(self._secs) < self._requests:
+            self._agenda.run(1.0)
+        self.deciding_secs = self._stopwatch.secs / self._requests
+        return Result.of(self._secs, self._cached / self._blocks)
 
-    def _router(self, policy: str) -> Router:
+    def _driver(self, policy: str) -> Driver:
         fleet = Fleet(Engine(url, Role.PREFILL) for url in self._prefills)
         for number in range(len(self._prefills)):
             fleet.add(Engine(f"decode-{number}:8000", Role.DECODE))
+        scheduler = Scheduler(fleet, Rules({role: make_policy(policy) for role in Role}))
         for engine in fleet:
             engine.mark_healthy({"m": {}})
-        return Router(fleet, {role: make_policy(policy) for role in Role}, clock=lambda: self.now)
+        driver = Driver(scheduler, self._agenda.time, self._agenda.call_later)
+        self._stopwatch.watch(driver)
+        return driver
 
-    def _place(self, router: Router, arrival: Arrival) -> Places:
+    def _submit(self, driver: Driver, arrival: Arrival) -> None:
         chat = {"model": "m", "messages": [{"role": "user", "content": arrival.text()}]}
-        body = Body(json.dumps(chat).encode())
-        began = time.process_time()
-        demand = Demand("m", None, read_prompt(body), is_split=True)
-        may_wait = len(self._routers) == 1  # with reports, the proxy's queue would come into it
-        places = router.place(router.candidates(Role.DECODE, demand), demand, (), may_wait)
-        self.deciding_secs += time.process_time() - began
-        assert places is not None
-        return places
+        prompt = self._stopwatch.timed(read_prompt)(Body(json.dumps(chat).encode()))
+        may_wait = len(self._drivers) == 1  # with reports, the proxy's queue would come into it
+        job = Job(Demand("m", None, prompt, True, since=self._agenda.time(), may_wait=may_wait))
+        self._requests += 1
+        if driver.submit(job):
+            self._begin(driver, job, arrival)
+        else:
+            driver.listen(job, lambda: self._begin(driver, job, arrival))
 
-    def _advance(self, until: float) -> None:
-        while len(self._routers) > 1 and self._report_at <= until:
-            self._end_legs(self._report_at)
-            self._report_at += REPORT_SECS
-            for engine in (e for router in self._routers for e in router.fleet.pool(Role.PREFILL)):
+    def _begin(self, driver: Driver, job: Job, arrival: Arrival) -> None:
+        assert isinstance(job.decision, Placement) and job.decision.prefill, job.decision
+        engine = self._prefills[job.decision.prefill.url]
+        cached = engine.take(arrival._replace(secs=self._now))
+        engine.legs += 1
+        self._blocks, self._cached = self._blocks + len(arrival.blocks), self._cached + cached
+
+        def end() -> None:
+            engine.legs -= 1
+            outcome = Outcome(len(arrival.blocks) * BLOCK_TOKENS, cached * BLOCK_TOKENS)
+            driver.tell(Scheduler.note_prefilled, job, outcome)
+            driver.tell(Scheduler.note_sent, job, True)
+            driver.tell(Scheduler.note_output, job)
+            driver.tell(Scheduler.note_ended, job, None)
+            self._secs.append(self._now - arrival.secs)
+
+        self._agenda.call_later(engine.free_at - self._now, end)
+
+    def _report(self) -> None:
+        for driver in self._drivers:
+            for engine in driver.scheduler.fleet.pool(Role.PREFILL):
                 engine.work.note(Report(running=self._prefills[engine.url].legs), engine.load)
-        self._end_legs(until)
+                Scheduler.note_report(driver.scheduler, engine, self._agenda.time())
+        self._agenda.call_later(REPORT_SECS, self._report)
 
-    def _end_legs(self, until: float) -> None:
-        while self._legs and self._legs[0][0] <= until:
-            self.now, _, (answer, prefill, _), blocks, cached = heapq.heappop(self._legs)
-            assert prefill is not None
-            self._prefills[prefill.engine.url].legs -= 1
-            began = time.process_time()
-            prefill.note_answer(blocks * BLOCK_TOKENS, cached * BLOCK_TOKENS)
-            prefill.leave()
-            answer.note_output()
-            answer.leave()
-            self.deciding_secs += time.process_time() - began
-        self.now = until
+
+def request_secs(size: int, load: float) -> float:
+    """The scheduler's CPU time for a chat request, with all its events and its share of reports."""
+    case, stopwatch = make_case(size, "gpu", "chat"), Stopwatch()
+    costs = case.costs._replace(fingerprint={"kernel": "any"})
+    cluster = Cluster(Layout(both=size), costs, mixes.TARGETS)
+    stopwatch.watch(cluster.replicas[0].driver)
+    rate = load * case.capacity()
+    cluster.offer(asks := case.traffic(rate, CPU_WARM_UP_SECS + CPU_REQUESTS / rate))
+    cluster.agenda.run(CPU_WARM_UP_SECS)
+    gc.freeze()  # or the scheduler would pay for collections of the simulation's own objects
+    stopwatch.secs = 0.0
+    cluster.agenda.run(CPU_REQUESTS / rate)
+    return stopwatch.secs / sum(ask.secs > CPU_WARM_UP_SECS for ask in asks)
+
+
+def cpu(load: float) -> None:
+    small, large = costs = [request_secs(size, load) for size in CPU_SIZES]
+    for size, secs in zip(CPU_SIZES, costs, strict=True):
+        print(f"{size:>4} two-way engines{secs * 1e6:8,.0f} µs a request")
+    print(f"ratio {large / small:.2f}")
 
 
 def main() -> None:
@@ -132,7 +196,12 @@ def main() -> None:
     parser.add_argument("--engines", type=int, nargs="+", default=[8, 64], help="in each pool")
     parser.add_argument("--replicas", type=int, default=1, help="of the proxy, taking turns")
     parser.add_argument("--requests", type=int, help="how many of the trace's to take")
+    parser.add_argument("--cpu", action="store_true", help="time the scheduler, with no trace")
+    parser.add_argument("--load", type=float, default=0.15, help="for --cpu; 1 fills all steps")
     options = parser.parse_args()
+    if options.cpu:
+        cpu(options.load)
+        return
     random.seed(0)
     trace = load(options.trace)[: options.requests]
     for num_engines in options.engines:
