@@ -12,6 +12,7 @@ from tests.support.simulated.reporting import Reporting
 from tests.support.stand_in import event
 
 _TOKEN_BYTES = 100_000  # only its ratio to a link's speed matters
+_VOCABULARY = 150_001
 _lenders = WeakValueDictionary()  # the engines that are up, by card
 
 
@@ -84,6 +85,12 @@ class Stepping(Reporting):
     async def answer(self, seen, reply):
         if not seen.raw:  # vllm-router tries routes that vLLM has off
             await reply.json(None, 404)
+            return
+        if seen.path.endswith("/render"):  # its `cache_aware` policy matches prompts by tokens
+            blocks, tokens, *_ = json.loads(seen.body["user"])
+            size = self.steps.costs.block_tokens
+            ids = [each for block in blocks for each in [block % _VOCABULARY] * size]
+            await reply.json([{"token_ids": ids[:tokens]}])
             return
         body, ended = seen.body, asyncio.Event()
         leg = _leg_of(body, lambda: write(), ended.set)
