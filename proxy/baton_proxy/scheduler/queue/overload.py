@@ -80,5 +80,5 @@ class Overload:
 
 
 def _is_growth(earlier: int, later: int) -> bool:
-    """Whether a count has risen by more than chance would make it."""
-    return later > earlier + math.sqrt(earlier) + 1
+    """Whether a count has risen by more than chance would make it, in either sample."""
+    return later > earlier + math.sqrt(earlier + later) + 1
