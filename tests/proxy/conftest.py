@@ -60,10 +60,18 @@ class Running:
         """The proxy's own record of an engine."""
         return next(engine for engine in self.proxy.fleet if engine.url == stand_in.url)
 
+    def rank(self, engine):
+        """The scheduler's books of an engine."""
+        return self.proxy.scheduler.world.ranks[self.known(engine)]
+
+    def writing(self, engine):
+        """How many of an engine's streams have had output."""
+        return sum(answer.began is not None for answer in self.rank(engine).answers)
+
     async def settled(self):
         def holds(engine):
-            work = engine.work
-            books = (engine.backlog.tokens, engine.activity.prefills, engine.activity.answers)
+            work, rank = engine.work, self.rank(engine)
+            books = (rank.prefills, rank.answers, rank.kept_for)
             return engine.waits or work.tokens or work.sent_tokens or any(books)
 
         await eventually(lambda: all(e.is_idle and not holds(e) for e in self.proxy.fleet))

@@ -83,6 +83,7 @@ class StandIn:
     def __init__(self, model="model"):
         self.model, self.key, self.health = model, None, 200
         self.seen, self.connections = [], 0
+        self.written = 0  # events of streams, where `writes` makes them
         self.probes_for_tokens, self.metrics = 0, None
         self.adapters, self.metrics_secs = set(), 0
         self.token_status = 200  # of the answer to a probe for a token

@@ -48,10 +48,12 @@ def pause(engine):
 
 
 async def streaming(cluster, engines):
-    before = {engine: cluster.known(engine).tokens for engine in engines}
-    return await eventually(
-        lambda: next((e for e in engines if cluster.known(e).tokens > before[e] + 3), None)
-    )
+    before = {engine: engine.written for engine in engines}
+
+    def is_streaming(engine):
+        return engine.written > before[engine] + 3 and cluster.writing(engine)
+
+    return await eventually(lambda: next(filter(is_streaming, engines), None))
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ async def test_a_client_that_leaves_a_resumed_stream_pays_once_for_each_token(se
     writes(first, dies_after=300)
     writes(second, pause_secs=0.05)
     asking = asyncio.create_task(cluster.ask(stream=True, max_tokens=9000))
-    await eventually(lambda: cluster.known(second).tokens)
+    await eventually(lambda: cluster.writing(second))
     asking.cancel()
     (record,) = await eventually(lambda: cluster.proxy.status.requests)
     assert (record.outcome, len(cluster.prefill.seen)) == ("client_left", 1)

@@ -47,7 +47,7 @@ async def gathered(serve, engines, streams):
     """All streams are on the first engine, and whatever is asked before `join`."""
     cluster = await serve(0, engines[:1])
     asking = [ask(cluster, number) for number in range(streams)]
-    await eventually(lambda: len(cluster.known(engines[0]).activity.running) == streams)
+    await eventually(lambda: cluster.writing(engines[0]) == streams)
     for other in engines[1:]:
         await cluster.start(other)
 

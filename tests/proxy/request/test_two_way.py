@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from bench.mixes import text_of
-from bench.stepped import Ask, Costs
+from baton_proxy.simulation.asks import Ask
+from baton_proxy.simulation.engine import Costs
 from tests.support.simulated.stepping import Stepping, body_of
 from tests.support.waiting import eventually
 
@@ -23,7 +23,9 @@ _blocks = count()
 
 def request(tokens, answer_tokens, **fields):
     ask = Ask(0, tuple(next(_blocks) for _ in range(-(-tokens // 512))), tokens, answer_tokens)
-    return body_of(ask, text_of(ask).decode(), **{"max_tokens": answer_tokens, **fields})
+    return body_of(
+        ask, ask.text(COSTS.block_tokens).decode(), **{"max_tokens": answer_tokens, **fields}
+    )
 
 
 async def answer(cluster, tokens, answer_tokens):
@@ -47,7 +49,7 @@ async def streaming(serve):
         engines = [Stepping(COSTS) for _ in range(engines)] if engines in (2, 3) else engines
         cluster = await serve(0, 0, both=engines, **{**TARGETS, **settings})
         writers.append((await cluster.ask_raw(**request(SHORT, ENDLESS)))[1])
-        await eventually(lambda: any(e.activity.running for e in cluster.proxy.fleet))
+        await eventually(lambda: any(map(cluster.writing, engines)))
         return cluster, *sorted(engines, key=lambda each: not each.steps.streams)
 
     yield start
@@ -76,7 +78,7 @@ async def test_a_long_prompt_crosses_and_the_log_says_why(streaming, weights):
 async def test_the_streams_of_a_dead_engine_go_on_where_prompts_were_prefilled(streaming):
     cluster, decode, prefill = await streaming()
     answers = [asyncio.create_task(answer(cluster, LONG, 200)) for _ in range(2)]
-    await eventually(lambda: len(cluster.known(decode).activity.running) == 3)
+    await eventually(lambda: cluster.writing(decode) == 3)
     decode.kill()
     assert {each.decode for each in await asyncio.gather(*answers)} == {prefill.url}
 

@@ -10,7 +10,7 @@ import pytest
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
 from baton_proxy.formats.body import Body
-from baton_proxy.routing import queue as queue_module
+from baton_proxy.scheduler.queue import waiting
 from tests.support.simulated.reporting import Reporting
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
@@ -31,7 +31,7 @@ async def full_cluster(serve, slots=2, **settings):
 
 
 async def queue_up(cluster, key="a", **fields):
-    queue = cluster.proxy._services.queue
+    queue = cluster.proxy.scheduler.waiting
     length, headers = len(queue), {"authorization": f"Bearer {key}"}
     task = asyncio.create_task(cluster.ask(headers=headers, user=key, **fields))
     cluster.asking.append(task)
@@ -103,14 +103,14 @@ async def test_priority_comes_from_the_body_or_the_header_as_in_vllm(serve):
     await queue_up(cluster, "b", priority=-1)
     asking = cluster.ask(user="c", priority=7, headers={"x-vllm-priority": "-2"})
     cluster.asking.append(asyncio.create_task(asking))
-    await eventually(lambda: len(cluster.proxy._services.queue) == 3)
+    await eventually(lambda: len(cluster.proxy.scheduler.waiting) == 3)
     assert await statuses(cluster) == {200: 4}
     assert "".join(seen.body["user"] for seen in cluster.decode.seen[1:]) == "cba"
 
 
 async def test_a_client_that_leaves_the_queue_costs_no_leg(serve):
     cluster = await full_cluster(serve)
-    queue = cluster.proxy._services.queue
+    queue = cluster.proxy.scheduler.waiting
     _, writer = await cluster.ask_raw()
     await eventually(lambda: len(queue) == 1)
     writer.close()
@@ -124,7 +124,7 @@ async def test_what_needs_no_slot_and_other_models_do_not_wait(serve):
     cluster = await serve(prefill=0, decode=[full, StandIn("b")])
     full.gate.clear()
     cluster.asking = [asyncio.create_task(cluster.ask(model="a")) for _ in range(3)]
-    await eventually(lambda: len(cluster.proxy._services.queue) == 2 and full.running)
+    await eventually(lambda: len(cluster.proxy.scheduler.waiting) == 2 and full.running)
     full.behave = lambda seen, reply: reply.json({}, 200 if seen.path == "/tokenize" else 404)
     assert (await cluster.ask(model="b")).status_code == 200
     assert (await cluster.ask("/tokenize", model="a")).status_code == 200
@@ -144,7 +144,7 @@ async def test_a_request_that_lost_its_engine_goes_first_and_is_never_refused(se
         await eventually(lambda engine=engine: engine.running)
     await queue_up(cluster, "late")
     doomed.kill()
-    await eventually(lambda: cluster.proxy._services.queue._queues[None].length == 2)
+    await eventually(lambda: len(cluster.proxy.scheduler.waiting) == 2)
     other.gate.set()
     assert await statuses(cluster) == {200: 3}
     assert [seen.body["user"] for seen in other.seen] == ["early", "early", "late"]
@@ -171,10 +171,12 @@ async def test_a_long_prompt_waits_for_kv_memory(serve):
 
 async def test_a_slow_prefill_pool_is_waited_for_in_the_proxy(serve):
     cluster = await serve(prefill=[Reporting(secs=0.3)])
-    await cluster.ask()  # its pace is known from here on
+    cluster.prefill.usage = {"prompt_tokens": 2, "completion_tokens": 1}
+    for _ in range(10):  # its pace is known from here on
+        await cluster.ask()
     cluster.prefill.gate.clear()
     asking = [asyncio.create_task(cluster.ask()) for _ in range(6)]
-    await eventually(lambda: len(cluster.proxy._services.queue) == 4)
+    await eventually(lambda: len(cluster.proxy.scheduler.waiting) == 4)
     cluster.prefill.secs = 0
     cluster.prefill.gate.set()
     assert {response.status_code for response in await asyncio.gather(*asking)} == {200}
@@ -228,7 +230,7 @@ def test_other_replicas_take_slots_but_cannot_keep_this_one_out():
 
 
 async def test_waiting_bodies_are_bounded_in_bytes(serve, monkeypatch):
-    monkeypatch.setattr(queue_module, "_MAX_BYTES", 80_000)
+    monkeypatch.setattr(waiting, "_MAX_BYTES", 80_000)
     cluster = await full_cluster(serve)
     for _ in range(3):
         await queue_up(cluster, padding=json.dumps("x" * 20_000))

@@ -2,74 +2,60 @@
 
 import json
 
+import msgspec
 import pytest
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.traits import Traits
 from baton_proxy.dialects.table import find_route
-from baton_proxy.fleet.backlog import LEG_TOKENS
-from baton_proxy.fleet.engine import BOTH, Engine, Role
-from baton_proxy.fleet.registry import Fleet
-from baton_proxy.fleet.report import Report
+from baton_proxy.fleet.engine import BOTH, Role
 from baton_proxy.formats.body import Body
-from baton_proxy.routing.fair_queue import Hold
-from baton_proxy.routing.policy import Demand, make_policy
-from baton_proxy.routing.router import Router
+from baton_proxy.request.transfers import TransferOutcomes
+from baton_proxy.scheduler.job import Outcome
 from tests.support.answers import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.engines import prose
+from tests.support.simulated.desk import Desk, prompt_of
 from tests.support.simulated.sharing import Sharing
 
-BLOCK, TOKEN_BYTES, TOKEN_SECS = 128, 50_000, 0.001
+BLOCK, TOKEN_BYTES, TOKEN_SECS, LEG_SECS = 128, 50_000, 0.001, 0.032
 SYSTEM = prose("system", 1500)
 
 
-class World:
-    """A router, on engines that compute 1,000 tokens a second."""
+class World(Desk):
+    """A scheduler, on engines that compute 1,000 tokens a second."""
 
-    def __init__(self, *pools, policy="cache_aware"):
-        self.now, self._reports = 1000.0, {}
-        self.engines = [Engine(f"e{number}:1", pool) for number, pool in enumerate(pools)]
-        policies = {role: make_policy(policy) for role in Role}
-        self.router = Router(Fleet(self.engines), policies, clock=lambda: self.now)
+    def __init__(self, *pools, **options):
+        sizes = {"block_tokens": BLOCK, "cache_tokens": 100_000, "output_tokens": 0}
+        traits = Traits({}, lends_cache=True, fetches=True, token_bytes=TOKEN_BYTES)
+        super().__init__(*pools, **options, **sizes, traits=traits, signed_addresses=("card",))
         for number, engine in enumerate(self.engines):
-            traits = Traits({}, lends_cache=True, fetches=True, token_bytes=TOKEN_BYTES)
-            address = Address("127.0.0.1", 1 + number)
-            sizes = {"block_tokens": BLOCK, "cache_tokens": 100_000, "output_tokens": 0}
-            self._reports[engine] = Report(**sizes, signed_addresses=("card",), controls=(address,))
-            self.report(engine, traits=traits)
-            engine.mark_healthy({"m": {}})
+            self.report(engine, controls=(Address("127.0.0.1", 1 + number),))
+        for tokens in (20, 100, 500, 2000) * 5:
+            self.note_prefill(tokens, LEG_SECS + tokens * TOKEN_SECS)
 
-    def report(self, engine, **changes):
-        self._reports[engine] = report = self._reports[engine]._replace(**changes)
-        engine.note_report(report, 0)
-        self.router.note_report(engine)
+    def note_prefill(self, tokens, secs):
+        latency = self.ranks[self.engines[0]].latency
+        latency.prefill.note(latency.prefill_units(tokens, 0), secs)
 
     def keep_busy(self, engine, secs=2):
         """With another client's prompt, whose length nothing tells."""
         for _ in range(4 * secs):
-            self.now += 0.25
+            self.run(0.25)
             self.report(engine, running=1)
 
     def place(self, path=COMPLETIONS, only=None, may_wait=False, **fields):
         prompt = find_route(path).read_prompt(Body(json.dumps(fields).encode()))
-        demand = Demand("m", None, prompt, True, answer_tokens=400, is_stream=True, since=self.now)
-        tried = set(self.engines) - {only} if only else ()
-        answerers = self.router.candidates(Role.DECODE, demand)
-        return self.router.place(answerers, demand, tried, may_wait)
+        tried = {Role.PREFILL: set(self.engines) - {only} if only else ()}
+        return self.submit(prompt, is_split=True, is_stream=True, may_wait=may_wait, tried=tried)
 
     def serve(self, path=COMPLETIONS, written=1, only=None, **fields):
         """Return the engine that read the prompt, and its fetch."""
-        answer, prefill, _ = self.place(path, only, **fields)
-        seat, demand = prefill or answer, answer.demand
-        self.now += (LEG_TOKENS + demand.uncached(seat.engine)) * TOKEN_SECS
-        if prefill:
-            prefill.note_answer(demand.tokens, None)
-            prefill.leave()
-        answer.send()
-        answer.note_output()
-        answer.output_tokens = written
-        answer.leave()
-        return seat.engine, seat.fetch
+        job = self.place(path, only, **fields)
+        engine = job.decision.prefill or job.decision.decode
+        self.run(sum(prefill.secs for prefill in self.ranks[engine].prefills))
+        self.begin(job)
+        self.end(job, Outcome(job.demand.prompt.tokens, output_tokens=written))
+        return engine, job.decision.fetch
 
 
 def turns(path, *texts):
@@ -86,12 +72,11 @@ def test_each_turn_fetches_the_last_answer_from_its_own_decode_engine(path, firs
     world, said = World(Role.PREFILL, Role.DECODE, Role.DECODE), [first]
     decode = None
     for number in range(3):
-        before = {engine: engine.activity.joined_at for engine in world.engines}
-        world.now += 1
+        world.run(1)
         _, fetch = world.serve(path, 400, **turns(path, *said))
         if number:
             assert fetch.holder is decode and 2 * BLOCK <= fetch.tokens <= 5 * BLOCK
-        (decode,) = (e for e in world.engines if e.activity.joined_at != before[e])
+        decode = world.decided[-1].decision.decode
         world.serve(path, 400, **turns(path, f"Another conversation, number {number}"))
         said += [prose(number, 320), prose(f"question {number}", 150)]
 
@@ -107,20 +92,19 @@ def test_where_every_engine_has_streams_the_next_turn_runs_on_its_decode_engine_
     world = World(BOTH, BOTH)
     decode, _ = world.serve(CHAT, 400, **turns(CHAT, "Hello"))
     for engine in world.engines:
-        engine.activity.add_answer(object(), True, world.now)
-    for tokens in (20, 100, 500):
-        decode.activity.latency.prefill_times.note(tokens, tokens * TOKEN_SECS, world.now)
+        tried = {Role.DECODE: set(world.engines) - {engine}}
+        world.submit(prompt_of((engine.url, 10)), is_stream=True, tried=tried, then=world.begin)
     second = turns(CHAT, "Hello", prose("answer", 320), "Go on")
-    answer, prefill, _ = world.place(CHAT, may_wait=True, **second)
-    assert (answer.engine, answer.why, prefill) == (decode, "within_gap", None)
-    assert isinstance(world.place(CHAT, may_wait=True, **second, cache_salt="cold"), Hold)
+    placement = world.place(CHAT, may_wait=True, **second).decision
+    assert (placement.decode, placement.why, placement.prefill) == (decode, "within_gap", None)
+    assert world.place(CHAT, may_wait=True, **second, cache_salt="cold").decision is None
 
 
-def test_timings_that_make_the_latency_table_flat_do_not_stop_a_fetch():
+def test_timings_that_hardly_grow_with_the_prompt_do_not_stop_a_fetch():
     world = World(Role.PREFILL, Role.DECODE)
     world.serve(CHAT, 400, **turns(CHAT, "Hello"))
     for tokens, secs in [(20, 3.0), (21, 3.0), (2000, 2.0)]:  # the first ones compiled
-        world.engines[0].activity.latency.prefill_times.note(tokens, secs, world.now)
+        world.note_prefill(tokens, secs)
     assert world.serve(CHAT, **turns(CHAT, "Hello", prose("answer", 320), "Go on"))[1]
 
 
@@ -139,6 +123,8 @@ def test_nothing_is_asked_for_across_salts_or_adapters(other):
 
 def with_a_holder(*pools, **options):
     world = World(*pools, **options)
+    for decode in world.engines[2:]:  # which would have the prefix too
+        world.report(decode, traits=msgspec.structs.replace(decode.traits, lends_cache=False))
     holder, _ = world.serve(prompt=SYSTEM + prose("first", 500))
     for number in range(200):  # so that the usual prompt is tiny, and says nothing of another's
         world.serve(prompt=f"Hello {number}")
@@ -166,10 +152,10 @@ def test_a_new_engine_warms_up_under_any_policy():
 
 def test_a_prefix_that_is_still_being_computed_is_followed_and_not_fetched():
     world = World(*FLEETS[0])
-    first, second = (world.place(prompt=SYSTEM + question).prefill for question in "ab")
-    assert (second.engine, second.fetch) == (first.engine, None)
-    (other,) = set(world.engines[:2]) - {first.engine}
-    assert world.place(prompt=SYSTEM + "c", only=other).prefill.fetch is None
+    first, second = (world.place(prompt=SYSTEM + question).decision for question in "ab")
+    assert (second.prefill, second.fetch) == (first.prefill, None)
+    (other,) = set(world.engines[:2]) - {first.prefill}
+    assert world.place(prompt=SYSTEM + "c", only=other).decision.fetch is None
 
 
 @pytest.mark.parametrize("measured_by", ["the fetcher", "the decode engine"])
@@ -177,18 +163,23 @@ def test_a_slow_link_turns_fetching_off_until_it_is_forgotten(measured_by):
     world, holder, other = with_a_holder(*FLEETS[0])
     peer, num_bytes = str(holder.work.report.controls[0]), 2000 * TOKEN_BYTES
     witness = other if measured_by == "the fetcher" else world.engines[2]
+    transfers = TransferOutcomes(world.scheduler.world.pairs, world.scheduler.world.links)
+
+    def report(engine, **changes):
+        world.report(engine, **changes)
+        transfers.note_report(engine, engine.work.report, world.now)
 
     def fetches():
-        places = world.place(prompt=SYSTEM + prose("second", 500), only=other)
-        for seat in places[:2]:
-            seat.leave()
-        return places.prefill.fetch is not None
+        world.end(job := world.place(prompt=SYSTEM + prose("second", 500), only=other))
+        return job.decision.fetch is not None
 
-    world.report(witness, links={peer: (num_bytes, 0.5)})  # 2 s to compute
+    for engine in world.engines:
+        report(engine)
+    report(witness, links={peer: (num_bytes, 0.5)})  # 2 s to compute
     assert fetches()
-    world.report(witness, links={peer: (2 * num_bytes, 0.5 + 6)})
+    report(witness, links={peer: (2 * num_bytes, 0.5 + 6)})
     assert not fetches()
-    world.now += 1200
+    world.run(1200)
     assert fetches()
 
 
@@ -205,7 +196,7 @@ def test_a_slow_link_turns_fetching_off_until_it_is_forgotten(measured_by):
 def test_released_and_other_engines_are_never_asked(lacks, traits):
     world, holder, other = with_a_holder(*FLEETS[0])
     world.report(holder if lacks == "holder" else other, traits=traits)
-    assert world.place(prompt=SYSTEM + prose("second", 500), only=other).prefill.fetch is None
+    assert world.place(prompt=SYSTEM + prose("second", 500), only=other).decision.fetch is None
 
 
 def test_an_engine_that_comes_back_without_metrics_is_not_asked_at_its_old_address():
@@ -214,16 +205,6 @@ def test_an_engine_that_comes_back_without_metrics_is_not_asked_at_its_old_addre
     assert engine.signed_addresses
     engine.mark_healthy(engine.models)
     assert not engine.signed_addresses
-
-
-def test_replicas_keep_to_engines_that_the_others_seldom_use():
-    world = World(*FLEETS[0])
-    theirs, ours, _ = world.engines
-    for number in range(30):
-        world.report(theirs, running=number % 2, output_tokens=number)
-        world.serve(prompt=f"Hello {number}")
-    world.report(theirs, running=0)
-    assert {world.serve(prompt=f"Hi {number}")[0] for number in range(6)} == {ours}
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ import zmq
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.kv_events import read_events, read_sources
+from baton_proxy.routing.policy import Demand
+from baton_proxy.routing.prompt import Prompt
 from baton_proxy.scheduler.prefixes.blocks import BlockIndex
 from baton_proxy.scheduler.prefixes.caches import Caches
-from baton_proxy.routing.prompt import Prompt
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually
 
@@ -109,9 +110,15 @@ def test_events_are_not_trusted_while_tokenize_renders_prompts_differently():
     caches, engine, prompt = Caches(), Engine("e:1", Role.PREFILL), Prompt(b"text")
     caches.blocks.apply(engine, read_events(batch(stored(0, 4))))
     prompt.take_ids(IDS, salt=None)
-    for counted, missing in ((20, {engine: 1}), (20, {engine: 1}), (20, {}), (17, {engine: 1})):
-        caches.count(prompt, "m", counted)
-        assert caches.missing([engine], prompt, "m") == missing
+
+    def missing_after(counted, times):
+        for _ in range(times):
+            caches.count(prompt, "m", counted)
+        hits = caches.find([engine], Demand("m", None, prompt))
+        return {each: hit.missing for each, hit in hits.items()}
+
+    assert [missing_after(20, times) for times in (1, 1, 5)] == [{engine: 1}, {engine: 1}, {}]
+    assert missing_after(17, 1) == {engine: 1}
 
 
 class Publishing(Reporting):
@@ -143,7 +150,8 @@ async def test_the_proxy_follows_events_through_garbage_and_gaps(serve):
     first = await serve(prefill=[Publishing(), Publishing()])
     sources = [f"{engine.url}={engine.endpoint}" for engine in first.prefills]
     cluster = await serve(like=first, kv_event_source=sources)
-    holder, blocks, text = cluster.prefills[1], cluster.proxy._router.caches.blocks, "a" * 41
+    holder, text = cluster.prefills[1], "a" * 41
+    blocks = cluster.proxy.scheduler.world.caches.blocks
     await eventually(lambda: holder.socket.poll(0))  # it has a subscriber
     holder.publish(b"garbage")
     holder.publish(batch(stored(0, 10, list(text.encode()))))

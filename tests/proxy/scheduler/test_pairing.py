@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from baton_connector.wire.traits import Traits
+from baton_proxy.fleet import pairs
 from baton_proxy.fleet.engine import Role
-from baton_proxy.routing import pairs
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually
 
@@ -77,7 +77,7 @@ async def test_a_pair_whose_transfers_fail_is_set_aside_and_tried_again(serve, m
     decode.unreachable.add(cut_off)
     for _ in range(6):
         await cluster.ask()
-    reasons = cluster.proxy._router.pairs.reasons
+    reasons = cluster.proxy.scheduler.world.pairs.reasons
     await eventually(lambda: reasons(cluster.known(decode)))
     why = "the last 3 transfers failed: unreachable"
     assert (await cluster.workers())[decode.url]["unpaired"] == {cut_off.url: why}
@@ -89,7 +89,7 @@ async def test_a_pair_whose_transfers_fail_is_set_aside_and_tried_again(serve, m
     for _ in range(2):
         await cluster.ask()
     assert len(cut_off.seen) == 4
-    await eventually(lambda: not cluster.proxy._router.pairs._records)
+    await eventually(lambda: not cluster.proxy.scheduler.world.pairs._records)
 
 
 async def test_bad_tickets_from_other_callers_set_no_pair_aside(serve):

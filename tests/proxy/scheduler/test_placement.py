@@ -1,19 +1,16 @@
 """Where the default policy sends requests."""
 
 import asyncio
-import random
 
 import pytest
 
-from baton_proxy.fleet.backlog import Backlog
-from baton_proxy.fleet.engine import Engine, Role
-from baton_proxy.fleet.registry import Fleet
+from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.report import read_report
 from baton_proxy.routing.prompt import Prompt
-from baton_proxy.routing.policy import Demand, make_policy
-from baton_proxy.routing.router import Router
+from baton_proxy.scheduler.job import Outcome
 from baton_proxy.settings import Settings
 from tests.support.engines import prose
+from tests.support.simulated.desk import Desk, prompt_of
 from tests.support.simulated.reporting import Reporting, next_reports
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
@@ -32,67 +29,78 @@ def counts(engines):
     return [len(engine.seen) for engine in engines]
 
 
-def prefills(*queued_tokens):
-    engines = [Engine(f"p{n}:8000", Role.PREFILL) for n in range(len(queued_tokens))]
-    for engine, tokens in zip(engines, queued_tokens, strict=True):
-        if tokens:
-            engine.backlog.add(object(), tokens, now=0)
-    return engines
+class Prefills(Desk):
+    def __init__(self, count=2):
+        super().__init__(*[Role.PREFILL] * count, Role.DECODE)
 
+    def send(self, prompt, to=None):
+        """Place a split request at once, and perhaps on the prefill engine of that number."""
+        others = () if to is None else set(self.engines) - {self.engines[to]}
+        return self.submit(prompt, is_split=True, may_wait=False, tried={Role.PREFILL: others})
 
-def choose(engines, now=0, **missing):
-    missing = {e: missing[e.host] for e in engines if e.host in missing}
-    demand = Demand("m", None, is_split=True, now=now, tokens=1000, missing=missing)
-    return make_policy("cache_aware").choose(engines, demand).host
+    def serve(self, prompt, to, secs):
+        job = self.send(prompt, to)
+        self.run(secs)
+        self.begin(job, cached_tokens=0)
+        self.end(job, Outcome(prompt.tokens, output_tokens=1))
+
+    def choice(self, prompt):
+        self.end(job := self.send(prompt))
+        return self.engines.index(job.decision.prefill)
 
 
 def test_queued_tokens_count_and_not_queued_requests():
-    one_long, many_short = engines = prefills(9000, 0)
-    for _ in range(5):
-        many_short.backlog.add(object(), 100, now=0)
-    one_long.load, many_short.load = 1, 5
-    assert choose(engines) == "p1"
+    desk = Prefills()
+    desk.send(prompt_of(("long", 9000)), to=0)
+    for number in range(5):
+        desk.send(prompt_of((number, 100)), to=1)
+    assert desk.choice(prompt_of(("new", 1000))) == 1
 
 
-def test_a_hit_is_worth_more_waiting_than_it_saves_but_not_any_amount():
-    assert choose(prefills(0, 2000), p1=0) == "p1"
-    assert choose(prefills(0, 9000), p1=0) == "p0"
+@pytest.mark.parametrize(("queued_tokens", "choice"), [(2000, 1), (9000, 0)])
+def test_a_hit_is_worth_more_waiting_than_it_saves_but_not_any_amount(queued_tokens, choice):
+    desk = Prefills()
+    desk.serve(prompt_of(("known", 1000)), to=1, secs=0.1)
+    desk.send(prompt_of(("queued", queued_tokens)), to=1)
+    assert desk.choice(prompt_of(("known", 1000))) == choice
 
 
 def test_a_slow_engine_gets_less_until_that_is_long_ago():
-    engines = prefills(0, 0)
-    for engine, secs in zip(engines, (10, 1), strict=True):
-        engine.backlog.add("leg", 5000, now=0)
-        engine.backlog.remove("leg", now=secs, computed_tokens=5000)
-    assert choose(engines, now=10) == "p1"
-    assert choose(engines, now=1000) == "p0"
+    desk = Prefills()
+    for number in range(5):
+        for to, secs in enumerate((10, 1)):
+            desk.serve(prompt_of((f"{number} for {to}", 5000)), to, secs)
+    assert [desk.choice(prompt_of(("new", 1000))) for _ in range(2)] == [1, 1]
+    for _ in range(100):
+        desk.run(10)
+        for engine in desk.engines:
+            desk.report(engine, output_tokens=0)
+    assert [desk.choice(prompt_of(("new", 1000))) for _ in range(2)] == [0, 1]
 
 
 def test_a_large_pool_is_sampled_but_a_prompts_holder_is_always_found():
-    random.seed(0)
-    fleet = Fleet([*prefills(*[0] * 200), decode := Engine("d:8000", Role.DECODE)])
-    for engine in fleet:
-        engine.mark_healthy({"m": {}})
-    router = Router(fleet, {role: make_policy("cache_aware") for role in Role}, clock=lambda: 1.0)
+    desk = Prefills(200)
 
     def place(chat, turn):
-        prompt = Prompt(f"{prose('system', 200)} {prose(chat, 2000 + 100 * turn)}".encode())
-        answer, prefill, _ = router.place([decode], Demand("m", None, prompt, True), (), True)
-        prefill.note_answer(0, None)
-        return answer, prefill
+        text = f"{prose('system', 200)} {prose(chat, 2000 + 100 * turn)}"
+        return desk.send(Prompt(text.encode()))
 
     firsts = [place(chat, 0) for chat in range(100)]
-    homes = [prefill.engine for _, prefill in firsts]
+    homes = [job.decision.prefill for job in firsts]
     assert len(set(homes)) == 100
-    assert [place(chat, 1)[1].engine for chat in range(100)] == homes
+    for job in firsts:
+        desk.begin(job)
+    assert [place(chat, 1).decision.prefill for chat in range(100)] == homes
 
 
 def test_a_backlog_shrinks_as_time_passes_and_grows_once_it_is_overdue():
-    backlog = Backlog()
-    for leg in "ab":
-        backlog.add(leg, 968, now=0)
-    left = [backlog.secs_left(now, secs_per_token=0.001) for now in (0, 0.5, 1, 9)]
-    assert left == pytest.approx([2, 1.5, 1, 9])
+    desk = Prefills(1)
+    for name in "ab":
+        desk.send(prompt_of((name, 1000)))
+    rank = desk.ranks[desk.engines[0]]
+    secs = rank.latency.prefill_secs(1000, 0)
+    left = [rank.backlog_secs(desk.now + share * secs) / secs for share in (0, 0.5, 1, 9)]
+    assert left == pytest.approx([2, 1.5, 1, 5])
 
 
 @pytest.mark.parametrize("path", ROUTES)
@@ -199,9 +207,8 @@ async def test_a_decode_engine_that_may_lack_the_prompt_is_not_stalled(serve, ca
 
 
 async def test_both_legs_of_a_request_that_names_no_model_get_the_same_one(serve):
-    cluster = await serve(
-        prefill=[StandIn("a"), StandIn("b")], decode=[StandIn("b"), StandIn("b"), StandIn("a")]
-    )
+    prefills, decodes = ([StandIn(model) for model in pool] for pool in ("ab", "bba"))
+    cluster = await serve(prefills, decodes, decode_policy="round_robin")
     for _ in range(6):
         await cluster.ask()
     assert counts(cluster.prefills + cluster.decodes) == [2, 4, 2, 2, 2]

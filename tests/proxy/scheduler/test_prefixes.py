@@ -11,8 +11,8 @@ from baton_proxy.dialects.turns import read_prompt
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.report import Report
 from baton_proxy.formats.body import Body
-from baton_proxy.scheduler.prefixes.index import PrefixIndex
 from baton_proxy.routing.prompt import Prompt
+from baton_proxy.scheduler.prefixes.index import PrefixIndex
 
 TEXT = "Ein langer Text über Flüsse. " * 400
 SYSTEM, USER = {"role": "system", "content": TEXT}, {"role": "user", "content": "Why?"}
@@ -34,10 +34,28 @@ def engine(**report):
     return made
 
 
+class Index(PrefixIndex):
+    def __init__(self):
+        super().__init__()
+        self.engines = set()
+
+    def serve(self, holder, prompt, is_computed=True):
+        """Return what the engine was known to have of the prompt."""
+        self.engines.add(holder)
+        visit = self.add(holder, prompt, is_home=True, now=0)
+        if is_computed:
+            visit.computed_bytes = prompt.size
+        self.end(holder, prompt, visit, output=0, now=0)
+        return visit.known
+
+    def find(self, prompt):
+        return super().find(prompt, self.engines)
+
+
 @pytest.mark.parametrize(("hit_tokens", "cached"), [(0, 0), (512, 512), (128, 640)])
 def test_a_shared_prompt_shorter_than_a_block_counts_where_parts_of_blocks_hit(hit_tokens, cached):
-    index, one = PrefixIndex(), engine(block_tokens=1024, traits=Traits({}, hit_tokens=hit_tokens))
-    index.add(one, prompt(1, 2800, b"a question"), 700)
+    index, one = Index(), engine(block_tokens=1024, traits=Traits({}, hit_tokens=hit_tokens))
+    index.serve(one, prompt(1, 2800, b"a question"))
     assert index.find(prompt(1, 2800, b"another one"))[one].cached == cached
 
 
@@ -122,8 +140,8 @@ def test_a_body_of_countless_values_is_not_parsed(monkeypatch):
 
 @pytest.mark.parametrize("size", [600, 3000, 40_000, 400_000])
 def test_another_question_about_the_same_text_lacks_little(size):
-    index, holder = PrefixIndex(), engine()
-    index.add(holder, prompt(0, size, b"Who?" * 20), size)
+    index, holder = Index(), engine()
+    index.serve(holder, prompt(0, size, b"Who?" * 20))
     assert 15 <= index.find(prompt(0, size, b"Why?" * 15))[holder].missing <= 15 + 128 / 4 + 10
     longer = index.find(prompt(0, size, bytes(50_000)))[holder]
     assert size / 4 - 1100 <= longer.cached <= size / 4
@@ -131,15 +149,16 @@ def test_another_question_about_the_same_text_lacks_little(size):
 
 
 def test_only_whole_blocks_count_as_cached():
-    index, holder = PrefixIndex(), engine(block_tokens=1024)
-    index.add(holder, prompt(0, 8000), 2000)
-    assert index.find(prompt(0, 8000))[holder][:2] == (1024, 976)
+    index, holder = Index(), engine(block_tokens=1024)
+    index.serve(holder, prompt(0, 8000))
+    hit = index.find(prompt(0, 8000))[holder]
+    assert (hit.cached, hit.missing) == (1024, 976)
 
 
 def test_each_engine_is_found_with_its_own_longest_prefix():
-    index, short, long = PrefixIndex(), engine(), engine()
-    index.add(short, prompt(0, 8000, bytes(9000)), 0)
-    index.add(long, prompt(0, 8000, b"x" * 9000), 0)
+    index, short, long = Index(), engine(), engine()
+    index.serve(short, prompt(0, 8000, bytes(9000)))
+    index.serve(long, prompt(0, 8000, b"x" * 9000))
     hits = index.find(prompt(0, 8000, b"x" * 9000))
     assert hits[short].cached <= 2000 < 4200 < hits[long].cached
     index.forget(long)
@@ -147,55 +166,64 @@ def test_each_engine_is_found_with_its_own_longest_prefix():
 
 
 def test_a_prefix_ages_out_of_a_cache_of_known_size_by_anyones_traffic():
-    index, holder = PrefixIndex(), engine(cache_tokens=35_000)
+    index, holder = Index(), engine(cache_tokens=35_000)
     for seed in range(4):
-        index.add(holder, prompt(seed), 10_000)
+        index.serve(holder, prompt(seed))
     assert [bool(index.find(prompt(seed))) for seed in range(4)] == [False, True, True, True]
     holder.work.note(Report(cache_tokens=35_000, stored_tokens=36_000), own_legs=0)
     assert not index.find(prompt(3))
 
 
 def test_an_engine_without_a_prefix_cache_has_nothing():
-    index, holder = PrefixIndex(), engine(caches_prefixes=False)
-    index.add(holder, prompt(0), 10_000)
+    index, holder = Index(), engine(caches_prefixes=False)
+    index.serve(holder, prompt(0))
     assert not index.find(prompt(0))
 
 
 def test_cached_counts_teach_how_far_back_a_cache_reaches():
-    index, holder = PrefixIndex(), engine()
+    index, holder = Index(), engine()
     for seed in range(20):
-        index.add(holder, prompt(seed), 10_000)
+        index.serve(holder, prompt(seed))
     assert index.find(prompt(0))
     for seed in range(1, 9):  # it has lost these, and so all that are older
-        index.correct(holder, index.add(holder, prompt(seed), 0), cached_tokens=0)
+        index.correct(holder, index.serve(holder, prompt(seed)), cached_tokens=0)
     assert not index.find(prompt(0))
     assert index.find(prompt(19))
-    index.correct(holder, index.add(holder, prompt(0), 0), cached_tokens=9984)
+    index.correct(holder, index.serve(holder, prompt(0)), cached_tokens=9984)
     assert index.find(prompt(9))
 
 
 def test_a_prompt_that_was_not_computed_is_taken_back():
-    index, holder, failed = PrefixIndex(), engine(), prompt(0, tail=bytes(40_000))
-    index.add(holder, prompt(0), 10_000)
+    index, holder, failed = Index(), engine(), prompt(0, tail=bytes(40_000))
+    index.serve(holder, prompt(0))
     before = index.find(failed)[holder]
-    index.withdraw(holder, failed, index.add(holder, failed, before.missing))
+    index.serve(holder, failed, is_computed=False)
     assert index.find(failed)[holder].cached == before.cached
 
 
-def test_old_entries_can_be_dropped():
-    index, holder = PrefixIndex(last_cuts=2), engine()
-    for seed in range(5):
-        index.add(holder, prompt(seed), 10_000)
-    index.expire(holder, age=25_000)
-    assert [bool(index.find(prompt(seed))) for seed in range(5)] == [False] * 3 + [True] * 2
-    assert len(index) == 4
+def test_a_prefix_ages_by_conversations_that_are_only_used_again():
+    index, holder = Index(), engine(cache_tokens=45_000)
+    for seed in (1, 2, 3, 0):
+        index.serve(holder, prompt(seed))
+    for seed in (1, 2, 3):  # these store nothing new, but are now evicted after it
+        index.serve(holder, prompt(seed))
+    assert index.find(prompt(0))[holder].age == pytest.approx(40_000, rel=0.01)
+    index.serve(holder, prompt(4))
+    assert [bool(index.find(prompt(seed))) for seed in range(5)] == [False] + [True] * 4
+
+
+def test_a_conversation_that_is_used_many_times_ages_the_others_once():
+    index, holder = Index(), engine(cache_tokens=25_000)
+    for seed in (0, *[1] * 100):
+        index.serve(holder, prompt(seed))
+    assert index.find(prompt(0))[holder].age == pytest.approx(20_000, rel=0.01)
 
 
 def test_the_index_is_bounded_and_a_busy_engine_takes_only_its_share():
-    index, quiet, busy = PrefixIndex(), engine(), engine()
-    index.add(quiet, prompt("kept"), 0)
+    index, quiet, busy = Index(), engine(), engine()
+    index.serve(quiet, prompt("kept"))
     for seed in range(1000):
-        index.add(busy, prompt(seed), 0)
+        index.serve(busy, prompt(seed))
     assert len(index) == len(index._holders) == 16_384 + len(prompt("kept").keys)
     assert quiet in index.find(prompt("kept"))
     assert busy in index.find(prompt(999))

@@ -84,3 +84,17 @@ def test_a_bad_engine_url_is_refused_without_showing_a_password(typed):
     with pytest.raises(ValueError, match="URL") as caught:
         Engine(typed, Role.DECODE)
     assert "hush" not in str(caught.value)
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize(
+    "header", ["X-Claude-Code-Session-Id", "X-Session-Affinity", "Session-Id", "session_id"]
+)
+async def test_the_session_headers_of_coding_agents_count_as_a_session_id(serve, header):
+    cluster = await serve(0, 3, policy="consistent_hash")
+    sessions = [b"%d" % number for number in range(12)]
+    engines, policy = list(cluster.proxy.fleet), make_policy("consistent_hash")
+    for session in sessions:
+        response = await cluster.ask(headers={header: session})
+        home = policy.choose(engines, Demand(None, session))
+        assert response.json()["choices"][0]["text"] == home.url

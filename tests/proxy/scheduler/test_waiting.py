@@ -1,85 +1,72 @@
-"""Who waits and who is refused: the real queue with its defaults, in simulated time."""
+"""Who waits and who is refused: the real scheduler with its defaults, in simulated time."""
 
-import asyncio
-import heapq
-import itertools
+import math
 import random
 import statistics
 from collections import Counter, defaultdict, deque
 
 import pytest
 
+from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.report import Report
 from baton_proxy.fleet.workload import Workload
-from baton_proxy.routing import queue as queue_module
-from baton_proxy.routing.queue import Queue, RefusedError
+from baton_proxy.scheduler.job import Party
+from baton_proxy.scheduler.queue.waiting import Bounds
 from baton_proxy.settings import Settings
+from tests.support.simulated.desk import Desk, is_placed, prompt_of
 
 
-class Shop:
+class Shop(Desk):
+    """One engine, on which a request takes about `secs`. A client is its name, or a `Party`."""
+
     def __init__(self, slots=8, secs=1.0, sheds=True):
-        self.now, self.chance = 0.0, random.Random(0)
+        super().__init__(Role.DECODE, slots=slots)
+        self.scheduler.waiting.bounds = Bounds(
+            Settings.queue_size, Settings.queue_timeout_secs, sheds
+        )
+        self.chance, self._secs, self._began = random.Random(0), secs, self.now
         self.waits, self.refusals = defaultdict(list), Counter()  # by client
-        self._slots, self._secs, self._running = slots, secs, 0
-        self._agenda, self._order, self._tasks = [], itertools.count(), []
-        defaults = Settings.queue_size, Settings.queue_timeout_secs
-        self.queue = Queue(*defaults, lambda _: self._running, sheds, clock=lambda: self.now)
-        self.queue._next_look = self._next_look
+
+    @property
+    def age(self):
+        return self.now - self._began
 
     def at(self, when, action, *args):
-        heapq.heappush(self._agenda, (when, next(self._order), action, args))
+        self.agenda.call_later(max(0, when - self.age), action, *args)
 
     def ask(self, client="key", priority=0, loops_until=0, retry_secs=None):
         """With `loops_until`, a client that asks again as soon as it has an answer or a 429."""
-        asking = self._ask(client, priority, loops_until, retry_secs)
-        self._tasks.append(asyncio.create_task(asking))
+
+        def go_on(job):
+            if is_placed(job):
+                self.waits[client].append(self.now - job.demand.since)
+                secs = self._secs * self.chance.uniform(0.5, 1.5)
+                self.agenda.call_later(secs, self.end, job)
+            else:
+                self.refusals[client] += 1
+                secs = retry_secs or job.decision.retry_secs
+                self.end(job)
+            if self.age + secs < loops_until:
+                self.agenda.call_later(secs, self.ask, client, priority, loops_until, retry_secs)
+
+        party = client if isinstance(client, Party) else Party(client=client)
+        self.submit(then=go_on, party=party, priority=priority, num_bytes=200, charge=1)
 
     def offer(self, rate, until, client=lambda: "key"):
-        when = self.now
+        when = self.age
         while (when := when + self.chance.expovariate(rate)) < until:
             self.at(when, self.ask, client())
 
-    async def run(self, until=float("inf")):
-        while self._agenda and self._agenda[0][0] < until:
-            self.now, _, action, args = heapq.heappop(self._agenda)
-            action(*args)
-            for _ in range(3):
-                await asyncio.sleep(0)
-
-    def _next_look(self):
-        self.at(self.now + queue_module._LOOK_SECS, self.queue._look)
-        return True
-
-    def _place(self):
-        if has_room := self._running < self._slots:
-            self._running += 1
-        return has_room
-
-    def _end(self):
-        self._running -= 1
-        self.queue.wake()
-
-    async def _ask(self, client, priority, loops_until, retry_secs):
-        began = self.now
-        try:
-            if not (self.queue.is_clear("m") and self._place()):
-                await self.queue.wait("m", client, 200, self._place, priority)
-        except RefusedError as error:
-            self.refusals[client] += 1
-            next_at = self.now + (retry_secs or error.retry_secs)
-        else:
-            self.waits[client].append(self.now - began)
-            self.at(next_at := self.now + self._secs * self.chance.uniform(0.5, 1.5), self._end)
-        if next_at < loops_until:
-            self.at(next_at, self.ask, client, priority, loops_until, retry_secs)
+    def run(self, until=math.inf):
+        super().run(until - self.age)
 
 
 @pytest.mark.parametrize(("count", "secs", "over_secs"), [(2000, 0.15, 0), (300, 10, 3)])
-async def test_a_burst_waits_however_long_it_takes(count, secs, over_secs):
+def test_a_burst_waits_however_long_it_takes(count, secs, over_secs):
     shop = Shop(secs=secs)
     for number in range(count):
         shop.at(number * over_secs / count, shop.ask)
-    await shop.run()
+    shop.run()
     assert (len(shop.waits["key"]), shop.refusals) == (count, {})
     assert max(shop.waits["key"]) > 30
 
@@ -87,85 +74,180 @@ async def test_a_burst_waits_however_long_it_takes(count, secs, over_secs):
 @pytest.mark.parametrize("secs", [0.5, 20])
 @pytest.mark.parametrize("ramp_secs", [0, 8, 15])
 @pytest.mark.parametrize("has_keys", [False, True])
-async def test_a_fixed_number_of_clients_is_never_refused(ramp_secs, secs, has_keys):
+def test_a_fixed_number_of_clients_is_never_refused(ramp_secs, secs, has_keys):
     shop = Shop(slots=16, secs=secs)
     for number in range(150):
         shop.at(number * ramp_secs / 150, shop.ask, number if has_keys else "key", 0, 150 * secs)
-    await shop.run()
+    shop.run()
     assert shop.refusals == {}
 
 
 @pytest.mark.parametrize("retry_secs", [0.01, None])
-async def test_clients_that_start_slowly_enough_to_pass_for_overload_soon_wait_again(retry_secs):
+def test_clients_that_start_slowly_enough_to_pass_for_overload_soon_wait_again(retry_secs):
     shop = Shop(slots=16, secs=2)
     for number in range(300):
         shop.at(number / 10, shop.ask, "key", 0, 200, retry_secs)
-    await shop.run(until=45)
+    shop.run(until=45)
     refused = shop.refusals.total()
-    await shop.run()
+    shop.run()
     assert 0 < refused == shop.refusals.total() < 2 * 300
 
 
 @pytest.mark.parametrize("load", [1.5, 3])
 @pytest.mark.parametrize(("num_clients", "most_secs"), [(1, 1), (5, 4), (10**9, 6)])
-async def test_in_lasting_overload_no_slot_idles_and_the_served_wait_little(
-    load, num_clients, most_secs
-):
+def test_in_lasting_overload_no_slot_idles_and_the_served_wait_little(load, num_clients, most_secs):
     shop = Shop(slots=16)
     shop.offer(16 * load, until=120, client=lambda: shop.chance.randrange(num_clients))
-    await shop.run(until=60)
+    shop.run(until=60)
     shop.waits.clear()
-    await shop.run(until=120)
+    shop.run(until=120)
     waits = [wait for each in shop.waits.values() for wait in each]
     assert len(waits) == pytest.approx(16 * 60, rel=0.05)
     assert statistics.median(waits) < most_secs
-    await shop.run()
+    shop.run()
     shop.refusals.clear()
     for number in range(300):
         shop.at(140, shop.ask, number % num_clients)
-    await shop.run()
-    assert (shop.refusals, len(shop.queue)) == ({}, 0)
+    shop.run()
+    assert (shop.refusals, len(shop.scheduler.waiting)) == ({}, 0)
 
 
-async def test_slight_overload_is_found_too():
+def test_slight_overload_is_found_too():
     shop = Shop(secs=4)
     shop.offer(2.6, until=1500)
-    await shop.run()
+    shop.run()
     assert max(shop.waits["key"]) < 120  # it would end at 450
 
 
-async def test_without_shedding_overload_waits():
+def test_without_shedding_overload_waits():
     shop = Shop(sheds=False)
     shop.offer(24, until=60)
-    await shop.run()
+    shop.run()
     assert shop.refusals == {}
 
 
 @pytest.mark.parametrize("secs", [0.4, 1])
-async def test_a_flood_costs_modest_clients_and_a_steady_batch_nothing(secs):
+def test_a_flood_costs_modest_clients_and_a_steady_batch_nothing(secs):
     shop = Shop(slots=16, secs=secs)
     shop.offer(60, until=90, client=lambda: "flood")
     shop.offer(12, until=90, client=lambda: shop.chance.randrange(30))
     for _ in range(200):
         shop.at(0, shop.ask, "batch", 0, 90)
-    await shop.run()
+    shop.run()
     assert set(shop.refusals) == {"flood"}
     assert max(wait for key in range(30) for wait in shop.waits[key]) < 5
 
 
-async def test_the_order_is_retries_then_priority_then_turns():
-    queue, served, has_room = Queue(None, None, lambda _: 0), [], False
-    asks = [("a", 0), ("a", 0), ("b", 0), ("a", 5), ("b", -1), (None, 9), ("c", 0)]
+@pytest.mark.parametrize("has_keys", [False, True])
+@pytest.mark.parametrize("teams", [("chat", "batch"), ("one", "one")], ids=["two teams", "one"])
+def test_fixed_clients_that_fill_the_engines_are_not_refused_for_a_batch_behind_them(
+    teams, has_keys
+):
+    shop, batch = Shop(slots=16, secs=2), Party(teams[1], "batch", 10 * (teams[1] == "batch"))
+    for number in range(100):
+        shop.at(0, shop.ask, Party(teams[0], number if has_keys else "key"), 0, 200)
+    for second in range(200):
+        shop.at(second, shop.ask, batch, 10)
+    shop.run()
+    assert set(shop.refusals) == {batch}
 
-    def place(ask):
-        return has_room and not served.append(ask)
 
-    waits = [queue.wait("m", c, 0, lambda ask=(c, p): place(ask), p) for c, p in asks]
-    waiting = asyncio.gather(*waits)
-    await asyncio.sleep(0)
-    has_room = True
-    await waiting
+def test_a_team_without_shedding_waits_while_another_is_refused():
+    shop, patient, usual = Shop(), Party("patient", is_shed=False), Party("usual")
+    for party in (patient, usual):
+        shop.offer(12, until=40, client=lambda party=party: party)
+    shop.run()
+    assert set(shop.refusals) == {usual}
+
+
+def test_the_order_is_retries_then_priority_then_turns():
+    desk = Desk(Role.DECODE, slots=1)
+    running = desk.submit()
+    for client, priority in [
+        ("a", 0),
+        ("a", 0),
+        ("b", 0),
+        ("a", 5),
+        ("b", -1),
+        (None, 9),
+        ("c", 0),
+    ]:
+        desk.submit(
+            party=Party(client=client), priority=priority, is_retry=not client, then=desk.end
+        )
+    desk.end(running)
+    desk.run(1)
+    served = [(job.party.client, job.demand.priority) for job in desk.decided[1:]]
     assert served == [(None, 9), ("b", -1), ("a", 0), ("b", 0), ("c", 0), ("a", 0), ("a", 5)]
+
+
+def test_requests_that_need_a_full_engine_block_none_that_another_can_run():
+    desk = Desk(Role.DECODE, Role.DECODE, slots=1)
+    for engine, tokens in zip(desk.engines, (1000, 100_000), strict=True):
+        engine.mark_healthy({"m": {"max_model_len": tokens}})
+    longs = [desk.submit(prompt_of((number, 2000))) for number in range(201)]
+    shorts = [desk.submit(prompt_of((f"short {number}", 10))) for number in range(3)]
+    for job in shorts:  # the first finds its engine free, and the others wait for it
+        desk.run()
+        assert job.decision.decode is desk.engines[0]
+        desk.end(job)
+    assert sum(map(is_placed, longs)) == 1
+
+
+def test_a_long_prompt_that_lacks_memory_is_not_starved_by_short_ones():
+    desk = Desk(Role.DECODE, slots=100, cache_tokens=10_000, kv_usage=0.0)
+
+    def serve(job):
+        desk.begin(job)
+        desk.agenda.call_later(2, desk.end, job)
+
+    for number in range(240):  # which always hold a quarter of the memory
+        prompt = prompt_of((number, 50))
+        desk.agenda.call_later(number / 4, desk.submit, prompt, "m", serve)
+    desk.run(3)
+    long = desk.submit(prompt_of(("long", 9000)), then=serve)
+    desk.run(1)
+    assert long.decision is None
+    desk.run(40)
+    assert is_placed(long)
+    desk.run(60)
+    assert sum(map(is_placed, desk.decided)) == 241
+
+
+@pytest.mark.parametrize(("is_shared", "placed"), [(True, 8), (False, 1)])
+def test_a_system_prompt_that_running_requests_hold_takes_no_more_memory(is_shared, placed):
+    desk = Desk(Role.DECODE, slots=100, cache_tokens=16_000, kv_usage=0.0)
+    for number in range(8):
+        system = "system" if is_shared else f"system {number}"
+        desk.submit(prompt_of((system, 8000), (number, 50)), then=desk.begin)
+        desk.run(0.1)
+    assert len(desk.decided) == placed
+
+
+@pytest.mark.parametrize("when", ["queued", "overdue", "placed", "placed and not yet told"])
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_client_that_leaves_leaves_nothing_behind(when, is_split):
+    desk = Desk(Role.PREFILL, Role.DECODE, slots=8, cache_tokens=10_000, kv_usage=0.0)
+    scheduler, prompt = desk.scheduler, prompt_of(("leaver", 6000))
+    first = desk.submit(prompt_of(("first", 6000)), then=desk.begin)
+    leaver = desk.submit(prompt, is_split=is_split)
+    desk.run(30 if when == "overdue" else 0)
+    assert bool(desk.ranks[desk.engines[1]].kept_for) == (when == "overdue")
+    if when.startswith("placed"):
+        desk.end(first)
+        desk.run() if when == "placed" else scheduler.decide(desk.now)
+    assert is_placed(leaver) == when.startswith("placed")
+    desk.driver.withdraw(leaver)
+    if not is_placed(leaver):
+        desk.end(first)
+    desk.run(5)
+    assert (leaver in desk.decided) == (when == "placed")
+    for engine, rank in desk.ranks.items():
+        assert (engine.load, *engine.loads.values(), engine.work.tokens) == (0, 0, 0, 0)
+        assert not (rank.prefills or rank.answers or rank.batch or rank.kept_for)
+    assert not (scheduler.waiting.lines or scheduler._entries or desk.driver._listeners)
+    assert not scheduler._reservations["m"]._running
+    assert not scheduler.world.caches.prefixes.find(prompt, desk.engines)
 
 
 @pytest.mark.parametrize("bound", ["slots", "memory"])

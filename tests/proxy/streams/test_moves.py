@@ -37,7 +37,7 @@ class Leaving:
         self.cluster = cluster = await self._serve(0, [self.old], **dict(settings))
         body = {"max_tokens": TOKENS, **WITH_USAGE, **fields}
         self.asking = [asyncio.create_task(cluster.ask(**body)) for _ in range(count)]
-        await eventually(lambda: cluster.known(self.old).tokens > 35 * count)
+        await eventually(lambda: self.old.written > 36 * count)
         self.old.core.clear()
         for other in others:
             await cluster.start(other)

@@ -38,6 +38,23 @@ async def test_a_key_names_its_team_and_no_key_is_shown(serve, caplog):
     assert "sk-" not in "".join([*pages, caplog.text, repr(cluster.proxy.settings)])
 
 
+async def test_the_file_can_exempt_one_team_from_load_shedding(serve, tmp_path, monkeypatch):
+    (file := tmp_path / "baton.yaml").write_text(
+        "teams:\n  batch: {api-key: sk-batch, no-load-shedding: true}\n  chat: {api-key: sk-chat}\n"
+    )
+    cluster, is_shed = await serve(config=file), {}
+    submit = cluster.proxy.scheduler.submit
+
+    def note(job, now):
+        is_shed[job.party.team] = job.party.is_shed
+        submit(job, now)
+
+    monkeypatch.setattr(cluster.proxy.scheduler, "submit", note)
+    for name in ("batch", "chat"):
+        await cluster.ask(headers=key(name))
+    assert is_shed == {"batch": False, "chat": True}
+
+
 async def test_a_team_over_its_running_limit_is_told_so_and_others_are_served(serve):
     engine = Reporting()
     cluster = await serve(0, [engine], teams=(team("batch", max_running=2), team("chat")))
@@ -147,7 +164,7 @@ async def test_chat_passes_a_batch_and_is_then_kept_room(serve):
     def ask(name, prompt, **fields):
         return asyncio.create_task(cluster.ask(headers=key(name), prompt=prompt, **fields))
 
-    engine.behave, queue = hold, cluster.proxy._services.queue
+    engine.behave, queue = hold, cluster.proxy.scheduler.waiting
     batch = [ask("batch", f"b{n}", priority=-100) for n in range(12)]
     await eventually(lambda: (len(may_end), len(queue)) == (4, 8))  # it has every slot
     chat = ask("chat", "c0")

@@ -1,95 +1,94 @@
 """Who goes first, and what is kept free, in virtual time."""
 
-import asyncio
 from collections import Counter
 
 import pytest
 
-from baton_proxy.fleet.activity import StreamTarget
-from baton_proxy.fleet.engine import BOTH, Engine
-from baton_proxy.routing.fair_queue import Hold, Share
-from baton_proxy.routing.policy import Demand
-from baton_proxy.routing.queue import Queue, RefusedError
-from baton_proxy.routing.reservation import PriorityReservation
-from baton_proxy.routing.targets.estimate import EngineEstimate
+from baton_proxy.fleet.engine import BOTH, Role
+from baton_proxy.scheduler.job import Outcome, Party, Reason
+from baton_proxy.scheduler.queue.reservation import PriorityReservation
+from baton_proxy.scheduler.queue.waiting import Bounds
+from baton_proxy.simulation.cluster import Layout
 from bench import teams
 from bench.mixes import KINDS
-from bench.virtual import Layout
+from tests.support.simulated.desk import Desk, is_placed, prompt_of
 
 
-class Door:
-    def __init__(self, size=None):
-        self.queue, self.served, self.room, self.tasks = Queue(size, None, len), [], 0, []
+class Door(Desk):
+    """One engine, whose only slot is taken."""
 
-    async def add(self, count, share, client="key", priority=0, verdict=None):
-        def place():
-            if verdict is not None or not self.room:
-                return verdict or False
-            self.room -= 1
-            self.served.append(share)
-            return True
+    def __init__(self):
+        super().__init__(Role.DECODE, slots=1)
+        self.running = self.submit()
 
+    def add(self, count, party, tokens=0, **fields):
+        return [self.submit(party=party, charge=tokens, **fields) for _ in range(count)]
+
+    def let_in(self, count, outcome=None):
+        """Return the tokens that each team got. `outcome` is that of the request which runs."""
+        tokens = Counter()
         for _ in range(count):
-            self.tasks.append(
-                asyncio.create_task(self.queue.wait("m", client, 1, place, priority, share))
-            )
-        await asyncio.sleep(0)
-
-    async def let_in(self, count):
-        """The tokens that each team got."""
-        self.room, self.served, tokens = count, [], Counter()
-        for _ in range(5):
-            self.queue.wake()
-            await asyncio.sleep(0)
-        for share in self.served:
-            tokens[share.team] += share.tokens
+            self.end(self.running, outcome)
+            self.run()
+            self.running, outcome = self.decided[-1], None
+            tokens[self.running.party.team] += self.running.charge
         return tokens
 
 
 @pytest.fixture
-async def door():
-    yield (door := Door())
-    for task in door.tasks:
-        task.cancel()
-    await asyncio.gather(*door.tasks, return_exceptions=True)
+def door():
+    return Door()
 
 
-async def test_teams_share_by_tokens_however_many_keys_they_have(door):
-    await door.add(300, Share("small", tokens=100))
+def test_teams_share_by_tokens_however_many_keys_they_have(door):
+    door.add(300, Party("small"), tokens=100)
     for client in "abc":
-        await door.add(20, Share("large", tokens=1000), client)
-    assert await door.let_in(110) == {"small": 10_000, "large": 10_000}
+        door.add(20, Party("large", client), tokens=1000)
+    assert door.let_in(110) == {"small": 10_000, "large": 10_000}
 
 
-async def test_a_team_that_was_idle_has_saved_nothing_up(door):
-    await door.add(200, Share("busy", tokens=10))
-    await door.let_in(100)
-    await door.add(100, Share("late", tokens=10))
-    assert await door.let_in(40) == {"busy": 200, "late": 200}
+def test_teams_share_by_tokens_however_many_adapters_they_use(door):
+    adapters = {name: {"parent": "m"} for name in "abcd"}
+    door.engines[0].mark_healthy({"m": {}, **adapters})
+    for name in adapters:
+        door.add(20, Party("tuned"), tokens=10, model=name)
+    door.add(80, Party("plain"), tokens=10)
+    assert door.let_in(40) == {"tuned": 200, "plain": 200}
 
 
-async def test_what_a_request_really_used_counts(door):
+def test_a_team_that_was_idle_has_saved_nothing_up(door):
+    door.add(200, Party("busy"), tokens=10)
+    door.let_in(100)
+    door.add(100, Party("late"), tokens=10)
+    assert door.let_in(40) == {"busy": 200, "late": 200}
+
+
+def test_what_a_request_really_used_counts(door):
     for name in "ab":
-        await door.add(50, Share(name, tokens=10))
-    door.queue.charge("m", 0, "a", 100)
-    assert await door.let_in(20) == {"a": 50, "b": 150}
+        door.add(50, Party(name), tokens=10)
+    assert door.let_in(1) == {"a": 10}
+    assert door.let_in(20, Outcome(prompt_tokens=40, output_tokens=60)) == {"a": 50, "b": 150}
 
 
-async def test_no_lower_priority_passes_a_request_that_waits_for_a_prefill_engine(door):
-    await door.add(1, Share("batch", tokens=1), priority=10)
-    door.tasks.append(asyncio.create_task(door.queue.wait("m", "chat", 10**6, Hold)))
-    await asyncio.sleep(0)
-    assert not await door.let_in(1)
+def test_no_lower_priority_passes_a_request_that_waits_for_a_prefill_engine():
+    desk = Desk(Role.PREFILL, Role.DECODE, slots=100)
+    first, second, chat = (desk.submit(prompt_of((n, 20_000)), is_split=True) for n in range(3))
+    batch = desk.submit(prompt_of(("batch", 100)), is_split=True, priority=10)
+    desk.run(0.2)
+    assert desk.decided == [first, second]
+    for job in (first, second, chat):
+        desk.begin(job)
+        desk.run(0.2)
+    assert desk.decided == [first, second, chat, batch] and is_placed(batch)
 
 
-async def test_a_full_queue_refuses_the_least_urgent_team(door):
-    door.queue.set_bounds(3, None, True)
-    await door.add(2, Share("chat"))
-    await door.add(1, Share("batch", team_priority=10), "other", 10)
-    await door.add(1, Share("chat"))
-    await asyncio.sleep(0)
-    assert [task.done() for task in door.tasks] == [False, False, True, False]
-    assert isinstance(door.tasks[2].exception(), RefusedError)
+def test_a_full_queue_refuses_the_least_urgent_team(door):
+    door.scheduler.waiting.bounds = Bounds(size=3)
+    jobs = door.add(2, Party("chat"), num_bytes=1)
+    jobs += door.add(1, Party("batch", "other", team_priority=10), priority=10, num_bytes=1)
+    jobs += door.add(1, Party("chat"), num_bytes=1)
+    door.run()
+    assert [job.decision and job.decision.reason for job in jobs] == [None, None, Reason.FULL, None]
 
 
 def test_room_is_kept_for_recent_bursts_from_above_and_then_given_back():
@@ -113,25 +112,27 @@ def test_clients_that_each_have_their_own_priority_take_no_memory():
 
 
 @pytest.mark.parametrize(
-    ("stream", "priority", "seen"),
-    [
-        (StreamTarget(10), 0, (0, 0.25)),
-        (StreamTarget(10), 10, (1, 0.25)),
-        (StreamTarget(10, 2.0), 0, (1, 2.0)),
-        (StreamTarget(0, 0.05), 10, (1, 0.05)),
-    ],
+    ("stream_priority", "own_itl_secs", "priority", "heeded_secs"),
+    [(10, None, 0, None), (10, None, 10, 0.25), (10, 2.0, 0, 2.0), (0, 0.05, 10, 0.05)],
 )
-def test_a_prompt_heeds_streams_by_their_priority_and_their_own_target(stream, priority, seen):
-    engine = Engine("a:1", BOTH)
-    engine.activity.add_answer("seat", True, 0, stream)
-    estimate = EngineEstimate(engine, Demand(None, None, priority=priority), 0)
-    assert (estimate.guarded, estimate.itl_secs) == seen
+def test_a_prompt_heeds_streams_by_their_priority_and_their_own_target(
+    stream_priority, own_itl_secs, priority, heeded_secs
+):
+    desk = Desk(BOTH)
+    fields = {"priority": stream_priority, "token_gap_secs": own_itl_secs}
+    desk.submit(prompt_of(("stream", 10)), is_stream=True, then=desk.begin, **fields)
+    (rank,) = desk.ranks.values()
+    if heeded_secs is None:
+        assert rank.harm(100, priority) == 0
+    else:  # a prefill is likelier to stall it than not from there on
+        room_secs = heeded_secs - rank.step_secs(1)
+        assert 0 < rank.harm(room_secs, priority) == pytest.approx(rank.weight / 2)
 
 
 @pytest.mark.parametrize(
     "layout", [Layout(both=4), Layout(prefill=2, decode=4), Layout(prefill=1, decode=3)], ids=str
 )
-def test_random_traffic_of_chat_barely_notices_a_batch(request, layout):
+def test_random_traffic_of_chat_barely_notices_a_batch(layout):
     costs = KINDS["rbln"]
     chats = teams.chats_for(layout, costs, teams.CHATS["short"], 200)
     alone, batch, both = (
@@ -139,7 +140,4 @@ def test_random_traffic_of_chat_barely_notices_a_batch(request, layout):
         for asks, priority in ((chats, None), ([], 10), (chats, 10))
     )
     assert (both.work_secs > 0.85 * batch.work_secs, both.refused) == (True, 0)
-    if layout.prefill == 1:
-        reason = "with one prefill engine, chat's p99 TTFT is 1.9 times what it is alone"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert both.first_token_secs < 1.5 * alone.first_token_secs

@@ -22,7 +22,7 @@ class Reporting(StandIn):
         self.gate.set()
         self.running = self.waiting = self.most_waiting = self.stored_tokens = self.scrapes = 0
         self.kv_usage, self.peer_loads = 0, Counter()
-        self.has_stepped = True
+        self.has_stepped, self.usage = True, None
         self.kernel, self.abilities = {}, {}  # more of its fingerprint, and of its traits
         self.more_metrics = []
         self.peers = {}  # by control port: the prefill engines whose KV it can judge
@@ -83,7 +83,8 @@ class Reporting(StandIn):
                 self.running -= 1
         choices = [{"text": self.url, "finish_reason": "stop"}]
         if not seen.body.get("stream"):
-            await reply.json({"choices": choices, "kv_transfer_params": self.ticket_for(seen)})
+            answer = {"choices": choices, "kv_transfer_params": self.ticket_for(seen)}
+            await reply.json(answer | ({"usage": self.usage} if self.usage else {}))
             return
         await reply.start_stream()
         await reply.chunk(event({"choices": choices}) + b"data: [DONE]\n\n")

@@ -39,6 +39,7 @@ def writes(engine, dies_after=None, seed=0, group=1, pause_secs=0.0, dies_with=b
                 break
             await engine.core.wait()
             await reply.chunk(data)
+            engine.written += 1
             await asyncio.sleep(pause_secs)
         await reply.chunk(b"")
 
