@@ -17,20 +17,21 @@ pytestmark = pytest.mark.virtual_time
 
 COSTS = Costs(False, 0.003, 0.0, 0.0001, 64, 4, 0.0, 0.0)
 TARGETS = {"first_token_target_ms": 600_000, "token_gap_target_ms": 400}
+# All requests of one session decode on one engine, so that a long prompt has to be split.
+PINNED, SESSION = {"decode_policy": "consistent_hash"}, {"session_id": "one"}
 LONG, SHORT, ENDLESS = 5000, 20, 100_000
 _blocks = count()
 
 
 def request(tokens, answer_tokens, **fields):
     ask = Ask(0, tuple(next(_blocks) for _ in range(-(-tokens // 512))), tokens, answer_tokens)
-    return body_of(
-        ask, ask.text(COSTS.block_tokens).decode(), **{"max_tokens": answer_tokens, **fields}
-    )
+    fields = {"max_tokens": answer_tokens, **fields}
+    return body_of(ask, ask.text(COSTS.block_tokens).decode(), **fields)
 
 
-async def answer(cluster, tokens, answer_tokens):
+async def answer(cluster, tokens, answer_tokens, **fields):
     """Check that each token comes once, and return the request's record."""
-    body, name = request(tokens, answer_tokens), f"id-{next(_blocks)}"
+    body, name = request(tokens, answer_tokens, **fields), f"id-{next(_blocks)}"
     response = await cluster.ask(headers={"x-request-id": name}, **body)
     numbers = [int(each) for each in re.findall(r'"text": ?" (\d+)"', response.text)]
     assert numbers == list(range(tokens, tokens + answer_tokens)), response.text[-500:]
@@ -48,7 +49,8 @@ async def streaming(serve):
     async def start(engines=2, **settings):
         engines = [Stepping(COSTS) for _ in range(engines)] if engines in (2, 3) else engines
         cluster = await serve(0, 0, both=engines, **{**TARGETS, **settings})
-        writers.append((await cluster.ask_raw(**request(SHORT, ENDLESS)))[1])
+        session = SESSION if PINNED.items() <= settings.items() else {}
+        writers.append((await cluster.ask_raw(**request(SHORT, ENDLESS, **session)))[1])
         await eventually(lambda: any(map(cluster.writing, engines)))
         return cluster, *sorted(engines, key=lambda each: not each.steps.streams)
 
@@ -76,16 +78,16 @@ async def test_a_long_prompt_crosses_and_the_log_says_why(streaming, weights):
 
 
 async def test_the_streams_of_a_dead_engine_go_on_where_prompts_were_prefilled(streaming):
-    cluster, decode, prefill = await streaming()
-    answers = [asyncio.create_task(answer(cluster, LONG, 200)) for _ in range(2)]
+    cluster, decode, prefill = await streaming(**PINNED)
+    answers = [asyncio.create_task(answer(cluster, LONG, 200, **SESSION)) for _ in range(2)]
     await eventually(lambda: cluster.writing(decode) == 3)
     decode.kill()
     assert {each.decode for each in await asyncio.gather(*answers)} == {prefill.url}
 
 
 async def test_a_prompt_whose_prefill_engine_dies_is_prefilled_by_another(streaming):
-    cluster, decode, *others = await streaming(3)
-    asking = asyncio.create_task(answer(cluster, LONG, 300))
+    cluster, decode, *others = await streaming(3, **PINNED)
+    asking = asyncio.create_task(answer(cluster, LONG, 300, **SESSION))
     dead = await eventually(lambda: next((e for e in others if e.steps.prefilling), None))
     dead.kill()
     record = await asking
@@ -99,8 +101,8 @@ async def test_engines_with_other_weights_are_never_paired(streaming):
 
 
 async def test_an_engine_without_a_connector_is_asked_for_a_ticket_once(streaming):
-    cluster, *_ = await streaming([Stepping(COSTS, None, lends=False) for _ in range(2)])
-    records = [await answer(cluster, LONG, 100) for _ in range(2)]
+    cluster, *_ = await streaming([Stepping(COSTS, None, lends=False) for _ in range(2)], **PINNED)
+    records = [await answer(cluster, LONG, 100, **SESSION) for _ in range(2)]
     assert [each.unsplit for each in records] == ["no_ticket", "planned"]
 
 
