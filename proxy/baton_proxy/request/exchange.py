@@ -102,7 +102,8 @@ async def _accept(request: Request) -> None:
     if request.route.needs_core:
         tokens = prompt.tokens if prompt else payload.rough_tokens
         request.account.open(tokens, payload.answer_tokens)
-    if prompt is not None and payload.unsplit is None and services.settings.follows_kv_events:
+    is_split = request.may_wait and payload.unsplit is None
+    if prompt is not None and is_split and services.settings.follows_kv_events:
         await learn_token_ids(request, prompt)
 
 

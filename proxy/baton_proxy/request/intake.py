@@ -94,7 +94,8 @@ async def _payload(
     scheduler, rough_tokens, prompt = services.scheduler, route.prompt_tokens(body), None
     if (unsplit := route.plan(body)) is None and rough_tokens < scheduler.min_prefill_tokens(model):
         unsplit = Unsplit.SHORT_PROMPT
-    if needs_room and unsplit is not Unsplit.PASS_THROUGH:
+    # A model that no engine lists yet needs no room, but its prefill must still be placed.
+    if unsplit is None or (needs_room and unsplit is not Unsplit.PASS_THROUGH):
         if body.is_large:
             await pause()
         prompt = route.read_prompt(body)
