@@ -5,10 +5,9 @@ from operator import mul
 
 import pytest
 
-from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.engine import Role
 from baton_proxy.scheduler.estimates.curve import Curve
-from baton_proxy.scheduler.estimates.latency import Latency
-from baton_proxy.scheduler.rank import Rank
+from tests.support.simulated.desk import Desk, prompt_of
 
 TRUTH = 0.05, 1e-4  # a fixed cost, and a token's
 SIZES = 20, 700, 5000, 20_000
@@ -50,17 +49,14 @@ def test_a_lasting_change_is_followed(slower):
     assert ratios(curve) == pytest.approx([slower] * 4, rel=0.05)
 
 
-def paces(*timings):
-    """Return how slow engines of one kind look, once they have taken turns at one prompt."""
-    latency = Latency()
-    ranks = [Rank(Engine("e:1", Role.PREFILL), latency) for _ in timings]
-    for _ in range(40):
-        for rank, secs in zip(ranks, timings, strict=True):
-            units = [rank.pace * each for each in latency.prefill_units(1000, 0)]
-            rank.note_error(latency.prefill.note(units, secs))
-    return [rank.pace for rank in ranks]
-
-
 def test_a_slower_engine_is_known_as_such_and_equal_ones_look_equal():
-    *usual, slow = paces(0.1, 0.104, 0.097, 0.3)
+    desk = Desk(*[Role.PREFILL] * 4, Role.DECODE)
+    for number in range(40):
+        for engine, secs in zip(desk.engines, (0.1, 0.104, 0.097, 0.3), strict=False):
+            tried = {Role.PREFILL: set(desk.engines) - {engine}}
+            job = desk.submit(prompt_of((number, 1000)), is_split=True, tried=tried)
+            desk.run(secs)
+            desk.begin(job, cached_tokens=0)
+            desk.end(job)
+    *usual, slow = (desk.ranks[engine].pace for engine in desk.engines[:4])
     assert len(set(usual)) == 1 and slow > 2 * usual[0]

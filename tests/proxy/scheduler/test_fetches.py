@@ -33,10 +33,6 @@ class World(Desk):
         for tokens in (20, 100, 500, 2000) * 5:
             self.note_prefill(tokens, LEG_SECS + tokens * TOKEN_SECS)
 
-    def note_prefill(self, tokens, secs):
-        latency = self.ranks[self.engines[0]].latency
-        latency.prefill.note(latency.prefill_units(tokens, 0), secs)
-
     def keep_busy(self, engine, secs=2):
         """With another client's prompt, whose length nothing tells."""
         for _ in range(4 * secs):

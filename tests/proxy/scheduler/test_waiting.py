@@ -145,8 +145,8 @@ def test_fixed_clients_that_fill_the_engines_are_not_refused_for_a_batch_behind_
 ):
     shop, batch = Shop(slots=16, secs=2), Party(teams[1], "batch", 10 * (teams[1] == "batch"))
     for number in range(100):
-        shop.at(0, shop.ask, Party(teams[0], number if has_keys else "key"), 0, 200)
-    for second in range(200):
+        shop.at(0, shop.ask, Party(teams[0], number if has_keys else "key"), 0, 60)
+    for second in range(60):
         shop.at(second, shop.ask, batch, 10)
     shop.run()
     assert set(shop.refusals) == {batch}

@@ -72,6 +72,8 @@ def test_what_a_request_really_used_counts(door):
 
 def test_no_lower_priority_passes_a_request_that_waits_for_a_prefill_engine():
     desk = Desk(Role.PREFILL, Role.DECODE, slots=100)
+    for _ in range(50):
+        desk.note_prefill(20_000, secs=2)
     first, second, chat = (desk.submit(prompt_of((n, 20_000)), is_split=True) for n in range(3))
     batch = desk.submit(prompt_of(("batch", 100)), is_split=True, priority=10)
     desk.run(0.2)

@@ -47,6 +47,10 @@ class Desk:
         engine.note_report(engine.work.report._replace(**changes), engine.load)
         self.driver.tell(Scheduler.note_report, engine)
 
+    def note_prefill(self, tokens, secs):
+        latency = self.ranks[self.engines[0]].latency
+        latency.prefill.note(latency.prefill_units(tokens, 0), secs)
+
     def submit(self, prompt=None, model="m", then=None, **fields):
         """`fields` are the job's and its demand's. `then` gets the job once it is decided."""
         own = {name: fields.pop(name) for name in fields.keys() & Job.__struct_fields__}
