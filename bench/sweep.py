@@ -104,7 +104,6 @@ class Case(NamedTuple):
                     max(2, round(min(size * chance.lognormvariate(0, self.spread), 4 * size)))
                     for size in sizes
                 )
-                del blocks[tokens // _BLOCK_TOKENS :]
                 tokens += more
                 while len(blocks) * _BLOCK_TOKENS < tokens + answer_tokens:
                     blocks.append(next(ids))

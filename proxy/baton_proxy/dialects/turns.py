@@ -107,7 +107,7 @@ def read_prompt(
     if has_ids:
         ids = bytes(given[0]).translate(None, b" \t\r\n")
         # With a comma at its end, it is a prefix of the lists that go on from it.
-        return Prompt(ids[:-1] + b",", space, ids.count(b",") + 1, answer_at=None)
+        return Prompt(ids[:-1] + b",", space, ids.count(b",") + 1)
     value = {key: body.value(key) for key in body.fields if key in keys}.get
     parts = [_spell(_unmarked(each)) for each in (value("tools"), value("documents")) if each]
     if system := value("system") or value("instructions"):
@@ -125,7 +125,7 @@ def read_prompt(
         _add_turn(parts, {"role": "user", "content": turns})
     else:
         _add_content(parts, value("prompt"))
-        return Prompt(b"".join(parts), space, answer_at=None)
+        return Prompt(b"".join(parts), space)
     return Prompt(b"".join(parts), space, answer_at=sum(map(len, parts[:answer_part])))
 
 

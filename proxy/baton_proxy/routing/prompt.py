@@ -5,12 +5,12 @@
 
 Cuts thin out, so a long prompt costs few hashes, and crowd again near the end, where the next
 question about the same text will part from this one. A hash covers all the text before its cut, so
-two prompts agree on it whichever other cuts they have. One more cut lies where a conversation's
-last answer begins, which is where the prompt of its last turn ended.
+two prompts agree on it whichever other cuts they have. Two more lie where a conversation's last
+answer begins, which is where the prompt of its last turn ended, and a little before that.
 """
 
 import copy
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 
 import xxhash
@@ -39,11 +39,11 @@ class Prompt:
     )
 
     def __init__(
-        self, text: bytes, space: bytes = b"", tokens: int | None = None, answer_at: int | None = 0
+        self, text: bytes, space: bytes = b"", tokens: int | None = None, answer_at: int = 0
     ) -> None:
         """Hash the prefixes of `text`. Prompts of different `space` share none.
 
-        `answer_at` is where its last answer begins: 0 if it has none, and None if nothing shows it.
+        `answer_at` is where its last answer begins, or 0 if nothing shows that.
         """
         self.size = size = max(1, len(text))
         self.is_counted = tokens is not None
@@ -51,12 +51,12 @@ class Prompt:
         self.output_tokens = 0  # of a continued stream: its answer so far, which follows the text
         self.token_ids: Sequence[int] | None = None  # only to match KV events
         self.salt: str | None = None  # likewise
-        self.is_plain = answer_at is None
+        self.is_plain = not answer_at
         self.text = text if self.is_plain else None  # until `cut_at_longest`
         tail = _tail(size)
         self.cuts = [*_GRID[: bisect_left(_GRID, tail)], *range(tail, size, _TAIL_STEP), size]
-        if answer_at and answer_at not in self.cuts:
-            insort(self.cuts, answer_at)
+        if answer_at:
+            self.cuts = sorted({*self.cuts, *_ends(answer_at)})
         self.space = xxhash.xxh3_64_digest(space)
         self.keys = self._hashes(text, self.cuts)
 
@@ -77,7 +77,7 @@ class Prompt:
     def cut_at_longest(self, sizes: Iterable[int], is_known: Callable[[int], bool]) -> None:
         """Add a cut at the last of `sizes` whose hash is known, and let go of the text."""
         text, self.text = self.text or b"", None
-        cuts = sorted(size for size in sizes if size < len(text))
+        cuts = sorted({cut for size in sizes if size < len(text) for cut in _ends(size)})
         for cut, key in reversed([*zip(cuts, self._hashes(text, cuts), strict=True)]):
             if is_known(key):
                 if self.cuts[at := bisect_left(self.cuts, cut)] != cut:
@@ -91,6 +91,11 @@ class Prompt:
         # Each digest is taken after its piece has been added, and all of that runs in C.
         steps = zip(map(state.update, pieces), iter(state.intdigest, None), strict=False)
         return [key for _, key in steps]
+
+
+def _ends(size: int) -> tuple[int, int]:
+    """Return where to look for an earlier prompt of that size, whose last words may have changed."""
+    return min(_tail(size), size), size
 
 
 def _tail(size: int) -> int:

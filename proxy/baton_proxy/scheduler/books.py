@@ -89,13 +89,8 @@ class Books:
         self._end_prefill(seat, False, now)
         output = outcome.output_tokens or outcome.events if outcome else 0
         if outcome and (began := answer.began) is not None and outcome.events > choices:
-            rank.time_steps(began, outcome.events / choices - 1, now)
-            step_secs = rank.step_secs(rank.batch)
-            rank.latency.note_stream(
-                rank.longest_run_secs(began.at, now),
-                outcome.longest_gap_secs - step_secs,
-                entry.itl_secs - step_secs,
-            )
+            steps = outcome.events / choices - 1
+            rank.learn_from_stream(began, steps, outcome.longest_gap_secs, entry.itl_secs, now)
         if outcome and outcome.events < output / 2:  # its first token may have been hidden too
             seat.prefill_secs = None
         rank.end_answer(answer, now)
@@ -152,10 +147,8 @@ class Books:
             cached = 0
         if cached is not None and seat.prefill_secs is not None:
             units = rank.latency.prefill_units(max(1, tokens - cached), cached)
-            paced = [rank.pace * each for each in units]
-            rank.note_error(
-                rank.latency.prefill.note(paced, seat.prefill_secs, seat.prefill.ahead_secs)
-            )
+            times = seat.prefill_secs, seat.prefill.ahead_secs
+            rank.note_error(rank.latency.prefill.note(units, *times))
 
 
 def _count(engine: Engine, role: Role, sign: int) -> None:

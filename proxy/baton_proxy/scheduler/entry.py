@@ -35,6 +35,7 @@ class Entry(Struct, eq=False):
     is_late: bool = False
     queued_at: float | None = None
     kept: Rank | None = None  # whose memory comes free for it
+    awaited: Rank | None = None  # whose backlog or streams it waits for; None if for room
     look_at: float = 0.0  # when its wait is next worth reconsidering
 
     # Once it is placed

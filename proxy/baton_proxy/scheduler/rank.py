@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.report import Report
-from baton_proxy.scheduler.estimates.curve import Mean
 from baton_proxy.scheduler.estimates.latency import Latency
 from baton_proxy.scheduler.tuning import FADE_SECS, MEMORY_SAMPLES, OUTLIER
 
@@ -50,18 +49,29 @@ class Rank:
         self.guards: dict[Guard, float] = {}  # the summed weights of its streams
         self.weight = self.busy_secs = 0.0  # their sum, and that of their weighted `left_secs`
         self.used_at = 0.0
+        self.room: object = None  # what its last report said of that
         self.kept_for: object = None  # an overdue job, for which it takes no others
-        self._slowness = Mean(0.0)
-        self._queued_secs = self._head_since = self._run_since = 0.0
-        self._runs: deque[tuple[float, float]] = deque()  # ends and lengths; ever shorter
+        self._slowness = 0.0  # the logarithm of that, as measured
+        self._queued_secs = self._head_since = self._run_since = self._peak_secs = 0.0
+        self._peaks: deque[tuple[float, float]] = deque()  # of runs: ends, and ever lower stalls
+        self._sampled_at = 0.0
         self._clocks = Clocks()
         self._others = Answer(0, 0.0, 0.0, None, 0.0)
         self.stuck_secs = 0.0  # for which it has had others' requests, and generated nothing
-        self._reported: tuple[float, float] | None = None  # when, and all the tokens generated
+        self._reported: tuple[float, float | None] | None = None  # when, and all its output
         self._timed: tuple[Clocks, float] | None = None  # likewise, since steps were last timed
 
     def step_secs(self, batch: float) -> float:
         return self.pace * self.latency.step_secs(batch)
+
+    def lead_secs(self) -> float:
+        """Estimate what decode steps add to a prefill: the one under way, and a shared one."""
+        return self.step_secs(self.batch) * (bool(self.batch) / 2 + self.latency.mixes)
+
+    def least_backlog_secs(self, now: float) -> float:
+        """Return a time for which this replica's prefills will surely keep the rank busy."""
+        doubt_secs = self._queued_secs * -math.expm1(-2 * self.latency.prefill.error)
+        return self.backlog_secs(now) - self.stuck_secs - doubt_secs if self.prefills else 0.0
 
     def backlog_secs(self, now: float) -> float:
         """Estimate the seconds until all the prefills on the rank have ended."""
@@ -74,19 +84,20 @@ class Rank:
         return self.stuck_secs
 
     def silent_secs(self, now: float) -> float:
-        """Estimate for how long its streams will have had no token, once its backlog is done."""
-        if not (backlog_secs := self.backlog_secs(now)):
-            return 0.0
+        """Estimate the stall that its streams have from its backlog, with what is past."""
+        if not (backlog_secs := self.backlog_secs(now)) or self.latency.mixes:
+            return max(0.0, backlog_secs - max(0.0, self._head_since - now))
         since = self._run_since if self.prefills else now - backlog_secs
         # A stream has no ITL before its first token.
-        first = min((each.starts_at for each in self.answers if each.weight), default=since)
-        return max(0.0, now + backlog_secs - max(since, first))
+        first = since if self._others.choices else math.inf
+        for answer in self.answers:
+            if answer.guard and (first := min(first, answer.starts_at)) <= since:
+                break
+        return max(0.0, now + backlog_secs - max(since, first if first < math.inf else since))
 
     def stall_chance(self, secs: float, itl_secs: float) -> float:
         """Return the chance that a run of prefills pushes a stream over its ITL target."""
-        latency = self.latency
-        room_secs = itl_secs - self.step_secs(self.batch or 1) - latency.jitter.value
-        return latency.prefill.chance_over(min(secs, latency.chunk_secs), room_secs)
+        return self.latency.stall_chance(secs, itl_secs - self.step_secs(self.batch or 1))
 
     def harm(self, secs: float, priority: int) -> float:
         """Count the misses that a run of prefills of that priority should cause its streams."""
@@ -100,11 +111,15 @@ class Rank:
         now = self.used_at = prefill.sent_at
         prefill.ahead_secs = self.backlog_secs(now)
         if not self.prefills:
-            self._head_since, self._run_since, self._queued_secs = now, now, 0.0
-            prefill.ahead_secs += bool(self.batch) * self.step_secs(self.batch) / 2
+            prefill.ahead_secs += (lead_secs := self.lead_secs())
+            self._head_since = self._run_since = now + lead_secs
+            self._queued_secs = self._peak_secs = 0.0
+        elif self.latency.mixes:  # it shares its fixed cost with those ahead
+            prefill.secs = max(0.0, prefill.secs - self.latency.prefill.secs[0])
         self.prefills[prefill] = None
         self._queued_secs += prefill.secs
-        self._clocks.prefill_secs += prefill.secs
+        self._clocks.prefill_secs += max(0.0, prefill.secs - self.latency.prefill.secs[0])
+        self._peak_secs = max(self._peak_secs, self.silent_secs(now))
         self.engine.work.is_prefilling = True
 
     def end_prefill(self, prefill: Prefill, now: float) -> None:
@@ -115,10 +130,10 @@ class Rank:
         del self.prefills[prefill]
         self._queued_secs -= prefill.secs
         if not self.prefills:
-            self.engine.work.is_prefilling, secs = False, now - self._run_since
-            while self._runs and self._runs[-1][1] <= secs:
-                self._runs.pop()
-            self._runs.append((now, secs))
+            self.engine.work.is_prefilling, secs = False, self._peak_secs
+            while self._peaks and self._peaks[-1][1] <= secs:
+                self._peaks.pop()
+            self._peaks.append((now, secs))
 
     def give_up_streams(self, secs: float) -> None:
         """Stop guarding the streams that a run of prefills will make miss their target anyway."""
@@ -141,40 +156,42 @@ class Rank:
         self.engine.work.more_choices -= answer.choices - 1
         self._count(answer, -1, now)
 
-    def longest_run_secs(self, since: float, now: float) -> float:
-        """Return the longest time for which it has had prefills without a break, `since` then."""
-        runs = (min(secs, end - since) for end, secs in self._runs if end > since)
-        return max(*runs, now - max(since, self._run_since) if self.prefills else 0.0, 0.0)
+    def learn_from_stream(
+        self, began: Clocks, steps: float, gap_secs: float, itl_secs: float, now: float
+    ) -> None:
+        """Learn from a stream that has ended, whose longest ITL was `gap_secs`."""
+        self._time_steps(began, steps, now)
+        latency, step_secs = self.latency, self.step_secs(self.batch)
+        peaks = [secs for end, secs in self._peaks if end > began.at]
+        expected_secs = min(now - began.at, max(*peaks, self._peak_secs * bool(self.prefills), 0, 0))
+        latency.note_stream(expected_secs, gap_secs - step_secs, itl_secs - step_secs)
+        if began.at > self._sampled_at:  # or it had the same stalls as the last one
+            self._sampled_at = now
+            latency.stall.note((1, min(expected_secs, latency.chunk_secs())), gap_secs, step_secs)
 
-    def time_steps(self, since: Clocks, steps: float, now: float) -> None:
+    def _time_steps(self, since: Clocks, steps: float, now: float) -> None:
         """Learn from the number of decode steps that the rank has taken `since` then."""
         clocks = self._read_clocks(now)
         if steps >= 1 and (secs := now - since.at) > 0:
-            units = (
-                self.pace * steps,
-                self.pace * steps * (clocks.batch_secs - since.batch_secs) / secs,
-            )
+            units = steps, steps * (clocks.batch_secs - since.batch_secs) / secs
             stalled_secs = clocks.prefill_secs - since.prefill_secs
-            self.note_error(self.latency.step.note(units, secs, stalled_secs))
+            self.note_error(self.latency.step.note(units, secs, stalled_secs, self.latency.prefill.error))
 
     def note_error(self, error: float) -> None:
-        """Record the logarithm of how much longer than estimated some work has taken here."""
-        slowness = self._slowness
-        slowness.count = MEMORY_SAMPLES
-        slowness.note(error + math.log(self.pace))
-        # Equal engines must look equal, or an idle fleet would fill only one's cache.
-        is_odd = abs(slowness.value) * OUTLIER > 1
-        self.pace = math.exp(slowness.value) if is_odd else 1.0
+        """Record the logarithm of how much longer some work took here than on its kind."""
+        self.latency.bias.note(error)
+        self._slowness += (error - self.latency.bias.value - self._slowness) / MEMORY_SAMPLES
+        self._set_pace()
 
     def note_report(self, report: Report, guard: Guard | None, secs: float, now: float) -> None:
         """Take in a scrape. Other clients' streams get `guard`, and are assumed to take `secs`."""
         earlier, output = self._reported, report.output_tokens
-        self._reported = None if output is None else (now, output)
-        is_silent = earlier is not None and output == earlier[1]
+        self._reported = now, output
+        is_silent = earlier is not None and output is not None and output == earlier[1]
         if earlier is not None:
-            self._slowness.value *= math.exp((earlier[0] - now) / FADE_SECS)
-            self.pace = math.exp(self._slowness.value) if self.pace != 1 else 1.0
-            if not is_silent:
+            self._slowness *= math.exp((earlier[0] - now) / FADE_SECS)
+            self._set_pace()
+            if output is not None and not is_silent:
                 self._end_overdue(earlier[0])
         self._count_others(is_silent, earlier[0] if earlier else now, guard, secs, now)
         self._time_reported_steps(report, now)
@@ -184,6 +201,10 @@ class Rank:
             age_secs = max(0.0, now - answer.starts_at)
             answer.left_secs = max(answer.secs - age_secs / 2, age_secs / 2)
             self.busy_secs += answer.weight * answer.left_secs
+
+    def _set_pace(self) -> None:
+        # Equal engines must look equal, or an idle fleet would fill only one's cache.
+        self.pace = math.exp(self._slowness) if abs(self._slowness) * OUTLIER > 1 else 1.0
 
     def _end_overdue(self, since: float) -> None:
         """End a prefill that was due before the engine was seen to write: its output is hidden."""
@@ -216,7 +237,7 @@ class Rank:
         elif (steps := (output - self._timed[1]) / self.batch) >= MEMORY_SAMPLES:
             since, clocks = self._timed[0], self._read_clocks(now)
             steps *= self.batch * (now - since.at) / max(1e-9, clocks.batch_secs - since.batch_secs)
-            self.time_steps(since, steps, now)
+            self._time_steps(since, steps, now)
             self._timed = clocks, output
 
     def _count(self, answer: Answer, sign: int, now: float) -> None:

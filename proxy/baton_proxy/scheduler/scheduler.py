@@ -13,7 +13,7 @@ from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.pairs import Pairs
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.scheduler.books import Books
-from baton_proxy.scheduler.entry import Entry
+from baton_proxy.scheduler.entry import Entry, Seat
 from baton_proxy.scheduler.estimates.latency import Latency
 from baton_proxy.scheduler.estimates.links import Links
 from baton_proxy.scheduler.estimates.traffic import Traffic
@@ -24,12 +24,12 @@ from baton_proxy.scheduler.prefixes.caches import Caches
 from baton_proxy.scheduler.queue.reservation import PriorityReservation
 from baton_proxy.scheduler.queue.waiting import Waiting
 from baton_proxy.scheduler.rank import Rank
-from baton_proxy.scheduler.tuning import ANSWER_TOKENS, DEPTH_SHARE, MAX_PATIENCE_SECS, PATIENCE
+from baton_proxy.scheduler.tuning import ANSWER_TOKENS, MAX_PATIENCE_SECS, PATIENCE
 from baton_proxy.settings import Targets
 
-# These bound the CPU time that waiting jobs take. The first few are tried again whenever a leg ends,
-# and each of the others when its own wait should be over.
-_ALWAYS_TRIED, _MOST_TRIED = 3, 64
+# These bound the CPU time that waiting jobs take. The first few are tried again when what they lack
+# comes free, and each of the others when its own wait should be over.
+_EAGER, _MOST_TRIED = 2, 64
 _LEAST_WAKE_SECS, _MOST_WAKE_SECS = 0.02, 0.1
 _MAX_MODELS = 1024
 
@@ -48,7 +48,9 @@ class Scheduler:
         self._latencies: dict[tuple[str | None, str], Latency] = {}  # by model and kernel
         self._fresh: list[Entry] = []  # submitted since the last `decide`
         self._decided: list[Job] = []
-        self._retry_at = 0.0  # when the first few that wait are to be tried again
+        # Since the last `decide`: the ranks on which a prefill or an answer has ended.
+        self._relieved: set[Rank] = set()
+        self._has_new_room = False
         world = self.world
         fleet.on_lost += [world.caches.forget, world.pairs.forget, world.links.forget]
         fleet.on_removed.append(self._forget)
@@ -88,17 +90,13 @@ class Scheduler:
             entry.num_engines = len(found.decodes)
         self.waiting.add(entry, now)
         self._fresh.append(entry)
-        if not entry.is_counted:  # it must not take what has come free from those ahead of it
-            self._retry_at = now
 
     def decide(self, now: float) -> list[Job]:
         """Place what can be placed. Return the jobs that have a new `decision`."""
         if self.waiting.lines:
-            if always := _ALWAYS_TRIED * (now >= self._retry_at):
-                self._retry_at = now + _MOST_WAKE_SECS
-            self.wake_at = self._retry_at
+            self.wake_at = now + _MOST_WAKE_SECS
             for model in list(self.waiting.lines):
-                if self._serve(model, always, now):  # models can share an engine, so take turns
+                if self._serve(model, now):  # models can share an engine, so they take turns too
                     self.waiting.lines[model] = self.waiting.lines.pop(model)
             for entry in self._fresh:  # however far back it is, it may have engines of its own
                 if entry.queued_at is not None and not entry.is_counted:
@@ -106,21 +104,22 @@ class Scheduler:
             self._fresh.clear()
             next_at = self.waiting.keep_bounds(self._running, now)
             self.wake_at = min(self.wake_at, next_at) if self.waiting else next_at
-        decided, self._decided = self._decided, []
+        self._relieved.clear()
+        decided, self._decided, self._has_new_room = self._decided, [], False
         return decided
 
     def note_prefilled(self, job: Job, outcome: Outcome | None, now: float) -> None:
         """Note that a prefill leg has ended, with no `outcome` if it failed."""
-        self._books.end_prefill_leg(self._entries[job], outcome, now)
-        self._retry_at = now
+        self._relieve((entry := self._entries[job]).prefill)
+        self._books.end_prefill_leg(entry, outcome, now)
 
     def note_sent(self, job: Job, has_ticket: bool, now: float) -> None:
         """Note that a decode leg was sent, and again once an early one's prefill has ended."""
         self._books.send(self._entries[job], has_ticket, now)
 
     def note_output(self, job: Job, now: float) -> None:
-        self._books.begin_output(self._entries[job], now)
-        self._retry_at = now
+        self._relieve((entry := self._entries[job]).decode, frees_room=False)
+        self._books.begin_output(entry, now)
 
     def note_ended(self, job: Job, outcome: Outcome | None, now: float) -> None:
         """Note the end of a job in any state. Each job that is submitted must end once."""
@@ -133,7 +132,7 @@ class Scheduler:
             self.waiting.remove(entry)
         if entry.decode is None:
             return
-        self._retry_at = now
+        self._relieve(entry.decode)
         if outcome and outcome.output_tokens:
             self.waiting.charge(entry, outcome.prompt_tokens + outcome.output_tokens - job.charge)
         if steps := self._books.end(entry, outcome, now):
@@ -145,6 +144,8 @@ class Scheduler:
             return
         self.world.pairs.note_report(engine, report)
         self._adopt(engine)
+        self._has_new_room |= rank.room != (room := (engine.work.others, engine.work.slots))
+        rank.room = room
         targets, traffic = self.world.rules.targets, self.traffics.get(_first_model(engine))
         guard = None
         if targets or BOTH in engine.roles:
@@ -161,7 +162,7 @@ class Scheduler:
         secs = now - entry.sent_at - (prefill.secs if prefill else 0.0)
         return min(max(0, int(secs / rank.step_secs(rank.batch))), entry.demand.answer_tokens)
 
-    def _serve(self, model: str | None, always: int, now: float) -> int:
+    def _serve(self, model: str | None, now: float) -> int:
         """Try a model's waiting jobs in order. One that must wait is passed over."""
         passed: set[Entry] = set()
         full: set[int] = set()  # the jobs that can use this many engines have found them full
@@ -169,7 +170,7 @@ class Scheduler:
         while len(passed) + served < _MOST_TRIED:
             for entry in self.waiting.in_order(model, now):
                 if entry not in passed and entry.num_engines not in full:
-                    if len(passed) < always or entry.look_at <= now:
+                    if entry.look_at <= now or self._may_fit(entry, len(passed)):
                         break
                     self.wake_at = min(self.wake_at, entry.look_at)
             else:
@@ -180,8 +181,17 @@ class Scheduler:
                 passed.add(entry)
                 if wait.is_full and not entry.demand.is_retry:
                     full.add(entry.num_engines)
-        self._retry_at = self.wake_at = now + (0.0 if served else _LEAST_WAKE_SECS)
+        self.wake_at = now + (0.0 if served else _LEAST_WAKE_SECS)
         return served
+
+    def _may_fit(self, entry: Entry, passed: int) -> bool:
+        """Whether something that a job lacks has come free since the last `decide`."""
+        if entry.awaited is None:
+            return self._has_new_room and passed < _EAGER**3
+        return passed < _EAGER and any(
+            not (rank.prefills or (rank.guards and rank is not entry.awaited))
+            for rank in self._relieved
+        )
 
     def _try(self, entry: Entry, now: float) -> Wait | None:
         """Place a job, or refuse it if it has no engine. Otherwise return why it waits."""
@@ -215,7 +225,9 @@ class Scheduler:
                 self.waiting.lines[entry.model].order.set_back(entry)
         elif verdict.lacks_memory and now >= entry.due_at and not above:
             self._keep_rank_for(entry, found.decodes)
-        look_secs = min(verdict.secs, entry.ttft_secs * (1 if entry.is_late else DEPTH_SHARE))
+        # Often enough that it can still do otherwise before it is late.
+        left_secs = entry.ttft_secs if entry.is_late else demand.since + entry.ttft_secs - now
+        look_secs, entry.awaited = min(verdict.secs, abs(left_secs) / 4), verdict.rank
         entry.look_at = now if verdict.is_late else now + max(look_secs, _LEAST_WAKE_SECS)
         self.wake_at = min(self.wake_at, entry.look_at)
         return verdict
@@ -226,6 +238,11 @@ class Scheduler:
         if not any(rank.kept_for for rank in ranks):
             entry.kept = min(ranks, key=lambda rank: rank.engine.work.tokens)
             entry.kept.kept_for = entry
+
+    def _relieve(self, seat: Seat | None, frees_room: bool = True) -> None:
+        if seat is not None and self.waiting.lines:
+            self._relieved.add(seat.rank)
+            self._has_new_room |= frees_room
 
     def _release(self, entry: Entry) -> None:
         if entry.kept is not None:

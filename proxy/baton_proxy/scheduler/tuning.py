@@ -8,7 +8,7 @@ scheduler's own memory and CPU time are not here, but beside the code that they 
 
 # A second of delay, as misses per lifetime of a usual request. A client that waits for each answer
 # gets that many fewer, but most clients care far more that the targets are met.
-DELAY_WEIGHT = 0.3
+DELAY_WEIGHT = 0.15
 # A second of prefill delays its own request, and about this many that queue behind it.
 WORK_WEIGHT = 3.0
 # The misses for evicting a usual prompt's KV from a cache that is full of live conversations.

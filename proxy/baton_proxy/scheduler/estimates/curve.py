@@ -26,32 +26,41 @@ class Mean:
 class Curve:
     """Time as a sum of terms, such as a fixed cost and a cost for each token.
 
-    A sample moves each term by its share of the error. Errors are ratios, and are clipped, so one
-    odd timing does little, while a run of them widens the clip and is followed.
+    It is a Kalman filter on the terms' logarithms, so a sample moves most the terms that are least
+    known. Errors are ratios, and are clipped: one odd timing does little, while a run of them
+    widens the clip and is followed.
     """
 
     def __init__(self, *guesses: float) -> None:
         self.secs = list(guesses)  # for one unit of each term
-        self._counts = [0.0] * len(guesses)
-        self._error = Mean(1.0)  # the usual size of log(actual / estimated)
-        self._error.count = 1
-        self.error = self._error.value
+        self.error = 1.0  # the usual size of log(actual / estimated)
+        self._errors = Mean(self.error)
+        self._errors.count = 1
+        self._doubts = [[float(i == j) for j in range(len(guesses))] for i in range(len(guesses))]
 
-    def note(self, units: Sequence[float], secs: float, known_secs: float = 0.0) -> float:
-        """Learn from work that took `secs`, `known_secs` of them for other causes.
+    def note(
+        self, units: Sequence[float], secs: float, known_secs: float = 0.0, known_error: float = 0.0
+    ) -> float:
+        """Learn from work that took `secs`, about `known_secs` of them for other causes.
 
         Return the logarithm of how many times longer that was than estimated.
         """
         parts = list(map(mul, self.secs, units))
-        own_secs = sum(parts)
-        estimate, most = own_secs + known_secs, OUTLIER * self.error
+        estimate = sum(parts) + known_secs
+        shares = [part / estimate for part in parts]
+        pulls = [sum(map(mul, row, shares)) for row in self._doubts]
+        variance = sum(map(mul, pulls, shares)) + self.error**2
+        variance += (known_error * known_secs / estimate) ** 2
+        most = OUTLIER * math.sqrt(variance)
         error = min(max(math.log(max(secs, 1e-6) / estimate), -most), most)
-        for at, part in enumerate(parts):
-            share = part / estimate
-            count = self._counts[at] = min(self._counts[at] + share, MEMORY_SAMPLES)
-            self.secs[at] = max(self.secs[at] * math.exp(error * share / max(1.0, count)), 1e-15)
-        self._error.note(abs(error), own_secs / estimate)
-        self.error = max(LEAST_ERROR, self._error.value)
+        drift, limit = (self.error / MEMORY_SAMPLES) ** 2, max(1.0, abs(error))
+        for at, (row, pull) in enumerate(zip(self._doubts, pulls, strict=True)):
+            gain = pull / variance
+            self.secs[at] = max(1e-15, self.secs[at] * math.exp(min(max(gain * error, -limit), limit)))
+            row[:] = [doubt - gain * other for doubt, other in zip(row, pulls, strict=True)]
+            row[at] += drift * (row[at] < 1)
+        self._errors.note(abs(error), 1 - known_secs / estimate)
+        self.error = max(LEAST_ERROR, self._errors.value)
         return error
 
     def chance_over(self, secs: float, limit_secs: float) -> float:

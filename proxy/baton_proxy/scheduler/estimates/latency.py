@@ -22,21 +22,38 @@ class Latency:
         self.prefill = Curve(0.005, 1e-4, 1e-10)  # fixed; a token; a token's attention to another
         self.step = Curve(0.02, 5e-4)  # fixed; a request in the batch
         self.handover = Curve(0.03, 1e-5)  # from a ticket to the first token: fixed; a token
-        self.jitter = Mean(0.0)  # by how much streams' longest ITLs exceed what explains them
+        # A stream's longest stall: what no prefill explains, such as copies of KV or other
+        # replicas; and for each second of the prefills that were expected.
+        self.stall = Curve(0.002, 1.0)
+        self.bias = Mean(0.0)  # the error that all engines have in common
         self._stalls: deque[tuple[float, float]] = deque(maxlen=MEMORY_SAMPLES)  # prefill, stall
-        self._chunk_secs: float | None = None
-
-    @property
-    def chunk_secs(self) -> float:
-        """The most that any backlog of prefills adds to an ITL."""
-        if self._chunk_secs is not None:
-            return self._chunk_secs
-        if self._stops_streams or not self._chunk_tokens:
-            return math.inf
-        return self.prefill_secs(self._chunk_tokens, 0)
+        self._chunk_secs: float | None = None  # the longest stall, if chunks have bounded them
+        self._mixing = Mean(0.0)  # the share of streams that had tokens during long prefills
+        self.mixes = False
 
     def note_traits(self, traits: Traits) -> None:
         self._stops_streams, self._chunk_tokens = is_rbln(traits.fingerprint), traits.chunk_tokens
+        if not self._mixing.count:
+            self.mixes = bool(self._chunk_tokens) and not self._stops_streams
+
+    def chunk_secs(self) -> float:
+        """Return the most that any backlog of prefills adds to an ITL."""
+        if not self.mixes:
+            return math.inf
+        if self._chunk_secs is not None:
+            return self._chunk_secs
+        return self.prefill_secs(self._chunk_tokens, 0) if self._chunk_tokens else math.inf
+
+    def stall_chance(self, secs: float, room_secs: float) -> float:
+        """Return the chance that prefills of `secs` add more than `room_secs` to an ITL."""
+        if self.mixes:
+            if self._chunk_secs is not None and self._chunk_secs < room_secs:
+                return 0.0
+            secs = min(secs, self.chunk_secs())
+        unexplained_secs, factor = self.stall.secs
+        room_secs -= min(unexplained_secs, room_secs / 2)  # which need not come in the same gap
+        curve = self.stall if self.stall.error < self.prefill.error else self.prefill
+        return curve.chance_over(secs * max(1.0, factor), room_secs)
 
     def prefill_units(self, uncached: float, cached: float) -> tuple[float, float, float]:
         if self._stops_streams and self._chunk_tokens:  # it pads each chunk
@@ -57,16 +74,21 @@ class Latency:
         return fixed + token * tokens
 
     def note_stream(self, prefill_secs: float, stall_secs: float, room_secs: float) -> None:
-        """Learn from the longest stall of a stream, and the longest run of prefills beside it.
+        """Learn whether steps are mixed, from a stream's longest stall and the longest expected.
 
         `room_secs` is the stall that its ITL target allowed.
         """
-        if prefill_secs > room_secs > 0 and not self._stops_streams:
-            self._stalls.append((prefill_secs, stall_secs))
-            longest, worst = map(max, zip(*self._stalls, strict=True))
-            if worst < MIXED_SHARE * longest:
-                self._chunk_secs = max(worst, 0.0)
-            elif worst > self.chunk_secs:
-                self._chunk_secs = math.inf
-        elif prefill_secs < room_secs:  # other replicas, or a slow client, take half at most
-            self.jitter.note(min(max(0.0, stall_secs - prefill_secs), room_secs / 2))
+        if self._stops_streams or not 0 < room_secs < max(prefill_secs, stall_secs):
+            return
+        # With mixed steps, only a backlog is expected to stall it, and not a whole run of prefills.
+        most_secs = prefill_secs * MIXED_SHARE
+        if self.mixes:
+            most_secs = max(prefill_secs, self.prefill_secs(self._chunk_tokens, 0)) / MIXED_SHARE
+        self._mixing.note(stall_secs < most_secs)
+        self.mixes = self._mixing.value > 0.5
+        self._stalls.append((prefill_secs, stall_secs))
+        longest, worst = map(max, zip(*self._stalls, strict=True))
+        if worst < MIXED_SHARE * longest:
+            self._chunk_secs = max(worst, 0.0)
+        elif worst > self.chunk_secs():
+            self._chunk_secs = math.inf

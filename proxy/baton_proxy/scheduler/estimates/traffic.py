@@ -18,6 +18,14 @@ class Flow:
         self.fresh = 0.0  # since the last fold
         self.quick = self.slow = 0.0
 
+    @property
+    def peak(self) -> float:
+        return max(self.quick + self.fresh / QUICK_SECS, self.slow)
+
+    @property
+    def total(self) -> float:
+        return self.slow * SLOW_SECS + self.fresh
+
 
 class Traffic:
     def __init__(self, now: float) -> None:
@@ -29,9 +37,7 @@ class Traffic:
         self._answers: dict[tuple[int, int], Mean] = {}
 
     def per_request(self, flow: Flow) -> float:
-        """Return a flow's mean over the recent requests, which include those not yet folded."""
-        requests = self.requests.slow * SLOW_SECS + self.requests.fresh
-        return (flow.slow * SLOW_SECS + flow.fresh) / requests if requests else 0.0
+        return flow.total / (self.requests.total or 1.0)
 
     def fold(self, now: float) -> None:
         if (secs := now - self._folded_at) < _FOLD_SECS:

@@ -108,15 +108,17 @@ class Costing:
     def prefill(self, rank: Rank, fetch: Fetch | None, has_room: bool) -> PrefillCost:
         """Cost a prefill at its best time: once the rank takes it, has no backlog, or no stream."""
         entry, engine, latency = self._entry, rank.engine, rank.latency
-        tokens = max(1.0, self.missing(engine) - (fetch.tokens if fetch else 0))
+        tokens = self.missing(engine)
+        if fetch is not None:
+            tokens = max(tokens - fetch.tokens, min(tokens, self.missing(fetch.holder)))
         secs = worst_secs = rank.pace * latency.prefill_secs(tokens, entry.tokens - tokens)
         hit = self._hits.get(fetch.holder if fetch else engine)
         if (doubt := hit.doubt if hit else 0.0) > SURE_DOUBT:
             worst_secs = rank.pace * latency.prefill_secs(entry.tokens, 0)
         mean_secs, backlog_secs = secs + doubt * (worst_secs - secs), rank.backlog_secs(self._now)
         work = self._prices.second * mean_secs * (WORK_WEIGHT + rank.batch)
-        own_secs = mean_secs + (fetch.secs if fetch else 0.0)
-        wait_secs = max(self._depth_wait(rank, backlog_secs), 0 if has_room else self._slot(rank))
+        own_secs = mean_secs + (fetch.secs if fetch else 0.0) + rank.lead_secs() * (not backlog_secs)
+        wait_secs = max(self._depth_wait(rank), 0 if has_room else self._slot(rank))
         ends_in = max(backlog_secs, wait_secs) + own_secs
         best = PrefillCost(rank, work + self._idle_price * wait_secs, ends_in, secs, wait_secs)
         best.fetch = fetch
@@ -133,7 +135,7 @@ class Costing:
         if best.harm < SURE_DOUBT:
             return best
         # Streams that are stalled once need no more guarding, so their rank is free at once.
-        freed = self._prices.engine_second(rank) * _emptying_secs(rank) if rank.guards else 0.0
+        freed = self._prices.occupying(rank, _emptying_secs(rank), 0) if rank.guards else 0.0
         share = max(LOST_WEIGHT, 1 - freed / rank.weight) if freed else 1.0
         share = share if engine.takes(Role.PREFILL) else 1.0
         best.misses, best.frees_engine = best.misses + share * best.harm, share == LOST_WEIGHT
@@ -142,7 +144,9 @@ class Costing:
         alone = harm(0.0) if backlog_secs else best.harm
         times = [(backlog_secs, alone)] if backlog_secs else []
         if rank.guards and engine.takes(Role.PREFILL):
-            times.append((_emptying_secs(rank), alone * (1 - self._prices.can_empty)))
+            times.append(
+                (backlog_secs + _emptying_secs(rank), alone * (1 - self._prices.can_empty))
+            )
         least = best.misses + self.waiting(rank, best.ends_in)
         for later_secs, later_harm in times:
             wait_secs = max(later_secs, best.wait_secs)
@@ -180,9 +184,7 @@ class Costing:
             cost.survives = 1 - over(before if cost.wait_secs else after, entry.itl_secs)
             weight = self.weight(cost)
             if weight and rank.engine.takes(Role.PREFILL) and not self.yields():
-                # How much later the rank's last stream would end, less what a prompt can wait.
-                more_secs = secs * secs / (secs + rank.busy_secs + prices.slack_secs)
-                lost = prices.engine_second(rank) * more_secs
+                lost = prices.occupying(rank, secs, rank.busy_secs)
                 cost.misses += lost * weight / (lost + weight)  # or else it would be given up
         return cost
 
@@ -200,7 +202,7 @@ class Costing:
             return harm
         return max(harm, rank.stall_chance(secs, self._entry.itl_secs))  # streams will come
 
-    def _depth_wait(self, rank: Rank, backlog_secs: float) -> float:
+    def _depth_wait(self, rank: Rank) -> float:
         """Return how long a prefill must wait in the proxy, for a rank's backlog to be short."""
         engine, depth_secs = rank.engine, self._depth_secs
         if not (rank.prefills and self._entry.demand.may_wait and engine.work.report):
@@ -210,7 +212,9 @@ class Costing:
             depth_secs = min(depth_secs, RESERVED_DEPTH * rank.latency.prefill_secs(tokens, 0))
         elif not self._has_targets and (len(rank.prefills) < 2 or not engine.takes(Role.PREFILL)):
             return 0.0
-        return max(0.0, backlog_secs - rank.stuck_secs - depth_secs)
+        elif (chunk_secs := rank.latency.chunk_secs()) < math.inf:  # so that its steps are full
+            depth_secs = max(depth_secs, chunk_secs)
+        return max(0.0, rank.least_backlog_secs(self._now) - depth_secs)
 
     def _slot(self, rank: Rank) -> float:
         """Estimate the wait until one of a rank's requests ends."""

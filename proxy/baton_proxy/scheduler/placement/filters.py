@@ -1,7 +1,8 @@
 """Finds the engines that may take a job, whatever that would cost."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -10,8 +11,11 @@ from baton_proxy.fleet.identity import Model
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.job import NoPrefill
+from baton_proxy.scheduler.rank import Rank
 
-_SAMPLE = 32  # engines are costed of each role, which bounds the CPU time in a large fleet
+# These bound the CPU time for a job: so many engines are looked at, and of those that are best in
+# some way, so many are costed.
+SAMPLE, _EACH = 48, 2
 
 
 class Candidates(Struct):
@@ -49,10 +53,13 @@ def candidates(fleet: Fleet, entry: Entry, now: float) -> Candidates | None:
     if role is Role.PREFILL:
         return Candidates(role, decodes, (), NoPrefill.NO_DECODE_ENGINE, has_two_way)
     tried = job.tried.get(Role.PREFILL, ())
-    prefills = serving(fleet, Role.PREFILL, demand.model, demand.pinned_model, tried)
+    if len(fleet.pool(BOTH)) == len(fleet) == len(decodes) and not tried:
+        prefills = decodes  # which saves a large fleet a second pass
+    else:
+        prefills = serving(fleet, Role.PREFILL, demand.model, demand.pinned_model, tried)
+        prefills = _usable(prefills, entry.tokens + 1, now)
     if has_two_way:
         prefills = [engine for engine in prefills if engine.lends_from <= now]
-    prefills = _usable(prefills, entry.tokens + 1, now)
     unsplit = None if prefills or has_two_way else NoPrefill.NO_PREFILL_ENGINE
     wanted = preferred(prefills, job.shunned.get(Role.PREFILL))
     return Candidates(role, decodes, wanted, unsplit, has_two_way)
@@ -62,15 +69,19 @@ def preferred(engines: Sequence[Engine], shunned: Collection[Engine] | None) -> 
     return [each for each in engines if each not in shunned] or engines if shunned else engines
 
 
-def shortlist(
-    engines: Sequence[Engine], holders: Collection[Engine], chance: random.Random
-) -> Sequence[Engine]:
-    """Cut a large pool down to a prompt's holders, and enough others that one is likely to suit."""
-    if len(engines) <= _SAMPLE:
+def sample(engines: Sequence[Engine], chance: random.Random) -> Sequence[Engine]:
+    """Cut a large pool down to enough engines that some of each kind are likely among them."""
+    if len(engines) <= SAMPLE:
         return engines
-    start, stride = chance.randrange(len(engines)), len(engines) / _SAMPLE
-    others = (engines[start - int(number * stride)] for number in range(_SAMPLE))
-    return list(dict.fromkeys((*(each for each in holders if each in engines), *others)))
+    start, stride = chance.randrange(len(engines)), len(engines) / SAMPLE
+    return [engines[start - int(number * stride)] for number in range(SAMPLE)]
+
+
+def extremes(ranks: Sequence[Rank], *keys: Callable[[Rank], Any]) -> list[Engine]:
+    """Return the engines that come first by any of `keys`. The others are not worth costing."""
+    if len(ranks) > _EACH * len(keys):
+        ranks = [rank for key in keys for rank in sorted(ranks, key=key)[:_EACH]]
+    return [rank.engine for rank in ranks]
 
 
 def _usable(engines: list[Engine], tokens: int, now: float) -> list[Engine]:

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ from baton_proxy.scheduler.estimates.traffic import Traffic
 from baton_proxy.scheduler.job import NoPrefill, Placement, Why
 from baton_proxy.scheduler.placement.cost import Costing, DecodeCost, PrefillCost
 from baton_proxy.scheduler.placement.fetches import Lenders
-from baton_proxy.scheduler.placement.filters import Candidates, preferred, shortlist
+from baton_proxy.scheduler.placement.filters import SAMPLE, Candidates, extremes, preferred, sample
 from baton_proxy.scheduler.placement.prices import Prices
 from baton_proxy.scheduler.prefixes.caches import Caches
 from baton_proxy.scheduler.prefixes.index import Hit
@@ -26,7 +27,7 @@ from baton_proxy.scheduler.rank import Rank
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS, SURE_DOUBT
 from baton_proxy.settings import Targets
 
-_HOLDERS = 8  # of a prompt's prefixes are always costed
+_HOLDERS = 3  # of a prompt's prefixes are always costed
 _PAIRED = 3  # of the cheapest decodes and prefills are tried as pairs
 
 
@@ -62,6 +63,7 @@ class Wait(Struct, frozen=True):
     is_late: bool = False  # it has just become so
     is_full: bool = False  # no engine that it could use has a slot
     lacks_memory: bool = False
+    rank: Rank | None = None  # whose backlog or streams it waits for
 
 
 class Picking:
@@ -79,15 +81,13 @@ class Picking:
         world, entry, found, now = self._world, self._entry, self._found, self._now
         demand, ranks = entry.demand, world.ranks
         holders = world.caches.holders(demand, _HOLDERS)
-        decodes, prefills = (
-            shortlist(each, holders, world.chance) for each in (found.decodes, found.prefills)
-        )
-        roomy = [each for each in decodes if self._has_room(each)]
-        if not roomy and len(decodes) < len(found.decodes):
-            roomy = [each for each in found.decodes if self._has_room(each)]
-            decodes = roomy = [*shortlist(roomy, (), world.chance)]
+        roomy = [each for each in self._sampled(found.decodes, holders) if self._has_room(each)]
+        if not roomy and len(found.decodes) > SAMPLE:
+            roomy = [*sample([e for e in found.decodes if self._has_room(e)], world.chance)]
         if above is not None and not above.is_met_with(entry.tokens + ANSWER_TOKENS, found.decodes):
             roomy = []
+        self._roomy = set(roomy)
+        decodes, prefills = self._shortlists(roomy, holders) if roomy else ([], [])
         if roomy or not entry.is_counted:
             self._hits = world.caches.find({*decodes, *prefills, *holders}, demand)
         if not entry.is_counted:
@@ -96,7 +96,7 @@ class Picking:
             is_full = not any(each.work.has_room(each.load, 0) for each in found.decodes)
             return Wait(math.inf, found.role, is_full=is_full, lacks_memory=not is_full)
 
-        prices = Prices(traffic, ranks[roomy[0]])
+        prices = Prices(traffic, ranks[roomy[0]], queued / len(found.decodes))
         if found.has_two_way:
             able = found.prefills or [each for each in found.decodes if BOTH in each.roles]
             targets = world.rules.targets or Targets()
@@ -107,8 +107,10 @@ class Picking:
         )
         if self._hits and world.rules.fetches and demand.is_split and not demand.is_retry:
             self._lenders = Lenders(self._hits, ranks, world.pairs, world.links, now)
-        self._roomy = set(roomy)
-        return self._cheapest(self._decodes(decodes, roomy, prefills), prefills)
+        if (policy := world.rules.policies.get(found.role)) is not None:
+            decodes = [self._choice_of(policy, found.role, decodes)]
+        costs = [self._costing.decode(ranks[each], each in self._roomy) for each in decodes]
+        return self._cheapest(costs, prefills)
 
     def _count(self, traffic: Traffic, rank: Rank) -> None:
         """Add the job to the traffic, as it would run on the engine that has most of its prompt."""
@@ -141,28 +143,50 @@ class Picking:
             return False
         return work.has_room(load, tokens - self._world.caches.prefixes.held_tokens(engine, prompt))
 
-    def _decodes(
-        self, engines: Sequence[Engine], roomy: Sequence[Engine], prefills: Sequence[Engine]
-    ) -> list[DecodeCost]:
-        """Cost the decode on each engine that the job's filters and any policy leave."""
-        world, job, role = self._world, self._entry.job, self._found.role
-        if not self._entry.demand.may_wait:
-            engines = roomy = [e for e in engines if e.work.has_room(e.load, 0)] or engines
-        wanted = preferred(roomy, job.shunned.get(role))
-        if job.ticket_of is not None:
-            wanted = world.pairs.partnered(wanted, [job.ticket_of]) or wanted
-        elif not self._found.has_two_way:
-            wanted = world.pairs.partnered(wanted, prefills) or wanted
-        if (policy := world.rules.policies.get(role)) is not None:
-            wanted = [self._choice_of(policy, role, wanted)]
-        elif len(wanted) == len(roomy):  # a full engine is worth waiting for if it has the prompt
-            wanted = [each for each in engines if each in self._roomy or self._may_wait_for(each)]
-        return [self._costing.decode(world.ranks[each], each in self._roomy) for each in wanted]
+    def _sampled(self, engines: Sequence[Engine], holders: Sequence[Engine]) -> Sequence[Engine]:
+        if (some := sample(engines, self._world.chance)) is engines:
+            return engines
+        return [*dict.fromkeys((*some, *(each for each in holders if each in engines)))]
 
-    def _may_wait_for(self, engine: Engine) -> bool:
-        entry = self._entry
-        is_useful = self._found.has_two_way or engine in self._hits
-        return is_useful and self._now < entry.due_at and not entry.demand.is_retry
+    def _shortlists(
+        self, roomy: Sequence[Engine], holders: Sequence[Engine]
+    ) -> tuple[list[Engine], list[Engine]]:
+        """Return the engines that are worth costing for the decode, and for a prefill leg."""
+        world, entry, found, now = self._world, self._entry, self._found, self._now
+        job, ranks, pairs = entry.job, world.ranks, world.pairs
+        if not entry.demand.may_wait:
+            roomy = [each for each in roomy if each.work.has_room(each.load, 0)] or roomy
+        wanted = preferred(roomy, job.shunned.get(found.role))
+        if job.ticket_of is not None or not found.has_two_way:
+            wanted = (
+                pairs.partnered(wanted, [job.ticket_of] if job.ticket_of else found.prefills)
+                or wanted
+            )
+        decodes = [*wanted]
+        if world.rules.policies.get(found.role) is None:
+            live = partial(world.caches.prefixes.live_tokens, now=now)
+            decodes = extremes(
+                [ranks[each] for each in wanted],
+                lambda rank: (rank.batch + len(rank.prefills), rank.used_at),
+                lambda rank: (-rank.busy_secs, rank.engine.rank),
+                lambda rank: (not rank.guards, rank.engine.work.is_prefilling, rank.batch),
+                lambda rank: live(rank.engine) / rank.engine.work.cache_tokens,
+            )
+            decodes += [each for each in holders if each in wanted]
+            if len(wanted) == len(roomy) and not entry.demand.is_retry:
+                # A full engine is worth waiting for if it has the prompt, or saves a free one.
+                full = [each for each in holders if each in found.decodes]
+                if found.has_two_way and len(roomy) < len(found.decodes) <= SAMPLE:
+                    full.append(max(found.decodes, key=lambda each: ranks[each].busy_secs))
+                decodes += [each for each in full if each not in self._roomy]
+        able = pairs.partnered_with(self._sampled(found.prefills, holders), decodes)
+        prefills = extremes(
+            [ranks[each] for each in able],
+            lambda rank: (rank.weight, rank.backlog_secs(now), rank.used_at),
+            lambda rank: (rank.backlog_secs(now) + rank.busy_secs, rank.batch),
+        )
+        prefills += [each for each in holders if each in able]
+        return [*dict.fromkeys(decodes)], [*dict.fromkeys(prefills)]
 
     def _cheapest(self, decodes: list[DecodeCost], prefills: Sequence[Engine]) -> Plan | Wait:
         costing, entry = self._costing, self._entry
@@ -198,7 +222,7 @@ class Picking:
 
     def _must_stay(self, decode: Engine, prefills: Sequence[Engine]) -> NoPrefill | None:
         """Return why a job that decodes on an engine cannot be split, if that is so."""
-        if not prefills:
+        if not self._found.prefills:
             return self._found.unsplit
         hit = None if self._has_targets else self._hits.get(decode)
         if hit and hit.missing < self._world.rules.min_prefill_tokens and hit.doubt < SURE_DOUBT:
@@ -250,7 +274,9 @@ class Picking:
         if demand.may_wait and not entry.is_late and costing.is_hopeless(decode.rank, first_secs):
             return Wait(0.0, Role.PREFILL, is_late=True)
         if prefill is not None and prefill.wait_secs > decode.wait_secs:
-            return Wait(prefill.wait_secs, Role.PREFILL if self._found.prefills else role)
+            return Wait(
+                prefill.wait_secs, Role.PREFILL if self._found.prefills else role, rank=prefill.rank
+            )
         if decode.wait_secs:
             return Wait(math.inf, role)
         is_unsplit = prefill is None or (prefill.rank is decode.rank and self._has_targets)
