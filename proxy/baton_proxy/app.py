@@ -40,10 +40,10 @@ from baton_proxy.request.services import Services
 from baton_proxy.request.transfers import TransferOutcomes
 from baton_proxy.routing.policy import make_policy
 from baton_proxy.scheduler.driver import Driver
-from baton_proxy.scheduler.placement.pick import Rules
 from baton_proxy.scheduler.queue.waiting import Bounds
 from baton_proxy.scheduler.scheduler import Scheduler
 from baton_proxy.scheduler.sizing import Sizing
+from baton_proxy.scheduler.world import Rules
 from baton_proxy.server.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.server.caller import SERVER_SEND, Caller
 from baton_proxy.server.drain import Drain

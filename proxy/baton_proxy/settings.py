@@ -283,7 +283,9 @@ class Settings:
     )
     policy: str = field(
         default="cache_aware",
-        metadata=_about(Group.ROUTING, "How an engine of a fixed pool is chosen."),
+        metadata=_about(
+            Group.ROUTING, "How engines are chosen, if not by the scheduler's own costs."
+        ),
     )
     prefill_policy: str = field(
         default="", metadata=_about(Group.ROUTING, "Another policy for the prefill pool.")

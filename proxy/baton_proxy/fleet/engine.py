@@ -182,6 +182,11 @@ class Engine(Endpoint):
         # The most that a prompt and its answer may come to, if it says.
         self.context_tokens = max((size for size in sizes if isinstance(size, int)), default=None)
 
+    @property
+    def first_model(self) -> str | None:
+        """The model that it takes a request to be for, if that names none."""
+        return next(iter(self._models), None)
+
     def does_better(self, failing: "Engine") -> bool:
         """Whether it is sounder than `failing`: not suspect, or it answered while that failed."""
         return not self.is_suspect or self.answered_at > failing.suspect_since > 0

@@ -224,7 +224,7 @@ class _Probe:
             # One that is in may just be busy, and must not keep its probes waiting.
             timeout_secs = _VERDICT_SECS if was_in else self._health.stall_secs
             try:
-                model = next(iter(engine.models), None)
+                model = engine.first_model
                 await self._health.calls.generate(engine, model, timeout_secs)
             except LocalError:
                 raise

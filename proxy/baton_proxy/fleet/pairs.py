@@ -60,15 +60,6 @@ class Pairs:
         aparts = zip(decodes, map(self._apart, decodes), strict=True)
         return [each for each, apart in aparts if any(engine not in apart for engine in prefills)]
 
-    def partnered_with(
-        self, prefills: Sequence[Engine], decodes: Sequence[Engine]
-    ) -> Sequence[Engine]:
-        """Return those of `prefills` whose tickets one of `decodes` can take."""
-        if not (self._mismatches or self._records):
-            return prefills
-        aparts = [self._apart(each) for each in decodes]
-        return [each for each in prefills if any(each not in apart for apart in aparts)]
-
     def reasons(self, engine: Engine, role: Pool | None = None) -> dict[str, str]:
         """Return, by URL, why each engine with a model in common is not paired with `engine`."""
         roles, apart = {role} if role else engine.roles, dict[Engine, str]()

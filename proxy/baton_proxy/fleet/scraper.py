@@ -46,7 +46,7 @@ class Scraper:
         report = engine.work.report
         if report is not None and report.owes_traits and not (was_asked or report.is_asleep):
             with contextlib.suppress(CallError):
-                await self._calls.generate(engine, next(iter(engine.models), None), _TRAITS_SECS)
+                await self._calls.generate(engine, engine.first_model, _TRAITS_SECS)
             return await self._scrape(engine)
         return has_report
 

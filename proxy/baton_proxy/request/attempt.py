@@ -79,7 +79,7 @@ class Attempt:
         if request.precautions.has_lost_an_engine:
             request.victim.note_placed(engine, placement.prefill)
         served.why = placement.why.value if placement.why else None
-        served.model_name = model if model in engine.models else next(iter(engine.models), None)
+        served.model_name = model if model in engine.models else engine.first_model
         served.was_admitted, served.unpaired_cause = True, None
         if self._unsplit is Unsplit.NO_MATCHING_ENGINE:
             served.unpaired_cause = request.services.scheduler.world.pairs.cause(engine)

@@ -51,7 +51,7 @@ async def learn_fingerprint(services: Services, engine: Engine) -> None:
     if engine.system_fingerprint is None:
         engine.system_fingerprint = ""  # only one request waits for it
         with contextlib.suppress(CallError):
-            model = next(iter(engine.models), None)
+            model = engine.first_model
             engine.system_fingerprint = await services.calls.system_fingerprint(engine, model)
 
 

@@ -5,9 +5,10 @@ import math
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.scheduler.entry import Entry, Seat
 from baton_proxy.scheduler.job import Outcome, Placement
-from baton_proxy.scheduler.placement.pick import Plan, World
+from baton_proxy.scheduler.placement.pick import Plan
 from baton_proxy.scheduler.rank import Answer, Prefill
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
+from baton_proxy.scheduler.world import World
 
 
 class Books:

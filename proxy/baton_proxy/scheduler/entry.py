@@ -30,11 +30,11 @@ class Entry(Struct, eq=False):
     due_at: float  # from then on it waits only for room
 
     # While it waits
-    num_engines: int = 0  # that can decode it
+    lane: int = 0  # equal for the jobs that the same engines can decode
     is_counted: bool = False  # in the traffic
+    is_long: bool = False  # its prefill needs an engine without streams
     is_late: bool = False
     queued_at: float | None = None
-    kept: Rank | None = None  # whose memory comes free for it
     awaited: Rank | None = None  # whose backlog or streams it waits for; None if for room
     look_at: float = 0.0  # when its wait is next worth reconsidering
 

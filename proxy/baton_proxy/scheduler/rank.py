@@ -50,7 +50,8 @@ class Rank:
         self.weight = self.busy_secs = 0.0  # their sum, and that of their weighted `left_secs`
         self.used_at = 0.0
         self.room: object = None  # what its last report said of that
-        self.kept_for: object = None  # an overdue job, for which it takes no others
+        # The timely jobs that wait for it: their places in the queue, and their prefills.
+        self.bookings: dict[object, tuple[tuple[int, float], float]] = {}
         self._slowness = 0.0  # the logarithm of that, as measured
         self._queued_secs = self._head_since = self._run_since = self._peak_secs = 0.0
         self._peaks: deque[tuple[float, float]] = deque()  # of runs: ends, and ever lower stalls
@@ -67,6 +68,10 @@ class Rank:
     def lead_secs(self) -> float:
         """Estimate what decode steps add to a prefill: the one under way, and a shared one."""
         return self.step_secs(self.batch) * (bool(self.batch) / 2 + self.latency.mixes)
+
+    def shared_secs(self) -> float:
+        """Return the part of a prefill that stalls nothing, and that those in one step share."""
+        return self.latency.prefill.secs[0] * self.latency.mixes
 
     def least_backlog_secs(self, now: float) -> float:
         """Return a time for which this replica's prefills will surely keep the rank busy."""
@@ -110,15 +115,14 @@ class Rank:
     def add_prefill(self, prefill: Prefill) -> None:
         now = self.used_at = prefill.sent_at
         prefill.ahead_secs = self.backlog_secs(now)
+        prefill.secs = max(0.0, prefill.secs - self.shared_secs())
         if not self.prefills:
             prefill.ahead_secs += (lead_secs := self.lead_secs())
-            self._head_since = self._run_since = now + lead_secs
+            self._head_since = self._run_since = now + lead_secs + self.shared_secs()
             self._queued_secs = self._peak_secs = 0.0
-        elif self.latency.mixes:  # it shares its fixed cost with those ahead
-            prefill.secs = max(0.0, prefill.secs - self.latency.prefill.secs[0])
         self.prefills[prefill] = None
         self._queued_secs += prefill.secs
-        self._clocks.prefill_secs += max(0.0, prefill.secs - self.latency.prefill.secs[0])
+        self._clocks.prefill_secs += prefill.secs
         self._peak_secs = max(self._peak_secs, self.silent_secs(now))
         self.engine.work.is_prefilling = True
 
@@ -163,7 +167,9 @@ class Rank:
         self._time_steps(began, steps, now)
         latency, step_secs = self.latency, self.step_secs(self.batch)
         peaks = [secs for end, secs in self._peaks if end > began.at]
-        expected_secs = min(now - began.at, max(*peaks, self._peak_secs * bool(self.prefills), 0, 0))
+        expected_secs = min(
+            now - began.at, max(*peaks, self._peak_secs * bool(self.prefills), 0, 0)
+        )
         latency.note_stream(expected_secs, gap_secs - step_secs, itl_secs - step_secs)
         if began.at > self._sampled_at:  # or it had the same stalls as the last one
             self._sampled_at = now
@@ -175,7 +181,9 @@ class Rank:
         if steps >= 1 and (secs := now - since.at) > 0:
             units = steps, steps * (clocks.batch_secs - since.batch_secs) / secs
             stalled_secs = clocks.prefill_secs - since.prefill_secs
-            self.note_error(self.latency.step.note(units, secs, stalled_secs, self.latency.prefill.error))
+            self.note_error(
+                self.latency.step.note(units, secs, stalled_secs, self.latency.prefill.error)
+            )
 
     def note_error(self, error: float) -> None:
         """Record the logarithm of how much longer some work took here than on its kind."""

@@ -5,39 +5,37 @@ A job's life is `submit`, then a decision from `decide`, then `note_prefilled` i
 event while jobs wait, and at `wake_at`.
 """
 
+import logging
 import math
-import random
 from collections.abc import Collection
 
 from baton_proxy.fleet.engine import BOTH, Engine, Role
-from baton_proxy.fleet.pairs import Pairs
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.scheduler.books import Books
 from baton_proxy.scheduler.entry import Entry, Seat
-from baton_proxy.scheduler.estimates.latency import Latency
-from baton_proxy.scheduler.estimates.links import Links
 from baton_proxy.scheduler.estimates.traffic import Traffic
 from baton_proxy.scheduler.job import Job, Outcome, Reason, Refusal
 from baton_proxy.scheduler.placement.filters import candidates
-from baton_proxy.scheduler.placement.pick import Picking, Plan, Rules, Wait, World
-from baton_proxy.scheduler.prefixes.caches import Caches
+from baton_proxy.scheduler.placement.pick import Picking, Plan, Wait
 from baton_proxy.scheduler.queue.reservation import PriorityReservation
 from baton_proxy.scheduler.queue.waiting import Waiting
 from baton_proxy.scheduler.rank import Rank
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS, MAX_PATIENCE_SECS, PATIENCE
-from baton_proxy.settings import Targets
+from baton_proxy.scheduler.world import Rules, World
+
+logger = logging.getLogger(__name__)
 
 # These bound the CPU time that waiting jobs take. The first few are tried again when what they lack
 # comes free, and each of the others when its own wait should be over.
 _EAGER, _MOST_TRIED = 2, 64
-_LEAST_WAKE_SECS, _MOST_WAKE_SECS = 0.02, 0.1
+_LEAST_WAKE_SECS, _MOST_LOOK_SECS = 0.02, 0.5
 _MAX_MODELS = 1024
 
 
 class Scheduler:
     def __init__(self, fleet: Fleet, rules: Rules) -> None:
         self.fleet = fleet
-        self.world = World(rules, {}, Caches(), Pairs(fleet), Links(), random.Random(0))
+        self.world = World(fleet, rules)
         self.waiting = Waiting(self._refuse)
         self.traffics: dict[str | None, Traffic] = {}  # by model
         self.wake_at = math.inf
@@ -45,19 +43,11 @@ class Scheduler:
         self._books = Books(self.world)
         self._entries: dict[Job, Entry] = {}
         self._reservations: dict[str | None, PriorityReservation] = {}  # by model
-        self._latencies: dict[tuple[str | None, str], Latency] = {}  # by model and kernel
         self._fresh: list[Entry] = []  # submitted since the last `decide`
         self._decided: list[Job] = []
         # Since the last `decide`: the ranks on which a prefill or an answer has ended.
         self._relieved: set[Rank] = set()
         self._has_new_room = False
-        world = self.world
-        fleet.on_lost += [world.caches.forget, world.pairs.forget, world.links.forget]
-        fleet.on_removed.append(self._forget)
-        fleet.on_added.append(self._adopt)
-        fleet.on_ready.append(self._adopt)
-        for engine in fleet:
-            self._adopt(engine)
 
     def min_prefill_tokens(self, model: str | None) -> int:
         """Return the fewest uncached tokens worth a split, or 0 where the targets decide."""
@@ -74,7 +64,7 @@ class Scheduler:
         if (prompt := demand.prompt) is not None:
             self.world.caches.estimate(prompt, demand.model)
             tokens = tokens or prompt.tokens + prompt.output_tokens
-        usual = self.world.rules.targets or Targets()
+        usual = self.world.targets
         ttft_secs = demand.first_token_secs or usual.first_token_secs
         entry = self._entries[job] = Entry(
             *(job, demand, model, tokens, traffic.answer_steps(tokens, demand.answer_tokens)),
@@ -86,21 +76,25 @@ class Scheduler:
         if not (demand.may_wait and self.waiting.length(model)):
             if self._try(entry, now) is None:
                 return
-        elif (found := candidates(self.fleet, entry, now)) is not None:
-            entry.num_engines = len(found.decodes)
+        if (found := candidates(self.fleet, self.world.pairs, entry, now)) is not None:
+            entry.lane = hash(tuple(found.decodes))
         self.waiting.add(entry, now)
         self._fresh.append(entry)
 
     def decide(self, now: float) -> list[Job]:
         """Place what can be placed. Return the jobs that have a new `decision`."""
         if self.waiting.lines:
-            self.wake_at = now + _MOST_WAKE_SECS
+            self.wake_at = now + _MOST_LOOK_SECS
             for model in list(self.waiting.lines):
                 if self._serve(model, now):  # models can share an engine, so they take turns too
                     self.waiting.lines[model] = self.waiting.lines.pop(model)
-            for entry in self._fresh:  # however far back it is, it may have engines of its own
-                if entry.queued_at is not None and not entry.is_counted:
-                    self._try(entry, now)
+            # However far back these are, they may have engines of their own.
+            keepers = (
+                e for e in self.world.kept.values() if e.look_at <= now or self._has_new_room
+            )
+            for entry in [*keepers, *(each for each in self._fresh if not each.is_counted)]:
+                if entry.queued_at is not None:
+                    self._try_again(entry, now)
             self._fresh.clear()
             next_at = self.waiting.keep_bounds(self._running, now)
             self.wake_at = min(self.wake_at, next_at) if self.waiting else next_at
@@ -128,6 +122,7 @@ class Scheduler:
         if demand.may_wait:
             self._reservations[entry.model].note_end(demand.priority)
         if entry.queued_at is not None:
+            self._has_new_room |= entry in self.world.kept.values()
             self._release(entry)
             self.waiting.remove(entry)
         if entry.decode is None:
@@ -143,13 +138,13 @@ class Scheduler:
         if (report := engine.work.report) is None or (rank := self.world.ranks.get(engine)) is None:
             return
         self.world.pairs.note_report(engine, report)
-        self._adopt(engine)
-        self._has_new_room |= rank.room != (room := (engine.work.others, engine.work.slots))
+        self.world.adopt(engine)
+        room = engine.work.others, engine.work.slots, round((report.kv_usage or 0) * 10)
+        self._has_new_room |= rank.room != room
         rank.room = room
-        targets, traffic = self.world.rules.targets, self.traffics.get(_first_model(engine))
-        guard = None
-        if targets or BOTH in engine.roles:
-            guard = (targets or Targets()).token_gap_secs, 0
+        traffic, guard = self.traffics.get(engine.first_model), None
+        if self.world.rules.targets or BOTH in engine.roles:
+            guard = self.world.targets.token_gap_secs, 0
         steps = (traffic and traffic.per_request(traffic.steps)) or ANSWER_TOKENS
         rank.note_report(report, guard, steps * rank.step_secs(rank.batch), now)
 
@@ -165,22 +160,22 @@ class Scheduler:
     def _serve(self, model: str | None, now: float) -> int:
         """Try a model's waiting jobs in order. One that must wait is passed over."""
         passed: set[Entry] = set()
-        full: set[int] = set()  # the jobs that can use this many engines have found them full
+        full: set[int] = set()  # the lanes whose engines were found to be full
         served = 0
         while len(passed) + served < _MOST_TRIED:
             for entry in self.waiting.in_order(model, now):
-                if entry not in passed and entry.num_engines not in full:
+                if entry not in passed and entry.lane not in full:
                     if entry.look_at <= now or self._may_fit(entry, len(passed)):
                         break
                     self.wake_at = min(self.wake_at, entry.look_at)
             else:
                 return served
-            if (wait := self._try(entry, now)) is None:
+            if (wait := self._try_again(entry, now)) is None:
                 served += 1
             elif not wait.is_late:
                 passed.add(entry)
                 if wait.is_full and not entry.demand.is_retry:
-                    full.add(entry.num_engines)
+                    full.add(entry.lane)
         self.wake_at = now + (0.0 if served else _LEAST_WAKE_SECS)
         return served
 
@@ -193,17 +188,27 @@ class Scheduler:
             for rank in self._relieved
         )
 
+    def _try_again(self, entry: Entry, now: float) -> Wait | None:
+        """Try a job that waits. A fault in that must not hold up the jobs behind it."""
+        self._release(entry)
+        try:
+            return self._try(entry, now)
+        except Exception:
+            logger.exception("a request could not be placed")
+            if entry.queued_at is not None:
+                self.waiting.remove(entry)
+            self._refuse(entry, Refusal(Reason.NO_ENGINE))
+            return None
+
     def _try(self, entry: Entry, now: float) -> Wait | None:
         """Place a job, or refuse it if it has no engine. Otherwise return why it waits."""
         demand, is_queued = entry.demand, entry.queued_at is not None
-        if (found := candidates(self.fleet, entry, now)) is None:
+        if (found := candidates(self.fleet, self.world.pairs, entry, now)) is None:
             entry.job.decision = Refusal(Reason.NO_ENGINE)
             if is_queued:
                 self.waiting.remove(entry)
                 self._refuse(entry, entry.job.decision)
             return None
-        if not is_queued:
-            entry.num_engines = len(found.decodes)
         above = None
         if demand.may_wait and not demand.is_retry:
             above = self._reservations[entry.model].above(demand.priority, now)
@@ -212,7 +217,6 @@ class Scheduler:
         verdict = Picking(self.world, entry, found, now).pick(traffic, above, others)
         if isinstance(verdict, Plan):
             if is_queued:
-                self._release(entry)
                 self.waiting.remove(entry, ends_turn=True)
             self._books.place(entry, verdict, now)
             entry.job.decision = verdict.placement
@@ -223,21 +227,24 @@ class Scheduler:
             entry.is_late = True
             if is_queued:
                 self.waiting.lines[entry.model].order.set_back(entry)
-        elif verdict.lacks_memory and now >= entry.due_at and not above:
-            self._keep_rank_for(entry, found.decodes)
+        elif verdict.lacks_memory and now >= entry.due_at:
+            self._keep_engine_for(entry, found.decodes)
         # Often enough that it can still do otherwise before it is late.
         left_secs = entry.ttft_secs if entry.is_late else demand.since + entry.ttft_secs - now
-        look_secs, entry.awaited = min(verdict.secs, abs(left_secs) / 4), verdict.rank
+        look_secs, entry.awaited = (
+            min(verdict.secs, abs(left_secs) / 4, _MOST_LOOK_SECS),
+            verdict.rank,
+        )
+        if verdict.rank is not None and not entry.is_late:
+            verdict.rank.bookings[entry] = (demand.priority, demand.since), verdict.prefill_secs
         entry.look_at = now if verdict.is_late else now + max(look_secs, _LEAST_WAKE_SECS)
         self.wake_at = min(self.wake_at, entry.look_at)
         return verdict
 
-    def _keep_rank_for(self, entry: Entry, engines: Collection[Engine]) -> None:
-        """Let one rank's memory come free for an overdue job, which smaller ones would starve."""
-        ranks = [self.world.ranks[engine] for engine in engines]
-        if not any(rank.kept_for for rank in ranks):
-            entry.kept = min(ranks, key=lambda rank: rank.engine.work.tokens)
-            entry.kept.kept_for = entry
+    def _keep_engine_for(self, entry: Entry, engines: Collection[Engine]) -> None:
+        """Let one engine's memory come free for an overdue job, which smaller ones would starve."""
+        if (kept := self.world.kept).keys().isdisjoint(engines):
+            kept[min(engines, key=lambda engine: engine.work.tokens)] = entry
 
     def _relieve(self, seat: Seat | None, frees_room: bool = True) -> None:
         if seat is not None and self.waiting.lines:
@@ -245,8 +252,11 @@ class Scheduler:
             self._has_new_room |= frees_room
 
     def _release(self, entry: Entry) -> None:
-        if entry.kept is not None:
-            entry.kept.kept_for, entry.kept = None, None
+        """Take back what was set aside for a job while it waited."""
+        if entry.awaited is not None:
+            entry.awaited.bookings.pop(entry, None)
+        for engine in [engine for engine, keeper in self.world.kept.items() if keeper is entry]:
+            del self.world.kept[engine]
 
     def _refuse(self, entry: Entry, refusal: Refusal) -> None:
         self._release(entry)
@@ -264,24 +274,5 @@ class Scheduler:
         if model is not None and model in self.traffics:
             return model
         serving = (each for each in self.world.ranks if not model or model in each.models)
-        base = next(filter(None, map(_first_model, serving)), None)
+        base = next((each.first_model for each in serving if each.models), None)
         return base if base in self.traffics or len(self.traffics) < _MAX_MODELS else None
-
-    def _adopt(self, engine: Engine) -> None:
-        """Give an engine a rank, with the latency estimates of its kind."""
-        traits = engine.traits
-        kind = _first_model(engine), traits.fingerprint.get("kernel", "") if traits else ""
-        if (latency := self._latencies.get(kind)) is None:
-            latency = self._latencies[kind] = Latency()
-        if traits is not None:
-            latency.note_traits(traits)
-        if (rank := self.world.ranks.get(engine)) is None:
-            rank = self.world.ranks[engine] = Rank(engine, latency)
-        rank.latency = latency
-
-    def _forget(self, engine: Engine) -> None:
-        self.world.ranks.pop(engine, None)
-
-
-def _first_model(engine: Engine) -> str | None:
-    return next(iter(engine.models), None)

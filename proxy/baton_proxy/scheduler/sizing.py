@@ -10,13 +10,14 @@ from collections import Counter
 from baton_proxy.fleet.engine import BOTH, Pool, Role
 from baton_proxy.scheduler.estimates.curve import Mean
 from baton_proxy.scheduler.estimates.traffic import Traffic, shortfall
-from baton_proxy.scheduler.placement.prices import most_answers, slack
+from baton_proxy.scheduler.placement.prices import slack
 from baton_proxy.scheduler.rank import Rank
 from baton_proxy.scheduler.scheduler import Scheduler
 from baton_proxy.settings import Targets
 
 _LATE_SHARE = 0.05  # in each of the two queues
 _MAX_REPLICAS = 64
+_MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
 
 
 class Sizing:
@@ -39,8 +40,7 @@ class Sizing:
             if not (engines := [engine for engine in fleet if model in engine.models]):
                 continue
             decode = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
-            targets = world.rules.targets or Targets()
-            prefilling, decoding = _needs(traffic, world.ranks[decode], targets, scale)
+            prefilling, decoding = _needs(traffic, world.ranks[decode], world.targets, scale)
             if not any(BOTH in engine.roles for engine in engines):
                 needs[Role.PREFILL] += max(1, math.ceil(prefilling))
                 needs[Role.DECODE] += max(1, math.ceil(decoding))
@@ -63,10 +63,21 @@ def _needs(traffic: Traffic, rank: Rank, targets: Targets, scale: float) -> tupl
     if longs > _LATE_SHARE * rate:  # or so few may be late, to leave all the engines to the rest
         prefilling = _servers(scale * long_load, slack_secs / long_secs, _LATE_SHARE * rate / longs)
     steps = traffic.per_request(traffic.steps)
-    batch = most_answers(rank, traffic.per_request(traffic.tokens) + steps, targets.token_gap_secs)
+    batch = _most_answers(rank, traffic.per_request(traffic.tokens) + steps, targets.token_gap_secs)
     secs = steps * rank.step_secs(batch) + long_load / rate  # a slot is held during its prefill
     load = scale * (rate * secs + (traffic.prefill_secs.slow - long_load) * batch)
     return prefilling, _servers(load, slack_secs / max(secs, 1e-6), _LATE_SHARE) / batch
+
+
+def _most_answers(rank: Rank, tokens: float, itl_secs: float) -> float:
+    """Return the largest decode batch that fits a rank's slots, memory and ITL target."""
+    work = rank.engine.work
+    most = float(work.slots or _MAX_BATCH)
+    if work.report is not None and work.report.cache_tokens is not None:
+        most = min(most, work.cache_tokens / max(1.0, tokens))
+    if (alone_secs := rank.step_secs(1)) < itl_secs:  # or no number of engines would meet it
+        most = min(most, 1 + (itl_secs - alone_secs) / (rank.step_secs(2) - alone_secs + 1e-12))
+    return max(1.0, most)
 
 
 def _servers(load: float, patience: float, late_share: float) -> float:

@@ -12,7 +12,9 @@ DELAY_WEIGHT = 0.15
 # A second of prefill delays its own request, and about this many that queue behind it.
 WORK_WEIGHT = 3.0
 # The misses for evicting a usual prompt's KV from a cache that is full of live conversations.
-EVICTION_WEIGHT = 1.0
+EVICTION_WEIGHT = 3.0
+# That price grows with the square of how full it is, up to this. Then it has little left to lose.
+MOST_PRESSURE = 2.0
 # What a stream is still worth once it has missed a target, or is about to be given up. Its user
 # would notice a stall, so that is avoided where it costs others little.
 LOST_WEIGHT = 0.15

@@ -12,8 +12,8 @@ from baton_proxy.routing.policy import DEFAULT_POLICY, Demand, make_policy
 from baton_proxy.routing.prompt import Prompt
 from baton_proxy.scheduler.driver import Driver
 from baton_proxy.scheduler.job import Job, Outcome, Placement
-from baton_proxy.scheduler.placement.pick import Rules
 from baton_proxy.scheduler.scheduler import Scheduler
+from baton_proxy.scheduler.world import Rules
 from baton_proxy.settings import Settings, Targets
 from baton_proxy.simulation.agenda import Agenda
 from baton_proxy.simulation.asks import Ask, Result

@@ -77,7 +77,7 @@ class Record(msgspec.Struct):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None  # of those
     trace_id: str | None = None
-    why: str | None = None  # the planner's reason to split it or not, if the targets decided
+    why: str | None = None  # the scheduler's reason to split it or not, if the targets decided
     longest_gap_secs: float | None = None
     overlap_secs: float | None = None  # by how much the decode leg began before the prefill's end
     team: str | None = None  # None if its key is wrong

@@ -1,4 +1,4 @@
-"""Picks the same engine for an `X-Session-ID` on every replica, or else the least loaded."""
+"""Picks the same engine for a session's id on every replica, or else the least loaded."""
 
 from collections.abc import Sequence
 

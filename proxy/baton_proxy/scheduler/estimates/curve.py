@@ -6,9 +6,6 @@ from operator import mul
 
 from baton_proxy.scheduler.tuning import LEAST_ERROR, MEMORY_SAMPLES, OUTLIER
 
-# A logistic distribution's mean absolute deviation, over its scale.
-_LOGISTIC = 2 * math.log(2)
-
 
 class Mean:
     """The mean of the first few samples, and then of the last few."""
@@ -56,7 +53,9 @@ class Curve:
         drift, limit = (self.error / MEMORY_SAMPLES) ** 2, max(1.0, abs(error))
         for at, (row, pull) in enumerate(zip(self._doubts, pulls, strict=True)):
             gain = pull / variance
-            self.secs[at] = max(1e-15, self.secs[at] * math.exp(min(max(gain * error, -limit), limit)))
+            self.secs[at] = max(
+                1e-15, self.secs[at] * math.exp(min(max(gain * error, -limit), limit))
+            )
             row[:] = [doubt - gain * other for doubt, other in zip(row, pulls, strict=True)]
             row[at] += drift * (row[at] < 1)
         self._errors.note(abs(error), 1 - known_secs / estimate)
@@ -67,5 +66,5 @@ class Curve:
         """Return the chance that what is estimated at `secs` takes longer than `limit_secs`."""
         if limit_secs <= 0 or secs <= 0:
             return float(secs > limit_secs)
-        exponent = math.log(limit_secs / secs) * _LOGISTIC / self.error
-        return 0.0 if exponent > 20 else 1 / (1 + math.exp(exponent))
+        # The errors are taken to be normal, with `error` as their mean size.
+        return math.erfc(math.log(limit_secs / secs) / self.error / math.sqrt(math.pi)) / 2

@@ -58,17 +58,17 @@ class Costing:
         prices: Prices,
         has_targets: bool,
         above: Need | None,
-        queued: float,
+        has_others: bool,
         now: float,
     ) -> None:
-        """`above` is what higher priorities need, and `queued` the requests that wait by engine."""
+        """`above` is what higher priorities need, and `has_others` whether engines are several."""
         self._entry, self._hits, self._caches, self._prices = entry, hits, caches, prices
         self._has_targets, self._above, self._now = has_targets, above, now
         demand = entry.demand
         self._is_judged = has_targets and demand.is_stream
         self._left_secs = demand.since + entry.ttft_secs - now
         self._is_patient = demand.may_wait and now < entry.due_at
-        self._idle_price = prices.second * queued  # those behind it wait longer too
+        self._has_others = has_others
         self._home = caches.home(demand)
         depth_secs = DEPTH_SHARE * entry.ttft_secs if has_targets else math.inf
         self._depth_secs = min(depth_secs, MAX_DEPTH_SECS)
@@ -117,15 +117,24 @@ class Costing:
             worst_secs = rank.pace * latency.prefill_secs(entry.tokens, 0)
         mean_secs, backlog_secs = secs + doubt * (worst_secs - secs), rank.backlog_secs(self._now)
         work = self._prices.second * mean_secs * (WORK_WEIGHT + rank.batch)
-        own_secs = mean_secs + (fetch.secs if fetch else 0.0) + rank.lead_secs() * (not backlog_secs)
+        if not entry.is_long:  # or it is one of those that free engines are for
+            work += self._prices.free_second(rank) * mean_secs
+        own_secs = (
+            mean_secs + (fetch.secs if fetch else 0.0) + rank.lead_secs() * (not backlog_secs)
+        )
         wait_secs = max(self._depth_wait(rank), 0 if has_room else self._slot(rank))
-        ends_in = max(backlog_secs, wait_secs) + own_secs
-        best = PrefillCost(rank, work + self._idle_price * wait_secs, ends_in, secs, wait_secs)
+        booked_secs = 0.0
+        if rank.bookings:  # if it waits, those ahead of it in the queue go first
+            place = entry.demand.priority, entry.demand.since
+            booked_secs = sum(its_secs for its, its_secs in rank.bookings.values() if its < place)
+        ends_in = max(backlog_secs, wait_secs) + own_secs + booked_secs * bool(wait_secs)
+        best = PrefillCost(rank, work, ends_in, secs, wait_secs)
         best.fetch = fetch
         if not self._has_targets or not (rank.guards or not engine.takes(Role.PREFILL)):
             return best
 
         def harm(silent_secs: float) -> float:
+            silent_secs -= rank.shared_secs()
             likely = self._harm(rank, silent_secs + secs)
             if worst_secs == secs:
                 return likely
@@ -137,21 +146,21 @@ class Costing:
         # Streams that are stalled once need no more guarding, so their rank is free at once.
         freed = self._prices.occupying(rank, _emptying_secs(rank), 0) if rank.guards else 0.0
         share = max(LOST_WEIGHT, 1 - freed / rank.weight) if freed else 1.0
-        share = share if engine.takes(Role.PREFILL) else 1.0
+        share = share if engine.takes(Role.PREFILL) and 2 * best.harm > rank.weight else 1.0
         best.misses, best.frees_engine = best.misses + share * best.harm, share == LOST_WEIGHT
         if not self._is_patient:
             return best
         alone = harm(0.0) if backlog_secs else best.harm
         times = [(backlog_secs, alone)] if backlog_secs else []
-        if rank.guards and engine.takes(Role.PREFILL):
-            times.append(
-                (backlog_secs + _emptying_secs(rank), alone * (1 - self._prices.can_empty))
-            )
+        if rank.guards and self._has_others and engine.takes(Role.PREFILL):  # for its new streams
+            times.append((backlog_secs + _emptying_secs(rank), 0.0))
         least = best.misses + self.waiting(rank, best.ends_in)
         for later_secs, later_harm in times:
             wait_secs = max(later_secs, best.wait_secs)
-            misses = work + share * later_harm + self._idle_price * wait_secs
-            ends_in = max(backlog_secs, wait_secs) + rank.step_secs(rank.batch) + own_secs
+            misses = work + share * later_harm + self._prices.idle_second * wait_secs
+            ends_in = (
+                max(backlog_secs, wait_secs) + rank.step_secs(rank.batch) + own_secs + booked_secs
+            )
             if (cost := misses + self.waiting(rank, ends_in)) < least:
                 least, best.misses, best.ends_in, best.wait_secs = cost, misses, ends_in, wait_secs
         return best
@@ -165,7 +174,7 @@ class Costing:
         delay_secs = secs + entry.steps * (after - before) * rank.batch + secs * memory**2
         wait_secs = 0.0 if has_room else self._slot(rank)
         cost = DecodeCost(rank, prices.second * delay_secs, wait_secs, secs, 1.0)
-        cost.misses += self.storing(rank.engine) + self._idle_price * wait_secs
+        cost.misses += self.storing(rank.engine)
         if not self._has_targets:
             return cost
         over = rank.latency.step.chance_over
@@ -176,9 +185,9 @@ class Costing:
             )
             if crowding > SURE_DOUBT and self._is_patient:
                 wait_secs = self._slot(rank)
-                waiting = (prices.second + self._idle_price) * wait_secs
+                waiting = prices.second * wait_secs
                 if waiting + self.lateness(rank, wait_secs) - self.lateness(rank, 0) < crowding:
-                    cost.wait_secs, crowding = wait_secs, self._idle_price * wait_secs
+                    cost.wait_secs, crowding = wait_secs, 0.0
             cost.misses += crowding
         if self._is_judged:
             cost.survives = 1 - over(before if cost.wait_secs else after, entry.itl_secs)

@@ -1,21 +1,15 @@
 """Finds the engines that may take a job, whatever that would cost."""
 
-import random
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.identity import Model
+from baton_proxy.fleet.pairs import Pairs
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.job import NoPrefill
-from baton_proxy.scheduler.rank import Rank
-
-# These bound the CPU time for a job: so many engines are looked at, and of those that are best in
-# some way, so many are costed.
-SAMPLE, _EACH = 48, 2
 
 
 class Candidates(Struct):
@@ -36,18 +30,23 @@ def serving(
     return [engine for engine in engines if pinned.is_same(engine.identity.model(model))]
 
 
-def candidates(fleet: Fleet, entry: Entry, now: float) -> Candidates | None:
+def candidates(fleet: Fleet, pairs: Pairs, entry: Entry, now: float) -> Candidates | None:
     """Return a job's candidates, with or without room, or None if no engine can decode it."""
     job, demand = entry.job, entry.demand
     for role in job.roles:
         tried = job.tried.get(role, ())
-        if decodes := serving(fleet, role, demand.model, demand.pinned_model, tried):
+        decodes = serving(fleet, role, demand.model, demand.pinned_model, tried)
+        if job.ticket_of is not None:
+            decodes = [*pairs.partnered(decodes, [job.ticket_of])]
+        if decodes:
             break
     else:
         return None
-    has_two_way = bool(fleet.pool(BOTH)) and any(BOTH in engine.roles for engine in decodes)
     if demand.prompt is not None:
         decodes = _usable(decodes, entry.tokens + demand.answer_tokens, now)
+        # Beyond the context it is refused, and should not count as more than can be served.
+        entry.tokens = min(entry.tokens, decodes[0].context_tokens or entry.tokens)
+    has_two_way = bool(fleet.pool(BOTH)) and any(BOTH in engine.roles for engine in decodes)
     if not demand.is_split:
         return Candidates(role, decodes, (), None, has_two_way)
     if role is Role.PREFILL:
@@ -67,21 +66,6 @@ def candidates(fleet: Fleet, entry: Entry, now: float) -> Candidates | None:
 
 def preferred(engines: Sequence[Engine], shunned: Collection[Engine] | None) -> Sequence[Engine]:
     return [each for each in engines if each not in shunned] or engines if shunned else engines
-
-
-def sample(engines: Sequence[Engine], chance: random.Random) -> Sequence[Engine]:
-    """Cut a large pool down to enough engines that some of each kind are likely among them."""
-    if len(engines) <= SAMPLE:
-        return engines
-    start, stride = chance.randrange(len(engines)), len(engines) / SAMPLE
-    return [engines[start - int(number * stride)] for number in range(SAMPLE)]
-
-
-def extremes(ranks: Sequence[Rank], *keys: Callable[[Rank], Any]) -> list[Engine]:
-    """Return the engines that come first by any of `keys`. The others are not worth costing."""
-    if len(ranks) > _EACH * len(keys):
-        ranks = [rank for key in keys for rank in sorted(ranks, key=key)[:_EACH]]
-    return [rank.engine for rank in ranks]
 
 
 def _usable(engines: list[Engine], tokens: int, now: float) -> list[Engine]:

@@ -192,7 +192,10 @@ class PrefixIndex:
         else:
             self._take_over(cache, prompt, visit)
         entries.update(dict.fromkeys(keys, visit))
-        cache.count(visit, prompt.tokens + -prompt.tokens % cache.hit_tokens, now)
+        if (
+            prompt.tokens <= (engine.context_tokens or prompt.tokens) * REACH_STEP
+        ):  # or it is refused
+            cache.count(visit, prompt.tokens + -prompt.tokens % cache.hit_tokens, now)
         least, most = _ENGINE_ENTRIES
         if (excess := len(entries) - min(max(least, _POOL_ENTRIES // len(self._caches)), most)) > 0:
             self._drop(cache, list(islice(entries, excess)))

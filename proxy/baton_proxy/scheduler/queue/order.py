@@ -18,7 +18,7 @@ _SHOWN = 32  # requests tried of each lane, so that a long backlog hides no othe
 
 Entries = OrderedDict[Entry, None]  # oldest first
 Owner = tuple[str, Hashable, float]  # a team, its client, and their priority
-_Lane = tuple[str, Hashable, int]  # a team, its client, and the number of engines that they can use
+_Lane = tuple[str, Hashable, int]  # a team, its client, and the engines that they can use
 
 
 class _Turn(NamedTuple):
@@ -124,4 +124,4 @@ def _owner(entry: Entry) -> Owner:
 
 
 def _lane(entry: Entry) -> _Lane:
-    return entry.job.party.team, entry.job.party.client, entry.num_engines
+    return entry.job.party.team, entry.job.party.client, entry.lane

@@ -22,7 +22,7 @@ _STRIDES = [round(secs / MARK_SECS) for secs in RISE_SECS]
 
 
 class Overload:
-    """Watches the waiting requests of one team, so that no team is refused for another's demand."""
+    """Watches the waiting requests of one team, which is refused only if its own queue grows."""
 
     def __init__(self) -> None:
         self.flooders: set[Owner] = set()  # empty unless there is overload

@@ -1,17 +1,21 @@
-"""What the router does with engines that have no fixed role, in virtual time."""
+"""What the scheduler does with engines that have no fixed role, in virtual time."""
 
 from collections import Counter
 from itertools import count
 
 import pytest
-
-from baton_proxy.fleet.engine import BOTH, Role
-from baton_proxy.settings import Targets
 from baton_proxy.routing.targets.sizing import Sizing
-from bench import mixes
-from bench.mixes import KINDS, TARGETS, Mix
 from bench.stepped import Ask, Costs
 from bench.virtual import Layout, simulate
+
+from baton_proxy.fleet.engine import BOTH, Role
+from baton_proxy.scheduler.sizing import Sizing
+from baton_proxy.settings import Targets
+from baton_proxy.simulation.asks import Ask
+from baton_proxy.simulation.cluster import Cluster, Layout
+from baton_proxy.simulation.engine import Costs
+from bench import mixes, search
+from bench.mixes import KINDS, TARGETS, Mix
 
 SLOW_STEPS = Costs(True, 0.03, 0.012, 0.0003, 2048, 64, 0.0, 0.00001)  # as on CPUs
 STOPPING = [KINDS["rbln"], KINDS["gpu"]]
@@ -31,17 +35,26 @@ def ask(secs, tokens, answer_tokens, after=None):
     return Ask(secs, (*known, *new), tokens, answer_tokens)
 
 
+def simulate(layout, costs, targets, asks):
+    search.simulate(cluster := Cluster(layout, costs, targets), asks)
+    return cluster
+
+
+def latency_of(cluster):
+    return next(iter(cluster.replicas[0].scheduler.world.ranks.values())).latency
+
+
 def play(asks, layout=TWO, costs=KINDS["rbln"], targets=TARGETS):
     """After a few requests that show the engines' latency. Returns each one's outcome, in order."""
     lessons = [ask(3 * n, tokens, 30) for n, tokens in enumerate([100, 400, 900, 3000, 6000])]
     later = [each._replace(secs=each.secs + 300) for each in asks]
-    outcomes = simulate(layout, costs, targets, lessons + later).outcomes
+    outcomes = simulate(layout, costs, targets, lessons + later).results
     by_ask = {outcome.ask: outcome for outcome in outcomes}
     return [by_ask[each] for each in later]
 
 
 def share_met(layout, costs, asks):
-    outcomes = simulate(layout, costs, TARGETS, asks).outcomes
+    outcomes = simulate(layout, costs, TARGETS, asks).results
     assert len(outcomes) == len(asks)
     return sum(each.meets(TARGETS) for each in outcomes) / len(asks)
 
@@ -87,7 +100,7 @@ def test_a_burst_of_answers_that_end_soon_uses_the_engine_that_lately_prefilled(
     costs, targets = Costs(True, 0.1, 0.008, 0.008, 2048, 64, 0.0, 0.00001), Targets(10.0, 1.0)
     warm_up = [ask(0, 100, 4)._replace(limit=4) for _ in range(4)]
     asks = warm_up + [ask(secs, 8, 32)._replace(limit=32) for _ in range(16)]
-    outcomes = simulate(TWO, costs, targets, asks).outcomes[4:]
+    outcomes = simulate(TWO, costs, targets, asks).results[4:]
     assert max(Counter(each.decode for each in outcomes).values()) <= 9
 
 
@@ -98,7 +111,7 @@ def test_streams_are_gathered_where_a_fuller_engine_is_hardly_slower():
 
 
 def test_a_prompt_with_no_free_engine_waits_but_not_for_ever():
-    known = KINDS["rbln"]._replace(slots=3, traits={"kernel": "rbln-flash"})
+    known = KINDS["rbln"]._replace(slots=3, fingerprint={"kernel": "rbln-flash"})
     *streams, long = play([*(ask(n, 100, 4000) for n in range(5)), ask(9, 6000, 5)], costs=known)
     assert long.why == "least_harm"
     assert TARGETS.first_token_secs < long.first_token < 25
@@ -112,7 +125,7 @@ def test_a_late_prompt_gives_way_to_those_that_are_still_in_time():
 
 
 def test_a_last_stream_does_not_keep_an_engine_from_many_prompts():
-    known = KINDS["rbln"]._replace(stream=0.0, traits={"kernel": "rbln-flash"})
+    known = KINDS["rbln"]._replace(stream=0.0, fingerprint={"kernel": "rbln-flash"})
     lengths = [4000] * 7 + [300] * 9 + [4000]  # the last is alone on the third engine
     streams = [ask(n / 5, 100, tokens) for n, tokens in enumerate(lengths)]
     prompts = [ask(8 + n / 2, 5000, 4)._replace(limit=4) for n in range(40)]
@@ -125,11 +138,10 @@ def test_a_last_stream_does_not_keep_an_engine_from_many_prompts():
 def test_it_learns_within_ten_seconds_whether_prompts_stop_streams(kind, mixes_steps):
     asks = [ask(n / 2, 4000 if n % 4 == 3 else 100, 100) for n in range(20)]
     run = simulate(Layout(both=1), KINDS[kind], TARGETS, asks)
-    (engine,) = run.replicas[0].router.fleet
-    latency, costs = engine.activity.latency, KINDS[kind]
-    assert (latency.chunk_secs < TARGETS.token_gap_secs) == mixes_steps
-    assert latency.step_times.at(2) == pytest.approx(costs.step + 2 * costs.stream, rel=0.2)
-    assert latency.prefill_times.at(4000) == pytest.approx(costs.prefill_secs(4000), rel=0.3)
+    latency, costs = latency_of(run), KINDS[kind]
+    assert (latency.chunk_secs() < TARGETS.token_gap_secs) == mixes_steps
+    assert latency.step_secs(2) == pytest.approx(costs.step + 2 * costs.stream, rel=0.2)
+    assert latency.prefill_secs(4000, 0) == pytest.approx(costs.prefill_secs(4000), rel=0.3)
 
 
 def test_a_gap_target_that_no_step_meets_holds_no_request_back():
@@ -140,7 +152,7 @@ def test_a_gap_target_that_no_step_meets_holds_no_request_back():
 
 def test_fixed_engines_keep_their_roles_beside_the_others():
     layout = Layout(prefill=1, decode=1, both=1)
-    outcomes = simulate(layout, KINDS["rbln"], TARGETS, chat(2.2, 40)).outcomes
+    outcomes = simulate(layout, KINDS["rbln"], TARGETS, chat(2.2, 40)).results
     assert {each.decode for each in outcomes} == {1, 2}
     assert {each.prefill for each in outcomes if each.ask.tokens > 3000} - {1} == {0, 2}
 
@@ -179,9 +191,10 @@ def test_random_traffic_that_shifts_is_served_better_than_by_any_fixed_layout(te
 
 
 def wanted(layout, rate):
-    run = simulate(layout, KINDS["rbln"], TARGETS, asks := chat(rate, 40), until_secs=40)
-    router = run.replicas[0].router
-    return Sizing(router.fleet, router.traffics).wanted(run.began + asks[-1].secs)
+    cluster = Cluster(layout, KINDS["rbln"], TARGETS)
+    cluster.offer(chat(rate, 40))
+    cluster.agenda.run(40)
+    return Sizing(cluster.replicas[0].scheduler).wanted(cluster.agenda.time())
 
 
 def test_random_traffic_is_carried_by_as_many_engines_as_are_wanted():
@@ -199,8 +212,7 @@ def test_fixed_pools_are_sized_by_role():
 def test_prompts_that_share_a_step_are_not_taken_to_cost_nothing():
     asks = [ask(5 * (n // 8), 8, 4)._replace(limit=4) for n in range(40)]
     run = simulate(Layout(both=1), SLOW_STEPS, Targets(10.0, 1.0), asks)
-    (engine,) = run.replicas[0].router.fleet
-    assert engine.activity.prefill_times.at(8) >= 8 * SLOW_STEPS.token
+    assert latency_of(run).prefill_secs(8, 0) >= 8 * SLOW_STEPS.token
 
 
 def test_rare_long_prompts_find_a_prefill_engine_beside_answers_that_outlast_their_slack():
@@ -208,5 +220,5 @@ def test_rare_long_prompts_find_a_prefill_engine_beside_answers_that_outlast_the
     streams = [ask(n % 4 + 10 * (n // 4), 66, 72)._replace(limit=72) for n in range(40)]
     prompts = [ask(0.5 + 12 * n, 376, 8)._replace(limit=8) for n in range(8)]
     asks = sorted(streams + prompts, key=lambda each: each.secs)
-    outcomes = simulate(TWO, costs, targets, asks).outcomes
+    outcomes = simulate(TWO, costs, targets, asks).results
     assert all(each.meets(targets) for each in outcomes if each.ask.secs > 20)

@@ -1,0 +1,101 @@
+"""Narrows a job's candidates to those that have room, and then to the few worth costing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from baton_proxy.fleet.engine import Engine
+from baton_proxy.scheduler.entry import Entry
+from baton_proxy.scheduler.placement.filters import Candidates, preferred
+from baton_proxy.scheduler.rank import Rank
+from baton_proxy.scheduler.tuning import ANSWER_TOKENS
+from baton_proxy.scheduler.world import World
+
+# These bound the CPU time for a job. So many engines are looked at in a large pool, and so many are
+# costed of those that are best in each way, and of those that hold the prompt.
+_SAMPLE, _BEST, _HOLDERS = 48, 2, 3
+
+
+class Shortlist:
+    def __init__(self, world: World, entry: Entry, found: Candidates, now: float) -> None:
+        self._world, self._entry, self._found, self._now = world, entry, found, now
+        self.holders = world.caches.holders(entry.demand, _HOLDERS)
+        self.policy = world.rules.policies.get(found.role)
+        some = found.decodes if self.policy else self._sample(found.decodes)
+        self.roomy = [each for each in some if self.has_room(each)]
+        if not self.roomy and some is not found.decodes:
+            self.roomy = [*self._sample([each for each in found.decodes if self.has_room(each)])]
+
+    def has_room(self, engine: Engine) -> bool:
+        entry, work, demand = self._entry, engine.work, self._entry.demand
+        if not demand.may_wait:
+            return True
+        keeper = self._world.kept.get(engine, entry)
+        if (
+            keeper is not entry
+            and demand.priority >= keeper.demand.priority
+            and not demand.is_retry
+        ):
+            return False
+        load = engine.load and engine.load + entry.job.choices - 1
+        if work.has_room(load, tokens := entry.tokens + ANSWER_TOKENS):
+            return True
+        if (prompt := demand.prompt) is None or not work.has_room(load, 0):
+            return False
+        return work.has_room(load, tokens - self._world.caches.prefixes.held_tokens(engine, prompt))
+
+    def decodes(self) -> list[Engine]:
+        """Return the engines to cost for the decode or, with a policy, those that it may choose."""
+        world, entry, found, roomy = self._world, self._entry, self._found, self.roomy
+        if not entry.demand.may_wait:
+            roomy = [each for each in roomy if each.work.has_room(each.load, 0)] or roomy
+        wanted = preferred(roomy, entry.job.shunned.get(found.role))
+        if not found.has_two_way:
+            wanted = world.pairs.partnered(wanted, found.prefills) or wanted
+        if self.policy is not None or len(found.decodes) == 1:
+            return [*wanted]
+        live_tokens, now = world.caches.prefixes.live_tokens, self._now
+        engines = self._best(
+            wanted,
+            lambda rank: (rank.batch + len(rank.prefills), rank.used_at),
+            lambda rank: (-rank.busy_secs, rank.engine.rank),
+            lambda rank: (not rank.guards, bool(rank.prefills), rank.batch),
+            lambda rank: live_tokens(rank.engine, now) / rank.engine.work.cache_tokens,
+        )
+        if len(wanted) == len(roomy) < len(found.decodes) and not entry.demand.is_retry:
+            # A full engine is worth waiting for if it has the prompt, or saves a free one.
+            engines += [each for each in self.holders if each in found.decodes]
+            if found.has_two_way and len(found.decodes) <= _SAMPLE:
+                engines.append(max(found.decodes, key=lambda each: world.ranks[each].busy_secs))
+        return [*dict.fromkeys(engines)]
+
+    def prefills(self, decode: Engine) -> Sequence[Engine]:
+        """Return the engines whose KV `decode` can load."""
+        engines = self._world.pairs.partners(decode, self._found.prefills)
+        if not self._entry.demand.model:  # each engine would take that for its own first model
+            engines = [each for each in engines if each.first_model == decode.first_model]
+        return engines
+
+    def best_prefills(self, engines: Sequence[Engine]) -> list[Engine]:
+        now = self._now
+        best = self._best(
+            self._sample(engines),
+            lambda rank: (rank.weight, rank.backlog_secs(now), rank.used_at),
+            lambda rank: (rank.backlog_secs(now) + rank.busy_secs, rank.batch),
+        )
+        return [*dict.fromkeys(best)]
+
+    def _best(self, engines: Sequence[Engine], *keys: Callable[[Rank], Any]) -> list[Engine]:
+        """Return the prompt's holders among `engines`, and those that come first by any key."""
+        if len(engines) <= _BEST * len(keys):
+            return [*engines]
+        ranks = [*map(self._world.ranks.__getitem__, engines)]
+        best = [rank.engine for key in keys for rank in sorted(ranks, key=key)[:_BEST]]
+        return best + [each for each in self.holders if each in engines]
+
+    def _sample(self, engines: Sequence[Engine]) -> Sequence[Engine]:
+        """Cut a large pool down to the holders, and enough others that some are of each kind."""
+        if len(engines) <= _SAMPLE:
+            return engines
+        start, stride = self._world.chance.randrange(len(engines)), len(engines) / _SAMPLE
+        some = (engines[start - int(number * stride)] for number in range(_SAMPLE))
+        return [*dict.fromkeys((*some, *(each for each in self.holders if each in engines)))]

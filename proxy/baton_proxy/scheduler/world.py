@@ -1,0 +1,58 @@
+"""What the scheduler has been told to do, and what it knows of the engines."""
+
+import random
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from baton_proxy.fleet.engine import Engine, Role
+from baton_proxy.fleet.pairs import Pairs
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.routing.policy import Policy
+from baton_proxy.scheduler.entry import Entry
+from baton_proxy.scheduler.estimates.latency import Latency
+from baton_proxy.scheduler.estimates.links import Links
+from baton_proxy.scheduler.prefixes.caches import Caches
+from baton_proxy.scheduler.rank import Rank
+from baton_proxy.settings import Targets
+
+
+class Rules(NamedTuple):
+    policies: Mapping[Role, Policy | None] = {}
+    min_prefill_tokens: int = 0
+    targets: Targets | None = None  # if any are given, they decide for fixed pools too
+    fetches: bool = True
+
+
+class World:
+    def __init__(self, fleet: Fleet, rules: Rules) -> None:
+        self.rules, self.chance = rules, random.Random(0)
+        self.caches, self.pairs, self.links = Caches(), Pairs(fleet), Links()
+        self.ranks: dict[Engine, Rank] = {}
+        self.kept: dict[Engine, Entry] = {}  # overdue jobs, for which an engine's memory comes free
+        self._latencies: dict[tuple[str | None, str], Latency] = {}  # by model and kernel
+        fleet.on_lost += [self.caches.forget, self.pairs.forget, self.links.forget]
+        fleet.on_removed.append(self._forget)
+        fleet.on_added.append(self.adopt)
+        fleet.on_ready.append(self.adopt)
+        for engine in fleet:
+            self.adopt(engine)
+
+    @property
+    def targets(self) -> Targets:
+        return self.rules.targets or Targets()
+
+    def adopt(self, engine: Engine) -> None:
+        """Give an engine a rank, with the latency estimates of its kind."""
+        traits = engine.traits
+        kind = engine.first_model, traits.fingerprint.get("kernel", "") if traits else ""
+        if (latency := self._latencies.get(kind)) is None:
+            latency = self._latencies[kind] = Latency()
+        if traits is not None:
+            latency.note_traits(traits)
+        if (rank := self.ranks.get(engine)) is None:
+            rank = self.ranks[engine] = Rank(engine, latency)
+        rank.latency = latency
+
+    def _forget(self, engine: Engine) -> None:
+        del self.ranks[engine]
+        self.kept.pop(engine, None)
