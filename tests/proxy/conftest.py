@@ -71,7 +71,7 @@ class Running:
     async def settled(self):
         def holds(engine):
             work, rank = engine.work, self.rank(engine)
-            books = (rank.prefills, rank.answers, rank.kept_for)
+            books = (rank.prefills, rank.answers, rank.bookings)
             return engine.waits or work.tokens or work.sent_tokens or any(books)
 
         await eventually(lambda: all(e.is_idle and not holds(e) for e in self.proxy.fleet))

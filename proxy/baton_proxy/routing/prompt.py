@@ -94,7 +94,7 @@ class Prompt:
 
 
 def _ends(size: int) -> tuple[int, int]:
-    """Return where to look for an earlier prompt of that size, whose last words may have changed."""
+    """Return where to look for an earlier prompt of that size, whose end may have changed."""
     return min(_tail(size), size), size
 
 

@@ -73,9 +73,9 @@ class Scheduler:
         )
         if demand.may_wait:
             self._reservations[model].note_arrival(demand.priority, tokens, now)
-        if not (demand.may_wait and self.waiting.length(model)):
-            if self._try(entry, now) is None:
-                return
+        is_first = not (demand.may_wait and self.waiting.length(model))
+        if is_first and self._try(entry, now) is None:
+            return
         if (found := candidates(self.fleet, self.world.pairs, entry, now)) is not None:
             entry.lane = hash(tuple(found.decodes))
         self.waiting.add(entry, now)

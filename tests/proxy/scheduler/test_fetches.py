@@ -90,10 +90,12 @@ def test_where_every_engine_has_streams_the_next_turn_runs_on_its_decode_engine_
     for engine in world.engines:
         tried = {Role.DECODE: set(world.engines) - {engine}}
         world.submit(prompt_of((engine.url, 10)), is_stream=True, tried=tried, then=world.begin)
+    world.scheduler.world.caches.answer_share.note(1)  # as another conversation has shown
     second = turns(CHAT, "Hello", prose("answer", 320), "Go on")
     placement = world.place(CHAT, may_wait=True, **second).decision
     assert (placement.decode, placement.why, placement.prefill) == (decode, "within_gap", None)
-    assert world.place(CHAT, may_wait=True, **second, cache_salt="cold").decision is None
+    cold = world.place(CHAT, may_wait=True, **second, cache_salt="cold").decision
+    assert cold.why == "stragglers"  # as its prompt is cached nowhere
 
 
 def test_timings_that_hardly_grow_with_the_prompt_do_not_stop_a_fetch():

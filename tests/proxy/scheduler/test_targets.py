@@ -4,9 +4,6 @@ from collections import Counter
 from itertools import count
 
 import pytest
-from baton_proxy.routing.targets.sizing import Sizing
-from bench.stepped import Ask, Costs
-from bench.virtual import Layout, simulate
 
 from baton_proxy.fleet.engine import BOTH, Role
 from baton_proxy.scheduler.sizing import Sizing

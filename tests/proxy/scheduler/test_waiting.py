@@ -232,7 +232,7 @@ def test_a_client_that_leaves_leaves_nothing_behind(when, is_split):
     first = desk.submit(prompt_of(("first", 6000)), then=desk.begin)
     leaver = desk.submit(prompt, is_split=is_split)
     desk.run(30 if when == "overdue" else 0)
-    assert bool(desk.ranks[desk.engines[1]].kept_for) == (when == "overdue")
+    assert (desk.engines[1] in scheduler.world.kept) == (when == "overdue")
     if when.startswith("placed"):
         desk.end(first)
         desk.run() if when == "placed" else scheduler.decide(desk.now)
@@ -244,8 +244,9 @@ def test_a_client_that_leaves_leaves_nothing_behind(when, is_split):
     assert (leaver in desk.decided) == (when == "placed")
     for engine, rank in desk.ranks.items():
         assert (engine.load, *engine.loads.values(), engine.work.tokens) == (0, 0, 0, 0)
-        assert not (rank.prefills or rank.answers or rank.batch or rank.kept_for)
+        assert not (rank.prefills or rank.answers or rank.batch or rank.bookings)
     assert not (scheduler.waiting.lines or scheduler._entries or desk.driver._listeners)
+    assert not scheduler.world.kept
     assert not scheduler._reservations["m"]._running
     assert not scheduler.world.caches.prefixes.find(prompt, desk.engines)
 

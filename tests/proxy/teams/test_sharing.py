@@ -127,7 +127,7 @@ def test_a_prompt_heeds_streams_by_their_priority_and_their_own_target(
     if heeded_secs is None:
         assert rank.harm(100, priority) == 0
     else:  # a prefill is likelier to stall it than not from there on
-        room_secs = heeded_secs - rank.step_secs(1)
+        room_secs = heeded_secs - rank.step_secs(1) - rank.latency.stall.secs[0]
         assert 0 < rank.harm(room_secs, priority) == pytest.approx(rank.weight / 2)
 
 

@@ -145,7 +145,7 @@ class Picking:
         return None if partners or self._found.has_two_way else NoPrefill.NO_MATCHING_ENGINE
 
     def _legs(self, decode: Engine, partners: Sequence[Engine]) -> list[tuple[float, PrefillCost]]:
-        """Return the cheapest prefill legs on `partners`, each with its misses of other requests."""
+        """Return the cheapest prefill legs on `partners`, each with the misses of others."""
         costing, is_usual = self._costing, partners is self._found.prefills
         if not (legs := self._usual_legs if is_usual else None):
             engines = self._prefills if is_usual else self._list.best_prefills(partners)

@@ -10,6 +10,7 @@ from baton_proxy.scheduler.tuning import (
     DEPTH_SHARE,
     EVICTION_WEIGHT,
     LEAST_LONG_SHARE,
+    MAX_DEPTH_SECS,
     MOST_PRESSURE,
     PATIENCE,
 )
@@ -50,8 +51,8 @@ class Prices:
         return self._freeness(rank) * (self._occupied + self._free) / 2
 
     def survey(self, prefills: Sequence[Rank], ttft_secs: float) -> None:
-        """Work out what a free engine is worth to the long prompts, which queue for such engines."""
-        traffic, self._brief_secs = self._traffic, DEPTH_SHARE * ttft_secs
+        """Work out what a free engine is worth to the long prompts, which queue for one."""
+        traffic, self._brief_secs = self._traffic, min(DEPTH_SHARE * ttft_secs, MAX_DEPTH_SECS)
         self._occupied = self._free = LEAST_LONG_SHARE * traffic.requests.peak / len(prefills)
         if (load := traffic.long_secs.peak) < 1e-9:
             return
