@@ -25,8 +25,8 @@ from baton_proxy.formats.body import Body
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.scheduler.driver import Driver
 from baton_proxy.scheduler.job import Job, Outcome, Placement
-from baton_proxy.scheduler.world import Rules
 from baton_proxy.scheduler.scheduler import Scheduler
+from baton_proxy.scheduler.world import Rules
 from baton_proxy.simulation.agenda import Agenda
 from baton_proxy.simulation.cluster import Cluster, Layout
 from bench import mixes

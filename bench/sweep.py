@@ -180,9 +180,8 @@ class Compared(NamedTuple):
         )
 
 
-def compare(seed: int) -> Compared:
-    case = Case.drawn(seed)
-    salts = (None, seed) if case.turns > 1 else (None,)
+def compare(case: Case) -> Compared:
+    salts = (None, case.seed) if case.turns > 1 else (None,)
     plain = max(case.play(Plain(case.size, case.costs, case.targets, salt)) for salt in salts)
     return Compared(
         case, plain, case.play(Cluster(Layout(both=case.size), case.costs, case.targets))
@@ -194,9 +193,9 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="seed")
     options = parser.parse_args()
-    found = []
+    found, seeds = [], range(options.first, options.first + options.cases)
     with multiprocessing.Pool() as pool:
-        for each in pool.imap(compare, range(options.first, options.first + options.cases)):
+        for each in pool.imap(compare, map(Case.drawn, seeds)):
             found.append(each)
             if not each.is_met:
                 print(each, flush=True)

@@ -11,6 +11,8 @@ scheduler's own memory and CPU time are not here, but beside the code that they 
 DELAY_WEIGHT = 0.15
 # A second of prefill delays its own request, and about this many that queue behind it.
 WORK_WEIGHT = 3.0
+# A split takes a second call and a lease, and can fail in more ways, so it must save this much.
+SPLIT_COST = 0.02
 # The misses for evicting a usual prompt's KV from a cache that is full of live conversations.
 EVICTION_WEIGHT = 3.0
 # That price grows with the square of how full it is, up to this. Then it has little left to lose.
@@ -18,9 +20,9 @@ MOST_PRESSURE = 2.0
 # What a stream is still worth once it has missed a target, or is about to be given up. Its user
 # would notice a stall, so that is avoided where it costs others little.
 LOST_WEIGHT = 0.15
-# The share of requests that are assumed to need a free engine, even while none has come. So
-# streams gather where that slows nobody, and the first long prompt finds an engine.
-LEAST_LONG_SHARE = 0.002
+# A second of the last free engine is worth this many seconds of delay, even while no long prompt
+# has come. So streams gather until that slows them by about a sixth, and the first finds an engine.
+LAST_ENGINE_WEIGHT = 0.35
 
 # Waiting
 

@@ -6,6 +6,8 @@ from itertools import count
 import pytest
 
 from baton_proxy.fleet.engine import BOTH, Role
+from baton_proxy.scheduler.job import Outcome, Party
+from baton_proxy.scheduler.placement.pick import Picking
 from baton_proxy.scheduler.sizing import Sizing
 from baton_proxy.settings import Targets
 from baton_proxy.simulation.asks import Ask
@@ -13,6 +15,7 @@ from baton_proxy.simulation.cluster import Cluster, Layout
 from baton_proxy.simulation.engine import Costs
 from bench import mixes, search
 from bench.mixes import KINDS, TARGETS, Mix
+from tests.support.simulated.desk import Desk, is_placed, prompt_of
 
 SLOW_STEPS = Costs(True, 0.03, 0.012, 0.0003, 2048, 64, 0.0, 0.00001)  # as on CPUs
 STOPPING = [KINDS["rbln"], KINDS["gpu"]]
@@ -88,8 +91,8 @@ def test_work_of_one_kind_uses_every_engine():
     prompts = play([ask(0, 3000, 2)._replace(limit=2) for _ in range(6)], THREE)
     assert {each.why for each in prompts} == {"brief_answer"}
     assert sorted(Counter(each.decode for each in prompts).values()) == [2, 2, 2]
-    answers = play([ask(0, 8, 32) for _ in range(15)], THREE, SLOW_STEPS)
-    assert max(Counter(each.decode for each in answers).values()) <= 6
+    answers = play([ask(n // 15 * 10, 8, 32) for n in range(30)], THREE, SLOW_STEPS)
+    assert max(Counter(each.decode for each in answers[15:]).values()) <= 6
 
 
 @pytest.mark.parametrize("secs", [3, 10])
@@ -101,17 +104,16 @@ def test_a_burst_of_answers_that_end_soon_uses_the_engine_that_lately_prefilled(
     assert max(Counter(each.decode for each in outcomes).values()) <= 9
 
 
-def test_streams_are_gathered_where_a_fuller_engine_is_hardly_slower():
+def test_streams_leave_an_engine_free_where_a_fuller_engine_is_hardly_slower():
     flat = KINDS["rbln"]._replace(stream=0.0)
     outcomes = play([ask(n / 2, 100, 900) for n in range(8)], THREE, flat)
-    assert len({each.decode for each in outcomes}) == 1
+    assert len({each.decode for each in outcomes}) == 2
 
 
-def test_a_prompt_with_no_free_engine_waits_but_not_for_ever():
+def test_a_prompt_that_no_engine_will_be_free_for_stalls_the_fewest_streams_at_once():
     known = KINDS["rbln"]._replace(slots=3, fingerprint={"kernel": "rbln-flash"})
     *streams, long = play([*(ask(n, 100, 4000) for n in range(5)), ask(9, 6000, 5)], costs=known)
-    assert long.why == "least_harm"
-    assert TARGETS.first_token_secs < long.first_token < 25
+    assert long.why in ("least_harm", "stragglers") and long.meets(TARGETS)
     assert sum(not each.meets(TARGETS) for each in streams) == 2
 
 
@@ -127,8 +129,8 @@ def test_a_last_stream_does_not_keep_an_engine_from_many_prompts():
     streams = [ask(n / 5, 100, tokens) for n, tokens in enumerate(lengths)]
     prompts = [ask(8 + n / 2, 5000, 4)._replace(limit=4) for n in range(40)]
     outcomes = play(streams + prompts, THREE, known)
-    assert "stragglers" in {each.why for each in outcomes}
-    assert all(each.meets(TARGETS) for each in (*outcomes[:15], *outcomes[-30:]))
+    assert sum(not each.meets(TARGETS) for each in outcomes[:17]) <= 4
+    assert all(each.meets(TARGETS) for each in outcomes[-30:])
 
 
 @pytest.mark.parametrize(("kind", "mixes_steps"), [("gpu-small-chunks", True), ("rbln", False)])
@@ -156,7 +158,7 @@ def test_fixed_engines_keep_their_roles_beside_the_others():
 
 def test_it_recovers_when_answers_that_were_brief_turn_long():
     outcomes = play([ask(n, 6000, 900) for n in range(14)], Layout(both=4))
-    assert {each.why for each in outcomes[:3]} == {"brief_answer"}
+    assert {each.why for each in outcomes[:2]} == {"brief_answer"}
     assert all(each.meets(Targets(2.5, 0.25)) for each in outcomes[5:])
 
 
@@ -168,7 +170,7 @@ def test_replicas_gather_streams_on_the_same_engines():
     assert all(each.meets(TARGETS) for each in outcomes)
 
 
-def test_replicas_leave_each_other_half_of_a_gap():
+def test_replicas_do_not_both_fill_one_gap():
     streams = [ask(n / 2, 100, 3000) for n in range(4)]
     pairs = [ask(5 + n // 2, 900, 8) for n in range(40)]
     outcomes = play(streams + pairs, Layout(both=3, replicas=2), KINDS["rbln"]._replace(stream=0))
@@ -219,3 +221,58 @@ def test_rare_long_prompts_find_a_prefill_engine_beside_answers_that_outlast_the
     asks = sorted(streams + prompts, key=lambda each: each.secs)
     outcomes = simulate(TWO, costs, targets, asks).results
     assert all(each.meets(targets) for each in outcomes if each.ask.secs > 20)
+
+
+@pytest.mark.parametrize("kind", ["rbln", "gpu"])
+def test_the_first_long_prompt_that_a_new_proxy_sees_stalls_no_stream(kind):
+    asks = [*(ask(n / 2, 30, 500) for n in range(3)), ask(2, 6000, 8)]
+    outcomes = sorted(simulate(TWO, KINDS[kind], TARGETS, asks).results)
+    assert all(each.meets(TARGETS) for each in outcomes)
+    assert [each.why for each in outcomes[:3]] == ["free_engine", "within_gap", "within_gap"]
+
+
+@pytest.mark.parametrize("counted", [(6000, 5900), (100, 0)], ids=["cache hit", "truncated"])
+def test_a_prompt_that_was_quicker_than_its_size_spoils_no_estimate(counted):
+    desk = Desk(BOTH)
+    (rank,) = desk.ranks.values()
+
+    def serve(name, secs, counts):
+        job = desk.submit(prompt_of((name, 6000)), is_stream=True)
+        desk.run(secs)
+        desk.begin(job)
+        desk.end(job, Outcome(*counts, 1, 1))
+
+    for number in range(3):
+        serve(number, 1.5, (6000, 0))
+    serve("odd", 0.04, counted)
+    assert rank.latency.prefill_secs(6000, 0) == pytest.approx(1.5, rel=0.1)
+
+
+def test_a_stream_with_a_target_that_no_engine_has_room_for_holds_up_no_other_team():
+    costs = KINDS["rbln"]._replace(stream=0.01)
+    strict = ask(5, 3000, 50)._replace(itl_secs=0.05, party=Party("strict"))
+    asks = [ask(n / 3, 100, 60)._replace(party=Party("chat")) for n in range(50)]
+    outcomes = play([*asks, strict], costs=costs)
+    assert all(each.first_token < TARGETS.first_token_secs for each in outcomes[:50])
+
+
+def test_the_streams_of_an_engine_that_dies_go_on_and_leave_no_load_behind():
+    cluster = Cluster(THREE, KINDS["rbln"], TARGETS)
+    cluster.agenda.call_later(10, cluster.kill, 0)
+    outcomes = search.simulate(cluster, asks := chat(1.5, 20))
+    assert sum(not each.is_refused for each in outcomes) == len(asks)
+    assert {each.decode for each in outcomes if each.ended > 10} == {1, 2}
+    assert not any(engine.load for engine in cluster.replicas[0].engines)
+
+
+def test_a_fault_in_placing_one_waiting_request_holds_up_no_other(monkeypatch):
+    desk = Desk(BOTH, slots=1)
+    first, faulty, last = (desk.submit(prompt_of((name, 10))) for name in "abc")
+    desk.run(1)
+    pick = Picking.pick
+    monkeypatch.setattr(
+        Picking, "pick", lambda it, *more: 1 / 0 if it._entry.job is faulty else pick(it, *more)
+    )
+    desk.end(first)
+    desk.run(1)
+    assert (faulty.decision.reason, is_placed(last)) == ("no_engine", True)

@@ -20,7 +20,7 @@ class Latency:
         self._stops_streams, self._chunk_tokens = False, 0
         # The first guesses are those of a mid-sized model on an accelerator.
         self.prefill = Curve(0.005, 1e-4, 1e-10)  # fixed; a token; a token's attention to another
-        self.step = Curve(0.02, 5e-4)  # fixed; a request in the batch
+        self.step = Curve(0.02, 1e-3)  # fixed; a request in the batch
         self.handover = Curve(0.03, 1e-5)  # from a ticket to the first token: fixed; a token
         # A stream's longest stall: what no prefill explains, such as copies of KV or other
         # replicas; and for each second of the prefills that were expected.
@@ -32,7 +32,9 @@ class Latency:
         self.mixes = False
 
     def note_traits(self, traits: Traits) -> None:
-        self._stops_streams, self._chunk_tokens = is_rbln(traits.fingerprint), traits.chunk_tokens
+        if is_rbln(traits.fingerprint) and not self._stops_streams:
+            self._stops_streams, self.step = True, Curve(0.02, 1e-4)  # it pads its decode steps
+        self._chunk_tokens = traits.chunk_tokens
         if not self._mixing.count:
             self.mixes = bool(self._chunk_tokens) and not self._stops_streams
 

@@ -194,7 +194,7 @@ class Costing:
             weight = self.weight(cost)
             if weight and rank.engine.takes(Role.PREFILL) and not self.yields():
                 lost = prices.occupying(rank, secs, rank.busy_secs)
-                cost.misses += lost * weight / (lost + weight)  # or else it would be given up
+                cost.misses += weight * math.log1p(lost / weight)  # as it can be given up
         return cost
 
     def weight(self, decode: DecodeCost) -> float:

@@ -19,7 +19,7 @@ from baton_proxy.scheduler.placement.shortlist import Shortlist
 from baton_proxy.scheduler.prefixes.index import Hit
 from baton_proxy.scheduler.queue.reservation import Need
 from baton_proxy.scheduler.rank import Rank
-from baton_proxy.scheduler.tuning import ANSWER_TOKENS, SURE_DOUBT
+from baton_proxy.scheduler.tuning import ANSWER_TOKENS, SPLIT_COST, SURE_DOUBT
 from baton_proxy.scheduler.world import World
 
 _PAIRED = 3  # of the cheapest decodes and prefills are tried as pairs, which bounds the CPU time
@@ -129,7 +129,7 @@ class Picking:
             ready_secs = decode.rank.backlog_secs(self._now)
             for misses, leg in self._legs(engine, partners):
                 first_secs = max(leg.ends_in, decode.wait_secs + leg.secs, ready_secs)
-                first_secs += handover_secs
+                first_secs, misses = first_secs + handover_secs, misses + SPLIT_COST
                 if (cost := decode.misses + misses + costing.own(decode, first_secs)) < least:
                     least, choice = cost, (leg, decode, None, first_secs)
         assert choice is not None

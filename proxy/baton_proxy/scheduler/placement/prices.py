@@ -9,7 +9,7 @@ from baton_proxy.scheduler.tuning import (
     DELAY_WEIGHT,
     DEPTH_SHARE,
     EVICTION_WEIGHT,
-    LEAST_LONG_SHARE,
+    LAST_ENGINE_WEIGHT,
     MAX_DEPTH_SECS,
     MOST_PRESSURE,
     PATIENCE,
@@ -53,14 +53,14 @@ class Prices:
     def survey(self, prefills: Sequence[Rank], ttft_secs: float) -> None:
         """Work out what a free engine is worth to the long prompts, which queue for one."""
         traffic, self._brief_secs = self._traffic, min(DEPTH_SHARE * ttft_secs, MAX_DEPTH_SECS)
-        self._occupied = self._free = LEAST_LONG_SHARE * traffic.requests.peak / len(prefills)
+        free = sum(self._freeness(each) if BOTH in each.engine.roles else 1 for each in prefills)
+        self._free = LAST_ENGINE_WEIGHT * self.second * min(max(0.0, 2 - free), 1.0)
         if (load := traffic.long_secs.peak) < 1e-9:
             return
         secs = traffic.long_secs.total / traffic.longs.total
-        free = sum(self._freeness(each) if BOTH in each.engine.roles else 1 for each in prefills)
         patience = slack(ttft_secs, secs) / secs
         fewer, same, more = (shortfall(load, free + change, patience) for change in (-1, 0, 1))
-        self._occupied += (same - more) / secs
+        self._occupied = (same - more) / secs
         self._free += (fewer - same) / secs
 
     def _freeness(self, rank: Rank) -> float:
