@@ -92,8 +92,8 @@ class Books:
         if outcome and (began := answer.began) is not None and outcome.events > choices:
             steps = outcome.events / choices - 1
             rank.learn_from_stream(began, steps, outcome.longest_gap_secs, entry.itl_secs, now)
-        if outcome and outcome.events < output / 2:  # its first token may have been hidden too
-            seat.prefill_secs = None
+        if seat.prefill and outcome and outcome.events < output / 2:  # tokens were hidden
+            seat.prefill.took_secs = None
         rank.end_answer(answer, now)
         self._leave(entry, seat, outcome, output // choices, now)
         return output / choices if entry.demand.prompt is not None else 0.0
@@ -115,9 +115,7 @@ class Books:
         if has_worked and seat.visit is not None:
             seat.visit.computed_bytes = seat.visit.size
         if (prefill := seat.prefill) is not None:
-            if has_worked and prefill.is_seen and not (seat.fetches or seat.rank.stuck_secs):
-                seat.prefill_secs = now - prefill.sent_at
-            seat.rank.end_prefill(prefill, now)
+            seat.rank.end_prefill(prefill, now, is_timed=has_worked and not seat.fetches)
 
     def _leave(
         self, entry: Entry, seat: Seat, outcome: Outcome | None, output: int, now: float
@@ -146,10 +144,10 @@ class Books:
             hit is None or not hit.cached
         ):  # an engine that does not count, and had no cause to hit
             cached = 0
-        if cached is not None and seat.prefill_secs is not None:
+        if cached is not None and (secs := (prefill := seat.prefill).took_secs) is not None:
             units = rank.latency.prefill_units(max(1, tokens - cached), cached)
-            times = seat.prefill_secs, seat.prefill.ahead_secs
-            rank.note_error(rank.latency.prefill.note(units, *times))
+            error = rank.latency.prefill.note(units, secs * prefill.share, prefill.lead_secs)
+            rank.note_error(error)
 
 
 def _count(engine: Engine, role: Role, sign: int) -> None:

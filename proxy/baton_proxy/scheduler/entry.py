@@ -15,7 +15,6 @@ class Seat(Struct, eq=False):
     hit: Hit | None  # what the rank was expected to have of the prompt
     visit: Visit | None = None  # once the rank is to have the prompt
     prefill: Prefill | None = None  # if it computes the prompt
-    prefill_secs: float | None = None  # how long that was seen to take
     fetches: bool = False
 
 

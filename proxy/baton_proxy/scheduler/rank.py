@@ -18,7 +18,9 @@ class Prefill(Struct, eq=False, gc=False):
     secs: float  # an estimate
     sent_at: float
     is_seen: bool  # the scheduler is told when it ends
-    ahead_secs: float = 0.0  # for which it should wait on its engine
+    lead_secs: float = 0.0  # that decode steps should add
+    share: float = 1.0  # that is its own, of the prefills until its end
+    took_secs: float | None = None  # if it was seen to end, and that tells its own time
 
 
 class Clocks(Struct, gc=False):
@@ -74,9 +76,10 @@ class Rank:
         return self.latency.prefill.secs[0] * self.latency.mixes
 
     def least_backlog_secs(self, now: float) -> float:
-        """Return a time for which this replica's prefills will surely keep the rank busy."""
-        doubt_secs = self._queued_secs * -math.expm1(-2 * self.latency.prefill.error)
-        return self.backlog_secs(now) - self.stuck_secs - doubt_secs if self.prefills else 0.0
+        """Estimate this replica's backlog. If it errs, an engine must not be left idle."""
+        secs = self.backlog_secs(now) - self.stuck_secs
+        unseen_secs = sum(each.secs for each in self.prefills if not each.is_seen)
+        return secs + unseen_secs * math.expm1(-2 * self.latency.prefill.error)
 
     def backlog_secs(self, now: float) -> float:
         """Estimate the seconds until all the prefills on the rank have ended."""
@@ -114,11 +117,11 @@ class Rank:
 
     def add_prefill(self, prefill: Prefill) -> None:
         now = self.used_at = prefill.sent_at
-        prefill.ahead_secs = self.backlog_secs(now)
+        prefill.share = prefill.secs / (prefill.secs + self.backlog_secs(now))
         prefill.secs = max(0.0, prefill.secs - self.shared_secs())
         if not self.prefills:
-            prefill.ahead_secs += (lead_secs := self.lead_secs())
-            self._head_since = self._run_since = now + lead_secs + self.shared_secs()
+            prefill.lead_secs = self.lead_secs()
+            self._head_since = self._run_since = now + prefill.lead_secs + self.shared_secs()
             self._queued_secs = self._peak_secs = 0.0
         self.prefills[prefill] = None
         self._queued_secs += prefill.secs
@@ -126,9 +129,13 @@ class Rank:
         self._peak_secs = max(self._peak_secs, self.silent_secs(now))
         self.engine.work.is_prefilling = True
 
-    def end_prefill(self, prefill: Prefill, now: float) -> None:
+    def end_prefill(self, prefill: Prefill, now: float, is_timed: bool = False) -> None:
         if prefill not in self.prefills:
             return
+        # Those behind it may have shared its step, and those ahead have errors of their own.
+        is_own = self._queued_secs < OUTLIER * prefill.secs and prefill.share * OUTLIER**2 > 1
+        if is_timed and prefill.is_seen and is_own and not self.stuck_secs:
+            prefill.took_secs = now - prefill.sent_at
         if prefill is next(iter(self.prefills)):
             self._head_since = now
         del self.prefills[prefill]
@@ -188,7 +195,8 @@ class Rank:
     def note_error(self, error: float) -> None:
         """Record the logarithm of how much longer some work took here than on its kind."""
         self.latency.bias.note(error)
-        self._slowness += (error - self.latency.bias.value - self._slowness) / MEMORY_SAMPLES
+        error = min(max(error - self.latency.bias.value, -1.0), 1.0)
+        self._slowness += (error - self._slowness) / MEMORY_SAMPLES
         self._set_pace()
 
     def note_report(self, report: Report, guard: Guard | None, secs: float, now: float) -> None:

@@ -232,8 +232,8 @@ class _Request:
     def _has_ended(self, engine: Engine) -> bool:
         """Close the leg. If its engine has died, try the request again and return false."""
         self._replica.legs[engine] -= 1
-        if self._leg.has_failed:
+        if has_failed := self._leg.has_failed:
             self._tell(Scheduler.note_ended, self._job, None)
             self._lost_at = self._agenda.time() if self._first_at else 0.0
             self.submit(is_retry=True)
-        return not self._leg.has_failed
+        return not has_failed

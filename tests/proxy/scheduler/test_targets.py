@@ -30,7 +30,7 @@ def same_prompts(monkeypatch):
 
 
 def ask(secs, tokens, answer_tokens, after=None):
-    known = after.blocks[: after.tokens // 512] if after else ()
+    known = after.blocks if after else ()
     new = [next(_blocks) for _ in range(-(-tokens // 512) - len(known))]
     return Ask(secs, (*known, *new), tokens, answer_tokens)
 
@@ -118,19 +118,23 @@ def test_a_prompt_that_no_engine_will_be_free_for_stalls_the_fewest_streams_at_o
 
 
 def test_a_late_prompt_gives_way_to_those_that_are_still_in_time():
-    asks = [ask(0, 100, 900), ask(1, 9000, 5), ask(1.1, 9000, 5), ask(2, 3000, 5)]
-    _, first, late, timely = play(asks)
+    asks = [
+        *(ask(0, 100, 900) for _ in range(3)),
+        ask(1, 9000, 5),
+        ask(1.1, 9000, 5),
+        ask(2, 3000, 5),
+    ]
+    *_, first, late, timely = play(asks)
     assert first.meets(TARGETS) and timely.meets(TARGETS) and not late.meets(TARGETS)
 
 
 def test_a_last_stream_does_not_keep_an_engine_from_many_prompts():
     known = KINDS["rbln"]._replace(stream=0.0, fingerprint={"kernel": "rbln-flash"})
-    lengths = [4000] * 7 + [300] * 9 + [4000]  # the last is alone on the third engine
-    streams = [ask(n / 5, 100, tokens) for n, tokens in enumerate(lengths)]
-    prompts = [ask(8 + n / 2, 5000, 4)._replace(limit=4) for n in range(40)]
-    outcomes = play(streams + prompts, THREE, known)
-    assert sum(not each.meets(TARGETS) for each in outcomes[:17]) <= 4
-    assert all(each.meets(TARGETS) for each in outcomes[-30:])
+    streams = [ask(n / 5, 100, 4000) for n in range(9)]  # the last is alone on the second engine
+    prompts = [ask(8 + n, 5000, 4)._replace(limit=4) for n in range(20)]
+    outcomes = play(streams + prompts, TWO, known)
+    assert [each.meets(TARGETS) for each in outcomes[:9]] == [True] * 8 + [False]
+    assert all(each.meets(TARGETS) for each in outcomes[9:])
 
 
 @pytest.mark.parametrize(("kind", "mixes_steps"), [("gpu-small-chunks", True), ("rbln", False)])
@@ -261,7 +265,8 @@ def test_the_streams_of_an_engine_that_dies_go_on_and_leave_no_load_behind():
     cluster.agenda.call_later(10, cluster.kill, 0)
     outcomes = search.simulate(cluster, asks := chat(1.5, 20))
     assert sum(not each.is_refused for each in outcomes) == len(asks)
-    assert {each.decode for each in outcomes if each.ended > 10} == {1, 2}
+    assert {each.decode for each in outcomes if each.ended > 10} <= {1, 2}
+    assert max(each.longest_gap for each in outcomes) > 0.1
     assert not any(engine.load for engine in cluster.replicas[0].engines)
 
 

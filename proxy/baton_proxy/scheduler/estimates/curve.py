@@ -6,6 +6,8 @@ from operator import mul
 
 from baton_proxy.scheduler.tuning import LEAST_ERROR, MEMORY_SAMPLES, OUTLIER
 
+_FIRST_DOUBT = OUTLIER**2  # an engine may be 20 times off the guess, in all terms alike
+
 
 class Mean:
     """The mean of the first few samples, and then of the last few."""
@@ -33,7 +35,8 @@ class Curve:
         self.error = 1.0  # the usual size of log(actual / estimated)
         self._errors = Mean(self.error)
         self._errors.count = 1
-        self._doubts = [[float(i == j) for j in range(len(guesses))] for i in range(len(guesses))]
+        terms = range(len(guesses))
+        self._doubts = [[_FIRST_DOUBT + (i == j) for j in terms] for i in terms]  # covariances
 
     def note(
         self, units: Sequence[float], secs: float, known_secs: float = 0.0, known_error: float = 0.0
@@ -57,8 +60,8 @@ class Curve:
                 1e-15, self.secs[at] * math.exp(min(max(gain * error, -limit), limit))
             )
             row[:] = [doubt - gain * other for doubt, other in zip(row, pulls, strict=True)]
-            row[at] += drift * (row[at] < 1)
-        self._errors.note(abs(error), 1 - known_secs / estimate)
+            row[at] += drift * (row[at] < _FIRST_DOUBT)
+        self._errors.note(abs(error) * self.error / math.sqrt(variance), 1 - known_secs / estimate)
         self.error = max(LEAST_ERROR, self._errors.value)
         return error
 
