@@ -35,7 +35,7 @@ _GRID = _grid()
 class Prompt:
     __slots__ = (
         *("cuts", "is_counted", "is_plain", "keys", "salt", "size", "space", "text", "token_ids"),
-        *("output_tokens", "tokens"),
+        *("lasting_keys", "output_tokens", "tokens"),
     )
 
     def __init__(
@@ -59,6 +59,9 @@ class Prompt:
             self.cuts = sorted({*self.cuts, *_ends(answer_at)})
         self.space = xxhash.xxh3_64_digest(space)
         self.keys = self._hashes(text, self.cuts)
+        # The keys of the empty prefix, and of the cuts that any longer text has too.
+        lasting = self.keys[: bisect_left(_GRID, tail)] if self.is_plain else ()
+        self.lasting_keys = [hash(self.space), *lasting]
 
     def take_ids(self, ids: Sequence[int], salt: str | None) -> None:
         self.token_ids, self.salt, self.tokens, self.is_counted = ids, salt, len(ids), True
@@ -67,12 +70,6 @@ class Prompt:
         prompt = copy.copy(self)
         prompt.output_tokens = output_tokens
         return prompt
-
-    def lasting_keys(self) -> list[int]:
-        """Return the keys of the empty prefix and of the cuts that any longer prompt has too."""
-        grid = set(_GRID[: bisect_left(_GRID, _tail(self.size))])
-        pairs = zip(self.keys, self.cuts, strict=True)
-        return [hash(self.space), *(key for key, cut in pairs if cut in grid)]
 
     def cut_at_longest(self, sizes: Iterable[int], is_known: Callable[[int], bool]) -> None:
         """Add a cut at the last of `sizes` whose hash is known, and let go of the text."""

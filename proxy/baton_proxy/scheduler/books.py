@@ -71,7 +71,8 @@ class Books:
         assert seat is not None and answer is not None
         if entry.demand.is_stream:
             seat.rank.begin_answer(answer, now)
-            if seat.prefill is None and entry.sent_at is not None and entry.job.shows_first_token:
+            is_handed_over = seat.prefill is None and entry.job.shows_first_token
+            if is_handed_over and entry.sent_at and seat.rank.latency.handover.is_due(now):
                 tokens = seat.hit.missing if seat.hit else entry.tokens
                 seat.rank.latency.handover.note((1, tokens), now - entry.sent_at)
         self._end_prefill(seat, True, now)
@@ -124,12 +125,12 @@ class Books:
         if prompt is None or seat.visit is None:
             return
         if outcome and outcome.prompt_tokens and seat.prefill is not None:
-            self._learn(entry, seat, outcome)
+            self._learn(entry, seat, outcome, now)
         caches.prefixes.end(engine, prompt, seat.visit, output, now)
         if output:
             caches.turns.note_answered(prompt)
 
-    def _learn(self, entry: Entry, seat: Seat, outcome: Outcome) -> None:
+    def _learn(self, entry: Entry, seat: Seat, outcome: Outcome, now: float) -> None:
         """Learn from the engine's own counts of a prefill, and never from what was assumed."""
         caches, prompt, hit, rank = self._caches, entry.demand.prompt, seat.hit, seat.rank
         assert prompt is not None and seat.visit is not None and seat.prefill is not None
@@ -144,7 +145,8 @@ class Books:
             hit is None or not hit.cached
         ):  # an engine that does not count, and had no cause to hit
             cached = 0
-        if cached is not None and (secs := (prefill := seat.prefill).took_secs) is not None:
+        secs = (prefill := seat.prefill).took_secs
+        if cached is not None and secs is not None and rank.latency.prefill.is_due(now):
             units = rank.latency.prefill_units(max(1, tokens - cached), cached)
             error = rank.latency.prefill.note(units, secs * prefill.share, prefill.lead_secs)
             rank.note_error(error)

@@ -178,14 +178,16 @@ class Rank:
             now - began.at, max(*peaks, self._peak_secs * bool(self.prefills), 0, 0)
         )
         latency.note_stream(expected_secs, gap_secs - step_secs, itl_secs - step_secs)
-        if began.at > self._sampled_at:  # or it had the same stalls as the last one
+        if began.at > self._sampled_at and latency.stall.is_due(
+            now
+        ):  # or it had the same stalls as the last one
             self._sampled_at = now
             latency.stall.note((1, min(expected_secs, latency.chunk_secs())), gap_secs, step_secs)
 
     def _time_steps(self, since: Clocks, steps: float, now: float) -> None:
         """Learn from the number of decode steps that the rank has taken `since` then."""
         clocks = self._read_clocks(now)
-        if steps >= 1 and (secs := now - since.at) > 0:
+        if steps >= 1 and (secs := now - since.at) > 0 and self.latency.step.is_due(now):
             units = steps, steps * (clocks.batch_secs - since.batch_secs) / secs
             stalled_secs = clocks.prefill_secs - since.prefill_secs
             self.note_error(
@@ -269,7 +271,7 @@ class Rank:
         if (weight := self.guards.pop(guard, 0.0) + change) > 1e-6:
             self.guards[guard] = weight
         self.weight = sum(self.guards.values())
-        self.busy_secs = max(0.0, self.busy_secs + change * answer.left_secs) * bool(self.guards)
+        self.busy_secs = max(1e-6, self.busy_secs + change * answer.left_secs) * bool(self.guards)
 
     def _advance(self, now: float) -> None:
         clocks = self._clocks

@@ -15,7 +15,7 @@ from baton_proxy.scheduler.books import Books
 from baton_proxy.scheduler.entry import Entry, Seat
 from baton_proxy.scheduler.estimates.traffic import Traffic
 from baton_proxy.scheduler.job import Job, Outcome, Reason, Refusal
-from baton_proxy.scheduler.placement.filters import candidates
+from baton_proxy.scheduler.placement.filters import candidates, lane
 from baton_proxy.scheduler.placement.pick import Picking, Plan, Wait
 from baton_proxy.scheduler.queue.reservation import PriorityReservation
 from baton_proxy.scheduler.queue.waiting import Waiting
@@ -76,8 +76,7 @@ class Scheduler:
         is_first = not (demand.may_wait and self.waiting.length(model))
         if is_first and self._try(entry, now) is None:
             return
-        if (found := candidates(self.fleet, self.world.pairs, entry, now)) is not None:
-            entry.lane = hash(tuple(found.decodes))
+        entry.lane = lane(self.world.ranks, entry)
         self.waiting.add(entry, now)
         self._fresh.append(entry)
 

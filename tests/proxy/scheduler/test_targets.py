@@ -99,8 +99,8 @@ def test_work_of_one_kind_uses_every_engine():
 def test_a_burst_of_answers_that_end_soon_uses_the_engine_that_lately_prefilled(secs):
     costs, targets = Costs(True, 0.1, 0.008, 0.008, 2048, 64, 0.0, 0.00001), Targets(10.0, 1.0)
     warm_up = [ask(0, 100, 4)._replace(limit=4) for _ in range(4)]
-    asks = warm_up + [ask(secs, 8, 32)._replace(limit=32) for _ in range(16)]
-    outcomes = simulate(TWO, costs, targets, asks).results[4:]
+    asks = warm_up + [ask(secs + n // 16 * 15, 8, 32)._replace(limit=32) for n in range(32)]
+    outcomes = simulate(TWO, costs, targets, asks).results[20:]
     assert max(Counter(each.decode for each in outcomes).values()) <= 9
 
 
@@ -246,7 +246,7 @@ def test_a_prompt_that_was_quicker_than_its_size_spoils_no_estimate(counted):
         desk.begin(job)
         desk.end(job, Outcome(*counts, 1, 1))
 
-    for number in range(3):
+    for number in range(10):
         serve(number, 1.5, (6000, 0))
     serve("odd", 0.04, counted)
     assert rank.latency.prefill_secs(6000, 0) == pytest.approx(1.5, rel=0.1)

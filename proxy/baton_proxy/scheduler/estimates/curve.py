@@ -6,6 +6,7 @@ from operator import mul
 
 from baton_proxy.scheduler.tuning import LEAST_ERROR, MEMORY_SAMPLES, OUTLIER
 
+_SAMPLE_SECS = 0.02
 _FIRST_DOUBT = OUTLIER**2  # an engine may be 20 times off the guess, in all terms alike
 
 
@@ -34,9 +35,15 @@ class Curve:
         self.secs = list(guesses)  # for one unit of each term
         self.error = 1.0  # the usual size of log(actual / estimated)
         self._errors = Mean(self.error)
-        self._errors.count = 1
+        self._errors.count, self._due_at = 1, 0.0
         terms = range(len(guesses))
         self._doubts = [[_FIRST_DOUBT + (i == j) for j in terms] for i in terms]  # covariances
+
+    def is_due(self, now: float) -> bool:
+        """Whether to take a sample now. A busy proxy has more than are worth their CPU time."""
+        if is_due := now >= self._due_at or self._errors.count < MEMORY_SAMPLES:
+            self._due_at = now + _SAMPLE_SECS
+        return is_due
 
     def note(
         self, units: Sequence[float], secs: float, known_secs: float = 0.0, known_error: float = 0.0

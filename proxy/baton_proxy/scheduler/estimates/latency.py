@@ -19,7 +19,7 @@ class Latency:
     def __init__(self) -> None:
         self._stops_streams, self._chunk_tokens = False, 0
         # The first guesses are those of a mid-sized model on an accelerator.
-        self.prefill = Curve(0.005, 1e-4, 1e-10)  # fixed; a token; a token's attention to another
+        self.prefill = Curve(0.002, 1e-4, 1e-10)  # fixed; a token; a token's attention to another
         self.step = Curve(0.02, 7e-4)  # fixed; a request in the batch
         self.handover = Curve(0.03, 1e-5)  # from a ticket to the first token: fixed; a token
         # A stream's longest stall: what no prefill explains, such as copies of KV or other

@@ -1,6 +1,7 @@
 """Finds the engines that may take a job, whatever that would cost."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -10,6 +11,9 @@ from baton_proxy.fleet.pairs import Pairs
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.job import NoPrefill
+
+# Each job looks at every engine with these, which keep that loop in C.
+_CONTEXT_TOKENS, _BACKED_OFF_UNTIL = attrgetter("context_tokens"), attrgetter("backed_off_until")
 
 
 class Candidates(Struct):
@@ -64,6 +68,12 @@ def candidates(fleet: Fleet, pairs: Pairs, entry: Entry, now: float) -> Candidat
     return Candidates(role, decodes, wanted, unsplit, has_two_way)
 
 
+def lane(engines: Iterable[Engine], entry: Entry) -> int:
+    """Return a number that is equal for the new jobs that the same engines can decode."""
+    tokens, contexts = entry.tokens + entry.demand.answer_tokens, set(map(_CONTEXT_TOKENS, engines))
+    return hash((entry.demand.model, sum(size < tokens for size in contexts if size)))
+
+
 def preferred(engines: Sequence[Engine], shunned: Collection[Engine] | None) -> Sequence[Engine]:
     return [each for each in engines if each not in shunned] or engines if shunned else engines
 
@@ -71,6 +81,9 @@ def preferred(engines: Sequence[Engine], shunned: Collection[Engine] | None) -> 
 def _usable(engines: list[Engine], tokens: int, now: float) -> list[Engine]:
     """Keep the engines whose context holds `tokens`, and of those the ones not backed off."""
     if len(engines) < 2:
+        return engines
+    least = min(filter(None, map(_CONTEXT_TOKENS, engines)), default=tokens)
+    if tokens <= least and max(map(_BACKED_OFF_UNTIL, engines)) <= now:
         return engines
     if not (fitting := [each for each in engines if (each.context_tokens or tokens) >= tokens]):
         largest = max(each.context_tokens or 0 for each in engines)  # as `tokens` is an estimate

@@ -1,8 +1,8 @@
 """Prices what is scarce, in misses: time, an engine that is free of streams, and cached KV."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
-from baton_proxy.fleet.engine import BOTH
 from baton_proxy.scheduler.estimates.traffic import Traffic, shortfall
 from baton_proxy.scheduler.rank import Rank
 from baton_proxy.scheduler.tuning import (
@@ -14,6 +14,8 @@ from baton_proxy.scheduler.tuning import (
     MOST_PRESSURE,
     PATIENCE,
 )
+
+_BUSY_SECS = attrgetter("busy_secs")
 
 
 class Prices:
@@ -53,7 +55,9 @@ class Prices:
     def survey(self, prefills: Sequence[Rank], ttft_secs: float) -> None:
         """Work out what a free engine is worth to the long prompts, which queue for one."""
         traffic, self._brief_secs = self._traffic, min(DEPTH_SHARE * ttft_secs, MAX_DEPTH_SECS)
-        free = sum(self._freeness(each) if BOTH in each.engine.roles else 1 for each in prefills)
+        # An engine that only prefills has no streams.
+        busy = [*filter(None, map(_BUSY_SECS, prefills))]
+        free = len(prefills) - sum([1 / (1 + (self._brief_secs / secs) ** 2) for secs in busy])
         self._free = LAST_ENGINE_WEIGHT * self.second * min(max(0.0, 2 - free), 1.0)
         if (load := traffic.long_secs.peak) < 1e-9:
             return

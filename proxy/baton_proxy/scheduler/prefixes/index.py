@@ -10,7 +10,8 @@ import math
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from itertools import islice, pairwise
+from itertools import islice, pairwise, repeat
+from operator import add
 
 from msgspec import Struct
 
@@ -187,8 +188,9 @@ class PrefixIndex:
         )
         visit = Visit(cache.begin_visit(), now, reported, density, prompt.size, is_home)
         keys = prompt.keys[::-1]  # the end first, since that is what vLLM evicts first
-        if holders.keys().isdisjoint(keys):
-            holders.update(dict.fromkeys(keys, cache.alone))
+        if entries.keys().isdisjoint(keys):  # as is usual, and all of this runs in C
+            others = map(holders.get, keys, repeat(()))
+            holders.update(zip(keys, map(add, others, repeat(cache.alone)), strict=True))
         else:
             self._take_over(cache, prompt, visit)
         entries.update(dict.fromkeys(keys, visit))
@@ -253,8 +255,9 @@ class PrefixIndex:
             cache.count(last, -end * last.tokens_per_byte, visit.at)
 
     def _drop(self, cache: _Cache, keys: Iterable[int]) -> None:
-        entries, by_key, alone = cache.entries, self._holders, cache.alone
+        entries, by_key = cache.entries, self._holders
         for key in keys:
             del entries[key]
-            if (holders := by_key.pop(key)) is not alone and len(holders) > 1:
-                by_key[key] = tuple(each for each in holders if each is not cache)
+            if len(holders := by_key.pop(key)) > 1:
+                at = holders.index(cache)
+                by_key[key] = holders[:at] + holders[at + 1 :]

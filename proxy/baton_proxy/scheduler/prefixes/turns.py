@@ -18,12 +18,12 @@ class Turns:
 
     def note_answered(self, prompt: Prompt) -> None:
         if prompt.is_plain:
-            sizes = self._sizes.pop(key := prompt.lasting_keys()[-1], ())
+            sizes = self._sizes.pop(key := prompt.lasting_keys[-1], ())
             self._sizes[key] = (prompt.size, *(s for s in sizes if s != prompt.size))[:_MAX_SIZES]
             if len(self._sizes) > _MAX_PREFIXES:
                 self._sizes.popitem(last=False)
 
     def mark(self, prompt: Prompt, is_known: Callable[[int], bool]) -> None:
         """Cut `prompt` where the longest answered prompt ends whose hash `is_known`."""
-        keys = prompt.lasting_keys() if self._sizes else ()
+        keys = prompt.lasting_keys if self._sizes else ()
         prompt.cut_at_longest({size for key in keys for size in self._sizes.get(key, ())}, is_known)
