@@ -178,9 +178,8 @@ class Rank:
             now - began.at, max(*peaks, self._peak_secs * bool(self.prefills), 0, 0)
         )
         latency.note_stream(expected_secs, gap_secs - step_secs, itl_secs - step_secs)
-        if began.at > self._sampled_at and latency.stall.is_due(
-            now
-        ):  # or it had the same stalls as the last one
+        # Streams that ran together had the same stalls, which must count once.
+        if began.at > self._sampled_at and latency.stall.is_due(now):
             self._sampled_at = now
             latency.stall.note((1, min(expected_secs, latency.chunk_secs())), gap_secs, step_secs)
 

@@ -170,9 +170,9 @@ async def test_a_long_prompt_waits_for_kv_memory(serve):
 
 
 async def test_a_slow_prefill_pool_is_waited_for_in_the_proxy(serve):
-    cluster = await serve(prefill=[Reporting(secs=0.3)])
+    cluster = await serve(prefill=[Reporting(secs=1)])
     cluster.prefill.usage = {"prompt_tokens": 2, "completion_tokens": 1}
-    for _ in range(5):  # its pace is known from here on
+    for _ in range(2):  # its pace is known from here on
         await cluster.ask()
     cluster.prefill.gate.clear()
     asking = [asyncio.create_task(cluster.ask()) for _ in range(6)]

@@ -109,7 +109,8 @@ class Picking:
         if entry.demand.prompt is None or entry.job.ticket_of or entry.job.fetch:
             best = min(decodes, key=lambda each: each.misses + costing.own(each, each.wait_secs))
             return self._verdict(None, best, NoPrefill.PLANNED, 0.0)
-        least, choice = math.inf, None
+        choice: tuple[PrefillCost, DecodeCost, NoPrefill | None, float] | None = None
+        least = math.inf
         for number, decode in enumerate(decodes):
             if decode.misses >= least:
                 break
