@@ -120,6 +120,7 @@ bench: peers
 	$(BIN)/python -m bench.goodput --trace $(TRACE) --chart docs/goodput.png
 	for part in live vendor death; do $(BIN)/python -m bench.goodput $$part; done
 	for part in simulated live; do $(BIN)/python -m bench.agents $$part; done
+	$(BIN)/python -m bench.agents_real
 	$(BIN)/python -m bench.sweep
 	$(BIN)/python -m bench.teams
 	$(BIN)/python -m bench.overload
