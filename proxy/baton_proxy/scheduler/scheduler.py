@@ -211,8 +211,8 @@ class Scheduler:
         above = None
         if demand.may_wait and not demand.is_retry:
             above = self._reservations[entry.model].above(demand.priority, now)
-        (traffic := self.traffics[entry.model]).fold(now)
         others = self.waiting.length(entry.model) - is_queued
+        (traffic := self.traffics[entry.model]).fold(others, now)
         verdict = Picking(self.world, entry, found, now).pick(traffic, above, others)
         if isinstance(verdict, Plan):
             if is_queued:

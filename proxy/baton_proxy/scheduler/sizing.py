@@ -36,7 +36,7 @@ class Sizing:
         own, everyones = self._own.value, self._everyones.value
         scale = everyones / max(own, everyones / _MAX_REPLICAS) if everyones > 0.1 else 1.0
         for model, traffic in self._scheduler.traffics.items():
-            traffic.fold(now)
+            traffic.fold(self._scheduler.waiting.length(model), now)
             if not (engines := [engine for engine in fleet if model in engine.models]):
                 continue
             decode = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])

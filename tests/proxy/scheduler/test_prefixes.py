@@ -230,3 +230,15 @@ def test_the_index_is_bounded_and_a_busy_engine_takes_only_its_share():
     index.forget(busy)
     index.forget(quiet)
     assert len(index) == len(index._holders) == 0
+
+
+def test_a_prompt_ages_from_its_end_and_running_ones_count_as_newer():
+    index, holder = PrefixIndex(), engine(cache_tokens=25_000)
+    slow, quick = prompt("slow"), prompt("quick")
+    visits = [index.add(holder, each, True, 0) for each in (slow, quick)]
+    for visit in visits:
+        visit.computed_bytes = visit.size
+    index.end(holder, quick, visits[1], 0, 1)
+    index.end(holder, slow, visits[0], 0, 2)
+    index.add(holder, prompt("running"), True, 3)
+    assert [bool(index.find(each, [holder])) for each in (slow, quick)] == [True, False]

@@ -70,7 +70,8 @@ def test_a_long_prompt_is_prefilled_apart_from_streams_and_a_short_one_beside_th
 
 @pytest.mark.parametrize("costs", STOPPING)
 def test_a_burst_of_long_prompts_never_stalls_the_only_streams(costs):
-    stream, *rest = play([ask(0, 100, 3000), *(ask(3, 6000, 300) for _ in range(7))], costs=costs)
+    burst = [ask(3, 6000, 300)._replace(limit=300) for _ in range(7)]
+    stream, *rest = play([ask(0, 100, 3000), *burst], costs=costs)
     assert any(each.first_token > TARGETS.first_token_secs for each in rest)
     assert max(each.longest_gap for each in (stream, *rest)) <= TARGETS.token_gap_secs
 

@@ -33,17 +33,19 @@ class Traffic:
         self.prefill_secs, self.steps = Flow(), Flow()
         self.longs, self.long_secs = Flow(), Flow()  # the prefills that need an engine of their own
         self._flows = list(vars(self).values())
+        self.queued = 0.0  # the mean length of the queue, over the long time
         self._began = self._folded_at = now
         self._answers: dict[tuple[int, int], Mean] = {}
 
     def per_request(self, flow: Flow) -> float:
         return flow.total / (self.requests.total or 1.0)
 
-    def fold(self, now: float) -> None:
+    def fold(self, queued: int, now: float) -> None:
         if (secs := now - self._folded_at) < _FOLD_SECS:
             return
         self._folded_at = now
         quick, slow = -math.expm1(-secs / QUICK_SECS), -math.expm1(-secs / SLOW_SECS)
+        self.queued += slow * (queued - self.queued)
         slow /= -math.expm1(-max(now - self._began, secs, QUICK_SECS) / SLOW_SECS)  # a short past
         faded = math.exp(min(0.0, 1 - secs / SLOW_SECS))  # what is fresh came before the lull
         for flow in self._flows:

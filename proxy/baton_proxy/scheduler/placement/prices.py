@@ -13,6 +13,7 @@ from baton_proxy.scheduler.tuning import (
     MAX_DEPTH_SECS,
     MOST_PRESSURE,
     PATIENCE,
+    QUEUE_WEIGHT,
 )
 
 _BUSY_SECS = attrgetter("busy_secs")
@@ -26,8 +27,9 @@ class Prices:
         self._traffic = traffic
         self.answer_secs = traffic.per_request(traffic.steps) * rank.step_secs(rank.batch or 1)
         life_secs = self.answer_secs + traffic.per_request(traffic.prefill_secs)
+        crowding = traffic.queued / (1 + traffic.requests.slow * life_secs)  # over those that run
         # A second of one request's delay. It is dearer while many queue, as is efficiency.
-        self.second = DELAY_WEIGHT * (1 + queued / (rank.batch + 1)) / max(life_secs, 1e-3)
+        self.second = DELAY_WEIGHT * (1 + QUEUE_WEIGHT * crowding) / max(life_secs, 1e-3)
         self.idle_second = self.second * queued  # of a wait that leaves an engine unused
         self._tokens = max(1.0, traffic.per_request(traffic.tokens))
         self._reuse = traffic.per_request(traffic.cached_tokens) / self._tokens

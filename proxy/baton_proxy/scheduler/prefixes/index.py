@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.routing.prompt import Prompt
-from baton_proxy.scheduler.tuning import DOUBT_POWER, FADE_SECS, REACH_STEP
+from baton_proxy.scheduler.tuning import DOUBT_POWER, FADE_SECS, MEMORY_SAMPLES, REACH_STEP
 
 _POOL_ENTRIES = 200_000  # of about 200 bytes each, which the engines share equally
 _ENGINE_ENTRIES = (4096, 16_384)  # the least is about a million tokens of chats
@@ -41,7 +41,7 @@ class Hit(Struct, gc=False):
 class Visit(Struct, gc=False):
     """One prompt's use of an engine's cache. It stamps each of the prompt's prefixes."""
 
-    number: int
+    cache: "_Cache"  # which is replaced if its engine is lost
     at: float
     reported: float  # the engine's count of stored tokens, which takes in other replicas' requests
     tokens_per_byte: float
@@ -49,6 +49,8 @@ class Visit(Struct, gc=False):
     is_home: bool  # its conversation's next turn is expected on this engine
     known: Hit | None = None  # what the engine had before, in reach or not
     computed_bytes: int = 0
+    tokens: float = 0.0  # that no later visit has used
+    number: int = 0  # in the order of their ends, which is when vLLM frees their blocks
     is_running: bool = True
     answer_tokens: int = 0
 
@@ -62,7 +64,7 @@ class _Cache:
         self.visits = 0
         # Visits are grouped in epochs: each one's first visit, and the tokens last used in it.
         self._firsts, self._tokens = [0], [0.0]
-        self._live_tokens = self._live_at = 0.0
+        self._running_tokens = self._live_tokens = self._live_at = 0.0
 
     @property
     def hit_tokens(self) -> int:
@@ -81,7 +83,11 @@ class _Cache:
         return self._live_tokens * math.exp((self._live_at - now) / FADE_SECS)
 
     def age(self, visit: Visit) -> float:
-        age = sum(self._tokens[bisect_right(self._firsts, visit.number) - 1 :])
+        if visit.is_running:
+            return 0.0
+        age = self._running_tokens + sum(
+            self._tokens[bisect_right(self._firsts, visit.number) - 1 :]
+        )
         report = self.engine.work.report
         return max(age, report.stored_tokens - visit.reported) if report else age
 
@@ -94,7 +100,7 @@ class _Cache:
         hit = Hit(cached, round(missing), 0.0, age, cut, min(cached, math.ceil(pending)))
         if not visit.is_running:  # which would hold its blocks
             size = self.learnt_reach or work.cache_tokens
-            used = (work.report and work.report.kv_usage) or 0.0  # running requests are the newest
+            used = (work.report and work.report.kv_usage) or 0.0  # by any client's running requests
             hit.doubt = min(1.0, max(age / size, used)) ** DOUBT_POWER
         if work.report is not None and work.report.ranks > 1:  # another rank may get the request
             hit.doubt = max(hit.doubt, 1 - 1 / work.report.ranks)
@@ -106,13 +112,17 @@ class _Cache:
 
     def count(self, visit: Visit, tokens: float, now: float) -> None:
         """Add tokens to those that `visit` was the last to use, or take them away."""
-        epoch = bisect_right(self._firsts, visit.number) - 1
-        self._tokens[epoch] = max(0.0, self._tokens[epoch] + tokens)
+        tokens = max(tokens, -visit.tokens)
+        visit.tokens += tokens
+        if visit.is_running:
+            self._running_tokens += tokens
+        else:
+            self._tokens[bisect_right(self._firsts, visit.number) - 1] += tokens
         if visit.is_home:
             live = self.live_tokens(now) + tokens * math.exp((visit.at - now) / FADE_SECS)
             self._live_tokens, self._live_at = max(0.0, live), now
 
-    def begin_visit(self) -> int:
+    def end_visit(self, visit: Visit) -> None:
         self.visits += 1
         firsts, tokens = self._firsts, self._tokens
         size = self.learnt_reach or self.engine.work.cache_tokens
@@ -124,7 +134,9 @@ class _Cache:
                 at = next((at for at, pair in pairs if sum(pair) < size / _EPOCHS), 0)
                 tokens[at : at + 2] = [tokens[at] + tokens[at + 1]]
                 del firsts[at + 1]
-        return self.visits
+        visit.number, visit.is_running = self.visits, False
+        self._running_tokens -= visit.tokens
+        tokens[-1] += visit.tokens
 
 
 class PrefixIndex:
@@ -186,7 +198,7 @@ class PrefixIndex:
             report.stored_tokens if report else math.inf,
             prompt.tokens / prompt.size,
         )
-        visit = Visit(cache.begin_visit(), now, reported, density, prompt.size, is_home)
+        visit = Visit(cache, now, reported, density, prompt.size, is_home)
         keys = prompt.keys[::-1]  # the end first, since that is what vLLM evicts first
         if entries.keys().isdisjoint(keys):  # as is usual, and all of this runs in C
             others = map(holders.get, keys, repeat(()))
@@ -205,9 +217,11 @@ class PrefixIndex:
 
     def end(self, engine: Engine, prompt: Prompt, visit: Visit, output: int, now: float) -> None:
         """Note that a request has left. If its prompt was not computed, that is taken back."""
-        visit.is_running = False
-        if (cache := self._caches.get(engine)) is None:
+        if (cache := self._caches.get(engine)) is None or visit.cache is not cache:
             return
+        cache.end_visit(visit)
+        if (report := engine.work.report) is not None:
+            visit.reported = report.stored_tokens
         if visit.computed_bytes < prompt.size:
             cuts = zip(prompt.keys, prompt.cuts, strict=True)
             new = (key for key, cut in cuts if cut > (visit.known.cut if visit.known else 0))
@@ -228,6 +242,13 @@ class PrefixIndex:
                 cache.learnt_reach = max(known.age, size / REACH_STEP)
         elif cached_tokens * REACH_STEP >= known.cached and known.age > cache.reach > 0:
             cache.learnt_reach = min(known.age, cache.reach * REACH_STEP)
+        elif (
+            0
+            < cache.reach
+            < (told := (engine.work.report and engine.work.report.cache_tokens) or 0)
+        ):
+            # Or else it would get no request that could show that it has more.
+            cache.learnt_reach = cache.reach + (told - cache.reach) / MEMORY_SAMPLES
 
     def forget(self, engine: Engine) -> None:
         if (cache := self._caches.pop(engine, None)) is not None:
