@@ -2,154 +2,146 @@
 
 import math
 
+from msgspec import Struct
+
 from baton_proxy.fleet.engine import Engine, Role
-from baton_proxy.scheduler.entry import Entry, Seat
-from baton_proxy.scheduler.job import Outcome, Placement
+from baton_proxy.scheduler.entry import Entry
+from baton_proxy.scheduler.job import Outcome
 from baton_proxy.scheduler.placement.pick import Plan
-from baton_proxy.scheduler.rank import Answer, Prefill
+from baton_proxy.scheduler.prefixes.caches import Caches
+from baton_proxy.scheduler.prefixes.index import Hit, Visit
+from baton_proxy.scheduler.rank import Answer, Prefill, Rank
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
-from baton_proxy.scheduler.world import World
+
+
+class Seat(Struct, eq=False):
+    """A job's place on one rank."""
+
+    rank: Rank
+    hit: Hit | None  # what the rank was expected to have of the prompt
+    visit: Visit | None = None  # once the rank is to have the prompt
+    prefill: Prefill | None = None  # if it computes the prompt
+    fetches: bool = False
 
 
 class Books:
-    def __init__(self, world: World) -> None:
-        self._caches = world.caches
+    """The books of one job, from its placement to its end."""
 
-    def place(self, entry: Entry, plan: Plan, now: float) -> None:
+    def __init__(self, caches: Caches, entry: Entry, plan: Plan, now: float) -> None:
         demand, placement, rank = entry.demand, plan.placement, plan.decode.rank
+        self._caches, self._entry, self._prompt = caches, entry, demand.prompt
+        self._role, self._sent_at = placement.role, 0.0  # when its decode leg had all that it needs
         engine, tokens = rank.engine, entry.tokens + ANSWER_TOKENS
         _count(engine, placement.role, 1)
         if demand.prompt is not None:
-            tokens -= self._caches.prefixes.held_tokens(engine, demand.prompt)
-        entry.held_tokens = min(tokens, engine.work.cache_tokens)
-        engine.work.tokens += entry.held_tokens
-        seat = entry.decode = Seat(rank, plan.hits.get(engine))
-        starts_at = now
+            tokens -= caches.prefixes.held_tokens(engine, demand.prompt)
+        self._held_tokens = min(tokens, engine.work.cache_tokens)  # of KV memory
+        engine.work.tokens += self._held_tokens
+        seat = self.decode = Seat(rank, plan.hits.get(engine))
+        self.prefill: Seat | None = None  # while its prefill leg is open
         if (cost := plan.prefill) is not None:
             if placement.prefill is not None:
                 _count(placement.prefill, Role.PREFILL, 1)
-                seat = entry.prefill = Seat(cost.rank, plan.hits.get(placement.prefill))
+                seat = self.prefill = Seat(cost.rank, plan.hits.get(placement.prefill))
             if cost.fetch is not None:
                 seat.hit, seat.fetches = plan.hits.get(cost.fetch.holder), True
             if cost.harm:
                 cost.rank.give_up_streams(cost.rank.silent_secs(now) + cost.secs)
-            self._begin_prefill(entry, seat, cost.secs, now)
-            starts_at += cost.ends_in
-        guard = None
+            self._begin_prefill(seat, cost.secs, now)
+        guard, starts_at = None, now + cost.ends_in if cost else now
         if plan.weight is not None:  # a target of its own holds against all priorities
             guard = entry.itl_secs, -math.inf if demand.token_gap_secs else demand.priority
-        entry.answer = Answer(
-            entry.job.choices, plan.decode.secs, starts_at, guard, plan.weight or 0
-        )
-        rank.add_answer(entry.answer, now)
-        self._caches.note_home(demand, engine)
+        weight = plan.weight or 0.0
+        self._answer = Answer(entry.job.choices, plan.decode.secs, starts_at, guard, weight)
+        rank.add_answer(self._answer, now)
+        caches.note_home(demand, engine)
 
-    def end_prefill_leg(self, entry: Entry, outcome: Outcome | None, now: float) -> None:
-        if (seat := entry.prefill) is None:
-            return
-        entry.prefill = None
-        _count(seat.rank.engine, Role.PREFILL, -1)
-        self._end_prefill(seat, outcome is not None, now)
-        self._leave(entry, seat, outcome, 0, now)
+    def end_prefill_leg(self, outcome: Outcome | None, now: float) -> None:
+        if (seat := self.prefill) is not None:
+            self.prefill = None
+            _count(seat.rank.engine, Role.PREFILL, -1)
+            _end_prefill(seat, outcome is not None, now)
+            self._leave(seat, outcome, 0, now)
 
-    def send(self, entry: Entry, has_ticket: bool, now: float) -> None:
-        seat = entry.decode
-        assert seat is not None
-        rank = seat.rank
-        if entry.sent_at is None:
-            rank.engine.work.sent_tokens += entry.held_tokens
-        entry.sent_at = now
-        if not (has_ticket or seat.prefill or entry.job.fetch) and entry.demand.prompt is not None:
+    def send(self, has_ticket: bool, now: float) -> None:
+        entry, seat = self._entry, self.decode
+        if not self._sent_at:
+            seat.rank.engine.work.sent_tokens += self._held_tokens
+        self._sent_at = now
+        if not (has_ticket or seat.prefill or entry.job.fetch) and self._prompt is not None:
             tokens = min(seat.hit.missing, entry.tokens) if seat.hit else entry.tokens
-            secs = rank.pace * rank.latency.prefill_secs(tokens, entry.tokens - tokens)
-            self._begin_prefill(entry, seat, secs, now)
-        elif seat.visit is None:
-            self._visit(entry, seat, now)
+            self._begin_prefill(seat, seat.rank.prefill_secs(tokens, entry.tokens - tokens), now)
+        self._visit(seat, now)
 
-    def begin_output(self, entry: Entry, now: float) -> None:
-        seat, answer = entry.decode, entry.answer
-        assert seat is not None and answer is not None
+    def begin_output(self, now: float) -> None:
+        entry, seat, handover = self._entry, self.decode, self.decode.rank.latency.handover
         if entry.demand.is_stream:
-            seat.rank.begin_answer(answer, now)
+            self._answer.began, self._answer.starts_at = seat.rank.read_clocks(now), now
             is_handed_over = seat.prefill is None and entry.job.shows_first_token
-            if is_handed_over and entry.sent_at and seat.rank.latency.handover.is_due(now):
+            if is_handed_over and self._sent_at and handover.is_due(now):
                 tokens = seat.hit.missing if seat.hit else entry.tokens
-                seat.rank.latency.handover.note((1, tokens), now - entry.sent_at)
-        self._end_prefill(seat, True, now)
+                handover.note((1, tokens), now - self._sent_at)
+        _end_prefill(seat, True, now)
 
-    def end(self, entry: Entry, outcome: Outcome | None, now: float) -> float:
-        """Close a job's books. Return the decode steps that it took, or 0 if that is not known."""
-        self.end_prefill_leg(entry, None, now)
-        seat, answer, choices = entry.decode, entry.answer, entry.job.choices
-        placement = entry.job.decision
-        assert seat is not None and answer is not None and isinstance(placement, Placement)
-        rank, engine = seat.rank, seat.rank.engine
-        _count(engine, placement.role, -1)
-        engine.work.tokens -= entry.held_tokens
-        if entry.sent_at is not None:
-            engine.work.sent_tokens -= entry.held_tokens
-        self._end_prefill(seat, False, now)
+    def likely_output(self, now: float) -> int:
+        rank, prefill = self.decode.rank, self.decode.prefill
+        secs = now - self._sent_at - (prefill.secs if prefill else 0.0) if self._sent_at else 0.0
+        return min(max(0, int(secs / rank.step_secs(rank.batch))), self._entry.demand.answer_tokens)
+
+    def end(self, outcome: Outcome | None, now: float) -> float:
+        """Close the books. Return the decode steps that the job took, or 0 if that is not known."""
+        self.end_prefill_leg(None, now)
+        entry, seat, rank, answer = self._entry, self.decode, self.decode.rank, self._answer
+        _count(rank.engine, self._role, -1)
+        rank.engine.work.tokens -= self._held_tokens
+        if self._sent_at:
+            rank.engine.work.sent_tokens -= self._held_tokens
+        _end_prefill(seat, False, now)
         output = outcome.output_tokens or outcome.events if outcome else 0
-        if outcome and (began := answer.began) is not None and outcome.events > choices:
-            steps = outcome.events / choices - 1
+        if outcome and (began := answer.began) is not None and outcome.events > answer.choices:
+            steps = outcome.events / answer.choices - 1
             rank.learn_from_stream(began, steps, outcome.longest_gap_secs, entry.itl_secs, now)
         if seat.prefill and outcome and outcome.events < output / 2:  # tokens were hidden
             seat.prefill.took_secs = None
         rank.end_answer(answer, now)
-        self._leave(entry, seat, outcome, output // choices, now)
-        return output / choices if entry.demand.prompt is not None else 0.0
+        self._leave(seat, outcome, output // answer.choices, now)
+        return output / answer.choices if self._prompt is not None else 0.0
 
-    def _begin_prefill(self, entry: Entry, seat: Seat, secs: float, now: float) -> None:
-        is_seen = seat is entry.prefill or (entry.demand.is_stream and entry.job.shows_first_token)
+    def _begin_prefill(self, seat: Seat, secs: float, now: float) -> None:
+        job = self._entry.job
+        is_seen = seat is self.prefill or (job.demand.is_stream and job.shows_first_token)
         seat.prefill = Prefill(secs, now, is_seen)
         seat.rank.add_prefill(seat.prefill)
-        if seat.visit is None:
-            self._visit(entry, seat, now)
+        self._visit(seat, now)
 
-    def _visit(self, entry: Entry, seat: Seat, now: float) -> None:
-        if (prompt := entry.demand.prompt) is not None:
-            engine = seat.rank.engine
-            is_home = seat is entry.decode or not engine.takes(Role.DECODE)
-            seat.visit = self._caches.prefixes.add(engine, prompt, is_home, now)
+    def _visit(self, seat: Seat, now: float) -> None:
+        if self._prompt is not None and seat.visit is None:
+            is_home = seat is self.decode or not seat.rank.engine.takes(Role.DECODE)
+            seat.visit = self._caches.prefixes.add(seat.rank.engine, self._prompt, is_home, now)
 
-    def _end_prefill(self, seat: Seat, has_worked: bool, now: float) -> None:
-        if has_worked and seat.visit is not None:
-            seat.visit.computed_bytes = seat.visit.size
-        if (prefill := seat.prefill) is not None:
-            seat.rank.end_prefill(prefill, now, is_timed=has_worked and not seat.fetches)
-
-    def _leave(
-        self, entry: Entry, seat: Seat, outcome: Outcome | None, output: int, now: float
-    ) -> None:
-        caches, prompt, engine = self._caches, entry.demand.prompt, seat.rank.engine
-        if prompt is None or seat.visit is None:
+    def _leave(self, seat: Seat, outcome: Outcome | None, output: int, now: float) -> None:
+        """End a visit. Learn from the engine's own counts, and never from what was assumed."""
+        caches, prompt, visit, rank = self._caches, self._prompt, seat.visit, seat.rank
+        if prompt is None or visit is None:
             return
         if outcome and outcome.prompt_tokens and seat.prefill is not None:
-            self._learn(entry, seat, outcome, now)
-        caches.prefixes.end(engine, prompt, seat.visit, output, now)
+            tokens, cached, hit = outcome.prompt_tokens, outcome.cached_tokens, seat.hit
+            caches.count(prompt, self._entry.demand.model, tokens)
+            if cached is not None:
+                caches.correct(rank.engine, hit, None if seat.fetches else visit.known, cached)
+            # An engine that does not count its hits is timed only if it had no cause for one.
+            if cached is not None or hit is None or not hit.cached:
+                rank.learn_from_prefill(seat.prefill, tokens, cached or 0, now)
+        caches.prefixes.end(rank.engine, prompt, visit, output, now)
         if output:
             caches.turns.note_answered(prompt)
 
-    def _learn(self, entry: Entry, seat: Seat, outcome: Outcome, now: float) -> None:
-        """Learn from the engine's own counts of a prefill, and never from what was assumed."""
-        caches, prompt, hit, rank = self._caches, entry.demand.prompt, seat.hit, seat.rank
-        assert prompt is not None and seat.visit is not None and seat.prefill is not None
-        tokens, cached = outcome.prompt_tokens, outcome.cached_tokens
-        caches.count(prompt, entry.demand.model, tokens)
-        if cached is not None:
-            if (known := seat.visit.known) is not None and not seat.fetches:
-                caches.prefixes.correct(rank.engine, known, cached)
-            if hit is not None and hit.answer_tokens and cached >= hit.cached / 2:
-                caches.answer_share.note(min(max((cached - hit.cached) / hit.answer_tokens, 0), 1))
-        elif (
-            hit is None or not hit.cached
-        ):  # an engine that does not count, and had no cause to hit
-            cached = 0
-        secs = (prefill := seat.prefill).took_secs
-        if cached is not None and secs is not None and rank.latency.prefill.is_due(now):
-            units = rank.latency.prefill_units(max(1, tokens - cached), cached)
-            error = rank.latency.prefill.note(units, secs * prefill.share, prefill.lead_secs)
-            rank.note_error(error)
+
+def _end_prefill(seat: Seat, has_worked: bool, now: float) -> None:
+    if has_worked and seat.visit is not None:
+        seat.visit.computed_bytes = seat.visit.size
+    if seat.prefill is not None:
+        seat.rank.end_prefill(seat.prefill, now, is_timed=has_worked and not seat.fetches)
 
 
 def _count(engine: Engine, role: Role, sign: int) -> None:

@@ -4,18 +4,7 @@ from msgspec import Struct
 
 from baton_proxy.routing.policy import Demand
 from baton_proxy.scheduler.job import Job
-from baton_proxy.scheduler.prefixes.index import Hit, Visit
-from baton_proxy.scheduler.rank import Answer, Prefill, Rank
-
-
-class Seat(Struct, eq=False):
-    """A job's place on one rank."""
-
-    rank: Rank
-    hit: Hit | None  # what the rank was expected to have of the prompt
-    visit: Visit | None = None  # once the rank is to have the prompt
-    prefill: Prefill | None = None  # if it computes the prompt
-    fetches: bool = False
+from baton_proxy.scheduler.rank import Rank
 
 
 class Entry(Struct, eq=False):
@@ -37,9 +26,7 @@ class Entry(Struct, eq=False):
     awaited: Rank | None = None  # whose backlog or streams it waits for; None if for room
     look_at: float = 0.0  # when its wait is next worth reconsidering
 
-    # Once it is placed
-    prefill: Seat | None = None  # while its prefill leg is open
-    decode: Seat | None = None
-    answer: Answer | None = None
-    held_tokens: int = 0  # of KV memory
-    sent_at: float | None = None  # when its decode leg had all that it needs
+    @property
+    def place(self) -> tuple[int, float]:
+        """Its place in the queue: the lowest goes first."""
+        return self.demand.priority, self.demand.since

@@ -1,4 +1,8 @@
-"""Keeps the books of the scheduler's unit: one rank, with its own batch and its own KV cache."""
+"""Keeps the books of the scheduler's unit: one rank, with its own batch and its own KV cache.
+
+Prefills run one after another. A *run* lasts from when the first begins until none is left, and
+stalls the rank's streams. A stream is *guarded* while that would cost it its ITL target.
+"""
 
 import math
 from collections import deque
@@ -45,39 +49,56 @@ class Rank:
     def __init__(self, engine: Engine, latency: Latency) -> None:
         self.engine, self.latency = engine, latency
         self.pace = 1.0  # how many times slower it is than its kind
+        self._slowness = 0.0  # the logarithm of that, as measured
+        self.used_at = 0.0
+
         self.prefills: dict[Prefill, None] = {}  # oldest first
+        # The timely jobs that wait for it: their places in the queue, and their prefills' seconds.
+        self.bookings: dict[object, tuple[tuple[int, float], float]] = {}
+        self._queued_secs = 0.0  # the sum of `prefills`
+        self._head_since = self._run_since = 0.0  # when the oldest began, and when the run did
+        self._peak_secs = 0.0  # the longest stall that was expected in this run
+        self._peaks: deque[tuple[float, float]] = deque()  # of runs: ends, and ever lower stalls
+        self._stall_sampled_at = 0.0
+
         self.answers: dict[Answer, None] = {}
-        self.batch = self.streams = 0  # with other clients' requests, as its reports show them
+        self._others = Answer(0, 0.0, 0.0, None, 0.0)  # other clients', as its reports show them
+        self.batch = self.streams = 0  # these and the next count both
         self.guards: dict[Guard, float] = {}  # the summed weights of its streams
         self.weight = self.busy_secs = 0.0  # their sum, and that of their weighted `left_secs`
-        self.used_at = 0.0
-        self.room: object = None  # what its last report said of that
-        # The timely jobs that wait for it: their places in the queue, and their prefills.
-        self.bookings: dict[object, tuple[tuple[int, float], float]] = {}
-        self._slowness = 0.0  # the logarithm of that, as measured
-        self._queued_secs = self._head_since = self._run_since = self._peak_secs = 0.0
-        self._peaks: deque[tuple[float, float]] = deque()  # of runs: ends, and ever lower stalls
-        self._sampled_at = 0.0
         self._clocks = Clocks()
-        self._others = Answer(0, 0.0, 0.0, None, 0.0)
-        self.stuck_secs = 0.0  # for which it has had others' requests, and generated nothing
+
+        self.room: object = None  # what its last report said of that
+        self._stuck_secs = 0.0  # for which it has had others' requests, and generated nothing
         self._reported: tuple[float, float | None] | None = None  # when, and all its output
         self._timed: tuple[Clocks, float] | None = None  # likewise, since steps were last timed
+
+    def prefill_secs(self, uncached: float, cached: float) -> float:
+        return self.pace * self.latency.prefill_secs(uncached, cached)
 
     def step_secs(self, batch: float) -> float:
         return self.pace * self.latency.step_secs(batch)
 
     def lead_secs(self) -> float:
         """Estimate what decode steps add to a prefill: the one under way, and a shared one."""
-        return self.step_secs(self.batch) * (bool(self.batch) / 2 + self.latency.mixes)
+        steps = 0.5 if self.batch else 0.0
+        return self.step_secs(self.batch) * (steps + 1 if self.latency.mixes else steps)
 
     def shared_secs(self) -> float:
         """Return the part of a prefill that stalls nothing, and that those in one step share."""
-        return self.latency.prefill.secs[0] * self.latency.mixes
+        return self.latency.prefill.secs[0] if self.latency.mixes else 0.0
+
+    def booked_secs(self, place: tuple[int, float]) -> float:
+        """Sum the prefills that wait for the rank, ahead of a place in the queue."""
+        return sum(secs for theirs, secs in self.bookings.values() if theirs < place)
+
+    def emptying_secs(self) -> float:
+        """Estimate when the last of its guarded streams ends, if each may end at any time."""
+        return self.busy_secs / self.weight * (1 + math.log(max(1.0, self.weight)) / 2)
 
     def least_backlog_secs(self, now: float) -> float:
         """Estimate this replica's backlog. If it errs, an engine must not be left idle."""
-        secs = self.backlog_secs(now) - self.stuck_secs
+        secs = self.backlog_secs(now) - self._stuck_secs
         unseen_secs = sum(each.secs for each in self.prefills if not each.is_seen)
         return secs + unseen_secs * math.expm1(-2 * self.latency.prefill.error)
 
@@ -87,9 +108,9 @@ class Rank:
             head = next(iter(self.prefills))
             if (left := head.secs - (now - self._head_since)) > 0 or head.is_seen:
                 # One that is overdue should need half of its overrun more.
-                return self._queued_secs - head.secs + max(left, -left / 2) + self.stuck_secs
+                return self._queued_secs - head.secs + max(left, -left / 2) + self._stuck_secs
             self.end_prefill(head, self._head_since + head.secs)
-        return self.stuck_secs
+        return self._stuck_secs
 
     def silent_secs(self, now: float) -> float:
         """Estimate the stall that its streams have from its backlog, with what is past."""
@@ -134,7 +155,7 @@ class Rank:
             return
         # Those behind it may have shared its step, and those ahead have errors of their own.
         is_own = self._queued_secs < OUTLIER * prefill.secs and prefill.share * OUTLIER**2 > 1
-        if is_timed and prefill.is_seen and is_own and not self.stuck_secs:
+        if is_timed and prefill.is_seen and is_own and not self._stuck_secs:
             prefill.took_secs = now - prefill.sent_at
         if prefill is next(iter(self.prefills)):
             self._head_since = now
@@ -159,13 +180,15 @@ class Rank:
         self.engine.work.more_choices += answer.choices - 1
         self._count(answer, 1, now)
 
-    def begin_answer(self, answer: Answer, now: float) -> None:
-        answer.began, answer.starts_at = self._read_clocks(now), now
-
     def end_answer(self, answer: Answer, now: float) -> None:
         del self.answers[answer]
         self.engine.work.more_choices -= answer.choices - 1
         self._count(answer, -1, now)
+
+    def learn_from_prefill(self, prefill: Prefill, tokens: int, cached: int, now: float) -> None:
+        if prefill.took_secs is not None and (curve := self.latency.prefill).is_due(now):
+            units = self.latency.prefill_units(max(1, tokens - cached), cached)
+            self.note_error(curve.note(units, prefill.took_secs * prefill.share, prefill.lead_secs))
 
     def learn_from_stream(
         self, began: Clocks, steps: float, gap_secs: float, itl_secs: float, now: float
@@ -174,31 +197,27 @@ class Rank:
         self._time_steps(began, steps, now)
         latency, step_secs = self.latency, self.step_secs(self.batch)
         peaks = [secs for end, secs in self._peaks if end > began.at]
-        expected_secs = min(
-            now - began.at, max(*peaks, self._peak_secs * bool(self.prefills), 0, 0)
-        )
+        current_secs = self._peak_secs if self.prefills else 0.0
+        expected_secs = min(now - began.at, max([current_secs, *peaks]))
         latency.note_stream(expected_secs, gap_secs - step_secs, itl_secs - step_secs)
         # Streams that ran together had the same stalls, which must count once.
-        if began.at > self._sampled_at and latency.stall.is_due(now):
-            self._sampled_at = now
+        if began.at > self._stall_sampled_at and latency.stall.is_due(now):
+            self._stall_sampled_at = now
             latency.stall.note((1, min(expected_secs, latency.chunk_secs())), gap_secs, step_secs)
 
     def _time_steps(self, since: Clocks, steps: float, now: float) -> None:
         """Learn from the number of decode steps that the rank has taken `since` then."""
-        clocks = self._read_clocks(now)
-        if steps >= 1 and (secs := now - since.at) > 0 and self.latency.step.is_due(now):
+        clocks, latency = self.read_clocks(now), self.latency
+        if steps >= 1 and (secs := now - since.at) > 0 and latency.step.is_due(now):
             units = steps, steps * (clocks.batch_secs - since.batch_secs) / secs
             stalled_secs = clocks.prefill_secs - since.prefill_secs
-            self.note_error(
-                self.latency.step.note(units, secs, stalled_secs, self.latency.prefill.error)
-            )
+            self.note_error(latency.step.note(units, secs, stalled_secs, latency.prefill.error))
 
     def note_error(self, error: float) -> None:
         """Record the logarithm of how much longer some work took here than on its kind."""
         self.latency.bias.note(error)
         error = min(max(error - self.latency.bias.value, -1.0), 1.0)
-        self._slowness += (error - self._slowness) / MEMORY_SAMPLES
-        self._set_pace()
+        self._set_slowness(self._slowness + (error - self._slowness) / MEMORY_SAMPLES)
 
     def note_report(self, report: Report, guard: Guard | None, secs: float, now: float) -> None:
         """Take in a scrape. Other clients' streams get `guard`, and are assumed to take `secs`."""
@@ -206,8 +225,7 @@ class Rank:
         self._reported = now, output
         is_silent = earlier is not None and output is not None and output == earlier[1]
         if earlier is not None:
-            self._slowness *= math.exp((earlier[0] - now) / FADE_SECS)
-            self._set_pace()
+            self._set_slowness(self._slowness * math.exp((earlier[0] - now) / FADE_SECS))
             if output is not None and not is_silent:
                 self._end_overdue(earlier[0])
         self._count_others(is_silent, earlier[0] if earlier else now, guard, secs, now)
@@ -219,9 +237,10 @@ class Rank:
             answer.left_secs = max(answer.secs - age_secs / 2, age_secs / 2)
             self.busy_secs += answer.weight * answer.left_secs
 
-    def _set_pace(self) -> None:
+    def _set_slowness(self, slowness: float) -> None:
+        self._slowness = slowness
         # Equal engines must look equal, or an idle fleet would fill only one's cache.
-        self.pace = math.exp(self._slowness) if abs(self._slowness) * OUTLIER > 1 else 1.0
+        self.pace = math.exp(slowness) if abs(slowness) * OUTLIER > 1 else 1.0
 
     def _end_overdue(self, since: float) -> None:
         """End a prefill that was due before the engine was seen to write: its output is hidden."""
@@ -237,9 +256,9 @@ class Rank:
         """Count others' requests: as streams while the engine writes, and else as prefills."""
         others, old = self.engine.work.others, self._others
         is_stuck = others and is_silent and not self.prefills
-        self.stuck_secs = self.stuck_secs + now - since if is_stuck else 0.0
+        self._stuck_secs = self._stuck_secs + now - since if is_stuck else 0.0
         # One that is silent has stalled any streams that it had, or has only prefills.
-        streams = others if self.stuck_secs <= 2 * self.step_secs(others) else 0
+        streams = others if self._stuck_secs <= 2 * self.step_secs(others) else 0
         if streams or old.choices:
             self._count(old, -1, now)
             self._others = Answer(streams, secs, now, guard, streams if guard else 0.0, secs)
@@ -250,15 +269,15 @@ class Rank:
         if output is None or not self.batch or self.prefills or report.running != self.batch:
             self._timed = None
         elif self._timed is None or output < self._timed[1]:
-            self._timed = self._read_clocks(now), output
+            self._timed = self.read_clocks(now), output
         elif (steps := (output - self._timed[1]) / self.batch) >= MEMORY_SAMPLES:
-            since, clocks = self._timed[0], self._read_clocks(now)
+            since, clocks = self._timed[0], self.read_clocks(now)
             steps *= self.batch * (now - since.at) / max(1e-9, clocks.batch_secs - since.batch_secs)
             self._time_steps(since, steps, now)
             self._timed = clocks, output
 
     def _count(self, answer: Answer, sign: int, now: float) -> None:
-        self._advance(now)
+        self._clocks = self.read_clocks(now)
         self.batch += sign * answer.choices
         self.streams += sign * (answer.choices if answer.guard else 0)
         self._weigh(answer, sign)
@@ -270,12 +289,9 @@ class Rank:
         if (weight := self.guards.pop(guard, 0.0) + change) > 1e-6:
             self.guards[guard] = weight
         self.weight = sum(self.guards.values())
-        self.busy_secs = max(1e-6, self.busy_secs + change * answer.left_secs) * bool(self.guards)
+        busy_secs = self.busy_secs + change * answer.left_secs
+        self.busy_secs = max(1e-6, busy_secs) if self.guards else 0.0
 
-    def _advance(self, now: float) -> None:
-        clocks = self._clocks
-        clocks.batch_secs, clocks.at = clocks.batch_secs + self.batch * (now - clocks.at), now
-
-    def _read_clocks(self, now: float) -> Clocks:
-        self._advance(now)
-        return Clocks(now, self._clocks.batch_secs, self._clocks.prefill_secs)
+    def read_clocks(self, now: float) -> Clocks:
+        then = self._clocks
+        return Clocks(now, then.batch_secs + self.batch * (now - then.at), then.prefill_secs)

@@ -7,16 +7,15 @@ event while jobs wait, and at `wake_at`.
 
 import logging
 import math
-from collections.abc import Collection
 
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.scheduler.books import Books
-from baton_proxy.scheduler.entry import Entry, Seat
+from baton_proxy.scheduler.books import Books, Seat
+from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.estimates.traffic import Traffic
 from baton_proxy.scheduler.job import Job, Outcome, Reason, Refusal
-from baton_proxy.scheduler.placement.filters import candidates, lane
-from baton_proxy.scheduler.placement.pick import Picking, Plan, Wait
+from baton_proxy.scheduler.placement.filters import Context, candidates, lane
+from baton_proxy.scheduler.placement.pick import Picking, Wait
 from baton_proxy.scheduler.queue.reservation import PriorityReservation
 from baton_proxy.scheduler.queue.waiting import Waiting
 from baton_proxy.scheduler.rank import Rank
@@ -27,21 +26,20 @@ logger = logging.getLogger(__name__)
 
 # These bound the CPU time that waiting jobs take. The first few are tried again when what they lack
 # comes free, and each of the others when its own wait should be over.
-_EAGER, _MOST_TRIED = 2, 64
+_EAGER_FOR_RANK, _EAGER_FOR_ROOM, _MOST_TRIED = 2, 8, 64
 _LEAST_WAKE_SECS, _MOST_LOOK_SECS = 0.02, 0.5
 _MAX_MODELS = 1024
 
 
 class Scheduler:
     def __init__(self, fleet: Fleet, rules: Rules) -> None:
-        self.fleet = fleet
-        self.world = World(fleet, rules)
+        self.fleet, self.world = fleet, World(fleet, rules)
         self.waiting = Waiting(self._refuse)
         self.traffics: dict[str | None, Traffic] = {}  # by model
         self.wake_at = math.inf
         self.lacks_room = Role.DECODE  # the pool that last made a job wait
-        self._books = Books(self.world)
         self._entries: dict[Job, Entry] = {}
+        self._books: dict[Job, Books] = {}  # of those that are placed
         self._reservations: dict[str | None, PriorityReservation] = {}  # by model
         self._fresh: list[Entry] = []  # submitted since the last `decide`
         self._decided: list[Job] = []
@@ -66,11 +64,11 @@ class Scheduler:
             tokens = tokens or prompt.tokens + prompt.output_tokens
         usual = self.world.targets
         ttft_secs = demand.first_token_secs or usual.first_token_secs
-        entry = self._entries[job] = Entry(
-            *(job, demand, model, tokens, traffic.answer_steps(tokens, demand.answer_tokens)),
-            *(ttft_secs, demand.token_gap_secs or usual.token_gap_secs),
-            due_at=demand.since + ttft_secs + min(PATIENCE * ttft_secs, MAX_PATIENCE_SECS),
-        )
+        itl_secs = demand.token_gap_secs or usual.token_gap_secs
+        due_at = demand.since + ttft_secs + min(PATIENCE * ttft_secs, MAX_PATIENCE_SECS)
+        steps = traffic.answer_steps(tokens, demand.answer_tokens)
+        entry = Entry(job, demand, model, tokens, steps, ttft_secs, itl_secs, due_at)
+        self._entries[job] = entry
         if demand.may_wait:
             self._reservations[model].note_arrival(demand.priority, tokens, now)
         is_first = not (demand.may_wait and self.waiting.length(model))
@@ -88,9 +86,8 @@ class Scheduler:
                 if self._serve(model, now):  # models can share an engine, so they take turns too
                     self.waiting.lines[model] = self.waiting.lines.pop(model)
             # However far back these are, they may have engines of their own.
-            keepers = (
-                e for e in self.world.kept.values() if e.look_at <= now or self._has_new_room
-            )
+            kept = self.world.kept.values()
+            keepers = [each for each in kept if each.look_at <= now or self._has_new_room]
             for entry in [*keepers, *(each for each in self._fresh if not each.is_counted)]:
                 if entry.queued_at is not None:
                     self._try_again(entry, now)
@@ -103,33 +100,32 @@ class Scheduler:
 
     def note_prefilled(self, job: Job, outcome: Outcome | None, now: float) -> None:
         """Note that a prefill leg has ended, with no `outcome` if it failed."""
-        self._relieve((entry := self._entries[job]).prefill)
-        self._books.end_prefill_leg(entry, outcome, now)
+        self._relieve(self._books[job].prefill)
+        self._books[job].end_prefill_leg(outcome, now)
 
     def note_sent(self, job: Job, has_ticket: bool, now: float) -> None:
         """Note that a decode leg was sent, and again once an early one's prefill has ended."""
-        self._books.send(self._entries[job], has_ticket, now)
+        self._books[job].send(has_ticket, now)
 
     def note_output(self, job: Job, now: float) -> None:
-        self._relieve((entry := self._entries[job]).decode, frees_room=False)
-        self._books.begin_output(entry, now)
+        self._relieve(self._books[job].decode, frees_room=False)
+        self._books[job].begin_output(now)
 
     def note_ended(self, job: Job, outcome: Outcome | None, now: float) -> None:
         """Note the end of a job in any state. Each job that is submitted must end once."""
-        entry = self._entries.pop(job)
-        demand = entry.demand
+        entry, demand = self._entries.pop(job), job.demand
         if demand.may_wait:
             self._reservations[entry.model].note_end(demand.priority)
         if entry.queued_at is not None:
             self._has_new_room |= entry in self.world.kept.values()
             self._release(entry)
             self.waiting.remove(entry)
-        if entry.decode is None:
+        if (books := self._books.pop(job, None)) is None:
             return
-        self._relieve(entry.decode)
+        self._relieve(books.decode)
         if outcome and outcome.output_tokens:
             self.waiting.charge(entry, outcome.prompt_tokens + outcome.output_tokens - job.charge)
-        if steps := self._books.end(entry, outcome, now):
+        if steps := books.end(outcome, now):
             self.traffics[entry.model].note_answer(entry.tokens, demand.answer_tokens, steps)
 
     def note_report(self, engine: Engine, now: float) -> None:
@@ -149,12 +145,7 @@ class Scheduler:
 
     def likely_output(self, job: Job, now: float) -> int:
         """Estimate the tokens generated so far, for an answer that is not streamed."""
-        entry = self._entries[job]
-        if entry.sent_at is None or entry.decode is None:
-            return 0
-        rank, prefill = entry.decode.rank, entry.decode.prefill
-        secs = now - entry.sent_at - (prefill.secs if prefill else 0.0)
-        return min(max(0, int(secs / rank.step_secs(rank.batch))), entry.demand.answer_tokens)
+        return self._books[job].likely_output(now) if job in self._books else 0
 
     def _serve(self, model: str | None, now: float) -> int:
         """Try a model's waiting jobs in order. One that must wait is passed over."""
@@ -181,8 +172,8 @@ class Scheduler:
     def _may_fit(self, entry: Entry, passed: int) -> bool:
         """Whether something that a job lacks has come free since the last `decide`."""
         if entry.awaited is None:
-            return self._has_new_room and passed < _EAGER**3
-        return passed < _EAGER and any(
+            return self._has_new_room and passed < _EAGER_FOR_ROOM
+        return passed < _EAGER_FOR_RANK and any(
             not (rank.prefills or (rank.guards and rank is not entry.awaited))
             for rank in self._relieved
         )
@@ -194,56 +185,48 @@ class Scheduler:
             return self._try(entry, now)
         except Exception:
             logger.exception("a request could not be placed")
-            if entry.queued_at is not None:
-                self.waiting.remove(entry)
             self._refuse(entry, Refusal(Reason.NO_ENGINE))
             return None
 
     def _try(self, entry: Entry, now: float) -> Wait | None:
         """Place a job, or refuse it if it has no engine. Otherwise return why it waits."""
         demand, is_queued = entry.demand, entry.queued_at is not None
-        if (found := candidates(self.fleet, self.world.pairs, entry, now)) is None:
-            entry.job.decision = Refusal(Reason.NO_ENGINE)
-            if is_queued:
-                self.waiting.remove(entry)
-                self._refuse(entry, entry.job.decision)
+        if (context := candidates(self.world, entry, now)) is None:
+            self._refuse(entry, Refusal(Reason.NO_ENGINE))
             return None
-        above = None
         if demand.may_wait and not demand.is_retry:
-            above = self._reservations[entry.model].above(demand.priority, now)
+            context.above = self._reservations[entry.model].above(demand.priority, now)
         (traffic := self.traffics[entry.model]).fold(now)
-        others = self.waiting.length(entry.model) - is_queued
-        verdict = Picking(self.world, entry, found, now).pick(traffic, above, others)
-        if isinstance(verdict, Plan):
-            if is_queued:
-                self.waiting.remove(entry, ends_turn=True)
-            self._books.place(entry, verdict, now)
-            entry.job.decision = verdict.placement
-            self._decided += [entry.job] * is_queued
-            return None
-        self.lacks_room = verdict.lacks
-        if verdict.is_late:
-            entry.is_late = True
-            if is_queued:
-                self.waiting.lines[entry.model].order.set_back(entry)
-        elif verdict.lacks_memory and now >= entry.due_at:
-            self._keep_engine_for(entry, found.decodes)
-        # Often enough that it can still do otherwise before it is late.
-        left_secs = entry.ttft_secs if entry.is_late else demand.since + entry.ttft_secs - now
-        look_secs, entry.awaited = (
-            min(verdict.secs, abs(left_secs) / 4, _MOST_LOOK_SECS),
-            verdict.rank,
-        )
-        if verdict.rank is not None and not entry.is_late:
-            verdict.rank.bookings[entry] = (demand.priority, demand.since), verdict.prefill_secs
-        entry.look_at = now if verdict.is_late else now + max(look_secs, _LEAST_WAKE_SECS)
-        self.wake_at = min(self.wake_at, entry.look_at)
-        return verdict
+        queued = self.waiting.length(entry.model)
+        verdict = Picking(context).pick(traffic, queued - 1 if is_queued else queued)
+        if isinstance(verdict, Wait):
+            self._hold(context, verdict)
+            return verdict
+        self._books[entry.job] = Books(self.world.caches, entry, verdict, now)
+        entry.job.decision = verdict.placement
+        if is_queued:
+            self.waiting.remove(entry, ends_turn=True)
+            self._decided.append(entry.job)
+        return None
 
-    def _keep_engine_for(self, entry: Entry, engines: Collection[Engine]) -> None:
-        """Let one engine's memory come free for an overdue job, which smaller ones would starve."""
-        if (kept := self.world.kept).keys().isdisjoint(engines):
-            kept[min(engines, key=lambda engine: engine.work.tokens)] = entry
+    def _hold(self, context: Context, wait: Wait) -> None:
+        """Set aside what a job waits for, and choose when to try it again."""
+        entry, now, kept = context.entry, context.now, self.world.kept
+        self.lacks_room, entry.awaited = wait.lacks, wait.rank
+        if wait.is_late:
+            entry.is_late = True
+            if entry.queued_at is not None:
+                self.waiting.lines[entry.model].order.set_back(entry)
+        elif wait.lacks_memory and now >= entry.due_at and kept.keys().isdisjoint(context.decodes):
+            # One engine's memory comes free for an overdue job, which smaller ones would starve.
+            kept[min(context.decodes, key=lambda engine: engine.work.tokens)] = entry
+        if wait.rank is not None and not entry.is_late:
+            wait.rank.bookings[entry] = entry.place, wait.prefill_secs
+        # Often enough that it can still do otherwise before it is late.
+        left_secs = entry.ttft_secs if entry.is_late else entry.demand.since + entry.ttft_secs - now
+        look_secs = min(wait.secs, abs(left_secs) / 4, _MOST_LOOK_SECS)
+        entry.look_at = now if wait.is_late else now + max(look_secs, _LEAST_WAKE_SECS)
+        self.wake_at = min(self.wake_at, entry.look_at)
 
     def _relieve(self, seat: Seat | None, frees_room: bool = True) -> None:
         if seat is not None and self.waiting.lines:
@@ -260,7 +243,9 @@ class Scheduler:
     def _refuse(self, entry: Entry, refusal: Refusal) -> None:
         self._release(entry)
         entry.job.decision = refusal
-        self._decided.append(entry.job)
+        if entry.queued_at is not None:
+            self.waiting.remove(entry)
+            self._decided.append(entry.job)
 
     def _running(self, model: str | None) -> int:
         engines = self.fleet.candidates(Role.DECODE, model, ())

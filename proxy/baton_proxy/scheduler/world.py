@@ -25,7 +25,7 @@ class Rules(NamedTuple):
 
 class World:
     def __init__(self, fleet: Fleet, rules: Rules) -> None:
-        self.rules, self.chance = rules, random.Random(0)
+        self.fleet, self.rules, self.chance = fleet, rules, random.Random(0)
         self.caches, self.pairs, self.links = Caches(), Pairs(fleet), Links()
         self.ranks: dict[Engine, Rank] = {}
         self.kept: dict[Engine, Entry] = {}  # overdue jobs, for which an engine's memory comes free

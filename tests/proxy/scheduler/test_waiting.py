@@ -246,7 +246,7 @@ def test_a_client_that_leaves_leaves_nothing_behind(when, is_split):
         assert (engine.load, *engine.loads.values(), engine.work.tokens) == (0, 0, 0, 0)
         assert not (rank.prefills or rank.answers or rank.batch or rank.bookings)
     assert not (scheduler.waiting.lines or scheduler._entries or desk.driver._listeners)
-    assert not scheduler.world.kept
+    assert not (scheduler.world.kept or scheduler._books)
     assert not scheduler._reservations["m"]._running
     assert not scheduler.world.caches.prefixes.find(prompt, desk.engines)
 

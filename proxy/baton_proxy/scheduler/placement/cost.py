@@ -6,36 +6,27 @@ Delay and work have a small price too, so where no target is at stake the quicke
 """
 
 import math
-from collections.abc import Mapping
 
 from msgspec import Struct
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.policy import Fetch
-from baton_proxy.scheduler.entry import Entry
-from baton_proxy.scheduler.placement.prices import Prices
-from baton_proxy.scheduler.prefixes.caches import Caches
-from baton_proxy.scheduler.prefixes.index import Hit
-from baton_proxy.scheduler.queue.reservation import Need
+from baton_proxy.scheduler.placement.filters import Context
+from baton_proxy.scheduler.placement.prices import Prices, depth
 from baton_proxy.scheduler.rank import Rank
-from baton_proxy.scheduler.tuning import (
-    DEPTH_SHARE,
-    LOST_WEIGHT,
-    MAX_DEPTH_SECS,
-    RESERVED_DEPTH,
-    SURE_DOUBT,
-    WORK_WEIGHT,
-)
+from baton_proxy.scheduler.tuning import LOST_WEIGHT, RESERVED_DEPTH, SURE_DOUBT, WORK_WEIGHT
 
 
 class PrefillCost(Struct, gc=False):
     rank: Rank
-    misses: float  # of other requests
-    ends_in: float  # seconds from now
+    fetch: Fetch | None
     secs: float  # that it computes for
+    worst_secs: float  # likewise, if its cached prefix is gone
+    doubt: float  # the chance of that
     wait_secs: float = 0.0  # in the proxy, before it is sent
-    harm: float = 0.0  # the streams that it would stall
-    fetch: Fetch | None = None
+    ends_in: float = 0.0  # seconds from now
+    misses: float = 0.0  # of other requests
+    harm: float = 0.0  # the streams that it would stall, if it were sent now
     frees_engine: bool = False  # stalling those streams should save more misses than it causes
 
 
@@ -50,32 +41,17 @@ class DecodeCost(Struct, gc=False):
 class Costing:
     """Costs one job, against the ranks as they are at this moment."""
 
-    def __init__(
-        self,
-        entry: Entry,
-        hits: Mapping[Engine, Hit],
-        caches: Caches,
-        prices: Prices,
-        has_targets: bool,
-        above: Need | None,
-        has_others: bool,
-        now: float,
-    ) -> None:
-        """`above` is what higher priorities need, and `has_others` whether engines are several."""
-        self._entry, self._hits, self._caches, self._prices = entry, hits, caches, prices
-        self._has_targets, self._above, self._now = has_targets, above, now
-        demand = entry.demand
-        self._is_judged = has_targets and demand.is_stream
-        self._left_secs = demand.since + entry.ttft_secs - now
+    def __init__(self, context: Context, prices: Prices) -> None:
+        entry, demand, now = context.entry, context.entry.demand, context.now
+        self._context, self._entry, self._prices, self._now = context, entry, prices, now
+        self._caches, self._home = context.world.caches, context.world.caches.home(demand)
+        self._is_judged = context.has_targets and demand.is_stream
         self._is_patient = demand.may_wait and now < entry.due_at
-        self._has_others = has_others
-        self._home = caches.home(demand)
-        depth_secs = DEPTH_SHARE * entry.ttft_secs if has_targets else math.inf
-        self._depth_secs = min(depth_secs, MAX_DEPTH_SECS)
+        self._left_secs = demand.since + entry.ttft_secs - now
 
     def missing(self, engine: Engine) -> float:
         """Estimate the prompt's tokens that an engine lacks."""
-        if (hit := self._hits.get(engine)) is None:
+        if (hit := self._context.hits.get(engine)) is None:
             return self._entry.tokens
         missing = hit.missing - self._caches.answer_share.value * hit.answer_tokens
         return min(max(1.0, missing), self._entry.tokens)
@@ -83,10 +59,6 @@ class Costing:
     def lateness(self, rank: Rank, secs: float) -> float:
         """Return the chance that a first token which takes `secs` more misses its target."""
         return rank.latency.prefill.chance_over(secs, self._left_secs) if self._is_judged else 0.0
-
-    def is_hopeless(self, rank: Rank, secs: float) -> bool:
-        """Whether a first token that takes `secs` more has hardly a chance to be in time."""
-        return self.lateness(rank, secs) > 1 - LOST_WEIGHT
 
     def waiting(self, rank: Rank, secs: float) -> float:
         """Cost a first token that takes `secs` more."""
@@ -106,64 +78,26 @@ class Costing:
         return tokens * self._prices.token(live_tokens, engine.work.cache_tokens)
 
     def prefill(self, rank: Rank, fetch: Fetch | None, has_room: bool) -> PrefillCost:
-        """Cost a prefill at its best time: once the rank takes it, has no backlog, or no stream."""
-        entry, engine, latency = self._entry, rank.engine, rank.latency
-        tokens = self.missing(engine)
-        if fetch is not None:
-            tokens = max(tokens - fetch.tokens, min(tokens, self.missing(fetch.holder)))
-        secs = worst_secs = rank.pace * latency.prefill_secs(tokens, entry.tokens - tokens)
-        hit = self._hits.get(fetch.holder if fetch else engine)
-        if (doubt := hit.doubt if hit else 0.0) > SURE_DOUBT:
-            worst_secs = rank.pace * latency.prefill_secs(entry.tokens, 0)
-        mean_secs, backlog_secs = secs + doubt * (worst_secs - secs), rank.backlog_secs(self._now)
-        work = self._prices.second * mean_secs * (WORK_WEIGHT + rank.batch)
-        if not entry.is_long:  # or it is one of those that free engines are for
-            work += self._prices.free_second(rank) * mean_secs
-        own_secs = (
-            mean_secs + (fetch.secs if fetch else 0.0) + rank.lead_secs() * (not backlog_secs)
-        )
-        wait_secs = max(self._depth_wait(rank), 0 if has_room else self._slot(rank))
-        booked_secs = 0.0
-        if rank.bookings:  # if it waits, those ahead of it in the queue go first
-            place = entry.demand.priority, entry.demand.since
-            booked_secs = sum(its_secs for its, its_secs in rank.bookings.values() if its < place)
-        ends_in = max(backlog_secs, wait_secs) + own_secs + booked_secs * bool(wait_secs)
-        best = PrefillCost(rank, work, ends_in, secs, wait_secs)
-        best.fetch = fetch
-        if not self._has_targets or not (rank.guards or not engine.takes(Role.PREFILL)):
-            return best
+        """Cost a prefill at its best time: once the rank takes it, or later if that harms less."""
+        cost = self._computing(rank, fetch)
+        mean_secs = cost.secs + cost.doubt * (cost.worst_secs - cost.secs)
+        cost.misses = self._prices.second * mean_secs * (WORK_WEIGHT + rank.batch)
+        if not self._entry.is_long:  # or it is one of those that free engines are for
+            cost.misses += self._prices.free_second(rank) * mean_secs
 
-        def harm(silent_secs: float) -> float:
-            silent_secs -= rank.shared_secs()
-            likely = self._harm(rank, silent_secs + secs)
-            if worst_secs == secs:
-                return likely
-            return likely + doubt * (self._harm(rank, silent_secs + worst_secs) - likely)
+        own_secs = mean_secs + fetch.secs if fetch else mean_secs
+        if not (backlog_secs := rank.backlog_secs(self._now)):
+            own_secs += rank.lead_secs()
+        cost.wait_secs = max(self._depth_wait(rank), 0 if has_room else self._slot_wait(rank))
+        cost.ends_in = max(backlog_secs, cost.wait_secs) + own_secs
+        if cost.wait_secs:  # then those ahead of it in the queue go first
+            cost.ends_in += rank.booked_secs(self._entry.place)
 
-        best.harm = harm(rank.silent_secs(self._now))
-        if best.harm < SURE_DOUBT:
-            return best
-        # Streams that are stalled once need no more guarding, so their rank is free at once.
-        freed = self._prices.occupying(rank, _emptying_secs(rank), 0) if rank.guards else 0.0
-        share = max(LOST_WEIGHT, 1 - freed / rank.weight) if freed else 1.0
-        share = share if engine.takes(Role.PREFILL) and 2 * best.harm > rank.weight else 1.0
-        best.misses, best.frees_engine = best.misses + share * best.harm, share == LOST_WEIGHT
-        if not self._is_patient:
-            return best
-        alone = harm(0.0) if backlog_secs else best.harm
-        times = [(backlog_secs, alone)] if backlog_secs else []
-        if rank.guards and self._has_others and engine.takes(Role.PREFILL):  # for its new streams
-            times.append((backlog_secs + _emptying_secs(rank), 0.0))
-        least = best.misses + self.waiting(rank, best.ends_in)
-        for later_secs, later_harm in times:
-            wait_secs = max(later_secs, best.wait_secs)
-            misses = work + share * later_harm + self._prices.idle_second * wait_secs
-            ends_in = (
-                max(backlog_secs, wait_secs) + rank.step_secs(rank.batch) + own_secs + booked_secs
-            )
-            if (cost := misses + self.waiting(rank, ends_in)) < least:
-                least, best.misses, best.ends_in, best.wait_secs = cost, misses, ends_in, wait_secs
-        return best
+        if self._context.has_targets and (rank.guards or not rank.engine.takes(Role.PREFILL)):
+            cost.harm = self._harm(cost, rank.silent_secs(self._now))
+            if cost.harm >= SURE_DOUBT:
+                self._stall_or_wait(cost, backlog_secs, own_secs)
+        return cost
 
     def decode(self, rank: Rank, has_room: bool) -> DecodeCost:
         """Cost a decode, now or once one of the rank's answers has ended."""
@@ -172,10 +106,10 @@ class Costing:
         secs = entry.steps * after
         memory = (work.tokens + work.surplus_tokens + entry.tokens) / work.cache_tokens
         delay_secs = secs + entry.steps * (after - before) * rank.batch + secs * memory**2
-        wait_secs = 0.0 if has_room else self._slot(rank)
+        wait_secs = 0.0 if has_room else self._slot_wait(rank)
         cost = DecodeCost(rank, prices.second * delay_secs, wait_secs, secs, 1.0)
         cost.misses += self.storing(rank.engine)
-        if not self._has_targets:
+        if not self._context.has_targets:
             return cost
         over = rank.latency.step.chance_over
         if has_room:
@@ -184,7 +118,7 @@ class Costing:
                 for (itl_secs, _), weight in rank.guards.items()
             )
             if crowding > SURE_DOUBT and self._is_patient:
-                wait_secs = self._slot(rank)
+                wait_secs = self._slot_wait(rank)
                 waiting = prices.second * wait_secs
                 if waiting + self.lateness(rank, wait_secs) - self.lateness(rank, 0) < crowding:
                     cost.wait_secs, crowding = wait_secs, 0.0
@@ -192,7 +126,9 @@ class Costing:
         if self._is_judged:
             cost.survives = 1 - over(before if cost.wait_secs else after, entry.itl_secs)
             weight = self.weight(cost)
-            if weight and rank.engine.takes(Role.PREFILL) and not self.yields():
+            # Prompts of a higher priority may stall a stream that has no target of its own.
+            yields = self._context.above is not None and entry.demand.token_gap_secs is None
+            if weight and rank.engine.takes(Role.PREFILL) and not yields:
                 lost = prices.occupying(rank, secs, rank.busy_secs)
                 cost.misses += weight * math.log1p(lost / weight)  # as it can be given up
         return cost
@@ -201,11 +137,51 @@ class Costing:
         """Return the misses that stalling the job's stream would cause."""
         return decode.survives * (LOST_WEIGHT if self._entry.is_late else 1.0)
 
-    def yields(self) -> bool:
-        """Whether prompts of a higher priority are coming, which may stall the job's stream."""
-        return self._above is not None and self._entry.demand.token_gap_secs is None
+    def _computing(self, rank: Rank, fetch: Fetch | None) -> PrefillCost:
+        """Begin a prefill's cost with the time that the rank would compute for."""
+        all_tokens, tokens = self._entry.tokens, self.missing(rank.engine)
+        if fetch is not None:
+            tokens = max(tokens - fetch.tokens, min(tokens, self.missing(fetch.holder)))
+        secs = worst_secs = rank.prefill_secs(tokens, all_tokens - tokens)
+        hit = self._context.hits.get(fetch.holder if fetch else rank.engine)
+        if (doubt := hit.doubt if hit else 0.0) > SURE_DOUBT:
+            worst_secs = rank.prefill_secs(all_tokens, 0)
+        return PrefillCost(rank, fetch, secs, worst_secs, doubt)
 
-    def _harm(self, rank: Rank, secs: float) -> float:
+    def _stall_or_wait(self, cost: PrefillCost, backlog_secs: float, own_secs: float) -> None:
+        """Add the cheapest to a prefill's cost: to stall streams now, or to wait and harm fewer."""
+        rank, work, share = cost.rank, cost.misses, 1.0
+        can_be_free = bool(rank.guards) and rank.engine.takes(Role.PREFILL)
+        if can_be_free and 2 * cost.harm > rank.weight:
+            # Streams that are stalled once need no more guarding, so their rank is free at once.
+            freed = self._prices.occupying(rank, rank.emptying_secs(), 0)
+            share = max(LOST_WEIGHT, 1 - freed / rank.weight)
+        cost.misses, cost.frees_engine = work + share * cost.harm, share == LOST_WEIGHT
+        if not self._is_patient:
+            return
+        # It can wait for the backlog to end, or the streams too, if new ones can go elsewhere.
+        waits = [(backlog_secs, self._harm(cost, 0.0))] if backlog_secs else []
+        if can_be_free and len(self._context.decodes) > 1:
+            waits.append((backlog_secs + rank.emptying_secs(), 0.0))
+        least = cost.misses + self.waiting(rank, cost.ends_in)
+        step_secs, booked_secs = rank.step_secs(rank.batch), rank.booked_secs(self._entry.place)
+        for secs, harm in waits:
+            wait_secs = max(secs, cost.wait_secs)
+            misses = work + share * harm + self._prices.idle_second * wait_secs
+            ends_in = wait_secs + step_secs + own_secs + booked_secs
+            if (total := misses + self.waiting(rank, ends_in)) < least:
+                least, cost.misses, cost.ends_in, cost.wait_secs = total, misses, ends_in, wait_secs
+
+    def _harm(self, cost: PrefillCost, silent_secs: float) -> float:
+        """Count the streams that a prefill should stall, if they are silent so long before it."""
+        silent_secs -= cost.rank.shared_secs()
+        likely = self._stalled(cost.rank, silent_secs + cost.secs)
+        if cost.worst_secs == cost.secs:
+            return likely
+        worst = self._stalled(cost.rank, silent_secs + cost.worst_secs)
+        return likely + cost.doubt * (worst - likely)
+
+    def _stalled(self, rank: Rank, secs: float) -> float:
         harm = rank.harm(secs, self._entry.demand.priority)
         if rank.engine.takes(Role.PREFILL) or not self._entry.demand.is_split:
             return harm
@@ -213,23 +189,19 @@ class Costing:
 
     def _depth_wait(self, rank: Rank) -> float:
         """Return how long a prefill must wait in the proxy, for a rank's backlog to be short."""
-        engine, depth_secs = rank.engine, self._depth_secs
+        engine, above, has_targets = rank.engine, self._context.above, self._context.has_targets
         if not (rank.prefills and self._entry.demand.may_wait and engine.work.report):
             return 0.0
-        if self._above is not None:
-            tokens = self._above.tokens
-            depth_secs = min(depth_secs, RESERVED_DEPTH * rank.latency.prefill_secs(tokens, 0))
-        elif not self._has_targets and (len(rank.prefills) < 2 or not engine.takes(Role.PREFILL)):
+        depth_secs = depth(self._entry.ttft_secs if has_targets else math.inf)
+        if above is not None:
+            their_secs = rank.latency.prefill_secs(above.tokens, 0)
+            depth_secs = min(depth_secs, RESERVED_DEPTH * their_secs)
+        elif not has_targets and (len(rank.prefills) < 2 or not engine.takes(Role.PREFILL)):
             return 0.0
         elif (chunk_secs := rank.latency.chunk_secs()) < math.inf:  # so that its steps are full
             depth_secs = max(depth_secs, chunk_secs)
         return max(0.0, rank.least_backlog_secs(self._now) - depth_secs)
 
-    def _slot(self, rank: Rank) -> float:
+    def _slot_wait(self, rank: Rank) -> float:
         """Estimate the wait until one of a rank's requests ends."""
         return max(1e-3, self._prices.answer_secs / max(1, rank.batch))
-
-
-def _emptying_secs(rank: Rank) -> float:
-    """Estimate when the last of a rank's guarded streams ends, if each may end at any time."""
-    return rank.busy_secs / rank.weight * (1 + math.log(max(1.0, rank.weight)) / 2)

@@ -1,11 +1,7 @@
 """Decides whether an engine should fetch a prompt's KV from another, instead of computing it."""
 
-from collections.abc import Mapping
-
-from baton_proxy.fleet.engine import Engine
-from baton_proxy.fleet.pairs import Pairs
 from baton_proxy.routing.policy import Fetch
-from baton_proxy.scheduler.estimates.links import Links
+from baton_proxy.scheduler.placement.filters import Context
 from baton_proxy.scheduler.prefixes.index import Hit
 from baton_proxy.scheduler.rank import Rank
 
@@ -16,29 +12,24 @@ _LEAST_PATIENCE_SECS = 2.0  # the connector's own limit
 class Lenders:
     """The engines that have computed the most of one prompt, and let others fetch it."""
 
-    def __init__(
-        self,
-        hits: Mapping[Engine, Hit],
-        ranks: Mapping[Engine, Rank],
-        pairs: Pairs,
-        links: Links,
-        now: float,
-    ) -> None:
-        self._hits, self._pairs, self._links, self._now = hits, pairs, links, now
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        hits, ranks, now = context.hits, context.world.ranks, context.now
         able = (each for each in hits if each.signed_addresses and each.is_healthy)
         self._waits = {engine: _step_left_secs(ranks[engine], now) for engine in able}
         order = sorted(self._waits, key=lambda each: (_left(hits[each]), self._waits[each]))
         self._holders = order[:_HOLDERS]
 
-    def best_for(self, rank: Rank, tokens: int) -> Fetch | None:
-        """Return the fetch that saves a rank the most time on a prompt of `tokens`, if any does."""
+    def best_for(self, rank: Rank) -> Fetch | None:
+        """Return the fetch that saves a rank the most time, if any does."""
+        world, hits, tokens = self._context.world, self._context.hits, self._context.entry.tokens
         engine, best, most_secs = rank.engine, None, 0.0
         if not (self._holders and engine.fetches):
             return None
-        own = self._hits.get(engine)
+        own = hits.get(engine)
         missing = own.missing - own.answer_tokens if own else tokens
-        for holder in self._pairs.partners(engine, self._holders):
-            theirs = self._hits[holder]
+        for holder in world.pairs.partners(engine, self._holders):
+            theirs = hits[holder]
             # Two estimates of one prefix can differ, so the text decides who has more.
             if own and theirs.cut and _extent(theirs) <= _extent(own):
                 continue
@@ -47,7 +38,7 @@ class Lenders:
                 continue
             saved_secs = rank.latency.prefill_secs(missing, tokens - missing)
             saved_secs -= rank.latency.prefill_secs(missing - more, tokens - missing + more)
-            link_secs = self._links.secs(holder, engine, more, self._now)
+            link_secs = world.links.secs(holder, engine, more, self._context.now)
             # The engine serves others while it waits for the holder, so that counts half.
             if (gain_secs := saved_secs - link_secs - self._waits[holder] / 2) > most_secs:
                 patience_secs = max(_LEAST_PATIENCE_SECS, saved_secs)

@@ -7,21 +7,31 @@ from msgspec import Struct
 
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.identity import Model
-from baton_proxy.fleet.pairs import Pairs
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.job import NoPrefill
+from baton_proxy.scheduler.prefixes.index import Hit
+from baton_proxy.scheduler.queue.reservation import Need
+from baton_proxy.scheduler.world import World
 
 # Each job looks at every engine with these, which keep that loop in C.
 _CONTEXT_TOKENS, _BACKED_OFF_UNTIL = attrgetter("context_tokens"), attrgetter("backed_off_until")
 
 
-class Candidates(Struct):
+class Context(Struct):
+    """One try at placing a job, which all the steps of that try share."""
+
+    world: World
+    entry: Entry
+    now: float
     role: Role  # the pool of `decodes`
-    decodes: Sequence[Engine]
-    prefills: Sequence[Engine]  # that may take a prefill leg
-    unsplit: NoPrefill | None  # why there are none, if the job could be split
+    decodes: Sequence[Engine]  # with or without room
     has_two_way: bool
+    has_targets: bool  # latency targets decide
+    prefills: Sequence[Engine] = ()  # that may take a prefill leg
+    unsplit: NoPrefill | None = None  # why there are none, if the job could be split
+    above: Need | None = None  # the room that higher priorities need
+    hits: dict[Engine, Hit] = {}  # on the engines that are costed
 
 
 def serving(
@@ -34,14 +44,14 @@ def serving(
     return [engine for engine in engines if pinned.is_same(engine.identity.model(model))]
 
 
-def candidates(fleet: Fleet, pairs: Pairs, entry: Entry, now: float) -> Candidates | None:
-    """Return a job's candidates, with or without room, or None if no engine can decode it."""
-    job, demand = entry.job, entry.demand
+def candidates(world: World, entry: Entry, now: float) -> Context | None:
+    """Begin a try with a job's candidates, or return None if no engine can decode it."""
+    fleet, job, demand = world.fleet, entry.job, entry.demand
     for role in job.roles:
         tried = job.tried.get(role, ())
         decodes = serving(fleet, role, demand.model, demand.pinned_model, tried)
         if job.ticket_of is not None:
-            decodes = [*pairs.partnered(decodes, [job.ticket_of])]
+            decodes = [*world.pairs.partnered(decodes, [job.ticket_of])]
         if decodes:
             break
     else:
@@ -51,21 +61,21 @@ def candidates(fleet: Fleet, pairs: Pairs, entry: Entry, now: float) -> Candidat
         # Beyond the context it is refused, and should not count as more than can be served.
         entry.tokens = min(entry.tokens, decodes[0].context_tokens or entry.tokens)
     has_two_way = bool(fleet.pool(BOTH)) and any(BOTH in engine.roles for engine in decodes)
-    if not demand.is_split:
-        return Candidates(role, decodes, (), None, has_two_way)
-    if role is Role.PREFILL:
-        return Candidates(role, decodes, (), NoPrefill.NO_DECODE_ENGINE, has_two_way)
-    tried = job.tried.get(Role.PREFILL, ())
-    if len(fleet.pool(BOTH)) == len(fleet) == len(decodes) and not tried:
-        prefills = decodes  # which saves a large fleet a second pass
-    else:
-        prefills = serving(fleet, Role.PREFILL, demand.model, demand.pinned_model, tried)
-        prefills = _usable(prefills, entry.tokens + 1, now)
-    if has_two_way:
-        prefills = [engine for engine in prefills if engine.lends_from <= now]
-    unsplit = None if prefills or has_two_way else NoPrefill.NO_PREFILL_ENGINE
-    wanted = preferred(prefills, job.shunned.get(Role.PREFILL))
-    return Candidates(role, decodes, wanted, unsplit, has_two_way)
+    has_targets = has_two_way or world.rules.targets is not None
+    context = Context(world, entry, now, role, decodes, has_two_way, has_targets)
+    if demand.is_split and role is Role.PREFILL:
+        context.unsplit = NoPrefill.NO_DECODE_ENGINE
+    elif demand.is_split:
+        tried, prefills = job.tried.get(Role.PREFILL, ()), decodes
+        # If all are two-way and usable, a large fleet is saved a second pass.
+        if tried or not len(fleet.pool(BOTH)) == len(fleet) == len(decodes):
+            prefills = serving(fleet, Role.PREFILL, demand.model, demand.pinned_model, tried)
+            prefills = _usable(prefills, entry.tokens + 1, now)
+        if has_two_way:
+            prefills = [engine for engine in prefills if engine.lends_from <= now]
+        context.prefills = preferred(prefills, job.shunned.get(Role.PREFILL))
+        context.unsplit = None if prefills or has_two_way else NoPrefill.NO_PREFILL_ENGINE
+    return context
 
 
 def lane(engines: Iterable[Engine], entry: Entry) -> int:

@@ -8,21 +8,19 @@ from msgspec.structs import replace
 
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.policy import Fetch, Policy
-from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.estimates.traffic import Traffic
 from baton_proxy.scheduler.job import NoPrefill, Placement, Why
 from baton_proxy.scheduler.placement.cost import Costing, DecodeCost, PrefillCost
 from baton_proxy.scheduler.placement.fetches import Lenders
-from baton_proxy.scheduler.placement.filters import Candidates
+from baton_proxy.scheduler.placement.filters import Context
 from baton_proxy.scheduler.placement.prices import Prices
 from baton_proxy.scheduler.placement.shortlist import Shortlist
 from baton_proxy.scheduler.prefixes.index import Hit
-from baton_proxy.scheduler.queue.reservation import Need
 from baton_proxy.scheduler.rank import Rank
-from baton_proxy.scheduler.tuning import ANSWER_TOKENS, SPLIT_COST, SURE_DOUBT
-from baton_proxy.scheduler.world import World
+from baton_proxy.scheduler.tuning import ANSWER_TOKENS, LOST_WEIGHT, SPLIT_COST, SURE_DOUBT
 
 _PAIRED = 3  # of the cheapest decodes and prefills are tried as pairs, which bounds the CPU time
+_Leg = tuple[float, PrefillCost]  # a prefill leg, with all the misses that it causes others
 
 
 class Plan(Struct):
@@ -43,149 +41,147 @@ class Wait(Struct, frozen=True):
     prefill_secs: float = 0.0  # that it would take there
 
 
+class _Option(Struct, gc=False):
+    prefill: PrefillCost | None
+    decode: DecodeCost
+    unsplit: NoPrefill | None
+    first_secs: float  # until its first token
+
+
 class Picking:
     """The choice for one job, against the ranks as they are at this moment."""
 
-    def __init__(self, world: World, entry: Entry, found: Candidates, now: float) -> None:
-        self._world, self._entry, self._found, self._now = world, entry, found, now
-        self._has_targets = found.has_two_way or world.rules.targets is not None
-        self._hits: dict[Engine, Hit] = {}
+    def __init__(self, context: Context) -> None:
+        self._context, self._world, self._entry = context, context.world, context.entry
+        self._list = Shortlist(context)
         self._prefill_costs: dict[Engine, PrefillCost] = {}
-        self._usual_legs: list[tuple[float, PrefillCost]] = []  # for a decode that any may serve
+        self._usual_legs: list[_Leg] = []  # for a decode that any prefill engine may serve
         self._lenders: Lenders | None = None
 
-    def pick(self, traffic: Traffic, above: Need | None, queued: int) -> Plan | Wait:
-        """`above` is the room that higher priorities need, and `queued` how many jobs wait."""
-        world, entry, found, now = self._world, self._entry, self._found, self._now
-        demand, ranks = entry.demand, world.ranks
-        self._list = shortlist = Shortlist(world, entry, found, now)
-        is_reserved = above and not above.is_met_with(entry.tokens + ANSWER_TOKENS, found.decodes)
+    def pick(self, traffic: Traffic, queued: int) -> Plan | Wait:
+        """`queued` is how many other jobs wait."""
+        context, world, entry, shortlist = self._context, self._world, self._entry, self._list
+        demand, ranks, above = entry.demand, world.ranks, context.above
+        is_reserved = above and not above.is_met_with(entry.tokens + ANSWER_TOKENS, context.decodes)
         decodes = shortlist.decodes() if shortlist.roomy and not is_reserved else []
-        self._prefills = shortlist.best_prefills(found.prefills) if decodes else []
+        self._prefills = shortlist.best_prefills(context.prefills) if decodes else []
         if decodes or not entry.is_counted:
             engines = {*decodes, *self._prefills, *shortlist.holders}
-            self._hits = world.caches.find(engines, demand)
+            context.hits = world.caches.find(engines, demand)
         if not entry.is_counted:
-            self._count(traffic, ranks[found.decodes[0]])
+            self._count(traffic, ranks[context.decodes[0]])
         if not decodes:
-            is_full = not any(each.work.has_room(each.load, 0) for each in found.decodes)
-            return Wait(math.inf, found.role, False, is_full, not (is_full or shortlist.roomy))
+            is_full = not any(each.work.has_room(each.load, 0) for each in context.decodes)
+            lacks_memory = not (is_full or shortlist.roomy)
+            return Wait(math.inf, context.role, is_full=is_full, lacks_memory=lacks_memory)
 
-        prices = Prices(traffic, ranks[decodes[0]], queued / len(found.decodes))
-        if found.has_two_way:
-            able = found.prefills or [each for each in found.decodes if BOTH in each.roles]
+        prices = Prices(traffic, ranks[decodes[0]], queued / len(context.decodes))
+        if context.has_two_way:
+            able = context.prefills or [each for each in context.decodes if BOTH in each.roles]
             prices.survey([*map(ranks.__getitem__, able)], world.targets.first_token_secs)
-        self._costing = Costing(
-            *(entry, self._hits, world.caches, prices, self._has_targets, above),
-            *(len(found.decodes) > 1, now),
-        )
-        if self._hits and world.rules.fetches and demand.is_split and not demand.is_retry:
-            self._lenders = Lenders(self._hits, ranks, world.pairs, world.links, now)
+        self._costing = Costing(context, prices)
+        if context.hits and world.rules.fetches and demand.is_split and not demand.is_retry:
+            self._lenders = Lenders(context)
         if shortlist.policy is not None:
-            decodes = [self._choice_of(shortlist.policy, found.role, decodes)]
+            decodes = [self._choice_of(shortlist.policy, context.role, decodes)]
         roomy = set(shortlist.roomy)
-        return self._cheapest([self._costing.decode(ranks[e], e in roomy) for e in decodes])
+        costs = [self._costing.decode(ranks[each], each in roomy) for each in decodes]
+        return self._verdict(self._cheapest(costs))
 
     def _count(self, traffic: Traffic, rank: Rank) -> None:
         """Add the job to the traffic, as it would run on the engine that has most of its prompt."""
-        entry, found = self._entry, self._found
+        entry, context = self._entry, self._context
         entry.is_counted = True
         if entry.demand.prompt is None or entry.demand.is_retry:
             return
-        missing = min((hit.missing for hit in self._hits.values()), default=entry.tokens)
+        missing = min((hit.missing for hit in context.hits.values()), default=entry.tokens)
         cached = max(0, entry.tokens - missing)
         secs = rank.latency.prefill_secs(entry.tokens - cached, cached)
-        is_long = bool(found.prefills)
-        if self._has_targets:
+        is_long = bool(context.prefills)
+        if context.has_targets:
             itl_secs = self._world.targets.token_gap_secs
             can_be_met = rank.step_secs(1) < itl_secs
             is_long = can_be_met and rank.stall_chance(secs, itl_secs) > 0.5
         entry.is_long = is_long
         traffic.note_request(entry.tokens, cached, secs, entry.steps * entry.job.choices, is_long)
 
-    def _cheapest(self, decodes: list[DecodeCost]) -> Plan | Wait:
+    def _cheapest(self, decodes: list[DecodeCost]) -> _Option:
         costing, entry = self._costing, self._entry
         decodes.sort(key=lambda each: (each.misses, each.rank.used_at))
         if entry.demand.prompt is None or entry.job.ticket_of or entry.job.fetch:
             best = min(decodes, key=lambda each: each.misses + costing.own(each, each.wait_secs))
-            return self._verdict(None, best, NoPrefill.PLANNED, 0.0)
-        choice: tuple[PrefillCost, DecodeCost, NoPrefill | None, float] | None = None
-        least = math.inf
+            return _Option(None, best, NoPrefill.PLANNED, 0.0)
+        least, choice = math.inf, None
         for number, decode in enumerate(decodes):
             if decode.misses >= least:
                 break
             engine = decode.rank.engine
             partners = self._list.prefills(engine)
             unsplit = self._must_stay(engine, partners)
-            if unsplit or self._has_targets or not partners:
+            if unsplit or self._context.has_targets or not partners:
                 here = self._prefill(engine)
                 first_secs = max(here.ends_in, decode.wait_secs + here.secs)
                 if (cost := decode.misses + here.misses + costing.own(decode, first_secs)) < least:
-                    least, choice = cost, (here, decode, unsplit or NoPrefill.PLANNED, first_secs)
-                if unsplit or not partners or number >= _PAIRED:
-                    continue
-            elif number >= _PAIRED:
+                    why = unsplit or NoPrefill.PLANNED
+                    least, choice = cost, _Option(here, decode, why, first_secs)
+            if unsplit or not partners or number >= _PAIRED:
                 continue
             handover_secs = decode.rank.latency.handover_secs(round(costing.missing(engine)))
-            ready_secs = decode.rank.backlog_secs(self._now)
+            ready_secs = decode.rank.backlog_secs(self._context.now)
             for misses, leg in self._legs(engine, partners):
                 first_secs = max(leg.ends_in, decode.wait_secs + leg.secs, ready_secs)
                 first_secs, misses = first_secs + handover_secs, misses + SPLIT_COST
                 if (cost := decode.misses + misses + costing.own(decode, first_secs)) < least:
-                    least, choice = cost, (leg, decode, None, first_secs)
+                    least, choice = cost, _Option(leg, decode, None, first_secs)
         assert choice is not None
-        return self._verdict(*choice)
+        return choice
 
     def _must_stay(self, decode: Engine, partners: Sequence[Engine]) -> NoPrefill | None:
         """Return why a job that decodes on an engine cannot be split, if that is so."""
-        if not self._found.prefills:
-            return self._found.unsplit
-        hit = None if self._has_targets else self._hits.get(decode)
+        context = self._context
+        if not context.prefills:
+            return context.unsplit
+        hit = None if context.has_targets else context.hits.get(decode)
         if hit and hit.missing < self._world.rules.min_prefill_tokens and hit.doubt < SURE_DOUBT:
             return NoPrefill.CACHED_ON_DECODE
-        return None if partners or self._found.has_two_way else NoPrefill.NO_MATCHING_ENGINE
+        return None if partners or context.has_two_way else NoPrefill.NO_MATCHING_ENGINE
 
-    def _legs(self, decode: Engine, partners: Sequence[Engine]) -> list[tuple[float, PrefillCost]]:
-        """Return the cheapest prefill legs on `partners`, each with the misses of others."""
-        costing, is_usual = self._costing, partners is self._found.prefills
-        if not (legs := self._usual_legs if is_usual else None):
-            engines = self._prefills if is_usual else self._list.best_prefills(partners)
-            legs = [
-                (self._prefill(e).misses + costing.storing(e), self._prefill(e)) for e in engines
-            ]
-            if len(legs) > 1:
-                legs.sort(
-                    key=lambda it: (
-                        it[0] + costing.waiting(it[1].rank, it[1].ends_in),
-                        it[1].rank.used_at,
-                    )
-                )
-            self._usual_legs = legs if is_usual else self._usual_legs
+    def _legs(self, decode: Engine, partners: Sequence[Engine]) -> list[_Leg]:
+        """Return the cheapest prefill legs on `partners`."""
+        if partners is self._context.prefills:
+            legs = self._usual_legs = self._usual_legs or self._by_cost(self._prefills)
+        else:
+            legs = self._by_cost(self._list.best_prefills(partners))
         others = [each for each in legs if each[1].rank.engine is not decode]
         # An engine that is in both fixed pools is its own partner, if it has no other.
-        return (others if others or self._has_targets else legs)[:_PAIRED]
+        return (others if others or self._context.has_targets else legs)[:_PAIRED]
+
+    def _by_cost(self, engines: Sequence[Engine]) -> list[_Leg]:
+        def total(leg: _Leg) -> tuple[float, float]:
+            misses, cost = leg
+            return misses + self._costing.waiting(cost.rank, cost.ends_in), cost.rank.used_at
+
+        costs = map(self._prefill, engines)
+        legs = [(cost.misses + self._costing.storing(cost.rank.engine), cost) for cost in costs]
+        return sorted(legs, key=total) if len(legs) > 1 else legs
 
     def _prefill(self, engine: Engine) -> PrefillCost:
         if (cost := self._prefill_costs.get(engine)) is None:
             rank = self._world.ranks[engine]
-            fetch = self._lenders.best_for(rank, self._entry.tokens) if self._lenders else None
+            fetch = self._lenders.best_for(rank) if self._lenders else None
             has_room = BOTH not in engine.roles or self._list.has_room(engine)
             cost = self._prefill_costs[engine] = self._costing.prefill(rank, fetch, has_room)
         return cost
 
-    def _verdict(
-        self,
-        prefill: PrefillCost | None,
-        decode: DecodeCost,
-        unsplit: NoPrefill | None,
-        first_secs: float,
-    ) -> Plan | Wait:
-        entry, costing, role = self._entry, self._costing, self._found.role
-        demand, engine = entry.demand, decode.rank.engine
-        if demand.may_wait and not entry.is_late and costing.is_hopeless(decode.rank, first_secs):
+    def _verdict(self, option: _Option) -> Plan | Wait:
+        prefill, decode, unsplit = option.prefill, option.decode, option.unsplit
+        entry, costing, role = self._entry, self._costing, self._context.role
+        demand, engine, has_targets = entry.demand, decode.rank.engine, self._context.has_targets
+        is_timely = demand.may_wait and not entry.is_late
+        if is_timely and costing.lateness(decode.rank, option.first_secs) > 1 - LOST_WEIGHT:
             return Wait(0.0, Role.PREFILL, is_late=True)
         if prefill is not None and prefill.wait_secs > decode.wait_secs:
-            lacks = Role.PREFILL if self._found.prefills else role
+            lacks = Role.PREFILL if self._context.prefills else role
             return Wait(prefill.wait_secs, lacks, rank=prefill.rank, prefill_secs=prefill.secs)
         if decode.wait_secs:
             return Wait(math.inf, role)
@@ -196,11 +192,11 @@ class Picking:
             role,
             None if unsplit or prefill is None else prefill.rank.engine,
             unsplit if demand.is_split else None,
-            self._why(prefill, decode) if self._has_targets and prefill else None,
+            self._why(prefill, decode) if has_targets and prefill else None,
             prefill.fetch if prefill else entry.job.fetch,
         )
-        weight = costing.weight(decode) if self._has_targets and demand.is_stream else None
-        return Plan(placement, prefill, decode, self._hits, weight)
+        weight = costing.weight(decode) if has_targets and demand.is_stream else None
+        return Plan(placement, prefill, decode, self._context.hits, weight)
 
     def _by_policy(self, decode: Engine, cheapest: PrefillCost) -> PrefillCost:
         """Let a policy choose the prefill engine instead, within a fixed pool."""
@@ -208,17 +204,17 @@ class Picking:
         if policy is None or BOTH in cheapest.rank.engine.roles:
             return cheapest
         pool = [each for each in self._list.prefills(decode) if BOTH not in each.roles]
-        self._hits |= self._world.caches.find(pool, self._entry.demand)
+        self._context.hits |= self._world.caches.find(pool, self._entry.demand)
         return self._prefill(self._choice_of(policy, Role.PREFILL, pool))
 
     def _choice_of(self, policy: Policy, role: Role, engines: Sequence[Engine]) -> Engine:
-        entry, fetches = self._entry, dict[Engine, Fetch]()
-        missing = {each: round(self._costing.missing(each)) for each in self._hits}
+        entry, now, fetches = self._entry, self._context.now, dict[Engine, Fetch]()
+        missing = {each: round(self._costing.missing(each)) for each in self._context.hits}
         for engine in engines if role is Role.PREFILL and self._lenders else ():
             if (fetch := self._prefill(engine).fetch) is not None:
                 fetches[engine] = fetch
                 missing[engine] = max(1, missing.get(engine, entry.tokens) - fetch.tokens)
-        demand = replace(entry.demand, now=self._now, tokens=entry.tokens, is_late=entry.is_late)
+        demand = replace(entry.demand, now=now, tokens=entry.tokens, is_late=entry.is_late)
         return policy.choose(engines, replace(demand, role=role, missing=missing, fetches=fetches))
 
     def _why(self, prefill: PrefillCost, decode: DecodeCost) -> Why:

@@ -3,17 +3,9 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
+from baton_proxy.scheduler import tuning
 from baton_proxy.scheduler.estimates.traffic import Traffic, shortfall
 from baton_proxy.scheduler.rank import Rank
-from baton_proxy.scheduler.tuning import (
-    DELAY_WEIGHT,
-    DEPTH_SHARE,
-    EVICTION_WEIGHT,
-    LAST_ENGINE_WEIGHT,
-    MAX_DEPTH_SECS,
-    MOST_PRESSURE,
-    PATIENCE,
-)
 
 _BUSY_SECS = attrgetter("busy_secs")
 
@@ -27,7 +19,7 @@ class Prices:
         self.answer_secs = traffic.per_request(traffic.steps) * rank.step_secs(rank.batch or 1)
         life_secs = self.answer_secs + traffic.per_request(traffic.prefill_secs)
         # A second of one request's delay. It is dearer while many queue, as is efficiency.
-        self.second = DELAY_WEIGHT * (1 + queued / (rank.batch + 1)) / max(life_secs, 1e-3)
+        self.second = tuning.DELAY_WEIGHT * (1 + queued / (rank.batch + 1)) / max(life_secs, 1e-3)
         self.idle_second = self.second * queued  # of a wait that leaves an engine unused
         self._tokens = max(1.0, traffic.per_request(traffic.tokens))
         self._reuse = traffic.per_request(traffic.cached_tokens) / self._tokens
@@ -36,8 +28,8 @@ class Prices:
 
     def token(self, live_tokens: float, cache_tokens: int) -> float:
         """Price a token that is stored in a cache, by the conversations that it would evict."""
-        pressure = self._reuse * live_tokens / cache_tokens
-        return EVICTION_WEIGHT * self._reuse * min(pressure, MOST_PRESSURE) ** 2 / self._tokens
+        pressure = min(self._reuse * live_tokens / cache_tokens, tuning.MOST_PRESSURE)
+        return tuning.EVICTION_WEIGHT * self._reuse * pressure**2 / self._tokens
 
     def occupying(self, rank: Rank, secs: float, others_secs: float) -> float:
         """Price streams that keep long prompts from a rank for `secs`.
@@ -54,11 +46,11 @@ class Prices:
 
     def survey(self, prefills: Sequence[Rank], ttft_secs: float) -> None:
         """Work out what a free engine is worth to the long prompts, which queue for one."""
-        traffic, self._brief_secs = self._traffic, min(DEPTH_SHARE * ttft_secs, MAX_DEPTH_SECS)
+        traffic, self._brief_secs = self._traffic, depth(ttft_secs)
         # An engine that only prefills has no streams.
         busy = [*filter(None, map(_BUSY_SECS, prefills))]
         free = len(prefills) - sum([1 / (1 + (self._brief_secs / secs) ** 2) for secs in busy])
-        self._free = LAST_ENGINE_WEIGHT * self.second * min(max(0.0, 2 - free), 1.0)
+        self._free = tuning.LAST_ENGINE_WEIGHT * self.second * min(max(0.0, 2 - free), 1.0)
         if (load := traffic.long_secs.peak) < 1e-9:
             return
         secs = traffic.long_secs.total / traffic.longs.total
@@ -72,8 +64,13 @@ class Prices:
         return 1 / (1 + (rank.busy_secs / self._brief_secs) ** 2)
 
 
+def depth(ttft_secs: float) -> float:
+    """Return the seconds of prefill backlog that an engine is given."""
+    return min(tuning.DEPTH_SHARE * ttft_secs, tuning.MAX_DEPTH_SECS)
+
+
 def slack(ttft_secs: float, prefill_secs: float) -> float:
     """Return how long prompts can wait: for their target or, if they are too long, their turn."""
     if prefill_secs > ttft_secs:
-        return PATIENCE * ttft_secs
+        return tuning.PATIENCE * ttft_secs
     return ttft_secs**2 / (ttft_secs + 2 * prefill_secs)  # as some are longer than the mean

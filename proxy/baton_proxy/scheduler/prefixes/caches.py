@@ -12,10 +12,7 @@ from baton_proxy.scheduler.prefixes.index import Hit, PrefixIndex
 from baton_proxy.scheduler.prefixes.turns import Turns
 from baton_proxy.scheduler.tuning import MEMORY_SAMPLES
 
-_FIRST_GUESS = (
-    1024.0,
-    4096.0,
-)  # tokens and bytes, of a prompt that every model is assumed to have had
+_FIRST_GUESS = 1024.0, 4096.0  # tokens and bytes, of a prompt assumed of every model
 _MAX_BYTES_PER_TOKEN = 16
 _MAX_MODELS = 1024
 _MAX_SESSIONS = 65_536
@@ -52,6 +49,13 @@ class Caches:
         if not prompt.is_counted and tokens <= prompt.size <= tokens * _MAX_BYTES_PER_TOKEN:
             prompt.tokens, prompt.is_counted, kept = tokens, True, 1 - 1 / MEMORY_SAMPLES
             self._densities[model] = all_tokens * kept + tokens, size * kept + prompt.size
+
+    def correct(self, engine: Engine, hit: Hit | None, known: Hit | None, cached: int) -> None:
+        """Learn from the tokens that were `cached`, given the expected `hit` and `Visit.known`."""
+        if known is not None:
+            self.prefixes.correct(engine, known, cached)
+        if hit is not None and hit.answer_tokens and cached >= hit.cached / 2:
+            self.answer_share.note(min(max((cached - hit.cached) / hit.answer_tokens, 0), 1))
 
     def find(self, engines: Collection[Engine], demand: Demand) -> dict[Engine, Hit]:
         """Estimate what each of `engines` has of a request's prompt, if it has any."""

@@ -36,7 +36,7 @@ class Waiting:
     def __init__(self, refuse: Callable[[Entry, Refusal], None]) -> None:
         self.bounds = Bounds()
         self.lines: dict[str | None, _Line] = {}  # by model, while in use
-        self._refuse = refuse
+        self._refuse = refuse  # which must `remove` the request
         self._length = 0
         self._newcomers = self._bytes = 0  # retries are not bounded: they are in memory already
 
@@ -123,7 +123,6 @@ class Waiting:
         # The longest wait in the queue is about how long it takes to clear.
         oldest = self.lines[entry.model].order.oldest or entry
         secs = min(max(1, math.ceil(now - (oldest.queued_at or now))), _MAX_RETRY_SECS)
-        self.remove(entry)
         self._refuse(entry, Refusal(reason, RETRY_SECS if reason is Reason.OVERLOAD else secs))
 
     def _count(self, entry: Entry, sign: int) -> None:
