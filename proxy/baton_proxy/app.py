@@ -17,7 +17,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from baton_proxy.config.watch import ConfigWatch
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.table import ROUTES, find_route, meant_by
 from baton_proxy.fleet.discovery.sources import Job, Named, named_pools, sources
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role, started_for
@@ -39,6 +38,7 @@ from baton_proxy.request.quarantine import Quarantine
 from baton_proxy.request.services import Services
 from baton_proxy.request.transfers import TransferOutcomes
 from baton_proxy.routing.policy import make_policy
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.driver import Driver
 from baton_proxy.scheduler.queue.waiting import Bounds
 from baton_proxy.scheduler.scheduler import Scheduler
@@ -224,7 +224,7 @@ class Proxy:
             "other_load": work.others,
             "slots": work.slots,
             "kv_usage": work.report and work.report.kv_usage,
-            "follows_kv_events": self.scheduler.world.caches.blocks.follows(engine),
+            "follows_kv_events": engine in self.scheduler.world.caches.blocks.followed,
             **({"streams": streams} if role is BOTH else {}),
             "unpaired": self.scheduler.world.pairs.reasons(engine, role),
         }

@@ -10,8 +10,8 @@ from baton_deploy.check.calls import Refusal, Server
 from baton_deploy.check.engine import COMPLETIONS, Engine
 from baton_deploy.check.findings import Fault, ProxyResult, Status
 from baton_deploy.check.pairs.handover import Handover
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import BOTH, Role, read_pool
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.upstream.endpoint import plain_url
 
 _FIRST_TOKENS = 96  # above the default --min-prefill-tokens

@@ -1,10 +1,11 @@
 """Describes the route /v1/chat/completions."""
 
 from baton_proxy.dialects.choices import Choices
-from baton_proxy.dialects.plan import Unsplit, plan_sampling
+from baton_proxy.dialects.plan import plan_sampling
 from baton_proxy.dialects.route import Route
 from baton_proxy.dialects.turns import rendering
 from baton_proxy.formats.body import Body
+from baton_proxy.routing.unsplit import Unsplit
 
 
 class ChatRoute(Route):

@@ -3,10 +3,11 @@
 import msgspec
 
 from baton_proxy.dialects.choices import Choices
-from baton_proxy.dialects.plan import Unsplit, plan_sampling
+from baton_proxy.dialects.plan import plan_sampling
 from baton_proxy.dialects.route import MAX_TOKENIZED_BYTES, Route
 from baton_proxy.dialects.turns import BYTES_PER_TOKEN, is_token_ids, prompts, rendering
 from baton_proxy.formats.body import Body
+from baton_proxy.routing.unsplit import Unsplit
 
 
 class CompletionsRoute(Route):

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from baton_proxy.dialects import turns
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import Question, Route
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.events import Json
 from baton_proxy.formats.usage import prompt_count
 from baton_proxy.routing.prompt import Prompt
+from baton_proxy.routing.unsplit import Unsplit
 
 
 class MessagesRoute(Route):

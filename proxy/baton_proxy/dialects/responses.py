@@ -8,11 +8,11 @@ from typing import ClassVar
 from msgspec import Raw
 
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import Route
 from baton_proxy.formats import errors, loose_json
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.events import Json
+from baton_proxy.routing.unsplit import Unsplit
 
 _ENDINGS = ("response.completed", "response.incomplete")
 _ID_FIELDS = ("id", "item_id", "call_id")

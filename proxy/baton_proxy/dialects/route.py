@@ -10,10 +10,10 @@ from msgspec import Raw
 from baton_connector.wire.ticket import ask_for_ticket
 from baton_proxy.dialects import turns
 from baton_proxy.dialects.dialect import Dialect
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import PROMPT_KEYS, TICKET_KEY, Body
 from baton_proxy.routing.prompt import Prompt
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
 
 # vLLM rejects the first without streaming, and the second above the token limit.

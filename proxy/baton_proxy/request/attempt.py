@@ -3,7 +3,6 @@
 import logging
 import time
 
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors, headers, tickets, usage
 from baton_proxy.loop.pacing import pause
@@ -16,8 +15,9 @@ from baton_proxy.request.placing import job_of, place, place_at_once
 from baton_proxy.request.prefill_leg import PrefillLeg
 from baton_proxy.request.request import Payload, Request
 from baton_proxy.request.resume import note_resumed
-from baton_proxy.request.seats import AnswerSeat, PrefillSeat
+from baton_proxy.request.seats import Seat
 from baton_proxy.routing.policy import Fetch
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.job import Job, Outcome, Placement
 from baton_proxy.streams.pump import Pump
 from baton_proxy.upstream.connection import LegError
@@ -74,7 +74,7 @@ class Attempt:
         job = job_of(request, payload, self._since, unsplit is None, request.may_wait)
         placement = await place(request, job)
         self._seat(job, placement)
-        self._unsplit = Unsplit(placement.unsplit.value) if placement.unsplit else unsplit
+        self._unsplit = placement.unsplit or unsplit
         engine, model = placement.decode, request.model
         if request.precautions.has_lost_an_engine:
             request.victim.note_placed(engine, placement.prefill)
@@ -159,7 +159,8 @@ class Attempt:
         if (decode := self._decode) is not None:
             decode.seat.outcome = self._outcome() if decode.is_open else None
             if not (served.usage or request.stream.is_asked_for):
-                served.unseen_tokens = decode.seat.likely_output()
+                scheduler, job = request.services.scheduler, decode.seat.job
+                served.unseen_tokens = scheduler.likely_output(job, time.monotonic())
             decode.close(problem)
         for leg in (prefill, decode):
             if leg is not None and (fetch := leg.fetch) is not None and not leg.is_move:
@@ -171,9 +172,9 @@ class Attempt:
     def _seat(self, job: Job, placement: Placement) -> None:
         request, driver, fetch = self.request, self.request.services.driver, placement.fetch
         if placement.prefill is not None:
-            first, fetch = PrefillSeat(driver, job, placement.prefill, Role.PREFILL, fetch), None
-            self._prefill = PrefillLeg(request, self._payload, first)
-        seat = AnswerSeat(driver, job, placement.decode, placement.role, fetch)
+            seat = Seat(driver, job, placement.prefill, Role.PREFILL, fetch, is_prefill_leg=True)
+            self._prefill, fetch = PrefillLeg(request, self._payload, seat), None
+        seat = Seat(driver, job, placement.decode, placement.role, fetch)
         self._decode = DecodeLeg(request, self._payload, seat)
 
     def _outcome(self) -> Outcome:

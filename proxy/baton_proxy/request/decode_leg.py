@@ -15,7 +15,6 @@ from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.request.failure import EngineFailedError, Fault
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.leg import Leg
-from baton_proxy.request.seats import AnswerSeat
 from baton_proxy.request.tokens import learn_fingerprint, takes_ids
 from baton_proxy.request.transfers import Transfer
 from baton_proxy.streams.framing import Framing
@@ -25,7 +24,7 @@ from baton_proxy.upstream.connection import LegError
 logger = logging.getLogger(__name__)
 
 
-class DecodeLeg(Leg[AnswerSeat]):
+class DecodeLeg(Leg):
     may_stream = True
     lease: Lease | None = None  # whose ticket it carries
     is_early = False  # the prefill behind that ticket is still running

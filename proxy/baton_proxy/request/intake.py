@@ -1,6 +1,5 @@
 """Reads a client's request, and builds the `Request` that its attempts share."""
 
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import PRIORITY_HEADER, Route
 from baton_proxy.formats import errors, headers
 from baton_proxy.formats.body import Body, Form
@@ -10,6 +9,7 @@ from baton_proxy.request.priority import decide
 from baton_proxy.request.request import Continuity, Payload, Precautions, Request, Served
 from baton_proxy.request.screening import screen
 from baton_proxy.request.services import Services
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.server.caller import Caller
 from baton_proxy.server.uploads import Upload
 from baton_proxy.streams.stream import Stream

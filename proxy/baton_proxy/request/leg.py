@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from baton_proxy.fleet.engine import Role, Wait
 from baton_proxy.formats import errors, headers
@@ -13,29 +12,26 @@ from baton_proxy.request.failure import EngineFailedError, Fault, fault_of
 from baton_proxy.request.fetch import PendingFetch
 from baton_proxy.request.request import Payload, Request
 from baton_proxy.request.screening import salted_headers
-from baton_proxy.request.seats import AnswerSeat, PrefillSeat
+from baton_proxy.request.seats import Seat
 from baton_proxy.server.caller import CallerLeftError
 from baton_proxy.telemetry import access
 from baton_proxy.upstream.connection import Answer, LegError, read_all
 
 logger = logging.getLogger(__name__)
 
-SeatT = TypeVar("SeatT", PrefillSeat, AnswerSeat)
-
 _ROLE_NAMES = {role: role.value for role in Role}  # which takes two calls each time
 
 
-class Leg(Generic[SeatT]):
+class Leg:
     """One call to an engine for a request. Legs share no state, so several can be open at once."""
 
     may_stream = False
     is_move = False  # it takes over a stream that another engine is still running
     answer: Answer  # once its head has come
 
-    def __init__(self, request: Request, payload: Payload, seat: SeatT) -> None:
+    def __init__(self, request: Request, payload: Payload, seat: Seat) -> None:
         self.request, self._payload = request, payload
-        self.seat: SeatT = seat
-        self.engine = seat.engine
+        self.seat, self.engine = seat, seat.engine
         self.fetch: PendingFetch | None = None
         self.is_stream = False
         self.data = b""  # the body of a non-streamed response
@@ -83,7 +79,7 @@ class Leg(Generic[SeatT]):
     ) -> EngineFailedError:
         self._entry.problem = problem
         failure = EngineFailedError(self.engine, self.seat.role, fault, problem, last_words)
-        failure.model, failure.in_prefill_leg = self._model, isinstance(self.seat, PrefillSeat)
+        failure.model, failure.in_prefill_leg = self._model, self.seat.is_prefill_leg
         return failure
 
     async def _prepare(self) -> None:

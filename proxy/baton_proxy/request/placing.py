@@ -8,7 +8,7 @@ from baton_proxy.formats import errors
 from baton_proxy.loop.pacing import pause
 from baton_proxy.request.request import Payload, Request
 from baton_proxy.routing.policy import Demand
-from baton_proxy.scheduler.job import Job, Party, Placement, Reason, Refusal
+from baton_proxy.scheduler.job import Job, Party, Placement, Reason
 from baton_proxy.scheduler.queue.waiting import REQUEST_BYTES
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
 
@@ -53,7 +53,11 @@ async def place(request: Request, job: Job) -> Placement:
             driver.listen(job, decided.set)
             await decided.wait()
             await pause()  # thousands can be decided at once
-        return _placement(job)
+        if isinstance(decision := job.decision, Placement):
+            return decision
+        if decision is None or decision.reason is Reason.NO_ENGINE:
+            raise errors.no_engine()
+        raise errors.overloaded(decision.retry_secs, decision.reason.value)
     except BaseException:
         driver.withdraw(job)
         raise
@@ -69,15 +73,6 @@ def place_at_once(request: Request, job: Job) -> Placement | None:
         return job.decision
     driver.withdraw(job)
     return None
-
-
-def _placement(job: Job) -> Placement:
-    if isinstance(decision := job.decision, Refusal):
-        if decision.reason is Reason.NO_ENGINE:
-            raise errors.no_engine()
-        raise errors.overloaded(decision.retry_secs, decision.reason.value)
-    assert decision is not None
-    return decision
 
 
 def _shunned(request: Request) -> dict[Role, Collection[Engine]]:

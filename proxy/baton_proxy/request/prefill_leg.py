@@ -5,11 +5,10 @@ from baton_proxy.formats.tickets import Prefilled, read_prefilled
 from baton_proxy.formats.usage import Usage, read_usage
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.leg import Leg
-from baton_proxy.request.seats import PrefillSeat
 from baton_proxy.scheduler.job import Outcome
 
 
-class PrefillLeg(Leg[PrefillSeat]):
+class PrefillLeg(Leg):
     lease: Lease | None = None  # once it has begun
     # The rest are known once the engine has answered, unless it has rejected the request.
     prefilled: Prefilled | None = None

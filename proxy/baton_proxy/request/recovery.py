@@ -9,7 +9,6 @@ import math
 import time
 from collections.abc import Iterable
 
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors
 from baton_proxy.request.crashes import Death
@@ -17,6 +16,7 @@ from baton_proxy.request.failure import EngineFailedError, Fault
 from baton_proxy.request.leg import Leg
 from baton_proxy.request.request import Request
 from baton_proxy.request.resume import give_up
+from baton_proxy.routing.unsplit import Unsplit
 
 _MAX_LOST_LEGS = 8  # through no fault of its own, as when a whole fleet is restarted
 _MAX_ERRORS = 2  # from engines that were doing well

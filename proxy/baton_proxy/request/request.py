@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import xxhash
 from msgspec import Struct, field
 
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.identity import Model
@@ -22,6 +21,7 @@ from baton_proxy.request.crashes import Victim
 from baton_proxy.request.services import Services
 from baton_proxy.request.transfers import Transfer
 from baton_proxy.routing.prompt import Prompt
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.placement.filters import serving
 from baton_proxy.server.caller import Caller
 from baton_proxy.streams.stream import Stream

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from baton_proxy.dialects.dialect import Emitted
-from baton_proxy.dialects.plan import Unsplit
 from baton_proxy.dialects.turns import as_chat
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats import errors, loose_json
 from baton_proxy.loop.pacing import paced
 from baton_proxy.request.request import Payload, Request
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.streams.continuation import is_greedy, shows_all
 from baton_proxy.upstream.calls import CallError
 

@@ -24,7 +24,8 @@ async def learn_token_ids(request: Request, prompt: Prompt) -> None:
     services, body = request.services, request.body
     engines = request.candidates(Role.PREFILL) or request.answerers()
     willing = [engine for engine in engines if engine.backed_off_until <= time.monotonic()]
-    is_followed = any(map(services.scheduler.world.caches.blocks.follows, services.fleet))
+    followed = services.scheduler.world.caches.blocks.followed
+    is_followed = any(engine in followed for engine in services.fleet)
     if not (willing and is_followed and is_text_only(body)):
         return
     if isinstance(ids := request.route.for_tokenizing(body), bytes):

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.policy import Demand, Fetch
+from baton_proxy.routing.unsplit import Unsplit
 
 
 class Party(Struct, frozen=True):
@@ -30,21 +31,11 @@ class Why(str, Enum):
     LEAST_HARM = "least_harm"  # it stalls the fewest streams, since waiting would not help
 
 
-class NoPrefill(Enum):
-    """Why a request that could be split has no place on a prefill engine."""
-
-    NO_PREFILL_ENGINE = "no_prefill_engine"
-    NO_DECODE_ENGINE = "no_decode_engine"
-    NO_MATCHING_ENGINE = "no_matching_engine"
-    CACHED_ON_DECODE = "cached_on_decode"
-    PLANNED = "planned"
-
-
 class Placement(Struct, frozen=True):
     decode: Engine
     role: Role  # the pool that `decode` was taken from
     prefill: Engine | None = None  # None if the request is unsplit
-    unsplit: NoPrefill | None = None
+    unsplit: Unsplit | None = None  # why it is, if it could have been split
     why: Why | None = None
     fetch: Fetch | None = None  # for the engine that prefills
 

@@ -7,6 +7,7 @@ event while jobs wait, and at `wake_at`.
 
 import logging
 import math
+from itertools import islice
 
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.registry import Fleet
@@ -26,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 # These bound the CPU time that waiting jobs take. The first few are tried again when what they lack
 # comes free, and each of the others when its own wait should be over.
-_EAGER_FOR_RANK, _EAGER_FOR_ROOM, _MOST_TRIED = 2, 8, 64
+_EAGER_FOR_RANK, _EAGER_FOR_ROOM = 2, 8
+_MOST_TRIED, _MOST_SEEN = 64, 256
 _LEAST_WAKE_SECS, _MOST_LOOK_SECS = 0.02, 0.5
 _MAX_MODELS = 1024
 
@@ -123,8 +125,9 @@ class Scheduler:
         if (books := self._books.pop(job, None)) is None:
             return
         self._relieve(books.decode)
-        if outcome and outcome.output_tokens:
-            self.waiting.charge(entry, outcome.prompt_tokens + outcome.output_tokens - job.charge)
+        if outcome and outcome.output_tokens and (line := self.waiting.lines.get(entry.model)):
+            tokens = outcome.prompt_tokens + outcome.output_tokens
+            line.charge(demand.priority, job.party.team, tokens - job.charge)
         if steps := books.end(outcome, now):
             self.traffics[entry.model].note_answer(entry.tokens, demand.answer_tokens, steps)
 
@@ -153,7 +156,7 @@ class Scheduler:
         full: set[int] = set()  # the lanes whose engines were found to be full
         served = 0
         while len(passed) + served < _MOST_TRIED:
-            for entry in self.waiting.in_order(model, now):
+            for entry in islice(self.waiting.lines[model].in_order(now), _MOST_SEEN):
                 if entry not in passed and entry.lane not in full:
                     if entry.look_at <= now or self._may_fit(entry, len(passed)):
                         break
@@ -216,7 +219,7 @@ class Scheduler:
         if wait.is_late:
             entry.is_late = True
             if entry.queued_at is not None:
-                self.waiting.lines[entry.model].order.set_back(entry)
+                self.waiting.lines[entry.model].set_back(entry)
         elif wait.lacks_memory and now >= entry.due_at and kept.keys().isdisjoint(context.decodes):
             # One engine's memory comes free for an overdue job, which smaller ones would starve.
             kept[min(context.decodes, key=lambda engine: engine.work.tokens)] = entry

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+from msgspec import Struct
 
-class Timer:
-    __slots__ = ("action", "arguments")
 
-    def __init__(self, action: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        self.action: Callable[..., None] | None = action
-        self.arguments = arguments
+class Timer(Struct):
+    action: Callable[..., None] | None
+    arguments: tuple[Any, ...]
 
     def cancel(self) -> None:
         self.action = None

@@ -107,10 +107,9 @@ class Replica:
         if core.is_dead:
             return
         if costs.fingerprint is not None:
-            fingerprint, size = dict(costs.fingerprint), costs.chunk_tokens
             traits = Traits(
-                fingerprint,
-                chunk_tokens=size,
+                dict(costs.fingerprint),
+                chunk_tokens=costs.chunk_tokens,
                 lends_cache=True,
                 fetches=True,
                 token_bytes=_TOKEN_BYTES,
@@ -146,11 +145,12 @@ class _Request:
     def submit(self, is_retry: bool = False) -> None:
         ask, replica = self._ask, self._replica
         prompt = Prompt(ask.text(replica.cluster.cores[0].costs.block_tokens))
-        is_split = ask.choices == 1 and prompt.size // 4 >= replica.scheduler.min_prefill_tokens(
-            "m"
-        )
+        is_long = prompt.size // 4 >= replica.scheduler.min_prefill_tokens("m")
         demand = Demand(
-            *("m", None if ask.session is None else b"%d" % ask.session, prompt, is_split),
+            "m",
+            None if ask.session is None else b"%d" % ask.session,
+            prompt,
+            is_split=is_long and ask.choices == 1,
             answer_tokens=ask.limit,
             is_stream=ask.is_stream,
             since=self._lost_at or self._since,
@@ -174,23 +174,19 @@ class _Request:
         if placement.prefill is None:
             self._decode(has_ticket=False)
         else:
-            self._send(
-                placement.prefill, Leg(ask.blocks, ask.tokens, 1, lambda: None, self._prefilled)
-            )
+            leg = Leg(ask.blocks, ask.tokens, 1, lambda: None, self._prefilled)
+            self._send(placement.prefill, leg)
 
     def _prefilled(self) -> None:
-        assert self._placement.prefill is not None
-        if self._has_ended(self._placement.prefill):
+        if self._has_ended():
             outcome = Outcome(self._ask.tokens, self._leg.cached_tokens)
             self._tell(Scheduler.note_prefilled, self._job, outcome)
             self._decode(has_ticket=True)
 
     def _decode(self, has_ticket: bool) -> None:
         ask = self._ask
-        leg = Leg(
-            ask.blocks, ask.tokens, ask.answer_tokens, self._note_token, self._end, has_ticket
-        )
-        leg.choices, leg.hidden_tokens = ask.choices, ask.hidden_tokens
+        leg = Leg(ask.blocks, ask.tokens, ask.answer_tokens, self._note_token, self._end)
+        leg.has_ticket, leg.choices, leg.hidden_tokens = has_ticket, ask.choices, ask.hidden_tokens
         self._tell(Scheduler.note_sent, self._job, has_ticket)
         self._send(self._placement.decode, leg)
 
@@ -204,34 +200,40 @@ class _Request:
 
     def _end(self) -> None:
         ask, leg, placement, replica = self._ask, self._leg, self._placement, self._replica
-        if not self._has_ended(placement.decode):
+        if not self._has_ended():
             return
         shown, now = ask.answer_tokens - ask.hidden_tokens, self._agenda.time()
         if not ask.is_stream:
             self._tell(Scheduler.note_output, self._job)
-        counts = (ask.answer_tokens * ask.choices, shown * ask.choices * ask.is_stream)
-        outcome = Outcome(ask.tokens, leg.cached_tokens, *counts, leg.longest_gap)
+        output = ask.answer_tokens * ask.choices
+        events = shown * ask.choices if ask.is_stream else 0
+        outcome = Outcome(ask.tokens, leg.cached_tokens, output, events, leg.longest_gap)
         self._tell(Scheduler.note_ended, self._job, outcome)
-        gaps = max(self._longest_gap, leg.longest_gap), (now - self._first_at) / max(1, shown - 1)
-        places = map(
-            replica.engines.index, (placement.prefill or placement.decode, placement.decode)
+        result = Result(
+            ask,
+            first_token=self._first_at - self._since,
+            longest_gap=max(self._longest_gap, leg.longest_gap),
+            mean_gap=(now - self._first_at) / max(1, shown - 1),
+            ended=now - replica.cluster.began,
+            why=placement.why,
+            prefill=replica.engines.index(placement.prefill or placement.decode),
+            decode=replica.engines.index(placement.decode),
         )
-        times = self._first_at - self._since, *gaps, now - replica.cluster.began
-        self._done(Result(ask, *times, placement.why, *places))
+        self._done(result)
 
     def _send(self, engine: Engine, leg: Leg) -> None:
-        replica, self._leg = self._replica, leg
+        replica, self._engine, self._leg = self._replica, engine, leg
         if (fetch := self._placement.fetch) is not None and not leg.has_ticket:
             leg.lender = replica.cores[fetch.holder]
-            secs = max(1e-6, fetch.tokens * leg.lender.costs.link)
-            link = fetch.holder, engine, fetch.tokens * _TOKEN_BYTES, secs
-            replica.scheduler.world.links.note(*link, self._agenda.time())
+            links, secs = replica.scheduler.world.links, fetch.tokens * leg.lender.costs.link
+            num_bytes = fetch.tokens * _TOKEN_BYTES
+            links.note(fetch.holder, engine, num_bytes, max(1e-6, secs), self._agenda.time())
         replica.legs[engine] += 1
         self._agenda.call_later(HOP_SECS, replica.cores[engine].add, leg)
 
-    def _has_ended(self, engine: Engine) -> bool:
+    def _has_ended(self) -> bool:
         """Close the leg. If its engine has died, try the request again and return false."""
-        self._replica.legs[engine] -= 1
+        self._replica.legs[self._engine] -= 1
         if has_failed := self._leg.has_failed:
             self._tell(Scheduler.note_ended, self._job, None)
             self._lost_at = self._agenda.time() if self._first_at else 0.0

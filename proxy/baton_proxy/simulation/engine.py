@@ -81,9 +81,7 @@ class Stepped:
         self.output_tokens = self.stored_tokens = self.computed_tokens = 0
         self.is_dead = False
         self._loop, self._order = loop, count()
-        self._turns: list[
-            tuple[int, int, Leg]
-        ] = []  # the step at which each shows a token, or ends
+        self._turns: list[tuple[int, int, Leg]] = []  # by the step of a first token, or of an end
         self._fresh: list[tuple[Leg, float]] = []  # that have shown one token, and when
         self._steps = self._batch = 0
         self._token_at = self._copy_secs = self._least_longest = 0.0
@@ -116,11 +114,8 @@ class Stepped:
         size, tokens = self.costs.block_tokens, 0 if self.is_dead else self.cached_tokens(leg)
         for other in self.prefilling:
             done = (other.tokens - other.left_tokens) // size
-            if (
-                done * size < tokens
-                and other.blocks[done : done + 1] == leg.blocks[done : done + 1]
-            ):
-                tokens = done * size
+            if other.blocks[done : done + 1] == leg.blocks[done : done + 1]:
+                tokens = min(tokens, done * size)
         self.cache.hold(leg.blocks[: tokens // size])
         self.cache.release(leg.blocks[: tokens // size])
         return tokens
@@ -227,7 +222,8 @@ class Stepped:
         """After so many steps, have a leg show its first token or, if it has, end."""
         if not steps and leg not in self.streams:
             self.streams[leg], steps = None, leg.answer_tokens - leg.hidden_tokens - 1
-            self._fresh += [(leg, now)] * bool(steps)
+            if steps:
+                self._fresh.append((leg, now))
             leg.on_token()
         if steps:
             heapq.heappush(self._turns, (self._steps + steps, next(self._order), leg))

@@ -4,19 +4,19 @@ import math
 from collections.abc import Sequence
 from operator import mul
 
+from msgspec import Struct
+
 from baton_proxy.scheduler.tuning import LEAST_ERROR, MEMORY_SAMPLES, OUTLIER
 
 _SAMPLE_SECS = 0.02
 _FIRST_DOUBT = OUTLIER**2  # an engine may be 20 times off the guess, in all terms alike
 
 
-class Mean:
+class Mean(Struct, gc=False):
     """The mean of the first few samples, and then of the last few."""
 
-    __slots__ = ("count", "value")
-
-    def __init__(self, guess: float) -> None:
-        self.value, self.count = guess, 0.0
+    value: float  # a guess, until it has a sample
+    count: float = 0.0
 
     def note(self, sample: float, weight: float = 1.0) -> None:
         self.count = min(self.count + weight, MEMORY_SAMPLES)
@@ -34,8 +34,8 @@ class Curve:
     def __init__(self, *guesses: float) -> None:
         self.secs = list(guesses)  # for one unit of each term
         self.error = 1.0  # the usual size of log(actual / estimated)
-        self._errors = Mean(self.error)
-        self._errors.count, self._due_at = 1, 0.0
+        self._errors = Mean(self.error, count=1)
+        self._due_at = 0.0
         terms = range(len(guesses))
         self._doubts = [[_FIRST_DOUBT + (i == j) for j in terms] for i in terms]  # covariances
 
@@ -63,11 +63,10 @@ class Curve:
         drift, limit = (self.error / MEMORY_SAMPLES) ** 2, max(1.0, abs(error))
         for at, (row, pull) in enumerate(zip(self._doubts, pulls, strict=True)):
             gain = pull / variance
-            self.secs[at] = max(
-                1e-15, self.secs[at] * math.exp(min(max(gain * error, -limit), limit))
-            )
+            change = math.exp(min(max(gain * error, -limit), limit))
+            self.secs[at] = max(1e-15, self.secs[at] * change)
             row[:] = [doubt - gain * other for doubt, other in zip(row, pulls, strict=True)]
-            row[at] += drift * (row[at] < _FIRST_DOUBT)
+            row[at] += drift if row[at] < _FIRST_DOUBT else 0.0
         self._errors.note(abs(error) * self.error / math.sqrt(variance), 1 - known_secs / estimate)
         self.error = max(LEAST_ERROR, self._errors.value)
         return error

@@ -25,9 +25,6 @@ class _Link:
         return (self._bytes * weight + num_bytes) / (self._secs * weight + secs)
 
 
-_UNUSED = _Link()
-
-
 class Links:
     """The speed between each two engines, taken as symmetric, from all transfers and fetches."""
 
@@ -40,8 +37,8 @@ class Links:
         if (link := self._links.get(holder, {}).get(engine)) is not None:
             speed = link.bytes_per_sec(now)
         else:
-            latest = (self._latest[each] for each in (holder, engine) if each in self._latest)
-            speed = min(each.bytes_per_sec(now) for each in [*latest] or [_UNUSED])
+            latest = [self._latest[each] for each in (holder, engine) if each in self._latest]
+            speed = min(each.bytes_per_sec(now) for each in latest or [_Link()])
         return tokens * (engine.traits.token_bytes if engine.traits else 0) / speed
 
     def note(self, one: Engine, other: Engine, num_bytes: float, secs: float, now: float) -> None:

@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec import Struct
+
 from baton_proxy.scheduler.estimates.curve import Mean
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS, QUICK_SECS, SLOW_SECS
 
@@ -9,14 +11,12 @@ _FOLD_SECS = 0.1  # saves CPU time
 _MAX_LIMIT_BITS = 20
 
 
-class Flow:
+class Flow(Struct, gc=False):
     """A rate per second, averaged over a short time and over a long one."""
 
-    __slots__ = ("fresh", "quick", "slow")
-
-    def __init__(self) -> None:
-        self.fresh = 0.0  # since the last fold
-        self.quick = self.slow = 0.0
+    fresh: float = 0.0  # since the last fold
+    quick: float = 0.0
+    slow: float = 0.0
 
     @property
     def peak(self) -> float:

@@ -8,8 +8,8 @@ from msgspec import Struct
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.fleet.identity import Model
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.entry import Entry
-from baton_proxy.scheduler.job import NoPrefill
 from baton_proxy.scheduler.prefixes.index import Hit
 from baton_proxy.scheduler.queue.reservation import Need
 from baton_proxy.scheduler.world import World
@@ -29,7 +29,7 @@ class Context(Struct):
     has_two_way: bool
     has_targets: bool  # latency targets decide
     prefills: Sequence[Engine] = ()  # that may take a prefill leg
-    unsplit: NoPrefill | None = None  # why there are none, if the job could be split
+    unsplit: Unsplit | None = None  # why there are none, if the job could be split
     above: Need | None = None  # the room that higher priorities need
     hits: dict[Engine, Hit] = {}  # on the engines that are costed
 
@@ -64,7 +64,7 @@ def candidates(world: World, entry: Entry, now: float) -> Context | None:
     has_targets = has_two_way or world.rules.targets is not None
     context = Context(world, entry, now, role, decodes, has_two_way, has_targets)
     if demand.is_split and role is Role.PREFILL:
-        context.unsplit = NoPrefill.NO_DECODE_ENGINE
+        context.unsplit = Unsplit.NO_DECODE_ENGINE
     elif demand.is_split:
         tried, prefills = job.tried.get(Role.PREFILL, ()), decodes
         # If all are two-way and usable, a large fleet is saved a second pass.
@@ -74,7 +74,7 @@ def candidates(world: World, entry: Entry, now: float) -> Context | None:
         if has_two_way:
             prefills = [engine for engine in prefills if engine.lends_from <= now]
         context.prefills = preferred(prefills, job.shunned.get(Role.PREFILL))
-        context.unsplit = None if prefills or has_two_way else NoPrefill.NO_PREFILL_ENGINE
+        context.unsplit = None if prefills or has_two_way else Unsplit.NO_PREFILL_ENGINE
     return context
 
 

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.policy import Fetch, Policy
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.estimates.traffic import Traffic
-from baton_proxy.scheduler.job import NoPrefill, Placement, Why
+from baton_proxy.scheduler.job import Placement, Why
 from baton_proxy.scheduler.placement.cost import Costing, DecodeCost, PrefillCost
 from baton_proxy.scheduler.placement.fetches import Lenders
 from baton_proxy.scheduler.placement.filters import Context
@@ -44,7 +45,7 @@ class Wait(Struct, frozen=True):
 class _Option(Struct, gc=False):
     prefill: PrefillCost | None
     decode: DecodeCost
-    unsplit: NoPrefill | None
+    unsplit: Unsplit | None
     first_secs: float  # until its first token
 
 
@@ -110,7 +111,7 @@ class Picking:
         decodes.sort(key=lambda each: (each.misses, each.rank.used_at))
         if entry.demand.prompt is None or entry.job.ticket_of or entry.job.fetch:
             best = min(decodes, key=lambda each: each.misses + costing.own(each, each.wait_secs))
-            return _Option(None, best, NoPrefill.PLANNED, 0.0)
+            return _Option(None, best, Unsplit.PLANNED, 0.0)
         least, choice = math.inf, None
         for number, decode in enumerate(decodes):
             if decode.misses >= least:
@@ -122,7 +123,7 @@ class Picking:
                 here = self._prefill(engine)
                 first_secs = max(here.ends_in, decode.wait_secs + here.secs)
                 if (cost := decode.misses + here.misses + costing.own(decode, first_secs)) < least:
-                    why = unsplit or NoPrefill.PLANNED
+                    why = unsplit or Unsplit.PLANNED
                     least, choice = cost, _Option(here, decode, why, first_secs)
             if unsplit or not partners or number >= _PAIRED:
                 continue
@@ -136,15 +137,15 @@ class Picking:
         assert choice is not None
         return choice
 
-    def _must_stay(self, decode: Engine, partners: Sequence[Engine]) -> NoPrefill | None:
+    def _must_stay(self, decode: Engine, partners: Sequence[Engine]) -> Unsplit | None:
         """Return why a job that decodes on an engine cannot be split, if that is so."""
         context = self._context
         if not context.prefills:
             return context.unsplit
         hit = None if context.has_targets else context.hits.get(decode)
         if hit and hit.missing < self._world.rules.min_prefill_tokens and hit.doubt < SURE_DOUBT:
-            return NoPrefill.CACHED_ON_DECODE
-        return None if partners or context.has_two_way else NoPrefill.NO_MATCHING_ENGINE
+            return Unsplit.CACHED_ON_DECODE
+        return None if partners or context.has_two_way else Unsplit.NO_MATCHING_ENGINE
 
     def _legs(self, decode: Engine, partners: Sequence[Engine]) -> list[_Leg]:
         """Return the cheapest prefill legs on `partners`."""

@@ -46,11 +46,8 @@ class BlockIndex:
 
     @property
     def followed(self) -> Collection[Engine]:
+        """The engines that have published a stored block. Some engines publish no events."""
         return self._caches.keys()
-
-    def follows(self, engine: Engine) -> bool:
-        """Whether the engine has published a stored block. Some engines publish no events."""
-        return engine in self._caches
 
     def forget(self, engine: Engine) -> None:
         self._caches.pop(engine, None)
@@ -80,8 +77,7 @@ class BlockIndex:
                 size = cache.block_tokens or len(ids) + 1
                 if size not in contents:  # vLLM computes the last token in any case
                     contents[size] = _contents(ids[: len(ids) - 1], size)
-                # Only an adapter's model card names a parent.
-                adapter = model if engine.models.get(model or "", {}).get("parent") else None
+                adapter = model if engine.is_adapter(model) else None
                 found[engine] = size * _depth(cache, contents[size], adapter, salt)
         return found
 
@@ -93,14 +89,13 @@ class BlockIndex:
         if cache.group != (event.group_idx or 0) or size < cache.block_tokens:
             return
         cache.block_tokens = size
-        is_orphan = (
-            event.parent_block_hash is not None and event.parent_block_hash not in cache.keys
-        )
-        if event.parent_block_hash is None:
+        parent = event.parent_block_hash
+        is_orphan = parent is not None and parent not in cache.keys
+        if parent is None:
             extras = next(iter(event.extra_keys or ()), None) or ()
             key = hash((event.lora_name, repr(extras[1:] if event.lora_name else extras)))
         else:
-            key = cache.keys.get(event.parent_block_hash, hash((_ORPHAN, event.lora_name)))
+            key = cache.keys.get(parent, hash((_ORPHAN, event.lora_name)))
         for name, content in zip(hashes, _contents(event.token_ids, size), strict=True):
             if name in cache.keys:
                 key = cache.keys[name]

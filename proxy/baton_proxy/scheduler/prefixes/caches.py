@@ -43,8 +43,8 @@ class Caches:
             return
         all_tokens, size = self._densities.setdefault(model, _FIRST_GUESS)
         if prompt.token_ids is not None:
-            miscounts = self._miscounts.setdefault(model, Mean(0))
-            miscounts.count = MEMORY_SAMPLES  # so that it takes a run of them to lose trust
+            # Its count starts full, so that it takes a run of them to lose trust.
+            miscounts = self._miscounts.setdefault(model, Mean(0, count=MEMORY_SAMPLES))
             miscounts.note(tokens != len(prompt.token_ids))
         if not prompt.is_counted and tokens <= prompt.size <= tokens * _MAX_BYTES_PER_TOKEN:
             prompt.tokens, prompt.is_counted, kept = tokens, True, 1 - 1 / MEMORY_SAMPLES

@@ -182,10 +182,8 @@ class PrefixIndex:
         if (cache := self._caches.get(engine)) is None:
             cache = self._caches[engine] = _Cache(engine)
         entries, holders, report = cache.entries, self._holders, engine.work.report
-        reported, density = (
-            report.stored_tokens if report else math.inf,
-            prompt.tokens / prompt.size,
-        )
+        reported = report.stored_tokens if report else math.inf
+        density = prompt.tokens / prompt.size
         visit = Visit(cache.begin_visit(), now, reported, density, prompt.size, is_home)
         keys = prompt.keys[::-1]  # the end first, since that is what vLLM evicts first
         if entries.keys().isdisjoint(keys):  # as is usual, and all of this runs in C
@@ -194,9 +192,8 @@ class PrefixIndex:
         else:
             self._take_over(cache, prompt, visit)
         entries.update(dict.fromkeys(keys, visit))
-        if (
-            prompt.tokens <= (engine.context_tokens or prompt.tokens) * REACH_STEP
-        ):  # or it is refused
+        is_refused = prompt.tokens > (engine.context_tokens or math.inf) * REACH_STEP
+        if not is_refused:
             cache.count(visit, prompt.tokens + -prompt.tokens % cache.hit_tokens, now)
         least, most = _ENGINE_ENTRIES
         if (excess := len(entries) - min(max(least, _POOL_ENTRIES // len(self._caches)), most)) > 0:
@@ -246,9 +243,9 @@ class PrefixIndex:
                 visit.known = known = cache.hit(key, prompt, cut)
                 visit.computed_bytes = min(cut, earlier.computed_bytes)
                 cache.count(earlier, -known.answer_tokens - step / 2, visit.at)
+                last, end = earlier, cut
             elif earlier is not last:
                 cache.count(last, (cut - end) * last.tokens_per_byte, visit.at)
-            if earlier is not last:
                 last, end = earlier, cut
             del entries[key]
         if last is not None:

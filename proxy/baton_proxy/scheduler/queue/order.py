@@ -8,7 +8,7 @@ that can, until it is due.
 import bisect
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -51,7 +51,8 @@ class _Level:
 
 class Order:
     def __init__(self) -> None:
-        self.length = 0
+        self.length = self.num_bytes = 0  # the bytes are the newcomers'
+        self.flooders: set[Owner] = set()  # whose newest go first, as their older are late
         self.newcomers = Entries()  # all but the retries
         self.by_owner: dict[Owner, Entries] = {}  # likewise
         self.bytes_by_owner: Counter[Owner] = Counter()
@@ -62,11 +63,10 @@ class Order:
     def oldest(self) -> Entry | None:
         return next(iter(self.newcomers), None)
 
-    def in_order(self, flooders: Container[Owner], now: float) -> Iterator[Entry]:
-        """Yield requests in serving order. A flooder's newest go first, as its older are late."""
+    def in_order(self, now: float) -> Iterator[Entry]:
         for priority in self._priorities:
             for (team, client, _), (timely, late) in self._levels[priority].in_order():
-                if (team, client, priority) in flooders:
+                if (team, client, priority) in self.flooders:
                     parts = [reversed(timely), reversed(late)]
                 elif late and next(iter(late)).due_at <= now:
                     parts = [iter(late), iter(timely)]
@@ -87,12 +87,14 @@ class Order:
         if (priority := _priority(entry)) not in self._levels:
             bisect.insort(self._priorities, priority)
             self._levels[priority] = _Level()
-        self._levels[priority].join(_lane(entry))[entry.is_late][entry] = None
+        turn = self._levels[priority].join(_lane(entry))
+        (turn.late if entry.is_late else turn.timely)[entry] = None
         self.length += 1
         if not entry.demand.is_retry:
             self.newcomers[entry] = None
             self.by_owner.setdefault(owner := _owner(entry), Entries())[entry] = None
             self.bytes_by_owner[owner] += entry.job.num_bytes
+            self.num_bytes += entry.job.num_bytes
 
     def remove(self, entry: Entry, ends_turn: bool) -> None:
         priority, lane = _priority(entry), _lane(entry)
@@ -111,6 +113,7 @@ class Order:
         if not entry.demand.is_retry:
             del self.newcomers[entry], self.by_owner[owner := _owner(entry)][entry]
             self.bytes_by_owner[owner] -= entry.job.num_bytes
+            self.num_bytes -= entry.job.num_bytes
             if not self.by_owner[owner]:
                 del self.by_owner[owner], self.bytes_by_owner[owner]
 

@@ -8,6 +8,8 @@ anyone's requests. That is little beside brief requests, and their whole swing b
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.scheduler.tuning import FADE_SECS, MEMORY_SAMPLES, MOST_RESERVED
 
@@ -37,16 +39,14 @@ class Need(NamedTuple):
         return memory - sum(w.tokens + w.surplus_tokens for w in works) >= kept + min(tokens, kept)
 
 
-class _Level:
+class _Level(Struct):
     """The requests of one priority and of all above it."""
 
-    __slots__ = ("lead", "peaks", "running", "seen_at", "tokens")
-
-    def __init__(self, running: int, tokens: float) -> None:
-        self.running, self.tokens = running, tokens
-        self.lead = 0  # by how many their arrivals have outrun all requests' ends
-        self.peaks = [0, 0, 0, 0]  # of `lead` and `running`, in this window and in the last
-        self.seen_at = 0.0
+    running: int
+    tokens: float
+    peaks: list[int]  # of `lead` and `running`, in this window and in the last
+    lead: int = 0  # by how many their arrivals have outrun all requests' ends
+    seen_at: float = 0.0
 
 
 class PriorityReservation:
@@ -57,8 +57,10 @@ class PriorityReservation:
 
     def note_arrival(self, priority: int, tokens: int, now: float) -> None:
         self._roll_window(now)
-        if priority not in self._levels:
-            self._add_level(priority, tokens)
+        if priority not in self._levels and len(self._levels) < _MAX_LEVELS:
+            running = sum(count for each, count in self._running.items() if each <= priority)
+            self._levels[priority] = _Level(running, tokens, peaks=[0, 0, 0, 0])
+            self._levels = dict(sorted(self._levels.items()))
         self._running[priority] = self._running.get(priority, 0) + 1
         for least, level in self._levels.items():
             if priority <= least:
@@ -72,7 +74,7 @@ class PriorityReservation:
             self._running[priority] = left
         for least, level in self._levels.items():
             level.lead = max(0, level.lead - 1)
-            level.running -= priority <= least
+            level.running -= 1 if priority <= least else 0
 
     def above(self, priority: int, now: float) -> Need | None:
         """Return the room that priorities above this one need, or None if they have been idle."""
@@ -82,12 +84,6 @@ class PriorityReservation:
                 lead, running = max(level.peaks[::2]), max(level.peaks[1::2])
                 return Need(max(1, min(lead, running - level.running + 1)), level.tokens)
         return None
-
-    def _add_level(self, priority: int, tokens: int) -> None:
-        if len(self._levels) < _MAX_LEVELS:
-            running = sum(count for each, count in self._running.items() if each <= priority)
-            self._levels[priority] = _Level(running, tokens)
-            self._levels = dict(sorted(self._levels.items()))
 
     def _roll_window(self, now: float) -> None:
         if now < self._window_ends_at:
