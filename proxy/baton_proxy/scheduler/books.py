@@ -5,10 +5,9 @@ import math
 from msgspec import Struct
 
 from baton_proxy.fleet.engine import Engine, Role
-from baton_proxy.scheduler.entry import Entry
-from baton_proxy.scheduler.job import Outcome
+from baton_proxy.scheduler.job import Outcome, Placement
+from baton_proxy.scheduler.placement.filters import Context
 from baton_proxy.scheduler.placement.pick import Plan
-from baton_proxy.scheduler.prefixes.caches import Caches
 from baton_proxy.scheduler.prefixes.index import Hit, Visit
 from baton_proxy.scheduler.rank import Answer, Prefill, Rank
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
@@ -27,8 +26,9 @@ class Seat(Struct, eq=False):
 class Books:
     """The books of one job, from its placement to its end."""
 
-    def __init__(self, caches: Caches, entry: Entry, plan: Plan, now: float) -> None:
-        demand, placement, rank = entry.demand, plan.placement, plan.decode.rank
+    def __init__(self, context: Context, plan: Plan, placement: Placement) -> None:
+        caches, entry, hits, now = context.world.caches, context.entry, context.hits, context.now
+        demand, decode, rank = entry.demand, plan.decode, plan.decode.rank
         self._caches, self._entry, self._prompt = caches, entry, demand.prompt
         self._role, self._sent_at = placement.role, 0.0  # when its decode leg had all that it needs
         engine, tokens = rank.engine, entry.tokens + ANSWER_TOKENS
@@ -37,22 +37,21 @@ class Books:
             tokens -= caches.prefixes.held_tokens(engine, demand.prompt)
         self._held_tokens = min(tokens, engine.work.cache_tokens)  # of KV memory
         engine.work.tokens += self._held_tokens
-        seat = self.decode = Seat(rank, plan.hits.get(engine))
+        seat = self.decode = Seat(rank, hits.get(engine))
         self.prefill: Seat | None = None  # while its prefill leg is open
         if (cost := plan.prefill) is not None:
             if placement.prefill is not None:
                 _count(placement.prefill, Role.PREFILL, 1)
-                seat = self.prefill = Seat(cost.rank, plan.hits.get(placement.prefill))
+                seat = self.prefill = Seat(cost.rank, hits.get(placement.prefill))
             if cost.fetch is not None:
-                seat.hit, seat.fetches = plan.hits.get(cost.fetch.holder), True
+                seat.hit, seat.fetches = hits.get(cost.fetch.holder), True
             if cost.harm:
                 cost.rank.give_up_streams(cost.rank.silent_secs(now) + cost.secs)
             self._begin_prefill(seat, cost.secs, now)
         guard, starts_at = None, now + cost.ends_in if cost else now
-        if plan.weight is not None:  # a target of its own holds against all priorities
+        if decode.weight is not None:  # a target of its own holds against all priorities
             guard = entry.itl_secs, -math.inf if demand.token_gap_secs else demand.priority
-        weight = plan.weight or 0.0
-        self._answer = Answer(entry.job.choices, plan.decode.secs, starts_at, guard, weight)
+        self._answer = Answer(entry.job.choices, decode.secs, starts_at, guard, decode.weight or 0)
         rank.add_answer(self._answer, now)
         caches.note_home(demand, engine)
 
@@ -134,7 +133,7 @@ class Books:
                 rank.learn_from_prefill(seat.prefill, tokens, cached or 0, now)
         caches.prefixes.end(rank.engine, prompt, visit, output, now)
         if output:
-            caches.turns.note_answered(prompt)
+            caches.note_answered(prompt)
 
 
 def _end_prefill(seat: Seat, has_worked: bool, now: float) -> None:

@@ -73,6 +73,8 @@ class Rank:
         self._reported: tuple[float, float | None] | None = None  # when, and all its output
         self._timed: tuple[Clocks, float] | None = None  # likewise, since steps were last timed
 
+    # Estimates, which placements are costed with
+
     def prefill_secs(self, uncached: float, cached: float) -> float:
         return self.pace * self.latency.prefill_secs(uncached, cached)
 
@@ -118,11 +120,13 @@ class Rank:
             return max(0.0, backlog_secs - max(0.0, self._head_since - now))
         since = self._run_since if self.prefills else now - backlog_secs
         # A stream has no ITL before its first token.
-        first = since if self._others.choices else math.inf
-        for answer in self.answers:
+        first = math.inf
+        for answer in () if self._others.choices else self.answers:
             if answer.guard and (first := min(first, answer.starts_at)) <= since:
                 break
-        return max(0.0, now + backlog_secs - max(since, first if first < math.inf else since))
+        if since < first < math.inf:
+            since = first
+        return max(0.0, now + backlog_secs - since)
 
     def stall_chance(self, secs: float, itl_secs: float) -> float:
         """Return the chance that a run of prefills pushes a stream over its ITL target."""
@@ -135,6 +139,8 @@ class Rank:
             for (itl_secs, most_urgent), weight in self.guards.items()
             if priority >= most_urgent
         )
+
+    # The events of this replica's jobs
 
     def add_prefill(self, prefill: Prefill) -> None:
         now = self.used_at = prefill.sent_at
@@ -185,6 +191,28 @@ class Rank:
         self.engine.work.more_choices -= answer.choices - 1
         self._count(answer, -1, now)
 
+    def _count(self, answer: Answer, sign: int, now: float) -> None:
+        self._clocks = self.read_clocks(now)
+        self.batch += sign * answer.choices
+        self.streams += sign * (answer.choices if answer.guard else 0)
+        self._weigh(answer, sign)
+
+    def _weigh(self, answer: Answer, sign: int) -> None:
+        if (guard := answer.guard) is None or not answer.weight:
+            return
+        change = sign * answer.weight
+        if (weight := self.guards.pop(guard, 0.0) + change) > 1e-6:
+            self.guards[guard] = weight
+        self.weight = sum(self.guards.values())
+        busy_secs = self.busy_secs + change * answer.left_secs
+        self.busy_secs = max(1e-6, busy_secs) if self.guards else 0.0
+
+    def read_clocks(self, now: float) -> Clocks:
+        then = self._clocks
+        return Clocks(now, then.batch_secs + self.batch * (now - then.at), then.prefill_secs)
+
+    # Learning from those jobs
+
     def learn_from_prefill(self, prefill: Prefill, tokens: int, cached: int, now: float) -> None:
         if prefill.took_secs is not None and (curve := self.latency.prefill).is_due(now):
             units = self.latency.prefill_units(max(1, tokens - cached), cached)
@@ -219,6 +247,13 @@ class Rank:
         error = min(max(error - self.latency.bias.value, -1.0), 1.0)
         self._set_slowness(self._slowness + (error - self._slowness) / MEMORY_SAMPLES)
 
+    def _set_slowness(self, slowness: float) -> None:
+        self._slowness = slowness
+        # Equal engines must look equal, or an idle fleet would fill only one's cache.
+        self.pace = math.exp(slowness) if abs(slowness) * OUTLIER > 1 else 1.0
+
+    # The engine's reports, which show other clients' requests too
+
     def note_report(self, report: Report, guard: Guard | None, secs: float, now: float) -> None:
         """Take in a scrape. Other clients' streams get `guard`, and are assumed to take `secs`."""
         earlier, output = self._reported, report.output_tokens
@@ -236,11 +271,6 @@ class Rank:
             age_secs = max(0.0, now - answer.starts_at)
             answer.left_secs = max(answer.secs - age_secs / 2, age_secs / 2)
             self.busy_secs += answer.weight * answer.left_secs
-
-    def _set_slowness(self, slowness: float) -> None:
-        self._slowness = slowness
-        # Equal engines must look equal, or an idle fleet would fill only one's cache.
-        self.pace = math.exp(slowness) if abs(slowness) * OUTLIER > 1 else 1.0
 
     def _end_overdue(self, since: float) -> None:
         """End a prefill that was due before the engine was seen to write: its output is hidden."""
@@ -275,23 +305,3 @@ class Rank:
             steps *= self.batch * (now - since.at) / max(1e-9, clocks.batch_secs - since.batch_secs)
             self._time_steps(since, steps, now)
             self._timed = clocks, output
-
-    def _count(self, answer: Answer, sign: int, now: float) -> None:
-        self._clocks = self.read_clocks(now)
-        self.batch += sign * answer.choices
-        self.streams += sign * (answer.choices if answer.guard else 0)
-        self._weigh(answer, sign)
-
-    def _weigh(self, answer: Answer, sign: int) -> None:
-        if (guard := answer.guard) is None or not answer.weight:
-            return
-        change = sign * answer.weight
-        if (weight := self.guards.pop(guard, 0.0) + change) > 1e-6:
-            self.guards[guard] = weight
-        self.weight = sum(self.guards.values())
-        busy_secs = self.busy_secs + change * answer.left_secs
-        self.busy_secs = max(1e-6, busy_secs) if self.guards else 0.0
-
-    def read_clocks(self, now: float) -> Clocks:
-        then = self._clocks
-        return Clocks(now, then.batch_secs + self.batch * (now - then.at), then.prefill_secs)

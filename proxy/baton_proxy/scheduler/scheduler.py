@@ -200,13 +200,13 @@ class Scheduler:
         if demand.may_wait and not demand.is_retry:
             context.above = self._reservations[entry.model].above(demand.priority, now)
         (traffic := self.traffics[entry.model]).fold(now)
-        queued = self.waiting.length(entry.model)
-        verdict = Picking(context).pick(traffic, queued - 1 if is_queued else queued)
+        picking, queued = Picking(context), self.waiting.length(entry.model)
+        verdict = picking.pick(traffic, queued - 1 if is_queued else queued)
         if isinstance(verdict, Wait):
             self._hold(context, verdict)
             return verdict
-        self._books[entry.job] = Books(self.world.caches, entry, verdict, now)
-        entry.job.decision = verdict.placement
+        entry.job.decision = picking.placement(verdict)
+        self._books[entry.job] = Books(context, verdict, entry.job.decision)
         if is_queued:
             self.waiting.remove(entry, ends_turn=True)
             self._decided.append(entry.job)

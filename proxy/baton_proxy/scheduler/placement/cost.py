@@ -35,7 +35,8 @@ class DecodeCost(Struct, gc=False):
     misses: float  # of other requests
     wait_secs: float  # for room
     secs: float  # that it runs for
-    survives: float  # the chance that its steps meet its ITL target
+    survives: float = 1.0  # the chance that its steps meet its ITL target
+    weight: float | None = None  # the misses that stalling it would cause, if it is to be guarded
 
 
 class Costing:
@@ -107,7 +108,7 @@ class Costing:
         memory = (work.tokens + work.surplus_tokens + entry.tokens) / work.cache_tokens
         delay_secs = secs + entry.steps * (after - before) * rank.batch + secs * memory**2
         wait_secs = 0.0 if has_room else self._slot_wait(rank)
-        cost = DecodeCost(rank, prices.second * delay_secs, wait_secs, secs, 1.0)
+        cost = DecodeCost(rank, prices.second * delay_secs, wait_secs, secs)
         cost.misses += self.storing(rank.engine)
         if not self._context.has_targets:
             return cost
@@ -125,17 +126,13 @@ class Costing:
             cost.misses += crowding
         if self._is_judged:
             cost.survives = 1 - over(before if cost.wait_secs else after, entry.itl_secs)
-            weight = self.weight(cost)
+            weight = cost.weight = cost.survives * (LOST_WEIGHT if entry.is_late else 1.0)
             # Prompts of a higher priority may stall a stream that has no target of its own.
             yields = self._context.above is not None and entry.demand.token_gap_secs is None
             if weight and rank.engine.takes(Role.PREFILL) and not yields:
                 lost = prices.occupying(rank, secs, rank.busy_secs)
                 cost.misses += weight * math.log1p(lost / weight)  # as it can be given up
         return cost
-
-    def weight(self, decode: DecodeCost) -> float:
-        """Return the misses that stalling the job's stream would cause."""
-        return decode.survives * (LOST_WEIGHT if self._entry.is_late else 1.0)
 
     def _computing(self, rank: Rank, fetch: Fetch | None) -> PrefillCost:
         """Begin a prefill's cost with the time that the rank would compute for."""

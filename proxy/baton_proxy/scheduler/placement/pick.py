@@ -1,7 +1,7 @@
 """Picks a job's cheapest option: one engine, a pair of engines, or a wait."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,6 @@ from baton_proxy.scheduler.placement.fetches import Lenders
 from baton_proxy.scheduler.placement.filters import Context
 from baton_proxy.scheduler.placement.prices import Prices
 from baton_proxy.scheduler.placement.shortlist import Shortlist
-from baton_proxy.scheduler.prefixes.index import Hit
 from baton_proxy.scheduler.rank import Rank
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS, LOST_WEIGHT, SPLIT_COST, SURE_DOUBT
 
@@ -24,12 +23,13 @@ _PAIRED = 3  # of the cheapest decodes and prefills are tried as pairs, which bo
 _Leg = tuple[float, PrefillCost]  # a prefill leg, with all the misses that it causes others
 
 
-class Plan(Struct):
-    placement: Placement
+class Plan(Struct, gc=False):
+    """One way to serve a job."""
+
     prefill: PrefillCost | None  # None if it has no prompt to compute
     decode: DecodeCost
-    hits: Mapping[Engine, Hit]
-    weight: float | None  # of its stream; None unless that is to be guarded
+    unsplit: Unsplit | None
+    first_secs: float  # until its first token
 
 
 class Wait(Struct, frozen=True):
@@ -40,13 +40,6 @@ class Wait(Struct, frozen=True):
     lacks_memory: bool = False
     rank: Rank | None = None  # whose backlog or streams it waits for
     prefill_secs: float = 0.0  # that it would take there
-
-
-class _Option(Struct, gc=False):
-    prefill: PrefillCost | None
-    decode: DecodeCost
-    unsplit: Unsplit | None
-    first_secs: float  # until its first token
 
 
 class Picking:
@@ -60,7 +53,7 @@ class Picking:
         self._lenders: Lenders | None = None
 
     def pick(self, traffic: Traffic, queued: int) -> Plan | Wait:
-        """`queued` is how many other jobs wait."""
+        """Return the job's cheapest plan, or why it must wait. `queued` other jobs wait."""
         context, world, entry, shortlist = self._context, self._world, self._entry, self._list
         demand, ranks, above = entry.demand, world.ranks, context.above
         is_reserved = above and not above.is_met_with(entry.tokens + ANSWER_TOKENS, context.decodes)
@@ -87,7 +80,23 @@ class Picking:
             decodes = [self._choice_of(shortlist.policy, context.role, decodes)]
         roomy = set(shortlist.roomy)
         costs = [self._costing.decode(ranks[each], each in roomy) for each in decodes]
-        return self._verdict(self._cheapest(costs))
+        plan = self._cheapest(costs)
+        if (wait := self._wait_for(plan)) is not None:
+            return wait
+        if plan.prefill is not None and plan.unsplit is None:
+            plan.prefill = self._by_policy(plan.decode.rank.engine, plan.prefill)
+        return plan
+
+    def placement(self, plan: Plan) -> Placement:
+        context, prefill = self._context, plan.prefill
+        return Placement(
+            plan.decode.rank.engine,
+            context.role,
+            prefill.rank.engine if prefill and not plan.unsplit else None,
+            plan.unsplit if self._entry.demand.is_split else None,
+            self._why(prefill, plan.decode) if context.has_targets and prefill else None,
+            prefill.fetch if prefill else self._entry.job.fetch,
+        )
 
     def _count(self, traffic: Traffic, rank: Rank) -> None:
         """Add the job to the traffic, as it would run on the engine that has most of its prompt."""
@@ -106,12 +115,12 @@ class Picking:
         entry.is_long = is_long
         traffic.note_request(entry.tokens, cached, secs, entry.steps * entry.job.choices, is_long)
 
-    def _cheapest(self, decodes: list[DecodeCost]) -> _Option:
+    def _cheapest(self, decodes: list[DecodeCost]) -> Plan:
         costing, entry = self._costing, self._entry
         decodes.sort(key=lambda each: (each.misses, each.rank.used_at))
         if entry.demand.prompt is None or entry.job.ticket_of or entry.job.fetch:
             best = min(decodes, key=lambda each: each.misses + costing.own(each, each.wait_secs))
-            return _Option(None, best, Unsplit.PLANNED, 0.0)
+            return Plan(None, best, Unsplit.PLANNED, 0.0)
         least, choice = math.inf, None
         for number, decode in enumerate(decodes):
             if decode.misses >= least:
@@ -124,7 +133,7 @@ class Picking:
                 first_secs = max(here.ends_in, decode.wait_secs + here.secs)
                 if (cost := decode.misses + here.misses + costing.own(decode, first_secs)) < least:
                     why = unsplit or Unsplit.PLANNED
-                    least, choice = cost, _Option(here, decode, why, first_secs)
+                    least, choice = cost, Plan(here, decode, why, first_secs)
             if unsplit or not partners or number >= _PAIRED:
                 continue
             handover_secs = decode.rank.latency.handover_secs(round(costing.missing(engine)))
@@ -133,7 +142,7 @@ class Picking:
                 first_secs = max(leg.ends_in, decode.wait_secs + leg.secs, ready_secs)
                 first_secs, misses = first_secs + handover_secs, misses + SPLIT_COST
                 if (cost := decode.misses + misses + costing.own(decode, first_secs)) < least:
-                    least, choice = cost, _Option(leg, decode, None, first_secs)
+                    least, choice = cost, Plan(leg, decode, None, first_secs)
         assert choice is not None
         return choice
 
@@ -174,30 +183,15 @@ class Picking:
             cost = self._prefill_costs[engine] = self._costing.prefill(rank, fetch, has_room)
         return cost
 
-    def _verdict(self, option: _Option) -> Plan | Wait:
-        prefill, decode, unsplit = option.prefill, option.decode, option.unsplit
-        entry, costing, role = self._entry, self._costing, self._context.role
-        demand, engine, has_targets = entry.demand, decode.rank.engine, self._context.has_targets
-        is_timely = demand.may_wait and not entry.is_late
-        if is_timely and costing.lateness(decode.rank, option.first_secs) > 1 - LOST_WEIGHT:
+    def _wait_for(self, plan: Plan) -> Wait | None:
+        prefill, decode, role = plan.prefill, plan.decode, self._context.role
+        is_timely = self._entry.demand.may_wait and not self._entry.is_late
+        if is_timely and self._costing.lateness(decode.rank, plan.first_secs) > 1 - LOST_WEIGHT:
             return Wait(0.0, Role.PREFILL, is_late=True)
         if prefill is not None and prefill.wait_secs > decode.wait_secs:
             lacks = Role.PREFILL if self._context.prefills else role
             return Wait(prefill.wait_secs, lacks, rank=prefill.rank, prefill_secs=prefill.secs)
-        if decode.wait_secs:
-            return Wait(math.inf, role)
-        if prefill is not None and unsplit is None:
-            prefill = self._by_policy(engine, prefill)
-        placement = Placement(
-            engine,
-            role,
-            None if unsplit or prefill is None else prefill.rank.engine,
-            unsplit if demand.is_split else None,
-            self._why(prefill, decode) if has_targets and prefill else None,
-            prefill.fetch if prefill else entry.job.fetch,
-        )
-        weight = costing.weight(decode) if has_targets and demand.is_stream else None
-        return Plan(placement, prefill, decode, self._context.hits, weight)
+        return Wait(math.inf, role) if decode.wait_secs else None
 
     def _by_policy(self, decode: Engine, cheapest: PrefillCost) -> PrefillCost:
         """Let a policy choose the prefill engine instead, within a fixed pool."""

@@ -47,7 +47,7 @@ class Shortlist:
             wanted = world.pairs.partnered(wanted, context.prefills) or wanted
         if self.policy is not None or len(context.decodes) == 1:
             return [*wanted]
-        live_tokens, now = world.caches.prefixes.live_tokens, self._context.now
+        live_tokens, now = world.caches.prefixes.live_tokens, context.now
         engines = self._best(
             wanted,
             lambda rank: (rank.batch + len(rank.prefills), rank.used_at),

@@ -9,29 +9,34 @@ from baton_proxy.routing.prompt import Prompt
 from baton_proxy.scheduler.estimates.curve import Mean
 from baton_proxy.scheduler.prefixes.blocks import BlockIndex
 from baton_proxy.scheduler.prefixes.index import Hit, PrefixIndex
-from baton_proxy.scheduler.prefixes.turns import Turns
 from baton_proxy.scheduler.tuning import MEMORY_SAMPLES
 
 _FIRST_GUESS = 1024.0, 4096.0  # tokens and bytes, of a prompt assumed of every model
 _MAX_BYTES_PER_TOKEN = 16
 _MAX_MODELS = 1024
 _MAX_SESSIONS = 65_536
+_MAX_PREFIXES, _MAX_SIZES = 16_384, 64  # of plain prompts, and the latest sizes for each prefix
 
 
 class Caches:
     def __init__(self) -> None:
-        self.prefixes, self.blocks, self.turns = PrefixIndex(), BlockIndex(), Turns()
+        self.prefixes, self.blocks = PrefixIndex(), BlockIndex()
         # The share of an answer's KV that its next turn finds. A chat template may rewrite it.
         self.answer_share = Mean(0.5)
         self._homes: OrderedDict[int, Engine] = OrderedDict()  # by the hash of a session's id
         self._densities: dict[str | None, tuple[float, float]] = {}  # tokens and bytes, by model
         # The share of prompts whose tokens `/tokenize` has got wrong, by model.
         self._miscounts: dict[str | None, Mean] = {}
+        # A plain text has no turns to show where an earlier prompt ends in it. So answered prompts'
+        # sizes are kept, under the last prefix that a longer prompt is cut at too.
+        self._sizes: OrderedDict[int, tuple[int, ...]] = OrderedDict()
 
     def estimate(self, prompt: Prompt, model: str | None) -> None:
         """Give a prompt its likely number of tokens, unless it has the true one."""
         if prompt.text is not None:
-            self.turns.mark(prompt, self.prefixes.__contains__)
+            keys = prompt.lasting_keys if self._sizes else ()
+            sizes = {size for key in keys for size in self._sizes.get(key, ())}
+            prompt.cut_at_longest(sizes, self.prefixes.__contains__)
         if not prompt.is_counted:
             tokens, size = self._densities.get(model, _FIRST_GUESS)
             prompt.tokens = max(1, round(prompt.size * tokens / size))
@@ -91,6 +96,13 @@ class Caches:
             self._homes.move_to_end(key)
             if len(self._homes) > _MAX_SESSIONS:
                 self._homes.popitem(last=False)
+
+    def note_answered(self, prompt: Prompt) -> None:
+        if prompt.is_plain:
+            sizes = self._sizes.pop(key := prompt.lasting_keys[-1], ())
+            self._sizes[key] = (prompt.size, *(s for s in sizes if s != prompt.size))[:_MAX_SIZES]
+            if len(self._sizes) > _MAX_PREFIXES:
+                self._sizes.popitem(last=False)
 
     def forget(self, engine: Engine) -> None:
         self.prefixes.forget(engine)

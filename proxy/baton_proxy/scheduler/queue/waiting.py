@@ -75,7 +75,7 @@ class Waiting:
 
         `running` counts a model's requests that are on engines.
         """
-        _, timeout_secs, sheds = self.bounds
+        timeout_secs, sheds = self.bounds.timeout_secs, self.bounds.sheds
         while self._is_over_bounds():
             self._turn_away(self._least_deserving(), Reason.FULL, now)
         next_at = math.inf
