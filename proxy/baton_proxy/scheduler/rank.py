@@ -192,7 +192,7 @@ class Rank:
         self._count(answer, -1, now)
 
     def _count(self, answer: Answer, sign: int, now: float) -> None:
-        self._clocks = self.read_clocks(now)
+        self._advance(now)
         self.batch += sign * answer.choices
         self.streams += sign * (answer.choices if answer.guard else 0)
         self._weigh(answer, sign)
@@ -208,8 +208,12 @@ class Rank:
         self.busy_secs = max(1e-6, busy_secs) if self.guards else 0.0
 
     def read_clocks(self, now: float) -> Clocks:
-        then = self._clocks
-        return Clocks(now, then.batch_secs + self.batch * (now - then.at), then.prefill_secs)
+        self._advance(now)
+        return Clocks(now, self._clocks.batch_secs, self._clocks.prefill_secs)
+
+    def _advance(self, now: float) -> None:
+        self._clocks.batch_secs += self.batch * (now - self._clocks.at)
+        self._clocks.at = now
 
     # Learning from those jobs
 
