@@ -1,7 +1,5 @@
 """Tracks how busy one engine is: this replica's requests, plus what else its reports show."""
 
-import random
-
 from baton_proxy.fleet.report import Report
 
 # Assumed of an engine that does not say. It only weighs engines against each other.
@@ -12,6 +10,7 @@ _MOST_DECAY = 0.05  # for each report with blocked requests, as longer ones leav
 # A replica refills each of its slots as it frees, and the others learn of none. So one that holds
 # less than the rest may overbook by this share of the difference, and then they have to hold back.
 _OVERBOOKING = 0.25
+_GOLDEN = 0.618  # steps of this size spread evenly
 
 
 class Workload:
@@ -34,11 +33,11 @@ class Workload:
         self._last_limit = 0
         self._step = 1
         self._most = 0.0  # the most requests that it has lately run at once
-        self._rounding = 0.0  # random, so that a fraction of a slot counts that often
+        self._rounding = 0.0  # from 0 to 1, so that a fraction of a slot counts that often
 
     def note(self, report: Report, own_legs: int, may_prefill: bool = False) -> None:
         """Take in a scrape. `may_prefill` is for an engine whose steps a prompt can fill."""
-        self.report, self._rounding = report, random.random()
+        self.report, self._rounding = report, (self._rounding + _GOLDEN) % 1
         self.others = max(0, report.running + report.waiting - own_legs - self.more_choices)
         self.cache_tokens = report.cache_tokens or _NOMINAL_CACHE_TOKENS
         if report.kv_usage is not None:

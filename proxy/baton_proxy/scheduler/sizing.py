@@ -46,8 +46,9 @@ class Sizing:
                 needs[Role.DECODE] += max(1, math.ceil(decoding))
                 continue
             fixed = Counter[Pool](role for e in engines for role in e.roles if role is not BOTH)
-            lacking = max(0, prefilling - fixed[Role.PREFILL])
-            needs[BOTH] += math.ceil(lacking + max(0, decoding - fixed[Role.DECODE]))
+            # An engine that is free for long prompts has no streams, so each need is rounded up.
+            needs[BOTH] += math.ceil(max(0, prefilling - fixed[Role.PREFILL]))
+            needs[BOTH] += math.ceil(max(0, decoding - fixed[Role.DECODE]))
             needs.update(fixed)
         return {pool: max(1, needs[pool]) for pool in fleet.pools_in_use()}
 

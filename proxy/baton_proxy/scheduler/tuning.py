@@ -20,7 +20,7 @@ SPLIT_COST = 0.02
 EVICTION_WEIGHT = 3.0
 # That price grows with the square of how full it is, up to this. Then it has little left to lose.
 MOST_PRESSURE = 2.0
-# What a stream is still worth once it has missed a target, or is about to be given up. Its user
+# What a stream is still worth once it is late, or is in the way of many prompts. Its user
 # would notice a stall, so that is avoided where it costs others little.
 LOST_WEIGHT = 0.15
 # A second of the last free engine is worth this many seconds of delay, even while no long prompt

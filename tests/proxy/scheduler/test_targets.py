@@ -111,10 +111,11 @@ def test_streams_leave_an_engine_free_where_a_fuller_engine_is_hardly_slower():
     assert len({each.decode for each in outcomes}) == 2
 
 
-def test_a_prompt_that_no_engine_will_be_free_for_stalls_the_fewest_streams_at_once():
+def test_a_prompt_with_no_free_engine_waits_but_not_for_ever():
     known = KINDS["rbln"]._replace(slots=3, fingerprint={"kernel": "rbln-flash"})
     *streams, long = play([*(ask(n, 100, 4000) for n in range(5)), ask(9, 6000, 5)], costs=known)
-    assert long.why in ("least_harm", "stragglers") and long.meets(TARGETS)
+    assert long.why == "least_harm"
+    assert TARGETS.first_token_secs < long.first_token < 25
     assert sum(not each.meets(TARGETS) for each in streams) == 2
 
 

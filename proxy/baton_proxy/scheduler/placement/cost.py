@@ -151,8 +151,7 @@ class Costing:
         can_be_free = bool(rank.guards) and rank.engine.takes(Role.PREFILL)
         if can_be_free and 2 * cost.harm > rank.weight:
             # Streams that are stalled once need no more guarding, so their rank is free at once.
-            freed = self._prices.occupying(rank, rank.emptying_secs(), 0)
-            share = max(LOST_WEIGHT, 1 - freed / rank.weight)
+            share = max(LOST_WEIGHT, 1 - self._prices.freeing(rank) / rank.weight)
         cost.misses, cost.frees_engine = work + share * cost.harm, share == LOST_WEIGHT
         if not self._is_patient:
             return

@@ -60,7 +60,7 @@ class Picking:
         decodes = shortlist.decodes() if shortlist.roomy and not is_reserved else []
         self._prefills = shortlist.best_prefills(context.prefills) if decodes else []
         if decodes or not entry.is_counted:
-            engines = {*decodes, *self._prefills, *shortlist.holders}
+            engines = dict.fromkeys((*decodes, *self._prefills, *shortlist.holders))
             context.hits = world.caches.find(engines, demand)
         if not entry.is_counted:
             self._count(traffic, ranks[context.decodes[0]])

@@ -43,6 +43,12 @@ class Prices:
         price = self._occupied + self._freeness(rank) * (self._free - self._occupied)
         return price * secs * secs / (secs + others_secs + self._brief_secs)
 
+    def freeing(self, rank: Rank) -> float:
+        """Price taking a rank from its streams. A burst of prompts would be over before them."""
+        load = self._traffic.long_secs
+        lasting = min(1.0, load.total / tuning.SLOW_SECS / load.peak) if load.peak else 0.0
+        return lasting * self.occupying(rank, rank.emptying_secs(), 0)
+
     def free_second(self, rank: Rank) -> float:
         """Price a second of prefill on a rank, which a long prompt could have had if it is free."""
         return self._freeness(rank) * (self._occupied + self._free) / 2

@@ -155,7 +155,7 @@ class PrefixIndex:
         hits: dict[Engine, Hit] = {}
         if self._holders.keys().isdisjoint(prompt.keys):
             return hits
-        left = {self._caches[engine] for engine in among if engine in self._caches}
+        left = {self._caches[engine]: None for engine in among if engine in self._caches}
         refuted: set[int] = set()  # the ids of visits that are out of reach
         for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
             holders = self._holders.get(key, ())
@@ -165,7 +165,7 @@ class PrefixIndex:
                         refuted.add(id(visit))
                     else:
                         hits[cache.engine] = hit
-                        left.remove(cache)
+                        del left[cache]
         return hits
 
     def holders(self, prompt: Prompt, limit: int) -> list[Engine]:
