@@ -271,6 +271,10 @@ async def test_overload_does_not_multiply(serve):
     cluster = await serve(prefill=0, decode=3)
     for engine in cluster.decodes:
         engine.behave = answers_with(503)
+    while not all(cluster.known(engine).is_suspect for engine in cluster.decodes):
+        await cluster.ask()  # a retry on an engine that has not failed yet is free
+    for engine in cluster.decodes:
+        engine.seen.clear()
     for _ in range(4):
         responses = await asyncio.gather(*(cluster.ask() for _ in range(50)))
         assert {(r.status_code, r.json()["error"]["message"]) for r in responses} == {
