@@ -18,7 +18,7 @@ import xxhash
 _MIN_STEP = 512
 _MAX_STEP = 4096
 _TAIL_STEP = 128
-_TAIL_BYTES = 512
+TAIL_BYTES = 512
 _MAX_BYTES = 4 << 20  # about a million tokens
 
 
@@ -97,4 +97,4 @@ def _ends(size: int) -> tuple[int, int]:
 
 def _tail(size: int) -> int:
     """Return the offset at which the closely spaced last cuts begin."""
-    return max(_TAIL_STEP, (size - _TAIL_BYTES) // _TAIL_STEP * _TAIL_STEP + _TAIL_STEP)
+    return max(_TAIL_STEP, (size - TAIL_BYTES) // _TAIL_STEP * _TAIL_STEP + _TAIL_STEP)

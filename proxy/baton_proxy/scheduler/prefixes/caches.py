@@ -87,7 +87,12 @@ class Caches:
         return [*found, home] if (home := self.home(demand)) else found
 
     def home(self, demand: Demand) -> Engine | None:
-        """Return the engine that last decoded for the request's session, if it names one."""
+        """Return the engine that last decoded for a request's conversation, by prefix or session.
+
+        It may still have a part of that, even if the whole is out of its reach.
+        """
+        if demand.prompt is not None and (engine := self.prefixes.home(demand.prompt)):
+            return engine
         return self._homes.get(_session(demand)) if demand.session_id else None
 
     def note_home(self, demand: Demand, engine: Engine) -> None:

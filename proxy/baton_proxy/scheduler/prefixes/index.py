@@ -16,12 +16,13 @@ from operator import add
 from msgspec import Struct
 
 from baton_proxy.fleet.engine import Engine
-from baton_proxy.routing.prompt import Prompt
+from baton_proxy.routing.prompt import TAIL_BYTES, Prompt
 from baton_proxy.scheduler.tuning import DOUBT_POWER, FADE_SECS, MEMORY_SAMPLES, REACH_STEP
 
 _POOL_ENTRIES = 200_000  # of about 200 bytes each, which the engines share equally
 _ENGINE_ENTRIES = (4096, 16_384)  # the least is about a million tokens of chats
 _EPOCHS = 16  # to a cache: the precision of a prefix's age
+_HOMES = 8  # that a conversation is looked for on, which bounds the CPU time
 _TEMPLATE_TOKENS = 8  # follow a prompt's text, and are not there when the text goes on
 
 
@@ -176,6 +177,16 @@ class PrefixIndex:
             if len(found) >= limit:
                 break
         return [cache.engine for cache in islice(found, limit)]
+
+    def home(self, prompt: Prompt) -> Engine | None:
+        """Return the engine that last decoded the prompt that this one goes on from, if any."""
+        for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
+            if holders := self._holders.get(key):
+                visits = (cache.entries[key] for cache in holders[-_HOMES:])
+                homes = (each for each in visits if each.is_home and each.size - cut <= TAIL_BYTES)
+                latest = max(homes, key=lambda visit: visit.at, default=None)
+                return latest.cache.engine if latest else None
+        return None
 
     def live_tokens(self, engine: Engine, now: float) -> float:
         """Count the tokens of the conversations whose home an engine is, less as they pause."""
