@@ -21,6 +21,7 @@ class Entry(Struct, eq=False):
     lane: int = 0  # equal for the jobs that the same engines can decode
     is_counted: bool = False  # in the traffic
     is_long: bool = False  # its prefill needs an engine without streams
+    is_displaced: bool = False  # its conversation waits for room in the caches
     is_late: bool = False
     queued_at: float | None = None
     awaited: Rank | None = None  # whose backlog or streams it waits for; None if for room

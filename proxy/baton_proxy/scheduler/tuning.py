@@ -17,9 +17,7 @@ WORK_WEIGHT = 3.0
 # A split takes a second call and a lease, and can fail in more ways, so it must save this much.
 SPLIT_COST = 0.02
 # The misses for evicting a usual prompt's KV from a cache that is full of live conversations.
-EVICTION_WEIGHT = 3.0
-# That price grows with the square of how full it is, up to this. Then it has little left to lose.
-MOST_PRESSURE = 2.0
+EVICTION_WEIGHT = 2.0
 # What a stream is still worth once it is late, or is in the way of many prompts. Its user
 # would notice a stall, so that is avoided where it costs others little.
 LOST_WEIGHT = 0.15
@@ -63,6 +61,12 @@ ANSWER_TOKENS = 256  # assumed of an answer, until some like it have ended
 # known to about a tenth, so that chance is slight until the prefix is near the cache's end.
 DOUBT_POWER = 8
 SURE_DOUBT = 0.005  # below this chance a prefix is counted on; it is in the cache's newer half
+# A cache is overfull once the conversations that will come back fill this share of it. The rest
+# holds what has no further use, such as ended conversations and the copies that splits leave.
+FULL_SHARE = 0.85
+# A conversation that fits in no cache waits for the most overfull one. For each time that it waits
+# out its patience, it may go to this further share of the engines.
+GIVEN_UP_SHARE = 0.125
 # One unexpected hit or miss changes a cache's assumed size by this factor at most.
 REACH_STEP = 1.25
 

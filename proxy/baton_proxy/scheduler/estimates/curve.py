@@ -77,3 +77,17 @@ class Curve:
             return float(secs > limit_secs)
         # The errors are taken to be normal, with `error` as their mean size.
         return math.erfc(math.log(limit_secs / secs) / self.error / math.sqrt(math.pi)) / 2
+
+
+class Fading(Struct, gc=False):
+    """A sum whose terms fade away."""
+
+    secs: float
+    _total: float = 0.0
+    _at: float = 0.0
+
+    def total(self, now: float) -> float:
+        return self._total * math.exp((self._at - now) / self.secs) if self._total else 0.0
+
+    def add(self, term: float, now: float) -> None:
+        self._total, self._at = max(0.0, self.total(now) + term), now

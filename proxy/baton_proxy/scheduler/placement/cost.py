@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.policy import Fetch
+from baton_proxy.scheduler.placement.evictions import Evictions
 from baton_proxy.scheduler.placement.filters import Context
 from baton_proxy.scheduler.placement.prices import Prices, depth
 from baton_proxy.scheduler.rank import Rank
@@ -42,10 +43,10 @@ class DecodeCost(Struct, gc=False):
 class Costing:
     """Costs one job, against the ranks as they are at this moment."""
 
-    def __init__(self, context: Context, prices: Prices) -> None:
+    def __init__(self, context: Context, prices: Prices, evictions: Evictions) -> None:
         entry, demand, now = context.entry, context.entry.demand, context.now
         self._context, self._entry, self._prices, self._now = context, entry, prices, now
-        self._caches, self._home = context.world.caches, context.world.caches.home(demand)
+        self._caches, self._evictions = context.world.caches, evictions
         self._is_judged = context.has_targets and demand.is_stream
         self._is_patient = demand.may_wait and now < entry.due_at
         self._left_secs = demand.since + entry.ttft_secs - now
@@ -72,11 +73,7 @@ class Costing:
 
     def storing(self, engine: Engine) -> float:
         """Cost the KV that an engine must store to have the prompt, by what that evicts."""
-        if engine is self._home:
-            return 0.0
-        tokens = self.missing(engine)
-        live_tokens = self._caches.prefixes.live_tokens(engine, self._now) + tokens / 2
-        return tokens * self._prices.token(live_tokens, engine.work.cache_tokens)
+        return self._evictions.cost(engine, self.missing(engine), self._prices.traffic)
 
     def prefill(self, rank: Rank, fetch: Fetch | None, has_room: bool) -> PrefillCost:
         """Cost a prefill at its best time: once the rank takes it, or later if that harms less."""

@@ -62,6 +62,7 @@ class Picking:
         if decodes or not entry.is_counted:
             engines = dict.fromkeys((*decodes, *self._prefills, *shortlist.holders))
             context.hits = world.caches.find(engines, demand)
+        entry.is_displaced = bool(shortlist.evictions.given_up and shortlist.evictions.home)
         if not entry.is_counted:
             self._count(traffic, ranks[context.decodes[0]])
         if not decodes:
@@ -73,7 +74,7 @@ class Picking:
         if context.has_two_way:
             able = context.prefills or [each for each in context.decodes if BOTH in each.roles]
             prices.survey([*map(ranks.__getitem__, able)], world.targets.first_token_secs)
-        self._costing = Costing(context, prices)
+        self._costing = Costing(context, prices, shortlist.evictions)
         if context.hits and world.rules.fetches and demand.is_split and not demand.is_retry:
             self._lenders = Lenders(context)
         if shortlist.policy is not None:

@@ -1,4 +1,4 @@
-"""Prices what is scarce, in misses: time, an engine that is free of streams, and cached KV."""
+"""Prices what is scarce, in misses: time, and an engine that is free of streams."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -15,7 +15,7 @@ class Prices:
 
     def __init__(self, traffic: Traffic, rank: Rank, queued: float) -> None:
         """Take the engines to be like `rank`. `queued` requests wait for each of them."""
-        self._traffic = traffic
+        self.traffic = traffic
         self.answer_secs = traffic.per_request(traffic.steps) * rank.step_secs(rank.batch or 1)
         life_secs = self.answer_secs + traffic.per_request(traffic.prefill_secs)
         crowding = traffic.queued / (1 + traffic.requests.slow * life_secs)  # over those that run
@@ -24,15 +24,8 @@ class Prices:
             tuning.DELAY_WEIGHT * (1 + tuning.QUEUE_WEIGHT * crowding) / max(life_secs, 1e-3)
         )
         self.idle_second = self.second * queued  # of a wait that leaves an engine unused
-        self._tokens = max(1.0, traffic.per_request(traffic.tokens))
-        self._reuse = traffic.per_request(traffic.cached_tokens) / self._tokens
         self._brief_secs = 1.0  # streams that end so soon keep no prompt waiting
         self._occupied = self._free = 0.0  # a second of such a rank's time, if it were free
-
-    def token(self, live_tokens: float, cache_tokens: int) -> float:
-        """Price a token that is stored in a cache, by the conversations that it would evict."""
-        pressure = min(self._reuse * live_tokens / cache_tokens, tuning.MOST_PRESSURE)
-        return tuning.EVICTION_WEIGHT * self._reuse * pressure**2 / self._tokens
 
     def occupying(self, rank: Rank, secs: float, others_secs: float) -> float:
         """Price streams that keep long prompts from a rank for `secs`.
@@ -45,7 +38,7 @@ class Prices:
 
     def freeing(self, rank: Rank) -> float:
         """Price taking a rank from its streams. A burst of prompts would be over before them."""
-        load = self._traffic.long_secs
+        load = self.traffic.long_secs
         lasting = min(1.0, load.total / tuning.SLOW_SECS / load.peak) if load.peak else 0.0
         return lasting * self.occupying(rank, rank.emptying_secs(), 0)
 
@@ -55,7 +48,7 @@ class Prices:
 
     def survey(self, prefills: Sequence[Rank], ttft_secs: float) -> None:
         """Work out what a free engine is worth to the long prompts, which queue for one."""
-        traffic, self._brief_secs = self._traffic, depth(ttft_secs)
+        traffic, self._brief_secs = self.traffic, depth(ttft_secs)
         # An engine that only prefills has no streams.
         busy = [*filter(None, map(_BUSY_SECS, prefills))]
         free = len(prefills) - sum([1 / (1 + (self._brief_secs / secs) ** 2) for secs in busy])

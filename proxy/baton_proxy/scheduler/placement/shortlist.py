@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from baton_proxy.fleet.engine import Engine
+from baton_proxy.scheduler.placement.evictions import Evictions
 from baton_proxy.scheduler.placement.filters import Context, preferred
 from baton_proxy.scheduler.rank import Rank
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
@@ -16,9 +17,10 @@ _SAMPLE, _BEST, _HOLDERS = 48, 2, 3
 class Shortlist:
     def __init__(self, context: Context) -> None:
         self._context, self._world, self._entry = context, context.world, context.entry
-        self.holders = context.world.caches.holders(context.entry.demand, _HOLDERS)
         self.policy = context.world.rules.policies.get(context.role)
+        self.holders = context.world.caches.holders(context.entry.demand, _HOLDERS)
         some = context.decodes if self.policy else self._sample(context.decodes)
+        self.evictions = Evictions(context, some)
         self.roomy = [each for each in some if self.has_room(each)]
         if not self.roomy and some is not context.decodes:
             self.roomy = [*self._sample([each for each in context.decodes if self.has_room(each)])]
@@ -47,14 +49,15 @@ class Shortlist:
             wanted = world.pairs.partnered(wanted, context.prefills) or wanted
         if self.policy is not None or len(context.decodes) == 1:
             return [*wanted]
-        live_tokens, now = world.caches.prefixes.live_tokens, context.now
         engines = self._best(
             wanted,
             lambda rank: (rank.batch + len(rank.prefills), rank.used_at),
             lambda rank: (-rank.busy_secs, rank.engine.rank),
             lambda rank: (not rank.guards, bool(rank.prefills), rank.batch),
-            lambda rank: live_tokens(rank.engine, now) / rank.engine.work.cache_tokens,
+            lambda rank: self.evictions.fill(rank.engine),
         )
+        if given_up := [each for each in self.evictions.given_up if each in wanted]:
+            engines += self._best(given_up, lambda rank: rank.backlog_secs(context.now))
         if len(wanted) == len(roomy) < len(context.decodes) and not entry.demand.is_retry:
             # A full engine is worth waiting for if it has the prompt, or saves a free one.
             engines += [each for each in self.holders if each in context.decodes]

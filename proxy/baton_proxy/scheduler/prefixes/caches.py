@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection
 
-from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.prompt import Prompt
 from baton_proxy.scheduler.estimates.curve import Mean
@@ -91,8 +91,8 @@ class Caches:
 
         It may still have a part of that, even if the whole is out of its reach.
         """
-        if demand.prompt is not None and (engine := self.prefixes.home(demand.prompt)):
-            return engine
+        if demand.prompt and (last := self.prefixes.last_turn(demand.prompt, Role.DECODE)):
+            return last.cache.engine
         return self._homes.get(_session(demand)) if demand.session_id else None
 
     def note_home(self, demand: Demand, engine: Engine) -> None:

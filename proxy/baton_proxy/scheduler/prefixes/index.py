@@ -15,9 +15,16 @@ from operator import add
 
 from msgspec import Struct
 
-from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.prompt import TAIL_BYTES, Prompt
-from baton_proxy.scheduler.tuning import DOUBT_POWER, FADE_SECS, MEMORY_SAMPLES, REACH_STEP
+from baton_proxy.scheduler.estimates.curve import Fading
+from baton_proxy.scheduler.tuning import (
+    DOUBT_POWER,
+    FADE_SECS,
+    MEMORY_SAMPLES,
+    REACH_STEP,
+    SLOW_SECS,
+)
 
 _POOL_ENTRIES = 200_000  # of about 200 bytes each, which the engines share equally
 _ENGINE_ENTRIES = (4096, 16_384)  # the least is about a million tokens of chats
@@ -57,15 +64,16 @@ class Visit(Struct, gc=False):
 
 
 class _Cache:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, all_live: Fading) -> None:
         self.engine = engine
+        self.live, self._all_live = Fading(FADE_SECS), all_live  # tokens, here and in all caches
         self.alone = (self,)
         self.entries: OrderedDict[int, Visit] = OrderedDict()  # least recently used first
         self.learnt_reach: float | None = None
         self.visits = 0
         # Visits are grouped in epochs: each one's first visit, and the tokens last used in it.
         self._firsts, self._tokens = [0], [0.0]
-        self._running_tokens = self._live_tokens = self._live_at = 0.0
+        self._running_tokens = 0.0
 
     @property
     def hit_tokens(self) -> int:
@@ -79,9 +87,6 @@ class _Cache:
         if (report := self.engine.work.report) is not None and not report.caches_prefixes:
             return -1
         return self.learnt_reach or (report and report.cache_tokens) or math.inf
-
-    def live_tokens(self, now: float) -> float:
-        return self._live_tokens * math.exp((self._live_at - now) / FADE_SECS)
 
     def age(self, visit: Visit) -> float:
         if visit.is_running:
@@ -120,8 +125,11 @@ class _Cache:
         else:
             self._tokens[bisect_right(self._firsts, visit.number) - 1] += tokens
         if visit.is_home:
-            live = self.live_tokens(now) + tokens * math.exp((visit.at - now) / FADE_SECS)
-            self._live_tokens, self._live_at = max(0.0, live), now
+            self.count_live(tokens * math.exp((visit.at - now) / FADE_SECS), now)
+
+    def count_live(self, tokens: float, now: float) -> None:
+        self.live.add(tokens, now)
+        self._all_live.add(tokens, now)
 
     def end_visit(self, visit: Visit) -> None:
         self.visits += 1
@@ -144,6 +152,8 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._caches: dict[Engine, _Cache] = {}
         self._holders: dict[int, tuple[_Cache, ...]] = {}
+        # The live tokens, and the token-seconds for which conversations that came back were live.
+        self._live, self._returned = Fading(FADE_SECS), Fading(SLOW_SECS)
 
     def __len__(self) -> int:
         return sum(len(cache.entries) for cache in self._caches.values())
@@ -178,19 +188,26 @@ class PrefixIndex:
                 break
         return [cache.engine for cache in islice(found, limit)]
 
-    def home(self, prompt: Prompt) -> Engine | None:
-        """Return the engine that last decoded the prompt that this one goes on from, if any."""
+    def last_turn(self, prompt: Prompt, role: Role) -> Visit | None:
+        """Return the visit, in a pool, of the prompt that this one goes on from."""
+        if self._holders.keys().isdisjoint(prompt.keys):
+            return None
         for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
-            if holders := self._holders.get(key):
-                visits = (cache.entries[key] for cache in holders[-_HOMES:])
-                homes = (each for each in visits if each.is_home and each.size - cut <= TAIL_BYTES)
-                latest = max(homes, key=lambda visit: visit.at, default=None)
-                return latest.cache.engine if latest else None
+            visits = [each.entries[key] for each in self._holders.get(key, ())[-_HOMES:]]
+            if homes := [
+                each for each in visits if each.is_home and each.cache.engine.role is role
+            ]:
+                whole = (each for each in homes if each.size - cut <= TAIL_BYTES)
+                return max(whole, key=lambda visit: visit.at, default=None)
         return None
 
     def live_tokens(self, engine: Engine, now: float) -> float:
         """Count the tokens of the conversations whose home an engine is, less as they pause."""
-        return self._caches[engine].live_tokens(now) if engine in self._caches else 0.0
+        return self._caches[engine].live.total(now) if engine in self._caches else 0.0
+
+    def returning_share(self, now: float) -> float:
+        """Estimate the share of live tokens that will be used again, by Little's law."""
+        return min(1.0, self._returned.total(now) / SLOW_SECS / (self._live.total(now) + 1))
 
     def held_tokens(self, engine: Engine, prompt: Prompt) -> int:
         """Count a prompt's tokens that running requests hold, which take no further memory."""
@@ -203,7 +220,11 @@ class PrefixIndex:
     def add(self, engine: Engine, prompt: Prompt, is_home: bool, now: float) -> Visit:
         """Note that an engine is to have a prompt."""
         if (cache := self._caches.get(engine)) is None:
-            cache = self._caches[engine] = _Cache(engine)
+            cache = self._caches[engine] = _Cache(engine, self._live)
+        if is_home and (last := self.last_turn(prompt, engine.role)) is not None:
+            kept, last.is_home = math.exp((last.at - now) / FADE_SECS), False
+            last.cache.count_live(-kept * last.tokens, now)
+            self._returned.add((1 - kept) * FADE_SECS * last.tokens, now)
         entries, holders, report = cache.entries, self._holders, engine.work.report
         reported = report.stored_tokens if report else math.inf
         density = prompt.tokens / prompt.size

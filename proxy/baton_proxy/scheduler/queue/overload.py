@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from baton_proxy.scheduler.entry import Entry
-from baton_proxy.scheduler.queue.order import Entries, Owner
+from baton_proxy.scheduler.queue.order import Owner
 from baton_proxy.scheduler.tuning import KEPT_SHARE, RISE_SECS, RISES
 
 MARK_SECS = min(RISE_SECS) / 2
@@ -31,7 +31,7 @@ class Overload:
         self._length: int | None = None  # once the clients that were last refused are back
         self._calm_marks = 0
 
-    def mark(self, waiting: Mapping[Owner, Entries], running: int) -> list[Entry]:
+    def mark(self, waiting: Mapping[Owner, list[Entry]], running: int) -> list[Entry]:
         """Sample the team's queue, every `MARK_SECS`. Return the requests to refuse."""
         counts = {owner: len(entries) for owner, entries in waiting.items()}
         length = sum(counts.values())

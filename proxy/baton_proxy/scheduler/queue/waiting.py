@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.job import Reason, Refusal
-from baton_proxy.scheduler.queue.order import Entries, Order, Owner
+from baton_proxy.scheduler.queue.order import Order, Owner
 from baton_proxy.scheduler.queue.overload import MARK_SECS, RETRY_SECS, Overload
 
 _MAX_BYTES = 256 << 20  # that the waiting requests hold
@@ -31,10 +31,12 @@ class _Line(Order):
 
     def mark(self, running: int) -> list[Entry]:
         """Sample each team's part of the queue. Return the requests that are overload."""
-        teams: dict[str, dict[Owner, Entries]] = {team: {} for team in self._overloads}
+        teams: dict[str, dict[Owner, list[Entry]]] = {team: {} for team in self._overloads}
         for owner, entries in self.by_owner.items():
-            if next(iter(entries)).job.party.is_shed:
-                teams.setdefault(owner[0], {})[owner] = entries
+            # A displaced conversation is no new demand, and waits because the scheduler chose so.
+            new = [each for each in entries if not each.is_displaced]
+            if new and new[0].job.party.is_shed:
+                teams.setdefault(owner[0], {})[owner] = new
         refused = []
         for team, waiting in teams.items():
             refused += self._overloads[team].mark(waiting, running)
