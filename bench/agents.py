@@ -70,7 +70,9 @@ def play(
     else:
         cluster = Cluster(Layout(both=SIZE), KINDS[kind], TARGETS)
     for number in range(agents_for(path, share)):
-        cluster.converse(conversations.client(traced(path), seed, number))
+        asks = conversations.client(traced(path), seed, number)
+        # Baton is told no session ids, and must know a conversation by its prefix.
+        cluster.converse(asks if is_plain else (ask._replace(session=None) for ask in asks))
     cluster.agenda.run(WARM_UP_SECS)
     before = sum(core.computed_tokens for core in cluster.cores)
     cluster.agenda.run(secs)

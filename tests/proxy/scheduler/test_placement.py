@@ -88,6 +88,7 @@ def test_a_large_pool_is_sampled_but_a_prompts_holder_is_always_found():
     firsts = [place(chat, 0) for chat in range(100)]
     homes = [job.decision.prefill for job in firsts]
     assert len(set(homes)) == 100
+    desk.run(1)
     for job in firsts:
         desk.begin(job)
     assert [place(chat, 1).decision.prefill for chat in range(100)] == homes

@@ -18,7 +18,7 @@ class Evictions:
 
     def __init__(self, context: Context, engines: Sequence[Engine]) -> None:
         entry, caches, self._now = context.entry, context.world.caches, context.now
-        self.home, self._live_tokens = caches.home(entry.demand), caches.prefixes.live_tokens
+        self.home, self._prefixes = caches.home(entry.demand), caches.prefixes
         # A cache is taken for overfull only as far as conversations have been seen to come back.
         self._returning = caches.prefixes.returning_share(self._now)
         at_risk = engines if self._returning else ()
@@ -30,14 +30,16 @@ class Evictions:
 
     def fill(self, engine: Engine, more_tokens: float = 0.0) -> float:
         """Return an engine's live tokens, as a share of those that its cache can keep."""
-        tokens = self._live_tokens(engine, self._now) + more_tokens
+        tokens = self._prefixes.live_tokens(engine, self._now) + more_tokens
         return tokens / (FULL_SHARE * engine.work.cache_tokens)
 
     def cost(self, engine: Engine, tokens: float, traffic: Traffic) -> float:
         usual_tokens = max(1.0, traffic.per_request(traffic.tokens))
         reuse = traffic.per_request(traffic.cached_tokens) / usual_tokens
-        fill = self.fill(engine, tokens / 2)
-        pressure, price = self._returning * fill, min(1.0, reuse * fill)
+        # What it evicts must be both recent and a live conversation's, to be missed.
+        recent = self._prefixes.recent_tokens(engine, self._now) / engine.work.cache_tokens
+        price = min(1.0, recent / FULL_SHARE) * min(1.0, reuse * self.fill(engine))
+        pressure = self._returning * self.fill(engine, tokens / 2)
         if pressure <= 1 and engine is self.home:
             return 0.0  # it is among the live conversations there
         if pressure > 1 and engine not in self.given_up:

@@ -66,6 +66,7 @@ class Visit(Struct, gc=False):
 class _Cache:
     def __init__(self, engine: Engine, all_live: Fading) -> None:
         self.engine = engine
+        self.recent = Fading(FADE_SECS)
         self.live, self._all_live = Fading(FADE_SECS), all_live  # tokens, here and in all caches
         self.alone = (self,)
         self.entries: OrderedDict[int, Visit] = OrderedDict()  # least recently used first
@@ -124,8 +125,9 @@ class _Cache:
             self._running_tokens += tokens
         else:
             self._tokens[bisect_right(self._firsts, visit.number) - 1] += tokens
+        self.recent.add(faded := tokens * math.exp((visit.at - now) / FADE_SECS), now)
         if visit.is_home:
-            self.count_live(tokens * math.exp((visit.at - now) / FADE_SECS), now)
+            self.count_live(faded, now)
 
     def count_live(self, tokens: float, now: float) -> None:
         self.live.add(tokens, now)
@@ -204,6 +206,10 @@ class PrefixIndex:
     def live_tokens(self, engine: Engine, now: float) -> float:
         """Count the tokens of the conversations whose home an engine is, less as they pause."""
         return self._caches[engine].live.total(now) if engine in self._caches else 0.0
+
+    def recent_tokens(self, engine: Engine, now: float) -> float:
+        """Count those, and the copies that splits and moved conversations have left."""
+        return self._caches[engine].recent.total(now) if engine in self._caches else 0.0
 
     def returning_share(self, now: float) -> float:
         """Estimate the share of live tokens that will be used again, by Little's law."""
