@@ -122,6 +122,7 @@ bench: peers
 	for part in simulated live; do $(BIN)/python -m bench.agents $$part; done
 	$(BIN)/python -m bench.agents_real
 	$(BIN)/python -m bench.sweep
+	$(BIN)/python -m bench.sweep --live
 	$(BIN)/python -m bench.teams
 	$(BIN)/python -m bench.overload
 	$(BIN)/python -m bench.bystander

@@ -111,9 +111,10 @@ def live(options: argparse.Namespace) -> None:
         for policy in (None, *options.policies):
             numbers = range(agents_for(options.trace, share))
             clients = [conversations.client(traced(options.trace), 0, each) for each in numbers]
+            layout = Layout(decode=SIZE) if policy else Layout(both=SIZE)
             times = WARM_UP_SECS, options.secs
             results, computed = uvloop.run(
-                converse(SIZE, KINDS[kind], TARGETS, clients, *times, policy)
+                converse(layout, KINDS[kind], TARGETS, clients, *times, policy)
             )
             name = f"vllm-router {policy}" if policy else "Baton"
             print(

@@ -72,13 +72,13 @@ async def play(
 
 
 async def converse(
-    size: int,
+    layout: Layout,
     costs: Costs,
     targets: Targets,
     clients: Sequence[Iterator[Ask]],
     warm_up_secs: float,
     secs: float,
-    policy: str | None,
+    policy: str | None = None,
 ) -> tuple[list[Result], int]:
     """Return the results, and the prompt tokens that were computed after the warm-up.
 
@@ -94,7 +94,6 @@ async def converse(
     def computed_tokens() -> int:
         return sum(engine.steps.computed_tokens for engine in scene.engines)
 
-    layout = Layout(decode=size) if policy else Layout(both=size)
     async with _scene(layout, costs, targets, policy) as scene:
         tasks = [asyncio.create_task(talk(asks)) for asks in clients]
         await asyncio.sleep(warm_up_secs)
@@ -111,7 +110,7 @@ async def _scene(
 ) -> AsyncIterator[_Scene]:
     """Start the engines, and `baton serve` or else vllm-router with that policy."""
     with contextlib.ExitStack() as stack:
-        command, engines = [*BATON, "serve"], []
+        command, engines = [*BATON, "serve", "--policy", layout.policy], []
         for pool in layout.pools():
             engine = Stepping(costs, None, lends=False) if policy else Stepping(costs)
             engines.append(await engine.start())

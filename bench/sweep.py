@@ -1,7 +1,8 @@
 """Two-way engines against plain ones, on random fleets, targets and traffic, in virtual time.
 
 Each case is drawn from its seed. The plain engines get the least loaded one or, where requests are
-turns of conversations, whichever of that and hashing keeps more in time.
+turns of conversations, whichever of that and hashing keeps more in time. `--live` plays
+the cases in `HARD` through `baton serve` instead.
 """
 
 import argparse
@@ -9,19 +10,20 @@ import math
 import multiprocessing
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from typing import NamedTuple
 
 from baton_proxy.scheduler.job import Party
 from baton_proxy.settings import Targets
-from baton_proxy.simulation.asks import Ask
+from baton_proxy.simulation.asks import Ask, Result
 from baton_proxy.simulation.cluster import Cluster, Layout
 from baton_proxy.simulation.engine import Costs
 from bench.plain import Plain
 
 IN_TIME, ANSWERS = 0.95, 0.9  # of what plain engines reach
 _BLOCK_TOKENS = 128
+_LIVE_SECS = 60
 _REQUESTS, _LEAST_LIVES = 600, 12  # of a case; it also lasts so many times a request's life
 
 
@@ -125,7 +127,6 @@ class Case(NamedTuple):
                 tokens += answer_tokens
 
     def play(self, cluster: Cluster) -> tuple[int, int]:
-        """Count the streams that met both targets, and all the answers."""
         costs, chance = self.costs, random.Random(self.seed)
         mean = math.exp(self.spread**2 / 2)
         tokens = round(self.tokens * mean * (1 + (self.turns - 1) / 8) / self.turns)
@@ -150,9 +151,32 @@ class Case(NamedTuple):
             first = next(asks)._replace(secs=when)
             cluster.converse(chain([first], islice(asks, self.turns - 1)))
         cluster.agenda.run(secs)
-        answers = [each for each in cluster.results if not each.is_refused]
+        return self.score(cluster.results)
+
+    def score(self, results: Iterable[Result]) -> tuple[int, int]:
+        """Count the streams that met both targets, and all the answers."""
+        answers = [each for each in results if not each.is_refused]
         in_time = sum(each.ask.is_stream and each.meets(self.targets) for each in answers)
         return in_time, len(answers)
+
+
+_RBLN = Costs(False, 0.02, 0.0004, 0.00015, 256, 8, 0.0, 0.00002, 200_000, _BLOCK_TOKENS)
+USUAL = Case(0, 4, _RBLN, Targets(), 1500, 60, 0.5, 0.75, True, 0.0, 1, 0, 1, 0, 0, 1)
+# Closed loops on which a scheduler that splits requests can easily lose.
+HARD = {
+    "one engine": USUAL._replace(size=1, tokens=4000),
+    "slow steps": USUAL._replace(costs=_RBLN._replace(step=0.2, stream=0.006), tokens=100),
+    "hidden reasoning": USUAL._replace(tokens=200, reasoning=1),
+    "several choices": USUAL._replace(tokens=200, several=0.5),
+    "a target that cannot be met": USUAL._replace(targets=Targets(0.05, 0.01)),
+    "a long system prompt": USUAL._replace(
+        costs=_RBLN._replace(slots=16, cache_tokens=60_000),
+        tokens=300,
+        system_blocks=125,
+        turns=4,
+        load=1,
+    ),
+}
 
 
 class Compared(NamedTuple):
@@ -188,11 +212,31 @@ def compare(case: Case) -> Compared:
     )
 
 
+def compare_live(case: Case) -> Compared:
+    import uvloop
+
+    from bench.live import converse
+
+    def score(layout: Layout) -> tuple[int, int]:
+        clients = [*map(case.asks, range(round(case.load * case.size * case.costs.slots)))]
+        results, _ = uvloop.run(converse(layout, case.costs, case.targets, clients, 0, _LIVE_SECS))
+        return case.score(results)
+
+    plain = Layout(decode=case.size, policy="least_load")
+    return Compared(case, score(plain), score(Layout(both=case.size)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="seed")
+    parser.add_argument("--live", action="store_true")
     options = parser.parse_args()
+    if options.live:
+        with multiprocessing.Pool(len(HARD)) as pool:  # they mostly wait
+            for name, each in zip(HARD, pool.imap(compare_live, HARD.values()), strict=True):
+                print(f"{name:28}{each}", flush=True)
+        return
     found, seeds = [], range(options.first, options.first + options.cases)
     with multiprocessing.Pool() as pool:
         for each in pool.imap(compare, map(Case.drawn, seeds)):

@@ -3,23 +3,10 @@
 import pytest
 
 from baton_proxy.scheduler import tuning
-from baton_proxy.settings import Targets
-from baton_proxy.simulation.engine import Costs
 from bench import sweep
 
-_RBLN = Costs(False, 0.02, 0.0004, 0.00015, 256, 8, 0.0, 0.00002, 200_000, 128)
-_CLOSED_LOOP = sweep.Case(
-    *(0, 4, _RBLN, Targets(), 1500, 60, 0.5, 0.75, True),
-    *(0.0, 1, 0, 1, 0, 0, 1),
-)
-CASES = {
-    "one engine": _CLOSED_LOOP._replace(size=1, tokens=4000),
-    "slow steps": _CLOSED_LOOP._replace(costs=_RBLN._replace(step=0.2, stream=0.006), tokens=100),
-    "hidden reasoning": _CLOSED_LOOP._replace(tokens=200, reasoning=1),
-    "several choices": _CLOSED_LOOP._replace(tokens=200, several=0.5),
-    "not streamed": _CLOSED_LOOP._replace(streamed=0),
-    "a target that cannot be met": _CLOSED_LOOP._replace(targets=Targets(0.05, 0.01)),
-}
+CASES = {**sweep.HARD, "not streamed": sweep.USUAL._replace(streamed=0)}
+SHARED_PROMPT = CASES.pop("a long system prompt")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -35,9 +22,7 @@ def test_it_does_not_lose_to_plain_engines_on_random_traffic(seed):
 
 
 def test_agents_that_share_a_long_system_prompt_get_as_many_answers():
-    costs = _RBLN._replace(slots=16, cache_tokens=60_000)
-    case = _CLOSED_LOOP._replace(costs=costs, tokens=300, system_blocks=125, turns=4, load=1)
-    assert sweep.compare(case).ratios[1] >= sweep.ANSWERS
+    assert sweep.compare(SHARED_PROMPT).ratios[1] >= sweep.ANSWERS
 
 
 def test_few_constants_steer_the_scheduler():

@@ -23,6 +23,7 @@ def body_of(ask, text, **fields):
         "user": json.dumps([ask.blocks, ask.tokens, ask.answer_tokens, ask.hidden_tokens]),
         "stream": ask.is_stream,
         **({"n": ask.choices} if ask.choices > 1 else {}),
+        **({"include_reasoning": False} if ask.hidden_tokens else {}),
         **fields,
     }
 
