@@ -8,7 +8,7 @@ scheduler's own memory and CPU time are not here, but beside the code that they 
 
 # A second of delay, as misses per lifetime of a usual request. A client that waits for each answer
 # gets that many fewer, but most clients care far more that the targets are met.
-DELAY_WEIGHT = 0.15
+DELAY_WEIGHT = 0.17
 # That price grows by so many times if, for long, as many wait as run. Engines that cannot keep up
 # must not trade much throughput for the targets of a few.
 QUEUE_WEIGHT = 7.0

@@ -79,7 +79,11 @@ class Costing:
         """Cost a prefill at its best time: once the rank takes it, or later if that harms less."""
         cost = self._computing(rank, fetch)
         mean_secs = cost.secs + cost.doubt * (cost.worst_secs - cost.secs)
-        cost.misses = self._prices.second * mean_secs * (WORK_WEIGHT + rank.batch)
+        behind = WORK_WEIGHT
+        if not rank.engine.load and any(hit.pending for hit in self._context.hits.values()):
+            # Those who wait for that prefix gain by a second copy, on a rank that they leave idle.
+            behind = max(0.0, behind - self._prices.queued)
+        cost.misses = self._prices.second * mean_secs * (behind + rank.batch)
         if not self._entry.is_long:  # or it is one of those that free engines are for
             cost.misses += self._prices.free_second(rank) * mean_secs
 

@@ -70,10 +70,11 @@ class Picking:
             lacks_memory = not (is_full or shortlist.roomy)
             return Wait(math.inf, context.role, is_full=is_full, lacks_memory=lacks_memory)
 
-        prices = Prices(traffic, ranks[decodes[0]], queued / len(context.decodes))
+        ttft_secs = world.targets.first_token_secs
+        prices = Prices(traffic, ranks[decodes[0]], queued / len(context.decodes), ttft_secs)
         if context.has_two_way:
             able = context.prefills or [each for each in context.decodes if BOTH in each.roles]
-            prices.survey([*map(ranks.__getitem__, able)], world.targets.first_token_secs)
+            prices.survey([*map(ranks.__getitem__, able)], ttft_secs)
         self._costing = Costing(context, prices, shortlist.evictions)
         if context.hits and world.rules.fetches and demand.is_split and not demand.is_retry:
             self._lenders = Lenders(context)

@@ -13,12 +13,14 @@ _BUSY_SECS = attrgetter("busy_secs")
 class Prices:
     """The prices of one model's engines, under its recent traffic."""
 
-    def __init__(self, traffic: Traffic, rank: Rank, queued: float) -> None:
+    def __init__(self, traffic: Traffic, rank: Rank, queued: float, ttft_secs: float) -> None:
         """Take the engines to be like `rank`. `queued` requests wait for each of them."""
-        self.traffic = traffic
+        self.traffic, self.queued = traffic, queued
         self.answer_secs = traffic.per_request(traffic.steps) * rank.step_secs(rank.batch or 1)
         life_secs = self.answer_secs + traffic.per_request(traffic.prefill_secs)
-        crowding = traffic.queued / (1 + traffic.requests.slow * life_secs)  # over those that run
+        # The queue beyond that in which requests use a quarter of their target, over those that run.
+        rate = traffic.requests.slow
+        crowding = max(0.0, traffic.queued - rate * ttft_secs / 4) / (1 + rate * life_secs)
         # A second of one request's delay. It is dearer while many queue, as is efficiency.
         self.second = (
             tuning.DELAY_WEIGHT * (1 + tuning.QUEUE_WEIGHT * crowding) / max(life_secs, 1e-3)
