@@ -18,7 +18,7 @@ class Prices:
         self.traffic, self.queued = traffic, queued
         self.answer_secs = traffic.per_request(traffic.steps) * rank.step_secs(rank.batch or 1)
         life_secs = self.answer_secs + traffic.per_request(traffic.prefill_secs)
-        # The queue beyond that in which requests use a quarter of their target, over those that run.
+        # Those that wait, over those that run. A wait of a quarter of the target is no crowding.
         rate = traffic.requests.slow
         crowding = max(0.0, traffic.queued - rate * ttft_secs / 4) / (1 + rate * life_secs)
         # A second of one request's delay. It is dearer while many queue, as is efficiency.
