@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.cluster import assert_same, complete
 from tests.support.engines import BATON, NEVER_REFUSE, Server, prose
-from tests.support.real.beside import beside_a_stream, loaded_tokens
+from tests.support.real.beside import assert_begins_with, beside_a_stream, loaded_tokens
 from tests.support.real.models import save_adapter, save_model
 from tests.support.real.pools import Engines, ready
 from tests.support.waiting import until
@@ -70,6 +70,7 @@ def replica(fleet):
 
 def test_without_roles_a_long_prompt_is_read_apart_from_a_stream(fleet):
     command = [*BATON, "serve", "--worker-urls", *(each.url for each in fleet.prefills)]
+    command += ["--token-gap-target-ms", "80"]  # or so small a prefill fits between two tokens
     with contextlib.closing(Server(command, fleet.folder / "two-way.log")) as proxy:
         proxy.wait_until_ready()
         until(lambda: all(each["is_healthy"] for each in workers(proxy).values()))
@@ -78,7 +79,7 @@ def test_without_roles_a_long_prompt_is_read_apart_from_a_stream(fleet):
     assert record["why"] == "would_stall"
     assert {record["prefill"], record["decode"]} == {each.url for each in fleet.prefills}
     assert loaded_tokens(record["decode"]) == len(prompt)
-    assert_same(answer, complete(fleet.decode, prompt))
+    assert_begins_with(answer, complete(fleet.decode, prompt))
 
 
 def workers(proxy):

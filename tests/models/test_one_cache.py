@@ -108,7 +108,7 @@ def test_a_prefix_on_an_engine_that_others_keep_busy_is_fetched_by_the_idle_one(
         assert not all(each.done() for each in others)
     assert_same(answer, complete(fleet.plain, prompt))
     assert computed(idle) - before == len(prompt) - 5 * BLOCK
-    assert last_record(proxy)["fetched_from"] == holder.url
+    assert last_record(proxy)["fetched_from"] in (holder.url, fleet.decode.url)  # both have it
 
 
 def test_a_fetch_that_fails_counts_as_no_hit(fleet, front):

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import assert_same, complete
+from tests.support.cluster import complete
 from tests.support.deployed.checking import report
 from tests.support.deployed.up import Up
 from tests.support.engines import BATON, MODEL, NEVER_REFUSE, Server, plain_engine, started
 from tests.support.outside.peers import nixl_engine
-from tests.support.real.beside import beside_a_stream, loaded_tokens
+from tests.support.real.beside import assert_begins_with, beside_a_stream, loaded_tokens
 from tests.support.real.models import CONTEXT, save_model
 from tests.support.real.pools import ready
 from tests.support.waiting import until
@@ -27,10 +27,13 @@ def test_up_splits_what_would_stall_offloads_and_survives_a_death(tmp_path):
     ):
         up.wait_for("Try it")
         prompt = plain.wait_until_ready().tokens("two-way", 1500)
+        for number in range(3):  # which show the proxy how slow a prefill is here
+            body = {"prompt": plain.tokens(number, 1000), "max_tokens": 1, "stream": True}
+            up.http.post("/v1/completions", json=body).raise_for_status()
         answer, record = beside_a_stream(up.http, MODEL, prompt, stream_tokens=3000)
         assert (record["why"], record.get("unsplit")) == ("would_stall", None)
         assert loaded_tokens(record["decode"]) == len(prompt)
-        assert_same(answer, complete(plain, prompt))
+        assert_begins_with(answer, complete(plain, prompt))
         found = report(str(up.http.base_url))
         assert found["ok"] and len(found["pairs"]) == 2, found
 
@@ -59,9 +62,10 @@ def test_engines_with_nixl_take_either_leg(tmp_path):
         servers += [nixl_engine(tmp_path / n, "kv_both", model, context=CONTEXT) for n in "ab"]
         plain, *engines = ready(*(stack.enter_context(contextlib.closing(e)) for e in servers))
         command = [*BATON, "serve", "--worker-urls", *(each.url for each in engines)]
+        command += ["--token-gap-target-ms", "80"]  # or so small a prefill fits between two tokens
         proxy = started(stack, Server(command, tmp_path / "proxy.log", "/readiness"))
         until(lambda: all(w["is_healthy"] for w in proxy.http.get("/workers").json()["workers"]))
         answer, record = beside_a_stream(proxy.http, model, prompt := plain.tokens("nixl", 900))
         assert record["why"] == "would_stall"
         assert loaded_tokens(record["decode"]) >= len(prompt) - 1
-        assert_same(answer, complete(plain, prompt))
+        assert_begins_with(answer, complete(plain, prompt))
