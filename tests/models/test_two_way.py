@@ -31,7 +31,7 @@ def test_up_splits_what_would_stall_offloads_and_survives_a_death(tmp_path):
             body = {"prompt": plain.tokens(number, 1000), "max_tokens": 1, "stream": True}
             up.http.post("/v1/completions", json=body).raise_for_status()
         answer, record = beside_a_stream(up.http, MODEL, prompt, stream_tokens=3000)
-        assert (record["why"], record.get("unsplit")) == ("would_stall", None)
+        assert (record["why"], record.get("unsplit")) == ("would_stall", None), record
         assert loaded_tokens(record["decode"]) == len(prompt)
         assert_begins_with(answer, complete(plain, prompt))
         found = report(str(up.http.base_url))

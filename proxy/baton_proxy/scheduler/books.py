@@ -10,7 +10,7 @@ from baton_proxy.scheduler.placement.filters import Context
 from baton_proxy.scheduler.placement.pick import Plan
 from baton_proxy.scheduler.prefixes.index import Hit, Visit
 from baton_proxy.scheduler.rank import Answer, Prefill, Rank
-from baton_proxy.scheduler.tuning import ANSWER_TOKENS
+from baton_proxy.scheduler.tuning import ANSWER_TOKENS, OUTLIER
 
 
 class Seat(Struct, eq=False):
@@ -101,7 +101,9 @@ class Books:
             steps = outcome.events / answer.choices - 1
             rank.learn_from_stream(began, steps, outcome.longest_gap_secs, entry.itl_secs, now)
         if seat.prefill and outcome and outcome.events < output / 2:  # tokens were hidden
-            seat.prefill.took_secs = None
+            hidden_secs = (output - outcome.events) * rank.step_secs(rank.batch)
+            if OUTLIER * hidden_secs > (seat.prefill.took_secs or 0.0):  # and may explain the wait
+                seat.prefill.took_secs = None
         rank.end_answer(answer, now)
         self._leave(seat, outcome, output // answer.choices, now)
         return output / answer.choices if self._prompt is not None else 0.0

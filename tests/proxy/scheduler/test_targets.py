@@ -254,6 +254,23 @@ def test_a_prompt_that_was_quicker_than_its_size_spoils_no_estimate(counted):
     assert rank.latency.prefill_secs(6000, 0) == pytest.approx(1.5, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("output", "events", "learnt_secs"),
+    [(1, 0, 4.0), (8, 1, 4.0), (210, 10, 0.1)],
+    ids=["one token", "most tokens in the last piece", "a parser held back the first tokens"],
+)
+def test_a_wait_counts_as_prefill_unless_unseen_tokens_explain_it(output, events, learnt_secs):
+    desk = Desk(BOTH)
+    (rank,) = desk.ranks.values()
+    for number in range(5):
+        job = desk.submit(prompt_of((number, 1000)), is_stream=True)
+        desk.run(4.0)
+        desk.begin(job)
+        desk.run(0.02 * max(0, events - 1))
+        desk.end(job, Outcome(1000, 0, output, events))
+    assert rank.latency.prefill_secs(1000, 0) == pytest.approx(learnt_secs, rel=0.1)
+
+
 def test_a_stream_with_a_target_that_no_engine_has_room_for_holds_up_no_other_team():
     costs = KINDS["rbln"]._replace(stream=0.01)
     strict = ask(5, 3000, 50)._replace(itl_secs=0.05, party=Party("strict"))
