@@ -117,9 +117,9 @@ bench: peers
 	$(BIN)/python -m bench.first_token $(TRACE)
 	$(BIN)/python -m bench.routing_scale $(TRACE)
 	$(BIN)/python -m bench.routing_scale --cpu
-	$(BIN)/python -m bench.goodput --trace $(TRACE) --chart docs/goodput.png
+	$(BIN)/python -m bench.goodput --trace $(TRACE) $(AZURE) --chart docs/goodput.png
 	for part in live vendor death; do $(BIN)/python -m bench.goodput $$part; done
-	for part in simulated live; do $(BIN)/python -m bench.agents $$part; done
+	for part in simulated live; do $(BIN)/python -m bench.agents $$part $(AGENTS:%=--trace %); done
 	$(BIN)/python -m bench.agents_real
 	$(BIN)/python -m bench.sweep
 	$(BIN)/python -m bench.sweep --live
