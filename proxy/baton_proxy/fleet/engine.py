@@ -95,6 +95,7 @@ class Engine(Endpoint):
         self._out_at = 0.0
         self.waits: dict[object, Wait] = {}  # by leg, oldest first
         self.backed_off_until = 0.0  # until then it gets legs only if its whole pool is backed off
+        self._is_silent = False  # that is why it is backed off, so an answer ends it
         self.answered_at = 0.0  # when it last gave a client output, since it became healthy
         self.suspect_since = 0.0  # since when its legs have been failing, whoever is at fault
         self._errors_in_a_row = 0  # on requests that were then served
@@ -223,6 +224,8 @@ class Engine(Endpoint):
     def note_answer(self) -> None:
         self._errors_in_a_row, self.suspect_since = 0, 0.0
         self.progress_at = self.answered_at = time.monotonic()
+        if self._is_silent:
+            self.back_off(0)
 
     def suspect(self) -> None:
         self.suspect_since = self.suspect_since or time.monotonic()
@@ -236,8 +239,8 @@ class Engine(Endpoint):
         self.lends_from = 0.0 if has_ticket else time.monotonic() + _NO_TICKET_SECS
         self.control.learn([address] if address else ())
 
-    def back_off(self, secs: float) -> None:
-        self.backed_off_until = time.monotonic() + secs
+    def back_off(self, secs: float, is_silent: bool = False) -> None:
+        self.backed_off_until, self._is_silent = time.monotonic() + secs, is_silent
 
     def mark_healthy(self, models: dict[str, dict[str, Any]]) -> None:
         was_healthy = self.is_healthy

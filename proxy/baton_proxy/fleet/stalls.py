@@ -77,7 +77,7 @@ class StallWatch:
         elif quiet_secs > self._patience_secs(began):
             self._on_hang(f"hung: it made no progress in {quiet_secs:.0f} s")
         elif quiet_secs > _BACK_OFF_TICKS * self._tick_secs:
-            engine.back_off(2 * self._tick_secs)  # or new legs would pile up behind the silence
+            engine.back_off(2 * self._tick_secs, is_silent=True)  # or new legs would pile up there
 
     def _patience_secs(self, began: float) -> float:
         engine = self._engine

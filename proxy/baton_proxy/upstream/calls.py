@@ -101,6 +101,7 @@ class Calls:
 
     async def generate(self, engine: Endpoint, model: str | None, timeout_secs: float) -> None:
         """Have the engine's core produce one token: the only proof that it works."""
+        engine.probes += 1
         try:
             body = _one_token(model)
             if was_aborted(await self._call(engine, "/v1/completions", body, timeout_secs)):
@@ -111,6 +112,8 @@ class Calls:
             # It serves a model that does not generate, such as one for embeddings.
             body = json.dumps({"model": model, "input": "Hi"}).encode()
             await self._call(engine, "/pooling", body, timeout_secs, fails_from=500)
+        finally:
+            engine.probes -= 1
         engine.note_progress()
 
     async def system_fingerprint(self, engine: Endpoint, model: str | None) -> str:

@@ -12,6 +12,7 @@ class Endpoint:
         self.move(url, name)
         self.progress_at = 0.0  # when it was last seen to do work
         self.held_legs = 0  # that are left unread, as their clients lag
+        self.probes = 0  # for a token, which its metrics count among its requests
         self.token_at = 0.0  # when one of its streams last had a token
 
     def move(self, url: str, name: str = "") -> None:

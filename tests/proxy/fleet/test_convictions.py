@@ -11,7 +11,7 @@ from baton_proxy.fleet.health import _Probe
 from baton_proxy.fleet.scraper import Scraper
 from baton_proxy.request import recovery
 from tests.support.simulated.fronts import vllm_error
-from tests.support.simulated.reporting import Reporting
+from tests.support.simulated.reporting import Reporting, next_reports
 from tests.support.stand_in import event
 from tests.support.waiting import eventually
 
@@ -179,3 +179,36 @@ async def test_a_background_job_that_raises_is_logged_and_begun_again(
     await eventually(lambda: engine.is_healthy)
     cluster.decode.running = 5
     await eventually(lambda: engine.work.others == 5)
+
+
+@pytest.mark.virtual_time
+async def test_an_engine_that_was_avoided_for_a_long_prefill_is_used_as_soon_as_that_ends(serve):
+    cluster = await serve(prefill=0, decode=2, decode_policy="round_robin")
+    slow, other = cluster.decodes
+    answers_late(slow, 8)
+    asking = asyncio.create_task(cluster.ask())
+    await asyncio.sleep(7.5)
+    for _ in range(2):
+        await cluster.ask()
+    assert (len(slow.seen), len(other.seen)) == (1, 2)
+    await asking
+    slow.behave = slow.answer
+    for _ in range(2):
+        await cluster.ask()
+    assert (len(slow.seen), len(other.seen)) == (2, 3)
+
+
+@pytest.mark.virtual_time
+async def test_a_probe_for_a_token_is_not_taken_for_another_clients_request(serve):
+    cluster = await serve(prefill=0, decode=[engine := Reporting()])
+    answers_late(engine, 10)
+    asking = asyncio.create_task(cluster.ask())
+    await asyncio.sleep(7)
+    assert engine.probes_for_tokens == 1
+    engine.waiting = 2  # the request, and the probe
+    await next_reports(engine)
+    assert cluster.known(engine).work.others == 0
+    engine.waiting = 3
+    await next_reports(engine)
+    assert cluster.known(engine).work.others == 1
+    await asking
