@@ -42,7 +42,7 @@ from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.driver import Driver
 from baton_proxy.scheduler.queue.waiting import Bounds
 from baton_proxy.scheduler.scheduler import Scheduler
-from baton_proxy.scheduler.sizing import Sizing
+from baton_proxy.scheduler.sizing import wanted
 from baton_proxy.scheduler.world import Rules
 from baton_proxy.server.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.server.caller import SERVER_SEND, Caller
@@ -102,8 +102,7 @@ class Proxy:
         self.scheduler.waiting.bounds = _queue_bounds(settings)
         self._transfers = TransferOutcomes(self.scheduler.world.pairs, self.scheduler.world.links)
         self.fleet.on_lost.append(self._transfers.forget)
-        self._sizing = Sizing(self.scheduler)
-        self.metrics.wanted = lambda: self._sizing.wanted(time.monotonic())
+        self.metrics.wanted = lambda: wanted(self.scheduler, time.monotonic())
         self.status = Status(self.metrics)
         self._kv_events = Subscriber(
             read_sources(settings.kv_event_source),
@@ -279,7 +278,6 @@ class Proxy:
                 self.keys.follow_files,
                 self.config.run,
                 self.membership.run,
-                functools.partial(every, 1.0, self._sizing.sample),
                 functools.partial(every, 1.0, self.metrics.attainment.sample),
                 functools.partial(every, 1.0, self.status.sample),
                 functools.partial(every, 1.0, lambda: transfers.expire(time.monotonic())),

@@ -137,6 +137,7 @@ class Scheduler:
             return
         self.world.pairs.note_report(engine, report)
         self.world.adopt(engine)
+        self.world.note_load(engine, now)
         room = engine.work.others, engine.work.slots, round((report.kv_usage or 0) * 10)
         self._has_new_room |= rank.room != room
         rank.room = room

@@ -8,7 +8,6 @@ import math
 from collections import Counter
 
 from baton_proxy.fleet.engine import BOTH, Pool, Role
-from baton_proxy.scheduler.estimates.curve import Mean
 from baton_proxy.scheduler.estimates.traffic import Traffic, shortfall
 from baton_proxy.scheduler.placement.prices import slack
 from baton_proxy.scheduler.rank import Rank
@@ -16,41 +15,29 @@ from baton_proxy.scheduler.scheduler import Scheduler
 from baton_proxy.settings import Targets
 
 _LATE_SHARE = 0.05  # in each of the two queues
-_MAX_REPLICAS = 64
 _MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
 
 
-class Sizing:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._own, self._everyones = Mean(0.0), Mean(0.0)  # requests on the engines
-
-    def sample(self) -> None:
-        """Learn what share of the traffic this replica sees. Call it about once a second."""
-        self._own.note(sum(engine.load for engine in self._scheduler.fleet))
-        self._everyones.note(sum(engine.all_load for engine in self._scheduler.fleet))
-
-    def wanted(self, now: float) -> dict[Pool, int]:
-        """Size each pool for all replicas' traffic. Two-way engines cover what fixed pools lack."""
-        fleet, world, needs = self._scheduler.fleet, self._scheduler.world, Counter[Pool]()
-        own, everyones = self._own.value, self._everyones.value
-        scale = everyones / max(own, everyones / _MAX_REPLICAS) if everyones > 0.1 else 1.0
-        for model, traffic in self._scheduler.traffics.items():
-            traffic.fold(self._scheduler.waiting.length(model), now)
-            if not (engines := [engine for engine in fleet if model in engine.models]):
-                continue
-            decode = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
-            prefilling, decoding = _needs(traffic, world.ranks[decode], world.targets, scale)
-            if not any(BOTH in engine.roles for engine in engines):
-                needs[Role.PREFILL] += max(1, math.ceil(prefilling))
-                needs[Role.DECODE] += max(1, math.ceil(decoding))
-                continue
-            fixed = Counter[Pool](role for e in engines for role in e.roles if role is not BOTH)
-            # An engine that is free for long prompts has no streams, so each need is rounded up.
-            needs[BOTH] += math.ceil(max(0, prefilling - fixed[Role.PREFILL]))
-            needs[BOTH] += math.ceil(max(0, decoding - fixed[Role.DECODE]))
-            needs.update(fixed)
-        return {pool: max(1, needs[pool]) for pool in fleet.pools_in_use()}
+def wanted(scheduler: Scheduler, now: float) -> dict[Pool, int]:
+    """Size each pool for all replicas' traffic. Two-way engines cover what fixed pools lack."""
+    fleet, world, needs = scheduler.fleet, scheduler.world, Counter[Pool]()
+    scale = world.traffic_scale(now)
+    for model, traffic in scheduler.traffics.items():
+        traffic.fold(scheduler.waiting.length(model), now)
+        if not (engines := [engine for engine in fleet if model in engine.models]):
+            continue
+        decode = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
+        prefilling, decoding = _needs(traffic, world.ranks[decode], world.targets, scale)
+        if not any(BOTH in engine.roles for engine in engines):
+            needs[Role.PREFILL] += max(1, math.ceil(prefilling))
+            needs[Role.DECODE] += max(1, math.ceil(decoding))
+            continue
+        fixed = Counter[Pool](role for e in engines for role in e.roles if role is not BOTH)
+        # An engine that is free for long prompts has no streams, so each need is rounded up.
+        needs[BOTH] += math.ceil(max(0, prefilling - fixed[Role.PREFILL]))
+        needs[BOTH] += math.ceil(max(0, decoding - fixed[Role.DECODE]))
+        needs.update(fixed)
+    return {pool: max(1, needs[pool]) for pool in fleet.pools_in_use()}
 
 
 def _needs(traffic: Traffic, rank: Rank, targets: Targets, scale: float) -> tuple[float, float]:

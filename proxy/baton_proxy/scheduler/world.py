@@ -9,11 +9,15 @@ from baton_proxy.fleet.pairs import Pairs
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.policy import Policy
 from baton_proxy.scheduler.entry import Entry
+from baton_proxy.scheduler.estimates.curve import Fading
 from baton_proxy.scheduler.estimates.latency import Latency
 from baton_proxy.scheduler.estimates.links import Links
 from baton_proxy.scheduler.prefixes.caches import Caches
 from baton_proxy.scheduler.rank import Rank
+from baton_proxy.scheduler.tuning import SLOW_SECS
 from baton_proxy.settings import Targets
+
+_MAX_REPLICAS = 64
 
 
 class Rules(NamedTuple):
@@ -30,6 +34,7 @@ class World:
         self.ranks: dict[Engine, Rank] = {}
         self.kept: dict[Engine, Entry] = {}  # overdue jobs, for which an engine's memory comes free
         self._latencies: dict[tuple[str | None, str], Latency] = {}  # by model and kernel
+        self._own, self._others = Fading(SLOW_SECS), Fading(SLOW_SECS)  # requests, over reports
         fleet.on_lost += [self.caches.forget, self.pairs.forget, self.links.forget]
         fleet.on_removed.append(self._forget)
         fleet.on_added.append(self.adopt)
@@ -40,6 +45,14 @@ class World:
     @property
     def targets(self) -> Targets:
         return self.rules.targets or Targets()
+
+    def note_load(self, engine: Engine, now: float) -> None:
+        self._own.add(engine.load, now)
+        self._others.add(engine.work.others, now)
+
+    def traffic_scale(self, now: float) -> float:
+        """Return how many times this replica's traffic the engines get, with that of others."""
+        return min(1 + self._others.total(now) / (1 + self._own.total(now)), _MAX_REPLICAS)
 
     def adopt(self, engine: Engine) -> None:
         """Give an engine a rank, with the latency estimates of its kind."""

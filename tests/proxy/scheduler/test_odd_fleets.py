@@ -5,7 +5,7 @@ import pytest
 from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.scheduler.job import Outcome, Reason
 from baton_proxy.scheduler.scheduler import Scheduler
-from baton_proxy.scheduler.sizing import Sizing
+from baton_proxy.scheduler.sizing import wanted
 from tests.support.simulated.desk import Desk, is_placed, prompt_of
 
 PREFILL, DECODE = Role.PREFILL, Role.DECODE
@@ -106,7 +106,7 @@ def test_a_prompt_beyond_the_context_evicts_nothing_and_asks_for_no_engines():
     desk.end(huge, Outcome())
     desk.run(1)
     assert engine in desk.scheduler.world.caches.prefixes.find(usual, [engine])
-    assert Sizing(desk.scheduler).wanted(desk.now)[BOTH] <= 3
+    assert wanted(desk.scheduler, desk.now)[BOTH] <= 3
 
 
 @pytest.mark.parametrize("size", [10, 200])

@@ -6,9 +6,9 @@ from itertools import count
 import pytest
 
 from baton_proxy.fleet.engine import BOTH, Role
+from baton_proxy.scheduler import sizing
 from baton_proxy.scheduler.job import Outcome, Party
 from baton_proxy.scheduler.placement.pick import Picking
-from baton_proxy.scheduler.sizing import Sizing
 from baton_proxy.settings import Targets
 from baton_proxy.simulation.asks import Ask
 from baton_proxy.simulation.cluster import Cluster, Layout
@@ -183,6 +183,12 @@ def test_replicas_do_not_both_fill_one_gap():
     assert all(each.meets(TARGETS) for each in outcomes)
 
 
+def test_a_replica_leaves_free_engines_for_the_long_prompts_of_the_other():
+    asks = mixes.steady(mixes.MIXES["prompt-heavy"])(4.2, 100)
+    results = play(asks, Layout(both=6, replicas=2), KINDS["rbln"])
+    assert sum(each.longest_gap > TARGETS.token_gap_secs for each in results) < 0.05 * len(asks)
+
+
 def chat(rate, secs):
     return mixes.steady(Mix(2000, 100, 0.6, 0.2), seed=5)(rate, secs)
 
@@ -199,7 +205,7 @@ def wanted(layout, rate):
     cluster = Cluster(layout, KINDS["rbln"], TARGETS)
     cluster.offer(chat(rate, 40))
     cluster.agenda.run(40)
-    return Sizing(cluster.replicas[0].scheduler).wanted(cluster.agenda.time())
+    return sizing.wanted(cluster.replicas[0].scheduler, cluster.agenda.time())
 
 
 def test_random_traffic_is_carried_by_as_many_engines_as_are_wanted():
@@ -207,6 +213,11 @@ def test_random_traffic_is_carried_by_as_many_engines_as_are_wanted():
     assert 2 < wanted(TWO, 4)[BOTH] <= needed + 1
     assert share_met(Layout(both=needed), KINDS["rbln"], chat(4, 80)) > 0.9
     assert share_met(Layout(both=needed - 2), KINDS["rbln"], chat(4, 80)) < 0.9
+
+
+def test_each_replica_wants_the_engines_for_all_the_traffic():
+    alone = wanted(Layout(both=8), 4)[BOTH]
+    assert abs(wanted(Layout(both=8, replicas=3), 4)[BOTH] - alone) <= 1
 
 
 def test_fixed_pools_are_sized_by_role():

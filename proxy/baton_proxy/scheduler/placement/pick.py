@@ -74,7 +74,8 @@ class Picking:
         prices = Prices(traffic, ranks[decodes[0]], queued / len(context.decodes), ttft_secs)
         if context.has_two_way:
             able = context.prefills or [each for each in context.decodes if BOTH in each.roles]
-            prices.survey([*map(ranks.__getitem__, able)], ttft_secs)
+            scale = world.traffic_scale(context.now)
+            prices.survey([*map(ranks.__getitem__, able)], ttft_secs, scale)
         self._costing = Costing(context, prices, shortlist.evictions)
         if context.hits and world.rules.fetches and demand.is_split and not demand.is_retry:
             self._lenders = Lenders(context)
