@@ -192,7 +192,8 @@ class PrefixIndex:
 
     def last_turn(self, prompt: Prompt, role: Role) -> Visit | None:
         """Return the visit, in a pool, of the prompt that this one goes on from."""
-        if self._holders.keys().isdisjoint(prompt.keys):
+        groups = set(filter(None, map(self._holders.get, prompt.keys)))  # few, however many keys
+        if not any(each.engine.role is role for group in groups for each in group[-_HOMES:]):
             return None
         for key, cut in zip(reversed(prompt.keys), reversed(prompt.cuts), strict=True):
             visits = [each.entries[key] for each in self._holders.get(key, ())[-_HOMES:]]
