@@ -105,6 +105,13 @@ def test_a_burst_of_answers_that_end_soon_uses_the_engine_that_lately_prefilled(
     assert max(Counter(each.decode for each in outcomes).values()) <= 9
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_once_the_streams_engines_are_full_new_ones_gather_on_one_more(seed):
+    asks = mixes.steady(Mix(8000, 150), seed)(11.5, 30)
+    outcomes = simulate(Layout(both=24), KINDS["rbln"], mixes.TRACE_TARGETS, asks).results
+    assert sum(each.meets(mixes.TRACE_TARGETS) for each in outcomes) >= search.SHARE * len(asks)
+
+
 def test_streams_leave_an_engine_free_where_a_fuller_engine_is_hardly_slower():
     flat = KINDS["rbln"]._replace(stream=0.0)
     outcomes = play([ask(n / 2, 100, 900) for n in range(8)], THREE, flat)

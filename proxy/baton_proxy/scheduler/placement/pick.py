@@ -76,6 +76,7 @@ class Picking:
             able = context.prefills or [each for each in context.decodes if BOTH in each.roles]
             scale = world.traffic_scale(context.now)
             prices.survey([*map(ranks.__getitem__, able)], ttft_secs, scale)
+            prices.gather([*map(ranks.__getitem__, context.decodes)])
         self._costing = Costing(context, prices, shortlist.evictions)
         if context.hits and world.rules.fetches and demand.is_split and not demand.is_retry:
             self._lenders = Lenders(context)

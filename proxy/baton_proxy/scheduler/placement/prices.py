@@ -1,13 +1,15 @@
 """Prices what is scarce, in misses: time, and an engine that is free of streams."""
 
+import math
 from collections.abc import Sequence
 from operator import attrgetter
 
+from baton_proxy.fleet.engine import BOTH
 from baton_proxy.scheduler import tuning
 from baton_proxy.scheduler.estimates.traffic import Traffic, shortfall
 from baton_proxy.scheduler.rank import Rank
 
-_BUSY_SECS = attrgetter("busy_secs")
+_BUSY_SECS, _WEIGHT = attrgetter("busy_secs"), attrgetter("weight")
 
 
 class Prices:
@@ -28,13 +30,16 @@ class Prices:
         self.idle_second = self.second * queued  # of a wait that leaves an engine unused
         self._brief_secs = 1.0  # streams that end so soon keep no prompt waiting
         self._occupied = self._free = 0.0  # a second of such a rank's time, if it were free
+        self._needed: set[Rank] = set()  # for streams, wherever the next of them go
 
     def occupying(self, rank: Rank, secs: float, others_secs: float) -> float:
         """Price streams that keep long prompts from a rank for `secs`.
 
         Only the part counts that outlasts its other streams, which sum to `others_secs`, and any of
-        which may end at any moment.
+        which may end at any moment. A rank that streams need anyway counts as full of them.
         """
+        if rank in self._needed:
+            others_secs = max(others_secs, secs * (rank.engine.work.slots or 0))
         price = self._occupied + self._freeness(rank) * (self._free - self._occupied)
         return price * secs * secs / (secs + others_secs + self._brief_secs)
 
@@ -65,6 +70,22 @@ class Prices:
         fewer, same, more = (shortfall(load, free + change, patience) for change in (-1, 0, 1))
         self._occupied = (same - more) / secs
         self._free += (fewer - same) / secs
+
+    def gather(self, decodes: Sequence[Rank]) -> None:
+        """Find the ranks that streams need: the busiest, until they have room for a chance swing.
+
+        So once those are full, new streams gather on one more rank, and it is not taken from them.
+        Priced like any other, each would begin on a rank of its own and be stalled there.
+        """
+        lacking = math.sqrt(sum(map(_WEIGHT, decodes)))
+        fixed = [rank for rank in decodes if BOTH not in rank.engine.roles]
+        busiest = sorted(filter(_BUSY_SECS, decodes), key=_BUSY_SECS, reverse=True)
+        for rank in (*fixed, *busiest):
+            if lacking <= 0:
+                return
+            if rank not in self._needed:
+                self._needed.add(rank)
+                lacking -= max(0, (rank.engine.work.slots or math.inf) - rank.batch)
 
     def _freeness(self, rank: Rank) -> float:
         """Say how free of streams a rank is, from 0 to 1."""
