@@ -11,6 +11,7 @@ import pytest
 
 from baton_connector.layout.pages import Selection
 from baton_connector.memory import staged
+from baton_connector.memory.pool import PAGE_BYTES, Pool, Run
 from baton_connector.memory.staged import StagedMemory
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import Piece
@@ -195,6 +196,19 @@ def test_shutdown_wakes_a_transfer_that_waits_for_a_step(rank, network):
     reading = network(read, rank.memory)
     rank.memory.close()
     assert reading.exception(30).reason is Reason.CUT
+
+
+@pytest.mark.parametrize(
+    ("pages", "num_buffers"), [((2, 1, 2), 1), ((2, 1, 0.5), 1), ((0.5, 1), 2)]
+)
+def test_runs_with_no_gap_between_them_reach_the_network_as_one_buffer(pages, num_buffers):
+    pool, runs = Pool(POOL), [Run("a", range(int(count * PAGE_BYTES))) for count in pages]
+    pool.take(runs)
+    slot = pool.take(runs)
+    for number, (run, host) in enumerate(slot.moves, 1):
+        host[:] = bytes([number]) * len(run)
+    assert len(slot.chunk) == num_buffers
+    assert b"".join(slot.chunk) == b"".join(host for _, host in slot.moves)
 
 
 def test_a_reader_cannot_ask_for_chunks_larger_than_the_pool(rank):

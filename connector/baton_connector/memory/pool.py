@@ -6,9 +6,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from baton_connector.layout.groups import Group, Kind
+from baton_connector.layout.pages import Pages
 from baton_connector.transport.chunks import Chunk
 
 PAGE_BYTES = mmap.PAGESIZE
+# Between two steps the network can fill or empty the pool once, and no more. These keep up with
+# 25 Gbit/s over a decode step of 50 ms, and over a GPU's forward pass of 170 ms.
+_MIN_POOL_BYTES, _MAX_POOL_BYTES = 160 << 20, 512 << 20
 
 
 @dataclass(frozen=True)
@@ -35,15 +40,12 @@ class Slot(NamedTuple):
 
     pages: range
     moves: list[Move]
+    chunk: Chunk  # the moves' host ends, as one buffer if there is no gap between them
     num_bytes: int
 
     @property
     def runs(self) -> list[Run]:
         return [move.run for move in self.moves]
-
-    @property
-    def chunk(self) -> Chunk:
-        return [move.host for move in self.moves]
 
 
 class Pool:
@@ -78,10 +80,25 @@ class Pool:
             Move(run, self.memory[start : start + len(run)])
             for run, start in zip(runs, starts, strict=True)
         ]
-        return Slot(range(first, first + count), moves, sum(map(len, runs)))
+        num_bytes, chunk = sum(map(len, runs)), [move.host for move in moves]
+        # A network thread waits for the GIL after each buffer, and a GPU's chunk has many runs.
+        if sum(sizes[:-1]) + len(runs[-1]) == num_bytes:
+            chunk = [self.memory[first * PAGE_BYTES :][:num_bytes]]
+        return Slot(range(first, first + count), moves, chunk, num_bytes)
 
     def give_back(self, slot: Slot) -> None:
         self._is_taken[slot.pages.start : slot.pages.stop] = bytes(len(slot.pages))
+
+
+def pool_bytes(chunk_tokens: int, groups: Sequence[Group], layers: Sequence[Pages]) -> int:
+    """Return the pool's default size: the KV of two forward passes, within limits."""
+    made_bytes = 0
+    for pages in layers:
+        group, page_bytes = groups[pages.info.group], pages.info.num_heads * pages.info.head_bytes
+        is_state = group.kind is Kind.STATE
+        made_bytes += page_bytes if is_state else page_bytes * chunk_tokens // group.block_size
+    # A quarter more, for what page alignment leaves unused.
+    return min(max(2 * made_bytes * 5 // 4, _MIN_POOL_BYTES), _MAX_POOL_BYTES)
 
 
 def _num_pages(num_bytes: int) -> int:

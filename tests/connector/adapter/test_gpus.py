@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, res
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
 
 from baton_connector.layout.groups import Group, Kind
-from baton_connector.memory.pool import Pool, Run
+from baton_connector.memory.pool import Pool, Run, pool_bytes
 from baton_connector.vllm_adapter.rank import caches
 from baton_connector.vllm_adapter.rank.devices import GatheringDevice
 from baton_connector.vllm_adapter.rank.geometry import Layer, describe
@@ -99,8 +99,8 @@ def test_heads_cross_from_an_older_gpu_cache_only_if_they_lie_together(heads):
 
 def test_an_h100s_defaults_take_half_a_gib_of_host_memory():
     tensor = torch.empty(9, 8, 16, 256, dtype=torch.bfloat16, device="meta")
-    parts = [(describe(Layer(str(n), 0, 16, range(8)), tensor, 9, 0), tensor) for n in range(32)]
-    assert caches.pool_bytes(8192, [Group(Kind.FULL, 16)], parts) == 512 << 20
+    layers = [describe(Layer(str(n), 0, 16, range(8)), tensor, 9, 0) for n in range(32)]
+    assert pool_bytes(8192, [Group(Kind.FULL, 16)], layers) == 512 << 20
 
 
 def device_and_pool(head_bytes):

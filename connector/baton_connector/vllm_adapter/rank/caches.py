@@ -14,15 +14,15 @@ from vllm.v1.kv_cache_interface import (
     MLAAttentionSpec,
 )
 
-from baton_connector.layout.groups import Group, Kind
+from baton_connector.layout.groups import Kind
 from baton_connector.layout.plan import first_head
 from baton_connector.memory.base import KVMemory
 from baton_connector.memory.host import HostMemory
+from baton_connector.memory.pool import pool_bytes
 from baton_connector.memory.staged import Device, StagedMemory
 from baton_connector.vllm_adapter import internals, releases, vendor
 from baton_connector.vllm_adapter.rank.devices import (
     GatheringDevice,
-    Part,
     Runtime,
     RuntimeDevice,
     TensorDevice,
@@ -37,9 +37,6 @@ logger = logging.getLogger("vllm.baton")
 Tensors = Mapping[str, torch.Tensor | Sequence[torch.Tensor]]
 
 _MIB = 1 << 20
-# Between two steps the network can fill or empty the pool once, and no more. These keep up with
-# 25 Gbit/s over a decode step of 50 ms, and over a GPU's forward pass of 170 ms.
-_MIN_POOL_BYTES, _MAX_POOL_BYTES = 160 * _MIB, 512 * _MIB
 
 
 def open_memory(
@@ -63,9 +60,10 @@ def open_memory(
     else:
         device = GatheringDevice(parts)
     chunk_tokens = config.scheduler_config.max_num_batched_tokens
-    num_bytes = (staging_mb or 0) * _MIB or pool_bytes(chunk_tokens, read_groups(cache), parts)
+    all_pages = [pages for pages, _ in parts]
+    num_bytes = (staging_mb or 0) * _MIB or pool_bytes(chunk_tokens, read_groups(cache), all_pages)
     logger.info("Baton stages KV through %d MiB of host memory", num_bytes // _MIB)
-    memory = StagedMemory([pages for pages, _ in parts], device, num_bytes)
+    memory = StagedMemory(all_pages, device, num_bytes)
     if isinstance(device, GatheringDevice):
         device.attach(memory.pool.memory, pin=is_pin_memory_available())
     return memory
@@ -153,14 +151,3 @@ def _heads(config: VllmConfig, spec: KVCacheSpec, rank: int) -> range | None:
 def _is_in_host_memory(layer: Layer, tensor: torch.Tensor) -> bool:
     # The vendor's tensors are staged wherever they are, so that a CPU runs what an NPU will.
     return tensor.device.type == "cpu" and not has_vendor_shape(layer, tensor)
-
-
-def pool_bytes(chunk_tokens: int, groups: Sequence[Group], parts: Sequence[Part]) -> int:
-    """Return the staging pool's default size: the KV of two forward passes, within limits."""
-    made_bytes = 0
-    for pages, _ in parts:
-        group, page_bytes = groups[pages.info.group], pages.info.num_heads * pages.info.head_bytes
-        is_state = group.kind is Kind.STATE
-        made_bytes += page_bytes if is_state else page_bytes * chunk_tokens // group.block_size
-    # A quarter more, for what page alignment leaves unused.
-    return min(max(2 * made_bytes * 5 // 4, _MIN_POOL_BYTES), _MAX_POOL_BYTES)
