@@ -5,7 +5,7 @@ import contextlib
 import math
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,27 @@ from tests.support.simulated.stepping import Stepping, body_of
 class Live(NamedTuple):
     results: list[Result]
     cut_streams: int  # that were on the engine which was killed
+
+
+class Punctual:
+    """An engine's clock, which times each step from when the last was due to end.
+
+    Timed from when it did end, a step would also take the timer's lateness and the writing of its
+    tokens. The engine would then be slower than its costs say.
+    """
+
+    def __init__(self) -> None:
+        self._loop, self._due_at = asyncio.get_running_loop(), math.inf
+        self.time = self._loop.time
+
+    def call_later(self, secs: float, action: Callable[..., None], /, *arguments: object) -> None:
+        def run() -> None:
+            self._due_at = due_at
+            action(*arguments)
+            self._due_at = math.inf
+
+        due_at = min(self._due_at, self.time()) + secs
+        self._loop.call_at(due_at, run)
 
 
 class _Scene(NamedTuple):
@@ -112,7 +133,7 @@ async def _scene(
     with contextlib.ExitStack() as stack:
         command, engines = [*BATON, "serve", "--policy", layout.policy], []
         for pool in layout.pools():
-            engine = Stepping(costs, None, lends=False) if policy else Stepping(costs)
+            engine = Stepping(costs, None if policy else "same", not policy, Punctual())
             engines.append(await engine.start())
             stack.callback(engine.control.close)
             stack.callback(engine.steps.die)  # so that no answer is left waiting

@@ -34,11 +34,11 @@ class Stepping(Reporting):
     With a fingerprint in its costs, it lends its cache to the others in its process, and fetches.
     """
 
-    def __init__(self, costs, weights="same", lends=True):
+    def __init__(self, costs, weights="same", lends=True, loop=None):
         blocks = costs.cache_tokens // costs.block_tokens
         cache = {"block_size": costs.block_tokens, "num_gpu_blocks": blocks}
         super().__init__(slots=costs.slots, weights=weights, **cache)
-        self.steps, self._lends = Stepped(costs, asyncio.get_running_loop()), lends
+        self.steps, self._lends = Stepped(costs, loop or asyncio.get_running_loop()), lends
         self.steps.on_step = self._write
         self.card, self.fetched_tokens = None, Counter()  # by the lender's control port
         self._writers_of_tokens = {}
