@@ -203,9 +203,16 @@ def chat(rate, secs):
 @pytest.mark.parametrize("tells_slots", [True, False])
 def test_random_traffic_that_shifts_is_served_better_than_by_any_fixed_layout(tells_slots):
     costs = KINDS["rbln"]._replace(tells_slots=tells_slots)
-    asks = mixes.shifting([(Mix(3000, 12), 1.0), (Mix(150, 200), 1.2)], seed=3)(3.2, 100)
-    fixed = [share_met(Layout(prefill, 4 - prefill), costs, asks) for prefill in range(4)]
-    assert share_met(Layout(both=4), costs, asks) > 0.9 > max(fixed)
+    phases = [(Mix(3000, 12), 1.0), (Mix(150, 200), 1.2)]
+    # One draw's share varies by about three points, which is the whole margin with learnt slots.
+    draws = [mixes.shifting(phases, seed=seed)(3.2, 100) for seed in range(5)]
+    fixed = [
+        max(share_met(Layout(prefill, 4 - prefill), costs, asks) for prefill in range(4))
+        for asks in draws
+    ]
+    shares = [share_met(Layout(both=4), costs, asks) for asks in draws]
+    assert sum(shares) / len(shares) > 0.9 > max(fixed)
+    assert all(ours > best for ours, best in zip(shares, fixed, strict=True))
 
 
 def wanted(layout, rate):
