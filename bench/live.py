@@ -133,7 +133,8 @@ async def _scene(
     with contextlib.ExitStack() as stack:
         command, engines = [*BATON, "serve", "--policy", layout.policy], []
         for pool in layout.pools():
-            engine = Stepping(costs, None if policy else "same", not policy, Punctual())
+            weights = None if policy else "same"
+            engine = Stepping(costs, weights, lends=not policy, loop=Punctual())
             engines.append(await engine.start())
             stack.callback(engine.control.close)
             stack.callback(engine.steps.die)  # so that no answer is left waiting

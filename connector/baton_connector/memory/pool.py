@@ -80,10 +80,12 @@ class Pool:
             Move(run, self.memory[start : start + len(run)])
             for run, start in zip(runs, starts, strict=True)
         ]
-        num_bytes, chunk = sum(map(len, runs)), [move.host for move in moves]
+        num_bytes = sum(map(len, runs))
         # A network thread waits for the GIL after each buffer, and a GPU's chunk has many runs.
         if sum(sizes[:-1]) + len(runs[-1]) == num_bytes:
             chunk = [self.memory[first * PAGE_BYTES :][:num_bytes]]
+        else:
+            chunk = [move.host for move in moves]
         return Slot(range(first, first + count), moves, chunk, num_bytes)
 
     def give_back(self, slot: Slot) -> None:
