@@ -18,6 +18,7 @@ class Group(Enum):
 
     COMMON = "Common options"
     SECURITY = "Keys and TLS"
+    REPLICAS = "Several replicas of the proxy"
     KUBERNETES = "Finding engines in Kubernetes"
     QUEUE = "When the engines are full"
     FAULTS = "When an engine fails"
@@ -178,6 +179,15 @@ class Settings:
             restart=True,
         ),
     )
+    peer: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            Group.REPLICAS,
+            "Admin address of a replica, which may be this one. Repeat it for several. Replicas "
+            "with the same admin key then act as one proxy.",
+            restart=True,
+        ),
+    )
     service_discovery: bool = field(
         default=False,
         metadata=_about(Group.KUBERNETES, "Find engines among Kubernetes pods.", restart=True),
@@ -314,7 +324,7 @@ class Settings:
         default=False,
         metadata=_about(
             Group.ROUTING,
-            "Learn what the engines have cached from their KV events. For several proxies.",
+            "Learn what the engines have cached from their KV events.",
             restart=True,
         ),
     )
