@@ -70,6 +70,9 @@ def test_the_manuals_own_overlay_and_values_work(tmp_path):
     charted = Objects(tool("helm", "template", "baton", CHART, *(f"-f{each}" for each in files)))
     patched = Objects(tool("kubectl", "kustomize", tmp_path / "site"))
     assert (len(charted.all("ScaledObject")), len(charted.all("PodMonitor"))) == (1, 1)
+    (volume,) = charted.pod("proxy")["spec"]["volumes"]
+    made = set(re.findall(r"--from-literal=(.*?)=", manual))
+    assert "admin-key" in {item["key"] for item in volume["secret"]["items"]} <= made
     for objects, roles in ((charted, ["both"]), (patched, POOLS)):
         for role in roles:
             container = objects.container(role)
@@ -174,6 +177,7 @@ def test_each_port_is_open_to_those_that_need_it_and_no_others():
         if (ports := open_ports(objects, component, caller))
     } == {
         ("client", "proxy"): {8000},
+        ("proxy", "proxy"): {9000},
         ("proxy", "prefill"): {8000, 5557, *control},
         ("proxy", "decode"): {8000, 5557, 5600},
         **{(caller, "prefill"): control | data for caller in POOLS},
@@ -197,6 +201,15 @@ def test_the_ingress_leads_to_the_clients_port_alone():
     (port,) = objects["Service", backend["name"]]["spec"]["ports"]
     numbers = {each["name"]: each["containerPort"] for each in objects.container("proxy")["ports"]}
     assert (port["name"], numbers[port["targetPort"]]) == (backend["port"]["name"], 8000)
+
+
+def test_peers_have_a_service_that_nothing_exposes_and_a_port_that_is_always_open():
+    objects = chart("everything")  # whose clients' Service is a load balancer, with annotations
+    service = objects["Service", "baton-peers"]
+    assert (service["spec"]["clusterIP"], service["spec"].get("type")) == ("None", None)
+    assert "annotations" not in service["metadata"]
+    assert service["spec"]["ports"] == [{"name": "peers", "port": 9000, "targetPort": "admin"}]
+    assert 9000 in open_ports(chart("otherwise"), "proxy", "proxy")
 
 
 def test_the_pod_monitor_scrapes_each_pod_once_and_gives_it_its_role():

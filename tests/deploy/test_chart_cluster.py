@@ -1,14 +1,18 @@
 """The chart and the overlays on a real API server. The tests play the kubelet."""
 
+import base64
 import contextlib
 import re
+import subprocess
 import time
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
 
-from tests.support.deployed.chart import CHART, OVERLAYS, VALUES, render, tool
+from tests.support.deployed.chart import CHART, OVERLAYS, VALUES, as_started, render, tool
 from tests.support.outside.kubernetes import ApiServer, Release
+from tests.support.outside.programs import program
 from tests.support.waiting import until
 
 STRICT = ("--server-side", "--validate=strict", "--dry-run=server", "--warnings-as-errors")
@@ -128,7 +132,7 @@ def test_the_proxy_is_restricted_and_engines_need_more_only_for_a_host_path(serv
 
 def test_an_upgrade_leaves_the_secret_and_unchanged_pods_alone(server, release):
     notes = release.install({})
-    assert re.findall(r"--from-literal=(.*?)=", notes) == ["kv-secret", "api-key"]
+    assert re.findall(r"--from-literal=(.*?)=", notes) == ["kv-secret", "api-key", "admin-key"]
     secret = {"metadata": {"name": "baton"}, "stringData": {"kv-secret": "a", "api-key": "b"}}
     secret = server.call("POST", f"{release.path}/secrets", secret)
     release.install({"proxy": {"flags": ["--queue-size", 5]}, "podMonitor": {"enabled": True}})
@@ -136,6 +140,66 @@ def test_an_upgrade_leaves_the_secret_and_unchanged_pods_alone(server, release):
     items = server.call("GET", f"/apis/apps/v1/namespaces/{release.namespace}/deployments")["items"]
     generations = {each["metadata"]["name"]: each["metadata"]["generation"] for each in items}
     assert generations == {"baton-proxy": 2, "baton-prefill": 1, "baton-decode": 1}
+
+
+def test_the_notes_say_what_replicas_lose_without_an_admin_key_and_add_one(server, release):
+    secret = {"metadata": {"name": "baton"}, "stringData": {"kv-secret": "a", "api-key": "b"}}
+    server.call("POST", f"{release.path}/secrets", secret)
+    assert "decides alone" not in release.install({"proxy": {"replicas": 1}})
+    assert "decides alone" not in release.install({"secret": {"adminKeyKey": "admin-key"}})
+    notes = release.install({"proxy": {"replicas": 3}})
+    assert "decides alone" in notes and "3 times its limit" in notes
+    for line in re.findall(r"^  kubectl (.* (?:patch|restart) .*)", notes, re.M):
+        words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {line}"], text=True)
+        result = release.tool("kubectl", *words.splitlines())
+        assert result.returncode == 0, result.stderr
+    entries = server.call("GET", f"{release.path}/secrets/baton")["data"]
+    lengths = {name: len(base64.b64decode(value)) for name, value in entries.items()}
+    assert lengths == {"kv-secret": 1, "api-key": 1, "admin-key": 64}
+    assert deployment(server, release, "baton-proxy")["spec"]["template"]["metadata"]["annotations"]
+
+
+@contextlib.contextmanager
+def endpoint_controller(server, folder):
+    kubeconfig = folder / "kubeconfig.json"
+    kubeconfig.write_text(server.kubeconfig(server.port, {"token": "root"}, "default"))
+    command = [program("kube-controller-manager"), f"--kubeconfig={kubeconfig}", "--secure-port=0"]
+    with subprocess.Popen([*command, "--controllers=endpointslice", "--leader-elect=false"]) as run:
+        try:
+            yield
+        finally:
+            run.kill()
+
+
+def test_the_peers_name_has_proxies_that_are_starting_or_stopping(server, tmp_path):
+    """Under the controller whose EndpointSlices the cluster's DNS answers from."""
+    release = Release(server, "a" * 53)
+    release.install({})
+    peer = urlsplit(as_started(release.objects.pod("proxy"), tmp_path).env["BATON_PEER"])
+    server.call("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
+    _, starting, stopping = (release.add_pod("proxy", f"10.1.0.{n}") for n in (1, 2, 3))
+    release.add_pod("decode", "10.1.0.4")
+    unready = [{"type": "Ready", "status": "False"}]
+    server.call("PATCH", f"{starting}/status", {"status": {"conditions": unready}})
+    server.call("DELETE", stopping)
+
+    def published(service):
+        path = f"/apis/discovery.k8s.io/v1/namespaces/{release.namespace}/endpointslices"
+        slices = server.call("GET", f"{path}?labelSelector=kubernetes.io/service-name={service}")
+        return {
+            (endpoint["addresses"][0], port["port"])
+            for each in slices["items"]
+            for endpoint in each["endpoints"] or ()
+            for port in each["ports"]
+            if endpoint["conditions"]["ready"]
+        }
+
+    with endpoint_controller(server, tmp_path):
+        assert until(lambda: published(peer.hostname), 120) == {
+            (f"10.1.0.{n}", peer.port) for n in (1, 2, 3)
+        }
+        clients = peer.hostname.removesuffix("-peers")
+        assert until(lambda: published(clients)) == {("10.1.0.1", 8000)}
 
 
 def test_the_proxys_account_may_do_nothing_else(release):

@@ -11,7 +11,8 @@ from baton_deploy import cli
 from baton_deploy.commands import engine, offload_server, probe, serve
 from baton_deploy.launch.choices import Choices
 from baton_deploy.launch.offload import Offload
-from tests.support.deployed.chart import AWKWARD, VALUES, as_started, render
+from baton_proxy.server.keys import Keys
+from tests.support.deployed.chart import AWKWARD, SECRET, VALUES, as_started, render
 
 POOLS = ("prefill", "decode")
 ADDRESS = "127.0.0.9"
@@ -127,3 +128,54 @@ def test_the_proxy_reads_the_charts_settings_file(case, run):
     (settings,), _ = run("proxy", serve)
     limits = [team.tokens_per_minute for team in settings.teams]
     assert limits == ([2_000_000] if case == "everything" else [])
+
+
+@pytest.fixture
+def settings_of(tmp_path, monkeypatch):
+    """Returns the settings of a proxy's pod, given the chart's values and the Secret's entries."""
+    calls = []
+    monkeypatch.setattr(serve, "run", calls.append)
+
+    def start(values, secret=SECRET):
+        objects = render(values)
+        files = {name: text for m in objects.all("ConfigMap") for name, text in m["data"].items()}
+        arguments, env = as_started(objects.pod("proxy"), tmp_path, files=files, secret=secret)
+        result = CliRunner().invoke(cli.main, arguments, env=env)
+        assert result.exit_code == 0, result.output
+        return calls.pop()
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("named", "entries", "key"),
+    [
+        ("", {}, ""),
+        ("", {"admin-key": "found\n"}, "found"),
+        ("admin", {"admin-key": "found"}, "admin"),
+    ],
+    ids=["none", "by-default", "named"],
+)
+def test_replicas_get_the_admin_key_if_the_secret_has_one(settings_of, named, entries, key):
+    settings = settings_of({"secret": {"adminKeyKey": named}}, SECRET | entries)
+    assert (Keys(settings).for_admins(), settings.peer) == (key, ("http://baton-peers:9000",))
+
+
+def test_a_single_replica_looks_for_its_successor_only_if_it_is_sure_of_a_key(settings_of):
+    single = {"proxy": {"replicas": 1}}
+    assert not settings_of(single).peer
+    assert settings_of(single | {"secret": {"adminKeyKey": "admin"}}).peer
+
+
+@pytest.mark.parametrize(
+    ("own", "peers"),
+    [
+        ({"flags": ["--peer", "http://own:9000"]}, ("http://own:9000",)),
+        ({"env": {"BATON_PEER": "http://own:9000"}}, ("http://own:9000",)),
+        ({"config": {"peer": ["http://own:9000"]}}, ("http://own:9000",)),
+        ({"config": "--Peer: http://own:9000"}, ("http://own:9000",)),
+        ({"env": {"BATON_PEER": ""}}, ()),
+    ],
+)
+def test_an_operators_own_peers_replace_the_charts(settings_of, own, peers):
+    assert settings_of({"proxy": own}).peer == peers

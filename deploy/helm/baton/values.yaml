@@ -9,9 +9,11 @@ secret:
   name: baton
   kvSecretKey: kv-secret     # signs tickets and transfers; it cannot be turned off
   apiKeyKey: api-key         # what clients must send
-  adminKeyKey: ""            # opens /workers and /status to other pods
+  # Links the proxy's replicas, and opens /workers and /status to other pods. If this is empty, a
+  # proxy that starts takes the entry admin-key, if the Secret has one.
+  adminKeyKey: ""
   engineKeyKey: ""           # what the proxy sends to the engines
-  hubTokenKey: hub-token     # the only one that the Secret may lack
+  hubTokenKey: hub-token     # the only one named here that the Secret may lack
 
 # How long requests may run on once their pod is told to stop. The preStop wait and the grace
 # period follow from it.
@@ -85,7 +87,7 @@ both: {}
 
 proxy:
   image: baton-proxy:0.1.0
-  replicas: 2
+  replicas: 2    # with an admin key, they act as one proxy
   host: 0.0.0.0  # "::" where pods have IPv6 addresses
   flags: []      # more for `baton serve`
   # A settings file (docs/teams.md), as a mapping or by --set-file. A change needs no new pods.

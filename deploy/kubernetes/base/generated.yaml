@@ -61,10 +61,18 @@ spec:
         - --shutdown-delay-secs=30
         - --drain-secs=120
         env:
+        - name: BATON_ADMIN_KEY
+          valueFrom:
+            secretKeyRef:
+              key: admin-key
+              name: baton
+              optional: true
         - name: BATON_ADMIN_PORT
           value: '9000'
         - name: BATON_API_KEY_FILE
           value: /run/secrets/baton/api-key
+        - name: BATON_PEER
+          value: http://baton-peers:9000
         ports:
         - name: http
           containerPort: 8000
@@ -262,6 +270,15 @@ spec:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: monitoring
+  - ports:
+    - protocol: TCP
+      port: 9000
+    from:
+    - podSelector:
+        matchLabels:
+          app.kubernetes.io/component: proxy
+          app.kubernetes.io/instance: baton
+          app.kubernetes.io/name: baton
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -370,6 +387,27 @@ spec:
   - name: http
     port: 8000
     targetPort: http
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: baton-peers
+  labels:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: baton
+    app.kubernetes.io/component: peers
+    app.kubernetes.io/version: 0.1.0
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: baton
+    app.kubernetes.io/component: proxy
+  ports:
+  - name: peers
+    port: 9000
+    targetPort: admin
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -136,7 +136,7 @@ class Start(NamedTuple):
     env: dict
 
 
-def as_started(pod, root, address="127.0.0.1", files=(), is_contained=False):
+def as_started(pod, root, address="127.0.0.1", files=(), is_contained=False, secret=SECRET):
     """Its arguments and variables, with the Secret's files written and the mounts under `root`.
 
     `files` are those of its projected volumes, by name. Paths lead there, unless `is_contained`.
@@ -147,7 +147,7 @@ def as_started(pod, root, address="127.0.0.1", files=(), is_contained=False):
         folder = root / mounts[volume["name"]].lstrip("/")
         folder.mkdir(parents=True, exist_ok=True)
         for item in volume.get("secret", {}).get("items", ()):
-            (folder / item["path"]).write_text(SECRET[item["key"]])
+            (folder / item["path"]).write_text(secret[item["key"]])
         for name, text in dict(files).items() if "projected" in volume else ():
             (folder / name).write_text(text)
     env = {}
@@ -166,9 +166,9 @@ def as_started(pod, root, address="127.0.0.1", files=(), is_contained=False):
                 value = address
             case {"resourceFieldRef": {"resource": "requests.cpu"}}:
                 value = str(container["resources"]["requests"]["cpu"])
-            case {"secretKeyRef": {"key": key, "optional": True}} if key not in SECRET:
+            case {"secretKeyRef": {"key": key, "optional": True}} if key not in secret:
                 continue
             case source:
-                value = SECRET[source["secretKeyRef"]["key"]]
+                value = secret[source["secretKeyRef"]["key"]]
         env[variable["name"]] = value
     return Start([expand(word) for word in container["args"]], env)

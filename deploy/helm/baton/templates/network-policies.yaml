@@ -8,7 +8,7 @@
 
 {{- /* For each component, who may reach which of its ports. */}}
 {{- $http := dict "proxy" (list 8000 | concat (ternary (list 5557) list .Values.kvEvents)) "monitoring" (list 8000) }}
-{{- $doors := dict "proxy" (dict "clients" (list 8000) "monitoring" (list 9000)) }}
+{{- $doors := dict "proxy" (dict "clients" (list 8000) "monitoring" (list 9000) "proxy" (list 9000)) }}
 {{- $offloaders := dict }}
 {{- range $role := $roles }}
 {{- /*

@@ -24,6 +24,7 @@
 {{- include "baton.refuse" (list "proxy.env" (keys $proxy.env | sortAlpha) $reasons) }}
 
 {{- $config := $proxy.config }}
+{{- $hasOwnPeers := hasKey $proxy.env "BATON_PEER" }}
 {{- if $config }}
 {{- $config = ternary $config (toYaml $config) (kindIs "string" $config) }}
 {{- /* The proxy fills in ${NAME}, which is no YAML between braces. */}}
@@ -33,6 +34,7 @@
 {{- end }}
 {{- range $name, $_ := $read }}
 {{- include "baton.refuse" (list "proxy.config" (list (printf "--%s" (lower $name))) $reasons) }}
+{{- $hasOwnPeers = or $hasOwnPeers (eq (lower $name | trimPrefix "--") "peer") }}
 {{- end }}
 {{- else if $proxy.configSecret }}
 {{- fail "proxy.configSecret holds the files that proxy.config names; set that too" }}
@@ -52,6 +54,20 @@ Keys are files, since the proxy reads those again. Variables name them and the a
 {{- $_ := set $keys $flag $key }}
 {{- $_ := set $env (printf "BATON_%s_FILE" (replace "-" "_" $flag | upper)) (printf "/run/secrets/baton/%s" $flag) }}
 {{- end }}
+{{- end }}
+
+{{- /* A Secret may lack an entry that no value names. A key file must exist, and a variable need not. */}}
+{{- if not $secret.adminKeyKey }}
+{{- $_ := set $env "BATON_ADMIN_KEY" (dict "secretKeyRef" (dict "name" $secret.name "key" "admin-key" "optional" true)) }}
+{{- end }}
+
+{{- /*
+A single replica has a peer too, in a rollout, but is spared the warning if it may have no key. This
+is a variable, so that --peer in proxy.flags replaces it and an older image ignores it. The name has
+no domain, since clusters differ in theirs, and the first that a pod searches is its namespace's.
+*/}}
+{{- if and (not $hasOwnPeers) (or $secret.adminKeyKey (ne (int $proxy.replicas) 1)) }}
+{{- $_ := set $env "BATON_PEER" (printf "http://%s-peers:9000" (include "baton.name" .)) }}
 {{- end }}
 
 {{- if not $proxy.topologySpreadConstraints }}
