@@ -1,5 +1,6 @@
 # Baton on one machine's CPU. docs/deployment.md has the variables and the profiles.
 #   echo "BATON_KV_SECRET=$(openssl rand -hex 32)" >> .env
+#   echo "BATON_ADMIN_KEY=$(openssl rand -hex 32)" >> .env
 #   docker compose up --wait
 name: baton
 
@@ -67,12 +68,15 @@ services:
       BATON_CONFIG: ${BATON_CONFIG_DIR:+/etc/baton/baton.yaml}
       BATON_API_KEY: ${BATON_API_KEY:-}
       BATON_ADMIN_KEY: ${BATON_ADMIN_KEY:-}
+      # Replicas prove that key to each other. A single proxy without one is spared the warning.
+      BATON_PEER: ${BATON_PEER-${BATON_ADMIN_KEY:+http://proxy:8000}}
       BATON_PUBLIC_METRICS: ${BATON_PUBLIC_METRICS:-}
       BATON_DRAIN_SECS: ${BATON_DRAIN_SECS:-60}
       BATON_OTLP_TRACES_ENDPOINT: ${BATON_OTLP_TRACES_ENDPOINT:-}
     # The folder, since an editor replaces the file, and its key files lie beside it.
     volumes: ["${BATON_CONFIG_DIR:-config}:/etc/baton:ro"]
     # On loopback until told otherwise: no key is needed yet, and Docker bypasses the firewall.
+    # For --scale proxy=2, give a range such as 127.0.0.1:8000-8001. Each replica takes one port.
     ports: ["${BATON_PUBLISH:-127.0.0.1:8000}:8000"]
     depends_on: [prefill, decode]  # so that it drains before they stop
     read_only: true

@@ -10,9 +10,19 @@ scrape_configs:
   - job_name: baton-proxy
     honor_labels: true
     authorization: {credentials_file: admin-key}
-    # Not by DNS, or a proxy that has stopped would vanish and never count as down.
+    dns_sd_configs:
+      - {names: [proxy], type: A, port: 8000, refresh_interval: 10s}
+    relabel_configs:
+      - {source_labels: [__meta_dns_name], target_label: role}
+
+  # A proxy that has stopped vanishes from DNS, and would never count as down. This job keeps only
+  # `up`, which says whether any replica answers.
+  - job_name: baton-any-proxy
+    authorization: {credentials_file: admin-key}
     static_configs:
       - {targets: ["proxy:8000"], labels: {role: proxy}}
+    metric_relabel_configs:
+      - {source_labels: [__name__], regex: .+, action: drop}
 
   - job_name: baton-engines
     honor_labels: true

@@ -285,7 +285,7 @@ def test_the_default_base_on_rbln_holds_a_tested_release(more):
 
 def test_the_manual_lists_every_variable():
     text = "".join(file.read_text() for file in FOLDER.glob("*.yaml"))
-    used = set(re.findall(r"(?<!\$)\$\{(\w+):", text))
+    used = set(re.findall(r"(?<!\$)\$\{(\w+)[:-]", text))
     table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`((?:BATON|HF)_\w+)`", " ".join(table))) == used
 
@@ -305,6 +305,7 @@ def test_the_manual_s_settings_are_read_as_they_are_meant(tmp_path, parse):
     assert parse(found["engine"])[3][-2:] == ("--max-model-len", "8192")
     (settings,) = parse(found["proxy"])
     assert (len(settings.admin_key), settings.public_metrics) == (64, False)
+    assert settings.peer == ("http://proxy:8000",)
     assert (tmp_path / "deploy/compose/.env").stat().st_mode & 0o077 == 0
 
 
@@ -317,3 +318,37 @@ def test_the_proxy_takes_a_folder_with_a_settings_file(parse, tmp_path):
     assert (mount["source"], mount["read_only"]) == (str(tmp_path), True)
     variables["BATON_CONFIG"] = variables["BATON_CONFIG"].replace(mount["target"], mount["source"])
     assert [team.name for team in parse(proxy)[0].teams] == ["chat"]
+
+
+@pytest.mark.parametrize("more", [[], [FOLDER / "compose.two-way.yaml"]], ids=["pools", "two-way"])
+@pytest.mark.parametrize(
+    ("variables", "peers"),
+    [
+        ({}, ()),
+        ({"BATON_ADMIN_KEY": "a"}, ("http://proxy:8000",)),
+        ({"BATON_PEER": "http://a:1,http://b:1"}, ("http://a:1", "http://b:1")),
+        ({"BATON_ADMIN_KEY": "a", "BATON_PEER": ""}, ()),
+    ],
+)
+def test_an_admin_key_links_the_proxy_s_replicas(parse, more, variables, peers):
+    (settings,) = parse(services([*CPU, *more], **variables)["proxy"])
+    assert (settings.peer, settings.port, settings.admin_port) == (peers, 8000, 0)
+
+
+@both
+def test_the_manual_s_replicas_each_have_a_port(files, tmp_path):
+    manual = (ROOT / "docs/deployment.md").read_text()
+    publish, count = re.search(r"BATON_PUBLISH=([\d.:-]+).*\n.*--scale proxy=(\d)", manual).groups()
+    scaled = tmp_path / "scaled.yaml"
+    scaled.write_text(json.dumps({"services": {"proxy": {"scale": int(count)}}}))
+    (port,) = services([*files, scaled], BATON_PUBLISH=publish)["proxy"]["ports"]
+    first, last = map(int, port["published"].split("-"))
+    assert (last - first + 1, port["target"]) == (int(count), 8000)
+
+
+def test_prometheus_reads_each_replica_once_and_still_sees_when_none_is_left():
+    jobs = yaml.safe_load((FOLDER / "prometheus.yaml").read_text())["scrape_configs"]
+    (each,) = (job for job in jobs if job.get("dns_sd_configs", [{}])[0].get("names") == ["proxy"])
+    (fixed,) = (job for job in jobs if "static_configs" in job)
+    assert each["honor_labels"] and each["authorization"] == fixed["authorization"]
+    assert [rule["action"] for rule in fixed["metric_relabel_configs"]] == ["drop"]

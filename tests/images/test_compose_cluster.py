@@ -151,7 +151,8 @@ def test_it_answers_rightly_scales_offloads_is_watched_and_outlives_containers(s
     until(lambda: serving(proxy) == {"http://prefill:8000", url(first), url(second)}, 120)
     check_transfers([prose("three", 150), prose("four", 170)], [first, second])
 
-    until(lambda: targets_up(prometheus) == ["decode", "decode", "prefill", "proxy"], 120)
+    roles = ["decode", "decode", "prefill", "proxy", "proxy"]  # by its address, and by its name
+    until(lambda: targets_up(prometheus) == roles, 120)
     pools = prometheus.get("/api/v1/query", params={"query": "baton_pool_engines"}).json()
     assert {each["metric"]["role"] for each in pools["data"]["result"]} == {"prefill", "decode"}
     assert prometheus.get("/api/v1/rules").json()["data"]["groups"]
