@@ -122,3 +122,11 @@ groups:
         annotations:
           summary: "The proxy at {{ $labels.instance }} uses {{ $value | humanizePercentage }} of a core."
           description: A proxy can use only one. Add a replica.
+
+      - alert: BatonSeveralDeciders
+        expr: sum by (namespace) (baton_decides) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} replicas of the proxy decide, each with its own queue and team limits."
+          description: Replicas need --peer, the same admin key, and a way to each other's admin port.

@@ -38,6 +38,7 @@ TROUBLES = {
     "BatonDamagedKV": {'vllm:baton_recomputes_total{reason="checksum"}': "0+0x5 1+0x24"},
     "BatonLeasesExpiring": {"vllm:baton_expired_leases_total": RISING},
     "BatonProxyBusy": {'process_cpu_seconds_total{role="proxy"}': "0+45x30"},
+    "BatonSeveralDeciders": {f'baton_decides{{pod="{pod}"}}': "1+0x30" for pod in "ab"},
 }
 NO_TROUBLE = {
     'up{role="decode"}': ZERO,  # as while it compiles
@@ -47,6 +48,9 @@ NO_TROUBLE = {
     'baton_stream_resumes_total{how="replayed"}': RISING,
     'process_cpu_seconds_total{role="decode"}': RISING,
     "baton_targets_apply": ZERO,
+    'baton_decides{namespace="one",pod="a"}': "1+0x30",
+    'baton_decides{namespace="one",pod="b"}': "0+0x27 1+0x2",  # as in a short partition
+    'baton_decides{namespace="another",pod="a"}': "1+0x30",
     **LATE,
     **TICKETS,
 }
