@@ -68,8 +68,7 @@ services:
       BATON_CONFIG: ${BATON_CONFIG_DIR:+/etc/baton/baton.yaml}
       BATON_API_KEY: ${BATON_API_KEY:-}
       BATON_ADMIN_KEY: ${BATON_ADMIN_KEY:-}
-      # Replicas prove that key to each other. A single proxy without one is spared the warning.
-      BATON_PEER: ${BATON_PEER-${BATON_ADMIN_KEY:+http://proxy:8000}}
+      BATON_PEER: ${BATON_PEER-http://proxy:8000}  # replicas prove that key to each other
       BATON_PUBLIC_METRICS: ${BATON_PUBLIC_METRICS:-}
       BATON_DRAIN_SECS: ${BATON_DRAIN_SECS:-60}
       BATON_OTLP_TRACES_ENDPOINT: ${BATON_OTLP_TRACES_ENDPOINT:-}

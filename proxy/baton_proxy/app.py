@@ -6,9 +6,11 @@ import dataclasses
 import functools
 import logging
 import math
+import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
@@ -29,6 +31,13 @@ from baton_proxy.fleet.scraper import Scraper
 from baton_proxy.formats import errors
 from baton_proxy.loop.jobs import every, in_background, keep_running
 from baton_proxy.loop.lateness import watch_lag
+from baton_proxy.replicas import link
+from baton_proxy.replicas.accounts import Accounts
+from baton_proxy.replicas.dialling import Dialler
+from baton_proxy.replicas.jobs import SharedDriver
+from baton_proxy.replicas.joining import Joining
+from baton_proxy.replicas.overview import Overview
+from baton_proxy.replicas.peers import Peers
 from baton_proxy.request.budget import RetryBudget
 from baton_proxy.request.crashes import Crashes
 from baton_proxy.request.exchange import exchange
@@ -39,10 +48,8 @@ from baton_proxy.request.services import Services
 from baton_proxy.request.transfers import TransferOutcomes
 from baton_proxy.routing.policy import make_policy
 from baton_proxy.routing.unsplit import Unsplit
-from baton_proxy.scheduler.driver import Driver
 from baton_proxy.scheduler.queue.waiting import Bounds
 from baton_proxy.scheduler.scheduler import Scheduler
-from baton_proxy.scheduler.sizing import wanted
 from baton_proxy.scheduler.world import Rules
 from baton_proxy.server.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.server.caller import SERVER_SEND, Caller
@@ -51,12 +58,11 @@ from baton_proxy.server.keys import Keys
 from baton_proxy.server.page import add_status_routes
 from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.server.uvicorn_parts import limited_protocol
-from baton_proxy.server.workers import add_worker_routes, describe_worker
+from baton_proxy.server.workers import add_worker_routes
 from baton_proxy.settings import Settings, Targets
 from baton_proxy.teams.team import HEADER_NAMES, Teams
 from baton_proxy.telemetry import access
 from baton_proxy.telemetry.metrics import Metrics
-from baton_proxy.telemetry.recent_warnings import kv_fix
 from baton_proxy.telemetry.status import Status
 from baton_proxy.upstream.calls import CallError, Calls
 from baton_proxy.upstream.connection_pool import PooledClient
@@ -102,8 +108,8 @@ class Proxy:
         self.scheduler.waiting.bounds = _queue_bounds(settings)
         self._transfers = TransferOutcomes(self.scheduler.world.pairs, self.scheduler.world.links)
         self.fleet.on_lost.append(self._transfers.forget)
-        self.metrics.wanted = lambda: wanted(self.scheduler, time.monotonic())
         self.status = Status(self.metrics)
+        self._join_replicas()
         self._kv_events = Subscriber(
             read_sources(settings.kv_event_source),
             settings.kv_events_port if settings.kv_events else None,
@@ -119,7 +125,7 @@ class Proxy:
             lambda: self.settings.public_metrics,
         )
         add_worker_routes(
-            self._admin, self.fleet, self.membership, self.keys, self._facts, self._ask_role
+            self._admin, self.fleet, self.membership, self.keys, self._overview, self._ask_role
         )
         add_status_routes(self._admin, self.keys, self._describe)
         self._tracing = _tracing(settings.otlp_traces_endpoint)
@@ -159,7 +165,10 @@ class Proxy:
             port=settings.port,
             loop="uvloop",
             http=limited_protocol(
-                settings.max_header_size, settings.read_timeout_secs, settings.write_timeout_secs
+                settings.max_header_size,
+                settings.read_timeout_secs,
+                settings.write_timeout_secs,
+                self._upgrade,
             ),
             ws="none",
             lifespan="on",
@@ -172,6 +181,35 @@ class Proxy:
             ssl_keyfile=settings.ssl_keyfile or None,
         )
 
+    def _join_replicas(self) -> None:
+        """Build the parts that replicas share. Without peers, each works as it would alone."""
+        settings, metrics, scheduler = self.settings, self.metrics, self.scheduler
+        name = f"{socket.gethostname()}:{settings.admin_port or settings.port}"
+        peers = self.peers = Peers(name, metadata.version("baton-pd"), time.time, _call_later)
+        self._dialler = Dialler(settings.peer, peers, self.keys.for_peers)
+        self._joining = Joining(peers, self.fleet, self.membership, scheduler.world.caches)
+        self._driver = SharedDriver(scheduler, time.monotonic, peers)
+        self._driver.on_transfer = self._transfers.note_ticket
+        self.drain.on_begun = peers.step_down
+        overview = self._overview = Overview(peers, self._dialler, scheduler, self.status)
+        overview.follow(settings)
+        overview.open_requests = self.drain.requests.__len__
+        overview.own_warnings = lambda: [
+            f"{problem}." for problem in (self.config.problem, *self.keys.problems) if problem
+        ]
+        metrics.wanted, metrics.queued_for = overview.wanted, overview.queued_for
+        metrics.queued.set_function(scheduler.waiting.__len__)
+        metrics.replicas.set_function(lambda: 1 + len(peers.linked))
+        metrics.decides.set_function(lambda: peers.decider is None)
+        if not settings.peer:
+            self._joining.is_done.set()
+
+    def _upgrade(self, path: bytes, offer: bytes, transport: asyncio.Transport) -> link.Link | None:
+        is_admin_port = self.settings.admin_port in (0, transport.get_extra_info("sockname")[1])
+        return (
+            self._dialler.accept(transport, offer) if path == link.PATH and is_admin_port else None
+        )
+
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (route := find_route(scope["path"])) is None:
             if meant := meant_by(path := scope["path"]):
@@ -181,6 +219,8 @@ class Proxy:
             return
         self.drain.requests.add(task := asyncio.current_task())
         try:
+            if not self._joining.is_done.is_set():
+                await self._joining.is_done.wait()
             await exchange(self._services, route, Caller(scope, receive, send))
         finally:
             self.drain.requests.discard(task)
@@ -189,7 +229,8 @@ class Proxy:
         engines = (e for r in self._services.answering_roles for e in fleet.able(r) if e.takes(r))
         has_pools = all(fleet.pool(role) for role in Role)  # which may have been swapped
         can_answer = any(not (has_pools and engine.role_mismatch) for engine in engines)
-        return can_answer and not self.drain.has_begun and self._is_ready(fleet)
+        is_in_service = self._joining.is_done.is_set() and not self.drain.has_begun
+        return can_answer and is_in_service and self._is_ready(fleet)
 
     def _apply(self, settings: Settings, keys: Keys) -> None:
         """Apply reloaded settings. Requests that have begun keep those that they began with."""
@@ -203,6 +244,7 @@ class Proxy:
         self.scheduler.world.rules = _rules(settings)
         self.scheduler.waiting.bounds = _queue_bounds(settings)
         self.metrics.set_targets(targets)
+        self._overview.follow(settings)
         self._services = dataclasses.replace(
             self._services, settings=settings, answering_roles=_answering_roles(settings)
         )
@@ -216,39 +258,12 @@ class Proxy:
         finally:
             calls.forget(engine)
 
-    def _facts(self, role: Pool, engine: Engine) -> dict[str, Any]:
-        """Return what routing adds to an engine's entry in `/workers`."""
-        work, streams = engine.work, self.scheduler.world.ranks[engine].streams
-        return {
-            "other_load": work.others,
-            "slots": work.slots,
-            "kv_usage": work.report and work.report.kv_usage,
-            "follows_kv_events": engine in self.scheduler.world.caches.blocks.followed,
-            **({"streams": streams} if role is BOTH else {}),
-            "unpaired": self.scheduler.world.pairs.reasons(engine, role),
-        }
-
-    def _describe(self, request_id: str = "") -> dict[str, Any]:
-        warnings = [
-            *self.status.warnings.sentences(),
-            *(
-                f"KV transfers from {prefill.url} to {decode.url} keep failing ({cause}), so that "
-                f"pair is set aside. {kv_fix(cause)}"
-                for prefill, decode, cause in self.scheduler.world.pairs.failing()
-            ),
-            *(
-                f"{engine.url}: {engine.role_mismatch}."
-                for engine in self.fleet
-                if engine.role_mismatch
-            ),
-            *(f"{problem}." for problem in (self.config.problem, *self.keys.problems) if problem),
-        ]
+    async def _describe(self, request_id: str) -> dict[str, Any]:
+        overview = await self._overview.describe(request_id)
         return {
             "ready": self._can_serve(self.fleet),
-            "warnings": warnings,
-            "workers": [describe_worker(*row) | self._facts(*row) for row in self.fleet.members()],
             "problems": self.membership.problems,
-            **self.status.describe(request_id),
+            **overview,
         }
 
     @contextlib.asynccontextmanager
@@ -284,11 +299,15 @@ class Proxy:
                 functools.partial(follow_leavers, self.fleet),
                 lag,
             )
+            dialler, joining = self._dialler, self._joining
+            joined = functools.partial(joining.wait_for, lambda: dialler.has_tried_all)
+            of_replicas: tuple[Job, ...] = (dialler.run, joining.run, joined)
             async with (
                 in_background(*map(keep_running, (*jobs, *self._sources))),
                 self.fleet.tending(self._kv_events.follow),
                 self._services.health.watching(self.fleet),
                 self.fleet.tending(scraper.follow),
+                in_background(*map(keep_running, of_replicas)),
             ):
                 yield
 
@@ -307,10 +326,11 @@ class Proxy:
             settings=settings,
             keys=self.keys,
             teams=self.teams,
+            accounts=Accounts(self.teams, self.peers),
             drain=self.drain,
             fleet=self.fleet,
             scheduler=self.scheduler,
-            driver=self._make_driver(),
+            driver=self._driver,
             transfers=self._transfers,
             answering_roles=_answering_roles(settings),
             legs=legs,
@@ -321,8 +341,8 @@ class Proxy:
             bodies=self._make_body_memory(),
             resuming=asyncio.Lock(),
             budget=RetryBudget(),
-            crashes=Crashes(),
-            quarantine=Quarantine(settings.quarantine_secs),
+            crashes=Crashes(self.peers, self._driver),
+            quarantine=Quarantine(settings.quarantine_secs, self.peers),
             metrics=self.metrics,
             start_trace=self._tracing.start if self._tracing else None,
             status=self.status,
@@ -334,12 +354,9 @@ class Proxy:
         self.metrics.waiting_uploads.set_function(lambda: bodies.waiting)
         return bodies
 
-    def _make_driver(self) -> Driver:
-        scheduler, waiting = self.scheduler, self.scheduler.waiting
-        self.metrics.teams.waiting = waiting.by_team
-        self.metrics.queued.set_function(waiting.__len__)
-        self.metrics.queued_for = lambda role: len(waiting) * (role in (scheduler.lacks_room, BOTH))
-        return Driver(scheduler, time.monotonic, asyncio.get_running_loop().call_later)
+
+def _call_later(secs: float, action: Callable[[], None]) -> asyncio.TimerHandle:
+    return asyncio.get_running_loop().call_later(secs, action)
 
 
 def _rules(settings: Settings) -> Rules:

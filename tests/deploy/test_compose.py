@@ -324,13 +324,13 @@ def test_the_proxy_takes_a_folder_with_a_settings_file(parse, tmp_path):
 @pytest.mark.parametrize(
     ("variables", "peers"),
     [
-        ({}, ()),
+        ({}, ("http://proxy:8000",)),
         ({"BATON_ADMIN_KEY": "a"}, ("http://proxy:8000",)),
         ({"BATON_PEER": "http://a:1,http://b:1"}, ("http://a:1", "http://b:1")),
         ({"BATON_ADMIN_KEY": "a", "BATON_PEER": ""}, ()),
     ],
 )
-def test_an_admin_key_links_the_proxy_s_replicas(parse, more, variables, peers):
+def test_the_proxy_s_replicas_are_each_other_s_peers(parse, more, variables, peers):
     (settings,) = parse(services([*CPU, *more], **variables)["proxy"])
     assert (settings.peer, settings.port, settings.admin_port) == (peers, 8000, 0)
 

@@ -11,6 +11,7 @@ from baton_proxy.app import Proxy
 from baton_proxy.config.file import load
 from baton_proxy.settings import Settings
 from tests.support.metrics import Scrape
+from tests.support.simulated.replicas import Replicas
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
 
@@ -122,8 +123,23 @@ async def serve():
                 httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False, verify=verify)
             )
             running = Running(proxy, http, prefills, decodes)
-            running.stop, running.start = stop, start_engine
+            running.stop, running.start, running.server = stop, start_engine, server
             stack.push_async_callback(running.settled)  # no test may leave a count off
             return running
+
+        yield start
+
+
+@pytest.fixture
+async def linked(serve):
+    """Starts so many replicas, with the arguments of `serve`."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(count, **settings):
+            group = Replicas(serve, stack, **settings)
+            for _ in range(count):
+                await group.add()
+            stack.push_async_callback(group.settled)
+            return group
 
         yield start

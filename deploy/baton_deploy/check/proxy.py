@@ -154,7 +154,7 @@ class Proxy:
             if (record := await self._find(request_id)) is not None:
                 return record.unsplit
             why = "it answered, but /status has no record of whether it split the request"
-        fix = "check again when it is less busy, at the address of one replica of this release"
+        fix = "check again when it is less busy, at the address of one replica"
         raise Fault("undecided", why, fix, Status.WARN)
 
     async def _find(self, request_id: str) -> _Record | None:

@@ -52,7 +52,7 @@ _engine = click.argument("engine_url", type=Text(), callback=_engine_url)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
 @admin_options
 def status(request_id: str, as_json: bool, **values: Any) -> None:
-    """Show a proxy's engines, teams and warnings.
+    """Show a cluster's engines, teams, replicas and warnings.
 
     Exits with 1 if it cannot serve, or has no record of the request.
     """
@@ -64,7 +64,7 @@ def status(request_id: str, as_json: bool, **values: Any) -> None:
         raise click.ClickException(printable(f"That is no status of Baton's: {error}")) from None
     if request_id and not state.requests:
         raise click.ClickException(
-            "This replica has no record of that request. It keeps the last few thousand that have "
+            "No replica has a record of that request. Each keeps the last few thousand that have "
             "ended; the access log has them all."
         )
     if as_json or request_id:
@@ -81,7 +81,7 @@ def status(request_id: str, as_json: bool, **values: Any) -> None:
 @click.option("--wait", is_flag=True, help="Return only once it is safe to stop the engine.")
 @admin_options
 def drain(engine_url: str, role: str | None, wait: bool, **values: Any) -> None:
-    """Have one proxy give an engine no new requests, and drop it once its last has ended."""
+    """Have all replicas give an engine no new requests, and drop it once its last has ended."""
     admin = _Admin(values)
     change = admin.call("DELETE", "/workers", _Change, {"url": engine_url, "worker_type": role})
     click.echo(printable(change.message))
@@ -105,7 +105,7 @@ def drain(engine_url: str, role: str | None, wait: bool, **values: Any) -> None:
 @click.option("--role", type=_ROLES, help="By default, the pool that it was in or was started for.")
 @admin_options
 def add(engine_url: str, role: str | None, **values: Any) -> None:
-    """Give one proxy an engine, until it restarts. This also undoes a drain."""
+    """Give all replicas an engine, for as long as any of them runs. This also undoes a drain."""
     body = {"url": engine_url, "worker_type": role or "auto"}
     change = _Admin(values).call("POST", "/workers", _Change, body)
     click.echo(printable(f"{change.message} Its role is {change.worker.worker_type}."))

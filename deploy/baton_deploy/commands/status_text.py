@@ -36,6 +36,15 @@ class _Team(msgspec.Struct):
     within_targets: float | None
 
 
+class _Replica(msgspec.Struct):
+    name: str
+    release: str
+    is_this_one: bool
+    decides: bool
+    is_draining: bool
+    requests: int
+
+
 class _Bottleneck(msgspec.Struct):
     text: str
 
@@ -50,6 +59,7 @@ class Status(msgspec.Struct):
     teams: list[_Team]
     advice: str
     within_targets: dict[str, float]
+    replicas: list[_Replica] = []
 
 
 def as_text(status: Status) -> str:
@@ -65,6 +75,9 @@ def as_text(status: Status) -> str:
     if status.teams:
         names = ("team", "priority", "open", "waiting", "tokens/min", "requests/min", "refused")
         parts.append(table((*names, "in targets"), [_team_row(each) for each in status.teams]))
+    if len(status.replicas) > 1:
+        rows = [_replica_row(each) for each in status.replicas]
+        parts.append(table(("replica", "state", "release", "open"), rows))
     within = status.within_targets.get("both")
     share = "" if within is None else f"{within:.0%} of the last minute's streams met both targets."
     parts.append(_lines(status.bottleneck.text, share, status.advice))
@@ -95,6 +108,12 @@ def _team_row(team: _Team) -> tuple[str, ...]:
         *(_of(team.tokens, team.tokens_per_minute), f"{team.requests:,}", f"{team.refused:,}"),
         _percent(team.within_targets),
     )
+
+
+def _replica_row(replica: _Replica) -> tuple[str, ...]:
+    state = ("decides" if replica.decides else "relays") + ", shutting down" * replica.is_draining
+    name = replica.name + " (this one)" * replica.is_this_one
+    return name, state, replica.release, str(replica.requests)
 
 
 def _of(count: int, most: int | None) -> str:

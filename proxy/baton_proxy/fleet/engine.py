@@ -19,6 +19,8 @@ from baton_proxy.upstream.endpoint import Endpoint
 
 logger = logging.getLogger(__name__)
 
+NOT_PROBED = "not probed yet"
+
 _MAX_ERRORS_IN_A_ROW = 3  # one or two may be the requests' own fault
 _MAX_BACK_OFF_SECS = 30
 _NO_TICKET_SECS = 300
@@ -78,11 +80,13 @@ class Engine(Endpoint):
         self.is_healthy = False
         self.on_ready: Sequence[Callable[[Engine], None]] = ()
         self.on_lost: Sequence[Callable[[Engine], None]] = ()
-        self.problem: str | None = "not probed yet"
+        self.problem: str | None = NOT_PROBED
         self.identity = Identity()
         self.models = {}
-        self.load = 0  # the requests of this replica that hold a seat on it
+        self.load = 0  # the requests of all linked replicas that hold a seat on it
         self.loads = dict.fromkeys(Role, 0)  # the same, by the seats' roles
+        self.foreign_loads = dict.fromkeys(Role, 0)  # the other replicas' part of those
+        self.foreign_legs = 0  # that they have open on it
         self.leases = 0  # requests prefilled here whose KV is still being transferred
         self.work = Workload()
         self.system_fingerprint: str | None = None  # once it has been asked for that
@@ -119,12 +123,17 @@ class Engine(Endpoint):
 
     @property
     def all_load(self) -> int:
-        """The number of requests on it, including other replicas' that its metrics show."""
+        """The number of requests on it, including other callers' that its metrics show."""
         return self.load + self.work.others
 
     @property
+    def known_legs(self) -> int:
+        """The number of requests in its metrics that are not other callers'."""
+        return len(self.waits) + self.probes + self.foreign_legs
+
+    @property
     def is_idle(self) -> bool:
-        """Whether no request of this replica would notice if it stopped."""
+        """Whether no known request would notice if it stopped."""
         return not (self.load or self.leases)
 
     @property
@@ -203,8 +212,12 @@ class Engine(Endpoint):
     def load_in(self, pool: Pool) -> int:
         return self.load if pool is BOTH else self.loads[pool]
 
+    def own_load_in(self, pool: Pool) -> int:
+        foreign = self.foreign_loads
+        return self.load_in(pool) - (sum(foreign.values()) if pool is BOTH else foreign[pool])
+
     def is_done_with(self, role: Pool) -> bool:
-        """Whether no request of this replica would notice if it left that pool."""
+        """Whether no known request would notice if it left that pool."""
         if self.roles == {role}:
             return self.is_idle
         if role is BOTH:  # it stays in the fleet, and its legs with it

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from itertools import product
 from typing import NamedTuple
 
-from baton_proxy.fleet.engine import Engine, Pool
+from baton_proxy.fleet.engine import Engine, Pool, read_pool
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.upstream.endpoint import plain_url
 
@@ -24,6 +25,16 @@ class Sighting(NamedTuple):
     was: str = ""  # a URL that this source has reported the same server under until now
 
 
+class Order(NamedTuple):
+    """What was last asked by hand for an engine in one pool. Among replicas, the latest holds."""
+
+    pool: str
+    url: str
+    stamp: int  # microseconds of the wall clock, or more, to follow every order that was known
+    is_added: bool  # though no source saw it
+    is_dismissed: bool
+
+
 _Key = tuple[Pool, str]
 
 
@@ -31,9 +42,11 @@ class Membership:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._seen: dict[str, dict[_Key, Sighting]] = {}  # by source
-        self._dismissed: set[_Key] = set()  # by hand, though a source still sees them
+        self._dismissed: set[_Key] = set()  # by hand, though a source may see them
         self._draining: list[tuple[Pool, Engine]] = []
-        self.last_pools: dict[str, set[Pool]] = {}  # of recently dismissed engines, by URL
+        self._listed: set[_Key] = set()  # by any source, when the fleet was last made equal
+        self._stamps: dict[_Key, int] = {}  # of the latest orders, oldest first
+        self.on_orders: Callable[[list[Order]], None] = lambda orders: None  # that were given here
         self.problems: dict[str, str] = {}  # by source, while it cannot list its engines
 
     def report(self, source: str, sightings: Iterable[Sighting], problem: str = "") -> None:
@@ -65,35 +78,66 @@ class Membership:
     def add(self, role: Pool, url: str) -> Engine:
         """Add an engine to a pool by hand, or take back one that was dismissed."""
         key = (role, plain_url(url))
-        if not self._is_seen(key):
-            self._seen.setdefault(_BY_HAND, {})[key] = Sighting(*key)
-        self._dismissed.discard(key)
-        self._reconcile()
+        is_added = key in self._seen.get(_BY_HAND, ()) or not self._is_seen(key)
+        self._give([key], is_added, is_dismissed=False)
         engine = self._fleet.find(*key)
         assert engine is not None
         return engine
 
-    def dismiss(self, engine: Engine, role: Pool | None = None) -> None:
-        """Drain an engine from one pool or all, until it is added, or lost and found again."""
-        self.last_pools[engine.url] = self.last_pools.pop(engine.url, set()) | engine.roles
-        if len(self.last_pools) > _MAX_REMEMBERED:
-            del self.last_pools[next(iter(self.last_pools))]
-        for each in [role] if role else engine.roles:
-            self._seen.get(_BY_HAND, {}).pop((each, engine.url), None)
-            self._dismissed.add((each, engine.url))
+    def dismiss(self, url: str, pools: Iterable[Pool]) -> None:
+        """Drain an engine from some pools, until it is added, or lost and found again."""
+        self._give([(pool, url) for pool in pools], is_added=False, is_dismissed=True)
+
+    def last_pools(self, url: str) -> set[Pool]:
+        """Return the pools that an engine was lately added to or dismissed from by hand."""
+        return {pool for pool, each in self._stamps if each == url}
+
+    def orders(self) -> list[Order]:
+        """List the orders as they stand now, for a replica that may have missed them."""
+        added, dismissed = self._seen.get(_BY_HAND, ()), self._dismissed
+        return [
+            Order(key[0].value, key[1], stamp, key in added, key in dismissed)
+            for key, stamp in self._stamps.items()
+            if key in self._listed or key not in dismissed  # or its engine may be long gone
+        ]
+
+    def obey(self, orders: Iterable[Order]) -> None:
+        """Carry out the orders that are later than those known."""
+        added = self._seen.setdefault(_BY_HAND, {})
+        for order in orders:
+            if order.stamp > self._stamps.get(key := (read_pool(order.pool), order.url), 0):
+                self._stamps.pop(key, None)
+                self._stamps[key] = order.stamp
+                added.pop(key, None)
+                added.update({key: Sighting(*key)} if order.is_added else {})
+                (self._dismissed.add if order.is_dismissed else self._dismissed.discard)(key)
         self._reconcile()
+        spent = [key for key in self._stamps if key not in self._listed]
+        for key in spent[:-_MAX_REMEMBERED]:
+            del self._stamps[key]
+            self._dismissed.discard(key)
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECS)
             self._sweep()
 
+    def _give(self, keys: list[_Key], is_added: bool, is_dismissed: bool) -> None:
+        stamp = max(time.time_ns() // 1000, max(self._stamps.values(), default=0) + 1)
+        orders = [Order(pool.value, url, stamp, is_added, is_dismissed) for pool, url in keys]
+        self.obey(orders)
+        self.on_orders(orders)
+
+    def _dismiss_as(self, old: _Key, url: str) -> None:
+        if old in self._dismissed:
+            self._dismissed.add((old[0], url))
+            self._stamps[old[0], url] = self._stamps[old]
+
     def _is_seen(self, key: _Key) -> bool:
         return any(key in seen for seen in self._seen.values())
 
     def _rename(self, old: _Key, url: str, name: str) -> None:
-        if old in self._dismissed:
-            self._dismissed.add((old[0], url))
+        self._dismiss_as(old, url)
         engine = self._fleet.find(*old)
         if engine is None or self._is_seen(old) or self._fleet.get(url):
             return
@@ -102,15 +146,16 @@ class Membership:
         for role, seen in product(engine.roles, self._seen.values()):
             if seen.pop((role, engine.url), None):
                 seen[role, url] = Sighting(role, url, name)
-                if (role, engine.url) in self._dismissed:
-                    self._dismissed.add((role, url))
+                self._dismiss_as((role, engine.url), url)
         self._fleet.move(engine, url, name)
 
     def _reconcile(self) -> None:
         fleet = self._fleet
         wanted = {key: each for seen in self._seen.values() for key, each in seen.items()}
-        self._dismissed &= wanted.keys()
-        for key in self._dismissed:
+        # An order can come before the engine is first seen, so only its loss ends a dismissal.
+        self._dismissed -= self._listed - wanted.keys()
+        self._listed = set(wanted)
+        for key in self._dismissed & self._listed:
             del wanted[key]
         for (role, url), each in wanted.items():
             if fleet.find(role, url) is None:

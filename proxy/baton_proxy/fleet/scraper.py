@@ -51,7 +51,7 @@ class Scraper:
         return has_report
 
     async def _scrape(self, engine: Engine) -> bool:
-        own_legs, asked_at = len(engine.waits) + engine.probes, time.monotonic()
+        own_legs, asked_at = engine.known_legs, time.monotonic()
         try:
             report = read_report(await self._calls.metrics(engine))
         except LocalError:
@@ -63,7 +63,7 @@ class Scraper:
         if report.is_asleep and engine.work.report and not engine.work.report.is_asleep:
             self.on_doubt(engine)
         engine.work.asked_at = asked_at
-        engine.note_report(report, max(own_legs, len(engine.waits) + engine.probes))
+        engine.note_report(report, max(own_legs, engine.known_legs))
         if len(report.controls) >= report.ranks:
             engine.control.learn(report.controls)
         self._on_report(engine)

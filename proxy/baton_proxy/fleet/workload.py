@@ -1,4 +1,4 @@
-"""Tracks how busy one engine is: this replica's requests, plus what else its reports show."""
+"""Tracks how busy one engine is: the requests in the books, plus what else its reports show."""
 
 from baton_proxy.fleet.report import Report
 
@@ -7,24 +7,20 @@ _NOMINAL_CACHE_TOKENS = 1 << 17
 _FIRST_HOLD_REPORTS = 8
 _MAX_HOLD_REPORTS = 256
 _MOST_DECAY = 0.05  # for each report with blocked requests, as longer ones leave room for fewer
-# A replica refills each of its slots as it frees, and the others learn of none. So one that holds
-# less than the rest may overbook by this share of the difference, and then they have to hold back.
-_OVERBOOKING = 0.25
-_GOLDEN = 0.618  # steps of this size spread evenly
 
 
 class Workload:
     def __init__(self) -> None:
-        self.tokens = 0  # KV tokens of this replica's requests that are placed here to decode
+        self.tokens = 0  # KV tokens of the requests that are placed here to decode
         self.sent_tokens = 0  # the part of those whose legs have been sent
         self.more_choices = 0  # of those requests, beyond the first of each; each takes a slot
-        self.is_prefilling = False  # for this replica
+        self.is_prefilling = False  # for one of them
         self.asked_at = 0.0  # when the scrape for its last report began
         self.reset()
 
     def reset(self) -> None:
         self.report: Report | None = None
-        self.others = 0  # requests on it that are not this replica's
+        self.others = 0  # requests on it that are in no books: those of other callers
         self.slots: int | None = None
         self.cache_tokens = _NOMINAL_CACHE_TOKENS
         self.surplus_tokens = 0.0  # KV that it reported beyond `sent_tokens`; may be negative
@@ -33,11 +29,10 @@ class Workload:
         self._last_limit = 0
         self._step = 1
         self._most = 0.0  # the most requests that it has lately run at once
-        self._rounding = 0.0  # from 0 to 1, so that a fraction of a slot counts that often
 
     def note(self, report: Report, own_legs: int, may_prefill: bool = False) -> None:
         """Take in a scrape. `may_prefill` is for an engine whose steps a prompt can fill."""
-        self.report, self._rounding = report, (self._rounding + _GOLDEN) % 1
+        self.report = report
         self.others = max(0, report.running + report.waiting - own_legs - self.more_choices)
         self.cache_tokens = report.cache_tokens or _NOMINAL_CACHE_TOKENS
         if report.kv_usage is not None:
@@ -50,20 +45,22 @@ class Workload:
             self._learn_slots(report)  # or else they may be blocked by a prompt that fills a step
         self._most = max(report.running, self._most - bool(report.blocked) * _MOST_DECAY)
 
-    def has_room(self, load: int, tokens: int) -> bool:
-        """Whether a request would start at once. `load` is this replica's, in requests."""
-        if (report := self.report) is None:
+    def has_room(self, load: int, tokens: int, insists: bool = False) -> bool:
+        """Whether a request would start at once, beside the `load` that is in the books.
+
+        If it `insists`, other callers count for half of the engine at most. It then waits its turn
+        in the engine's own queue, as theirs do.
+        """
+        if (report := self.report) is None or (not load and (insists or not report.blocked)):
             return True
-        if not load and not report.blocked:
+        if (slots := self.slots) is not None:
+            others = min(self.others, slots // 2) if insists else self.others
+            if load + self.more_choices + others >= slots:
+                return False
+        if (size := report.cache_tokens) is None or report.kv_usage is None:
             return True
-        everyone = load + self.more_choices + self.others
-        extra = int(max(0, self.others - load) * _OVERBOOKING + self._rounding)
-        if self.slots is not None and everyone >= self.slots + extra:
-            return False
-        if report.cache_tokens is None or report.kv_usage is None:
-            return True
-        more = extra / max(1, everyone - report.blocked)
-        return self.tokens + self.surplus_tokens + tokens <= report.cache_tokens * (1 + more)
+        surplus = min(self.surplus_tokens, size / 2) if insists else self.surplus_tokens
+        return self.tokens + surplus + tokens <= size
 
     def _learn_slots(self, report: Report) -> None:
         """Infer vLLM's unpublished slot limit: it runs exactly that many while others are blocked.

@@ -127,7 +127,7 @@ def _log(services: Services, record: Record, request: Request | None) -> None:
         has_ticket = record.unsplit is None and any(leg.role == "decode" for leg in record.legs)
         record.kv_crossed = None if has_ticket and record.outcome == "client_left" else False
         record.kv_reason = record.kv_reason or record.unsplit or _NO_ANSWER
-        services.status.warnings.note(record, had_ticket=False)
+        services.status.troubles.note(record, had_ticket=False)
         record.write()
         return
     usage = None if record.moves else request.served.leg_usage or request.stream.usage.of_leg
@@ -135,7 +135,7 @@ def _log(services: Services, record: Record, request: Request | None) -> None:
     def finish() -> None:
         record.kv_crossed, record.kv_reason = transfer.verdict(usage)
         services.metrics.note_handover(record)
-        services.status.warnings.note(record, had_ticket=True)
+        services.status.troubles.note(record, had_ticket=True)
         record.write()
 
     if transfer.is_open:

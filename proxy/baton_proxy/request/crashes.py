@@ -1,7 +1,8 @@
 """Finds the request that crashes engines among the others that were running on them.
 
 A request is convicted when it alone is common to two deaths or more. So the victims of one death
-are kept apart: on different engines, and one after another where they have to share one.
+are kept apart: on different engines, and one after another where they have to share one. Those
+of other replicas count too, or each replica would blame the one request that it had there.
 """
 
 import asyncio
@@ -10,9 +11,12 @@ import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from baton_proxy.fleet.engine import Engine
+from baton_proxy.replicas.jobs import SharedDriver
+from baton_proxy.replicas.messages import LegLost
+from baton_proxy.replicas.peers import Peer, Peers
 
 _ONE_DEATH_SECS = 2.0  # an engine's legs all fail within this
 _TURN_SECS, _LAST_TURN_SECS = 2.0, 10.0  # the longest wait for one, after one death and after two
@@ -30,6 +34,13 @@ class Death:
         self.placed: Counter[str] = Counter()
         self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._standings: dict[str, tuple[int, int]] = {}
+
+    def include(self, there: Iterable[tuple["Victim", bool]]) -> None:
+        """Add requests to its victims, each with whether it had output."""
+        for each, had_output in there:
+            if each not in self.victims:
+                self.victims.add(each)
+                self.silent.update(() if had_output else (each,))
 
     def standing(self, engine: Engine) -> tuple[int, int]:
         """Rank an engine by its load. The first value is kept, so that all victims agree."""
@@ -101,18 +112,33 @@ class Victim:
 
 
 class Crashes:
-    def __init__(self) -> None:
+    def __init__(self, peers: Peers, driver: SharedDriver) -> None:
+        self._peers, self._driver = peers, driver
         self._latest: WeakKeyDictionary[Engine, Death] = WeakKeyDictionary()
+        self._foreigners: WeakValueDictionary[tuple[str, float], Victim] = WeakValueDictionary()
+        peers.handle(LegLost, self._take_lost_leg)
 
-    def note(self, engine: Engine, victim: Victim, there: Iterable[tuple[Victim, bool]]) -> Death:
+    def note(
+        self, engine: Engine, victim: Victim, there: Iterable[tuple[Victim, bool]], leg: LegLost
+    ) -> Death:
         """Record a failed leg. `there` is (request, had output) for its engine, newest first."""
+        self._peers.tell(leg)
+        death = self._death_of(engine, victim)
+        death.include([*_unknown(there, death), (victim, False)])
+        return death
+
+    def _take_lost_leg(self, peer: Peer, leg: LegLost) -> None:
+        """Record a peer's failed leg, whose job may end before any leg here is seen to fail."""
+        if (engine := self._driver.scheduler.fleet.get(leg.url)) is not None:
+            victim = self._foreigners.setdefault((peer.hello.id, leg.request), Victim())
+            self._death_of(engine, victim).include([(victim, leg.had_output)])
+
+    def _death_of(self, engine: Engine, victim: Victim) -> Death:
         death = self._latest.get(engine)
         if not death or death in victim.deaths or time.monotonic() - death.at > _ONE_DEATH_SECS:
             death = self._latest[engine] = Death()
-        for each, had_output in (*_unknown(there, death), (victim, False)):
-            if each not in death.victims:
-                death.victims.add(each)
-                death.silent.update(() if had_output else (each,))
+            for key, had_output in self._driver.foreigners_on(engine):
+                death.include([(self._foreigners.setdefault(key, Victim()), had_output)])
         return death
 
 

@@ -101,7 +101,9 @@ async def _accept(request: Request) -> None:
     request.caller.watch(keep_alive_secs, lambda: expects_refusal(request))
     if request.route.needs_core:
         tokens = prompt.tokens if prompt else payload.rough_tokens
-        request.account.open(tokens, payload.answer_tokens)
+        request.caller.is_queued = True
+        await request.account.open(tokens, payload.answer_tokens)
+        request.caller.is_queued = False
     is_split = request.may_wait and payload.unsplit is None
     if prompt is not None and is_split and services.settings.follows_kv_events:
         await learn_token_ids(request, prompt)

@@ -1,5 +1,7 @@
 """Reads a client's request, and builds the `Request` that its attempts share."""
 
+import xxhash
+
 from baton_proxy.dialects.route import PRIORITY_HEADER, Route
 from baton_proxy.formats import errors, headers
 from baton_proxy.formats.body import Body, Form
@@ -57,10 +59,10 @@ async def read_request(
         salt=salt,
         body=body,
         model=model,
-        session_id=route.session_id(body, caller.header),
+        session_id=_brief(route.session_id(body, caller.header)),
         may_wait=needs_room,
         payload=payload,
-        account=Account(team, priority.value),
+        account=Account(services.accounts, team, priority.value),
         stream=Stream(route, body, not settings.no_stream_resume, priority.fields),
         served=Served(),
         precautions=Precautions(),
@@ -70,6 +72,12 @@ async def read_request(
 
 def logged_id(request_id: str) -> str:
     return request_id[:_MAX_LOGGED_ID_CHARS].encode(errors="replace").decode()
+
+
+def _brief(session_id: bytes | None) -> bytes | None:
+    """Hash a session's id if it is too long to be one, since other replicas are told it."""
+    is_long = session_id and len(session_id) > _MAX_LOGGED_ID_CHARS
+    return xxhash.xxh3_128_digest(session_id) if session_id and is_long else session_id
 
 
 async def _parse(route: Route, caller: Caller, data: bytes) -> Body:

@@ -30,7 +30,7 @@ def job_of(request: Request, payload: Payload, since: float, is_split: bool, may
         is_retry=request.served.was_admitted,
         pinned_model=request.served.model,
     )
-    client = request.caller.identity(services.keys.guards_clients)
+    client = services.keys.pseudonym(request.caller.identity(services.keys.guards_clients))
     return Job(
         demand,
         Party(team.name, client, team.settings.priority, not team.settings.no_load_shedding),
@@ -41,6 +41,7 @@ def job_of(request: Request, payload: Payload, since: float, is_split: bool, may
         services.answering_roles,
         request.precautions.tried,
         _shunned(request) if demand.is_retry else {},
+        request=request.timeline.began,
     )
 
 

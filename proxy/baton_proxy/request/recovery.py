@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors
+from baton_proxy.replicas.messages import LegLost
 from baton_proxy.request.crashes import Death
 from baton_proxy.request.failure import EngineFailedError, Fault
 from baton_proxy.request.leg import Leg
@@ -43,9 +44,11 @@ class Recovery:
     def note(self, failure: EngineFailedError) -> EngineFailedError:
         """Record which requests were on the failed engine. Call it before any leg is closed."""
         if failure.fault in (Fault.STALE, Fault.DROPPED, Fault.ERRED):
-            waits = reversed(failure.engine.waits.items())
+            engine, request = failure.engine, self._request
+            waits = reversed(engine.waits.items())
             there = ((leg.request.victim, w.is_running) for leg, w in waits if isinstance(leg, Leg))
-            self._death = self._services.crashes.note(failure.engine, self._request.victim, there)
+            lost = LegLost(engine.url, request.timeline.began, bool(request.timeline.output_at))
+            self._death = self._services.crashes.note(engine, request.victim, there, lost)
         return failure
 
     async def judge(self, failure: EngineFailedError) -> None:

@@ -9,6 +9,7 @@ from baton_proxy.fleet.health import Health
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.scraper import Scraper
 from baton_proxy.formats.headers import Headers
+from baton_proxy.replicas.accounts import Accounts
 from baton_proxy.request.budget import RetryBudget
 from baton_proxy.request.crashes import Crashes
 from baton_proxy.request.quarantine import Quarantine
@@ -33,6 +34,7 @@ class Services:
     settings: Settings
     keys: Keys
     teams: Teams
+    accounts: Accounts
     drain: Drain
     fleet: Fleet
     scheduler: Scheduler

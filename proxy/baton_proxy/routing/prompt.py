@@ -11,9 +11,11 @@ answer begins, which is where the prompt of its last turn ended, and a little be
 
 import copy
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import xxhash
+
+from baton_proxy.fleet.engine import Engine
 
 _MIN_STEP = 512
 _MAX_STEP = 4096
@@ -35,7 +37,7 @@ _GRID = _grid()
 class Prompt:
     __slots__ = (
         *("cuts", "is_counted", "is_plain", "keys", "salt", "size", "space", "text", "token_ids"),
-        *("lasting_keys", "output_tokens", "tokens"),
+        *("lasting_keys", "output_tokens", "published", "tokens"),
     )
 
     def __init__(
@@ -51,6 +53,8 @@ class Prompt:
         self.output_tokens = 0  # of a continued stream: its answer so far, which follows the text
         self.token_ids: Sequence[int] | None = None  # only to match KV events
         self.salt: str | None = None  # likewise
+        # In place of those two, of another replica's prompt: the tokens that matched, by engine.
+        self.published: Mapping[Engine, int] = {}
         self.is_plain = not answer_at
         self.text = text if self.is_plain else None  # until `cut_at_longest`
         tail = _tail(size)
@@ -61,7 +65,7 @@ class Prompt:
         self.keys = self._hashes(text, self.cuts)
         # The keys of the empty prefix, and of the cuts that any longer text has too.
         lasting = self.keys[: bisect_left(_GRID, tail)] if self.is_plain else ()
-        self.lasting_keys = [hash(self.space), *lasting]
+        self.lasting_keys = [int.from_bytes(self.space, "big"), *lasting]
 
     def take_ids(self, ids: Sequence[int], salt: str | None) -> None:
         self.token_ids, self.salt, self.tokens, self.is_counted = ids, salt, len(ids), True

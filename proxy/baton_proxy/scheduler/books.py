@@ -7,7 +7,6 @@ from msgspec import Struct
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.scheduler.job import Outcome, Placement
 from baton_proxy.scheduler.placement.filters import Context
-from baton_proxy.scheduler.placement.pick import Plan
 from baton_proxy.scheduler.prefixes.index import Hit, Visit
 from baton_proxy.scheduler.rank import Answer, Prefill, Rank
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS, OUTLIER
@@ -26,39 +25,41 @@ class Seat(Struct, eq=False):
 class Books:
     """The books of one job, from its placement to its end."""
 
-    def __init__(self, context: Context, plan: Plan, placement: Placement) -> None:
-        caches, entry, hits, now = context.world.caches, context.entry, context.hits, context.now
-        demand, decode, rank = entry.demand, plan.decode, plan.decode.rank
+    def __init__(self, context: Context, placement: Placement) -> None:
+        world, entry, hits, now = context.world, context.entry, context.hits, context.now
+        caches, demand, forecast = world.caches, entry.demand, placement.forecast
         self._caches, self._entry, self._prompt = caches, entry, demand.prompt
         self._role, self._sent_at = placement.role, 0.0  # when its decode leg had all that it needs
-        engine, tokens = rank.engine, entry.tokens + ANSWER_TOKENS
-        _count(engine, placement.role, 1)
+        engine, tokens = placement.decode, entry.tokens + ANSWER_TOKENS
+        self._count(engine, placement.role, 1, has_leg=False)
         if demand.prompt is not None:
             tokens -= caches.prefixes.held_tokens(engine, demand.prompt)
         self._held_tokens = min(tokens, engine.work.cache_tokens)  # of KV memory
         engine.work.tokens += self._held_tokens
-        seat = self.decode = Seat(rank, hits.get(engine))
+        seat = self.decode = Seat(world.ranks[engine], hits.get(engine))
         self.prefill: Seat | None = None  # while its prefill leg is open
-        if (cost := plan.prefill) is not None:
-            if placement.prefill is not None:
-                _count(placement.prefill, Role.PREFILL, 1)
-                seat = self.prefill = Seat(cost.rank, hits.get(placement.prefill))
-            if cost.fetch is not None:
-                seat.hit, seat.fetches = hits.get(cost.fetch.holder), True
-            if cost.harm:
-                cost.rank.give_up_streams(cost.rank.silent_secs(now) + cost.secs)
-            self._begin_prefill(seat, cost.secs, now)
-        guard, starts_at = None, now + cost.ends_in if cost else now
-        if decode.weight is not None:  # a target of its own holds against all priorities
+        if (secs := forecast.prefill_secs) is not None:
+            if (other := placement.prefill) is not None:
+                self._count(other, Role.PREFILL, 1, has_leg=True)
+                seat = self.prefill = Seat(world.ranks[other], hits.get(other))
+            if placement.fetch is not None:
+                seat.hit, seat.fetches = hits.get(placement.fetch.holder), True
+            if forecast.stalls:
+                seat.rank.give_up_streams(seat.rank.silent_secs(now) + secs)
+            self._begin_prefill(seat, secs, now)
+        guard, starts_at, weight = None, now + forecast.starts_in, forecast.weight
+        if weight is not None:  # a target of its own holds against all priorities
             guard = entry.itl_secs, -math.inf if demand.token_gap_secs else demand.priority
-        self._answer = Answer(entry.job.choices, decode.secs, starts_at, guard, decode.weight or 0)
-        rank.add_answer(self._answer, now)
+        self._answer = Answer(
+            entry.job.choices, forecast.decode_secs, starts_at, guard, weight or 0
+        )
+        self.decode.rank.add_answer(self._answer, now)
         caches.note_home(demand, engine)
 
     def end_prefill_leg(self, outcome: Outcome | None, now: float) -> None:
         if (seat := self.prefill) is not None:
             self.prefill = None
-            _count(seat.rank.engine, Role.PREFILL, -1)
+            self._count(seat.rank.engine, Role.PREFILL, -1, has_leg=True)
             _end_prefill(seat, outcome is not None, now)
             self._leave(seat, outcome, 0, now)
 
@@ -66,6 +67,7 @@ class Books:
         entry, seat = self._entry, self.decode
         if not self._sent_at:
             seat.rank.engine.work.sent_tokens += self._held_tokens
+            seat.rank.engine.foreign_legs += entry.job.is_foreign
         self._sent_at = now
         if not (has_ticket or seat.prefill or entry.job.fetch) and self._prompt is not None:
             tokens = min(seat.hit.missing, entry.tokens) if seat.hit else entry.tokens
@@ -74,7 +76,7 @@ class Books:
 
     def begin_output(self, now: float) -> None:
         entry, seat, handover = self._entry, self.decode, self.decode.rank.latency.handover
-        if entry.demand.is_stream:
+        if entry.demand.is_stream and entry.job.is_timed:
             self._answer.began, self._answer.starts_at = seat.rank.read_clocks(now), now
             is_handed_over = seat.prefill is None and entry.job.shows_first_token
             if is_handed_over and self._sent_at and handover.is_due(now):
@@ -91,7 +93,7 @@ class Books:
         """Close the books. Return the decode steps that the job took, or 0 if that is not known."""
         self.end_prefill_leg(None, now)
         entry, seat, rank, answer = self._entry, self.decode, self.decode.rank, self._answer
-        _count(rank.engine, self._role, -1)
+        self._count(rank.engine, self._role, -1, has_leg=bool(self._sent_at))
         rank.engine.work.tokens -= self._held_tokens
         if self._sent_at:
             rank.engine.work.sent_tokens -= self._held_tokens
@@ -107,6 +109,13 @@ class Books:
         rank.end_answer(answer, now)
         self._leave(seat, outcome, output // answer.choices, now)
         return output / answer.choices if self._prompt is not None else 0.0
+
+    def _count(self, engine: Engine, role: Role, sign: int, has_leg: bool) -> None:
+        engine.load += sign
+        engine.loads[role] += sign
+        if self._entry.job.is_foreign:
+            engine.foreign_loads[role] += sign
+            engine.foreign_legs += sign * has_leg
 
     def _begin_prefill(self, seat: Seat, secs: float, now: float) -> None:
         job = self._entry.job
@@ -131,7 +140,7 @@ class Books:
             if cached is not None:
                 caches.correct(rank.engine, hit, None if seat.fetches else visit.known, cached)
             # An engine that does not count its hits is timed only if it had no cause for one.
-            if cached is not None or hit is None or not hit.cached:
+            if (cached is not None or hit is None or not hit.cached) and self._entry.job.is_timed:
                 rank.learn_from_prefill(seat.prefill, tokens, cached or 0, now)
         caches.prefixes.end(rank.engine, prompt, visit, output, now)
         if output:
@@ -143,8 +152,3 @@ def _end_prefill(seat: Seat, has_worked: bool, now: float) -> None:
         seat.visit.computed_bytes = seat.visit.size
     if seat.prefill is not None:
         seat.rank.end_prefill(seat.prefill, now, is_timed=has_worked and not seat.fetches)
-
-
-def _count(engine: Engine, role: Role, sign: int) -> None:
-    engine.load += sign
-    engine.loads[role] += sign

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from baton_proxy.scheduler.job import Job
+from baton_proxy.scheduler.job import Job, Placement
 from baton_proxy.scheduler.scheduler import Scheduler
 
 
@@ -24,9 +24,9 @@ class Driver:
         self._timer: Timer | None = None
         self._timer_at = math.inf
 
-    def submit(self, job: Job) -> bool:
+    def submit(self, job: Job, advice: Placement | None = None) -> bool:
         """Submit a job, and return whether it has its decision at once."""
-        self.scheduler.submit(job, self.clock())
+        self.scheduler.submit(job, self.clock(), advice)
         return job.decision is not None
 
     def listen(self, job: Job, on_decided: Callable[[], None]) -> None:

@@ -1,6 +1,6 @@
 """What the scheduler is told of a request, and what it answers."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 
 from msgspec import Struct
@@ -10,11 +10,11 @@ from baton_proxy.routing.policy import Demand, Fetch
 from baton_proxy.routing.unsplit import Unsplit
 
 
-class Party(Struct, frozen=True):
+class Party(Struct, frozen=True, array_like=True):
     """Whose request it is."""
 
     team: str = ""
-    client: Hashable = None
+    client: int | str = 0  # which stands for it, and is not its key
     team_priority: int = 0
     is_shed: bool = True  # under overload; if not, its requests wait
 
@@ -31,9 +31,20 @@ class Why(str, Enum):
     LEAST_HARM = "least_harm"  # it stalls the fewest streams, since waiting would not help
 
 
+class Forecast(Struct, frozen=True, array_like=True):
+    """What a placement was expected to take. Whoever keeps its books goes by this."""
+
+    decode_secs: float
+    weight: float | None  # the misses that stalling its stream would cause, if that is guarded
+    prefill_secs: float | None = None  # None if it has no prompt to compute
+    starts_in: float = 0.0  # seconds until its decode
+    stalls: bool = False  # its prefill stalls streams
+
+
 class Placement(Struct, frozen=True):
     decode: Engine
     role: Role  # the pool that `decode` was taken from
+    forecast: Forecast
     prefill: Engine | None = None  # None if the request is unsplit
     unsplit: Unsplit | None = None  # why it is, if it could have been split
     why: Why | None = None
@@ -49,12 +60,12 @@ class Reason(str, Enum):
     NO_ENGINE = "no_engine"
 
 
-class Refusal(Struct, frozen=True):
+class Refusal(Struct, frozen=True, array_like=True):
     reason: Reason
     retry_secs: int = 0
 
 
-class Outcome(Struct, frozen=True):
+class Outcome(Struct, frozen=True, array_like=True):
     """What a leg's engine counted, and what the proxy saw of its stream."""
 
     prompt_tokens: int = 0  # 0 if the engine did not say
@@ -79,4 +90,7 @@ class Job(Struct, eq=False):
     # If its KV has been computed already: the engine that has it, or the fetch that brings it.
     ticket_of: Engine | None = None
     fetch: Fetch | None = None
+    request: float = 0.0  # equal for all the attempts of one request
+    is_foreign: bool = False  # another replica sends its legs
+    is_timed: bool = True  # its events are told as they happen, so that their times teach
     decision: Placement | Refusal | None = None

@@ -99,7 +99,7 @@ class Rank:
         return self.busy_secs / self.weight * (1 + math.log(max(1.0, self.weight)) / 2)
 
     def least_backlog_secs(self, now: float) -> float:
-        """Estimate this replica's backlog. If it errs, an engine must not be left idle."""
+        """Estimate the backlog of known jobs. If it errs, an engine must not be left idle."""
         secs = self.backlog_secs(now) - self._stuck_secs
         unseen_secs = sum(each.secs for each in self.prefills if not each.is_seen)
         return secs + unseen_secs * math.expm1(-2 * self.latency.prefill.error)
@@ -140,7 +140,7 @@ class Rank:
             if priority >= most_urgent
         )
 
-    # The events of this replica's jobs
+    # The events of jobs
 
     def add_prefill(self, prefill: Prefill) -> None:
         now = self.used_at = prefill.sent_at

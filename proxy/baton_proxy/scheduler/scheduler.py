@@ -2,7 +2,8 @@
 
 A job's life is `submit`, then a decision from `decide`, then `note_prefilled` if it is split,
 `note_sent`, `note_output` and `note_ended`. Nothing is told for each token. Call `decide` after any
-event while jobs wait, and at `wake_at`.
+event while jobs wait, and at `wake_at`. A job that another replica has placed begins with
+`note_placed` instead.
 """
 
 import logging
@@ -14,9 +15,9 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.scheduler.books import Books, Seat
 from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.estimates.traffic import Traffic
-from baton_proxy.scheduler.job import Job, Outcome, Reason, Refusal
-from baton_proxy.scheduler.placement.filters import Context, candidates, lane
-from baton_proxy.scheduler.placement.pick import Picking, Wait
+from baton_proxy.scheduler.job import Job, Outcome, Placement, Reason, Refusal
+from baton_proxy.scheduler.placement.filters import Context, allows, candidates, chosen, lane
+from baton_proxy.scheduler.placement.pick import Picking, Wait, count_in
 from baton_proxy.scheduler.queue.reservation import PriorityReservation
 from baton_proxy.scheduler.queue.waiting import Waiting
 from baton_proxy.scheduler.rank import Rank
@@ -55,25 +56,16 @@ class Scheduler:
         has_two_way = any(model is None or model in each.models for each in self.fleet.pool(BOTH))
         return 0 if has_two_way or rules.targets else rules.min_prefill_tokens
 
-    def submit(self, job: Job, now: float) -> None:
-        """Take a job. If it need not wait, it has its `decision` on return."""
-        demand, model, tokens = job.demand, self._base_of(job.demand.model), job.demand.tokens
-        if (traffic := self.traffics.get(model)) is None:
-            traffic = self.traffics[model] = Traffic(now)
-            self._reservations[model] = PriorityReservation()
-        if (prompt := demand.prompt) is not None:
-            self.world.caches.estimate(prompt, demand.model)
-            tokens = tokens or prompt.tokens + prompt.output_tokens
-        usual = self.world.targets
-        ttft_secs = demand.first_token_secs or usual.first_token_secs
-        itl_secs = demand.token_gap_secs or usual.token_gap_secs
-        due_at = demand.since + ttft_secs + min(PATIENCE * ttft_secs, MAX_PATIENCE_SECS)
-        steps = traffic.answer_steps(tokens, demand.answer_tokens)
-        entry = Entry(job, demand, model, tokens, steps, ttft_secs, itl_secs, due_at)
-        self._entries[job] = entry
-        if demand.may_wait:
-            self._reservations[model].note_arrival(demand.priority, tokens, now)
-        is_first = not (demand.may_wait and self.waiting.length(model))
+    def submit(self, job: Job, now: float, advice: Placement | None = None) -> None:
+        """Take a job. If it need not wait, it has its `decision` on return.
+
+        That is the `advice` of another replica, unless this one knows that it cannot be followed.
+        """
+        entry = self._enter(job, now)
+        if advice and (context := candidates(self.world, entry, now)) and allows(context, advice):
+            self._follow(entry, advice, now)
+            return
+        is_first = not (job.demand.may_wait and self.waiting.length(entry.model))
         if is_first and self._try(entry, now) is None:
             return
         entry.lane = lane(self.world.ranks, entry)
@@ -99,6 +91,9 @@ class Scheduler:
         self._relieved.clear()
         decided, self._decided, self._has_new_room = self._decided, [], False
         return decided
+
+    def note_placed(self, job: Job, placement: Placement, now: float) -> None:
+        self._follow(self._enter(job, now), placement, now)
 
     def note_prefilled(self, job: Job, outcome: Outcome | None, now: float) -> None:
         """Note that a prefill leg has ended, with no `outcome` if it failed."""
@@ -151,6 +146,32 @@ class Scheduler:
         """Estimate the tokens generated so far, for an answer that is not streamed."""
         return self._books[job].likely_output(now) if job in self._books else 0
 
+    def _enter(self, job: Job, now: float) -> Entry:
+        demand, model, tokens = job.demand, self._base_of(job.demand.model), job.demand.tokens
+        if (traffic := self.traffics.get(model)) is None:
+            traffic = self.traffics[model] = Traffic(now)
+            self._reservations[model] = PriorityReservation()
+        if (prompt := demand.prompt) is not None:
+            self.world.caches.estimate(prompt, demand.model)
+            tokens = tokens or prompt.tokens + prompt.output_tokens
+        usual = self.world.targets
+        ttft_secs = demand.first_token_secs or usual.first_token_secs
+        itl_secs = demand.token_gap_secs or usual.token_gap_secs
+        due_at = demand.since + ttft_secs + min(PATIENCE * ttft_secs, MAX_PATIENCE_SECS)
+        steps = traffic.answer_steps(tokens, demand.answer_tokens)
+        entry = Entry(job, demand, model, tokens, steps, ttft_secs, itl_secs, due_at)
+        self._entries[job] = entry
+        if demand.may_wait:
+            self._reservations[model].note_arrival(demand.priority, tokens, now)
+        return entry
+
+    def _follow(self, entry: Entry, placement: Placement, now: float) -> None:
+        """Keep the books of another replica's choice, and learn from it as from one's own."""
+        context = chosen(self.world, entry, placement, now)
+        (traffic := self.traffics[entry.model]).fold(self.waiting.length(entry.model), now)
+        count_in(traffic, context)
+        entry.job.decision, self._books[entry.job] = placement, Books(context, placement)
+
     def _serve(self, model: str | None, now: float) -> int:
         """Try a model's waiting jobs in order. One that must wait is passed over."""
         passed: set[Entry] = set()
@@ -168,7 +189,7 @@ class Scheduler:
                 served += 1
             elif not wait.is_late:
                 passed.add(entry)
-                if wait.is_full and not entry.demand.is_retry:
+                if wait.is_full and not (entry.demand.is_retry or any(entry.job.tried.values())):
                     full.add(entry.lane)
         self.wake_at = now + (0.0 if served else _LEAST_WAKE_SECS)
         return served
@@ -207,7 +228,7 @@ class Scheduler:
             self._hold(context, verdict)
             return verdict
         entry.job.decision = picking.placement(verdict)
-        self._books[entry.job] = Books(context, verdict, entry.job.decision)
+        self._books[entry.job] = Books(context, entry.job.decision)
         if is_queued:
             self.waiting.remove(entry, ends_turn=True)
             self._decided.append(entry.job)

@@ -19,7 +19,7 @@ _MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
 
 
 def wanted(scheduler: Scheduler, now: float) -> dict[Pool, int]:
-    """Size each pool for all replicas' traffic. Two-way engines cover what fixed pools lack."""
+    """Size each pool for all callers' traffic. Two-way engines cover what fixed pools lack."""
     fleet, world, needs = scheduler.fleet, scheduler.world, Counter[Pool]()
     scale = world.traffic_scale(now)
     for model, traffic in scheduler.traffics.items():

@@ -17,7 +17,7 @@ from baton_proxy.scheduler.rank import Rank
 from baton_proxy.scheduler.tuning import SLOW_SECS
 from baton_proxy.settings import Targets
 
-_MAX_REPLICAS = 64
+_MAX_SCALE = 64
 
 
 class Rules(NamedTuple):
@@ -51,8 +51,8 @@ class World:
         self._others.add(engine.work.others, now)
 
     def traffic_scale(self, now: float) -> float:
-        """Return how many times this replica's traffic the engines get, with that of others."""
-        return min(1 + self._others.total(now) / (1 + self._own.total(now)), _MAX_REPLICAS)
+        """Return how many times the known traffic the engines get, with that of other callers."""
+        return min(1 + self._others.total(now) / (1 + self._own.total(now)), _MAX_SCALE)
 
     def adopt(self, engine: Engine) -> None:
         """Give an engine a rank, with the latency estimates of its kind."""

@@ -1,7 +1,7 @@
 """The client's end of a request, over raw ASGI."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from starlette.types import Receive, Scope, Send
@@ -59,7 +59,7 @@ class Caller:
         self._holds_status = False
         self._writer: Writer | None = None
 
-    def identity(self, has_keys: bool) -> Hashable:
+    def identity(self, has_keys: bool) -> tuple[bytes, str]:
         """Identify the client by its key and, if keys are unchecked dummies, its address too."""
         key = self.header(b"authorization", b"").partition(b" ")[2].strip()
         return key or self.header(b"x-api-key", b""), "" if has_keys else self.host

@@ -11,6 +11,7 @@ _POLL_SECS = 0.05
 class Drain:
     def __init__(self) -> None:
         self.has_begun = False
+        self.on_begun: Callable[[], None] = lambda: None
         self.refuses_requests = False
         self.requests: set[asyncio.Task[Any] | None] = set()
 
@@ -19,6 +20,7 @@ class Drain:
     ) -> None:
         """Take requests for `delay_secs` more, then give those that run `limit_secs` to finish."""
         self.has_begun = True
+        self.on_begun()
         await _wait(delay_secs, is_forced)
         self.refuses_requests = True
         await _wait(limit_secs, lambda: is_forced() or not self.requests)

@@ -124,6 +124,14 @@ class Keys:
     def for_admins(self) -> str:
         return self._admin.keys[0].decode() if self._admin.keys else ""
 
+    def for_peers(self) -> list[bytes]:
+        return self._admin.keys
+
+    def pseudonym(self, client: tuple[bytes, str]) -> int:
+        """Return a number for a client's key and address, which peers agree on and may be told."""
+        data = client[0] + b" " + client[1].encode()
+        return int.from_bytes(hashlib.blake2b(data, digest_size=7, key=self._seal).digest(), "big")
+
     def for_own_user(self) -> bytes:
         """Return the key that lets the proxy's own user see admin routes, if nothing else does."""
         return b"" if self._admin.is_named or self._has_admin_port else self._local_key
@@ -180,6 +188,7 @@ class Keys:
         self._team_of = {_digest(key): name for name, own in keys.items() for key in own}
         # Engines check theirs, and would refuse every request without one.
         self._engine_key = next((key.decode() for key in self._engine.keys), self._engine_key)
+        self._seal = hmac.digest([*self._admin.keys, self._local_key][0], b"clients", "sha256")
         seeds: dict[str, bytes] = {}
         for name, cache in sorted(self._caches.items()):
             if keys[name]:

@@ -2,9 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from importlib.resources import files
-from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -13,7 +12,9 @@ from fastapi.responses import HTMLResponse
 from baton_proxy.server.keys import Keys
 
 
-def add_status_routes(app: FastAPI, keys: Keys, describe: Callable[..., dict[str, Any]]) -> None:
+def add_status_routes(
+    app: FastAPI, keys: Keys, describe: Callable[[str], Awaitable[object]]
+) -> None:
     """Add `/` and `/status`. `describe` is given the id of a request, if one is searched for."""
     folder = files("baton_proxy.telemetry") / "page"
     html, style, script = (
@@ -34,8 +35,7 @@ def add_status_routes(app: FastAPI, keys: Keys, describe: Callable[..., dict[str
     @app.get("/status")
     async def status(request: Request) -> Response:
         keys.check_admin(request.client.host if request.client else "", request.headers)
-        wanted = request.query_params.get("request_id")
-        data = msgspec.json.encode(describe(wanted) if wanted else describe())
+        data = msgspec.json.encode(await describe(request.query_params.get("request_id", "")))
         return Response(data, headers={"cache-control": "no-store"}, media_type="application/json")
 
 

@@ -2,6 +2,7 @@
 
 - Limits on a head's size, and on how slowly a client may send and read.
 - What real clients need of HTTP: offers to upgrade, HTTP/1.0, and an answer before their body.
+- Handing a connection over to another protocol, for the links between replicas.
 - A callback for when a client disconnects. ASGI's own way costs each request a second task.
 - Writing from a callback, which saves waking the request's task for each token.
 - Sending an answer's head with its first bytes, which saves a system call and a packet.
@@ -34,8 +35,17 @@ _MAX_PIPELINED = 64
 _LATE_SECS = 1.0  # an alarm this late shows that the proxy was not reading
 
 
-def limited_protocol(max_head_bytes: int, timeout_secs: float, write_timeout_secs: float) -> Any:
-    return functools.partial(_Limited, max_head_bytes, timeout_secs, write_timeout_secs)
+# Given a request's target, the protocol that it offers and its connection, it may return an heir.
+Upgrade = Callable[[bytes, bytes, asyncio.Transport], asyncio.Protocol | None]
+
+
+def limited_protocol(
+    max_head_bytes: int,
+    timeout_secs: float,
+    write_timeout_secs: float,
+    upgrade: Upgrade | None = None,
+) -> Any:
+    return functools.partial(_Limited, max_head_bytes, timeout_secs, write_timeout_secs, upgrade)
 
 
 class _RefusedError(Exception):
@@ -46,8 +56,15 @@ class _Limited(HttpToolsProtocol):
     """uvicorn's protocol with limits. A request has `timeout_secs`; body bytes earn time back."""
 
     def __init__(
-        self, max_head_bytes: int, timeout_secs: float, write_timeout_secs: float, **given: Any
+        self,
+        max_head_bytes: int,
+        timeout_secs: float,
+        write_timeout_secs: float,
+        upgrade: Upgrade | None,
+        **given: Any,
     ) -> None:
+        self._upgrade = upgrade
+        self._heir: asyncio.Protocol | None = None  # it stays behind us, so that uvicorn closes it
         self._pieces: list[bytes] = []  # of a body. One read can hold 40,000 tiny chunks.
         self.on_body = self._pieces.append  # type: ignore[method-assign,assignment]
         super().__init__(**given)
@@ -72,10 +89,15 @@ class _Limited(HttpToolsProtocol):
         if self._alarm is not None:
             self._alarm.cancel()
         super().connection_lost(exc)
+        if self._heir is not None:
+            self._heir.connection_lost(exc)
         if self._on_leaving is not None:
             self._on_leaving()
 
     def data_received(self, data: bytes) -> None:
+        if self._heir is not None:
+            self._heir.data_received(data)
+            return
         if self._is_refused:
             self._has_advanced = True
             return
@@ -134,6 +156,12 @@ class _Limited(HttpToolsProtocol):
                 # The parser takes what follows such a head for the new protocol, and not the body.
                 if (method := self.parser.get_method()) == b"CONNECT":
                     break
+                if self._upgrade is not None and not self._is_answering_another():
+                    offered = dict(self.headers).get(b"upgrade", b"")
+                    self._heir = self._upgrade(self.url, offered, self.transport)
+                if self._heir is not None:
+                    self._deadline = None
+                    return
                 version = self.parser.get_http_version().encode()
                 lines = [b"%b: %b\r\n" % each for each in self.headers if each[0] != b"upgrade"]
                 head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))

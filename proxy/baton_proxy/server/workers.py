@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol
 
 from fastapi import FastAPI, Request
 
@@ -15,19 +15,17 @@ from baton_proxy.upstream.endpoint import plain_url
 
 _MAX_BODY_BYTES = 1 << 16
 _AskRole = Callable[[str], Awaitable[Pool | None]]
+_Row = dict[str, Any]
 
 
-def describe_worker(role: Pool, engine: Engine) -> dict[str, Any]:
-    """Return an engine's row for one of the pools that it is in."""
-    return {
-        "url": engine.url,
-        "worker_type": role.value,
-        "is_healthy": engine.takes(role),
-        "is_draining": role in engine.draining,
-        "load": engine.load_in(role),
-        "models": list(engine.models),
-        "problem": engine.problem or engine.role_mismatch,
-    }
+class Listing(Protocol):
+    def row(self, pool: Pool, engine: Engine) -> _Row: ...
+
+    async def workers(self) -> list[_Row]:
+        """List all engines' rows, once every linked replica has had all that was changed here."""
+
+    def caveat(self) -> str:
+        """Return a sentence on the replicas that a change does not reach, if there are any."""
 
 
 def add_worker_routes(
@@ -35,13 +33,10 @@ def add_worker_routes(
     fleet: Fleet,
     membership: Membership,
     keys: Keys,
-    routing_facts: Callable[[Pool, Engine], dict[str, Any]],
+    listing: Listing,
     ask_role: _AskRole,
 ) -> None:
     """Add the `/workers` routes. `ask_role` finds what the engine at a URL was started for."""
-
-    def describe(role: Pool, engine: Engine) -> dict[str, Any]:
-        return describe_worker(role, engine) | routing_facts(role, engine)
 
     def check_admin(request: Request) -> None:
         keys.check_admin(request.client.host if request.client else "", request.headers)
@@ -49,13 +44,13 @@ def add_worker_routes(
     @app.get("/workers")
     async def workers(request: Request) -> dict[str, Any]:
         check_admin(request)
-        rows = [describe(*member) for member in fleet.members()]
-        return {"workers": rows, "problems": membership.problems}
+        return {"workers": await listing.workers(), "problems": membership.problems}
 
     @app.get("/workers/{url:path}")
     async def worker(request: Request) -> dict[str, Any]:
         check_admin(request)
-        return describe(*_find(fleet, await _read_fields(request))[0])
+        fields = await _read_fields(request)
+        return _find(await listing.workers(), fields)[0]
 
     @app.post("/workers")
     async def add(request: Request) -> dict[str, Any]:
@@ -65,40 +60,48 @@ def add_worker_routes(
         pools = await _pools_for(url, fleet, membership, ask_role) if is_auto else [_role(fields)]
         for role in pools:
             engine = membership.add(role, url)
-        message = f"{url} gets requests whenever it is healthy."
-        return {"success": True, "message": message, "worker": describe(role, engine)}
+        worker = listing.row(role, engine)
+        await listing.workers()
+        message = f"{url} gets requests whenever it is healthy. {listing.caveat()}"
+        return {"success": True, "message": message.strip(), "worker": worker}
 
     @app.delete("/workers")
     @app.delete("/workers/{url:path}")
     async def remove(request: Request) -> dict[str, Any]:
         keys.check_admin_key(request.headers)
-        rows = _find(fleet, await _read_fields(request))
-        # Described first: nothing may be noted about an engine once it has left.
-        worker = describe(*rows[0]) | {"is_healthy": False, "is_draining": True}
-        for role, engine in rows:
-            membership.dismiss(engine, role)
-        is_gone = not any(fleet.find(role, engine.url) for role, engine in rows)
-        news = "has left" if is_gone else "gets no new requests, and leaves once its last has ended"
-        return {"success": True, "message": f"{worker['url']} {news}.", "worker": worker}
+        fields = await _read_fields(request)
+        rows = _find(await listing.workers(), fields)
+        url, pools = rows[0]["url"], [row["worker_type"] for row in rows]
+        membership.dismiss(url, map(read_pool, pools))
+        stays = any(
+            row["url"] == url and row["worker_type"] in pools for row in await listing.workers()
+        )
+        news = "gets no new requests, and leaves once its last has ended" if stays else "has left"
+        worker = rows[0] | {"is_healthy": False, "is_draining": True}
+        return {
+            "success": True,
+            "message": f"{url} {news}. {listing.caveat()}".strip(),
+            "worker": worker,
+        }
 
 
 async def _pools_for(
     url: str, fleet: Fleet, membership: Membership, ask_role: _AskRole
 ) -> list[Pool]:
     """Return the pools an engine is or was in, or else the one it was started for."""
-    known = engine.roles if (engine := fleet.get(url)) else membership.last_pools.get(url)
+    known = engine.roles if (engine := fleet.get(url)) else membership.last_pools(url)
     own = await ask_role(url)
     if known and own in (None, BOTH, *known):
         return [pool for pool in POOLS if pool in known]
     return [own or BOTH]
 
 
-def _find(fleet: Fleet, fields: dict[str, Any]) -> list[tuple[Pool, Engine]]:
+def _find(rows: list[_Row], fields: dict[str, Any]) -> list[_Row]:
     """Return an engine's rows, or raise a 404. No `worker_type` means all its pools."""
     url = _url(fields)
     roles = list(POOLS) if fields.get("worker_type") is None else [_role(fields)]
-    if rows := [(role, engine) for role in roles if (engine := fleet.find(role, url))]:
-        return rows
+    if found := [row for row in rows if row["url"] == url and row["worker_type"] in roles]:
+        return found
     kind = f"{roles[0].value} " if len(roles) == 1 else ""
     message = f"{url} is no {kind}engine of this proxy; GET /workers lists them."
     raise errors.ApiError(404, errors.error_body(404, message, "url"))

@@ -2,15 +2,17 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 from baton_connector.wire.traits import Traits
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import Report
+from baton_proxy.replicas.jobs import SharedDriver
+from baton_proxy.replicas.peers import Peers
 from baton_proxy.routing.policy import DEFAULT_POLICY, Demand, make_policy
 from baton_proxy.routing.prompt import Prompt
-from baton_proxy.scheduler.driver import Driver
 from baton_proxy.scheduler.job import Job, Outcome, Placement
 from baton_proxy.scheduler.scheduler import Scheduler
 from baton_proxy.scheduler.world import Rules
@@ -20,6 +22,7 @@ from baton_proxy.simulation.asks import Ask, Result
 from baton_proxy.simulation.engine import Costs, Leg, Loop, Stepped
 
 HOP_SECS = 0.002  # from the proxy to an engine's scheduler
+_PEER_SECS = 0.0005  # from one replica to another
 _REPORT_SECS = 0.25
 _TOKEN_BYTES = 100_000  # only its ratio to a link's speed matters
 
@@ -32,6 +35,7 @@ class Layout(NamedTuple):
     both: int = 0
     policy: str = DEFAULT_POLICY
     replicas: int = 1
+    are_linked: bool = True  # or the replicas know nothing of each other
 
     def __str__(self) -> str:
         if self.both:
@@ -53,7 +57,9 @@ class Cluster:
         self.agenda, self.chance = Agenda(), random.Random(0)
         self.began = self.agenda.time()
         self.cores = [make_core(costs, self.agenda) for _ in layout.pools()]
-        self.replicas = [Replica(self, layout, targets) for _ in range(layout.replicas)]
+        self.replicas = [Replica(self, n, layout, targets) for n in range(layout.replicas)]
+        for pair in combinations(self.replicas, 2) if layout.are_linked else ():
+            _Channel.between(*(replica.peers for replica in pair))
         self.results: list[Result] = []
         self.on_result: Done = lambda result: None
 
@@ -89,15 +95,16 @@ class Cluster:
 class Replica:
     """One proxy: its scheduler, and its own view of the engines."""
 
-    def __init__(self, cluster: Cluster, layout: Layout, targets: Targets) -> None:
+    def __init__(self, cluster: Cluster, number: int, layout: Layout, targets: Targets) -> None:
         self.cluster, agenda = cluster, cluster.agenda
-        self.engines = [Engine(f"e{number}:1", pool) for number, pool in enumerate(layout.pools())]
+        self.engines = [Engine(f"e{at}:1", pool) for at, pool in enumerate(layout.pools())]
         self.cores = dict(zip(self.engines, cluster.cores, strict=True))
         self.legs = dict.fromkeys(self.engines, 0)
         policies = {role: make_policy(layout.policy) for role in Role}
         rules = Rules(policies, Settings.min_prefill_tokens, targets if layout.both else None)
         self.scheduler = Scheduler(Fleet(self.engines), rules)
-        self.driver = Driver(self.scheduler, agenda.time, agenda.call_later)
+        self.peers = Peers("simulated", "", lambda: number, agenda.call_later)
+        self.driver = SharedDriver(self.scheduler, agenda.time, self.peers)
         for engine in self.engines:
             self._report(engine)
             engine.mark_healthy({"m": {}})
@@ -127,10 +134,33 @@ class Replica:
             output_tokens=core.output_tokens,
             signed_addresses=(engine.url,),
         )
-        engine.note_report(report, self.legs[engine])
+        engine.note_report(report, self.legs[engine] + engine.foreign_legs)
         self.driver.tell(Scheduler.note_report, engine)
         secs = _REPORT_SECS * self.cluster.chance.uniform(0.8, 1.2)
         self.cluster.agenda.call_later(secs, self._report, engine)
+
+
+class _Channel:
+    """One replica's end of a link, which never fails."""
+
+    order, peer_id = b"", ""
+    _other: "_Channel"
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    @classmethod
+    def between(cls, *both: Peers) -> None:
+        one, other = map(cls, both)
+        one._other, other._other = other, one
+        for end in (one, other):
+            end._peers.opened(end)
+
+    def write(self, data: bytes) -> None:
+        self._peers.call_later(_PEER_SECS, lambda: self._other._peers.receive(self._other, data))
+
+    def close(self, problem: str) -> None:
+        raise AssertionError(problem)
 
 
 class _Request:
@@ -167,7 +197,7 @@ class _Request:
 
     def _begin(self) -> None:
         if not isinstance(placement := self._job.decision, Placement):
-            self._tell(Scheduler.note_ended, self._job, None)
+            self._replica.driver.withdraw(self._job)
             self._done(Result(self._ask, ended=self._agenda.time() - self._replica.cluster.began))
             return
         self._placement, ask = placement, self._ask

@@ -1,9 +1,10 @@
-"""Enforces a team's limits on this replica: its open requests, and its tokens a minute."""
+"""Keeps a team's account, against its limits: its open requests, and its tokens a minute."""
 
 import math
 from collections.abc import Iterator
 
-from baton_proxy.formats import errors
+from msgspec import Struct
+
 from baton_proxy.settings import DEFAULT_TEAM, Settings, TeamSettings
 
 MAX_RUNNING, TOKENS_PER_MINUTE = LIMITS = ("max_running", "tokens_per_minute")  # metric labels
@@ -19,13 +20,12 @@ _MAX_GUESS_SECS = 60
 _MOST_ANSWER_TOKENS = 4096  # that are expected of an answer, until the team has had one
 
 
-class Charge:
+class Charge(Struct, eq=False):
     """What one request is expected to use, until it has ended."""
 
-    __slots__ = ("since", "tokens")
-
-    def __init__(self, tokens: int, since: float) -> None:
-        self.tokens, self.since = tokens, since
+    tokens: int
+    since: float
+    is_foreign: bool = False  # the request is another replica's
 
 
 class Team:
@@ -41,18 +41,32 @@ class Team:
         self._refill(now)
         self._adopt(settings)
 
-    def admit(self, prompt_tokens: int, answer_tokens: int, now: float) -> Charge:
-        """Charge a request, or raise a 429. `answer_tokens` is its limit, or else a guess."""
+    def estimate(self, prompt_tokens: int, answer_tokens: int, now: float) -> Charge:
+        """Return a request's charge. `answer_tokens` is its limit, or else a guess."""
         answer_tokens = min(answer_tokens, math.ceil(self._mean_output or _MOST_ANSWER_TOKENS))
-        charge = Charge(prompt_tokens + answer_tokens, now)
+        return Charge(prompt_tokens + answer_tokens, now)
+
+    def obstacle(self, charge: Charge, now: float) -> tuple[str, int] | None:
+        """Return the limit that blocks a request for longest, if any does, and its seconds."""
         self._refill(now)
-        if self.has_limits and (waits := dict(self._waits(charge))):
-            limit = max(waits, key=waits.__getitem__)
-            most = getattr(self.settings, limit)
-            raise errors.over_limit(self.name, limit, most, max(1, math.ceil(waits[limit])))
+        if not (self.has_limits and (waits := dict(self._waits(charge)))):
+            return None
+        limit = max(waits, key=waits.__getitem__)
+        return limit, max(1, math.ceil(waits[limit]))
+
+    def open(self, charge: Charge, now: float) -> None:
+        self._refill(now)
         self._used += charge.tokens
         self.running[charge] = None
-        return charge
+
+    def debt(self, now: float) -> float:
+        """Return the tokens that the team has used, and that have not been refilled."""
+        self._refill(now)
+        return self._used
+
+    def owe(self, tokens: float, now: float) -> None:
+        """Take on the debt that another replica knows of, if that is greater."""
+        self._used = max(self.debt(now), tokens)
 
     def settle(self, charge: Charge, prompt_tokens: int, output_tokens: int, now: float) -> None:
         del self.running[charge]

@@ -1,7 +1,7 @@
 """Measures the share of streams that meet the TTFT and ITL targets."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -17,7 +17,7 @@ class Attainment(Collector):
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
         self._streams = self._first_token = self._token_gap = self._both = 0
-        self._past = deque([self._counts()], maxlen=_SAMPLES)
+        self._past = deque([self.counts()], maxlen=_SAMPLES)
 
     def note(self, record: Record, targets: Targets) -> bool | None:
         """Count a streaming request. One that the cluster refuses or breaks meets no target.
@@ -42,15 +42,14 @@ class Attainment(Collector):
 
     def sample(self) -> None:
         """Save the counts for `shares`. Call it once a second."""
-        self._past.append(self._counts())
+        self._past.append(self.counts())
 
     def shares(self) -> dict[str, float]:
         """Return the share of the last minute's streams that met each target, if there were any."""
-        streams, *met = (a - b for a, b in zip(self._counts(), self._past[0], strict=True))
-        return {name: n / streams for name, n in zip(_NAMES, met, strict=True)} if streams else {}
+        return shares_of([a - b for a, b in zip(self.counts(), self._past[0], strict=True)])
 
     def collect(self) -> Iterator[Metric]:
-        streams, *met = self._counts()
+        streams, *met = self.counts()
         yield CounterMetricFamily("baton_streams", "Streams that the targets apply to.", streams)
         text = "Streams that met a latency target."
         counts = CounterMetricFamily("baton_streams_within_target", text, labels=["target"])
@@ -66,5 +65,10 @@ class Attainment(Collector):
                 family.add_metric([name], value)
             yield family
 
-    def _counts(self) -> tuple[int, int, int, int]:
+    def counts(self) -> tuple[int, int, int, int]:
         return self._streams, self._first_token, self._token_gap, self._both
+
+
+def shares_of(counts: Sequence[int]) -> dict[str, float]:
+    streams, *met = counts
+    return {name: n / streams for name, n in zip(_NAMES, met, strict=True)} if streams else {}

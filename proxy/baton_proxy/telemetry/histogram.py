@@ -25,9 +25,8 @@ class Histogram:
         self.counts[bisect_left(self.bounds, amount)] += 1
         self.total += amount
 
-    def quantile(self, share: float, earlier: Sequence[int]) -> float | None:
-        """Estimate a quantile, as Prometheus would, of what came since `counts` were `earlier`."""
-        rises = [now - then for now, then in zip(self.counts, earlier, strict=True)]
+    def quantile(self, share: float, rises: Sequence[int]) -> float | None:
+        """Estimate a quantile, as Prometheus would, from how much each bucket has risen."""
         if not any(rises):
             return None
         sums = list(accumulate(rises))

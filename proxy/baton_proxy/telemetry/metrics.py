@@ -70,6 +70,9 @@ class Metrics:
         self.queued = Gauge(
             "baton_queued_requests", "Requests that wait for room.", registry=registry
         )
+        text = "Replicas that this one is linked with, and itself."
+        self.replicas = Gauge("baton_replicas", text, registry=registry)
+        self.decides = Gauge("baton_decides", "1 if this replica decides.", registry=registry)
         self._refusals = self._counts("queue_refusals", "Requests that got a 429.", "reason")
         text = "Split requests, by whether their KV crossed, or why not."
         self._handovers = self._counts("handovers", text, "outcome")
@@ -175,7 +178,7 @@ class _EngineCollector(Collector):
         load = GaugeMetricFamily("baton_engine_load", "Requests placed on it.", labels=labels)
         for role, engine in self._fleet.members():
             healthy.add_metric([role.value, engine.url], engine.takes(role))
-            load.add_metric([role.value, engine.url], engine.load_in(role))
+            load.add_metric([role.value, engine.url], engine.own_load_in(role))
         yield healthy
         yield load
         for field, name, text in (

@@ -1,20 +1,25 @@
-"""Keeps this replica's last minutes in memory, for the status page."""
+"""Keeps the last minutes in memory, for the status page: this replica's, and its peers' counts."""
 
 import time
-from collections import deque
-from collections.abc import Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from baton_proxy.fleet.engine import BOTH, Pool
 from baton_proxy.fleet.pressure import Pressure
 from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.attainment import shares_of
 from baton_proxy.telemetry.metrics import Metrics
-from baton_proxy.telemetry.recent_warnings import RecentWarnings
+from baton_proxy.telemetry.recent_warnings import WARNING_SECS, Troubles
+from baton_proxy.telemetry.teams import Key
 
+_T = TypeVar("_T")
+
+_SECS = 60  # that counts are kept for
 _CHART_SAMPLES = 300
-_QUANTILE_SAMPLES = 10  # each point of a chart is of so many samples' requests
+_QUANTILE_SECS = 10  # each point of a chart is of so many seconds' requests
 _PRESSURE_SAMPLES = 30
 _REQUESTS, _KEPT_REQUESTS = 30, 5000  # that are shown, and that can be found
 _LEAST_ID_CHARS = 8
@@ -31,41 +36,56 @@ class Verdict(NamedTuple):
 class Status:
     def __init__(self, metrics: Metrics) -> None:
         self.requests: deque[Record] = deque(maxlen=_KEPT_REQUESTS)
-        self.warnings = RecentWarnings()
+        self.troubles = Troubles()
+        self.on_counted: Callable[[Counter[Key]], None] = lambda counts: None  # on this replica
         self._metrics = metrics
         self._charted = {
             "first_token": metrics.first_token,
             "token_gap": metrics.token_gap,
             "handover": metrics.handover,
         }
-        self._counts = deque([self._read_counts()], maxlen=_QUANTILE_SAMPLES)
+        # A key here begins with the name of its table.
+        self._collected: Counter[Key] = Counter()
+        self._seconds = deque([Counter[Key]()], maxlen=_SECS)
         self._points: deque[dict[str, object]] = deque(maxlen=_CHART_SAMPLES)
         self._pressures: deque[Mapping[Pool, Pressure]] = deque(maxlen=_PRESSURE_SAMPLES)
 
+    def collect(self) -> None:
+        """Add all that this replica has counted since the last call to the current second."""
+        lists = {name: histogram.counts for name, histogram in self._charted.items()}
+        lists["streams"] = [*self._metrics.attainment.counts()]
+        totals = Counter[Key]()
+        for name, counts in lists.items():
+            totals.update({(name, str(at)): count for at, count in enumerate(counts) if count})
+        for name, table in (("teams", self._metrics.teams.counts), ("troubles", self.troubles)):
+            totals.update({(name, *key): count for key, count in table.items()})
+        if news := totals - self._collected:
+            self._collected = totals
+            self.add(news)
+            self.on_counted(news)
+
+    def add(self, counts: Mapping[Key, int]) -> None:
+        self._seconds[-1].update(counts)
+
     def sample(self) -> None:
         """Add a point to the page's charts. Call it once a second."""
+        self.collect()
         point: dict[str, object] = {"time": time.time()}
+        recent = self._recent(_QUANTILE_SECS)
         for name, histogram in self._charted.items():
-            point[name] = [histogram.quantile(q, self._counts[0][name]) for q in (0.5, 0.99)]
+            rises = _listed(recent[name], len(histogram.counts))
+            point[name] = [histogram.quantile(share, rises) for share in (0.5, 0.99)]
         self._points.append(point)
-        self._counts.append(self._read_counts())
+        self._seconds.append(Counter())
         self._pressures.append(self._metrics.pressures())
-        self._metrics.teams.sample()
-        self.warnings.sample()
 
-    def find(self, text: str) -> list[Record]:
-        """Find the newest requests whose id holds `text` or is part of it, as of vLLM's ids."""
-        if not (text := text.strip().lower()):
-            return list(islice(reversed(self.requests), _REQUESTS))
-        ids = [(record.request_id.lower(), record) for record in reversed(self.requests)]
-        found = [record for name, record in ids if name == text] or [
-            record
-            for name, record in ids
-            if text in name or (len(name) >= _LEAST_ID_CHARS and name in text)
-        ]
-        return found[:_REQUESTS]
+    def find(self, request_id: str) -> list[Record]:
+        return best_matches([*reversed(self.requests)], request_id, lambda each: each.request_id)
 
-    def describe(self, request_id: str = "") -> dict[str, Any]:
+    def sentences(self) -> list[str]:
+        return Troubles(self._recent(WARNING_SECS)["troubles"]).sentences()
+
+    def describe(self, waiting_by_team: Mapping[str, int]) -> dict[str, Any]:
         now = self._metrics.pressures()
         pools = {}
         for role, pool in now.items():
@@ -73,7 +93,8 @@ class Status:
             busy, waiting = (fmean(each[at] for each in past) for at in (1, 2))
             pools[role] = Pressure(pool.engines, busy, waiting)
         wanted, attainment = self._metrics.wanted(), self._metrics.attainment
-        shares = attainment.shares()
+        recent = self._recent(_SECS)
+        shares = shares_of(_listed(recent["streams"], len(attainment.counts())))
         return {
             "time": time.time(),
             "pools": {role.value: pool._asdict() for role, pool in pools.items()},
@@ -83,12 +104,33 @@ class Status:
             "engines_wanted": {role.value: count for role, count in wanted.items()},
             "advice": advice(pools, wanted, shares),
             "latency": list(self._points),
-            "requests": self.find(request_id),
-            "teams": self._metrics.teams.rows(),
+            "teams": self._metrics.teams.rows(recent["teams"], waiting_by_team),
         }
 
-    def _read_counts(self) -> dict[str, list[int]]:
-        return {name: histogram.counts.copy() for name, histogram in self._charted.items()}
+    def _recent(self, secs: int) -> defaultdict[str, Counter[Key]]:
+        """Sum the last seconds' counts, by table."""
+        tables: defaultdict[str, Counter[Key]] = defaultdict(Counter)
+        for second in islice(reversed(self._seconds), secs):
+            for key, count in second.items():
+                tables[key[0]][key[1:]] += count
+        return tables
+
+
+def best_matches(newest_first: Sequence[_T], text: str, id_of: Callable[[_T], str]) -> list[_T]:
+    """Find the newest requests whose id holds `text` or is part of it, as of vLLM's ids."""
+    if not (text := text.strip().lower()):
+        return [*newest_first[:_REQUESTS]]
+    ids = [(id_of(each).lower(), each) for each in newest_first]
+    found = [each for name, each in ids if name == text] or [
+        each
+        for name, each in ids
+        if text in name or (len(name) >= _LEAST_ID_CHARS and name in text)
+    ]
+    return found[:_REQUESTS]
+
+
+def _listed(table: Counter[Key], length: int) -> list[int]:
+    return [table[(str(at),)] for at in range(length)]
 
 
 def bottleneck(pools: Mapping[Pool, Pressure]) -> Verdict:

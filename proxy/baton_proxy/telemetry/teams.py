@@ -1,7 +1,7 @@
 """Counts each team's use of the cluster, for the metrics and the status page."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,18 +10,17 @@ from prometheus_client.registry import Collector
 from baton_proxy.teams.team import Teams
 from baton_proxy.telemetry.access import Record
 
+Key = tuple[str, ...]
+
 _KINDS = ("prompt", "cached", "output")
-_SAMPLES = 60
 
 
 class TeamUse(Collector):
     def __init__(self, teams: Teams) -> None:
         self._teams = teams
-        self.waiting: Callable[[], Mapping[str, int]] = dict
         self._tokens: dict[tuple[str, str], list[int]] = {}  # by team and model, then by kind
         self._refusals: Counter[tuple[str, str]] = Counter()
-        self._counts: Counter[tuple[str, str]] = Counter()  # by team, and what is counted
-        self._past = deque([Counter[tuple[str, str]]()], maxlen=_SAMPLES)
+        self.counts: Counter[Key] = Counter()  # by team, and what is counted
 
     def note(self, record: Record, is_within_targets: bool | None) -> None:
         """Count an ended request. `is_within_targets` is None unless the targets apply to it."""
@@ -37,24 +36,20 @@ class TeamUse(Collector):
         if record.refusal is not None:
             self._refusals[team, record.refusal] += 1
         if self._teams.are_defined:  # or the status page has no table of them
-            counts = self._counts
+            counts = self.counts
             counts[team, "requests"] += 1
             counts[team, "tokens"] += prompt + output
             counts[team, "refused"] += record.refusal is not None
             counts[team, "streams"] += is_within_targets is not None
             counts[team, "within_targets"] += bool(is_within_targets)
 
-    def sample(self) -> None:
-        """Save the counts for `rows`. Call it once a second."""
-        self._past.append(self._counts.copy())
-
-    def rows(self) -> list[dict[str, Any]]:
-        """Return each team's row, with the last minute's counts, if the settings name teams."""
-        recent, waiting, rows = self._counts - self._past[0], self.waiting(), []
+    def rows(self, recent: Counter[Key], waiting: Mapping[str, int]) -> list[dict[str, Any]]:
+        """Return each team's row, with its `recent` counts, if the settings name teams."""
+        rows = []
         for name, team in self._teams.items() if self._teams.are_defined else ():
             given, streams = team.settings, recent[name, "streams"]
             has_key = given.api_key or given.api_key_file
-            if has_key or team.running or self._counts[name, "requests"]:
+            if has_key or team.running or recent[name, "requests"]:
                 row = {
                     "name": name,
                     "priority": given.priority,
@@ -81,5 +76,5 @@ class TeamUse(Collector):
         text = "A team's requests that wait or run."
         running = GaugeMetricFamily("baton_team_running_requests", text, labels=["team"])
         for name, team in self._teams.items():
-            running.add_metric([name], len(team.running))
+            running.add_metric([name], sum(not each.is_foreign for each in team.running))
         yield from (tokens, refusals, running)

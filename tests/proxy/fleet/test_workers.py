@@ -271,7 +271,7 @@ def test_an_engine_stays_while_any_source_sees_it_or_a_lease_is_open():
 def test_a_deleted_engine_returns_only_when_its_source_finds_it_anew():
     membership, other = Membership(fleet := Fleet()), POD._replace(url="http://10.0.0.2:8000")
     membership.report("pods", [POD])
-    membership.dismiss(*fleet)
+    membership.dismiss(POD.url, [POD.role])
     membership.report("pods", [POD, other])
     assert [engine.url for engine in fleet] == [other.url]
     membership.report("pods", [])
@@ -282,7 +282,7 @@ def test_a_deleted_engine_returns_only_when_its_source_finds_it_anew():
 def test_adding_back_a_discovered_engine_does_not_pin_it():
     membership = Membership(fleet := Fleet())
     membership.report("pods", [POD])
-    membership.dismiss(*fleet)
+    membership.dismiss(POD.url, [POD.role])
     assert [membership.add(POD.role, POD.url)] == list(fleet)
     membership.report("pods", [])
     assert len(fleet) == 0

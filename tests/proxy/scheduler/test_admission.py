@@ -220,13 +220,26 @@ def test_a_limit_that_was_learnt_too_low_recovers_and_a_right_one_is_seldom_trie
     assert saturate(work, true_slots=200, reports=2000) < 20
 
 
-def test_other_replicas_take_slots_but_cannot_keep_this_one_out():
+def test_other_callers_take_slots_but_cannot_keep_this_one_out():
     work = Workload()
     work.note(Report(running=8, slots=8), own_legs=0)
     assert work.has_room(load=0, tokens=1)
     assert not work.has_room(load=3, tokens=1)
     work.note(Report(running=8, waiting=4, blocked=4, slots=8), own_legs=0)
     assert not work.has_room(load=0, tokens=1)
+    assert [work.has_room(load, 1, insists=True) for load in (0, 3, 4)] == [True, True, False]
+
+
+async def test_a_caller_that_floods_the_engines_leaves_the_proxy_half_of_each(serve):
+    engine = Reporting(slots=6, weights="w")
+    engine.gate.clear()
+    engine.waiting += 100
+    cluster = await serve(0, [engine])
+    await eventually(lambda: cluster.known(engine).work.others == 100)
+    asking = [asyncio.create_task(cluster.ask(prompt=f"{n}")) for n in range(5)]
+    await eventually(lambda: (engine.running, len(cluster.proxy.scheduler.waiting)) == (3, 2))
+    engine.gate.set()
+    assert {each.status_code for each in await asyncio.gather(*asking)} == {200}
 
 
 async def test_waiting_bodies_are_bounded_in_bytes(serve, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from baton_connector.wire.traits import Traits
 from baton_proxy.fleet import pairs
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import POOLS, Role
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually
 
@@ -140,7 +140,7 @@ async def test_a_rolling_change_of_weights_fails_no_request_and_wastes_no_prefil
         role = Role.PREFILL if letter == "p" else Role.DECODE
         known = cluster.proxy.membership.add(role, new.url)
         await eventually(lambda known=known: known.is_healthy)
-        cluster.proxy.membership.dismiss(cluster.known(old))
+        cluster.proxy.membership.dismiss(old.url, POOLS)
         await eventually(lambda role=role, old=old: not cluster.proxy.fleet.find(role, old.url))
         old.kill()
         news.append(new)
@@ -160,7 +160,7 @@ async def test_a_draining_prefill_engine_stays_until_its_kv_has_been_read(serve)
     cluster.decode.gate.clear()
     asking = asyncio.create_task(cluster.ask())
     await eventually(lambda: cluster.decode.running)
-    cluster.proxy.membership.dismiss(cluster.known(cluster.prefill))
+    cluster.proxy.membership.dismiss(cluster.prefill.url, POOLS)
     assert (await cluster.workers())[cluster.prefill.url]["is_draining"]
     cluster.decode.gate.set()
     await asking

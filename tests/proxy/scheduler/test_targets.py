@@ -175,11 +175,13 @@ def test_it_recovers_when_answers_that_were_brief_turn_long():
     assert all(each.meets(Targets(2.5, 0.25)) for each in outcomes[5:])
 
 
-def test_replicas_gather_streams_on_the_same_engines():
+@pytest.mark.parametrize("are_linked", [True, False])
+def test_replicas_gather_streams_on_the_same_engines(are_linked):
     asks = [ask(1.5 * n, 6000, 900)._replace(limit=900) for n in range(8)]
-    outcomes = play(asks, Layout(both=3, replicas=2), KINDS["rbln"]._replace(stream=0.0))
-    # A replica's first long prompt may take an engine that it thinks can be spared.
-    assert sum(each.decode == outcomes[0].decode for each in outcomes) >= 7
+    layout = Layout(both=3, replicas=2, are_linked=are_linked)
+    outcomes = play(asks, layout, KINDS["rbln"]._replace(stream=0.0))
+    # Unlinked, a replica's first long prompt may take an engine that it thinks can be spared.
+    assert sum(each.decode == outcomes[0].decode for each in outcomes) >= 7 + are_linked
     assert all(each.meets(TARGETS) for each in outcomes)
 
 
@@ -190,10 +192,14 @@ def test_replicas_do_not_both_fill_one_gap():
     assert all(each.meets(TARGETS) for each in outcomes)
 
 
-def test_a_replica_leaves_free_engines_for_the_long_prompts_of_the_other():
-    asks = mixes.steady(mixes.MIXES["prompt-heavy"])(4.2, 100)
-    results = play(asks, Layout(both=6, replicas=2), KINDS["rbln"])
-    assert sum(each.longest_gap > TARGETS.token_gap_secs for each in results) < 0.05 * len(asks)
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_linked_replicas_meet_the_targets_as_often_as_one(replicas):
+    asks = mixes.steady(mixes.MIXES["prompt-heavy"])(5.5, 100)
+    one, linked, unlinked = (
+        share_met(Layout(both=6, **given), KINDS["rbln"], asks)
+        for given in ({}, {"replicas": replicas}, {"replicas": replicas, "are_linked": False})
+    )
+    assert linked > 0.97 * one > unlinked
 
 
 def chat(rate, secs):
@@ -229,9 +235,10 @@ def test_random_traffic_is_carried_by_as_many_engines_as_are_wanted():
     assert share_met(Layout(both=needed - 2), KINDS["rbln"], chat(4, 80)) < 0.9
 
 
-def test_each_replica_wants_the_engines_for_all_the_traffic():
+@pytest.mark.parametrize("are_linked", [True, False])
+def test_each_replica_wants_the_engines_for_all_the_traffic(are_linked):
     alone = wanted(Layout(both=8), 4)[BOTH]
-    assert abs(wanted(Layout(both=8, replicas=3), 4)[BOTH] - alone) <= 1
+    assert abs(wanted(Layout(both=8, replicas=3, are_linked=are_linked), 4)[BOTH] - alone) <= 1
 
 
 def test_fixed_pools_are_sized_by_role():

@@ -253,7 +253,9 @@ def test_a_client_that_leaves_leaves_nothing_behind(when, is_split):
 
 @pytest.mark.parametrize("bound", ["slots", "memory"])
 @pytest.mark.parametrize(("replicas", "slots"), [(2, 8), (2, 64), (3, 16)])
-def test_replicas_with_equal_demand_get_equal_shares_of_a_full_engine(replicas, slots, bound):
+def test_unlinked_replicas_with_equal_demand_get_equal_shares_of_a_full_engine(
+    replicas, slots, bound
+):
     """The first has a head start, and each refills at once what it is allowed to."""
     random.seed(0)
     works, loads = [Workload() for _ in range(replicas)], [0] * replicas
@@ -269,7 +271,7 @@ def test_replicas_with_equal_demand_get_equal_shares_of_a_full_engine(replicas, 
                 memory = {"kv_usage": len(running) / slots, "cache_tokens": 100 * slots}
                 limit = {"slots": slots} if bound == "slots" else {"slots": 999, **memory}
                 work.note(Report(len(running), len(waiting), len(waiting), **limit), loads[replica])
-            while work.has_room(loads[replica], 100):
+            while any(work.has_room(loads[replica], 100, insists) for insists in (False, True)):
                 loads[replica] += 1
                 work.tokens += 100
                 waiting.append(replica)

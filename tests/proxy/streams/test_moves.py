@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from baton_proxy.fleet.engine import Role
+from baton_proxy.fleet.engine import POOLS, Role
 from baton_proxy.formats.body import Body
 from baton_proxy.request import move
 from baton_proxy.streams.stream import Stream
@@ -46,7 +46,7 @@ class Leaving:
         self.old.core.set()
 
     def drain(self):
-        self.cluster.proxy.membership.dismiss(self.cluster.known(self.old))
+        self.cluster.proxy.membership.dismiss(self.old.url, POOLS)
 
     async def end(self):
         """Check the streams, and return the last one's record."""
@@ -93,7 +93,7 @@ async def test_many_streams_move_a_few_at_a_time_and_then_move_again(leaving):
     await eventually(lambda: leaving.old.left == 12)
     cluster = leaving.cluster
     cluster.proxy.membership.add(Role.DECODE, (await cluster.start(Sharing())).url)
-    cluster.proxy.membership.dismiss(cluster.known(second))
+    cluster.proxy.membership.dismiss(second.url, POOLS)
     assert (await leaving.end()).moves == 2
 
 

@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from baton_proxy.formats.errors import ApiError
 from baton_proxy.settings import TeamSettings
 from baton_proxy.teams.team import Team
 from tests.support.simulated.reporting import Reporting
@@ -45,9 +44,9 @@ async def test_the_file_can_exempt_one_team_from_load_shedding(serve, tmp_path, 
     cluster, is_shed = await serve(config=file), {}
     submit = cluster.proxy.scheduler.submit
 
-    def note(job, now):
+    def note(job, *more):
         is_shed[job.party.team] = job.party.is_shed
-        submit(job, now)
+        submit(job, *more)
 
     monkeypatch.setattr(cluster.proxy.scheduler, "submit", note)
     for name in ("batch", "chat"):
@@ -100,10 +99,11 @@ def test_retry_after_is_true_and_the_rate_holds():
     books = Team(team("a", tokens_per_minute=6000), now)
 
     def wait_for(prompt, when):
-        try:
-            books.settle(books.admit(prompt, 0, when), prompt, 0, when)
-        except ApiError as error:
-            return int(error.headers["retry-after"])
+        charge = books.estimate(prompt, 0, when)
+        if obstacle := books.obstacle(charge, when):
+            return obstacle[1]
+        books.open(charge, when)
+        books.settle(charge, prompt, 0, when)
         return 0
 
     for _ in range(500):

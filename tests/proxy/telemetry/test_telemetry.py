@@ -40,15 +40,14 @@ def test_the_histogram_is_scraped_as_the_librarys_would_be():
     assert samples(Histograms("h", "", {"p": ours}, "phase")) == samples(theirs)
 
 
-def test_a_quantile_is_of_what_came_since():
+def test_a_quantile_is_of_the_rises_of_the_buckets():
     histogram = Histogram((1, 2, 4))
-    histogram.observe(100)
-    earlier = histogram.counts.copy()
-    assert histogram.quantile(0.5, earlier) is None
+    assert histogram.quantile(0.5, [0] * 4) is None
     for amount in (0.5, 3, 3, 3):
         histogram.observe(amount)
-    assert [histogram.quantile(share, earlier) for share in (0.125, 0.625, 1)] == [0.5, 3, 4]
-    assert histogram.quantile(0.99, [0] * 4) == 4
+    rises = histogram.counts
+    assert [histogram.quantile(share, rises) for share in (0.125, 0.625, 1)] == [0.5, 3, 4]
+    assert histogram.quantile(0.99, [1, 0, 3, 1]) == 4
 
 
 async def test_each_gap_of_a_stream_counts_and_its_other_events_do_not(serve):

@@ -41,31 +41,9 @@ class NameWatch:
         membership.report(self.source, self._sightings)
 
     async def run(self) -> None:
-        loop, stop = asyncio.get_running_loop(), threading.Event()
-        answers: asyncio.Queue[_Answer] = asyncio.Queue()
+        await follow_name(self._name, self._take, self._complain)
 
-        def tell(answer: _Answer) -> None:
-            with contextlib.suppress(RuntimeError):  # the look-up has outlasted the loop
-                loop.call_soon_threadsafe(answers.put_nowait, answer)
-
-        # A look-up cannot be cancelled. In the loop's few threads a slow one would hold up those of
-        # the legs, and in any executor the proxy's exit.
-        arguments = (self._name, tell, stop)
-        threading.Thread(target=_keep_looking_up, args=arguments, daemon=True).start()
-        try:
-            while True:
-                alarm = loop.call_later(_INTERVAL_SECS + _SLOW_SECS, self._complain, "no answer")
-                try:
-                    self._take(await answers.get())
-                finally:
-                    alarm.cancel()
-        finally:
-            stop.set()
-
-    def _take(self, answer: _Answer) -> None:
-        if isinstance(answer, Exception) or not answer:
-            self._complain(str(answer or "it has no address"))
-            return
+    def _take(self, answer: list[str]) -> None:
         if self._sightings != [self._named]:
             self._sightings = [self._at(address) for address in answer]
         elif len(answer) > 1:
@@ -79,8 +57,37 @@ class NameWatch:
         url, was = self._url.copy_with(host=address), self._named.url if is_heir else ""
         return Sighting(self._named.role, str(url), self._name, was)
 
-    def _complain(self, cause: str) -> None:
-        self._membership.complain(self.source, f"cannot resolve {self._name}: {cause}")
+    def _complain(self, problem: str) -> None:
+        self._membership.complain(self.source, problem)
+
+
+async def follow_name(
+    name: str, take: Callable[[list[str]], None], complain: Callable[[str], None]
+) -> None:
+    """Resolve a name again and again, and pass on its addresses or why it has none."""
+    loop, stop, head = asyncio.get_running_loop(), threading.Event(), f"cannot resolve {name}"
+    answers: asyncio.Queue[_Answer] = asyncio.Queue()
+
+    def tell(answer: _Answer) -> None:
+        with contextlib.suppress(RuntimeError):  # the look-up has outlasted the loop
+            loop.call_soon_threadsafe(answers.put_nowait, answer)
+
+    # A look-up cannot be cancelled. In the loop's few threads a slow one would hold up those of the
+    # legs, and in any executor the proxy's exit.
+    threading.Thread(target=_keep_looking_up, args=(name, tell, stop), daemon=True).start()
+    try:
+        while True:
+            alarm = loop.call_later(_INTERVAL_SECS + _SLOW_SECS, complain, f"{head}: no answer")
+            try:
+                answer = await answers.get()
+            finally:
+                alarm.cancel()
+            if isinstance(answer, Exception) or not answer:
+                complain(f"{head}: {answer or 'it has no address'}")
+            else:
+                take(answer)
+    finally:
+        stop.set()
 
 
 def _keep_looking_up(name: str, tell: Callable[[_Answer], None], stop: threading.Event) -> None:

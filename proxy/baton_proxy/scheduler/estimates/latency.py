@@ -23,7 +23,7 @@ class Latency:
         self.step = Curve(0.02, 7e-4)  # fixed; a request in the batch
         self.handover = Curve(0.03, 1e-5)  # from a ticket to the first token: fixed; a token
         # A stream's longest stall: what no prefill explains, such as copies of KV or other
-        # replicas; and for each second of the prefills that were expected.
+        # callers; and for each second of the prefills that were expected.
         self.stall = Curve(0.002, 1.0)
         self.bias = Mean(0.0)  # the error that all engines have in common
         self._stalls: deque[tuple[float, float]] = deque(maxlen=MEMORY_SAMPLES)  # prefill, stall

@@ -10,6 +10,7 @@ from baton_proxy.fleet.identity import Model
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.entry import Entry
+from baton_proxy.scheduler.job import Placement
 from baton_proxy.scheduler.prefixes.index import Hit
 from baton_proxy.scheduler.queue.reservation import Need
 from baton_proxy.scheduler.world import World
@@ -76,6 +77,30 @@ def candidates(world: World, entry: Entry, now: float) -> Context | None:
         context.prefills = preferred(prefills, job.shunned.get(Role.PREFILL))
         context.unsplit = None if prefills or has_two_way else Unsplit.NO_PREFILL_ENGINE
     return context
+
+
+def chosen(world: World, entry: Entry, placement: Placement, now: float) -> Context:
+    """Return the context of a job whose engines another replica has chosen."""
+    decode, prefill, fetch = placement.decode, placement.prefill, placement.fetch
+    entry.tokens = min(entry.tokens, decode.context_tokens or entry.tokens)
+    has_two_way, prefills = BOTH in decode.roles, [prefill] if prefill else []
+    has_targets = has_two_way or world.rules.targets is not None
+    context = Context(
+        world, entry, now, placement.role, [decode], has_two_way, has_targets, prefills
+    )
+    engines = {decode, *prefills, fetch.holder if fetch else decode}
+    context.hits = world.caches.find(engines, entry.demand)
+    return context
+
+
+def allows(context: Context, placement: Placement) -> bool:
+    """Whether a placement that another replica has chosen is among a job's candidates."""
+    decode, prefill = placement.decode, placement.prefill
+    if placement.role is not context.role or decode not in context.decodes:
+        return False
+    if placement.fetch is not None and not context.world.rules.fetches:
+        return False
+    return prefill is None or prefill in context.world.pairs.partners(decode, context.prefills)
 
 
 def lane(engines: Iterable[Engine], entry: Entry) -> int:

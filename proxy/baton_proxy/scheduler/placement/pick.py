@@ -10,7 +10,7 @@ from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.policy import Fetch, Policy
 from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.estimates.traffic import Traffic
-from baton_proxy.scheduler.job import Placement, Why
+from baton_proxy.scheduler.job import Forecast, Placement, Why
 from baton_proxy.scheduler.placement.cost import Costing, DecodeCost, PrefillCost
 from baton_proxy.scheduler.placement.fetches import Lenders
 from baton_proxy.scheduler.placement.filters import Context
@@ -64,7 +64,7 @@ class Picking:
             context.hits = world.caches.find(engines, demand)
         entry.is_displaced = bool(shortlist.evictions.given_up and shortlist.evictions.home)
         if not entry.is_counted:
-            self._count(traffic, ranks[context.decodes[0]])
+            count_in(traffic, context)
         if not decodes:
             is_full = not any(each.work.has_room(each.load, 0) for each in context.decodes)
             lacks_memory = not (is_full or shortlist.roomy)
@@ -74,8 +74,7 @@ class Picking:
         prices = Prices(traffic, ranks[decodes[0]], queued / len(context.decodes), ttft_secs)
         if context.has_two_way:
             able = context.prefills or [each for each in context.decodes if BOTH in each.roles]
-            scale = world.traffic_scale(context.now)
-            prices.survey([*map(ranks.__getitem__, able)], ttft_secs, scale)
+            prices.survey([*map(ranks.__getitem__, able)], ttft_secs)
             prices.gather([*map(ranks.__getitem__, context.decodes)])
         self._costing = Costing(context, prices, shortlist.evictions)
         if context.hits and world.rules.fetches and demand.is_split and not demand.is_retry:
@@ -93,31 +92,16 @@ class Picking:
 
     def placement(self, plan: Plan) -> Placement:
         context, prefill = self._context, plan.prefill
+        of_prefill = (prefill.secs, prefill.ends_in, prefill.harm > 0) if prefill else ()
         return Placement(
             plan.decode.rank.engine,
             context.role,
+            Forecast(plan.decode.secs, plan.decode.weight, *of_prefill),
             prefill.rank.engine if prefill and not plan.unsplit else None,
             plan.unsplit if self._entry.demand.is_split else None,
             self._why(prefill, plan.decode) if context.has_targets and prefill else None,
             prefill.fetch if prefill else self._entry.job.fetch,
         )
-
-    def _count(self, traffic: Traffic, rank: Rank) -> None:
-        """Add the job to the traffic, as it would run on the engine that has most of its prompt."""
-        entry, context = self._entry, self._context
-        entry.is_counted = True
-        if entry.demand.prompt is None or entry.demand.is_retry:
-            return
-        missing = min((hit.missing for hit in context.hits.values()), default=entry.tokens)
-        cached = max(0, entry.tokens - missing)
-        secs = rank.latency.prefill_secs(entry.tokens - cached, cached)
-        is_long = bool(context.prefills)
-        if context.has_targets:
-            itl_secs = self._world.targets.token_gap_secs
-            can_be_met = rank.step_secs(1) < itl_secs
-            is_long = can_be_met and rank.stall_chance(secs, itl_secs) > 0.5
-        entry.is_long = is_long
-        traffic.note_request(entry.tokens, cached, secs, entry.steps * entry.job.choices, is_long)
 
     def _cheapest(self, decodes: list[DecodeCost]) -> Plan:
         costing, entry = self._costing, self._entry
@@ -224,3 +208,21 @@ class Picking:
         if decode.rank.streams:
             return Why.WITHIN_GAP
         return Why.BRIEF_ANSWER if decode.secs < prefill.secs else Why.FREE_ENGINE
+
+
+def count_in(traffic: Traffic, context: Context) -> None:
+    """Add a job to the traffic, as it would run on the engine that has most of its prompt."""
+    entry, rank = context.entry, context.world.ranks[context.decodes[0]]
+    entry.is_counted = True
+    if entry.demand.prompt is None or entry.demand.is_retry:
+        return
+    missing = min((hit.missing for hit in context.hits.values()), default=entry.tokens)
+    cached = max(0, entry.tokens - missing)
+    secs = rank.latency.prefill_secs(entry.tokens - cached, cached)
+    is_long = bool(context.prefills)
+    if context.has_targets:
+        itl_secs = context.world.targets.token_gap_secs
+        can_be_met = rank.step_secs(1) < itl_secs
+        is_long = can_be_met and rank.stall_chance(secs, itl_secs) > 0.5
+    entry.is_long = is_long
+    traffic.note_request(entry.tokens, cached, secs, entry.steps * entry.job.choices, is_long)

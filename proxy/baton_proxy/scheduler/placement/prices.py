@@ -53,17 +53,14 @@ class Prices:
         """Price a second of prefill on a rank, which a long prompt could have had if it is free."""
         return self._freeness(rank) * (self._occupied + self._free) / 2
 
-    def survey(self, prefills: Sequence[Rank], ttft_secs: float, scale: float) -> None:
-        """Work out what a free engine is worth to the long prompts, which queue for one.
-
-        With those of other replicas, they are `scale` times as many as this one has seen.
-        """
+    def survey(self, prefills: Sequence[Rank], ttft_secs: float) -> None:
+        """Work out what a free engine is worth to the long prompts, which queue for one."""
         traffic, self._brief_secs = self.traffic, depth(ttft_secs)
         # An engine that only prefills has no streams.
         busy = [*filter(None, map(_BUSY_SECS, prefills))]
         free = len(prefills) - sum([1 / (1 + (self._brief_secs / secs) ** 2) for secs in busy])
         self._free = tuning.LAST_ENGINE_WEIGHT * self.second * min(max(0.0, 2 - free), 1.0)
-        if (load := scale * traffic.long_secs.peak) < 1e-9:
+        if (load := traffic.long_secs.peak) < 1e-9:
             return
         secs = traffic.long_secs.total / traffic.longs.total
         patience = slack(ttft_secs, secs) / secs

@@ -15,6 +15,8 @@ _SAMPLE, _BEST, _HOLDERS = 48, 2, 3
 
 
 class Shortlist:
+    _insists = False  # on a share of the engines that other callers fill
+
     def __init__(self, context: Context) -> None:
         self._context, self._world, self._entry = context, context.world, context.entry
         self.policy = context.world.rules.policies.get(context.role)
@@ -24,20 +26,25 @@ class Shortlist:
         self.roomy = [each for each in some if self.has_room(each)]
         if not self.roomy and some is not context.decodes:
             self.roomy = [*self._sample([each for each in context.decodes if self.has_room(each)])]
+        if not self.roomy:  # other callers do not wait here, and would take every slot that frees
+            self._insists = True
+            shared = (each for each in context.decodes if each.work.others)
+            self.roomy = [*self._sample([each for each in shared if self.has_room(each)])]
 
     def has_room(self, engine: Engine) -> bool:
-        entry, work, demand = self._entry, engine.work, self._entry.demand
+        entry, has_room, demand = self._entry, engine.work.has_room, self._entry.demand
         if not demand.may_wait:
             return True
         keeper = None if demand.is_retry else self._world.kept.get(engine)
         if keeper and keeper is not entry and demand.priority >= keeper.demand.priority:
             return False
-        load = engine.load and engine.load + entry.job.choices - 1
-        if work.has_room(load, tokens := entry.tokens + ANSWER_TOKENS):
+        load, insists = engine.load and engine.load + entry.job.choices - 1, self._insists
+        if has_room(load, tokens := entry.tokens + ANSWER_TOKENS, insists):
             return True
-        if (prompt := demand.prompt) is None or not work.has_room(load, 0):
+        if (prompt := demand.prompt) is None or not has_room(load, 0, insists):
             return False
-        return work.has_room(load, tokens - self._world.caches.prefixes.held_tokens(engine, prompt))
+        tokens -= self._world.caches.prefixes.held_tokens(engine, prompt)
+        return has_room(load, tokens, insists)
 
     def decodes(self) -> list[Engine]:
         """Return the engines to cost for the decode or, with a policy, those that it may choose."""

@@ -1,21 +1,34 @@
 """Combines the prefix index and the KV events into one view of what engines have cached."""
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import TypeVar
+
+import xxhash
+from msgspec import Struct
 
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.routing.policy import Demand
 from baton_proxy.routing.prompt import Prompt
 from baton_proxy.scheduler.estimates.curve import Mean
 from baton_proxy.scheduler.prefixes.blocks import BlockIndex
-from baton_proxy.scheduler.prefixes.index import Hit, PrefixIndex
+from baton_proxy.scheduler.prefixes.index import Hit, PastVisit, PrefixIndex
 from baton_proxy.scheduler.tuning import MEMORY_SAMPLES
 
+_T = TypeVar("_T")
 _FIRST_GUESS = 1024.0, 4096.0  # tokens and bytes, of a prompt assumed of every model
 _MAX_BYTES_PER_TOKEN = 16
 _MAX_MODELS = 1024
 _MAX_SESSIONS = 65_536
 _MAX_PREFIXES, _MAX_SIZES = 16_384, 64  # of plain prompts, and the latest sizes for each prefix
+
+
+class Memory(Struct, array_like=True):
+    """What one replica knows of the caches, for another that has not seen them fill."""
+
+    visits: list[PastVisit] = []  # these two are of one engine
+    sessions: list[int] = []
+    sizes: dict[int, tuple[int, ...]] = {}
 
 
 class Caches:
@@ -66,16 +79,26 @@ class Caches:
         """Estimate what each of `engines` has of a request's prompt, if it has any."""
         if (prompt := demand.prompt) is None:
             return {}
-        hits, ids = self.prefixes.find(prompt, engines), prompt.token_ids
-        if ids and self._miscounts.get(demand.model, Mean(0)).value <= 0.5:
-            for engine, cached in self.blocks.find(engines, ids, demand.model, prompt.salt).items():
-                # Its events are more exact, but do not show the prefills that are still open.
-                hit = hits.get(engine)
+        hits = self.prefixes.find(prompt, engines)
+        for engine, cached in self.published(engines, prompt, demand.model).items():
+            # Its events are more exact, but show neither the prefills that are still open, nor what
+            # it had stored before this replica listened.
+            if (hit := hits.get(engine)) is None or not hit.is_recalled or hit.cached < cached:
                 pending = max(0, hit.cached - cached) if hit and hit.pending else 0
-                hits[engine] = Hit(cached + pending, len(ids) - cached - pending, pending=pending)
+                missing = prompt.tokens - cached - pending
+                hits[engine] = Hit(cached + pending, missing, pending=pending)
         for hit in hits.values() if prompt.output_tokens else ():
             hit.missing += prompt.output_tokens  # which no other engine has
         return hits
+
+    def published(
+        self, engines: Collection[Engine], prompt: Prompt, model: str | None
+    ) -> Mapping[Engine, int]:
+        """Count the tokens of a prompt that KV events show on each of `engines` that has any."""
+        if (ids := prompt.token_ids) and self._miscounts.get(model, Mean(0)).value <= 0.5:
+            return self.blocks.find(engines, ids, model, prompt.salt)
+        told = prompt.published
+        return told and {engine: told[engine] for engine in engines if engine in told}
 
     def holders(self, demand: Demand, limit: int) -> list[Engine]:
         """Return the engines that are likeliest to have a request's prompt or its conversation."""
@@ -84,6 +107,7 @@ class Caches:
         found = self.prefixes.holders(prompt, limit)
         if prompt.token_ids:  # KV events are kept by engine, so each must be asked
             found += self.blocks.followed
+        found += [engine for engine, tokens in prompt.published.items() if tokens]
         return [*found, home] if (home := self.home(demand)) else found
 
     def home(self, demand: Demand) -> Engine | None:
@@ -109,6 +133,20 @@ class Caches:
             if len(self._sizes) > _MAX_PREFIXES:
                 self._sizes.popitem(last=False)
 
+    def memory(self, engine: Engine | None, now: float) -> Memory:
+        """Return what is known of an engine's cache or, without one, what is of no one engine."""
+        if engine is None:
+            return Memory(sizes=dict(self._sizes))
+        sessions = [key for key, home in self._homes.items() if home is engine]
+        return Memory(self.prefixes.past_visits(engine, now), sessions)
+
+    def recall(self, engine: Engine | None, memory: Memory, now: float) -> None:
+        """Add another replica's `memory`. What this one knows itself stays as it is."""
+        _fill(self._sizes, memory.sizes, _MAX_PREFIXES)
+        if engine is not None:
+            _fill(self._homes, dict.fromkeys(memory.sessions, engine), _MAX_SESSIONS)
+            self.prefixes.recall(engine, memory.visits, now)
+
     def forget(self, engine: Engine) -> None:
         self.prefixes.forget(engine)
         self.blocks.forget(engine)
@@ -118,4 +156,13 @@ class Caches:
 
 def _session(demand: Demand) -> int:
     """Hash a session's id with its prompt's space, so that no team can steer another's."""
-    return hash((demand.session_id, demand.prompt and demand.prompt.space))
+    space = demand.prompt.space if demand.prompt else b""
+    return xxhash.xxh3_64_intdigest(space + (demand.session_id or b""))
+
+
+def _fill(table: OrderedDict[int, _T], older: Mapping[int, _T], most: int) -> None:
+    """Put the newest of some entries before a table's own, as far as it has room."""
+    for key, value in reversed([*older.items()]):
+        if key not in table and len(table) < most:
+            table[key] = value
+            table.move_to_end(key, last=False)

@@ -44,6 +44,7 @@ class Hit(Struct, gc=False):
     pending: int = 0  # of those cached, the tokens that are still to be computed
     # So many more are cached if the prompt goes on with the answer that the engine generated.
     answer_tokens: int = 0
+    is_recalled: bool = False  # as its visit is
 
 
 class Visit(Struct, gc=False):
@@ -51,7 +52,7 @@ class Visit(Struct, gc=False):
 
     cache: "_Cache"  # which is replaced if its engine is lost
     at: float
-    reported: float  # the engine's count of stored tokens, which takes in other replicas' requests
+    reported: float  # the engine's count of stored tokens, which takes in other callers' requests
     tokens_per_byte: float
     size: int  # of the prompt, in bytes
     is_home: bool  # its conversation's next turn is expected on this engine
@@ -61,6 +62,20 @@ class Visit(Struct, gc=False):
     number: int = 0  # in the order of their ends, which is when vLLM frees their blocks
     is_running: bool = True
     answer_tokens: int = 0
+    is_recalled: bool = False  # its conversation began before this replica could see it
+
+
+class PastVisit(Struct, array_like=True, gc=False):
+    """A visit that has ended, as one replica tells another of it."""
+
+    keys: list[int]  # that no later visit has used
+    age_secs: float
+    reported: float | None
+    tokens_per_byte: float
+    size: int
+    is_home: bool
+    tokens: float
+    answer_tokens: int
 
 
 class _Cache:
@@ -105,6 +120,7 @@ class _Cache:
         missing = shared - cached + (prompt.size - cut) * prompt.tokens / prompt.size
         age, pending = self.age(visit), max(0, cut - visit.computed_bytes) * visit.tokens_per_byte
         hit = Hit(cached, round(missing), 0.0, age, cut, min(cached, math.ceil(pending)))
+        hit.is_recalled = visit.is_recalled
         if not visit.is_running:  # which would hold its blocks
             size = self.learnt_reach or work.cache_tokens
             used = (work.report and work.report.kv_usage) or 0.0  # by any client's running requests
@@ -226,8 +242,7 @@ class PrefixIndex:
 
     def add(self, engine: Engine, prompt: Prompt, is_home: bool, now: float) -> Visit:
         """Note that an engine is to have a prompt."""
-        if (cache := self._caches.get(engine)) is None:
-            cache = self._caches[engine] = _Cache(engine, self._live)
+        cache = self._cache_of(engine)
         if is_home and (last := self.last_turn(prompt, engine.role)) is not None:
             kept, last.is_home = math.exp((last.at - now) / FADE_SECS), False
             last.cache.count_live(-kept * last.tokens, now)
@@ -246,9 +261,7 @@ class PrefixIndex:
         is_refused = prompt.tokens > (engine.context_tokens or math.inf) * REACH_STEP
         if not is_refused:
             cache.count(visit, prompt.tokens + -prompt.tokens % cache.hit_tokens, now)
-        least, most = _ENGINE_ENTRIES
-        if (excess := len(entries) - min(max(least, _POOL_ENTRIES // len(self._caches)), most)) > 0:
-            self._drop(cache, list(islice(entries, excess)))
+        self._trim(cache)
         return visit
 
     def end(self, engine: Engine, prompt: Prompt, visit: Visit, output: int, now: float) -> None:
@@ -286,9 +299,50 @@ class PrefixIndex:
             # Or else it would get no request that could show that it has more.
             cache.learnt_reach = cache.reach + (told - cache.reach) / MEMORY_SAMPLES
 
+    def past_visits(self, engine: Engine, now: float) -> list[PastVisit]:
+        """List the ended visits that an engine's entries are from, the oldest first."""
+        found: dict[int, PastVisit] = {}
+        for key, each in self._caches[engine].entries.items() if engine in self._caches else ():
+            if (past := found.get(id(each))) is not None:
+                past.keys.append(key)
+            elif not each.is_running:
+                reported = each.reported if each.reported < math.inf else None
+                facts = each.tokens_per_byte, each.size, each.is_home, each.tokens
+                found[id(each)] = PastVisit(
+                    [key], now - each.at, reported, *facts, each.answer_tokens
+                )
+        return [*found.values()]
+
+    def recall(self, engine: Engine, visits: Iterable[PastVisit], now: float) -> None:
+        """Add the prefixes of another replica's `past_visits` that this one does not know."""
+        for past in visits:
+            cache = self._cache_of(engine)
+            if not (keys := [key for key in past.keys if key not in cache.entries]):
+                continue
+            reported = math.inf if past.reported is None else past.reported
+            facts = past.tokens_per_byte, past.size, past.is_home
+            visit = Visit(cache, now - past.age_secs, reported, *facts, None, past.size)
+            visit.answer_tokens, visit.is_recalled = past.answer_tokens, True
+            for key in keys:
+                cache.entries[key] = visit
+                self._holders[key] = self._holders.get(key, ()) + cache.alone
+            cache.count(visit, past.tokens * len(keys) / len(past.keys), now)
+            cache.end_visit(visit)
+            self._trim(cache)
+
     def forget(self, engine: Engine) -> None:
         if (cache := self._caches.pop(engine, None)) is not None:
             self._drop(cache, list(cache.entries))
+
+    def _cache_of(self, engine: Engine) -> _Cache:
+        if (cache := self._caches.get(engine)) is None:
+            cache = self._caches[engine] = _Cache(engine, self._live)
+        return cache
+
+    def _trim(self, cache: _Cache) -> None:
+        (least, most), entries = _ENGINE_ENTRIES, cache.entries
+        if (excess := len(entries) - min(max(least, _POOL_ENTRIES // len(self._caches)), most)) > 0:
+            self._drop(cache, list(islice(entries, excess)))
 
     def _take_over(self, cache: _Cache, prompt: Prompt, visit: Visit) -> None:
         """Take a prompt's prefixes, and their tokens, from the visits that last used them."""
@@ -302,6 +356,7 @@ class PrefixIndex:
             if last is None:
                 visit.known = known = cache.hit(key, prompt, cut)
                 visit.computed_bytes = min(cut, earlier.computed_bytes)
+                visit.is_recalled = earlier.is_recalled and earlier.size - cut <= TAIL_BYTES
                 cache.count(earlier, -known.answer_tokens - step / 2, visit.at)
                 last, end = earlier, cut
             elif earlier is not last:

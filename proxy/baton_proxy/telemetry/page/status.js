@@ -104,6 +104,15 @@ function teamRow(team) {
   );
 }
 
+function replicaRow(replica) {
+  const state = [replica.decides ? "decides" : "relays", replica.is_draining && "shutting down"];
+  return make(
+    "tr", "", make("td", "", replica.is_this_one ? `${replica.name} (this one)` : replica.name),
+    make("td", replica.is_draining ? "warn" : "good", `● ${state.filter(Boolean).join(", ")}`),
+    make("td", "", replica.release), figure("open", outOf(replica.requests)),
+  );
+}
+
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 4, 6, 8, 10].find((step) => step * power >= value * 0.999) * power;
@@ -157,7 +166,7 @@ function requestRow(request, longest) {
   const outcome = make("td", `outcome ${tone}`, words.join(" · "));
   outcome.title = request.legs.map((leg) => `${leg.role} ${leg.engine}: ${leg.problem ?? leg.status ?? "no answer"}`).join("\n");
   const id = make("td", "id", request.request_id);
-  id.title = request.request_id;
+  id.title = `${request.request_id}\non replica ${request.replica}`;
   const bars = request.phases.map((phase) => bar(
     phase.cut ? `${phase.name} cut` : phase.name, phase.start / longest, phase.secs / longest,
     `${phase.name}: ${duration(phase.secs)}`,
@@ -192,6 +201,8 @@ function show(status) {
   byId("warnings").replaceChildren(...status.warnings.map((text) => make("li", "", text)));
   byId("teams").hidden = !status.teams.length;
   byId("teams").querySelector("tbody").replaceChildren(...status.teams.map(teamRow));
+  byId("replicas").hidden = status.replicas.length < 2;
+  byId("replicas").querySelector("tbody").replaceChildren(...status.replicas.map(replicaRow));
   byId("unfound").hidden = !wantedId() || status.requests.length > 0;
   byId("models").textContent = [...new Set(status.workers.flatMap((engine) => engine.models))].join(", ");
   byId("verdict").textContent = status.bottleneck.text;

@@ -1,0 +1,1 @@
+"""Makes several replicas act as one proxy: all keep the same books, and one decides."""

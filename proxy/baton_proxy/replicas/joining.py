@@ -1,0 +1,69 @@
+"""Brings a replica up to date with its peers: the drains, and what the engines have cached."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from baton_proxy.fleet.engine import NOT_PROBED
+from baton_proxy.fleet.membership import Membership, Order
+from baton_proxy.fleet.registry import Fleet
+from baton_proxy.replicas.messages import Orders, Recall
+from baton_proxy.replicas.peers import Peer, Peers
+from baton_proxy.scheduler.prefixes.caches import Caches, Memory
+
+# A new replica waits so long at most: for its peers to answer, for what they know, and for the
+# first probes of the engines that they have added.
+_DIAL_SECS, _RECALL_SECS, _PROBE_SECS = 1.0, 5.0, 1.0
+_LOOK_SECS = 0.01
+
+
+class Joining:
+    def __init__(self, peers: Peers, fleet: Fleet, membership: Membership, caches: Caches) -> None:
+        self.is_done = asyncio.Event()  # once, when the replica may first take requests
+        self._peers, self._fleet, self._caches = peers, fleet, caches
+        self._recalled: dict[Peer, set[str | None]] = {}  # the URLs of engines
+        self._has_work, self._is_working = asyncio.Event(), False
+        membership.on_orders = self._pass_on
+        fleet.on_added.append(lambda engine: self._has_work.set())
+        peers.on_linked.append(lambda peer: peer.send(Orders(membership.orders())))
+        peers.on_linked.append(lambda peer: self._has_work.set())
+        peers.handle(Orders, lambda peer, told: membership.obey(told.orders))
+        peers.handle(Recall, self._take_recall)
+
+    async def wait_for(self, has_tried_peers: Callable[[], bool]) -> None:
+        await _until(has_tried_peers, _DIAL_SECS)
+        await _until(lambda: not (self._is_working or self._has_work.is_set()), _RECALL_SECS)
+        if self._peers.linked:
+            await _until(
+                lambda: all(each.problem != NOT_PROBED for each in self._fleet), _PROBE_SECS
+            )
+        self.is_done.set()
+
+    async def run(self) -> None:
+        """Ask each peer about each engine once, and one at a time, so that no stream is held up."""
+        while True:
+            self._is_working = False
+            await self._has_work.wait()
+            self._has_work.clear()
+            urls, earlier = {None, *(engine.url for engine in self._fleet)}, self._recalled
+            self._recalled = dict.fromkeys(self._peers.linked.values(), urls)
+            self._is_working = True
+            for peer in self._recalled:
+                for url in urls.difference(earlier.get(peer, ())):
+                    if memory := await self._peers.ask(peer, Recall(url), Memory):
+                        self._caches.recall(self._fleet.get(url or ""), memory, time.monotonic())
+
+    def _take_recall(self, peer: Peer, recall: Recall) -> Memory:
+        engine = self._fleet.get(recall.url or "")
+        return (
+            self._caches.memory(engine, time.monotonic()) if engine or not recall.url else Memory()
+        )
+
+    def _pass_on(self, orders: list[Order]) -> None:
+        self._peers.tell(Orders(orders), is_urgent=True)
+
+
+async def _until(is_done: Callable[[], bool], secs: float) -> None:
+    deadline = time.monotonic() + secs
+    while not is_done() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(_LOOK_SECS)

@@ -1,0 +1,164 @@
+"""Puts together what operators see of the whole cluster, so that every replica shows the same."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import xxhash
+
+from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Pool, read_pool
+from baton_proxy.replicas.dialling import Dialler
+from baton_proxy.replicas.messages import Counted, Hello, Look, Needs, View
+from baton_proxy.replicas.peers import Peer, Peers
+from baton_proxy.scheduler.scheduler import Scheduler
+from baton_proxy.scheduler.sizing import wanted
+from baton_proxy.settings import Settings
+from baton_proxy.telemetry.recent_warnings import kv_fix
+from baton_proxy.telemetry.status import Status, best_matches
+
+Row = dict[str, Any]
+
+# The settings that the decider applies to every replica's requests.
+_SHARED = (
+    *("first_token_target_ms", "token_gap_target_ms", "policy", "prefill_policy", "decode_policy"),
+    *("queue_size", "queue_timeout_secs", "no_load_shedding", "no_fetch"),
+)
+
+
+class Overview:
+    def __init__(
+        self, peers: Peers, dialler: Dialler, scheduler: Scheduler, status: Status
+    ) -> None:
+        self.own_warnings: Callable[[], list[str]] = list  # of this replica's files
+        self.open_requests: Callable[[], int] = int
+        self._peers, self._dialler, self._status = peers, dialler, status
+        self._scheduler, self._fleet = scheduler, scheduler.fleet
+        self._needs: dict[Peer, Needs] = {}
+        self._settings = 0
+        status.on_counted = lambda counts: peers.tell(Counted([*counts.items()]))
+        peers.on_tick.append(lambda: peers.tell(self._own_needs()))
+        peers.on_linked.append(lambda peer: peer.send(self._own_needs()))
+        peers.on_lost.append(self._forget)
+        peers.handle(Needs, self._needs.__setitem__)
+        peers.handle(Counted, lambda peer, told: status.add(dict(told.counts)))
+        peers.handle(Look, lambda peer, look: self._view(look.request_id))
+
+    def follow(self, settings: Settings) -> None:
+        teams = sorted(
+            (t.name, t.priority, t.max_running, t.tokens_per_minute) for t in settings.teams
+        )
+        shared = [teams, *(getattr(settings, name) for name in _SHARED)]
+        self._settings = xxhash.xxh3_64_intdigest(msgspec.json.encode(shared))
+
+    def wanted(self) -> Mapping[Pool, int]:
+        """Return the engines that each pool needs, as the decider sees it."""
+        own, decider = wanted(self._scheduler, time.monotonic()), self._peers.decider
+        told = self._needs[decider].wanted if decider in self._needs else {}
+        return {pool: told.get(pool.value, count) for pool, count in own.items()}
+
+    def queued_for(self, pool: Pool) -> int:
+        theirs = sum(needs.queued.get(pool.value, 0) for needs in self._needs.values())
+        return self._own_queue(pool) + theirs
+
+    def row(self, pool: Pool, engine: Engine) -> Row:
+        """Return an engine's entry in `/workers`, for one of the pools that it is in."""
+        work, world = engine.work, self._scheduler.world
+        return {
+            "url": engine.url,
+            "worker_type": pool.value,
+            "is_healthy": engine.takes(pool),
+            "is_draining": pool in engine.draining,
+            "load": engine.load_in(pool),
+            "models": list(engine.models),
+            "problem": engine.problem or engine.role_mismatch,
+            "other_load": work.others,
+            "slots": work.slots,
+            "kv_usage": work.report and work.report.kv_usage,
+            "follows_kv_events": engine in world.caches.blocks.followed,
+            **({"streams": world.ranks[engine].streams} if pool is BOTH else {}),
+            "unpaired": world.pairs.reasons(engine, pool),
+        }
+
+    async def workers(self) -> list[Row]:
+        """List the engines. One that drains is listed until it has left every replica."""
+        return self._workers(await self._peers.ask_all(Look(None), View))
+
+    def caveat(self) -> str:
+        urls = ", ".join(self._dialler.unreached)
+        return urls and f"Replicas that are not linked have not heard of this yet: {urls}."
+
+    async def describe(self, request_id: str) -> dict[str, Any]:
+        theirs, me = await self._peers.ask_all(Look(request_id), View), self._peers.me
+        views = [(me, own := self._view(request_id)), *((p.hello, v) for p, v in theirs.items())]
+        views.sort(key=lambda each: (each[0].since, each[0].id))
+        warnings = [*self._status.sentences(), *self._fleet_warnings(), *own.warnings]
+        for peer, view in theirs.items():
+            warnings += [f"Replica {peer.hello.name}: {each}" for each in view.warnings]
+            if view.settings != own.settings:
+                warnings.append(
+                    f"Replica {peer.hello.name} has other teams, targets, policies or queue "
+                    "settings than this one. That is usual during a rollout."
+                )
+        requests = [
+            each | {"replica": hello.name} for hello, view in views for each in view.requests
+        ]
+        requests.sort(key=lambda each: each["time"] + each["secs"], reverse=True)
+        waiting = sum((Counter(view.waiting) for _, view in views), Counter[str]())
+        return {
+            "warnings": [*warnings, *self._dialler.warnings()],
+            "workers": self._workers(theirs),
+            "replicas": [self._replica(hello, view) for hello, view in views],
+            "requests": best_matches(requests, request_id, lambda each: each["request_id"]),
+            **self._status.describe(waiting),
+        }
+
+    def _replica(self, hello: Hello, view: View) -> Row:
+        decider = self._peers.decider.hello if self._peers.decider else self._peers.me
+        return {
+            "name": hello.name,
+            "release": hello.release,
+            "is_this_one": hello.id == self._peers.me.id,
+            "decides": hello.id == decider.id,
+            "is_draining": hello.is_leaving,
+            "requests": view.open_requests,
+        }
+
+    def _workers(self, views: Mapping[Peer, View]) -> list[Row]:
+        rows = {(p.value, engine.url): self.row(p, engine) for p, engine in self._fleet.members()}
+        for row in (row for view in views.values() for row in view.leaving):
+            rows.setdefault((row["worker_type"], row["url"]), row)
+        return sorted(rows.values(), key=lambda row: POOLS.index(read_pool(row["worker_type"])))
+
+    def _view(self, request_id: str | None) -> View:
+        self._status.collect()  # which the peers get ahead of the answer
+        return View(
+            [self.row(pool, each) for pool, each in self._fleet.members() if pool in each.draining],
+            self._settings,
+            self.open_requests(),
+            self._scheduler.waiting.by_team(),
+            self.own_warnings(),
+            [] if request_id is None else msgspec.to_builtins(self._status.find(request_id)),
+        )
+
+    def _fleet_warnings(self) -> list[str]:
+        return [
+            *(
+                f"KV transfers from {prefill.url} to {decode.url} keep failing ({cause}), so that "
+                f"pair is set aside. {kv_fix(cause)}"
+                for prefill, decode, cause in self._scheduler.world.pairs.failing()
+            ),
+            *(f"{each.url}: {each.role_mismatch}." for each in self._fleet if each.role_mismatch),
+        ]
+
+    def _own_queue(self, pool: Pool) -> int:
+        return len(self._scheduler.waiting) * (pool in (self._scheduler.lacks_room, BOTH))
+
+    def _own_needs(self) -> Needs:
+        counts = {} if self._peers.decider else self.wanted()
+        queued = {pool.value: self._own_queue(pool) for pool in POOLS}
+        return Needs(queued, {pool.value: count for pool, count in counts.items()})
+
+    def _forget(self, peer: Peer) -> None:
+        self._needs.pop(peer, None)
