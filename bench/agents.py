@@ -63,12 +63,18 @@ def agents_for(path: Path | None, share: float) -> int:
 
 
 def play(
-    path: Path | None, kind: str, share: float, seed: int, is_plain: bool, secs: float
+    path: Path | None,
+    kind: str,
+    share: float,
+    seed: int,
+    is_plain: bool,
+    secs: float,
+    replicas: int = 1,
 ) -> Score:
     if is_plain:
         cluster: Cluster = Plain(SIZE, KINDS[kind], TARGETS, seed)
     else:
-        cluster = Cluster(Layout(both=SIZE), KINDS[kind], TARGETS)
+        cluster = Cluster(Layout(both=SIZE, replicas=replicas), KINDS[kind], TARGETS)
     for number in range(agents_for(path, share)):
         asks = conversations.client(traced(path), seed, number)
         # Baton is told no session ids, and must know a conversation by its prefix.

@@ -18,7 +18,7 @@ import uvloop
 
 from bench.prefills import Pools, pools
 from bench.workload import Arrival, Result, load
-from tests.support.engines import BATON, Server
+from tests.support.engines import BATON, Server, linked_proxies
 from tests.support.outside.peers import vllm_router
 
 POLICIES = ("cache_aware", "power_of_two", "round_robin", "random", "sticky_least_loaded")
@@ -36,7 +36,7 @@ OURS = {
     "baton": Front(),
     "baton, no fetch": Front(flags=("--no-fetch",)),
     "baton, events": Front(follows_events=True),
-    "baton, events, two replicas": Front(follows_events=True, replicas=2),
+    "baton, two replicas": Front(replicas=2),
 }
 
 
@@ -65,17 +65,21 @@ async def replay(urls: list[str], trace: list[Arrival]) -> list[float]:
         return await asyncio.gather(*asking)
 
 
-def start(front: Front, engines: Pools, log: Path) -> Server:
+def start(stack: contextlib.ExitStack, front: Front, engines: Pools, logs: Path) -> list[Server]:
     (prefill, *prefills), (decode, *decodes) = engines.prefills, engines.decodes
     flags = [*(f"--prefill={url}" for url in prefills), *(f"--decode={url}" for url in decodes)]
     if front.policy:
         words = [word for flag in flags for word in flag.split("=")]
-        return vllm_router(log, prefill, decode, flags=[*words, "--policy", front.policy])
+        router = vllm_router(
+            logs / "router", prefill, decode, flags=[*words, "--policy", front.policy]
+        )
+        return [stack.enter_context(contextlib.closing(router)).wait_until_ready("/readiness")]
     if front.follows_events:
         flags += [f"--kv-event-source={url}={place}" for url, place in engines.prefills.items()]
     # The stand-ins' decode engines compute nothing, so every prompt must be split.
     flags += ["--min-prefill-tokens=0", *front.flags]
-    return Server([*BATON, "serve", "--prefill", prefill, "--decode", decode, *flags], log)
+    command = [*BATON, "serve", "--prefill", prefill, "--decode", decode, *flags]
+    return linked_proxies(stack, command, logs, front.replicas)
 
 
 def run(front: Front, trace: list[Arrival], num_prefills: int, gbps: float) -> tuple[Result, float]:
@@ -83,10 +87,7 @@ def run(front: Front, trace: list[Arrival], num_prefills: int, gbps: float) -> t
     with contextlib.ExitStack() as stack:
         logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         engines = stack.enter_context(pools(num_prefills, NUM_DECODES, gbps, front.follows_events))
-        servers = [start(front, engines, logs / str(number)) for number in range(front.replicas)]
-        for server in servers:
-            stack.enter_context(contextlib.closing(server))
-        urls = [server.wait_until_ready("/readiness").url for server in servers]
+        urls = [server.url for server in start(stack, front, engines, logs)]
         time.sleep(1 + num_prefills / 100)  # for the last engines to join
         secs = uvloop.run(replay(urls, trace))
         reused, fetched = (n / sum(len(each.blocks) for each in trace) for n in engines.blocks)

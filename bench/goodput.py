@@ -32,34 +32,29 @@ _DEATH_LOAD = 0.7  # of the best fixed split's goodput
 class Found(NamedTuple):
     fixed: dict[Layout, float]
     baton: float
-    behind_two: float
 
     def __str__(self) -> str:
         layout, best = max(self.fixed.items(), key=lambda item: item[1])
         ratio = f"{self.baton / best:.2f}" if best else "-"
-        text = f"{layout!s:>6}{best:8.2f}{self.baton:8.2f}{ratio:>7}"
-        return text + (f"{self.behind_two / self.baton:14.2f}" if self.behind_two else "")
+        return f"{layout!s:>6}{best:8.2f}{self.baton:8.2f}{ratio:>7}"
 
 
-def find(key: tuple[int, str, str | Path], by_mean: bool, has_replicas: bool) -> Found:
+def find(key: tuple[int, str, str | Path], by_mean: bool) -> Found:
     """The key's last part is the name of a mix, or else a trace."""
     size, kind, mix = key
     traffic = ("trace", mix) if isinstance(mix, Path) else (mix,)
     case = make_case(size, kind, *traffic)._replace(by_mean=by_mean)
     fixed = case.fixed(finds_all=size == _SHOWN_SIZE and not by_mean)
-    baton = case.goodput(Layout(both=size), max(fixed.values()))
-    if by_mean or not has_replicas:
-        return Found(fixed, baton, 0.0)
-    return Found(fixed, baton, case.goodput(Layout(both=size, replicas=2), 0.95 * baton))
+    return Found(fixed, case.goodput(Layout(both=size), max(fixed.values())))
 
 
 def search(options: argparse.Namespace) -> None:
     names = {mix: mix for mix in options.mixes} | {path: path.stem for path in options.trace}
     width = max([12, *map(len, names.values())]) + 2
-    heads = f"{'best fixed':>14}{'Baton':>8}{'ratio':>7}{'two replicas':>14}"
+    heads = f"{'best fixed':>14}{'Baton':>8}{'ratio':>7}"
     print(" " * (22 + width) + heads)
     keys = list(product(options.sizes, options.kinds, names))
-    finder = functools.partial(find, by_mean=options.by_mean, has_replicas=not options.no_replicas)
+    finder = functools.partial(find, by_mean=options.by_mean)
     drawn: dict[str, dict[str, dict[str, float]]] = {}
     with multiprocessing.Pool() as pool:
         for (size, kind, mix), found in zip(keys, pool.imap(finder, keys), strict=True):
@@ -151,7 +146,6 @@ def main() -> None:
         default=[],
         help="more mixes: Mooncake's .jsonl or Azure's .csv",
     )
-    parser.add_argument("--no-replicas", action="store_true", help="skip the search behind two")
     parser.add_argument("--by-mean", action="store_true", help="judge a stream's mean gap")
     parser.add_argument("--chart", type=Path, help="draw the six engines' results to this file")
     options = parser.parse_args()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import random
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from baton_proxy.settings import Targets
 from baton_proxy.simulation.asks import Ask, Result
 from baton_proxy.simulation.cluster import Layout
 from baton_proxy.simulation.engine import Costs
-from tests.support.engines import BATON, Server
+from tests.support.engines import BATON, linked_proxies
 from tests.support.outside.peers import balancer
 from tests.support.simulated.stepping import Stepping, body_of
 
@@ -51,6 +52,7 @@ class Punctual:
 class _Scene(NamedTuple):
     engines: list[Stepping]
     session: aiohttp.ClientSession
+    urls: list[str]  # of the replicas, of which each request takes one at random
     began: float
 
     async def ask(self, ask: Ask) -> Result:
@@ -60,7 +62,8 @@ class _Scene(NamedTuple):
         body = body_of(ask, text, max_tokens=ask.limit)
         headers = {} if ask.session is None else {"X-Session-ID": str(ask.session)}
         since, times = time.monotonic(), []
-        async with self.session.post("/v1/completions", json=body, headers=headers) as response:
+        url = f"{random.choice(self.urls)}/v1/completions"
+        async with self.session.post(url, json=body, headers=headers) as response:
             if response.status == 429:
                 return Result(ask, ended=time.monotonic() - self.began)
             async for line in response.content:
@@ -143,14 +146,25 @@ async def _scene(
         if layout.both:
             command += ["--first-token-target-ms", str(round(1000 * targets.first_token_secs))]
             command += ["--token-gap-target-ms", str(round(1000 * targets.token_gap_secs))]
-        log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
-        urls = [engine.url for engine in engines]
-        proxy = balancer(log, urls, policy) if policy else Server(command, log)
+        logs, running = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            contextlib.ExitStack(),
+        )
+
+        def start() -> list[str]:
+            if policy is None:
+                return [
+                    each.url for each in linked_proxies(running, command, logs, layout.replicas)
+                ]
+            router = balancer(logs / "router", [engine.url for engine in engines], policy)
+            return [
+                running.enter_context(contextlib.closing(router)).wait_until_ready("/readiness").url
+            ]
+
         try:
-            await asyncio.to_thread(proxy.wait_until_ready, "/readiness")
+            urls = await asyncio.to_thread(start)
             await asyncio.sleep(1)  # for the other engines' first reports
-            connector = aiohttp.TCPConnector(limit=0)
-            async with aiohttp.ClientSession(proxy.url, connector=connector) as session:
-                yield _Scene(engines, session, time.monotonic())
+            async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+                yield _Scene(engines, session, urls, time.monotonic())
         finally:
-            await asyncio.to_thread(proxy.close)  # the engines go on, so that its streams can end
+            await asyncio.to_thread(running.close)  # the engines go on, so that its streams can end

@@ -60,24 +60,32 @@ def run_engines(listeners: list[socket.socket], kv_role: str) -> None:
     uvloop.run(serve_all())
 
 
+def start_engines(
+    stack: contextlib.ExitStack, pool_size: int, core: int | None, has_roles: bool
+) -> list[tuple[str, str]]:
+    """Return each engine's flag and URL."""
+    hard, flags = resource.getrlimit(resource.RLIMIT_NOFILE)[1], []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    for role, kv_role in KV_ROLES.items():
+        listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(pool_size)]
+        given = (listeners, kv_role if has_roles else "kv_both")
+        engines = multiprocessing.Process(target=run_engines, args=given)
+        with on_core(core):
+            engines.start()
+        stack.callback(engines.kill)
+        for listener in map(stack.enter_context, listeners):
+            flags.append((role, f"http://127.0.0.1:{listener.getsockname()[1]}"))
+    return flags
+
+
 @contextlib.contextmanager
 def proxies(
     pool_size: int = 1, cores: Cores = ANY_CORES, has_roles: bool = True
 ) -> Iterator[tuple[Server, Server]]:
     """Baton with its defaults, and vllm-router. `cores` are the engines' and the proxies'."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with contextlib.ExitStack() as stack:
-        logs, flags = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        for role, kv_role in KV_ROLES.items():
-            listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(pool_size)]
-            given = (listeners, kv_role if has_roles else "kv_both")
-            engines = multiprocessing.Process(target=run_engines, args=given)
-            with on_core(cores[0]):
-                engines.start()
-            stack.callback(engines.kill)
-            for listener in map(stack.enter_context, listeners):
-                flags.append((role, f"http://127.0.0.1:{listener.getsockname()[1]}"))
+        logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        flags = start_engines(stack, pool_size, cores[0], has_roles)
         (_, prefill), *more, (_, decode) = flags
         with on_core(cores[1]):
             named = sum(flags, ()) if has_roles else ("--worker-urls", *(url for _, url in flags))

@@ -20,7 +20,6 @@ from typing import Any
 from baton_proxy.dialects.turns import read_prompt
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.fleet.report import Report
 from baton_proxy.formats.body import Body
 from baton_proxy.routing.policy import Demand, make_policy
 from baton_proxy.scheduler.driver import Driver
@@ -33,7 +32,6 @@ from bench import mixes
 from bench.search import make_case
 from bench.workload import BLOCK_SECS, BLOCK_TOKENS, Arrival, Cache, Result, load
 
-REPORT_SECS = 0.25
 CPU_SIZES = (50, 500)
 CPU_WARM_UP_SECS, CPU_REQUESTS = 3.0, 600
 
@@ -53,7 +51,7 @@ def copies(trace: list[Arrival], number: int) -> Iterator[Arrival]:
 
 class Prefill:
     def __init__(self) -> None:
-        self.cache, self.free_at, self.legs = Cache(), 0.0, 0
+        self.cache, self.free_at = Cache(), 0.0
 
     def ends_at(self, arrival: Arrival) -> float:
         missing = len(arrival.blocks) - self.cache.count(arrival.blocks)
@@ -96,12 +94,12 @@ class Stopwatch:
 
 
 class Simulation:
-    def __init__(self, num_engines: int, policy: str, num_replicas: int = 1) -> None:
+    def __init__(self, num_engines: int, policy: str) -> None:
         self.deciding_secs = 0.0
         self._agenda, self._stopwatch = Agenda(), Stopwatch()
         self._began = self._agenda.time()
         self._prefills = {f"http://e{n}": Prefill() for n in range(num_engines)}
-        self._drivers = [self._driver(policy) for _ in range(num_replicas)]
+        self._driver = self._make_driver(policy)
         self._secs: list[float] = []
         self._requests = self._blocks = self._cached = 0
 
@@ -110,17 +108,15 @@ class Simulation:
         return self._agenda.time() - self._began
 
     def run(self, trace: list[Arrival]) -> Result:
-        if len(self._drivers) > 1:
-            self._report()
         for arrival in copies(trace, max(1, len(self._prefills) // 8)):
             self._agenda.run(max(0.0, arrival.secs - self._now))
-            self._submit(self._drivers[self._requests % len(self._drivers)], arrival)
+            self._submit(self._driver, arrival)
         while len(self._secs) < self._requests:
             self._agenda.run(1.0)
         self.deciding_secs = self._stopwatch.secs / self._requests
         return Result.of(self._secs, self._cached / self._blocks)
 
-    def _driver(self, policy: str) -> Driver:
+    def _make_driver(self, policy: str) -> Driver:
         fleet = Fleet(Engine(url, Role.PREFILL) for url in self._prefills)
         for number in range(len(self._prefills)):
             fleet.add(Engine(f"decode-{number}:8000", Role.DECODE))
@@ -134,8 +130,7 @@ class Simulation:
     def _submit(self, driver: Driver, arrival: Arrival) -> None:
         chat = {"model": "m", "messages": [{"role": "user", "content": arrival.text()}]}
         prompt = self._stopwatch.timed(read_prompt)(Body(json.dumps(chat).encode()))
-        may_wait = len(self._drivers) == 1  # with reports, the proxy's queue would come into it
-        job = Job(Demand("m", None, prompt, True, since=self._agenda.time(), may_wait=may_wait))
+        job = Job(Demand("m", None, prompt, True, since=self._agenda.time()))
         self._requests += 1
         if driver.submit(job):
             self._begin(driver, job, arrival)
@@ -146,11 +141,9 @@ class Simulation:
         assert isinstance(job.decision, Placement) and job.decision.prefill, job.decision
         engine = self._prefills[job.decision.prefill.url]
         cached = engine.take(arrival._replace(secs=self._now))
-        engine.legs += 1
         self._blocks, self._cached = self._blocks + len(arrival.blocks), self._cached + cached
 
         def end() -> None:
-            engine.legs -= 1
             outcome = Outcome(len(arrival.blocks) * BLOCK_TOKENS, cached * BLOCK_TOKENS)
             driver.tell(Scheduler.note_prefilled, job, outcome)
             driver.tell(Scheduler.note_sent, job, True)
@@ -159,13 +152,6 @@ class Simulation:
             self._secs.append(self._now - arrival.secs)
 
         self._agenda.call_later(engine.free_at - self._now, end)
-
-    def _report(self) -> None:
-        for driver in self._drivers:
-            for engine in driver.scheduler.fleet.pool(Role.PREFILL):
-                engine.work.note(Report(running=self._prefills[engine.url].legs), engine.load)
-                Scheduler.note_report(driver.scheduler, engine, self._agenda.time())
-        self._agenda.call_later(REPORT_SECS, self._report)
 
 
 def request_secs(size: int, load: float) -> float:
@@ -194,7 +180,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, nargs="?", help="without one, chats are made up")
     parser.add_argument("--engines", type=int, nargs="+", default=[8, 64], help="in each pool")
-    parser.add_argument("--replicas", type=int, default=1, help="of the proxy, taking turns")
     parser.add_argument("--requests", type=int, help="how many of the trace's to take")
     parser.add_argument("--cpu", action="store_true", help="time the scheduler, with no trace")
     parser.add_argument("--load", type=float, default=0.15, help="for --cpu; 1 fills all steps")
@@ -207,7 +192,7 @@ def main() -> None:
     for num_engines in options.engines:
         print(f"{num_engines} engines\n  {'knowing all':<14}{knowing_all(trace, num_engines)}")
         for policy in ("cache_aware", "least_load"):
-            simulation = Simulation(num_engines, policy, options.replicas)
+            simulation = Simulation(num_engines, policy)
             result = simulation.run(trace)
             print(f"  {policy:<14}{result}   decision {simulation.deciding_secs * 1e6:,.0f} µs")
 

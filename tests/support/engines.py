@@ -150,3 +150,14 @@ def proxy(log, prefill, decode, *flags):
 def started(stack, server):
     """Wait until a server is ready, and stop it when the `ExitStack` closes."""
     return stack.enter_context(contextlib.closing(server)).wait_until_ready()
+
+
+def linked_proxies(stack, command, logs, count, way_to=lambda server: server.url):
+    """Start replicas, each of which dials those before it. The first one decides."""
+    servers = []
+    for number in range(count):
+        peers = [f"--peer={way_to(each)}" for each in servers]
+        key = {"BATON_ADMIN_KEY": "the-admin-key"}
+        server = Server([*command, *peers], logs / f"proxy-{number}", "/readiness", variables=key)
+        servers.append(started(stack, server))
+    return servers

@@ -5,7 +5,6 @@ import logging
 import os
 import random
 import ssl
-import time
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -63,9 +62,8 @@ class Dialler:
         try:
             async with in_background(*(keep_running(self._follow, url) for url in self._urls)):
                 while True:
-                    due = time.monotonic() + TICK_SECS
                     await asyncio.sleep(TICK_SECS)
-                    self._peers.tick(time.monotonic() - due)
+                    self._peers.tick()
                     self._look()
         finally:
             for peer in self._peers.linked.values():

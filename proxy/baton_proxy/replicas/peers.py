@@ -1,7 +1,8 @@
 """Knows the replicas that this one is linked with, carries messages to them, and says who decides.
 
-There is no consensus. Each replica takes the one that has run longest, among itself and its peers,
-to be the decider, and any replica decides for whoever asks it. Two deciders cost only efficiency.
+There is no consensus. Each replica takes the one that has been in the cluster longest, among itself
+and its peers, to be the decider, and any replica decides for whoever asks it. Two deciders cost
+only efficiency.
 """
 
 import asyncio
@@ -127,10 +128,8 @@ class Peers:
         answers = await asyncio.gather(*(self.ask(peer, query, shape) for peer in peers))
         return {peer: each for peer, each in zip(peers, answers, strict=True) if each is not None}
 
-    def tick(self, late_secs: float) -> None:
+    def tick(self) -> None:
         """Drop the peers that have fallen silent, and speak. Call it every `TICK_SECS`."""
-        if late_secs > (_SILENT_TICKS - 1) * TICK_SECS:  # one that freezes is the last to decide
-            self._stand(replace(self.me, since=self._wall_clock()))
         for peer in [*self.linked.values()]:
             peer.silent_ticks += 1
             if peer.silent_ticks > _SILENT_TICKS:
@@ -170,6 +169,9 @@ class Peers:
                 answered.set_result(None)
         for listener in self.on_lost:
             listener(peer)
+        if problem and not self.linked:
+            # It may be this one that froze or was cut off, and the others then know more.
+            self.me = replace(self.me, since=self._wall_clock())
         self._choose_decider()
 
     def _peer_on(self, channel: Channel) -> Peer | None:

@@ -40,8 +40,9 @@ async def test_the_next_decider_knows_what_runs_and_takes_over_the_queue(linked,
     assert second.known(engine).load == engine.running == 2
     if how == "cut_off":
         await group.heal(first)
-        await eventually(lambda: len(first.proxy.scheduler.waiting) == 3)
-        assert (first.known(engine).load, len(second.proxy.scheduler.waiting)) == (2, 0)
+        await eventually(lambda: first.known(engine).load == 2)
+        assert group.decider is second
+    assert len(second.proxy.scheduler.waiting) == 3
     engine.gate.set()
     assert await statuses(asking) == [200] * 5 + [429]
     assert engine.most_waiting <= 0
