@@ -121,6 +121,8 @@ bench: peers
 	for part in live vendor death; do $(BIN)/python -m bench.goodput $$part; done
 	for part in simulated live; do $(BIN)/python -m bench.agents $$part $(AGENTS:%=--trace %); done
 	$(BIN)/python -m bench.agents_real
+	for part in search live agents limits failover cost; do \
+		$(BIN)/python -m bench.replicas $$part --trace $(TRACE) $(AZURE) $(AGENTS:%=--agents %); done
 	$(BIN)/python -m bench.sweep
 	$(BIN)/python -m bench.sweep --live
 	$(BIN)/python -m bench.teams

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import tempfile
 import threading
 from collections import Counter
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.answers import events_of, text_of
 from tests.support.cluster import assert_same, complete
 from tests.support.engines import BATON, NEVER_REFUSE, Server, prose
 from tests.support.real.beside import assert_begins_with, beside_a_stream, loaded_tokens
@@ -120,6 +122,36 @@ def test_a_replica_finds_what_another_has_had_cached(fleet, replica, route):
     assert [ask(first, text, route) for text in texts] == [0] * 4
     # In an order that taking turns would get half wrong.
     assert all(ask(second, texts[n] + " And then?", route) >= 384 for n in (0, 2, 1, 3))
+
+
+def test_linked_replicas_keep_conversations_through_a_rolling_restart(fleet, replica):
+    first = replica()
+    second, texts = replica("--peer", first.url), [fresh() for _ in range(4)]
+    assert [ask((first, second)[n % 2], text) for n, text in enumerate(texts)] == [0] * 4
+    assert all(ask((second, first)[n % 2], texts[n] + " And?") >= 384 for n in (0, 2, 1, 3))
+    first.process.kill()
+    third = replica("--peer", second.url).wait_until_ready("/readiness")
+    second.process.terminate()
+    second.process.wait()
+    assert all(ask(third, texts[n] + " And? Then?") >= 384 for n in (0, 2, 1, 3))
+
+
+def test_a_stream_goes_on_while_the_decider_freezes_and_dies(fleet, replica):
+    decider = replica()
+    other = replica("--peer", decider.url).wait_until_ready("/readiness")
+    body = {"model": MODEL, "prompt": fresh(), "max_tokens": 300, "temperature": 0}
+    body |= {"ignore_eos": True, "stream": True}
+    with other.http.stream("POST", "/v1/completions", json=body) as response:
+        lines = response.iter_lines()
+        first_line = next(lines)
+        assert (decider.metrics()("baton_decides"), other.metrics()("baton_decides")) == (1, 0)
+        decider.process.send_signal(signal.SIGSTOP)
+        assert ask(other, fresh()) == 0
+        decider.process.kill()
+        text = "\n".join([first_line, *lines, ""])
+    alone = fleet.decode.http.post("/v1/completions", json=body).text
+    assert text_of(events_of(text)) == text_of(events_of(alone))
+    until(lambda: not any(each["load"] for each in workers(other).values()))
 
 
 def test_events_keep_adapters_and_salts_apart(fleet, replica):

@@ -1,7 +1,8 @@
 """Many faults at once, by a seed. Every token is checked, and every count returns to zero.
 
 At any time at most one engine is dead or frozen, and it is back before the next goes, so that no
-request can be taken for their killer. `CHAOS_SEEDS` names other seeds.
+request can be taken for their killer. With several replicas, one of those dies, drains or is cut
+off meanwhile. `CHAOS_SEEDS` names other seeds.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from collections import Counter
 import aiohttp
 import pytest
 
+from baton_proxy.settings import TeamSettings
 from baton_proxy.upstream import connection_pool, sockets
 from tests.support.answers import events_of, text_of
 from tests.support.simulated.fronts import behind_a_front, refuses, vanish, vllm_error
@@ -29,9 +31,9 @@ PATH = "/v1/completions"
 
 
 class Trouble:
-    def __init__(self, cluster, chance):
-        self._cluster, self._chance = cluster, chance
-        self.engines = cluster.prefills + cluster.decodes
+    def __init__(self, group, chance):
+        self._group, self._chance = group, chance
+        self.engines, self.retries = group[0].prefills + group[0].decodes, 0
         for engine in self.engines:
             self._mend(engine)
 
@@ -40,11 +42,27 @@ class Trouble:
         for fault in self._chance.sample(faults, len(faults)):
             victim, other = self._chance.sample(self.engines, 2)
             self._chance.choice([self.refuse, self.rewrite, self.shrink])(other)
-            await fault(victim)
+            await asyncio.gather(fault(victim), self.lose_a_replica())
             for engine in (victim, other):
                 self._mend(engine)
-            await eventually(lambda: all(each.is_healthy for each in self._cluster.proxy.fleet))
+            await eventually(
+                lambda: all(e.is_healthy for each in self._group for e in each.proxy.fleet)
+            )
             await asyncio.sleep(2)
+
+    async def lose_a_replica(self):
+        if len(group := self._group) == 1:
+            return
+        await asyncio.sleep(self._chance.uniform(0, 1))
+        victim = self._chance.choice([group.decider, self._chance.choice(group)])
+        if (how := self._chance.choice([group.kill, group.stop, group.cut_off])) == group.cut_off:
+            group.cut_off(victim)
+            await asyncio.sleep(self._chance.uniform(0.5, 4))
+            await group.heal(victim)
+        else:
+            self.retries += (await victim.metrics())("baton_retries_total")
+            await how(victim)
+            await group.add()
 
     async def kill(self, engine):
         engine.kill()
@@ -90,62 +108,74 @@ class Trouble:
 
 
 class Clients:
-    def __init__(self, cluster, session, chance):
-        self._cluster, self._session, self._chance = cluster, session, chance
+    def __init__(self, group, session, chance):
+        self._group, self._session, self._chance = group, session, chance
         self.done, self.should_stop = Counter(), False
 
     async def run(self):
         acts = [self.stream, self.ask, self.leave, self.upload, self.send_junk]
         while not self.should_stop:
             (act,) = self._chance.choices(acts, [20, 6, 4, 1, 1])
-            await act()
-            self.done[act.__name__] += 1
+            replica = self._chance.choice(self._group)
+            try:
+                await act(replica)
+            except (aiohttp.ClientError, OSError, AssertionError):
+                if replica in self._group:  # or it has taken this request with it
+                    raise
+            else:
+                self.done[act.__name__] += 1
 
-    async def stream(self, **fields):
+    async def stream(self, replica, **fields):
         count, temperature = self._chance.randint(1, 60), self._chance.randrange(2)
         body = {"prompt": "Hello", "stream": True, "max_tokens": count, "temperature": temperature}
         body["stream_options"] = {"include_usage": True}
-        text = await self._post(json={**body, **fields})
+        text = await self._post(replica, json={**body, **fields})
         assert "error" not in text, text[-300:]
         assert 'token_ids": [' not in text
         events = events_of(text)
         assert (text_of(events), events[-2]["usage"]["completion_tokens"]) == (story(count), count)
 
-    async def ask(self):
-        answer = json.loads(await self._post(json={"prompt": "Hello"}))
+    async def ask(self, replica):
+        answer = json.loads(await self._post(replica, json={"prompt": "Hello"}))
         assert answer["choices"][0]["finish_reason"] == "stop"
         assert answer["kv_transfer_params"] is None
 
-    async def upload(self):
-        await self.stream(prompt="a" * 700_000)
+    async def upload(self, replica):
+        await self.stream(replica, prompt="a" * 700_000)
 
-    async def leave(self):
-        _, writer = await self._cluster.ask_raw(stream=True, max_tokens=500)
+    async def leave(self, replica):
+        _, writer = await replica.ask_raw(stream=True, max_tokens=500)
         await asyncio.sleep(self._chance.uniform(0, 0.1))
         writer.transport.abort()
 
-    async def send_junk(self):
-        await self._post(400, data=json.dumps(dict.fromkeys(map(str, range(5000)), 0)))
-        await self._post(415, data=gzip.compress(b"{}"), headers={"content-encoding": "gzip"})
+    async def send_junk(self, replica):
+        await self._post(replica, 400, data=json.dumps(dict.fromkeys(map(str, range(5000)), 0)))
+        await self._post(
+            replica, 415, data=gzip.compress(b"{}"), headers={"content-encoding": "gzip"}
+        )
 
-    async def _post(self, status=200, **given):
-        async with self._session.post(PATH, **given) as answer:
+    async def _post(self, replica, status=200, **given):
+        async with self._session.post(f"{replica.http.base_url}{PATH}", **given) as answer:
             text = await answer.text()
         assert answer.status == status, text
         return text
 
 
 @pytest.mark.parametrize("seed", os.environ.get("CHAOS_SEEDS", "1 2").split())
-async def test_chaos(serve, monkeypatch, caplog, seed):
+@pytest.mark.parametrize("replicas", [1, 3])
+async def test_chaos(linked, monkeypatch, caplog, seed, replicas):
     for name in ("_IDLE_SECS", "_PROBE_SECS"):
         monkeypatch.setattr(sockets, name, 1)
     monkeypatch.setattr(connection_pool, "_VANISHED_SECS", 2)
-    pools = [[Reporting(slots=6, weights="w") for _ in range(3)] for _ in range(2)]
+    pools = {
+        role: [Reporting(slots=6, weights="w") for _ in range(3)] for role in ("prefill", "decode")
+    }
     limits = {"max_payload_size": 1 << 20, "body_memory_size": 0}
-    cluster = await serve(*pools, stall_secs=2, health_check_interval_secs=0.5, **limits)
-    trouble = Trouble(cluster, random.Random(seed))
-    async with aiohttp.ClientSession(str(cluster.http.base_url)) as session:
-        clients = Clients(cluster, session, random.Random(f"clients {seed}"))
+    limits["teams"] = (TeamSettings("default", max_running=1000),)
+    group = await linked(replicas, stall_secs=2, health_check_interval_secs=0.5, **pools, **limits)
+    trouble = Trouble(group, random.Random(seed))
+    async with aiohttp.ClientSession() as session:
+        clients = Clients(group, session, random.Random(f"clients {seed}"))
         asking = asyncio.gather(*(clients.run() for _ in range(NUM_CLIENTS)))
         making = asyncio.create_task(trouble.run())
         making.add_done_callback(lambda _: setattr(clients, "should_stop", True))
@@ -155,12 +185,14 @@ async def test_chaos(serve, monkeypatch, caplog, seed):
             making.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await making
-    await cluster.settled()
-    await eventually(lambda: not any(engine.live_leases for engine in cluster.prefills))
-    metrics = await cluster.metrics()
-    for name in ("queued_requests", "body_bytes", "waiting_uploads", "engine_load"):
-        assert metrics(f"baton_{name}") == 0
-    assert not cluster.proxy.drain.requests
+    await group.settled()
+    await eventually(lambda: not any(engine.live_leases for engine in pools["prefill"]))
+    for replica in group:
+        metrics = await replica.metrics()
+        for name in ("queued_requests", "body_bytes", "waiting_uploads", "engine_load"):
+            assert metrics(f"baton_{name}") == 0
+        assert not replica.proxy.drain.requests
+        trouble.retries += metrics("baton_retries_total")
     assert min(clients.done.values()) > 5
-    assert metrics("baton_retries_total") > 20
+    assert trouble.retries > 20
     assert "Traceback" not in caplog.text

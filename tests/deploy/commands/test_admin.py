@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import time
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from baton_deploy import cli
@@ -96,3 +99,28 @@ async def test_what_goes_wrong_is_said_with_its_fix(running):
 def test_bad_arguments_are_named(words, cause):
     result = CliRunner().invoke(cli.main, words, catch_exceptions=False)
     assert result.exit_code and cause in result.output
+
+
+async def test_a_drain_waits_for_another_replicas_request_and_status_lists_both(running, tmp_path):
+    _, baton, (going, *_) = running
+    admin_url = f"127.0.0.1:{yaml.safe_load((tmp_path / 'baton.yaml').read_text())['admin-port']}"
+    command = [*BATON, "serve", "--decode", going.url, "--admin-key", "sesame", "--peer", admin_url]
+    with contextlib.closing(Server(command, tmp_path / "other", "/readiness")) as other:
+        await asyncio.to_thread(other.wait_until_ready)
+        going.gate.clear()
+        post = functools.partial(other.http.post, "/v1/completions", json={"prompt": "Hello"})
+        asking = asyncio.create_task(asyncio.to_thread(post))
+        await eventually(lambda: going.running)
+        release = metadata.version("baton-pd")
+        rows = [line.split()[1:] for line in (await baton("status"))[0].splitlines()]
+        assert ["(this", "one)", "decides", release, "0"] in rows and [
+            "relays",
+            release,
+            "1",
+        ] in rows
+        draining = asyncio.create_task(baton("drain", going.url, "--wait"))
+        assert not (await asyncio.wait([draining], timeout=1.5))[0]
+        going.gate.set()
+        assert (await asking).status_code == 200
+        assert (await draining)[0].endswith("has left.\n")
+        assert (await asyncio.to_thread(other.http.get, "/workers")).json()["workers"] == []

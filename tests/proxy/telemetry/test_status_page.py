@@ -149,3 +149,19 @@ async def test_on_a_phone_it_warns_shows_teams_and_finds_a_request(serve):
         await expect(page.locator("#unfound")).to_be_visible()
         (refusal,) = page.errors  # by which it knew to ask for the key
         assert "status of 401" in refusal
+
+
+async def test_the_page_lists_the_replicas_and_finds_a_request_of_another(linked):
+    first, second = group = await linked(2)
+    await first.ask(headers={"x-request-id": "on-the-first"})
+    async with browser_page() as page:
+        await page.goto(f"{second.http.base_url}/")
+        rows = page.locator("#replicas tbody tr")
+        await expect(rows).to_have_text(
+            [re.compile("● decides"), re.compile(r"this one\)● relays")]
+        )
+        await page.locator("#search").fill("on-the-first")
+        await expect(page.locator("#requests .id")).to_have_text("on-the-first")
+        await group.kill(first)
+        await expect(page.locator("#warnings")).to_contain_text("decides by itself")
+        await expect(page.locator("#replicas")).to_be_hidden()

@@ -46,7 +46,7 @@ class Wire:
     async def _pump(self, reader, writer, alter):
         with contextlib.suppress(OSError):
             while data := await reader.read(1 << 16):
-                if not self.is_cut:
+                if not (self.is_cut or writer.is_closing()):
                     self.carried += data
                     writer.write(alter(data))
         if not self.is_cut:
