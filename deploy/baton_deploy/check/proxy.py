@@ -154,13 +154,16 @@ class Proxy:
             if (record := await self._find(request_id)) is not None:
                 return record.unsplit
             why = "it answered, but /status has no record of whether it split the request"
-        fix = "check again when it is less busy, at the address of one replica"
+        fix = (
+            "check again when it is less busy, at the address of one replica if they are not linked"
+        )
         raise Fault("undecided", why, fix, Status.WARN)
 
     async def _find(self, request_id: str) -> _Record | None:
         for _ in range(_TRIES):  # a record is made just after its answer is sent
             try:
-                records = (await self._servers.admin.ask("/status", _Status)).requests
+                path = f"/status?request_id={request_id}"
+                records = (await self._servers.admin.ask(path, _Status)).requests
             except Refusal as refusal:
                 if refusal.code == 404:  # not Baton's proxy, though it has /workers
                     return None

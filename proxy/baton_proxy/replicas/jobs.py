@@ -68,11 +68,11 @@ class SharedDriver(Driver):
         self._own: dict[Job, _Own] = {}
         self._asked: dict[int, Job] = {}
         self._theirs: dict[Peer, _Theirs] = {}
+        self._has_new_engine = False
+        self._fleet.on_ready.append(self._note_ready)
         peers.on_linked.append(self._introduce)
         peers.on_lost.append(self._forget)
         peers.on_new_decider.append(self._ask_anew)
-        self._has_new_engine = False
-        self._fleet.on_ready.append(self._note_ready)
         peers.on_tick.append(lambda: peers.tell(self._takers()))
         peers.handle(Submitted, self._take_submitted)
         peers.handle(Decided, self._take_decided)
@@ -137,9 +137,8 @@ class SharedDriver(Driver):
 
     def _announce(self, job: Job, own: _Own, decider: Peer | None) -> None:
         if len(self._theirs) > bool(decider) and isinstance(job.decision, Placement):
-            placed = Placed(
-                own.number, self._form_of(job), forms.write_placement(job.decision), True
-            )
+            placement = forms.write_placement(job.decision)
+            placed = Placed(own.number, self._form_of(job), placement, is_fresh=True)
             self._peers.tell(placed, is_urgent=True, but=decider)
         if own.on_decided is not None:
             own.on_decided()
@@ -182,10 +181,8 @@ class SharedDriver(Driver):
         for job, own in self._own.items():
             if isinstance(job.decision, Placement):
                 placement = forms.write_placement(job.decision)
-                for message in (
-                    Placed(own.number, self._form_of(job), placement, False),
-                    *own.events,
-                ):
+                peer.send(Placed(own.number, self._form_of(job), placement, is_fresh=False))
+                for message in own.events:
                     peer.send(message)
 
     def _form_of(self, job: Job) -> JobForm:

@@ -105,10 +105,10 @@ class Peers:
 
     def tell(self, message: Message, is_urgent: bool = False, but: Peer | None = None) -> None:
         """Send a message to every peer. If it `is_urgent`, the decider gets it at once."""
-        line = _encode(message)
+        line, may_exit = _encode(message), self.me.is_leaving
         for peer in self.linked.values():
             if peer is not but:
-                peer.send_line(line, is_urgent and peer is self.decider)
+                peer.send_line(line, may_exit or (is_urgent and peer is self.decider))
 
     async def ask(self, peer: Peer, query: AnyQuery, shape: type[_T]) -> _T | None:
         """Return a peer's answer, or None if the peer is lost first."""

@@ -66,7 +66,7 @@ class Scheduler:
             self._follow(entry, advice, now)
             return
         is_first = not (job.demand.may_wait and self.waiting.length(entry.model))
-        if is_first and self._try(entry, now) is None:
+        if is_first and self._try_safely(entry, now) is None:
             return
         entry.lane = lane(self.world.ranks, entry)
         self.waiting.add(entry, now)
@@ -84,7 +84,7 @@ class Scheduler:
             keepers = [each for each in kept if each.look_at <= now or self._has_new_room]
             for entry in [*keepers, *(each for each in self._fresh if not each.is_counted)]:
                 if entry.queued_at is not None:
-                    self._try_again(entry, now)
+                    self._try_safely(entry, now)
             self._fresh.clear()
             next_at = self.waiting.keep_bounds(self._running, now)
             self.wake_at = min(self.wake_at, next_at) if self.waiting else next_at
@@ -185,7 +185,7 @@ class Scheduler:
                     self.wake_at = min(self.wake_at, entry.look_at)
             else:
                 return served
-            if (wait := self._try_again(entry, now)) is None:
+            if (wait := self._try_safely(entry, now)) is None:
                 served += 1
             elif not wait.is_late:
                 passed.add(entry)
@@ -203,8 +203,8 @@ class Scheduler:
             for rank in self._relieved
         )
 
-    def _try_again(self, entry: Entry, now: float) -> Wait | None:
-        """Try a job that waits. A fault in that must not hold up the jobs behind it."""
+    def _try_safely(self, entry: Entry, now: float) -> Wait | None:
+        """Try a job. A fault in that, as in a user's policy, must not hold up any other job."""
         self._release(entry)
         try:
             return self._try(entry, now)

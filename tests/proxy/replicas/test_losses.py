@@ -191,6 +191,14 @@ async def test_a_placement_that_the_asker_knows_to_be_bad_is_not_followed(linked
     assert (len(bad.seen), len(good.seen)) == (0, 6)
 
 
+async def test_a_fault_in_the_deciders_policy_breaks_no_link_and_fails_no_peers_request(linked):
+    group = await linked(2)
+    world, (peer,) = group[0].proxy.scheduler.world, group[1].proxy.peers.linked.values()
+    world.rules = world.rules._replace(policies={Role.DECODE: SimpleNamespace(choose=None)})
+    assert [(await each.ask()).status_code for each in group] == [503, 200]
+    assert group[1].proxy.peers.decider is peer
+
+
 async def test_in_a_rollout_each_replica_holds_a_team_to_its_own_limits(linked):
     group = await linked(1, prefill=0, decode=[engine := held()], teams=(team("a"),))
     new = await group.add(teams=(team("a", max_running=2), team("b", max_running=1)))
