@@ -48,8 +48,8 @@ def plain_url(text: str) -> str:
 
 
 def _parse_url(text: str) -> httpx.URL:
-    """Parse a URL as people paste it: no scheme, capitals, a trailing slash, or with /v1."""
-    text = text.strip()
+    """Parse a URL as people paste it: in quotes, no scheme, capitals, a trailing slash or /v1."""
+    text = text.strip().strip("\"'")
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
     except httpx.InvalidURL as error:

@@ -31,7 +31,7 @@ def are_linked(*replicas):
 async def test_one_list_with_all_replicas_as_people_type_it_serves_each(serve, monkeypatch):
     monkeypatch.setattr(dns, "_SLOW_SECS", 1000)  # its thread does not run in virtual time
     ports = [free_port() for _ in range(3)]
-    typed = ("127.0.0.1:{}", " HTTP://LocalHost:{}/ ", "http://127.0.0.1:{}/v1")
+    typed = ("127.0.0.1:{}", " HTTP://LocalHost:{}/ ", '"http://127.0.0.1:{}/v1"')
     peer = (*map(str.format, typed, ports), f"localhost:{ports[0]}")
     group = [await serve(admin_key=ADMIN_KEY, admin_port=port, peer=peer) for port in ports]
     await eventually(lambda: are_linked(*group))
