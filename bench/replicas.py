@@ -23,7 +23,7 @@ from bench.replica_faults import failover, limits
 from bench.search import make_case
 
 COUNTS = (1, 2, 4)
-_SIZE, _SEEDS = 6, 5
+_SIZE, _SEEDS = 6, 20  # where the caches overflow, one seed's figure varies by a quarter
 
 
 def _row(name: str, figures: list[float], style: str = ".2f") -> None:

@@ -16,6 +16,7 @@ from collections import Counter
 import aiohttp
 import pytest
 
+from baton_connector.wire.ticket import requested_lease_id
 from baton_proxy.settings import TeamSettings
 from baton_proxy.upstream import connection_pool, sockets
 from tests.support.answers import events_of, text_of
@@ -28,6 +29,20 @@ pytestmark = [pytest.mark.full, pytest.mark.slow]
 
 NUM_CLIENTS = 24
 PATH = "/v1/completions"
+
+
+def mark(replica):
+    return {"user": replica.proxy.peers.me.id}
+
+
+def expire_leases_of_the_lost(engine, group):
+    """A replica that is gone releases nothing, so its leases last until their time is up."""
+    alive = {mark(replica)["user"] for replica in group}
+    for body in (seen.body for seen in engine.seen):
+        lease_id = requested_lease_id(body.get("kv_transfer_params"))
+        if lease_id and body["user"] not in alive:
+            with engine.control._lock:
+                engine.control._leases.release(lease_id)
 
 
 class Trouble:
@@ -129,14 +144,14 @@ class Clients:
         count, temperature = self._chance.randint(1, 60), self._chance.randrange(2)
         body = {"prompt": "Hello", "stream": True, "max_tokens": count, "temperature": temperature}
         body["stream_options"] = {"include_usage": True}
-        text = await self._post(replica, json={**body, **fields})
+        text = await self._post(replica, json={**body, **fields, **mark(replica)})
         assert "error" not in text, text[-300:]
         assert 'token_ids": [' not in text
         events = events_of(text)
         assert (text_of(events), events[-2]["usage"]["completion_tokens"]) == (story(count), count)
 
     async def ask(self, replica):
-        answer = json.loads(await self._post(replica, json={"prompt": "Hello"}))
+        answer = json.loads(await self._post(replica, json={"prompt": "Hello", **mark(replica)}))
         assert answer["choices"][0]["finish_reason"] == "stop"
         assert answer["kv_transfer_params"] is None
 
@@ -144,7 +159,7 @@ class Clients:
         await self.stream(replica, prompt="a" * 700_000)
 
     async def leave(self, replica):
-        _, writer = await replica.ask_raw(stream=True, max_tokens=500)
+        _, writer = await replica.ask_raw(stream=True, max_tokens=500, **mark(replica))
         await asyncio.sleep(self._chance.uniform(0, 0.1))
         writer.transport.abort()
 
@@ -186,6 +201,8 @@ async def test_chaos(linked, monkeypatch, caplog, seed, replicas):
             with contextlib.suppress(asyncio.CancelledError):
                 await making
     await group.settled()
+    for engine in pools["prefill"]:
+        expire_leases_of_the_lost(engine, group)
     await eventually(lambda: not any(engine.live_leases for engine in pools["prefill"]))
     for replica in group:
         metrics = await replica.metrics()
