@@ -162,8 +162,7 @@ class Proxy:
     async def _find(self, request_id: str) -> _Record | None:
         for _ in range(_TRIES):  # a record is made just after its answer is sent
             try:
-                path = f"/status?request_id={request_id}"
-                records = (await self._servers.admin.ask(path, _Status)).requests
+                records = (await self._servers.admin.ask("/status", _Status)).requests
             except Refusal as refusal:
                 if refusal.code == 404:  # not Baton's proxy, though it has /workers
                     return None
