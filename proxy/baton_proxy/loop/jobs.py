@@ -34,6 +34,13 @@ async def every(secs: float, chore: Callable[[], None]) -> None:
         await asyncio.sleep(secs)
 
 
+async def until(is_done: Callable[[], bool], secs: float, look_secs: float) -> None:
+    """Wait for a condition that nothing signals, for `secs` at most."""
+    deadline = time.monotonic() + secs
+    while time.monotonic() < deadline and not is_done():  # noqa: ASYNC110
+        await asyncio.sleep(look_secs)
+
+
 def abandon(task: "asyncio.Future[Any]") -> None:
     """Cancel a task or, if it has already failed, keep asyncio from logging its error."""
     if not task.cancel() and not task.cancelled():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from baton_proxy.fleet.engine import NOT_PROBED
 from baton_proxy.fleet.membership import Membership, Order
 from baton_proxy.fleet.registry import Fleet
+from baton_proxy.loop.jobs import until
 from baton_proxy.replicas.messages import Orders, Recall
 from baton_proxy.replicas.peers import Peer, Peers
 from baton_proxy.scheduler.prefixes.caches import Caches, Memory
@@ -31,12 +32,10 @@ class Joining:
         peers.handle(Recall, self._take_recall)
 
     async def wait_for(self, has_tried_peers: Callable[[], bool]) -> None:
-        await _until(has_tried_peers, _DIAL_SECS)
-        await _until(lambda: not (self._is_working or self._has_work.is_set()), _RECALL_SECS)
+        await until(has_tried_peers, _DIAL_SECS, _LOOK_SECS)
+        await until(self._has_recalled_all, _RECALL_SECS, _LOOK_SECS)
         if self._peers.linked:
-            await _until(
-                lambda: all(each.problem != NOT_PROBED for each in self._fleet), _PROBE_SECS
-            )
+            await until(self._has_probed_all, _PROBE_SECS, _LOOK_SECS)
         self.is_done.set()
 
     async def run(self) -> None:
@@ -53,6 +52,12 @@ class Joining:
                     if memory := await self._peers.ask(peer, Recall(url), Memory):
                         self._caches.recall(self._fleet.get(url or ""), memory, time.monotonic())
 
+    def _has_recalled_all(self) -> bool:
+        return not (self._is_working or self._has_work.is_set())
+
+    def _has_probed_all(self) -> bool:
+        return all(engine.problem != NOT_PROBED for engine in self._fleet)
+
     def _take_recall(self, peer: Peer, recall: Recall) -> Memory:
         engine = self._fleet.get(recall.url or "")
         return (
@@ -61,9 +66,3 @@ class Joining:
 
     def _pass_on(self, orders: list[Order]) -> None:
         self._peers.tell(Orders(orders), is_urgent=True)
-
-
-async def _until(is_done: Callable[[], bool], secs: float) -> None:
-    deadline = time.monotonic() + secs
-    while not is_done() and time.monotonic() < deadline:  # noqa: ASYNC110
-        await asyncio.sleep(_LOOK_SECS)

@@ -139,7 +139,9 @@ class Peers:
 
     def step_down(self) -> None:
         """Let any replica that is not shutting down decide before this one."""
-        self._stand(replace(self.me, is_leaving=True))
+        self.me = replace(self.me, is_leaving=True)
+        self.tell(self.me)
+        self._choose_decider()
 
     # What channels report
 
@@ -191,12 +193,6 @@ class Peers:
         peer.send(self.me)  # which may have changed since the channel opened
         for listener in self.on_linked:
             listener(peer)
-
-    def _stand(self, me: Hello) -> None:
-        self.me = me
-        for peer in self.linked.values():
-            peer.send(me)
-        self._choose_decider()
 
     def _take_hello(self, peer: Peer, hello: Hello) -> None:
         peer.hello = hello

@@ -1,9 +1,10 @@
 """Lets running requests finish when the proxy shuts down."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import Any
+
+from baton_proxy.loop.jobs import until
 
 _POLL_SECS = 0.05
 
@@ -21,14 +22,8 @@ class Drain:
         """Take requests for `delay_secs` more, then give those that run `limit_secs` to finish."""
         self.has_begun = True
         self.on_begun()
-        await _wait(delay_secs, is_forced)
+        await until(is_forced, delay_secs, _POLL_SECS)
         self.refuses_requests = True
-        await _wait(limit_secs, lambda: is_forced() or not self.requests)
+        await until(lambda: is_forced() or not self.requests, limit_secs, _POLL_SECS)
         for task in filter(None, self.requests):
             task.cancel()
-
-
-async def _wait(secs: float, is_done: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + secs
-    while time.monotonic() < deadline and not is_done():  # noqa: ASYNC110
-        await asyncio.sleep(_POLL_SECS)

@@ -64,7 +64,7 @@ class Replicas(list):
         )
         self._like, self.wires = None, {}
 
-    async def add(self, waits=True, **settings):
+    async def add(self, **settings):
         wires = {id(each): await Wire(each.http.base_url.port).start() for each in self}
         peer = tuple(wire.url for wire in wires.values())
         given = {"peer": peer, **self._settings, **settings}
@@ -77,8 +77,7 @@ class Replicas(list):
             self._stack.callback(wire.close)
             self.wires[other, id(new)] = wire
         self.append(new)
-        if waits:
-            await self.linked()
+        await self.linked()
         return new
 
     def wires_of(self, replica):
