@@ -181,6 +181,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             fetches=setup.fetches,
             token_bytes=token_bytes(setup.groups, ranks),
             checks_weights=self._engine.has_core,
+            step_group=self._engine.step_group,
         )
         self._stats.traits(traits)
         return identity, traits

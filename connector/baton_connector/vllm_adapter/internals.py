@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import secrets
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -33,6 +34,10 @@ class EngineHandles:
         kinds = {kind.__name__: each for each in built for kind in type(each).__mro__}
         self.scheduler: Any = kinds.get("SchedulerInterface")
         self._core: Any = kinds.get("EngineCoreProc")
+        self.step_group = ""
+        # Only ranks that step together have this store. The first to write names the group.
+        if (store := getattr(self._core, "dp_store", None)) is not None:
+            self.step_group = store.compare_set("baton/group", "", secrets.token_hex(8)).decode()
 
     @property
     def has_core(self) -> bool:
