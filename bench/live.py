@@ -20,6 +20,7 @@ from baton_proxy.simulation.cluster import Layout
 from baton_proxy.simulation.engine import Costs
 from tests.support.engines import BATON, linked_proxies
 from tests.support.outside.peers import balancer
+from tests.support.simulated.ranks import Ranks
 from tests.support.simulated.stepping import Stepping, body_of
 
 
@@ -135,14 +136,20 @@ async def _scene(
     """Start the engines, and `baton serve` or else vllm-router with that policy."""
     with contextlib.ExitStack() as stack:
         command, engines = [*BATON, "serve", "--policy", layout.policy], []
-        for pool in layout.pools():
+        for number, pool in enumerate(layout.pools(), 1):
             weights = None if policy else "same"
             engine = Stepping(costs, weights, lends=not policy, loop=Punctual())
             engines.append(await engine.start())
             stack.callback(engine.control.close)
             stack.callback(engine.steps.die)  # so that no answer is left waiting
             stack.callback(engine.kill)
-            command += ["--engine" if pool is BOTH else f"--{pool.value}", engine.url]
+            if number % layout.ranks == 0:
+                server = engine
+                if layout.ranks > 1:
+                    server = await Ranks(engines[-layout.ranks :]).start()
+                    stack.callback(server.control.close)
+                    stack.callback(server.kill)
+                command += ["--engine" if pool is BOTH else f"--{pool.value}", server.url]
         if layout.both:
             command += ["--first-token-target-ms", str(round(1000 * targets.first_token_secs))]
             command += ["--token-gap-target-ms", str(round(1000 * targets.token_gap_secs))]

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class Case(NamedTuple):
     targets: Targets
     traffic: mixes.Traffic
     by_mean: bool = False  # a stream's mean gap is judged, not its longest
+    make_cluster: Callable[[Layout, Costs, Targets], Cluster] = Cluster
 
     def asks(self, rate: float) -> list[Ask]:
         cycles = max(_LEAST_CYCLES, math.ceil(_LEAST_REQUESTS / rate / mixes.CYCLE_SECS))
@@ -37,7 +38,7 @@ class Case(NamedTuple):
         asks = self.asks(rate)
         spare = (1 - SHARE) * len(asks)
 
-        cluster = Cluster(layout, self.costs, self.targets)
+        cluster = self.make_cluster(layout, self.costs, self.targets)
 
         def note(result: Result) -> None:
             nonlocal spare

@@ -91,11 +91,8 @@ class Proxy:
         self.membership = Membership(self.fleet)
         self._named = Named(self.membership)
         self._sources = sources(settings, self.membership, self._named)
-        self.fleet.expected = named_pools(settings)
-        targets = Targets.given_in(settings)
         self.teams = Teams()
-        self.teams.follow(settings, time.monotonic())
-        self.metrics = Metrics(self.fleet, self.teams, targets)
+        self.metrics = Metrics(self.fleet, self.teams)
         split_paths = (route.path for route in ROUTES.values() if route.limit_keys)
         self.metrics.begin_at_zero(split_paths, (reason.value for reason in Unsplit))
         self.keys = Keys(settings)
@@ -104,12 +101,12 @@ class Proxy:
         self._is_ready = is_ready
         self._engine_tls = tls_context(settings.engine_ca_file)
         _check_certificate(settings)
-        self.scheduler = Scheduler(self.fleet, _rules(settings))
-        self.scheduler.waiting.bounds = _queue_bounds(settings)
+        self.scheduler = Scheduler(self.fleet, Rules())
         self._transfers = TransferOutcomes(self.scheduler.world.pairs, self.scheduler.world.links)
         self.fleet.on_lost.append(self._transfers.forget)
         self.status = Status(self.metrics)
         self._join_replicas()
+        self._follow(settings)
         self._kv_events = Subscriber(
             read_sources(settings.kv_event_source),
             settings.kv_events_port if settings.kv_events else None,
@@ -121,8 +118,9 @@ class Proxy:
             self.fleet,
             self.keys,
             self.metrics,
+            self.teams,
             self._can_serve,
-            lambda: self.settings.public_metrics,
+            lambda: self.settings,
         )
         add_worker_routes(
             self._admin, self.fleet, self.membership, self.keys, self._overview, self._ask_role
@@ -148,6 +146,7 @@ class Proxy:
         if (
             admin_port
             and path not in PROBE_PATHS
+            and not (path == "/metrics" and self.settings.public_load_metrics)
             and is_admin != (scope["server"][1] == admin_port)
         ):
             await Caller(scope, receive, send).refuse(errors.not_found())
@@ -192,7 +191,6 @@ class Proxy:
         self._driver.on_transfer = self._transfers.note_ticket
         self.drain.on_begun = peers.step_down
         overview = self._overview = Overview(peers, self._dialler, scheduler, self.status)
-        overview.follow(settings)
         overview.open_requests = self.drain.requests.__len__
         overview.own_warnings = lambda: [
             f"{problem}." for problem in (self.config.problem, *self.keys.problems) if problem
@@ -236,18 +234,22 @@ class Proxy:
         """Apply reloaded settings. Requests that have begun keep those that they began with."""
         if settings.log_level != self.settings.log_level:
             logging.getLogger().setLevel(settings.log_level.upper() or logging.INFO)
-        self.settings, targets = settings, Targets.given_in(settings)
+        self.settings = settings
         self.keys.adopt(keys)
-        self.teams.follow(settings, time.monotonic())
         self._named.set(settings)
-        self.fleet.expected = named_pools(settings)
-        self.scheduler.world.rules = _rules(settings)
-        self.scheduler.waiting.bounds = _queue_bounds(settings)
-        self.metrics.set_targets(targets)
-        self._overview.follow(settings)
+        self._follow(settings)
         self._services = dataclasses.replace(
             self._services, settings=settings, answering_roles=_answering_roles(settings)
         )
+
+    def _follow(self, settings: Settings) -> None:
+        rules = self.scheduler.world.rules = _rules(settings)
+        self.scheduler.waiting.bounds = _queue_bounds(settings)
+        self.teams.follow(settings, time.monotonic())
+        self.fleet.expected = named_pools(settings)
+        self.fleet.expected_models = settings.expect_model
+        self.metrics.set_targets(rules.targets, bool(rules.model_targets))
+        self._overview.follow(settings)
 
     async def _ask_role(self, url: str) -> Pool | None:
         calls, engine = self._services.calls, Engine(url, BOTH)
@@ -285,7 +287,8 @@ class Proxy:
                 if (report := engine.work.report) is not None:
                     self._transfers.note_report(engine, report, time.monotonic())
 
-            scraper = Scraper(self.fleet, calls, note_report)
+            ranks = self.membership.note_ranks, self.settings.intra_node_data_parallel_size
+            scraper = Scraper(self.fleet, calls, note_report, *ranks)
             self._services = self._make_services(legs, calls, controls, scraper)
             lag = functools.partial(watch_lag, self.metrics.loop_lag.observe)
             transfers = self._transfers
@@ -364,8 +367,8 @@ def _rules(settings: Settings) -> Rules:
         Role.PREFILL: make_policy(settings.prefill_policy or settings.policy),
         Role.DECODE: make_policy(settings.decode_policy or settings.policy),
     }
-    targets = Targets.given_in(settings)
-    return Rules(policies, settings.min_prefill_tokens, targets, not settings.no_fetch)
+    targets, by_model = Targets.given_in(settings), Targets.by_model(settings)
+    return Rules(policies, settings.min_prefill_tokens, targets, not settings.no_fetch, by_model)
 
 
 def _answering_roles(settings: Settings) -> tuple[Role, ...]:

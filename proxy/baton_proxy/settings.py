@@ -1,6 +1,7 @@
 """Every setting of the proxy, once. Each is a flag, a `BATON_*` variable and a key of the file."""
 
 import math
+import re
 from dataclasses import Field, dataclass, field, fields
 from enum import Enum
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from baton_connector.wire.references import is_reference
 FIRST_TOKEN_TARGET_MS, TOKEN_GAP_TARGET_MS = 2000, 250
 DEFAULT_TEAM = "default"  # of the clients that `--api-key` lets in, or that need no key
 IS_A_NAME = "looks like the name of a variable, which anyone could guess; give the key itself"
+_NUMBER = r"\s*(\d{1,12}(?:\.\d+)?(?:[eE]\+?\d\d?)?)?\s*"
+_MODEL_TARGETS = re.compile(rf"(.+?)\s*={_NUMBER}(?:[:,]{_NUMBER})?")
 _LOG_LEVELS = ("debug", "info", "warning", "warn", "error")
 
 
@@ -23,6 +26,7 @@ class Group(Enum):
     QUEUE = "When the engines are full"
     FAULTS = "When an engine fails"
     ROUTING = "Choosing engines"
+    MODELS = "Several models, and data-parallel ranks"
     TELEMETRY = "Logs, metrics and traces"
     LIMITS = "Clients' connections"
     SHUTDOWN = "Shutting down"
@@ -45,6 +49,10 @@ class TeamSettings:
     token_gap_target_ms: float | None = field(default=None, metadata={"min": 1})
     cache: str = ""  # teams that give the same name share cached prompts
     no_load_shedding: bool = False  # its requests wait out an overload, as a batch job's should
+    models: tuple[str, ...] = ()  # that it may call and list; without any, all
+
+    def may_call(self, model: str) -> bool:
+        return not self.models or model.casefold() in map(str.casefold, self.models)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +93,16 @@ class Settings:
             Group.COMMON, "URL of an engine that can take either role. Repeat it for several."
         ),
     )
+    intra_node_data_parallel_size: int = field(
+        default=1,
+        metadata=_about(
+            Group.MODELS,
+            "Data-parallel ranks behind one port, for the servers whose metrics do not show them.",
+            restart=True,
+            min=1,
+            max=1024,
+        ),
+    )
     first_token_target_ms: float | None = field(
         default=None,
         metadata=_about(
@@ -100,6 +118,22 @@ class Settings:
             Group.COMMON,
             f"ITL target, for a stream's longest pause; by default {TOKEN_GAP_TARGET_MS}.",
             min=1,
+        ),
+    )
+    model_targets: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            Group.MODELS,
+            "One model's own targets, as NAME=TTFT_MS:ITL_MS. Either number may be left out. "
+            "Repeat it for several.",
+        ),
+    )
+    expect_model: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            Group.MODELS,
+            "A model whose requests get 503, and not 404, while no engine serves it. Repeat it "
+            "for several.",
         ),
     )
     config: str = field(
@@ -347,6 +381,13 @@ class Settings:
             restart=True,
         ),
     )
+    public_load_metrics: bool = field(
+        default=False,
+        metadata=_about(
+            Group.TELEMETRY,
+            "Show any caller of /metrics, on --port too, the three gauges of an InferencePool.",
+        ),
+    )
     public_metrics: bool = field(
         default=False,
         metadata=_about(
@@ -435,6 +476,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._check_keys()
+        Targets.by_model(self)
         for name, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 unit = "milliseconds" if name.endswith("_ms") else "seconds"
@@ -481,6 +523,28 @@ class Targets(NamedTuple):
         secs = (ms / 1000 if ms else default for ms, default in zip(given, cls(), strict=True))
         teams = (t.first_token_target_ms or t.token_gap_target_ms for t in settings.teams)
         return cls(*secs) if any(given) or any(teams) else None
+
+    @classmethod
+    def by_model(cls, settings: Settings) -> "dict[str, Targets]":
+        """Read --model-targets, by case-folded name. Raises `ValueError`."""
+        usual, found = cls.given_in(settings) or cls(), {}
+        for text in settings.model_targets:
+            match = _MODEL_TARGETS.fullmatch(text.strip().strip("\"'"))
+            numbers = (
+                [float(each) if each else None for each in match.groups()[1:]] if match else []
+            )
+            if not (match and any(numbers)) or any(
+                each is not None and each < 1 for each in numbers
+            ):
+                raise ValueError(
+                    f"--model-targets is {text!r}; write it like my-model=2000:250, with the "
+                    "TTFT and ITL targets in milliseconds, and at least one of them"
+                )
+            if (name := match[1].casefold()) in found:
+                raise ValueError(f"--model-targets names {match[1]} twice")
+            secs = (ms / 1000 if ms else other for ms, other in zip(numbers, usual, strict=True))
+            found[name] = cls(*secs)
+        return found
 
 
 def flag(name: str) -> str:

@@ -142,6 +142,9 @@ class StandIn:
         await reply.chunk(event({"choices": [], "usage": counts}) + b"data: [DONE]\n\n")
         await reply.chunk(b"")
 
+    def rank_for(self, seen):
+        return self if seen.headers.get("x-data-parallel-rank", "0") == "0" else None
+
     async def _serve(self, reader, writer):
         self._writers.add(writer)
         is_new = True
@@ -167,16 +170,20 @@ class StandIn:
                 elif seen.path == "/metrics":
                     await asyncio.sleep(self.metrics_secs)
                     await reply.text(self.metrics or "", 200 if self.metrics else 404)
+                elif (rank := self.rank_for(seen)) is None:
+                    await reply.json(
+                        {"error": {"message": "data_parallel_rank is out of range"}}, 400
+                    )
                 elif b'"Hi"' in seen.raw and "x-request-id" not in seen.headers:
-                    self.probes_for_tokens += 1
-                    await self.core.wait()
-                    await reply.json({"choices": [{"text": "a"}]}, self.token_status)
+                    rank.probes_for_tokens += 1
+                    await rank.core.wait()
+                    await reply.json({"choices": [{"text": "a"}]}, rank.token_status)
                 else:
-                    self.seen.append(seen)
+                    rank.seen.append(seen)
                     self.connections += is_new
                     is_new = False
-                    await self.core.wait()
-                    await self.behave(seen, reply)
+                    await rank.core.wait()
+                    await rank.behave(seen, reply)
         except ConnectionError:
             pass
         finally:

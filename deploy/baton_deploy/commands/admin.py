@@ -18,7 +18,7 @@ from baton_deploy.commands import status_text
 from baton_deploy.commands.access import admin_options, read_access
 from baton_deploy.commands.options import Text, Word
 from baton_proxy.fleet.engine import POOLS
-from baton_proxy.upstream.endpoint import plain_url
+from baton_proxy.upstream.endpoint import covers, rank_url, split_rank
 
 _T = TypeVar("_T")
 _TIMEOUT_SECS = 30.0
@@ -37,7 +37,7 @@ class _Workers(msgspec.Struct):
 
 def _engine_url(context: click.Context, argument: click.Parameter, typed: str) -> str:
     try:
-        return plain_url(typed)
+        return rank_url(*split_rank(typed))
     except ValueError as error:
         raise click.BadParameter(printable(str(error))) from None
 
@@ -88,7 +88,7 @@ def drain(engine_url: str, role: str | None, wait: bool, **values: Any) -> None:
 
     def rows() -> list[status_text.Worker]:
         workers = admin.call("GET", "/workers", _Workers).workers
-        return [w for w in workers if w.url == engine_url and role in (None, w.worker_type)]
+        return [w for w in workers if covers(engine_url, w.url) and role in (None, w.worker_type)]
 
     if wait and (left := rows()):
         while left:

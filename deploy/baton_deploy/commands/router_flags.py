@@ -28,7 +28,7 @@ _ADVICE = {
     "leave it out: the id is always X-Request-Id": "request-id-headers",
     "leave it out: logs go to standard output and error": "log-dir",
     "leave it out: Baton has no equivalent": (
-        "intra-node-data-parallel-size kv-penalty-host kv-penalty-external kv-penalty-disk "
+        "kv-penalty-host kv-penalty-external kv-penalty-disk "
         "kv-event-replay-source kv-aware-session-affinity-ttl-secs vllm-discovery-address "
         "wasm-middleware wasm-middleware-sha256 wasm-middleware-route enable-program-scheduling "
         "program-scheduling-config-json mini-lb"

@@ -60,16 +60,19 @@ class Status(msgspec.Struct):
     advice: str
     within_targets: dict[str, float]
     replicas: list[_Replica] = []
+    models: dict[str, Any] = {}
 
 
 def as_text(status: Status) -> str:
     warnings = [*status.warnings, *map(": ".join, status.problems.items())]
     state = "Not ready" if not status.ready else "Serving, with warnings" if warnings else "Serving"
     models = ", ".join(dict.fromkeys(name for each in status.workers for name in each.models))
-    head = ("engine", "role", "state", "requests", "KV memory")
+    head = ("engine", "role", "state", "requests", "KV memory", "model")[
+        : 5 + (len(status.models) > 1)
+    ]
     parts = [
         _lines(f"{state}: {models}" if models else state, *(f"WARN  {each}" for each in warnings)),
-        table(head, [_engine_row(each) for each in status.workers]),
+        table(head, [_engine_row(each)[: len(head)] for each in status.workers]),
         _lines(*_engine_notes(status)),
     ]
     if status.teams:
@@ -80,7 +83,7 @@ def as_text(status: Status) -> str:
         parts.append(table(("replica", "state", "release", "open"), rows))
     within = status.within_targets.get("both")
     share = "" if within is None else f"{within:.0%} of the last minute's streams met both targets."
-    parts.append(_lines(status.bottleneck.text, share, status.advice))
+    parts.append(_lines(*status.bottleneck.text.split("\n"), share, *status.advice.split("\n")))
     return "\n\n".join(filter(None, parts))
 
 
@@ -91,7 +94,14 @@ def _lines(*lines: str) -> str:
 def _engine_row(worker: Worker) -> tuple[str, ...]:
     state = "draining" if worker.is_draining else "ready" if worker.is_healthy else "out"
     load = _of(worker.load + worker.other_load, worker.slots)
-    return worker.url, worker.worker_type, state, load, _percent(worker.kv_usage)
+    return (
+        worker.url,
+        worker.worker_type,
+        state,
+        load,
+        _percent(worker.kv_usage),
+        "".join(worker.models[:1]),
+    )
 
 
 def _engine_notes(status: Status) -> Iterator[str]:

@@ -179,7 +179,12 @@ class _Reader:
         if not isinstance(setting.default, tuple):
             return self._scalar(setting, node)
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        return tuple(self._scalar(setting, item) for item in items)
+        values = tuple(self._scalar(setting, item) for item in items)
+        if setting.name != "models":
+            return values
+        if not (names := [n.strip() for text in values for n in text.split(",") if n.strip()]):
+            raise self._error(node, "models is empty; name some, or leave it out to allow all")
+        return tuple(names)
 
     def _scalar(self, setting: dataclasses.Field[Any], node: yaml.Node) -> Any:
         name = key_of(setting.name)

@@ -4,7 +4,7 @@ import msgspec
 
 from baton_proxy.dialects.choices import Choices
 from baton_proxy.dialects.plan import plan_sampling
-from baton_proxy.dialects.route import MAX_TOKENIZED_BYTES, Route
+from baton_proxy.dialects.route import ALWAYS, MAX_TOKENIZED_BYTES, Route
 from baton_proxy.dialects.turns import BYTES_PER_TOKEN, is_token_ids, prompts, rendering
 from baton_proxy.formats.body import Body
 from baton_proxy.routing.unsplit import Unsplit
@@ -15,6 +15,7 @@ class CompletionsRoute(Route):
     default_limit = 16
     prompt_keys = ("prompt",)
     takes_media = False
+    continues_from = ALWAYS
 
     def plan(self, body: Body) -> Unsplit | None:
         if body.value("echo") and body.value("logprobs") is not None:

@@ -25,6 +25,7 @@ class ResponsesRoute(Route):
     prompt_keys = ("instructions", "input", "tools")
     prefill_changes: ClassVar[Mapping[str, object]] = {"store": False}
     counts_prompt_last = True
+    heeds_rank = False
 
     def check(self, body: Body) -> None:
         if body.value("previous_response_id") is not None:

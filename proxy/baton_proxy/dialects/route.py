@@ -54,6 +54,8 @@ class Route:
     prefill_changes: ClassVar[Mapping[str, object]] = {}  # beyond the limit and the ticket
     # Whether its streams report the prompt's token count only when they end.
     counts_prompt_last: ClassVar[bool] = False
+    heeds_rank: ClassVar[bool] = True  # or vLLM chooses among the ranks behind a port by itself
+    continues_from: ClassVar[tuple[int, ...]] = (0, 30)  # the first vLLM to take `prompt_of_ids`
     takes_media: ClassVar[bool] = True  # as vLLM's own parts, with their ids and embeddings
 
     def __init__(

@@ -11,7 +11,7 @@ _MAX_ORPHANS = 1024
 
 class Control:
     def __init__(self) -> None:
-        self.addresses: dict[Address, None] = {}  # oldest first; each data-parallel rank has one
+        self.addresses: dict[Address, None] = {}  # oldest first
         self.is_known = False  # for the current process, which may have no control port
         self.is_being_learnt = False  # from a leg whose client has left
         self.orphans: deque[str] = deque(maxlen=_MAX_ORPHANS)  # leases abandoned meanwhile

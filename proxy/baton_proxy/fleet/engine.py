@@ -1,4 +1,4 @@
-"""One vLLM server, as this proxy replica sees it."""
+"""One vLLM server, or one of its data-parallel ranks, as this proxy replica sees it."""
 
 import logging
 import time
@@ -74,7 +74,8 @@ class Engine(Endpoint):
 
     def __init__(self, url: str, role: Pool, name: str = "") -> None:
         super().__init__(url, name)
-        self.rank = xxhash.xxh3_64_intdigest(self.netloc)  # an order that all replicas agree on
+        self.order = xxhash.xxh3_64_intdigest(self.name)  # which all replicas agree on
+        self.siblings: list[Engine] = [self]  # the ranks of its deployment, which fail together
         self.roles: set[Pool] = {role}  # what it can do: the pools that it is in
         self.draining: set[Pool] = set()  # of those, the ones that it is leaving
         self.is_healthy = False
@@ -107,6 +108,27 @@ class Engine(Endpoint):
     def __str__(self) -> str:
         roles = " and ".join(role.value for role in Role if role in self.roles)
         return f"{'two-way' if BOTH in self.roles else roles} engine {self.url}"
+
+    @property
+    def name(self) -> bytes:
+        """What it is hashed by, which stays the same when a server's first rank gets a number."""
+        return b"%b@%d" % (self.netloc, self.dp_rank) if self.dp_rank else self.netloc
+
+    @property
+    def server(self) -> str:
+        """Names its pod or container. Ranks that have ports of their own count up from one."""
+        report = self.identity.report if self.dp_rank is None else None
+        return str(Address(self.host, self.port - (report.rank if report else 0)))
+
+    @property
+    def deployment(self) -> str:
+        """Names the ranks that were started together, which may be on several machines."""
+        return (self.last_traits and self.last_traits.step_group) or self.server
+
+    @property
+    def port_mates(self) -> list["Engine"]:
+        """Itself and the other ranks behind its port."""
+        return [each for each in self.siblings if each.server_url == self.server_url]
 
     @property
     def role(self) -> Role:

@@ -109,22 +109,30 @@ class Subscriber:
             self._on_events(engine, [AllBlocksCleared()])
 
     def _endpoint(self, engine: Engine) -> str | None:
-        usual = f"tcp://{Address(engine.host, self._port)}" if self._port else None
-        return self._sources.get(engine.url, usual)
+        """Return where an engine publishes. vLLM adds a data-parallel rank to the port."""
+        rank = report.rank if (report := engine.identity.report) else engine.dp_rank or 0
+        if (source := self._sources.get(engine.server_url)) is None:
+            return f"tcp://{Address(engine.host, self._port + rank)}" if self._port else None
+        if engine.dp_rank is None or not rank:
+            return source
+        if "inproc" in source:  # anywhere in it, so an ipc path can take this form too
+            return f"{source}_dp{rank}"
+        place, _, port = source.rpartition(":")
+        return f"{place}:{int(port) + rank}" if source.startswith("tcp:") else None
 
     async def _subscribe(self, engine: Engine, endpoint: str) -> None:
-        """Receive an engine's events from `endpoint` until the engine's URL changes."""
+        """Receive an engine's events from `endpoint` until that is no longer where they are."""
         with zmq.asyncio.Context.instance().socket(zmq.SUB) as socket:
             socket.linger, socket.ipv6 = 0, "[" in endpoint
             socket.maxmsgsize, socket.rcvhwm = _MAX_BATCH_BYTES, _MAX_QUEUED_BATCHES
             socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, 3 * _HEARTBEAT_MS
             socket.subscribe(b"")
             socket.connect(endpoint)
-            await self._listen(engine, socket)
+            await self._listen(engine, endpoint, socket)
 
-    async def _listen(self, engine: Engine, socket: zmq.asyncio.Socket) -> None:
-        expected, has_warned, url = None, False, engine.url
-        while engine.url == url:
+    async def _listen(self, engine: Engine, endpoint: str, socket: zmq.asyncio.Socket) -> None:
+        expected, has_warned = None, False
+        while self._endpoint(engine) == endpoint:
             if not await socket.poll(_POLL_MS):
                 continue
             frames = await socket.recv_multipart()
@@ -140,6 +148,4 @@ class Subscriber:
             if expected not in (None, number):  # a restart, or lost batches that held evictions
                 events.insert(0, AllBlocksCleared())
             expected = number + 1
-            # Each data-parallel rank has a cache of its own, and vLLM chooses among them.
-            if engine.work.report is None or engine.work.report.ranks == 1:
-                self._on_events(engine, events)
+            self._on_events(engine, events)

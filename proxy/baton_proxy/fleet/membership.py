@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from baton_proxy.fleet.engine import Engine, Pool, read_pool
 from baton_proxy.fleet.registry import Fleet
-from baton_proxy.upstream.endpoint import plain_url
+from baton_proxy.upstream.endpoint import plain_url, rank_url, split_rank
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class Membership:
         self._draining: list[tuple[Pool, Engine]] = []
         self._listed: set[_Key] = set()  # by any source, when the fleet was last made equal
         self._stamps: dict[_Key, int] = {}  # of the latest orders, oldest first
+        self._ranks: dict[str, int] = {}  # behind a server's port, if it has several
         self.on_orders: Callable[[list[Order]], None] = lambda orders: None  # that were given here
         self.problems: dict[str, str] = {}  # by source, while it cannot list its engines
 
@@ -75,17 +76,28 @@ class Membership:
             logger.warning("%s: %s", source, problem)
         self.problems[source] = problem
 
+    def note_ranks(self, server_url: str, count: int) -> None:
+        """Record how many data-parallel ranks a server has behind its port. Each is an engine."""
+        if count != self._ranks.get(server_url, 1):
+            logger.info("%s has %d data-parallel rank%s", server_url, count, "s" * (count > 1))
+            first = self._fleet.get(self._urls(server_url)[0])
+            self._ranks[server_url] = count
+            if first is not None:
+                self._fleet.move(first, self._urls(server_url)[0], first.server_name)
+            self._reconcile()
+
     def add(self, role: Pool, url: str) -> Engine:
-        """Add an engine to a pool by hand, or take back one that was dismissed."""
-        key = (role, plain_url(url))
+        """Add a server to a pool by hand, or take back one that was dismissed, or one rank."""
+        server_url, rank = split_rank(url)
+        key, urls = (role, server_url), self._urls(server_url) if rank is None else [url]
         is_added = key in self._seen.get(_BY_HAND, ()) or not self._is_seen(key)
         self._give([key], is_added, is_dismissed=False)
-        engine = self._fleet.find(*key)
-        assert engine is not None
-        return engine
+        if ranks := [(role, each) for each in urls if (role, each) in self._dismissed]:
+            self._give(ranks, is_added=False, is_dismissed=False)
+        return self._fleet.get(urls[0]) or self._fleet.behind(server_url)[0]
 
     def dismiss(self, url: str, pools: Iterable[Pool]) -> None:
-        """Drain an engine from some pools, until it is added, or lost and found again."""
+        """Drain a server or a rank from some pools, until it is added, or lost and found again."""
         self._give([(pool, url) for pool in pools], is_added=False, is_dismissed=True)
 
     def last_pools(self, url: str) -> set[Pool]:
@@ -128,38 +140,48 @@ class Membership:
         self.obey(orders)
         self.on_orders(orders)
 
+    def _urls(self, server_url: str) -> list[str]:
+        count = self._ranks.get(server_url, 1)
+        return [rank_url(server_url, rank if count > 1 else None) for rank in range(count)]
+
     def _dismiss_as(self, old: _Key, url: str) -> None:
-        if old in self._dismissed:
-            self._dismissed.add((old[0], url))
-            self._stamps[old[0], url] = self._stamps[old]
+        for role, each in [key for key in self._dismissed if key[0] is old[0]]:
+            if (parts := split_rank(each))[0] == old[1]:
+                self._dismissed.add(new := (role, rank_url(url, parts[1])))
+                self._stamps[new] = self._stamps[role, each]
 
     def _is_seen(self, key: _Key) -> bool:
         return any(key in seen for seen in self._seen.values())
 
     def _rename(self, old: _Key, url: str, name: str) -> None:
         self._dismiss_as(old, url)
-        engine = self._fleet.find(*old)
-        if engine is None or self._is_seen(old) or self._fleet.get(url):
+        engines = self._fleet.behind(was := old[1])
+        roles = {role for engine in engines for role in engine.roles}
+        if old[0] not in roles or self._is_seen(old) or self._fleet.behind(url):
             return
-        logger.info("%s is now %s", engine, url)
+        logger.info("%s is now %s", was, url)
         # Its other pool's source will find the same, and must not lose it meanwhile.
-        for role, seen in product(engine.roles, self._seen.values()):
-            if seen.pop((role, engine.url), None):
+        for role, seen in product(roles, self._seen.values()):
+            if seen.pop((role, was), None):
                 seen[role, url] = Sighting(role, url, name)
-                self._dismiss_as((role, engine.url), url)
-        self._fleet.move(engine, url, name)
+                self._dismiss_as((role, was), url)
+        self._ranks[url] = self._ranks.get(was, 1)
+        for engine in engines:
+            self._fleet.move(engine, rank_url(url, engine.dp_rank), name)
 
     def _reconcile(self) -> None:
         fleet = self._fleet
-        wanted = {key: each for seen in self._seen.values() for key, each in seen.items()}
+        servers = {key: each for seen in self._seen.values() for key, each in seen.items()}
+        known = {url for _, url in servers}.union(engine.server_url for engine in fleet)
+        self._ranks = {url: count for url, count in self._ranks.items() if url in known}
+        engines = {(key[0], url): key for key in servers for url in self._urls(key[1])}
         # An order can come before the engine is first seen, so only its loss ends a dismissal.
-        self._dismissed -= self._listed - wanted.keys()
-        self._listed = set(wanted)
-        for key in self._dismissed & self._listed:
-            del wanted[key]
-        for (role, url), each in wanted.items():
+        listed, self._listed = self._listed, {*servers, *engines}
+        self._dismissed -= listed - self._listed
+        wanted = {key: of for key, of in engines.items() if self._dismissed.isdisjoint((key, of))}
+        for (role, url), server in wanted.items():
             if fleet.find(role, url) is None:
-                fleet.add(Engine(url, role, each.name))
+                fleet.add(Engine(url, role, servers[server].name))
         self._draining = []
         for role, engine in fleet.members():
             is_draining = (role, engine.url) not in wanted

@@ -1,22 +1,26 @@
 """Measures how close a pool is to its capacity."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
-from baton_proxy.fleet.registry import Fleet
 
 
 class Pressure(NamedTuple):
-    engines: int  # that take requests
+    engines: int  # that take requests, with the ranks of a server as one
     busy: float  # 0 to 1
     waiting: float  # requests that more engines would start sooner
 
 
-def pressure(fleet: Fleet, role: Pool, queued: int) -> Pressure:
+def pressure(pool: Iterable[Engine], role: Pool, queued: int) -> Pressure:
     """Measure a pool's load, given the `queued` requests that wait in the proxy for it."""
-    engines = [engine for engine in fleet.pool(role) if engine.takes(role)]
+    engines = [engine for engine in pool if engine.takes(role)]
     busy = sum(busy_share(each, role) for each in engines) / len(engines) if engines else 0.0
-    return Pressure(len(engines), busy, queued + sum(_waiting(each, role) for each in engines))
+    return Pressure(servers(engines), busy, queued + sum(_waiting(each, role) for each in engines))
+
+
+def servers(engines: Iterable[Engine]) -> int:
+    return len({engine.server for engine in engines})
 
 
 def busy_share(engine: Engine, role: Pool) -> float:

@@ -19,6 +19,7 @@ from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Pool, Role
 from baton_proxy.loop.jobs import keep_running
 
 Listener = Callable[[Engine], None]
+ModelPool = tuple[str, Pool]  # the name is "" while no engine has told one
 
 # Each request looks at every engine with these, which keep that loop in C.
 _MODELS, _SCREENS_EMBEDS = attrgetter("models"), attrgetter("identity.screens_embeds")
@@ -28,7 +29,10 @@ class Fleet:
     def __init__(self, engines: Iterable[Engine] = ()) -> None:
         self._engines: dict[str, Engine] = {}
         self._pools: dict[Pool, dict[str, Engine]] = {pool: {} for pool in POOLS}
+        self._siblings: dict[str, list[Engine]] = {}  # by deployment
+        self._filed: dict[Engine, str] = {}  # each engine's key in that
         self.expected: set[Pool] = set()  # the pools that the settings name
+        self.expected_models: Collection[str] = ()  # likewise
         self.on_added: list[Listener] = []
         self.on_ready: list[Listener] = []
         self.on_removed: list[Listener] = []
@@ -53,6 +57,10 @@ class Fleet:
     def get(self, url: str) -> Engine | None:
         return self._engines.get(url)
 
+    def behind(self, server_url: str) -> list[Engine]:
+        """Return the engine at a URL, or the ranks behind it."""
+        return [each for each in self._engines.values() if each.server_url == server_url]
+
     def find(self, role: Pool, url: str) -> Engine | None:
         return self._pools[role].get(url)
 
@@ -63,6 +71,22 @@ class Fleet:
         """Return the pools that should have engines."""
         pools = [pool for pool in POOLS if self._pools[pool] or pool in self.expected]
         return pools if BOTH in pools else list(Role)
+
+    def model_pools(self) -> dict[ModelPool, list[Engine]]:
+        """Group the engines that have told their models. A pool that should have some is listed."""
+        found: dict[str, dict[Pool, list[Engine]]] = {}
+        for pool, engine in self.members():
+            if engine.first_model is not None:
+                found.setdefault(engine.first_model, {}).setdefault(pool, []).append(engine)
+        found |= {name: {} for name in self.expected_models if not self._is_served(name)}
+        if len(found) < 2:
+            name, pools = next(iter(found.items()), ("", {}))
+            return {(name, pool): pools.get(pool, []) for pool in self.pools_in_use()}
+        return {
+            (name, pool): pools.get(pool, [])
+            for name, pools in sorted(found.items())
+            for pool in (pools if BOTH in pools else Role if pools else self.pools_in_use())
+        }
 
     def able(self, role: Role) -> Collection[Engine]:
         """Return the engines of that role's pool, and those that have no fixed role."""
@@ -78,6 +102,7 @@ class Fleet:
             self._pools[role][known.url] = known
         if is_new:
             engine.on_ready, engine.on_lost = self.on_ready, self.on_lost
+            self.regroup(engine)
             for listener in self.on_added:
                 listener(engine)
 
@@ -93,6 +118,7 @@ class Fleet:
     def remove(self, engine: Engine) -> None:
         for index in self._indexes(engine):
             del index[engine.url]
+        self._ungroup(engine)
         for listener in (*self.on_lost, *self.on_removed):
             listener(engine)
 
@@ -102,6 +128,14 @@ class Fleet:
         engine.move(url, name)
         for index in self._indexes(engine):
             index[engine.url] = index.pop(old)
+        self.regroup(engine)
+
+    def regroup(self, engine: Engine) -> None:
+        """Put an engine among its siblings, as its URL and its last report show them."""
+        if self._filed.get(engine) != (key := engine.deployment) and engine.url in self._engines:
+            self._ungroup(engine)
+            self._filed[engine], engine.siblings = key, self._siblings.setdefault(key, [])
+            engine.siblings.append(engine)
 
     @contextlib.asynccontextmanager
     async def tending(
@@ -136,6 +170,10 @@ class Fleet:
         return any(engine.takes(role) for engine in self.able(role))
 
     def knows(self, model: str | None) -> bool:
+        """Whether a model is served, or should be. Requests for others get an engine's 404."""
+        return self._is_served(model) or model in self.expected_models
+
+    def _is_served(self, model: str | None) -> bool:
         return any(map(contains, map(_MODELS, self._engines.values()), repeat(model)))
 
     def all_screen_embeds(self) -> bool:
@@ -163,6 +201,13 @@ class Fleet:
             for engine in sorted(engines, key=lambda each: each.context_tokens or 0):
                 cards.update(engine.models)
         return list(cards.values())
+
+    def _ungroup(self, engine: Engine) -> None:
+        if (key := self._filed.pop(engine, None)) is not None:
+            engine.siblings.remove(engine)
+            engine.siblings = [engine]
+            if not self._siblings[key]:
+                del self._siblings[key]
 
     def _indexes(self, engine: Engine) -> list[dict[str, Engine]]:
         return [self._engines, *(self._pools[role] for role in engine.roles)]

@@ -24,17 +24,18 @@ _SAMPLE = re.compile(
     rb"(\{.*\})? +(\S+)"
 )
 _CONNECTORS = {b"\nvllm:baton_": "BatonConnector", b"\nvllm:nixl_": "NixlConnector"}
+_LOAD = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 _Samples = list[tuple[Mapping[str, str], float]]
 
 
 class Report(NamedTuple):
-    """One scrape of an engine, summed over its data-parallel ranks. None marks a missing figure."""
+    """One scrape of an engine. None marks a missing figure."""
 
     running: int = 0
     waiting: int = 0
     blocked: int = 0  # of those waiting, the ones that lack a slot or memory
     slots: int | None = None
-    ranks: int = 1
+    rank: int = 0  # among the data-parallel ranks of its deployment, on all machines
     kv_usage: float | None = None  # 0 to 1
     cache_tokens: int | None = None
     block_tokens: int | None = None
@@ -44,10 +45,10 @@ class Report(NamedTuple):
     owes_traits: bool = False  # it will publish them with its first step
     peer_loads: Mapping[tuple[str, str], float] = {}  # by prefill engine's address and outcome
     connectors: frozenset[str] = frozenset()  # those that show in its metrics
-    controls: tuple[Address, ...] = ()  # where the ranks that have taken a step release leases
+    controls: tuple[Address, ...] = ()  # where it releases leases, once it has taken a step
     output_tokens: float | None = None  # ever, for any client
     kv_role: str | None = None  # as BatonConnector was started
-    signed_addresses: tuple[str, ...] = ()  # for other engines to fetch from its ranks' caches
+    signed_addresses: tuple[str, ...] = ()  # for other engines to fetch from its cache
     links: Mapping[str, tuple[float, float]] = {}  # bytes loaded and their seconds, by peer
     is_stopping: bool = False  # it has had SIGTERM, and only finishes what it has
     says_it_caches: bool = False
@@ -55,8 +56,27 @@ class Report(NamedTuple):
     adapters: Mapping[str, str] = {}  # the digests of their weights, by name
 
 
+def read_reports(page: bytes) -> list[Report]:
+    """Parse a metrics page into a report for each data-parallel rank, if it has load figures."""
+    samples, connectors = _read_samples(page)
+    ranks = sorted({_count(labels, "engine") for name in _LOAD for labels, _ in samples[name]})
+    if len(ranks) < 2:
+        return [_report(samples, connectors, rank, 1) for rank in ranks]
+    by_rank = {str(rank): defaultdict[str, _Samples](list) for rank in ranks}
+    for name, series in samples.items():
+        for sample in series:
+            own = by_rank.get(sample[0].get("engine", ""))
+            for table in by_rank.values() if own is None else [own]:
+                table[name].append(sample)
+    return [_report(own, connectors, int(rank), len(ranks)) for rank, own in by_rank.items()]
+
+
 def read_report(page: bytes) -> Report | None:
-    """Parse a metrics page. Return None if it has none of vLLM's load figures."""
+    """Return the report of a server's first rank."""
+    return next(iter(read_reports(page)), None)
+
+
+def _read_samples(page: bytes) -> tuple[defaultdict[str, _Samples], frozenset[str]]:
     samples: defaultdict[str, _Samples] = defaultdict(list)
     page = b"\n" + page
     for name, labels, text in _SAMPLE.findall(page):
@@ -65,9 +85,12 @@ def read_report(page: bytes) -> Report | None:
                 samples[name.decode()].append((_labels(labels), value))
         except (ValueError, IndexError):  # the second is the library's, for broken labels
             continue
-    if not samples.keys() & {"num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"}:
-        return None
+    return samples, frozenset(name for sign, name in _CONNECTORS.items() if sign in page)
 
+
+def _report(
+    samples: defaultdict[str, _Samples], connectors: frozenset[str], rank: int, ranks: int
+) -> Report:
     def total(name: str, **wanted: str) -> int:
         return round(sum(v for labels, v in samples[name] if wanted.items() <= labels.items()))
 
@@ -78,7 +101,6 @@ def read_report(page: bytes) -> Report | None:
     waiting, by_reason = total("num_requests_waiting"), "num_requests_waiting_by_reason"
     usages = [value for _, value in samples["kv_cache_usage_perc"]]
     config = next((labels for labels, _ in samples["cache_config_info"]), {})
-    ranks = max(1, len(samples["num_requests_running"]))
     by_source = "prompt_tokens_by_source_total"
     new_tokens = total(by_source) - total(by_source, source="local_cache_hit")
     generated = total("generation_tokens_total")
@@ -93,7 +115,7 @@ def read_report(page: bytes) -> Report | None:
         waiting=waiting,
         blocked=total(by_reason, reason="capacity") if samples[by_reason] else waiting,
         slots=total("baton_slots") or None,
-        ranks=ranks,
+        rank=rank,
         kv_usage=sum(usages) / len(usages) if usages else None,
         cache_tokens=_cache_tokens(config, ranks),
         block_tokens=_count(config, "block_size") or None,
@@ -110,7 +132,7 @@ def read_report(page: bytes) -> Report | None:
         says_it_caches=config.get("enable_prefix_caching") == "True",
         is_asleep=not all(awake) if awake else None,
         adapters={e.get("name", ""): e.get("digest", "") for e in current("baton_adapter")},
-        connectors=frozenset(name for sign, name in _CONNECTORS.items() if sign in page),
+        connectors=connectors,
         controls=tuple(
             Address(labels["host"], port)
             for labels, _ in samples["baton_control"]
@@ -130,8 +152,8 @@ def _sums(samples: _Samples, *names: str) -> dict[Any, float]:
 
 def _cache_tokens(config: Mapping[str, str], ranks: int) -> int | None:
     # The first allows for windows and state, and is one rank's. The blocks are all ranks'.
-    exact = _count(config, "kv_cache_size_tokens") * ranks
-    return exact or _count(config, "num_gpu_blocks") * _count(config, "block_size") or None
+    blocks = _count(config, "num_gpu_blocks") // ranks
+    return _count(config, "kv_cache_size_tokens") or blocks * _count(config, "block_size") or None
 
 
 def _count(labels: Mapping[str, str], name: str) -> int:

@@ -81,7 +81,9 @@ class StallWatch:
 
     def _patience_secs(self, began: float) -> float:
         engine = self._engine
-        waits = [w for w in engine.waits.values() if w.since <= began + _ARRIVAL_SECS]
+        # Its step may wait for those of its siblings.
+        waits = [wait for each in engine.siblings for wait in each.waits.values()]
+        waits = [wait for wait in waits if wait.since <= began + _ARRIVAL_SECS]
         sizes = [wait.prompt_tokens for wait in waits]
         tokens = max(0, *sizes, min(sum(sizes), _BATCH_TOKENS))
         # An inline image is far fewer tokens than its size suggests.

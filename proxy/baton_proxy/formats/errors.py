@@ -110,6 +110,11 @@ def _too_many_requests(cause: str, secs: int, reason: str, param: str | None = N
     return error
 
 
+def no_such_model(name: str) -> ApiError:
+    message = f"The model `{name}` does not exist."  # vLLM's words
+    return ApiError(404, error_body(404, message, "model", "NotFoundError"))
+
+
 def not_found() -> ApiError:
     return ApiError(404, b'{"detail":"Not Found"}')
 

@@ -5,6 +5,8 @@ import re
 
 Headers = list[tuple[bytes, bytes]]
 
+RANK_HEADER = b"x-data-parallel-rank"
+
 _HOP_BY_HOP = {
     b"connection",
     b"content-length",
@@ -27,6 +29,7 @@ _NOT_TO_ENGINES = _HOP_BY_HOP | {
     b"http2-settings",
     b"origin",
     b"x-api-key",
+    RANK_HEADER,
 }
 # The proxy writes its own of these, and a `location` would name the engine.
 _NOT_TO_CLIENTS = _HOP_BY_HOP | {

@@ -41,6 +41,7 @@ def write_job(job: Job, world: World, now: float) -> JobForm:
         job.request,
         _urls(tried),
         _urls(job.shunned),
+        demand.heeds_rank,
     )
 
 
@@ -58,6 +59,7 @@ def read_job(form: JobForm, fleet: Fleet, now: float) -> Job:
         first_token_secs=form.targets[0],
         token_gap_secs=form.targets[1],
         is_retry=form.is_retry,
+        heeds_rank=form.heeds_rank,
     )
     return Job(
         demand,

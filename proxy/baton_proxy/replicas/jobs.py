@@ -108,13 +108,13 @@ class SharedDriver(Driver):
         if self._theirs and isinstance(job.decision, Placement):
             self._peers.tell(message, is_urgent=kind is not Sent)  # the others can make room
 
-    def foreigners_on(self, engine: Engine) -> Iterator[tuple[tuple[str, float], bool]]:
-        """Yield the peers' requests that have a leg on an engine, and whether each had output."""
+    def foreigners_on(self, engines: list[Engine]) -> Iterator[tuple[tuple[str, float], bool]]:
+        """Yield the peers' requests that have a leg on `engines`, and whether each had output."""
         for peer, theirs in self._theirs.items():
             for job in theirs.jobs.values():
                 if isinstance(placed := job.decision, Placement):
                     prefill = None if job in theirs.prefilled else placed.prefill
-                    if engine is (prefill or placed.decode):
+                    if (prefill or placed.decode) in engines:
                         yield (peer.hello.id, job.request), job in theirs.writing
 
     def _put(self, job: Job, own: _Own, decider: Peer | None) -> None:

@@ -90,6 +90,7 @@ class JobForm(Struct, array_like=True):
     request: float
     tried: dict[Role, list[str]]
     shunned: dict[Role, list[str]]
+    heeds_rank: bool = True
 
 
 class PlacementForm(Struct, array_like=True):
@@ -208,8 +209,8 @@ class Quarantined(Message):
 
 
 class Needs(Message):
-    queued: dict[str, int]  # in the sender's queue, by the pool that they wait for
-    wanted: dict[str, int]  # engines by pool, if it decides
+    queued: dict[str, int]  # in the sender's queue, by the pool that they wait for and its model
+    wanted: dict[str, int]  # servers, by the same, if it decides
 
 
 class Counted(Message):

@@ -9,6 +9,7 @@ import msgspec
 import xxhash
 
 from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Pool, read_pool
+from baton_proxy.fleet.registry import ModelPool
 from baton_proxy.replicas.dialling import Dialler
 from baton_proxy.replicas.messages import Counted, Hello, Look, Needs, View
 from baton_proxy.replicas.peers import Peer, Peers
@@ -23,7 +24,7 @@ Row = dict[str, Any]
 # The settings that the decider applies to every replica's requests.
 _SHARED = (
     *("first_token_target_ms", "token_gap_target_ms", "policy", "prefill_policy", "decode_policy"),
-    *("queue_size", "queue_timeout_secs", "no_load_shedding", "no_fetch"),
+    *("queue_size", "queue_timeout_secs", "no_load_shedding", "no_fetch", "model_targets"),
 )
 
 
@@ -52,21 +53,22 @@ class Overview:
         shared = [teams, *(getattr(settings, name) for name in _SHARED)]
         self._settings = xxhash.xxh3_64_intdigest(msgspec.json.encode(shared))
 
-    def wanted(self) -> Mapping[Pool, int]:
-        """Return the engines that each pool needs, as the decider sees it."""
+    def wanted(self) -> Mapping[ModelPool, int]:
+        """Return the servers that each pool needs, as the decider sees it."""
         own, decider = wanted(self._scheduler, time.monotonic()), self._peers.decider
         told = self._needs[decider].wanted if decider in self._needs else {}
-        return {pool: told.get(pool.value, count) for pool, count in own.items()}
+        return {pool: told.get(_key(pool), count) for pool, count in own.items()}
 
-    def queued_for(self, pool: Pool) -> int:
-        theirs = sum(needs.queued.get(pool.value, 0) for needs in self._needs.values())
-        return self._own_queue(pool) + theirs
+    def queued_for(self, pool: ModelPool) -> int:
+        tables = (self._own_queues(), *(needs.queued for needs in self._needs.values()))
+        return sum(table.get(_key(pool), 0) for table in tables)
 
     def row(self, pool: Pool, engine: Engine) -> Row:
         """Return an engine's entry in `/workers`, for one of the pools that it is in."""
         work, world = engine.work, self._scheduler.world
         return {
             "url": engine.url,
+            "server": engine.server,
             "worker_type": pool.value,
             "is_healthy": engine.takes(pool),
             "is_draining": pool in engine.draining,
@@ -111,7 +113,7 @@ class Overview:
             "workers": self._workers(theirs),
             "replicas": [self._replica(hello, view) for hello, view in views],
             "requests": best_matches(requests, request_id, lambda each: each["request_id"]),
-            **self._status.describe(waiting),
+            **self._status.describe(waiting, self._scheduler.world.targets),
         }
 
     def _replica(self, hello: Hello, view: View) -> Row:
@@ -152,13 +154,22 @@ class Overview:
             *(f"{each.url}: {each.role_mismatch}." for each in self._fleet if each.role_mismatch),
         ]
 
-    def _own_queue(self, pool: Pool) -> int:
-        return len(self._scheduler.waiting) * (pool in (self._scheduler.lacks_room, BOTH))
+    def _own_queues(self) -> dict[str, int]:
+        """Count each model's queue for its two-way pool, if any, or else the one that it lacks."""
+        scheduler, queues = self._scheduler, {}
+        pools = self._fleet.model_pools() if scheduler.waiting else {}
+        for model, role in scheduler.lacks_room.items() if pools else ():
+            pool = (model or "", BOTH if (model, BOTH) in pools else role)
+            queues[_key(pool)] = scheduler.waiting.length(model)
+        return queues
 
     def _own_needs(self) -> Needs:
         counts = {} if self._peers.decider else self.wanted()
-        queued = {pool.value: self._own_queue(pool) for pool in POOLS}
-        return Needs(queued, {pool.value: count for pool, count in counts.items()})
+        return Needs(self._own_queues(), {_key(pool): count for pool, count in counts.items()})
 
     def _forget(self, peer: Peer) -> None:
         self._needs.pop(peer, None)
+
+
+def _key(pool: ModelPool) -> str:
+    return f"{pool[1].value} {pool[0]}"

@@ -95,7 +95,7 @@ class Attempt:
         assert placement is not None
         self._seat(job, placement)
         self.decode.is_move = True
-        self.decode.fetch = PendingFetch(request.services.controls, placement.decode, fetch)
+        self.decode.fetch = PendingFetch(request, placement.decode, fetch)
 
     async def prefill_leg(self) -> None:
         leg = self._prefill

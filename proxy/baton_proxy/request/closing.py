@@ -115,7 +115,8 @@ def _usage(record: Record, request: Request) -> Usage:
 def _targets(request: Request) -> Targets | None:
     if not request.stream.is_asked_for:
         return None
-    team, usual = request.account.team, request.services.metrics.attainment.targets
+    team, scheduler = request.account.team, request.services.scheduler
+    usual = scheduler.world.targets(scheduler.base_of(request.model))
     if team.ttft_secs is None and team.itl_secs is None:
         return usual
     return Targets(team.ttft_secs or usual.first_token_secs, team.itl_secs or usual.token_gap_secs)

@@ -24,7 +24,10 @@ _MAX_DEATHS = 3  # a request is given up after this many deaths that have no cul
 
 
 class Death:
-    """One death of an engine, or a failure that may prove to be one. Its tables go by URL."""
+    """One death of an engine and its siblings, or a failure that may prove to be one.
+
+    Its tables go by deployment, since victims on two ranks of one are not apart.
+    """
 
     def __init__(self) -> None:
         self.at = time.monotonic()
@@ -44,7 +47,8 @@ class Death:
 
     def standing(self, engine: Engine) -> tuple[int, int]:
         """Rank an engine by its load. The first value is kept, so that all victims agree."""
-        return self._standings.setdefault(engine.url, (engine.all_load, engine.rank))
+        load = sum(each.all_load for each in engine.siblings)
+        return self._standings.setdefault(engine.deployment, (load, engine.order))
 
 
 class Victim:
@@ -78,29 +82,30 @@ class Victim:
         if not (deaths := self._unexplained) or len(deaths[-1].victims) == 1 or not engines:
             return engines
         death, is_silent = deaths[-1], self in deaths[-1].silent
-        engines = sorted(engines, key=death.standing)
-        reserved = min(len(death.silent), len(engines) // 2)
+        places = [*dict.fromkeys(each.deployment for each in sorted(engines, key=death.standing))]
+        reserved = min(len(death.silent), len(places) // 2)
         if not is_silent:
-            engines = engines[reserved:]
+            places = places[reserved:]
         elif reserved == len(death.silent):
-            engines = engines[:reserved]
-        if only_prefills and not is_silent:  # its prefill has run before, and did no harm
-            return engines
-        fewest = min(death.placed[engine.url] for engine in engines)
-        return [engine for engine in engines if death.placed[engine.url] == fewest]
+            places = places[:reserved]
+        if is_silent or not only_prefills:  # or its prefill has run before, and did no harm
+            fewest = min(death.placed[each] for each in places)
+            places = [each for each in places if death.placed[each] == fewest]
+        chosen = set(places)
+        return [engine for engine in engines if engine.deployment in chosen]
 
     def note_placed(self, decode: Engine, prefill: Engine | None) -> None:
         for death in self._unexplained[-1:]:
-            death.placed[decode.url] += 1
+            death.placed[decode.deployment] += 1
             if prefill is not None and self in death.silent:
-                death.placed[prefill.url] += 1
+                death.placed[prefill.deployment] += 1
 
     async def take_turn(self, engine: Engine) -> Callable[[], None] | None:
         """Wait until no other victim is in prefill there. Return a call that ends its turn."""
         deaths = self._unexplained
         if not deaths or (len(deaths) == 1 and self not in deaths[0].silent):
             return None
-        turn, held = deaths[-1].turns[engine.url], contextlib.ExitStack()
+        turn, held = deaths[-1].turns[engine.deployment], contextlib.ExitStack()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(turn.acquire(), _LAST_TURN_SECS if deaths[1:] else _TURN_SECS)
             held.callback(turn.release)
@@ -111,6 +116,9 @@ class Victim:
         return [death for death in self.deaths if death.culprit is None]
 
 
+_Present = Callable[[Engine], Iterable[tuple[Victim, bool]]]
+
+
 class Crashes:
     def __init__(self, peers: Peers, driver: SharedDriver) -> None:
         self._peers, self._driver = peers, driver
@@ -118,13 +126,12 @@ class Crashes:
         self._foreigners: WeakValueDictionary[tuple[str, float], Victim] = WeakValueDictionary()
         peers.handle(LegLost, self._take_lost_leg)
 
-    def note(
-        self, engine: Engine, victim: Victim, there: Iterable[tuple[Victim, bool]], leg: LegLost
-    ) -> Death:
-        """Record a failed leg. `there` is (request, had output) for its engine, newest first."""
+    def note(self, engine: Engine, victim: Victim, on: _Present, leg: LegLost) -> Death:
+        """Record a failed leg. `on` gives (request, had output) for an engine, newest first."""
         self._peers.tell(leg)
         death = self._death_of(engine, victim)
-        death.include([*_unknown(there, death), (victim, False)])
+        there = [pair for each in engine.siblings for pair in _unknown(on(each), death)]
+        death.include([*there, (victim, False)])
         return death
 
     def _take_lost_leg(self, peer: Peer, leg: LegLost) -> None:
@@ -136,8 +143,8 @@ class Crashes:
     def _death_of(self, engine: Engine, victim: Victim) -> Death:
         death = self._latest.get(engine)
         if not death or death in victim.deaths or time.monotonic() - death.at > _ONE_DEATH_SECS:
-            death = self._latest[engine] = Death()
-            for key, had_output in self._driver.foreigners_on(engine):
+            self._latest.update(dict.fromkeys(engine.siblings, death := Death()))
+            for key, had_output in self._driver.foreigners_on(engine.siblings):
                 death.include([(self._foreigners.setdefault(key, Victim()), had_output)])
         return death
 

@@ -6,20 +6,20 @@ from baton_connector.wire.ticket import new_lease_id
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.tickets import with_params
+from baton_proxy.request.request import Request
 from baton_proxy.routing.policy import Fetch
-from baton_proxy.upstream.control import ControlClient
 
 
 class PendingFetch:
     """A fetch hint and its result, which arrives before the leg's first token."""
 
-    def __init__(self, controls: ControlClient, engine: Engine, fetch: Fetch) -> None:
-        self.holder = fetch.holder
-        hint_id, report = new_lease_id(), engine.work.report
+    def __init__(self, request: Request, engine: Engine, fetch: Fetch) -> None:
+        self.holder, hint_id = fetch.holder, new_lease_id()
+        addresses = [a for each in request.runners(fetch.holder) for a in each.signed_addresses]
         self._fields = write_hint(
-            hint_id, fetch.holder.signed_addresses, fetch.patience_secs, fetch.is_move
+            hint_id, addresses, fetch.patience_secs, fetch.is_move, int(fetch.tokens)
         )
-        self.news = controls.subscribe(report.controls if report else (), hint_id)
+        self.news = request.services.controls.subscribe(request.controls(engine), hint_id)
 
     @property
     def result(self) -> Fetched | None:

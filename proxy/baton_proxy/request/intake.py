@@ -3,6 +3,7 @@
 import xxhash
 
 from baton_proxy.dialects.route import PRIORITY_HEADER, Route
+from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors, headers
 from baton_proxy.formats.body import Body, Form
 from baton_proxy.loop.pacing import at_once, paced, pause
@@ -34,7 +35,7 @@ async def read_request(
     body = await _parse(route, caller, await caller.read_body(settings.max_payload_size, upload))
     steps = screen(services, route, body, secret)
     body, salt = await paced(steps) if body.is_large else at_once(steps)
-    model = body.model()
+    model = _model_for(team, services.fleet, body.model()) if team.settings.models else body.model()
     # An engine's front end answers the others by itself, one for an unknown model with its 404.
     needs_room = route.needs_core and (not model or services.fleet.knows(model))
     if body.is_large:
@@ -72,6 +73,20 @@ async def read_request(
 
 def logged_id(request_id: str) -> str:
     return request_id[:_MAX_LOGGED_ID_CHARS].encode(errors="replace").decode()
+
+
+def _model_for(team: Team, fleet: Fleet, named: str | None) -> str:
+    """Hold a team to its models. One that it may not call looks like one that does not exist."""
+    if named:
+        if not team.settings.may_call(named):
+            raise errors.no_such_model(named)
+        return named
+    # An engine takes such a request to be for its base model.
+    for engine in sorted(fleet, key=lambda each: not each.takes_requests):
+        for name in engine.models:
+            if team.settings.may_call(name) and not engine.is_adapter(name):
+                return name
+    raise errors.bad_request("Name one of your team's models in `model`; /v1/models lists them.")
 
 
 def _brief(session_id: bytes | None) -> bytes | None:

@@ -92,8 +92,8 @@ class Lease:
         if self._addresses is None and not control.is_known:
             control.orphans.extend(self._ids)
         addresses = self._addresses
-        if addresses is None:  # any of the engine's data-parallel ranks may hold it
-            addresses = list(control.addresses)
+        if addresses is None:
+            addresses = _controls_behind(self.engine)
         for address, lease_id in product(addresses, self._ids):
             services.controls.release(address, lease_id)
         if addresses:
@@ -108,5 +108,10 @@ def release_orphans(engine: Engine, controls: ControlClient) -> None:
     control = engine.control
     while control.is_known and control.orphans:
         lease_id = control.orphans.pop()
-        for address in control.addresses:
+        for address in _controls_behind(engine):
             controls.release_soon(address, lease_id)
+
+
+def _controls_behind(engine: Engine) -> list[Address]:
+    """Return where a lease without a ticket may be. Some routes ignore the choice of a rank."""
+    return [*{address for each in engine.port_mates for address in each.control.addresses}]

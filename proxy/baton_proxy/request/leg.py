@@ -105,9 +105,8 @@ class Leg:
             and (fetch := self.seat.fetch) is not None
             and fetch.holder.signed_addresses
         ):
-            services = self.request.services
-            self.fetch = PendingFetch(services.controls, self.engine, fetch)
-            services.transfers.note_ticket(fetch.holder, self.engine)
+            self.fetch = PendingFetch(self.request, self.engine, fetch)
+            self.request.services.transfers.note_ticket(fetch.holder, self.engine)
         return self.fetch.add_to(body) if self.fetch else body
 
     async def _send(self, body: bytes, unseen_tokens: int = 0, is_early: bool = False) -> None:

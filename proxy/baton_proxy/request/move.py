@@ -30,6 +30,7 @@ _LINK_SECS = 3.0  # a stream whose KV should take longer stays
 _PATIENCE_SECS = 5.0  # for the holder's answer, and again for the KV
 _PAUSE_SECS = 15.0  # at most, for the client
 _FREE_BLOCKS = 2  # a stream with no more than these may move without its KV
+_FIRST_RELEASE = (0, 2)  # a build from source may call itself 0.1
 _HAS_KV = ("loaded", "unneeded")
 
 
@@ -99,6 +100,8 @@ def _takers(old: DecodeLeg) -> tuple[Role, list[Engine]]:
         if engine is not holder and world.pairs.partners(engine, [holder])
         # `Pairs` has forgotten a holder that is shutting down.
         if engine.fetches and engine.traits and engine.traits.mismatch(theirs) is None
+        if not (holder.was_stopped and engine.server == holder.server)  # which is stopping too
+        if not _FIRST_RELEASE <= (engine.release or ()) < request.route.continues_from
         if (engine.context_tokens or 0) >= (holder.context_tokens or 0)
         if engine.work.has_room(engine.load, tokens + ANSWER_TOKENS)
         if world.links.secs(holder, engine, tokens, now) <= _LINK_SECS

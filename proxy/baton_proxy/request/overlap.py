@@ -23,9 +23,9 @@ class Overlap:
 
         Raises the failure of either. That of the prefill comes first, as it causes the other's.
         """
-        leg, report = self._prefill, self._prefill.engine.work.report
-        news = leg.request.services.controls.subscribe(
-            report.controls if report else (), lease.early_id or ""
+        leg, request = self._prefill, self._prefill.request
+        news = request.services.controls.subscribe(
+            request.controls(leg.engine), lease.early_id or ""
         )
         prefilling = asyncio.create_task(leg.run(lease))
         decoding = asyncio.create_task(self._decode_early(lease, news, prefilling))

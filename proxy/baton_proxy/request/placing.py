@@ -29,6 +29,7 @@ def job_of(request: Request, payload: Payload, since: float, is_split: bool, may
         token_gap_secs=team.itl_secs,
         is_retry=request.served.was_admitted,
         pinned_model=request.served.model,
+        heeds_rank=request.route.heeds_rank,
     )
     client = services.keys.pseudonym(request.caller.identity(services.keys.guards_clients))
     return Job(

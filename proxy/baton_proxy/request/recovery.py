@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.formats import errors
 from baton_proxy.replicas.messages import LegLost
-from baton_proxy.request.crashes import Death
+from baton_proxy.request.crashes import Death, Victim
 from baton_proxy.request.failure import EngineFailedError, Fault
 from baton_proxy.request.leg import Leg
 from baton_proxy.request.request import Request
@@ -45,10 +45,8 @@ class Recovery:
         """Record which requests were on the failed engine. Call it before any leg is closed."""
         if failure.fault in (Fault.STALE, Fault.DROPPED, Fault.ERRED):
             engine, request = failure.engine, self._request
-            waits = reversed(engine.waits.items())
-            there = ((leg.request.victim, w.is_running) for leg, w in waits if isinstance(leg, Leg))
             lost = LegLost(engine.url, request.timeline.began, bool(request.timeline.output_at))
-            self._death = self._services.crashes.note(engine, request.victim, there, lost)
+            self._death = self._services.crashes.note(engine, request.victim, _present, lost)
         return failure
 
     async def judge(self, failure: EngineFailedError) -> None:
@@ -261,3 +259,8 @@ class Recovery:
 
     def _others(self, role: Role, engine: Engine) -> list[Engine]:
         return [each for each in self._request.candidates(role) if each is not engine]
+
+
+def _present(engine: Engine) -> Iterable[tuple[Victim, bool]]:
+    waits = reversed(engine.waits.items())
+    return ((leg.request.victim, wait.is_running) for leg, wait in waits if isinstance(leg, Leg))

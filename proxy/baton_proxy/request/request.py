@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import xxhash
 from msgspec import Struct, field
 
+from baton_connector.wire.address import Address
 from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.identity import Model
@@ -119,6 +120,15 @@ class Request:
     def candidates(self, role: Role) -> list[Engine]:
         """Return the engines of a pool that might take the request's next leg."""
         return self._serving(role, self.precautions.tried[role])
+
+    def runners(self, engine: Engine) -> list[Engine]:
+        """Return the engines that may run a leg which is sent to `engine`."""
+        return [engine] if self.route.heeds_rank else engine.port_mates
+
+    def controls(self, engine: Engine) -> list[Address]:
+        """Return the control ports that may have news of such a leg."""
+        reports = filter(None, (each.work.report for each in self.runners(engine)))
+        return [address for report in reports for address in report.controls]
 
     def answering_pool(self) -> tuple[Role, list[Engine]]:
         """Return the pool that would decode the request, and its engines, tried or not."""

@@ -1,18 +1,15 @@
 """Refuses what a request may not send to an engine, and keeps teams' prefix caches apart."""
 
-import contextlib
-import re
-
 from baton_connector.wire.salts import id_suffix
 from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.scraper import learn_release
 from baton_proxy.formats import errors, headers, media
 from baton_proxy.formats.body import Body
 from baton_proxy.loop.pacing import Steps
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
 from baton_proxy.teams import salts
-from baton_proxy.upstream.calls import CallError
 
 EMBEDS_REFUSAL = "You must set `--enable-mm-embeds` to input `{}`"  # vLLM's words
 
@@ -40,7 +37,7 @@ async def salted_headers(request: Request, engine: Engine, salt: salts.Salt) -> 
 
     Raises `ApiError` if the engine would cache the prompt without its salt.
     """
-    release = await _release(request.services, engine)
+    release = await learn_release(request.services.calls, engine)
     if release and release >= request.route.keeps_salt_from:
         return request.headers
     if engine.traits and engine.traits.reads_salt_in_id:
@@ -53,15 +50,6 @@ async def salted_headers(request: Request, engine: Engine, salt: salts.Salt) -> 
             "--no-enable-prefix-caching."
         )
     return request.headers
-
-
-async def _release(services: Services, engine: Engine) -> tuple[int, ...]:
-    """Return the engine's vLLM version as (major, minor), or () if it does not say."""
-    if engine.release is None:
-        with contextlib.suppress(CallError):
-            version = str(await services.calls.ask(engine, "/version", "version"))
-            engine.release = tuple(map(int, re.findall(r"\d{1,9}", version)[:2]))
-    return engine.release or ()
 
 
 def _check_embeds(services: Services, model: str | None, messages: object) -> None:

@@ -48,6 +48,7 @@ class Demand(msgspec.Struct, frozen=True):
     is_retry: bool = False
     fetches: Mapping[Engine, Fetch] = {}  # by fetching engine; `missing` is what they leave
     pinned_model: Model | None = None  # once the client has any of the answer
+    heeds_rank: bool = True  # or any rank behind the chosen engine's port may run it
 
     def uncached(self, engine: Engine) -> int:
         return min(self.missing.get(engine, self.tokens), self.tokens)

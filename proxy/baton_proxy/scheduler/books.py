@@ -137,7 +137,9 @@ class Books:
         if outcome and outcome.prompt_tokens and seat.prefill is not None:
             tokens, cached, hit = outcome.prompt_tokens, outcome.cached_tokens, seat.hit
             caches.count(prompt, self._entry.demand.model, tokens)
-            if cached is not None:
+            if cached is not None and (
+                self._entry.demand.heeds_rank or rank.engine.dp_rank is None
+            ):
                 caches.correct(rank.engine, hit, None if seat.fetches else visit.known, cached)
             # An engine that does not count its hits is timed only if it had no cause for one.
             if (cached is not None or hit is None or not hit.cached) and self._entry.job.is_timed:

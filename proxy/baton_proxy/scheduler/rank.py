@@ -2,10 +2,14 @@
 
 Prefills run one after another. A *run* lasts from when the first begins until none is left, and
 stalls the rank's streams. A stream is *guarded* while that would cost it its ITL target.
+
+Data-parallel ranks that step together are *mates*. A prefill on one stalls the streams of all, so
+each of them guards all their streams, and their prefills make one run.
 """
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -48,6 +52,8 @@ class Answer(Struct, eq=False, gc=False):
 class Rank:
     def __init__(self, engine: Engine, latency: Latency) -> None:
         self.engine, self.latency = engine, latency
+        self.siblings: Sequence[Rank] = (self,)
+        self.mates: Sequence[Rank] = (self,)  # all of those, or itself alone
         self.pace = 1.0  # how many times slower it is than its kind
         self._slowness = 0.0  # the logarithm of that, as measured
         self.used_at = 0.0
@@ -64,7 +70,7 @@ class Rank:
         self.answers: dict[Answer, None] = {}
         self._others = Answer(0, 0.0, 0.0, None, 0.0)  # other clients', as its reports show them
         self.batch = self.streams = 0  # these and the next count both
-        self.guards: dict[Guard, float] = {}  # the summed weights of its streams
+        self.guards: dict[Guard, float] = {}  # the summed weights of its mates' streams
         self.weight = self.busy_secs = 0.0  # their sum, and that of their weighted `left_secs`
         self._clocks = Clocks()
 
@@ -72,6 +78,17 @@ class Rank:
         self._stuck_secs = 0.0  # for which it has had others' requests, and generated nothing
         self._reported: tuple[float, float | None] | None = None  # when, and all its output
         self._timed: tuple[Clocks, float] | None = None  # likewise, since steps were last timed
+
+    def join(self, siblings: Sequence["Rank"]) -> None:
+        had_mates, self.siblings = len(self.mates) > 1, siblings
+        self.mates = siblings if self.latency.spill.value > 0.5 else (self,)
+        if had_mates or len(self.mates) > 1:
+            self.guards, self.weight, self.busy_secs = {}, 0.0, 0.0
+            for answer in self._guarded():
+                self._weigh(answer, 1)
+
+    def _guarded(self) -> list[Answer]:
+        return [answer for mate in self.mates for answer in (*mate.answers, mate._others)]
 
     # Estimates, which placements are costed with
 
@@ -116,17 +133,27 @@ class Rank:
 
     def silent_secs(self, now: float) -> float:
         """Estimate the stall that its streams have from its backlog, with what is past."""
-        if not (backlog_secs := self.backlog_secs(now)) or self.latency.mixes:
+        backlog_secs = self.backlog_secs(now)
+        if self.latency.mixes:
             return max(0.0, backlog_secs - max(0.0, self._head_since - now))
-        since = self._run_since if self.prefills else now - backlog_secs
+        if (since := self._run_began()) is None:
+            if not backlog_secs:
+                return 0.0
+            since = now - backlog_secs
         # A stream has no ITL before its first token.
         first = math.inf
-        for answer in () if self._others.choices else self.answers:
+        for answer in () if self._others.choices else (a for m in self.mates for a in m.answers):
             if answer.guard and (first := min(first, answer.starts_at)) <= since:
                 break
         if since < first < math.inf:
             since = first
         return max(0.0, now + backlog_secs - since)
+
+    def _run_began(self) -> float | None:
+        for mate in self.mates:
+            if mate.prefills:
+                return mate._run_since
+        return None
 
     def stall_chance(self, secs: float, itl_secs: float) -> float:
         """Return the chance that a run of prefills pushes a stream over its ITL target."""
@@ -148,11 +175,13 @@ class Rank:
         prefill.secs = max(0.0, prefill.secs - self.shared_secs())
         if not self.prefills:
             prefill.lead_secs = self.lead_secs()
-            self._head_since = self._run_since = now + prefill.lead_secs + self.shared_secs()
+            self._head_since = now + prefill.lead_secs + self.shared_secs()
+            self._run_since = self._run_began() or self._head_since
             self._queued_secs = self._peak_secs = 0.0
         self.prefills[prefill] = None
         self._queued_secs += prefill.secs
-        self._clocks.prefill_secs += prefill.secs
+        for mate in self.mates:
+            mate._clocks.prefill_secs += prefill.secs
         self._peak_secs = max(self._peak_secs, self.silent_secs(now))
         self.engine.work.is_prefilling = True
 
@@ -176,9 +205,10 @@ class Rank:
     def give_up_streams(self, secs: float) -> None:
         """Stop guarding the streams that a run of prefills will make miss their target anyway."""
         lost = {guard for guard in self.guards if self.stall_chance(secs, guard[0]) > 0.5}
-        for answer in self.answers if lost else ():
+        for answer in [each for mate in self.mates for each in mate.answers] if lost else ():
             if answer.guard in lost:
-                self._weigh(answer, -1)
+                for mate in self.mates:
+                    mate._weigh(answer, -1)
                 answer.weight = 0.0
 
     def add_answer(self, answer: Answer, now: float) -> None:
@@ -195,7 +225,8 @@ class Rank:
         self._advance(now)
         self.batch += sign * answer.choices
         self.streams += sign * (answer.choices if answer.guard else 0)
-        self._weigh(answer, sign)
+        for mate in self.mates:
+            mate._weigh(answer, sign)
 
     def _weigh(self, answer: Answer, sign: int) -> None:
         if (guard := answer.guard) is None or not answer.weight:
@@ -228,14 +259,20 @@ class Rank:
         """Learn from a stream that has ended, whose longest ITL was `gap_secs`."""
         self._time_steps(began, steps, now)
         latency, step_secs = self.latency, self.step_secs(self.batch)
-        peaks = [secs for end, secs in self._peaks if end > began.at]
-        current_secs = self._peak_secs if self.prefills else 0.0
-        expected_secs = min(now - began.at, max([current_secs, *peaks]))
-        latency.note_stream(expected_secs, gap_secs - step_secs, itl_secs - step_secs)
+        runs = {each: each._longest_run(began.at) for each in self.siblings}
+        expected_secs = min(now - began.at, max(runs[each] for each in self.mates))
+        stall_secs, room_secs = gap_secs - step_secs, itl_secs - step_secs
+        latency.note_stream(expected_secs, stall_secs, room_secs)
+        if OUTLIER * runs[self] < room_secs < max(runs.values()) / OUTLIER:
+            latency.spill.note(stall_secs > room_secs)
         # Streams that ran together had the same stalls, which must count once.
         if began.at > self._stall_sampled_at and latency.stall.is_due(now):
             self._stall_sampled_at = now
             latency.stall.note((1, min(expected_secs, latency.chunk_secs())), gap_secs, step_secs)
+
+    def _longest_run(self, since: float) -> float:
+        peaks = [secs for end, secs in self._peaks if end > since]
+        return max([self._peak_secs if self.prefills else 0.0, *peaks])
 
     def _time_steps(self, since: Clocks, steps: float, now: float) -> None:
         """Learn from the number of decode steps that the rank has taken `since` then."""
@@ -270,7 +307,7 @@ class Rank:
         self._count_others(is_silent, earlier[0] if earlier else now, guard, secs, now)
         self._time_reported_steps(report, now)
         self.busy_secs = 0.0
-        for answer in (*self.answers, self._others):
+        for answer in self._guarded():
             # It may be anywhere in its life, and one that has outlasted its estimate will go on.
             age_secs = max(0.0, now - answer.starts_at)
             answer.left_secs = max(answer.secs - age_secs / 2, age_secs / 2)
@@ -289,7 +326,7 @@ class Rank:
     ) -> None:
         """Count others' requests: as streams while the engine writes, and else as prefills."""
         others, old = self.engine.work.others, self._others
-        is_stuck = others and is_silent and not self.prefills
+        is_stuck = others and is_silent and self._run_began() is None
         self._stuck_secs = self._stuck_secs + now - since if is_stuck else 0.0
         # One that is silent has stalled any streams that it had, or has only prefills.
         streams = others if self._stuck_secs <= 2 * self.step_secs(others) else 0
@@ -299,8 +336,8 @@ class Rank:
             self._count(self._others, 1, now)
 
     def _time_reported_steps(self, report: Report, now: float) -> None:
-        output = report.output_tokens
-        if output is None or not self.batch or self.prefills or report.running != self.batch:
+        output, is_stalled = report.output_tokens, self._run_began() is not None
+        if output is None or not self.batch or is_stalled or report.running != self.batch:
             self._timed = None
         elif self._timed is None or output < self._timed[1]:
             self._timed = self.read_clocks(now), output

@@ -40,7 +40,7 @@ class Scheduler:
         self.waiting = Waiting(self._refuse)
         self.traffics: dict[str | None, Traffic] = {}  # by model
         self.wake_at = math.inf
-        self.lacks_room = Role.DECODE  # the pool that last made a job wait
+        self.lacks_room: dict[str | None, Role] = {}  # by model: the pool that last made a job wait
         self._entries: dict[Job, Entry] = {}
         self._books: dict[Job, Books] = {}  # of those that are placed
         self._reservations: dict[str | None, PriorityReservation] = {}  # by model
@@ -54,7 +54,10 @@ class Scheduler:
         """Return the fewest uncached tokens worth a split, or 0 where the targets decide."""
         rules = self.world.rules
         has_two_way = any(model is None or model in each.models for each in self.fleet.pool(BOTH))
-        return 0 if has_two_way or rules.targets else rules.min_prefill_tokens
+        has_targets = rules.targets or (
+            rules.model_targets and rules.targets_of(self.base_of(model))
+        )
+        return 0 if has_two_way or has_targets else rules.min_prefill_tokens
 
     def submit(self, job: Job, now: float, advice: Placement | None = None) -> None:
         """Take a job. If it need not wait, it has its `decision` on return.
@@ -137,8 +140,8 @@ class Scheduler:
         self._has_new_room |= rank.room != room
         rank.room = room
         traffic, guard = self.traffics.get(engine.first_model), None
-        if self.world.rules.targets or BOTH in engine.roles:
-            guard = self.world.targets.token_gap_secs, 0
+        if self.world.rules.targets_of(engine.first_model) or BOTH in engine.roles:
+            guard = self.world.targets(engine.first_model).token_gap_secs, 0
         steps = (traffic and traffic.per_request(traffic.steps)) or ANSWER_TOKENS
         rank.note_report(report, guard, steps * rank.step_secs(rank.batch), now)
 
@@ -147,14 +150,14 @@ class Scheduler:
         return self._books[job].likely_output(now) if job in self._books else 0
 
     def _enter(self, job: Job, now: float) -> Entry:
-        demand, model, tokens = job.demand, self._base_of(job.demand.model), job.demand.tokens
+        demand, model, tokens = job.demand, self.base_of(job.demand.model), job.demand.tokens
         if (traffic := self.traffics.get(model)) is None:
             traffic = self.traffics[model] = Traffic(now)
             self._reservations[model] = PriorityReservation()
         if (prompt := demand.prompt) is not None:
             self.world.caches.estimate(prompt, demand.model)
             tokens = tokens or prompt.tokens + prompt.output_tokens
-        usual = self.world.targets
+        usual = self.world.targets(model)
         ttft_secs = demand.first_token_secs or usual.first_token_secs
         itl_secs = demand.token_gap_secs or usual.token_gap_secs
         due_at = demand.since + ttft_secs + min(PATIENCE * ttft_secs, MAX_PATIENCE_SECS)
@@ -237,7 +240,7 @@ class Scheduler:
     def _hold(self, context: Context, wait: Wait) -> None:
         """Set aside what a job waits for, and choose when to try it again."""
         entry, now, kept = context.entry, context.now, self.world.kept
-        self.lacks_room, entry.awaited = wait.lacks, wait.rank
+        self.lacks_room[entry.model], entry.awaited = wait.lacks, wait.rank
         if wait.is_late:
             entry.is_late = True
             if entry.queued_at is not None:
@@ -278,7 +281,7 @@ class Scheduler:
             return sum(engine.load for engine in self.fleet)
         return sum(engine.loads[Role.DECODE] for engine in engines)
 
-    def _base_of(self, model: str | None) -> str | None:
+    def base_of(self, model: str | None) -> str | None:
         """Return the name under which a model, its aliases and its adapters share a queue."""
         if model is not None and model in self.traffics:
             return model

@@ -6,8 +6,11 @@ several servers: the fewest with which nine requests in ten wait less than they 
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
-from baton_proxy.fleet.engine import BOTH, Pool, Role
+from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Role
+from baton_proxy.fleet.pressure import servers
+from baton_proxy.fleet.registry import ModelPool
 from baton_proxy.scheduler.estimates.traffic import Traffic, shortfall
 from baton_proxy.scheduler.placement.prices import slack
 from baton_proxy.scheduler.rank import Rank
@@ -18,26 +21,31 @@ _LATE_SHARE = 0.05  # in each of the two queues
 _MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
 
 
-def wanted(scheduler: Scheduler, now: float) -> dict[Pool, int]:
-    """Size each pool for all callers' traffic. Two-way engines cover what fixed pools lack."""
-    fleet, world, needs = scheduler.fleet, scheduler.world, Counter[Pool]()
-    scale = world.traffic_scale(now)
+def wanted(scheduler: Scheduler, now: float) -> dict[ModelPool, int]:
+    """Size each pool in servers, for all callers' traffic. Two-way ones cover what others lack."""
+    world, pools, needs = scheduler.world, scheduler.fleet.model_pools(), Counter[ModelPool]()
     for model, traffic in scheduler.traffics.items():
         traffic.fold(scheduler.waiting.length(model), now)
-        if not (engines := [engine for engine in fleet if model in engine.models]):
+        prefills, decodes, both = (pools.get((model or "", pool), []) for pool in POOLS)
+        if not (model and (engines := decodes or both or prefills)):
             continue
-        decode = next((each for each in engines if each.roles != {Role.PREFILL}), engines[0])
-        prefilling, decoding = _needs(traffic, world.ranks[decode], world.targets, scale)
-        if not any(BOTH in engine.roles for engine in engines):
-            needs[Role.PREFILL] += max(1, math.ceil(prefilling))
-            needs[Role.DECODE] += max(1, math.ceil(decoding))
+        rank, scale = world.ranks[engines[0]], world.traffic_scale(now)
+        prefilling, decoding = _needs(traffic, rank, world.targets(model), scale)
+        if not both:
+            needs[model, Role.PREFILL] = math.ceil(prefilling / _ranks_each(prefills))
+            needs[model, Role.DECODE] = math.ceil(decoding / _ranks_each(decodes))
             continue
-        fixed = Counter[Pool](role for e in engines for role in e.roles if role is not BOTH)
-        # An engine that is free for long prompts has no streams, so each need is rounded up.
-        needs[BOTH] += math.ceil(max(0, prefilling - fixed[Role.PREFILL]))
-        needs[BOTH] += math.ceil(max(0, decoding - fixed[Role.DECODE]))
-        needs.update(fixed)
-    return {pool: max(1, needs[pool]) for pool in fleet.pools_in_use()}
+        # A rank that is free for long prompts has no streams, and nor have its mates.
+        mates = len(world.ranks[both[0]].mates)
+        lacks = prefilling - len(prefills), decoding - len(decodes)
+        ranks = sum(math.ceil(max(0, lack) / mates) * mates for lack in lacks)
+        needs[model, BOTH] = math.ceil(ranks / _ranks_each(both))
+        needs[model, Role.PREFILL], needs[model, Role.DECODE] = map(servers, (prefills, decodes))
+    return {key: max(1, needs[key]) for key in pools}
+
+
+def _ranks_each(engines: Sequence[Engine]) -> int:
+    return max(Counter(engine.server for engine in engines).values(), default=1)
 
 
 def _needs(traffic: Traffic, rank: Rank, targets: Targets, scale: float) -> tuple[float, float]:

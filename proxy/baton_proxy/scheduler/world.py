@@ -25,6 +25,13 @@ class Rules(NamedTuple):
     min_prefill_tokens: int = 0
     targets: Targets | None = None  # if any are given, they decide for fixed pools too
     fetches: bool = True
+    model_targets: Mapping[str, Targets] = {}  # by case-folded name, in place of `targets`
+
+    def targets_of(self, model: str | None) -> Targets | None:
+        """Return the targets that were given for a model, which is named as `first_model`."""
+        if self.model_targets and model:
+            return self.model_targets.get(model.casefold(), self.targets)
+        return self.targets
 
 
 class World:
@@ -42,9 +49,8 @@ class World:
         for engine in fleet:
             self.adopt(engine)
 
-    @property
-    def targets(self) -> Targets:
-        return self.rules.targets or Targets()
+    def targets(self, model: str | None) -> Targets:
+        return self.rules.targets_of(model) or Targets()
 
     def note_load(self, engine: Engine, now: float) -> None:
         self._own.add(engine.load, now)
@@ -65,6 +71,10 @@ class World:
         if (rank := self.ranks.get(engine)) is None:
             rank = self.ranks[engine] = Rank(engine, latency)
         rank.latency = latency
+        # vLLM gives ranks ports of their own only for a mixture of experts.
+        if (traits and traits.step_group) or (engine.siblings[1:] and engine.dp_rank is None):
+            latency.note_stepping_together()
+        rank.join([self.ranks.get(each, rank) for each in engine.siblings])
 
     def _forget(self, engine: Engine) -> None:
         del self.ranks[engine]

@@ -6,12 +6,14 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors
 from baton_proxy.server.keys import Keys
+from baton_proxy.settings import Settings
+from baton_proxy.teams.team import Teams
 from baton_proxy.telemetry.metrics import Metrics
 
 ADMIN_PATHS = ("/workers", "/metrics", "/status", "/")  # these move to --admin-port
@@ -27,8 +29,9 @@ def add_admin_routes(
     fleet: Fleet,
     keys: Keys,
     metrics: Metrics,
+    teams: Teams,
     is_ready: Callable[[Fleet], bool],
-    public_metrics: Callable[[], bool],
+    settings: Callable[[], Settings],
 ) -> None:
     def check_admin(request: Request, is_on_both_ports: bool = False) -> None:
         peer_host = request.client.host if request.client else ""
@@ -58,13 +61,22 @@ def add_admin_routes(
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
         header = dict(request.headers.raw).get
-        keys.check_client(header(b"authorization", b""), header(b"x-api-key", b""))
+        team = keys.check_client(header(b"authorization", b""), header(b"x-api-key", b""))
         if not fleet.has_healthy():
             raise errors.no_engine()
-        return {"object": "list", "data": fleet.models()}
+        cards = [card for card in fleet.models() if teams[team].settings.may_call(card["id"])]
+        return {"object": "list", "data": cards}
 
     @app.get("/metrics")
     async def scrape(request: Request) -> Response:
-        if not public_metrics():
-            check_admin(request)
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        given, shown = settings(), metrics.registry
+        try:
+            if given.admin_port not in (0, request.scope["server"][1]):
+                raise errors.not_found()
+            if not given.public_metrics:
+                check_admin(request)
+        except errors.ApiError:
+            if not given.public_load_metrics:
+                raise
+            (shown := CollectorRegistry()).register(metrics.load)
+        return Response(generate_latest(shown), media_type=CONTENT_TYPE_LATEST)

@@ -11,7 +11,7 @@ from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors
 from baton_proxy.server.keys import Keys
-from baton_proxy.upstream.endpoint import plain_url
+from baton_proxy.upstream.endpoint import covers, rank_url, split_rank
 
 _MAX_BODY_BYTES = 1 << 16
 _AskRole = Callable[[str], Awaitable[Pool | None]]
@@ -58,6 +58,8 @@ def add_worker_routes(
         fields = await _read_fields(request)
         url, is_auto = _url(fields), str(fields.get("worker_type")).strip().lower() == "auto"
         pools = await _pools_for(url, fleet, membership, ask_role) if is_auto else [_role(fields)]
+        if (server_url := split_rank(url)[0]) != url and not fleet.behind(server_url):
+            raise errors.bad_request(f"Add the server, {server_url}, and its ranks are found.")
         for role in pools:
             engine = membership.add(role, url)
         worker = listing.row(role, engine)
@@ -71,10 +73,11 @@ def add_worker_routes(
         keys.check_admin_key(request.headers)
         fields = await _read_fields(request)
         rows = _find(await listing.workers(), fields)
-        url, pools = rows[0]["url"], [row["worker_type"] for row in rows]
+        url, pools = _url(fields), {row["worker_type"] for row in rows}
         membership.dismiss(url, map(read_pool, pools))
         stays = any(
-            row["url"] == url and row["worker_type"] in pools for row in await listing.workers()
+            covers(url, row["url"]) and row["worker_type"] in pools
+            for row in await listing.workers()
         )
         news = "gets no new requests, and leaves once its last has ended" if stays else "has left"
         worker = rows[0] | {"is_healthy": False, "is_draining": True}
@@ -89,7 +92,8 @@ async def _pools_for(
     url: str, fleet: Fleet, membership: Membership, ask_role: _AskRole
 ) -> list[Pool]:
     """Return the pools an engine is or was in, or else the one it was started for."""
-    known = engine.roles if (engine := fleet.get(url)) else membership.last_pools(url)
+    known = {role for each in fleet.behind(split_rank(url)[0]) for role in each.roles}
+    known = known or membership.last_pools(url)
     own = await ask_role(url)
     if known and own in (None, BOTH, *known):
         return [pool for pool in POOLS if pool in known]
@@ -100,7 +104,7 @@ def _find(rows: list[_Row], fields: dict[str, Any]) -> list[_Row]:
     """Return an engine's rows, or raise a 404. No `worker_type` means all its pools."""
     url = _url(fields)
     roles = list(POOLS) if fields.get("worker_type") is None else [_role(fields)]
-    if found := [row for row in rows if row["url"] == url and row["worker_type"] in roles]:
+    if found := [r for r in rows if covers(url, r["url"]) and r["worker_type"] in roles]:
         return found
     kind = f"{roles[0].value} " if len(roles) == 1 else ""
     message = f"{url} is no {kind}engine of this proxy; GET /workers lists them."
@@ -127,7 +131,7 @@ def _url(fields: dict[str, Any]) -> str:
     if not isinstance(url := fields.get("url"), str):
         raise errors.bad_request("Give the engine's `url`, like http://10.0.0.5:8000.")
     try:
-        return plain_url(url)
+        return rank_url(*split_rank(url))
     except ValueError as error:
         raise errors.bad_request(f"Bad `url`: {error}.") from None
 

@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     policy: str = DEFAULT_POLICY
     replicas: int = 1
     are_linked: bool = True  # or the replicas know nothing of each other
+    ranks: int = 1  # so many of the engines in a row are the data-parallel ranks of one server
 
     def __str__(self) -> str:
         if self.both:
@@ -97,7 +98,10 @@ class Replica:
 
     def __init__(self, cluster: Cluster, number: int, layout: Layout, targets: Targets) -> None:
         self.cluster, agenda = cluster, cluster.agenda
-        self.engines = [Engine(f"e{at}:1", pool) for at, pool in enumerate(layout.pools())]
+        self.engines = [
+            Engine(f"e{at // layout.ranks}:1" + f"@{at % layout.ranks}" * (layout.ranks > 1), pool)
+            for at, pool in enumerate(layout.pools())
+        ]
         self.cores = dict(zip(self.engines, cluster.cores, strict=True))
         self.legs = dict.fromkeys(self.engines, 0)
         policies = {role: make_policy(layout.policy) for role in Role}

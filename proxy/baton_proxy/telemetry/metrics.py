@@ -7,15 +7,16 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from baton_proxy.fleet.engine import BOTH, Pool
+from baton_proxy.fleet.engine import BOTH
 from baton_proxy.fleet.pressure import Pressure, pressure
-from baton_proxy.fleet.registry import Fleet
+from baton_proxy.fleet.registry import Fleet, ModelPool
 from baton_proxy.settings import Targets
 from baton_proxy.teams.team import LIMITS, Teams
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.attainment import Attainment
 from baton_proxy.telemetry.counts import Counts
 from baton_proxy.telemetry.histogram import Histogram, Histograms
+from baton_proxy.telemetry.load import Load
 from baton_proxy.telemetry.log_handler import BackgroundLogHandler
 from baton_proxy.telemetry.teams import TeamUse
 
@@ -28,15 +29,17 @@ _FINE_BUCKETS_SECS = (
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, teams: Teams, targets: Targets | None) -> None:
+    def __init__(self, fleet: Fleet, teams: Teams) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._fleet = fleet
-        self.queued_for: Callable[[Pool], int] = lambda role: 0
-        self.wanted: Callable[[], Mapping[Pool, int]] = dict
+        self.queued_for: Callable[[ModelPool], int] = lambda pool: 0
+        self.wanted: Callable[[], Mapping[ModelPool, int]] = dict
+        self.load = Load(fleet, lambda pool: self.queued_for(pool))
+        registry.register(self.load)
         registry.register(_EngineCollector(fleet, self))
         self.attainment = Attainment(Targets())
-        self.set_targets(targets)
+        self._has_targets = False
         registry.register(self.attainment)
         self.teams = TeamUse(teams)
         registry.register(self.teams)
@@ -98,8 +101,8 @@ class Metrics:
         )
         registry.register(_LogCollector())
 
-    def set_targets(self, given: Targets | None) -> None:
-        self._has_targets, self.attainment.targets = given is not None, given or Targets()
+    def set_targets(self, given: Targets | None, has_others: bool) -> None:
+        self._has_targets, self.attainment.targets = bool(given or has_others), given or Targets()
 
     def begin_at_zero(self, routes: Iterable[str], unsplit_reasons: Iterable[str]) -> None:
         """Create the known series at 0, since `rate` and alerts miss a new series' first count."""
@@ -142,9 +145,9 @@ class Metrics:
         outcome = "unproven" if record.kv_crossed is None else record.kv_reason
         self._handovers[outcome or "crossed"] += 1
 
-    def pressures(self) -> dict[Pool, Pressure]:
-        pools = self._fleet.pools_in_use()
-        return {pool: pressure(self._fleet, pool, self.queued_for(pool)) for pool in pools}
+    def pressures(self) -> dict[ModelPool, Pressure]:
+        pools = self._fleet.model_pools().items()
+        return {key: pressure(engines, key[1], self.queued_for(key)) for key, engines in pools}
 
     def _counts(self, name: str, text: str, *labels: str) -> Counts:
         self.registry.register(counts := Counts(f"baton_{name}", text, *labels))
@@ -173,25 +176,27 @@ class _EngineCollector(Collector):
         self._metrics = metrics
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        labels = ["role", "url"]
+        labels = ["model", "role", "url"]
         healthy = GaugeMetricFamily("baton_engine_healthy", "1 if it gets legs.", labels=labels)
         load = GaugeMetricFamily("baton_engine_load", "Requests placed on it.", labels=labels)
         for role, engine in self._fleet.members():
-            healthy.add_metric([role.value, engine.url], engine.takes(role))
-            load.add_metric([role.value, engine.url], engine.own_load_in(role))
+            values = [engine.first_model or "", role.value, engine.url]
+            healthy.add_metric(values, engine.takes(role))
+            load.add_metric(values, engine.own_load_in(role))
         yield healthy
         yield load
+        pressures = self._metrics.pressures()
         for field, name, text in (
             ("engines", "engines", "Engines that take requests."),
             ("busy", "busy_ratio", "The share of a pool that is in use."),
             ("waiting", "waiting_requests", "Requests that more engines would start sooner."),
         ):
-            family = GaugeMetricFamily(f"baton_pool_{name}", text, labels=["role"])
-            for role, pool in self._metrics.pressures().items():
-                family.add_metric([role.value], getattr(pool, field))
+            family = GaugeMetricFamily(f"baton_pool_{name}", text, labels=["model", "role"])
+            for (model, role), pool in pressures.items():
+                family.add_metric([model, role.value], getattr(pool, field))
             yield family
         text = "Engines that the recent traffic needs to meet the latency targets."
-        wanted = GaugeMetricFamily("baton_engines_wanted", text, labels=["role"])
-        for role, count in self._metrics.wanted().items():
-            wanted.add_metric([role.value], count)
+        wanted = GaugeMetricFamily("baton_engines_wanted", text, labels=["model", "role"])
+        for (model, role), count in self._metrics.wanted().items():
+            wanted.add_metric([model, role.value], count)
         yield wanted

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from baton_proxy.fleet.engine import BOTH, Pool
 from baton_proxy.fleet.pressure import Pressure
+from baton_proxy.fleet.registry import ModelPool
+from baton_proxy.settings import Targets
 from baton_proxy.telemetry.access import Record
 from baton_proxy.telemetry.attainment import shares_of
 from baton_proxy.telemetry.metrics import Metrics
@@ -48,7 +50,7 @@ class Status:
         self._collected: Counter[Key] = Counter()
         self._seconds = deque([Counter[Key]()], maxlen=_SECS)
         self._points: deque[dict[str, object]] = deque(maxlen=_CHART_SAMPLES)
-        self._pressures: deque[Mapping[Pool, Pressure]] = deque(maxlen=_PRESSURE_SAMPLES)
+        self._pressures: deque[Mapping[ModelPool, Pressure]] = deque(maxlen=_PRESSURE_SAMPLES)
 
     def collect(self) -> None:
         """Add all that this replica has counted since the last call to the current second."""
@@ -85,24 +87,33 @@ class Status:
     def sentences(self) -> list[str]:
         return Troubles(self._recent(WARNING_SECS)["troubles"]).sentences()
 
-    def describe(self, waiting_by_team: Mapping[str, int]) -> dict[str, Any]:
-        now = self._metrics.pressures()
-        pools = {}
-        for role, pool in now.items():
-            past = [each[role] for each in self._pressures if role in each] or [pool]
+    def describe(
+        self, waiting_by_team: Mapping[str, int], targets_of: Callable[[str], Targets]
+    ) -> dict[str, Any]:
+        models: defaultdict[str, dict[Pool, Pressure]] = defaultdict(dict)
+        for key, pool in self._metrics.pressures().items():
+            past = [each[key] for each in self._pressures if key in each] or [pool]
             busy, waiting = (fmean(each[at] for each in past) for at in (1, 2))
-            pools[role] = Pressure(pool.engines, busy, waiting)
-        wanted, attainment = self._metrics.wanted(), self._metrics.attainment
+            models[key[0]][key[1]] = Pressure(pool.engines, busy, waiting)
+        all_wanted, attainment = self._metrics.wanted(), self._metrics.attainment
         recent = self._recent(_SECS)
         shares = shares_of(_listed(recent["streams"], len(attainment.counts())))
+        rows = {}
+        for model, pools in models.items():
+            wanted = {role: all_wanted[model, role] for role in pools}
+            rows[model] = {
+                "pools": {role.value: pool._asdict() for role, pool in pools.items()},
+                "bottleneck": bottleneck(pools)._asdict(),
+                "targets": targets_of(model)._asdict(),
+                "engines_wanted": {role.value: count for role, count in wanted.items()},
+                # The shares are of all models' streams.
+                "advice": advice(pools, wanted, shares if len(models) == 1 else {}),
+            }
         return {
             "time": time.time(),
-            "pools": {role.value: pool._asdict() for role, pool in pools.items()},
-            "bottleneck": bottleneck(pools)._asdict(),
-            "targets": attainment.targets._asdict(),
+            **(_of_all(rows, attainment.targets) if len(rows) > 1 else next(iter(rows.values()))),
+            "models": rows,
             "within_targets": shares,
-            "engines_wanted": {role.value: count for role, count in wanted.items()},
-            "advice": advice(pools, wanted, shares),
             "latency": list(self._points),
             "teams": self._metrics.teams.rows(recent["teams"], waiting_by_team),
         }
@@ -114,6 +125,30 @@ class Status:
             for key, count in second.items():
                 tables[key[0]][key[1:]] += count
         return tables
+
+
+def _of_all(models: Mapping[str, Any], targets: Targets) -> dict[str, Any]:
+    """Sum up the rows of several models, in the shape of one."""
+    pools: defaultdict[str, list[Pressure]] = defaultdict(list)
+    wanted = Counter[str]()
+    for row in models.values():
+        wanted.update(row["engines_wanted"])
+        for role, pool in row["pools"].items():
+            pools[role].append(Pressure(**pool))
+    totals = {role: [*map(sum, zip(*each, strict=True))] for role, each in pools.items()}
+    return {
+        "pools": {
+            role: {"engines": engines, "busy": busy / len(pools[role]), "waiting": waiting}
+            for role, (engines, busy, waiting) in totals.items()
+        },
+        "bottleneck": {
+            "pool": next(filter(None, (r["bottleneck"]["pool"] for r in models.values())), None),
+            "text": "\n".join(f"{name}: {r['bottleneck']['text']}" for name, r in models.items()),
+        },
+        "targets": targets._asdict(),
+        "engines_wanted": wanted,
+        "advice": "\n".join(f"{name}: {row['advice']}" for name, row in models.items()),
+    }
 
 
 def best_matches(newest_first: Sequence[_T], text: str, id_of: Callable[[_T], str]) -> list[_T]:

@@ -49,7 +49,7 @@ class TeamUse(Collector):
         for name, team in self._teams.items() if self._teams.are_defined else ():
             given, streams = team.settings, recent[name, "streams"]
             has_key = given.api_key or given.api_key_file
-            if has_key or team.running or recent[name, "requests"]:
+            if has_key or team.running or self.counts[name, "requests"] or recent[name, "requests"]:
                 row = {
                     "name": name,
                     "priority": given.priority,

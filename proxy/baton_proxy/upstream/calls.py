@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import ssl
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ _WORK = re.compile(
     r"|kv_cache_usage_perc)\b.*",
     re.MULTILINE,
 )
+_RANK = re.compile(r'[{,]engine="([0-9]{1,9})"')
 
 
 class CallError(Exception):
@@ -97,7 +99,12 @@ class Calls:
             raise
         except CallError:
             return []
-        return _WORK.findall(page.decode(errors="replace"))
+        by_rank: defaultdict[int, list[str]] = defaultdict(list)
+        for line in (lines := _WORK.findall(page.decode(errors="replace"))):
+            by_rank[int(found[1]) if (found := _RANK.search(line)) else 0].append(line)
+        if engine.dp_rank is None or engine.dp_rank >= len(by_rank):
+            return lines
+        return by_rank[sorted(by_rank)[engine.dp_rank]]
 
     async def generate(self, engine: Endpoint, model: str | None, timeout_secs: float) -> None:
         """Have the engine's core produce one token: the only proof that it works."""

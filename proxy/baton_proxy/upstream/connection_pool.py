@@ -40,10 +40,11 @@ class PooledClient:
         needs_new_connection: bool = False,
     ) -> Answer:
         """Send a request, and wait for the response's head. `headers` lack host and length."""
-        head = b"%b %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
+        head = b"%b %b HTTP/1.1\r\nhost: %b\r\n%bcontent-length: %d\r\n%b\r\n" % (
             method.encode(),
             path.encode(),
             engine.authority,
+            engine.rank_line,
             len(body),
             headers,
         )

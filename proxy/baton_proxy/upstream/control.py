@@ -67,7 +67,7 @@ class ControlClient:
         self._alarm = self._loop.call_later(_REPEAT_SECS, self._repeat)
 
     def subscribe(self, addresses: Iterable[Address], news_id: str) -> Subscription:
-        """Ask for news of an id at `addresses`: every data-parallel rank that might get the leg."""
+        """Ask for news of an id at `addresses`: those of every engine that might get the leg."""
         self._ask(subscription := Subscription(news_id, addresses, self._subscriptions))
         return subscription
 

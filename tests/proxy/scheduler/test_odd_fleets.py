@@ -106,7 +106,7 @@ def test_a_prompt_beyond_the_context_evicts_nothing_and_asks_for_no_engines():
     desk.end(huge, Outcome())
     desk.run(1)
     assert engine in desk.scheduler.world.caches.prefixes.find(usual, [engine])
-    assert wanted(desk.scheduler, desk.now)[BOTH] <= 3
+    assert wanted(desk.scheduler, desk.now)["m", BOTH] <= 3
 
 
 @pytest.mark.parametrize("size", [10, 200])

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from baton_proxy.fleet.engine import Role
-from baton_proxy.fleet.report import read_report
+from baton_proxy.fleet.report import read_reports
 from baton_proxy.routing.prompt import Prompt
 from baton_proxy.scheduler.job import Outcome
 from baton_proxy.settings import Settings
@@ -215,8 +215,8 @@ async def test_both_legs_of_a_request_that_names_no_model_get_the_same_one(serve
     assert counts(cluster.prefills + cluster.decodes) == [2, 4, 2, 2, 2]
 
 
-def test_a_page_of_metrics_is_summed_over_ranks_and_its_oddities_are_skipped():
-    report = read_report(
+def test_a_page_of_metrics_has_a_report_for_each_rank_and_its_oddities_are_skipped():
+    other, report = read_reports(
         b'vllm:num_requests_running{engine="0",model_name="a} b"} 2.0\r\n'
         b'vllm:num_requests_running{engine="1"} 3 1798226523\n'
         b"vllm:num_requests_running_total 99\n"
@@ -228,6 +228,7 @@ def test_a_page_of_metrics_is_summed_over_ranks_and_its_oddities_are_skipped():
         b'num_gpu_blocks="9"} 1\n'
         b'vllm:baton_traits{traits="[1"} 1\n'
     )
-    assert report[:8] == (5, 7, 1, None, 2, None, 144, 16)
+    assert report[:8] == (3, 7, 1, None, 1, None, 64, 16)
+    assert (other.running, other.rank) == (2, 0)
     assert report.traits is None
-    assert read_report(b"<html>not found</html>") is None
+    assert read_reports(b"<html>not found</html>") == []

@@ -225,7 +225,8 @@ def wanted(layout, rate):
     cluster = Cluster(layout, KINDS["rbln"], TARGETS)
     cluster.offer(chat(rate, 40))
     cluster.agenda.run(40)
-    return sizing.wanted(cluster.replicas[0].scheduler, cluster.agenda.time())
+    needs = sizing.wanted(cluster.replicas[0].scheduler, cluster.agenda.time())
+    return {pool: count for (_, pool), count in needs.items()}
 
 
 def test_random_traffic_is_carried_by_as_many_engines_as_are_wanted():

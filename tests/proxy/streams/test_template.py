@@ -53,7 +53,7 @@ def message(text, ids, more, is_spaced):
 
 
 EVENTS = {"/v1/chat/completions": chat, "/v1/completions": completion, "/v1/messages": message}
-METRICS = Metrics(Fleet(), Teams(), None)
+METRICS = Metrics(Fleet(), Teams())
 
 
 def relay(path, pieces, **fields):

@@ -116,9 +116,9 @@ async def test_the_pool_that_requests_wait_for_is_the_bottleneck(serve, slow):
     engines[slow].gate.clear()
     asks = [asyncio.create_task(cluster.ask(prompt=f"{n}")) for n in range(6)]
     pressures = cluster.proxy.metrics.pressures
-    await eventually(lambda: pressures()[slow].waiting >= 4)
+    await eventually(lambda: pressures()["model", slow].waiting >= 4)
     other = Role.PREFILL if slow is Role.DECODE else Role.DECODE
-    await eventually(lambda: pressures()[other].waiting == 0)
+    await eventually(lambda: pressures()["model", other].waiting == 0)
     for _ in range(30):
         cluster.proxy.status.sample()
     status, metrics = (await cluster.http.get("/status")).json(), await cluster.metrics()

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
+from itertools import count, takewhile
 from typing import Any
 
 import msgspec
@@ -51,8 +52,21 @@ class _PodStatus(msgspec.Struct):
     conditions: list[_Condition] = []
 
 
+class _Port(msgspec.Struct, rename="camel"):
+    container_port: int
+
+
+class _Container(msgspec.Struct):
+    ports: list[_Port] = []
+
+
+class _PodSpec(msgspec.Struct):
+    containers: list[_Container] | None = None
+
+
 class _Pod(msgspec.Struct):
     metadata: _Metadata
+    spec: _PodSpec = msgspec.field(default_factory=_PodSpec)
     status: _PodStatus = msgspec.field(default_factory=_PodStatus)
 
     @property
@@ -64,6 +78,12 @@ class _Pod(msgspec.Struct):
             and self.metadata.deletion_timestamp is None
             and drain.strip().lower() in ("false", "no", "off", "0")
         )
+
+    def engine_ports(self, first: int) -> list[int]:
+        """Return `first`, and its container's ports that count up from it: one for each rank."""
+        listed = ({port.container_port for port in c.ports} for c in self.spec.containers or ())
+        ports = next((each for each in listed if first in each), {first})
+        return [*takewhile(ports.__contains__, count(first))]
 
 
 class _PodList(msgspec.Struct):
@@ -175,11 +195,15 @@ class PodWatch:
         self._report()
 
     def _report(self) -> None:
-        ips = [pod.status.ip for pod in self._pods.values() if pod.is_engine]
-        if (counts := (len(ips), len(self._pods))) != self._counts:
+        pods = [pod for pod in self._pods.values() if pod.is_engine]
+        if (counts := (len(pods), len(self._pods))) != self._counts:
             self._counts = counts
             logger.info("%s: %d of %d can serve", self._source, *counts)
-        sightings = [Sighting(self._role, f"http://{Address(ip, self._port)}") for ip in ips]
+        sightings = [
+            Sighting(self._role, f"http://{Address(pod.status.ip, port)}")
+            for pod in pods
+            for port in pod.engine_ports(self._port)
+        ]
         self._membership.report(self._source, sightings, self._problem)
 
 

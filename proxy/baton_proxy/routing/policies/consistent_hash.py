@@ -14,4 +14,4 @@ class Policy:
         if not session_id:
             return min(engines, key=lambda engine: engine.all_load)
         # Rendezvous hashing: when an engine comes or goes, only its own sessions move.
-        return max(engines, key=lambda e: xxhash.xxh3_64_intdigest(e.netloc + b" " + session_id))
+        return max(engines, key=lambda e: xxhash.xxh3_64_intdigest(e.name + b" " + session_id))

@@ -83,7 +83,9 @@ class Costing:
         if not rank.engine.load and any(hit.pending for hit in self._context.hits.values()):
             # Those who wait for that prefix gain by a second copy, on a rank that they leave idle.
             behind = max(0.0, behind - self._prices.queued)
-        cost.misses = self._prices.second * mean_secs * (behind + rank.batch)
+        for mate in rank.mates:
+            behind += mate.batch
+        cost.misses = self._prices.second * mean_secs * behind
         if not self._entry.is_long:  # or it is one of those that free engines are for
             cost.misses += self._prices.free_second(rank) * mean_secs
 

@@ -62,7 +62,7 @@ def candidates(world: World, entry: Entry, now: float) -> Context | None:
         # Beyond the context it is refused, and should not count as more than can be served.
         entry.tokens = min(entry.tokens, decodes[0].context_tokens or entry.tokens)
     has_two_way = bool(fleet.pool(BOTH)) and any(BOTH in engine.roles for engine in decodes)
-    has_targets = has_two_way or world.rules.targets is not None
+    has_targets = has_two_way or world.rules.targets_of(entry.model) is not None
     context = Context(world, entry, now, role, decodes, has_two_way, has_targets)
     if demand.is_split and role is Role.PREFILL:
         context.unsplit = Unsplit.NO_DECODE_ENGINE
@@ -84,7 +84,7 @@ def chosen(world: World, entry: Entry, placement: Placement, now: float) -> Cont
     decode, prefill, fetch = placement.decode, placement.prefill, placement.fetch
     entry.tokens = min(entry.tokens, decode.context_tokens or entry.tokens)
     has_two_way, prefills = BOTH in decode.roles, [prefill] if prefill else []
-    has_targets = has_two_way or world.rules.targets is not None
+    has_targets = has_two_way or world.rules.targets_of(entry.model) is not None
     context = Context(
         world, entry, now, placement.role, [decode], has_two_way, has_targets, prefills
     )

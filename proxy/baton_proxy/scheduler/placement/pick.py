@@ -70,7 +70,7 @@ class Picking:
             lacks_memory = not (is_full or shortlist.roomy)
             return Wait(math.inf, context.role, is_full=is_full, lacks_memory=lacks_memory)
 
-        ttft_secs = world.targets.first_token_secs
+        ttft_secs = world.targets(entry.model).first_token_secs
         prices = Prices(traffic, ranks[decodes[0]], queued / len(context.decodes), ttft_secs)
         if context.has_two_way:
             able = context.prefills or [each for each in context.decodes if BOTH in each.roles]
@@ -221,7 +221,7 @@ def count_in(traffic: Traffic, context: Context) -> None:
     secs = rank.latency.prefill_secs(entry.tokens - cached, cached)
     is_long = bool(context.prefills)
     if context.has_targets:
-        itl_secs = context.world.targets.token_gap_secs
+        itl_secs = context.world.targets(entry.model).token_gap_secs
         can_be_met = rank.step_secs(1) < itl_secs
         is_long = can_be_met and rank.stall_chance(secs, itl_secs) > 0.5
     entry.is_long = is_long

@@ -28,6 +28,7 @@ class Prices:
             tuning.DELAY_WEIGHT * (1 + tuning.QUEUE_WEIGHT * crowding) / max(life_secs, 1e-3)
         )
         self.idle_second = self.second * queued  # of a wait that leaves an engine unused
+        self._mates = len(rank.mates)  # so many ranks are free, or taken, at once
         self._brief_secs = 1.0  # streams that end so soon keep no prompt waiting
         self._occupied = self._free = 0.0  # a second of such a rank's time, if it were free
         self._needed: set[Rank] = set()  # for streams, wherever the next of them go
@@ -51,20 +52,20 @@ class Prices:
 
     def free_second(self, rank: Rank) -> float:
         """Price a second of prefill on a rank, which a long prompt could have had if it is free."""
-        return self._freeness(rank) * (self._occupied + self._free) / 2
+        return self._freeness(rank) * (self._occupied + self._free) / 2 / self._mates
 
     def survey(self, prefills: Sequence[Rank], ttft_secs: float) -> None:
         """Work out what a free engine is worth to the long prompts, which queue for one."""
-        traffic, self._brief_secs = self.traffic, depth(ttft_secs)
+        traffic, mates, self._brief_secs = self.traffic, self._mates, depth(ttft_secs)
         # An engine that only prefills has no streams.
         busy = [*filter(None, map(_BUSY_SECS, prefills))]
         free = len(prefills) - sum([1 / (1 + (self._brief_secs / secs) ** 2) for secs in busy])
-        self._free = tuning.LAST_ENGINE_WEIGHT * self.second * min(max(0.0, 2 - free), 1.0)
+        self._free = tuning.LAST_ENGINE_WEIGHT * self.second * min(max(0.0, 2 - free / mates), 1.0)
         if (load := traffic.long_secs.peak) < 1e-9:
             return
         secs = traffic.long_secs.total / traffic.longs.total
         patience = slack(ttft_secs, secs) / secs
-        fewer, same, more = (shortfall(load, free + change, patience) for change in (-1, 0, 1))
+        fewer, same, more = (shortfall(load, free + n * mates, patience) for n in (-1, 0, 1))
         self._occupied = (same - more) / secs
         self._free += (fewer - same) / secs
 
@@ -74,7 +75,7 @@ class Prices:
         So once those are full, new streams gather on one more rank, and it is not taken from them.
         Priced like any other, each would begin on a rank of its own and be stalled there.
         """
-        lacking = math.sqrt(sum(map(_WEIGHT, decodes)))
+        lacking = math.sqrt(sum(map(_WEIGHT, decodes)) / self._mates)
         fixed = [rank for rank in decodes if BOTH not in rank.engine.roles]
         busiest = sorted(filter(_BUSY_SECS, decodes), key=_BUSY_SECS, reverse=True)
         for rank in (*fixed, *busiest):

@@ -59,7 +59,7 @@ class Shortlist:
         engines = self._best(
             wanted,
             lambda rank: (rank.batch + len(rank.prefills), rank.used_at),
-            lambda rank: (-rank.busy_secs, rank.engine.rank),
+            lambda rank: (-rank.busy_secs, rank.engine.order),
             lambda rank: (not rank.guards, bool(rank.prefills), rank.batch),
             lambda rank: self.evictions.fill(rank.engine),
         )

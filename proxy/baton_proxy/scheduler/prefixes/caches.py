@@ -89,6 +89,8 @@ class Caches:
                 hits[engine] = Hit(cached + pending, missing, pending=pending)
         for hit in hits.values() if prompt.output_tokens else ():
             hit.missing += prompt.output_tokens  # which no other engine has
+        for engine, hit in () if demand.heeds_rank else hits.items():
+            hit.doubt = max(hit.doubt, 1 - 1 / len(engine.port_mates))
         return hits
 
     def published(

@@ -125,8 +125,6 @@ class _Cache:
             size = self.learnt_reach or work.cache_tokens
             used = (work.report and work.report.kv_usage) or 0.0  # by any client's running requests
             hit.doubt = min(1.0, max(age / size, used)) ** DOUBT_POWER
-        if work.report is not None and work.report.ranks > 1:  # another rank may get the request
-            hit.doubt = max(hit.doubt, 1 - 1 / work.report.ranks)
         # A token is a byte or more.
         if cut == visit.size and (answer := min(visit.answer_tokens, prompt.size - cut)):
             more = max(0, int(shared + answer - _TEMPLATE_TOKENS)) // step * step

@@ -50,7 +50,7 @@ function meter(share) {
   return make("div", "track meter", bar("", 0, Math.min(share, 1), percent(share)));
 }
 
-function engineRows(engine) {
+function engineRows(engine, showsModel) {
   const [state, tone] = engine.is_draining
     ? ["draining", "warn"]
     : engine.is_healthy ? ["ready", "good"] : ["out", "bad"];
@@ -58,7 +58,7 @@ function engineRows(engine) {
   const task = engine.worker_type === "both" && load ? (engine.streams ? ", decoding" : ", prefilling") : "";
   const row = make(
     "tr", "engine",
-    make("td", "", engine.url),
+    make("td", "", engine.url, showsModel ? make("div", "note", engine.models[0] ?? "") : ""),
     make("td", tone, `● ${state}${task}`),
     make("td", "number", outOf(load, engine.slots)),
     make("td", "number", engine.kv_usage === null ? "–" : percent(engine.kv_usage)),
@@ -78,16 +78,24 @@ function showPool(role, status) {
   section.hidden = !pool;
   if (!pool) return;
   const engines = status.workers.filter((engine) => engine.worker_type === role);
-  const summary = `${pool.engines} of ${engines.length} ready · ${percent(pool.busy)} busy · ` +
-    `${pool.waiting.toFixed(1)} waiting · ${status.engines_wanted[role]} wanted`;
+  const models = Object.entries(status.models).filter(([, model]) => model.pools[role]);
+  const hasSeveral = Object.keys(status.models).length > 1;
+  const summary = models.map(([name, model]) => {
+    const { engines: ready, busy, waiting } = model.pools[role];
+    const own = engines.filter((engine) => !hasSeveral || engine.models[0] === name);
+    const servers = new Set(own.map((engine) => engine.server)).size;
+    return `${hasSeveral ? `${name}: ` : ""}${ready} of ${servers} ready · ${percent(busy)} busy · ` +
+      `${waiting.toFixed(1)} waiting · ${model.engines_wanted[role]} wanted`;
+  }).join("\n");
   const head = make(
     "tr", "", make("th", "", "Engine"), make("th", "", "State"), make("th", "number", "Requests"),
     make("th", "number", "KV memory"), make("th", "", ""),
   );
   if (!section.querySelector(".scroll")) section.append(make("p", "note"), make("div", "scroll"));
   section.querySelector(".note").textContent = summary;
+  const rows = engines.flatMap((engine) => engineRows(engine, hasSeveral));
   // The scrolling box stays, so that it keeps its place.
-  section.querySelector(".scroll").replaceChildren(make("table", "", head, ...engines.flatMap(engineRows)));
+  section.querySelector(".scroll").replaceChildren(make("table", "", head, ...rows));
   section.classList.toggle("tight", status.bottleneck.pool === role);
 }
 
@@ -186,12 +194,12 @@ function setState(text, tone) {
   byId("state").className = `pill ${tone}`;
 }
 
-function showAdvice({ targets, within_targets: within, advice }) {
-  const shares = "both" in within
-    ? `In the last minute, ${percent(within.first_token)} of streams began within ` +
+function showAdvice({ targets, within_targets: within, advice, models }) {
+  const shares = !("both" in within) ? "" : Object.keys(models).length > 1
+    ? `In the last minute, ${percent(within.both)} of streams met both of their targets.\n`
+    : `In the last minute, ${percent(within.first_token)} of streams began within ` +
       `${duration(targets.first_token_secs)}, and ${percent(within.token_gap)} had no ITL over ` +
-      `${duration(targets.token_gap_secs)}. `
-    : "";
+      `${duration(targets.token_gap_secs)}. `;
   byId("advice").textContent = shares + advice;
 }
 
