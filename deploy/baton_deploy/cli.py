@@ -37,7 +37,12 @@ _CHOSEN_BY_UP = (*SOURCE_SETTINGS, "kv_events_port", "kv_event_source")
 _DAY_SECS = 86400
 _COUNT = click.IntRange(min=1)
 _MODEL_HELP = "A model on the Hugging Face hub, a folder, or a URL such as s3://bucket/model."
-_vllm_flags = click.argument("vllm_flags", nargs=-1, metavar="[-- VLLM_FLAGS]")
+
+
+def _apart(context: click.Context, argument: click.Parameter, words: list[str]) -> tuple[str, ...]:
+    """Split --config=FILE, which vLLM would take and ignore."""
+    parts = (word.split("=", 1) if word.startswith("--config=") else [word] for word in words)
+    return tuple(word for each in parts for word in each)
 
 
 def _gib(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -69,6 +74,13 @@ def _offload_options(command: Callable[..., None]) -> Callable[..., None]:
     return option("offload_gb", help=memory, **size)(command)
 
 
+_vllm_flags = click.argument("vllm_flags", nargs=-1, metavar="[-- VLLM_FLAGS]", callback=_apart)
+_connector = option(
+    "connector",
+    type=Word(engine_command.CONNECTORS),
+    default=engine_command.BATON,
+    help="What moves KV between engines. nixl can use RDMA, and with none nothing is split.",
+)
 _weights_id = option(
     "weights_id", type=Text(), help="Names the weights, alike on every engine. A URL needs it."
 )
@@ -105,6 +117,7 @@ def serve(**values: Any) -> None:
 @main.command(cls=UpCommand)
 @option("model", type=Text(), default=DEFAULT_MODEL, help=_MODEL_HELP)
 @_npus
+@_connector
 @_weights_id
 @option("engine_count", type=_COUNT, help="Engines without a fixed role to start.")
 @option("prefill_count", type=_COUNT, help="Prefill engines; 1 unless --engine-count is given.")
@@ -116,6 +129,7 @@ def serve(**values: Any) -> None:
 def up(
     model: str,
     npus: int | None,
+    connector: str,
     weights_id: str | None,
     engine_count: int | None,
     prefill_count: int | None,
@@ -131,9 +145,8 @@ def up(
     }
     offload = read_offload(values)
     settings = read_settings(values, *_CHOSEN_BY_UP)
-    up_command.run(
-        settings, _model_name(model), counts, vllm_flags, offload, weights_id or "", npus
-    )
+    name = _model_name(model)
+    up_command.run(settings, name, counts, vllm_flags, offload, weights_id or "", npus, connector)
 
 
 @main.command(cls=BeforeVllm)
@@ -147,9 +160,12 @@ def up(
 @click.option("--host", type=Text(), help="Address that it serves HTTP on; by default, all.")
 @click.option("--port", type=click.IntRange(1, 65535), help="Its HTTP port; by default 8000.")
 @_npus
+@_connector
 @_weights_id
 @option("kv_host", type=Text(), help="Address that it serves KV on.")
-@option("kv_port", type=click.IntRange(0, 65535), help="Its control port; ranks take the next few.")
+@option(
+    "kv_port", type=click.IntRange(0, 65535), help="Its first KV port; ranks take the next few."
+)
 @option("lease_secs", type=click.FloatRange(0.1, 86400), help="How long unclaimed KV is held.")
 @option("staging_mb", type=click.IntRange(min=1), help="Host memory that a rank stages KV in.")
 @option(
@@ -180,23 +196,24 @@ def engine(
     host: str | None,
     port: int | None,
     npus: int | None,
+    connector: str,
     drain_secs: float,
     stop_with_parent: int | None,
     vllm_flags: tuple[str, ...],
     **values: Any,
 ) -> None:
-    """Run one vLLM engine with BatonConnector. Flags after -- go to vLLM, and win over Baton's."""
+    """Run one vLLM engine with a KV connector. Flags after -- go to vLLM, and win over Baton's."""
     given = {name: values[f"kv_{name}"] for name in ("host", "port", "transport")}
     given |= {name: values[name] for name in ("lease_secs", "staging_mb", "copy_stall_ms")}
     given["weights_id"] = values["weights_id"] or None
-    connector = {name: value for name, value in given.items() if value is not None}
+    settings = {name: value for name, value in given.items() if value is not None}
     if stop_with_parent is not None:
         process.stop_with_parent(stop_with_parent)
     address = {"--host": (host or "").strip("[]"), "--port": port}
     flags = [word for name, value in address.items() if value for word in (name, str(value))]
     vllm_flags = (*flags, *engine_command.drain_flags(drain_secs), *vllm_flags)
-    offload = read_offload(values)
-    engine_command.run(read_pool(role), _model_name(model), connector, vllm_flags, offload, npus)
+    name, offload = _model_name(model), read_offload(values)
+    engine_command.run(read_pool(role), name, settings, vllm_flags, offload, npus, connector)
 
 
 @main.command()
@@ -211,15 +228,23 @@ def engine(
 )
 @click.option("--port", type=click.IntRange(1, 65535), default=8000, show_default=True)
 @click.option(
+    "--ports",
+    type=_COUNT,
+    default=1,
+    show_default=True,
+    help="How many ports to test, counting up from --port, for an engine with a port for each "
+    "data-parallel rank.",
+)
+@click.option(
     "--patience-secs",
     type=click.IntRange(1, _DAY_SECS),
     default=100,
     show_default=True,
     help="How long the engine may go without progress.",
 )
-def probe(host: str, port: int, patience_secs: int) -> None:
+def probe(host: str, port: int, ports: int, patience_secs: int) -> None:
     """Exit with 1 if an engine is down or hung. It signs in with VLLM_API_KEY."""
-    probe_command.run(Address(host.strip("[]"), port), patience_secs)
+    probe_command.run(Address(host.strip("[]"), port), patience_secs, ports)
 
 
 @main.command("offload-server")

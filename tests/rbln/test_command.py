@@ -14,7 +14,6 @@ from click.testing import CliRunner
 from baton_connector.wire.address import Address
 from baton_deploy import cli
 from baton_deploy.commands import engine, up
-from baton_deploy.launch import model
 from baton_deploy.launch.offload import Offload
 from tests.support import vendor
 
@@ -25,7 +24,6 @@ CHUNK = ["--max-num-batched-tokens"]
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "config.json").write_text('{"max_position_embeddings": 8192}')
-    model.text_config.cache_clear()
     return tmp_path
 
 

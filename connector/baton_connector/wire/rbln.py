@@ -7,6 +7,10 @@ WRONG_WITH_WINDOWS = (
     "With a sliding window, the prefix cache of vllm-rbln {} can give a prompt another's KV; "
     "install vllm-rbln 0.12.0 or a later full release."
 )
+MIXED_CACHES = (
+    "it has more than one kind of KV cache, and with such a model a failed transfer would stop a "
+    "vLLM before 0.30. To split it, use vllm-rbln 0.12, which runs on REBEL but not on ATOM"
+)
 
 
 def precedes_0_12(release: str) -> bool:

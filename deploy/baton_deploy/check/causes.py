@@ -1,5 +1,7 @@
 """Why KV does not cross, and what to do about it."""
 
+from collections.abc import Mapping
+
 import httpx
 
 from baton_connector.wire.address import is_loopback
@@ -69,8 +71,18 @@ _BY_REASON: dict[str, tuple[str, str]] = {
 def no_connector() -> Fault:
     return Fault(
         "no_connector",
-        "it was started without BatonConnector",
-        "start it with `baton engine`, or name BatonConnector in its --kv-transfer-config",
+        "it was started without BatonConnector or NixlConnector, so its requests run unsplit",
+        "start it with `baton engine`, whose first lines say why if this model cannot be split",
+    )
+
+
+def nixl_failed(params: Mapping[str, object]) -> Fault:
+    return Fault(
+        "nixl_failed",
+        f"NIXL could not load KV from {params.get('remote_host')}:{params.get('remote_port')}",
+        "give the prefill engine a --kv-host that decode engines reach, on that port and on those "
+        "that UCX chooses, and both engines the same --model, flags and releases; for the cause, "
+        "look for `NIXL transfer failure` in the decode engine's log",
     )
 
 

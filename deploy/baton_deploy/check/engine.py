@@ -15,7 +15,7 @@ from baton_deploy.check.metrics import Metrics, read_metrics
 from baton_deploy.check.prompts import Prompt, words
 from baton_proxy.fleet.engine import Pool
 
-COMPLETIONS = "/v1/completions"
+COMPLETIONS, POOLING, _SPEECH = "/v1/completions", "/pooling", "/v1/audio/transcriptions"
 
 Fields = Mapping[str, object]
 
@@ -74,13 +74,35 @@ class Engine:
         self.models: dict[str, _Model] = {}
         self.traits: Traits | None = None
         self.block_tokens: int | None = None
+        self.has_nixl = False
+        self.other_route = ""  # the one that it serves in place of completions
         self.turn = asyncio.Lock()  # one pair at a time, so that its metrics speak of that pair
 
     async def check_reach(self) -> str:
         await self.server.fetch("/health")
         listed = (await self.server.ask("/v1/models", _Models)).data
         self.models = {entry.id: entry for entry in listed}
+        for route in (POOLING, _SPEECH):
+            if await self._has_route(route) and not await self._has_route(COMPLETIONS):
+                self.other_route = route
         return f"serves {', '.join(self.models)}"
+
+    async def _has_route(self, route: str) -> bool:
+        """vLLM has only the routes that suit its model, and none of them takes a GET."""
+        try:
+            await self.server.fetch(route)
+        except Refusal as refusal:
+            return refusal.code == 405
+        return False
+
+    async def check_without_kv(self, server: Server) -> str:
+        """Send a request to an engine that needs no connector, or to a proxy in front of it."""
+        if self.other_route != POOLING:
+            detail = "its model takes only speech, so no request was sent"
+            raise Fault("undecided", detail, f"try {self.other_route} yourself", Status.WARN)
+        model = next(iter(self.models))
+        await server.fetch(POOLING, {"model": model, "input": words(4)})
+        return f"{model} answers unsplit, as a pooling model has no KV to move"
 
     async def check_connector(self, model: str) -> str:
         # The connector shows itself with the engine's first step.
@@ -93,12 +115,13 @@ class Engine:
                 "start it without --disable-log-stats",
                 Status.WARN,
             )
-        if not metrics.has_connector:
+        if not metrics.report.connectors:
             raise causes.no_connector()
         if metrics.report.owes_traits:
             raise causes.never_built()
         self.traits, self.block_tokens = metrics.report.traits, metrics.report.block_tokens
-        return "BatonConnector is running"
+        self.has_nixl = "BatonConnector" not in metrics.report.connectors
+        return "it was started with NixlConnector" if self.has_nixl else "BatonConnector is running"
 
     def context_tokens(self, model: str) -> int | None:
         entry = self.models[model]

@@ -10,14 +10,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton_proxy.fleet.report import Report, read_report
 
 # The library's parser is slow over vLLM's whole page.
-_WANTED = re.compile(rb"^vllm:(?:baton_|generation_tokens_total).*", re.MULTILINE)
+_WANTED = re.compile(
+    rb"^vllm:(?:baton_|nixl_\w+_(?:sum|count|total)|generation_tokens_total).*", re.MULTILINE
+)
 
 
 class Metrics(NamedTuple):
     """An engine's figures, summed over its data-parallel ranks and all its clients."""
 
     report: Report
-    has_connector: bool  # its flags name BatonConnector, which need not have been built
     transfers: float
     transfer_secs: float
     received_bytes: float
@@ -26,6 +27,7 @@ class Metrics(NamedTuple):
     expired_leases: float
     generated_tokens: float
     early_bytes: float
+    nixl_failures: float
 
     @property
     def is_idle(self) -> bool:
@@ -55,13 +57,13 @@ def read_metrics(page: bytes) -> Metrics | None:
             continue
     return Metrics(
         report,
-        has_connector=any(name.startswith("baton_") for name in sums),
-        transfers=sums["baton_transfer_seconds_count"],
-        transfer_secs=sums["baton_transfer_seconds_sum"],
-        received_bytes=sums["baton_received_bytes_total"],
+        transfers=sums["baton_transfer_seconds_count"] + sums["nixl_xfer_time_seconds_count"],
+        transfer_secs=sums["baton_transfer_seconds_sum"] + sums["nixl_xfer_time_seconds_sum"],
+        received_bytes=sums["baton_received_bytes_total"] + sums["nixl_bytes_transferred_sum"],
         shm_bytes=sums["baton_shm_bytes_total"],
         live_leases=sums["baton_live_leases"],
-        expired_leases=sums["baton_expired_leases_total"],
+        expired_leases=sums["baton_expired_leases_total"] + sums["nixl_num_kv_expired_reqs_total"],
         generated_tokens=sums["generation_tokens_total"],
         early_bytes=sums["baton_early_bytes_total"],
+        nixl_failures=sums["nixl_num_failed_transfers_total"],
     )

@@ -52,7 +52,7 @@ class ProxyServers(NamedTuple):
 
 class Proxy:
     def __init__(self, servers: ProxyServers) -> None:
-        self._servers = servers
+        self._servers, self.clients = servers, servers.clients
         self._problems: dict[str, str] = {}
         self.result = ProxyResult(servers.clients.url)
         self.workers: list[Worker] = []
@@ -91,11 +91,11 @@ class Proxy:
         self.workers = [worker for worker in listed.workers if not worker.is_draining]
         self._problems = listed.problems
 
-    async def check_pools(self) -> str:
+    async def check_pools(self, roles: list[Role]) -> str:
         # Asked again, since a proxy that has just started is ready before it has probed them all.
         await self._list_workers()
         problems = [f"{source}: {problem}" for source, problem in self._problems.items()]
-        for role in Role:
+        for role in roles:
             if not any(worker.worker_type in (role, BOTH) for worker in self.workers):
                 raise Fault(
                     "empty_pool",
@@ -111,7 +111,7 @@ class Proxy:
         if problems:
             fix = "mend what it names; until then the proxy may miss engines"
             raise Fault("discovery", "; ".join(problems), fix, Status.WARN)
-        return "both roles have engines, and all are healthy"
+        return f"it has engines for {' and '.join(role.value for role in roles)}, all healthy"
 
     async def check_split(self, pair: Handover) -> str:
         """Check that the proxy splits a request. `pair` gives only the model and tokenizer."""

@@ -50,12 +50,16 @@ async def run_checks(
 
         if proxy:
             tell("Checking that the proxy splits")
-            await proxy.result.run("pools", proxy.check_pools())
+            without_kv = [engine for engine in engines if engine.other_route]
+            roles = [Role.DECODE] if len(without_kv) == len(engines) > 0 else list(Role)
+            await proxy.result.run("pools", proxy.check_pools(roles))
             for engine in engines:
                 proxy.explain(engine)
             # Through a pair that fails, a request proves nothing, and can get the pair set aside.
             if good := [pair for pair in pairs if not pair.result.has_failed]:
                 await proxy.result.run("split", proxy.check_split(good[0].handover))
+            elif sound := [each for each in without_kv if not each.result.has_failed]:
+                await proxy.result.run("split", sound[0].check_without_kv(proxy.clients))
         if work:
             results.size = await _size(pairs, work, tell)
     return results
@@ -73,10 +77,14 @@ async def _check_engines(engines: list[Engine], wanted: str) -> list[Match]:
     """Check each engine, and return the pairs whose engines both passed."""
     await asyncio.gather(*(each.result.run("reach", each.check_reach()) for each in engines))
     reached = [engine for engine in engines if not engine.result.has_failed]
+    are_all_up = len(reached) == len(engines)
+    for engine in [engine for engine in reached if engine.other_route]:
+        await engine.result.run("connector", engine.check_without_kv(engine.server))
+        reached.remove(engine)
     matches = list(_match(reached, wanted))
     models = {engine: model for *both, model in matches for engine in both}
     for engine in reached:
-        if engine not in models and len(reached) == len(engines):
+        if engine not in models and are_all_up:
             _note_no_partner(engine, wanted, others_have_one=bool(matches))
         # Its partner may be one of those that are down, and its own faults are still of use.
         elif engine not in models and (model := _choose_model([engine], wanted)):
@@ -108,7 +116,7 @@ def _note_no_partner(engine: Engine, wanted: str, others_have_one: bool) -> None
             detail = f"it does not serve {wanted}, but {served}"
             engine.result.note("partner", Fault("no_model", detail, "give --model as it is listed"))
         return
-    # A decode engine runs requests unsplit without one, and an embedding engine always does.
+    # A decode engine runs requests unsplit without one.
     is_of_use = engine.role is BOTH or (others_have_one and engine.role is Role.DECODE)
     fault = Fault(
         "no_partner",

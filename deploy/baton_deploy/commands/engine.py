@@ -9,22 +9,27 @@ from typing import NoReturn
 
 import click
 
+from baton_connector.wire.rbln import MIXED_CACHES
 from baton_connector.wire.signing import NO_SECRET_WARNING, SECRET_FILE_VARIABLE, SECRET_VARIABLE
 from baton_deploy.commands.offload_server import OwnServer
-from baton_deploy.launch import cpu, flags, gpus, machine, model, rbln, releases
+from baton_deploy.launch import cpu, flags, gpus, machine, model, nixl, rbln, releases, supervisor
 from baton_deploy.launch.choices import Choices
+from baton_deploy.launch.facts import Facts, find_facts
 from baton_deploy.launch.guard import guarded
 from baton_deploy.launch.offload import QUIET, Child, Offload
 from baton_proxy.fleet.engine import BOTH, KV_ROLES, Pool, Role
+
+CONNECTORS = BATON, NIXL, NONE = "baton", "nixl", "none"
 
 
 def run(
     role: Pool,
     model_name: str,
-    connector: Mapping[str, object],
+    settings: Mapping[str, object],
     vllm_flags: Sequence[str],
     offload: Offload | None,
     devices: int | None,
+    connector: str = BATON,
 ) -> NoReturn:
     if offload and role is Role.DECODE:
         raise click.UsageError(
@@ -32,37 +37,70 @@ def run(
             "prefills. Leave out the --offload flags and their variables"
         )
     machine.check_vllm()
-    if not any(os.environ.get(n, "").strip() for n in (SECRET_VARIABLE, SECRET_FILE_VARIABLE)):
-        click.echo(f"Warning: {NO_SECRET_WARNING}.", err=True)
-    weights_id = str(connector.get("weights_id", ""))
-    model.check_identity(model_name, weights_id, vllm_flags)
-    kind = "two-way" if role is BOTH else role.value
     npus = rbln.find_npus()
+    facts, connector = choose_connector(connector, model_name, settings, vllm_flags, offload, npus)
+    if connector == NONE and role is Role.PREFILL:
+        click.echo("Warning: without a connector, a prefill engine has nothing to do.", err=True)
+    kind = "two-way" if role is BOTH else role.value
     hardware = npus or gpus.find_gpus()
     vllm_flags, variables = spread(devices, hardware, vllm_flags, os.environ)
     if npus:
-        choices = npus.choose(role, model_name, vllm_flags, variables)
+        choices = npus.choose(role, model_name, vllm_flags, variables, facts)
         click.echo(f"Starting a {kind} engine on {npus}: {choices.summary}", err=True)
         warn_if_too_large(npus, model_name, vllm_flags, variables)
     elif hardware:
         choices = Choices(flags=(), environment={})
         click.echo(f"Starting a {kind} engine on {hardware}, with vLLM's defaults", err=True)
     else:
-        choices = cpu.choose(model_name)
-    offload = _start_offloading(offload, npus, vllm_flags) if offload else None
-    lmcache = offload.child(choices.block_tokens, weights_id) if offload else None
-    if role is Role.DECODE:  # the other roles lend unasked
-        connector = {"lends_cache": True, **connector}
-    command = vllm_command(role, model_name, connector, vllm_flags, choices, lmcache)
-    environment = {
-        "VLLM_RPC_BASE_PATH": machine.socket_folder(),
-        **choices.environment,
-        **variables,
-    }
-    if lmcache:
-        environment = {**QUIET, **environment, **lmcache.environment}
+        choices = cpu.choose(facts.context)
+    environment = {"VLLM_RPC_BASE_PATH": machine.socket_folder(), **choices.environment}
+    environment |= variables
+    lmcache, entry = None, dict[str, object]()
+    if connector == NIXL:
+        entry = nixl.entry(settings, npus)
+        environment |= nixl.side_channel(settings, flags.read_flags(vllm_flags), variables)
+    elif connector == BATON:
+        if not any(os.environ.get(n, "").strip() for n in (SECRET_VARIABLE, SECRET_FILE_VARIABLE)):
+            click.echo(f"Warning: {NO_SECRET_WARNING}.", err=True)
+        if role is Role.DECODE:  # the other roles lend unasked
+            settings = {"lends_cache": True, **settings}
+        if offload:
+            offload = _start_offloading(offload, npus, vllm_flags)
+            lmcache = offload.child(choices.block_tokens, str(settings.get("weights_id", "")))
+            environment = {**QUIET, **environment, **lmcache.environment}
+    other = None if connector == BATON else entry
+    command = vllm_command(role, model_name, settings, vllm_flags, choices, lmcache, other)
     with guarded():
         os.execve(command[0], command, environment)
+
+
+def choose_connector(
+    wanted: str,
+    model_name: str,
+    settings: Mapping[str, object],
+    vllm_flags: Sequence[str],
+    offload: Offload | None,
+    npus: rbln.Npus | None,
+) -> tuple[Facts, str]:
+    """Return what is known of the model, and the connector that it gets, if it can have one."""
+    if offload and wanted != BATON:
+        raise click.UsageError(
+            f"offloading needs BatonConnector; leave out --connector {wanted}, or the --offload "
+            "flags and their variables"
+        )
+    is_old = npus is not None and not npus.is_at_least(0, 12)
+    facts = find_facts(model_name, vllm_flags, must_ask=is_old)
+    why = f"{facts.no_kv} has no KV to move" if facts.no_kv else ""
+    if is_old and facts.mixes_caches and wanted == BATON:
+        why = why or MIXED_CACHES
+    if why and wanted != NONE and not flags.replaces_connector(vllm_flags):
+        click.echo(f"{model_name} runs unsplit, with no connector or offloading: {why}.", err=True)
+        return facts, NONE
+    if wanted == NIXL:
+        nixl.check(settings)
+    elif wanted == BATON:
+        model.check_identity(model_name, str(settings.get("weights_id", "")), vllm_flags)
+    return facts, wanted
 
 
 def spread(
@@ -110,16 +148,18 @@ def _start_offloading(
 def vllm_command(
     role: Pool,
     model_name: str,
-    connector: Mapping[str, object],
+    settings: Mapping[str, object],
     vllm_flags: Sequence[str],
     choices: Choices,
     lmcache: Child | None = None,
+    other: Mapping[str, object] | None = None,
 ) -> list[str]:
+    """`other` has another connector's fields in place of Baton's. Empty, there is no connector."""
+    entry = {"kv_connector": "BatonConnector", "kv_connector_extra_config": dict(settings)}
     transfer = {
-        "kv_connector": "BatonConnector",
+        **(entry if other is None else other),
         "kv_role": KV_ROLES[role],
         "kv_load_failure_policy": "recompute" if choices.recomputes else "fail",
-        "kv_connector_extra_config": dict(connector),
     }
     if lmcache:
         transfer = {
@@ -127,13 +167,17 @@ def vllm_command(
             "kv_connector": "MultiConnector",
             "kv_connector_extra_config": {"connectors": [transfer, lmcache.entry]},
         }
-    return [
-        *(sys.executable, "-m", releases.server_module()),
-        *("--model", model_name),
-        *("--kv-transfer-config", json.dumps(transfer)),
+    own_flags = [
+        *(("--kv-transfer-config", json.dumps(transfer)) if "kv_connector" in transfer else ()),
         *choices.flags,
         "--enable-prompt-tokens-details",
         # Each proxy replica reads the metrics several times a second.
         *("--disable-access-log-for-endpoints", "/health,/metrics,/v1/models"),
+    ]
+    has_ports = flags.read_flags(vllm_flags).data_parallel_multi_port_external_lb
+    return [
+        *(sys.executable, "-m", supervisor.__name__ if has_ports else releases.server_module()),
+        *("--model", model_name),
+        *flags.leave_to_config(own_flags, vllm_flags),
         *vllm_flags,
     ]

@@ -21,7 +21,10 @@ _BACKGROUND = (
     "and hands it to the next one inside a marked zone. A team that drops it loses time, and one "
     "that hands it over outside the zone is out of the race."
 )
+_NIXL_BYTES, _NIXL_SECS = "vllm:nixl_bytes_transferred_sum", "vllm:nixl_xfer_time_seconds_sum"
+_LIMIT = {"max_tokens": 40}
 _TIMEOUT_SECS = 600.0
+_NO_SUCH_ROUTE = (404, 501)
 
 Figures = defaultdict[str, float]
 
@@ -29,24 +32,34 @@ Figures = defaultdict[str, float]
 async def show_sample(proxy: Proxy, url: str) -> None:
     model, key = proxy.fleet.models()[0]["id"], proxy.keys.for_clients()
     url = url.replace("http://", f"{proxy.settings.scheme}://")
-    decode_urls = [engine.url for engine in proxy.fleet if engine.role is Role.DECODE]
+    decode_urls = [*{engine.server_url for engine in proxy.fleet if engine.role is Role.DECODE}]
     text = f"{_BACKGROUND} {_QUESTION}"
     requests: dict[str, dict[str, Any]] = {
-        "/v1/chat/completions": {"messages": [{"role": "user", "content": text}]},
-        "/v1/completions": {"prompt": text},  # for a model that has no chat template
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": text}], **_LIMIT},
+        "/v1/completions": {"prompt": text, **_LIMIT},  # for a model that has no chat template
+        "/v1/embeddings": {"input": _QUESTION},
+        "/classify": {"input": _QUESTION},
+        "/pooling": {"input": _QUESTION},
     }
     # The listener is this process's own, and its certificate is seldom made out to loopback.
     async with httpx.AsyncClient(timeout=_TIMEOUT_SECS, trust_env=False, verify=False) as client:
+        refused = None
         for path, prompt in requests.items():
-            body = {"model": model, **prompt, "max_tokens": 40}
+            body = {"model": model, **prompt}
             before = await _figures(client, proxy, decode_urls)
             response = await client.post(
                 url + path,
-                json={**body, "temperature": 0},
+                json={**body, "temperature": 0} if "max_tokens" in body else body,
                 headers={"authorization": f"Bearer {key}"} if key else None,
             )
-            if response.status_code != 400:
+            refused = response if response.status_code == 400 else refused
+            if response.status_code not in (400, *_NO_SUCH_ROUTE):
                 break
+        else:
+            if refused is None:  # such as a model for speech
+                click.echo("\n  This model takes no text, so no sample prompt was sent.\n")
+                return
+            response = refused
         if response.status_code != 200:
             raise click.ClickException(
                 f"The sample prompt got status {response.status_code}: {response.text}"
@@ -54,7 +67,10 @@ async def show_sample(proxy: Proxy, url: str) -> None:
         figures = await _figures(client, proxy, decode_urls)
     for name, value in before.items():
         figures[name] -= value
-    click.echo(_report(response.json(), figures, bool(proxy.settings.engine)))
+    if "max_tokens" in body:
+        click.echo(_report(response.json(), figures, bool(proxy.settings.engine)))
+    else:
+        click.echo(f"\n  Prompt: {_QUESTION}\n  Answer: {response.json()['data']!s:.70} ...\n")
     click.echo(f"Try it:\n\n{_curl(url + path, body, needs_key=bool(key))}\n")
 
 
@@ -74,10 +90,10 @@ async def _figures(client: httpx.AsyncClient, proxy: Proxy, urls: Sequence[str])
 def _report(answer: dict[str, Any], figures: Figures, is_planned: bool) -> str:
     choice, usage = answer["choices"][0], answer["usage"]
     text = choice["message"]["content"] if "message" in choice else choice["text"]
-    num_bytes = figures["vllm:baton_received_bytes_total"]
+    num_bytes = figures["vllm:baton_received_bytes_total"] + figures[_NIXL_BYTES]
     crossed = figures["vllm:prompt_tokens_by_source_total:external_kv_transfer"]
     prefill_secs = figures["baton_phase_seconds_sum:prefill_leg"]
-    transfer_secs = figures["vllm:baton_transfer_seconds_sum"]
+    transfer_secs = figures["vllm:baton_transfer_seconds_sum"] + figures[_NIXL_SECS]
     leg_secs = figures["baton_phase_seconds_sum:decode_leg"] - figures["baton_overlap_seconds_sum"]
     decode_secs = max(0.0, leg_secs - transfer_secs)
     rows = [

@@ -20,7 +20,7 @@ import uvloop
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.signing import SECRET_VARIABLE
-from baton_deploy.commands.engine import spread, warn_if_too_large
+from baton_deploy.commands.engine import NONE, choose_connector, spread, warn_if_too_large
 from baton_deploy.commands.offload_server import OwnServer
 from baton_deploy.commands.sample import show_sample
 from baton_deploy.commands.serve import (
@@ -31,9 +31,11 @@ from baton_deploy.commands.serve import (
     prepare_process,
 )
 from baton_deploy.launch import cpu, gpus, machine, model, rbln
+from baton_deploy.launch.facts import Facts
+from baton_deploy.launch.flags import local_ranks, read_flags
 from baton_deploy.launch.offload import VARIABLE_PREFIX, Offload
 from baton_deploy.launch.process import EngineProcess, log_end, stop_all
-from baton_proxy.fleet.engine import BOTH, Pool, Role
+from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Pool, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.settings import Settings
 
@@ -53,16 +55,20 @@ def run(
     offload: Offload | None,
     weights_id: str,
     devices: int | None,
+    connector: str,
 ) -> None:
-    model.check_identity(model_name, weights_id, vllm_flags)
     prepare_process(logging.WARNING)
     # No engine runs yet, so Ctrl-C need not wait for a download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with listen(settings) as listener:
         machine.check_vllm()
         npus, num_engines = rbln.find_npus(), sum(counts.values())
+        named = {"weights_id": weights_id} if weights_id else {}
+        facts, connector = choose_connector(connector, model_name, named, vllm_flags, offload, npus)
+        if connector == NONE:  # a prefill engine would have nothing to do
+            counts, offload = {BOTH: num_engines}, None
         hardware = npus or gpus.find_gpus()
-        environment = _engine_environment(settings.engine_api_key)
+        environment = _engine_environment(settings.engine_api_key) | {"BATON_CONNECTOR": connector}
         vllm_flags, environment = spread(devices, hardware, vllm_flags, environment)
         if weights_id:
             environment["BATON_WEIGHTS_ID"] = weights_id
@@ -70,15 +76,18 @@ def run(
             offload.check(npus, vllm_flags)
         own_server = offload if offload and offload.needs_server(npus) else None
         offload_gb, cache_bytes = own_server.gb if own_server else 0, 0
+        given = read_flags(vllm_flags)
+        num_ranks = len(local_ranks(given))  # each has its own weights and cache
         if not hardware:
-            environment = cpu.share_out(num_engines, environment)
+            environment = cpu.share_out(num_engines * num_ranks, environment)
             cache_bytes = cpu.cache_bytes(environment)
         if not npus:
-            machine.check_memory(num_engines, cache_bytes, 0, offload_gb)
+            machine.check_memory(num_engines * num_ranks, cache_bytes, 0, offload_gb)
         shares: Sequence[gpus.Share | Mapping[str, str]] = ()
         if hardware:
             shares = hardware.share_out(num_engines, vllm_flags, environment)
-        engines = [EngineProcess(role, i) for role, count in counts.items() for i in range(count)]
+        ports = num_ranks if given.data_parallel_multi_port_external_lb else 1
+        engines = [EngineProcess(role, i, ports) for role, n in counts.items() for i in range(n)]
         cluster = _Cluster(settings, engines, environment.get("VLLM_API_KEY", ""), listener)
         cluster.offload, cluster.starts_lmcache = offload, own_server is not None
         if npus:
@@ -88,8 +97,10 @@ def run(
             folder = model.fetch(model_name)
             if not hardware:
                 weights_bytes = model.float32_bytes(folder)
-                machine.check_memory(num_engines, cache_bytes, weights_bytes, offload_gb)
-        _assign_devices(engines, shares, npus, model_name, vllm_flags, environment)
+                machine.check_memory(
+                    num_engines * num_ranks, cache_bytes, weights_bytes, offload_gb
+                )
+        _assign_devices(engines, shares, npus, model_name, vllm_flags, environment, facts)
         uvloop.run(cluster.run(model_name, vllm_flags, environment, str(hardware or "CPU")))
 
 
@@ -100,6 +111,7 @@ def _assign_devices(
     model_name: str,
     vllm_flags: Sequence[str],
     environment: Mapping[str, str],
+    facts: Facts,
 ) -> None:
     for engine, share in zip(engines, shares, strict=False):  # there are no shares on CPUs
         if isinstance(share, gpus.Share):
@@ -107,7 +119,7 @@ def _assign_devices(
             click.echo(f"  {engine.name} gets {share}")
         elif npus:
             engine.npus = share
-            summary = npus.choose(engine.role, model_name, vllm_flags, environment).summary
+            summary = npus.choose(engine.role, model_name, vllm_flags, environment, facts).summary
             click.echo(f"  {engine.name} gets NPU {', '.join(share.values())}: {summary}")
 
 
@@ -121,13 +133,12 @@ def _engine_environment(engine_key: str) -> dict[str, str]:
     }
 
 
-def _start_failure(engine: EngineProcess, problem: str | None) -> str | None:
+def _start_failure(engine: EngineProcess, probed: Sequence[Engine]) -> str | None:
     if engine.has_exited():
         return f"failed to start {engine.describe_exit()}"
     # An engine that passes /health and will not list its models does not mend by waiting.
-    if problem and problem.startswith("/v1/models"):
-        return f"started, but {problem}."
-    return None
+    problems = (each.problem or "" for each in probed)
+    return next((f"started, but {p}." for p in problems if p.startswith("/v1/models")), None)
 
 
 class _Cluster:
@@ -149,13 +160,19 @@ class _Cluster:
             self._sockets = tempfile.TemporaryDirectory(
                 prefix="baton-", dir=machine.socket_folder()
             )
-            self._endpoints = {e.url: f"ipc://{self._sockets.name}/{e.name}" for e in engines}
+            # Only to an endpoint with "inproc" in it does vLLM add a rank's suffix, and not fail.
+            self._endpoints = {
+                url: f"ipc://{self._sockets.name}/inproc-{engine.name}" + f"_dp{rank}" * (rank > 0)
+                for engine in engines
+                for rank, url in enumerate(engine.urls)
+            }
+        urls = {r: tuple(url for e in engines if e.role is r for url in e.urls) for r in POOLS}
         settings = dataclasses.replace(
             settings,
             kv_event_source=tuple(map("=".join, self._endpoints.items())),
-            prefill=tuple(engine.url for engine in engines if engine.role is Role.PREFILL),
-            decode=tuple(engine.url for engine in engines if engine.role is Role.DECODE),
-            engine=tuple(engine.url for engine in engines if engine.role is BOTH),
+            prefill=urls[Role.PREFILL],
+            decode=urls[Role.DECODE],
+            engine=urls[BOTH],
             engine_api_key=engine_key,
             overrides=settings.overrides | {"engine_api_key"},
         )
@@ -219,7 +236,7 @@ class _Cluster:
         await self._watch_engines()
 
     def _event_flags(self, engine: EngineProcess) -> list[str]:
-        events = {"enable_kv_cache_events": True, "endpoint": self._endpoints.get(engine.url)}
+        events = {"enable_kv_cache_events": True, "endpoint": self._endpoints.get(engine.urls[0])}
         return ["--kv-events-config", json.dumps(events)] if self._endpoints else []
 
     async def _start_offloading(self, log: Path) -> list[str]:
@@ -236,7 +253,6 @@ class _Cluster:
         began, shown = time.monotonic(), 0
         is_terminal = sys.stdout.isatty()
         erase = "\r\x1b[K" if is_terminal else ""
-        probed = {engine.url: engine for engine in self._proxy.fleet}
         waiting = list(self._engines)
         started: list[EngineProcess] = []
         while waiting:
@@ -249,15 +265,20 @@ class _Cluster:
             await asyncio.sleep(_POLL_SECS)
             secs = int(time.monotonic() - began)
             for engine in started:
-                if failure := _start_failure(engine, probed[engine.url].problem):
+                if failure := _start_failure(engine, self._probed(engine)):
                     click.echo(erase, nl=False)
                     raise click.ClickException(f"Engine {engine.name} {failure}")
-            for engine in [engine for engine in waiting if probed[engine.url].is_healthy]:
+            for engine in [e for e in waiting if all(each.is_healthy for each in self._probed(e))]:
                 waiting.remove(engine)
-                click.echo(f"{erase}  {engine.name} is ready at {engine.url} after {secs} s")
+                where = ", ".join(engine.urls)
+                click.echo(f"{erase}  {engine.name} is ready at {where} after {secs} s")
             if waiting and secs >= shown + (1 if is_terminal else 10):
                 shown, names = secs, ", ".join(engine.name for engine in waiting)
                 click.echo(f"{erase}  waiting for {names}: {secs} s", nl=not is_terminal)
+
+    def _probed(self, engine: EngineProcess) -> list[Engine]:
+        """Return the engine as the proxy sees it, which is once for each data-parallel rank."""
+        return [each for each in self._proxy.fleet if each.server_url in engine.urls]
 
     async def _watch_engines(self) -> None:
         """Report each death, and serve on with what is left."""

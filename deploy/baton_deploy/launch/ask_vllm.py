@@ -1,21 +1,50 @@
-"""Prints what vLLM finds on this machine.
+"""Prints what vLLM finds on this machine or, if it is given an engine's flags, in their model.
 
 It runs as a process of its own, which ends at once: what vLLM opens to find out, such as a device,
 must not stay open in `baton`, nor pass to the engine that `baton engine` becomes.
 """
 
+import argparse
 import contextlib
+import importlib
 import json
 import os
+import sys
+from typing import Any
 
-MARK = "platform for baton: "  # vLLM logs to standard output too
+MARK = "found for baton: "  # vLLM logs to standard output too
 
 
-def main() -> None:
+def serve_module() -> Any:
+    """Return the module of `vllm serve`, whose own program fails with the community CPU builds."""
+    return importlib.import_module("vllm.entrypoints.cli.serve")
+
+
+def parse_flags() -> argparse.Namespace:
+    """Parse this program's flags as `vllm serve` does, with those that plug-ins add."""
+    parser = importlib.import_module("vllm.utils.argparse_utils").FlexibleArgumentParser()
+    parser = serve_module().ServeSubcommand().subparser_init(parser.add_subparsers())
+    flags: argparse.Namespace = parser.parse_args()
+    return flags
+
+
+def _model() -> dict[str, object]:
+    from vllm.engine.arg_utils import EngineArgs
+
+    model = EngineArgs.from_cli_args(parse_flags()).create_model_config()
+    layers = set(getattr(model.hf_text_config, "layer_types", None) or ())
+    has_both = model.get_sliding_window() and {"sliding_attention", "full_attention"} <= layers
+    found = {"context": model.max_model_len, "mixes_caches": bool(has_both or model.is_hybrid)}
+    if model.runner_type == "pooling":
+        return {**found, "no_kv": "a pooling model"}
+    return {**found, "no_kv": "an encoder-decoder model" if model.is_encoder_decoder else ""}
+
+
+def _platform() -> dict[str, object]:
     from vllm.platforms import current_platform as platform
 
     variable = platform.device_control_env_var
-    found = {
+    found: dict[str, object] = {
         "kind": platform.device_type and (platform.device_name or platform.device_type),
         "is_cpu": platform.is_cpu(),
         "variable": "" if variable.endswith("PLACEHOLDER") else variable,
@@ -27,8 +56,8 @@ def main() -> None:
             found["count"] = int(platform.device_count())
         with contextlib.suppress(Exception):
             found["name"] = str(platform.get_device_name())
-    print(f"\n{MARK}{json.dumps(found)}", flush=True)
+    return found
 
 
 if __name__ == "__main__":
-    main()
+    print(f"\n{MARK}{json.dumps(_model() if sys.argv[1:] else _platform())}", flush=True)

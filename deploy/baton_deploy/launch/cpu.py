@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import click
 
-from baton_deploy.launch import machine, model
+from baton_deploy.launch import machine
 from baton_deploy.launch.choices import Choices
 
 _CONTEXT_TOKENS = 4096
@@ -19,8 +19,8 @@ CPU_ENVIRONMENT = {
 }
 
 
-def choose(model_name: str) -> Choices:
-    context = min(_CONTEXT_TOKENS, model.context_tokens(model_name) or _CONTEXT_TOKENS)
+def choose(model_context: int | None) -> Choices:
+    context = min(_CONTEXT_TOKENS, model_context or _CONTEXT_TOKENS)
     flags = ("--dtype", "float32", "--max-model-len", str(context), "--enforce-eager")
     return Choices(flags, CPU_ENVIRONMENT)
 

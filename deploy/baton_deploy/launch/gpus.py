@@ -4,8 +4,6 @@ An engine on them keeps vLLM's own defaults.
 """
 
 import re
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,10 +11,9 @@ from typing import NamedTuple
 import click
 import msgspec
 
-from baton_deploy.launch import ask_vllm, releases
+from baton_deploy.launch import machine, releases
 from baton_deploy.launch.flags import num_ranks, read_flags
 
-_ASK_SECS = 300
 # Of a GPU that engines share. vLLM takes 92% for one engine, and each more has a context to fit.
 _SHARED_PERCENT = 85
 _HIP_VARIABLE = "HIP_VISIBLE_DEVICES"
@@ -101,7 +98,7 @@ def find_gpus() -> Gpus | None:
     """Ask vLLM for its GPUs, which takes as long as importing torch. None if it runs on CPUs."""
     if releases.runs_only_on_cpu():
         return None
-    found = _ask()
+    found = machine.ask_vllm("find its platform")
     if found.pop("is_cpu"):
         return None
     if not found["kind"]:
@@ -110,25 +107,6 @@ def find_gpus() -> Gpus | None:
             "devices, or use an environment with a CPU vLLM."
         )
     return msgspec.convert(found, Gpus)
-
-
-def _ask() -> dict[str, object]:
-    command = [sys.executable, "-m", ask_vllm.__name__]
-    try:
-        result = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_ASK_SECS
-        )
-    except subprocess.TimeoutExpired:
-        raise click.ClickException(
-            f"vLLM did not find its platform in {_ASK_SECS} s; check the device's driver."
-        ) from None
-    for line in result.stdout.splitlines():
-        if line.startswith(ask_vllm.MARK):
-            return msgspec.json.decode(line.removeprefix(ask_vllm.MARK), type=dict[str, object])
-    log_tail = "\n".join(f"    {line}" for line in result.stderr.splitlines()[-10:])
-    raise click.ClickException(
-        f"vLLM failed to find its platform (exit status {result.returncode}):\n{log_tail}"
-    )
 
 
 def _memory(num_engines: int, asked: float | None) -> float | None:

@@ -43,9 +43,9 @@ def _watch(parent_pid: int, spared: set[int]) -> None:
     # Orphans get another parent, so they have to be known beforehand.
     while os.getppid() == parent_pid:
         own = {each for each in own if _is_alive(each)}
-        own.update(child for child in _children(parent) if child.pid not in spared)
+        own.update(_family(parent, spared))
         signal.sigtimedwait({signal.SIGHUP}, _POLL_SECS)
-    own.update([child for each in own for child in _children(each, recursive=True)])
+    own.update([child for each in own for child in _children(each)])
     for end in (psutil.Process.terminate, psutil.Process.kill):
         for process in own:
             with contextlib.suppress(psutil.Error):
@@ -57,9 +57,20 @@ def _watch(parent_pid: int, spared: set[int]) -> None:
             time.sleep(0.05)
 
 
-def _children(process: psutil.Process, recursive: bool = False) -> list[psutil.Process]:
+def _family(parent: psutil.Process, spared: set[int]) -> Iterator[psutil.Process]:
+    """Yield descendants too, since a data-parallel rank's own front end may be the one killed."""
+    spared = set(spared)
+    for child in _children(parent):  # each comes after its parent
+        with contextlib.suppress(psutil.Error):
+            if child.pid in spared or child.ppid() in spared:
+                spared.add(child.pid)
+            else:
+                yield child
+
+
+def _children(process: psutil.Process) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
-        return process.children(recursive)
+        return process.children(recursive=True)
     return []
 
 

@@ -1,16 +1,22 @@
 """Checks that this machine can run engines, before minutes are spent finding out."""
 
+import json
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import click
 import psutil
 
+from baton_deploy.launch import ask_vllm as asking
 from baton_deploy.launch import releases
 
 GIB = 1 << 30
 
+_ASK_SECS = 300
 # The three processes of an engine, less weights and KV cache.
 _ENGINE_BASE_BYTES = 2 * GIB
 # A Unix socket's path holds about 104 bytes, and vLLM's names take 37 of them.
@@ -23,6 +29,26 @@ _CGROUP_LIMITS = (
 
 def check_vllm() -> None:
     releases.server_module()
+
+
+def ask_vllm(task: str, *vllm_flags: str) -> Any:
+    """Return what `ask_vllm.py` prints. `task` completes the error's "vLLM failed to"."""
+    command = [sys.executable, "-m", asking.__name__, *vllm_flags]
+    try:
+        result = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_ASK_SECS
+        )
+    except subprocess.TimeoutExpired:
+        raise click.ClickException(
+            f"vLLM did not {task} in {_ASK_SECS} s; check the device's driver."
+        ) from None
+    for line in result.stdout.splitlines():
+        if line.startswith(asking.MARK):
+            return json.loads(line.removeprefix(asking.MARK))
+    log_tail = "\n".join(f"    {line}" for line in result.stderr.splitlines()[-10:])
+    raise click.ClickException(
+        f"vLLM failed to {task} (exit status {result.returncode}):\n{log_tail}"
+    )
 
 
 def check_memory(num_engines: int, cache_bytes: int, weights_bytes: int, offload_gb: float) -> None:

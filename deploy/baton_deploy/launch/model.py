@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from baton_deploy.launch.flags import read_flags, replaces_connector
+from baton_deploy.launch.flags import read_flags, replaces_connector, with_config
 
 # What vLLM loads. Hub repositories often hold the same weights in other formats too.
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
@@ -32,7 +32,7 @@ def check_identity(name: str, weights_id: str, vllm_flags: Sequence[str]) -> Non
         return
     fix = "--weights-id NAME or BATON_WEIGHTS_ID"
     if replaces_connector(vllm_flags):
-        text = " ".join(vllm_flags)
+        text = " ".join(with_config(vllm_flags))
         is_named = "weights_id" in text or "BatonConnector" not in text
         fix = "weights_id in the kv_connector_extra_config of your --kv-transfer-config"
     else:
@@ -62,7 +62,7 @@ def fetch(name: str) -> Path:
 
 def float32_bytes(folder: Path) -> int:
     """Estimate the memory that the model's weights take on a CPU."""
-    config = _read_config(folder / "config.json")
+    config = read_config(str(folder))
     is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
     return stored_bytes(str(folder)) * (2 if is_half else 1)
 
@@ -92,26 +92,32 @@ def context_tokens(name: str) -> int | None:
     return tokens if isinstance(tokens, int) else None
 
 
-@functools.cache
 def text_config(name: str) -> dict[str, Any]:
-    """Return the language model's part of `config.json`, or {} if that cannot be had."""
-    if is_in_store(name):
-        return {}
-    path = Path(name) / "config.json"
-    if not Path(name).exists():
-        from huggingface_hub import hf_hub_download
-
-        try:
-            path = Path(hf_hub_download(name, "config.json"))
-        except Exception:
-            return {}
-    config = _read_config(path)
+    """Return the language model's part of `config.json`."""
+    config = read_config(name)
     return config.get("text_config") or config
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(name: str) -> dict[str, Any]:
+    """Return the model's `config.json`, or {} if that cannot be had."""
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(path.read_bytes()) if (path := find_file(name, "config.json")) else {}
     except (OSError, ValueError):
         return {}
     return config if isinstance(config, dict) else {}
+
+
+def find_file(name: str, file: str) -> Path | None:
+    if Path(name).exists():
+        return Path(name, file) if Path(name, file).exists() else None
+    return None if is_in_store(name) else _download(name, file)
+
+
+@functools.cache
+def _download(name: str, file: str) -> Path | None:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except Exception:
+        return None

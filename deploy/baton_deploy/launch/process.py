@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import click
 import psutil
 
 from baton_connector.wire.address import Address
@@ -21,6 +22,8 @@ from baton_proxy.fleet.engine import BOTH, Pool
 
 LOOPBACK = "127.0.0.1"
 
+_ANY_PORT = Address(LOOPBACK, 0)
+_TRIES = 100
 _STOP_SECS = 8.0
 _TAIL_LINES = 20
 # As it exits, one of vLLM's libraries prints more than a screen of leak warnings.
@@ -29,12 +32,17 @@ _EXCEPTION = re.compile(r"\b\w+(Error|Exception): ")
 
 
 class EngineProcess:
-    def __init__(self, role: Pool, index: int) -> None:
+    def __init__(self, role: Pool, index: int, num_ports: int = 1) -> None:
+        """`num_ports` is above 1 for an engine with a port for each data-parallel rank."""
         self.role = role
         self.name = f"{'engine' if role is BOTH else role.value}-{index}"
-        self._reservation = reserve_port()
-        self._port: int = self._reservation.getsockname()[1]
-        self.url = f"http://{LOOPBACK}:{self._port}"
+        self._reservations = reserve_ports(num_ports + 2 * (num_ports > 1))
+        ports = [str(each.getsockname()[1]) for each in self._reservations]
+        self.urls = [f"http://{LOOPBACK}:{port}" for port in ports[:num_ports]]
+        self._address = ["--host", LOOPBACK, "--port", ports[0]]
+        # vLLM's defaults for these two are the same on every engine.
+        for name, port in zip(("supervisor", "rpc"), ports[num_ports:], strict=False):
+            self._address += [f"--data-parallel-{name}-port", port]
         self.npus: Mapping[str, str] = {}  # the variable that names its own
         self.gpus: Share | None = None
         self.flags: Sequence[str] = ()  # more for `baton engine`
@@ -52,10 +60,10 @@ class EngineProcess:
             *("--stop-with-parent", str(os.getpid())),
             *("--role", self.role.value, "--model", model),
             *("--kv-host", LOOPBACK, "--kv-port", "0", *self.flags),
-            *("--", *vllm_flags, "--host", LOOPBACK, "--port", str(self._port)),
+            *("--", *vllm_flags, *self._address),
         ]
         with self.log.open("wb") as log:
-            # In a group of its own, Ctrl-C misses it and one signal reaches all its processes.
+            # In a session of its own, Ctrl-C misses it and all its processes can be found.
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -84,24 +92,30 @@ class EngineProcess:
             self._process.terminate()
 
     def signal_all(self, number: int) -> None:
-        if self._process is not None and self.is_running():
+        for pid in self._pids():
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, number)
+                os.kill(pid, number)
 
     def is_running(self) -> bool:
         """Whether any of the engine's processes is left; workers can outlive their parent."""
+        return bool(self._pids())
+
+    def _pids(self) -> list[int]:
+        """Find its processes by their session, since each rank's server starts a group."""
         if self._process is None:
-            return False
+            return []
         self._process.poll()
+        pids = []
         for process in psutil.process_iter(["status"]):
-            with contextlib.suppress(ProcessLookupError):
-                is_ours = os.getpgid(process.pid) == self._process.pid
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                is_ours = os.getsid(process.pid) == self._process.pid
                 if is_ours and process.info["status"] != psutil.STATUS_ZOMBIE:
-                    return True
-        # Forgotten, because the system may now give its id to a stranger.
-        self._process = None
-        self._reservation.close()
-        return False
+                    pids.append(process.pid)
+        if not pids:
+            self._process = None  # because the system may now give its id to a stranger
+            for reservation in self._reservations:
+                reservation.close()
+        return pids
 
 
 def log_end(log: Path) -> str:
@@ -114,12 +128,35 @@ def log_end(log: Path) -> str:
     return f"The end of {log}:\n" + "\n".join(f"    {line}" for line in shown)
 
 
-def reserve_port(address: Address | None = None) -> socket.socket:
+def reserve_port(address: Address = _ANY_PORT) -> socket.socket:
     """Bind a port without listening, so that a child can take it and nobody else is given it."""
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(address or (LOOPBACK, 0))
+    with contextlib.ExitStack() as unless_bound:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        reservation = unless_bound.enter_context(socket.socket(family))
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(address)
+        unless_bound.pop_all()
     return reservation
+
+
+def reserve_ports(count: int, first: Address = _ANY_PORT) -> list[socket.socket]:
+    """Reserve consecutive ports, which are any free ones if the first is 0."""
+    for _ in range(1 if first.port else _TRIES):
+        held: list[socket.socket] = []
+        try:
+            held.append(reserve_port(first))
+            for port in range(start := held[0].getsockname()[1] + 1, start + count - 1):
+                if not first.port:  # without SO_REUSEADDR, this fails on another's reservation
+                    with socket.socket(held[0].family) as trial:
+                        trial.bind((first.host, port))
+                held.append(reserve_port(Address(first.host, port)))
+            return held
+        except (OSError, OverflowError, TypeError) as error:  # the last is for an unusable name
+            problem = str(error)
+            for reservation in held:
+                reservation.close()
+    ports = f"{count} ports from {first}" if count > 1 else first
+    raise click.ClickException(f"An engine cannot listen on {ports}: {problem}.")
 
 
 def stop_with_parent(parent_pid: int, number: int = signal.SIGTERM) -> None:

@@ -13,6 +13,7 @@ import click
 from baton_connector.wire.rbln import SPANS_BLOCKS, WRONG_WITH_WINDOWS, precedes_0_12
 from baton_deploy.launch import fit, model
 from baton_deploy.launch.choices import Choices
+from baton_deploy.launch.facts import Facts
 from baton_deploy.launch.flags import check_use, num_ranks, read_flags, with_ranks_for
 from baton_deploy.launch.rbln_sizes import choose_sizes, sliding_window
 from baton_proxy.fleet.engine import BOTH, Pool, Role
@@ -37,9 +38,18 @@ class Npus:
         return f"{self.chip} with vllm-rbln {self.version}"
 
     def choose(
-        self, role: Pool, model_name: str, vllm_flags: Sequence[str], variables: Mapping[str, str]
+        self,
+        role: Pool,
+        model_name: str,
+        vllm_flags: Sequence[str],
+        variables: Mapping[str, str],
+        facts: Facts,
     ) -> Choices:
+        environment = {"VLLM_ENGINE_READY_TIMEOUT_S": "9600"}  # the model compiles first
+        if facts.no_kv:  # the path that builds a connector refuses a model that has no chunks
+            return Choices((), environment, summary="the vendor's default model path and sizes")
         given = read_flags(vllm_flags)
+        given.max_model_len = given.max_model_len or facts.context
         if precedes_0_12(self.version) and sliding_window(model_name, given):
             raise click.ClickException(WRONG_WITH_WINDOWS.format(self.version))
         may_span = self.chip.upper() == SPANS_BLOCKS and self.is_at_least(0, 12)
@@ -47,7 +57,6 @@ class Npus:
         advice = f"; give the other engines --block-size {block} too" if follows_chunk else ""
         seqs = given.max_num_seqs or max(_MAX_SEQS[role], given.pipeline_parallel_size)
         flags = ["--block-size", block, "--max-num-batched-tokens", chunk, "--max-num-seqs", seqs]
-        environment = {"VLLM_ENGINE_READY_TIMEOUT_S": "9600"}  # the model compiles first
         if num_ranks(given) > 1:  # where they meet
             environment |= dict.fromkeys(("RBLN_ROOT_IP", "RBLN_LOCAL_IP"), "127.0.0.1")
         # On the vendor's default path the connector is never built, and nothing says so.
@@ -63,6 +72,8 @@ class Npus:
                 )
         else:
             environment[_MODEL_PATH] = "1"
+            if facts.mixes_caches:  # which these releases refuse with their sub-block cache
+                environment["VLLM_RBLN_SUB_BLOCK_CACHE"] = "0"
         if self.is_at_least(0, 11, 1):  # only 0.11.0 lets a connector reach meta tensors
             _check_on(variables, _DEVICE_TENSORS, "the connector cannot reach the KV cache")
             environment[_DEVICE_TENSORS] = "1"

@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
 def choose_sizes(role: Pool, model_name: str, given: argparse.Namespace, may_span: bool) -> Sizes:
     """Choose both sizes. `may_span` says that the chip can store a chunk across two blocks."""
-    context = given.max_model_len or model.context_tokens(model_name) or math.inf
+    context = given.max_model_len or math.inf
     window = sliding_window(model_name, given) or 1
     usual = block = given.block_size or _usual_block(context, window)
 

@@ -10,8 +10,10 @@ from click.testing import CliRunner
 from baton_deploy import cli
 from baton_deploy.commands import engine, serve
 from baton_deploy.launch import cpu, machine
+from baton_deploy.launch.facts import find_facts
 from baton_proxy.fleet.engine import Role
 from baton_proxy.settings import SETTINGS, Settings, flag
+from tests.support.deployed.launching import launch
 from tests.support.engines import BATON, ROOT, Server
 from tests.support.waiting import until
 
@@ -114,7 +116,8 @@ def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
 def test_an_engine_gets_its_role_a_context_that_fits_and_the_users_flags_last(tmp_path):
     (tmp_path / "config.json").write_text('{"n_positions": 1024}')
     folder, flags = str(tmp_path), ["--dtype", "half"]
-    command = engine.vllm_command(Role.DECODE, folder, {"port": 5600}, flags, cpu.choose(folder))
+    choices = cpu.choose(find_facts(folder, flags).context)
+    command = engine.vllm_command(Role.DECODE, folder, {"port": 5600}, flags, choices)
     assert command[-2:] == ["--dtype", "half"]
     assert command[command.index("--max-model-len") + 1] == "1024"
     assert json.loads(command[command.index("--kv-transfer-config") + 1]) == {
@@ -206,10 +209,9 @@ def test_an_engine_takes_a_host_and_a_port_and_points_other_flags_to_vllm(monkey
 
 
 @pytest.mark.parametrize("secret", ["", " \n", "secret"])
-def test_an_engine_without_a_secret_warns(secret):
-    arguments = ["engine", "--role", "both", "--model", "s3://refused/at-once"]
-    result = CliRunner().invoke(cli.main, arguments, env={"BATON_KV_SECRET": secret})
-    assert ("BATON_KV_SECRET is not set" in result.stderr) == (secret != "secret")
+def test_an_engine_without_a_secret_warns(secret, tmp_path):
+    output = launch("--model", tmp_path, BATON_KV_SECRET=secret).output
+    assert ("BATON_KV_SECRET is not set" in output) == (secret != "secret")
 
 
 def test_the_help_begins_with_the_common_flags():

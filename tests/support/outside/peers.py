@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.support.engines import LOOPBACK, Server, on_path, plain_engine
+from tests.support.engines import BATON, LOOPBACK, Server, on_path, plain_engine
 from tests.support.waiting import free_port
 
 _PEERS = Path(sys.prefix, "peers")
@@ -34,6 +34,16 @@ def _router(log, model, flags):
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
     command += ["--worker-startup-check-interval", "1", *flags]
     return Server(command, log, model=model, variables=_with_peers())
+
+
+def nixl_over_tcp():
+    """The variables with which `--connector nixl` finds NIXL, and uses no shared memory."""
+    return {**_with_peers(), "UCX_TLS": "tcp,self"}
+
+
+def baton_nixl_engine(log, role, model, *vllm_flags, flags=()):
+    command = [*BATON, "engine", "--connector", "NIXL", "--role", role, "--model", model, *flags]
+    return Server([*command, "--", *vllm_flags], log, model=model, variables=nixl_over_tcp())
 
 
 def nixl_engine(

@@ -1,9 +1,11 @@
 """Checks that a pair gives its blocks back, also while other clients hold some."""
 
 import asyncio
+import contextlib
 import time
 
 from baton_connector.wire.failure import Reason
+from baton_connector.wire.ticket import Ticket
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.findings import Fault, Status
 from baton_deploy.check.metrics import Metrics
@@ -20,14 +22,25 @@ async def check_blocks(pair: Handover, at_start: dict[Engine, Metrics | None]) -
     before, started = await pair.prefill.scrape(), time.monotonic()
     async with pair.lease(await pair.new_prompt(_PROMPT_TOKENS)) as lease:
         await pair.load(lease, 1)
+        if lease.ticket is None:
+            return await _check_nixl(at_start)
         if await _no_lease_is_left(pair.prefill, lease, before):
             proof = "no lease is left"
         else:
-            await _check_spent(pair, lease)
+            await _check_spent(pair, lease, lease.ticket)
             proof = "a used ticket's lease is gone"
-            await _check_not_expired(pair.prefill, lease, before, time.monotonic() - started)
+            await _check_not_expired(pair.prefill, lease.ticket, before, time.monotonic() - started)
     are_back = [await _check_memory(engine, metrics) for engine, metrics in at_start.items()]
     return f"{proof}, and KV memory is as it was" if all(are_back) else proof
+
+
+async def _check_nixl(at_start: dict[Engine, Metrics | None]) -> str:
+    """NIXL does not count its leases, and a used ticket would load whatever its blocks hold now."""
+    with contextlib.suppress(Fault):
+        if all([await _check_memory(engine, metrics) for engine, metrics in at_start.items()]):
+            return "KV memory is as it was"
+    detail = "KV memory is in use, and NIXL does not tell whose requests or leases hold it"
+    raise Fault("undecided", detail, "check again with no other traffic", Status.WARN)
 
 
 async def _no_lease_is_left(prefill: Engine, lease: Lease, before: Metrics | None) -> bool:
@@ -41,7 +54,7 @@ async def _no_lease_is_left(prefill: Engine, lease: Lease, before: Metrics | Non
     return False
 
 
-async def _check_spent(pair: Handover, lease: Lease) -> None:
+async def _check_spent(pair: Handover, lease: Lease, ticket: Ticket) -> None:
     """Check that a used ticket no longer loads, since metrics cannot tell whose leases are left."""
     try:
         await pair.load(lease, 1)
@@ -52,15 +65,15 @@ async def _check_spent(pair: Handover, lease: Lease) -> None:
     raise Fault(
         "lease_not_released",
         "the prefill engine still held a prompt's blocks after the decode engine had answered",
-        f"let decode engines open new connections to the control port {lease.ticket.address}, "
+        f"let decode engines open new connections to the control port {ticket.address}, "
         "and look for `could not renew or release leases` in this one's log",
     )
 
 
 async def _check_not_expired(
-    prefill: Engine, lease: Lease, before: Metrics | None, age_secs: float
+    prefill: Engine, ticket: Ticket, before: Metrics | None, age_secs: float
 ) -> None:
-    if age_secs < (lease_secs := lease.ticket.lease_ms / 1000):
+    if age_secs < (lease_secs := ticket.lease_ms / 1000):
         return
     now = await prefill.scrape()
     if not (before and now) or now.expired_leases > before.expired_leases:

@@ -18,7 +18,7 @@ from baton_deploy.check.findings import Fault, Speed
 from baton_deploy.check.metrics import Metrics
 from baton_deploy.check.prompts import Prompt
 
-_OK = "ok"
+_OK, _NIXL_FAILED = "ok", "nixl_failed"
 # Given this, vLLM 0.32 reports the prefill engine's cache hits in place of its own. No ticket's
 # signature covers it.
 _HIDES_THE_LOAD = "remote_prefill_cached_tokens"
@@ -28,7 +28,7 @@ _OTHER_CLIENTS_REASONS = (Reason.NEEDS_LOGITS.value, Reason.UNHASHED_MEDIA.value
 class Lease(NamedTuple):
     prompt: Prompt
     params: dict[str, Any]  # as they came, since they are signed
-    ticket: Ticket
+    ticket: Ticket | None  # if it is BatonConnector's
 
     def fields(self, others: Fields | None = None) -> Fields:
         params = {name: value for name, value in self.params.items() if name != _HIDES_THE_LOAD}
@@ -72,6 +72,9 @@ class Handover:
         answer = await self.prefill.complete(prompt, 1, {"kv_transfer_params": asked})
         if not (params := answer.kv_transfer_params):
             raise causes.idle_connector("prefill", self.prefill.traits is not None)
+        if self.prefill.has_nixl:  # only a decode engine can release its lease
+            yield Lease(prompt, params, None)
+            return
         try:
             ticket = unverified_ticket(params)
         except TransferError as error:
@@ -86,8 +89,8 @@ class Handover:
 
     async def load(self, lease: Lease, answer_tokens: int, fields: Fields | None = None) -> Load:
         """Run the decode leg. Raises `NotLoaded` unless the KV is known to have crossed."""
-        decode, peer = self.decode, str(lease.ticket.address)
-        before = await decode.scrape() if decode.traits else None
+        decode = self.decode
+        before = await decode.scrape() if decode.traits or decode.has_nixl else None
         answer: Completion | Refusal
         try:
             answer = await decode.complete(lease.prompt, answer_tokens, lease.fields(fields))
@@ -98,7 +101,12 @@ class Handover:
         has_loaded = isinstance(answer, Completion) and shows_load(answer, lease.prompt)
 
         def outcomes(now: Metrics | None) -> list[str]:
-            counts = now.loads_since(before, peer).most_common() if before and now else []
+            if not (before and now):
+                return []
+            if lease.ticket is None:  # NIXL's metrics name neither a peer nor a reason
+                has_failed = now.nixl_failures > before.nixl_failures
+                return [_OK] * (now.transfers > before.transfers) + [_NIXL_FAILED] * has_failed
+            counts = now.loads_since(before, str(lease.ticket.address)).most_common()
             return [outcome for outcome, _ in counts if outcome not in _OTHER_CLIENTS_REASONS]
 
         def has_counted_it(now: Metrics) -> bool:
@@ -111,13 +119,15 @@ class Handover:
             # Where usage is silent, it is enough that all this pair's tickets brought KV.
             if has_loaded or (has_loaded is None and outcomes(after) == [_OK]):
                 early_bytes = after.early_bytes - before.early_bytes if before and after else 0
-                return Load(answer, _speed(before, after), round(early_bytes))
+                return Load(answer, _speed(before, after, decode.has_nixl), round(early_bytes))
             if has_loaded is None:
                 raise NotLoaded(causes.unproven(), reasons)
         raise NotLoaded(self._explain(lease, answer, reasons), reasons)
 
     def _explain(self, lease: Lease, answer: Completion | Refusal, reasons: list[str]) -> Fault:
-        if reasons:
+        if reasons and lease.ticket is None:
+            return causes.nixl_failed(lease.params)
+        if reasons and lease.ticket:
             return causes.recomputed(reasons[0], lease.ticket, self.prefill.url, self.decode.url)
         if isinstance(answer, Refusal):
             return answer
@@ -130,7 +140,7 @@ def shows_load(answer: Completion, prompt: Prompt) -> bool | None:
     return None if cached is None else cached >= len(prompt.tokens) - 1
 
 
-def _speed(before: Metrics | None, after: Metrics | None) -> Speed | None:
+def _speed(before: Metrics | None, after: Metrics | None, is_nixl: bool) -> Speed | None:
     if before is None or after is None or after.transfer_secs <= before.transfer_secs:
         return None
     num_bytes = round(after.received_bytes - before.received_bytes)
@@ -138,6 +148,6 @@ def _speed(before: Metrics | None, after: Metrics | None) -> Speed | None:
     return Speed(
         gb_per_sec=num_bytes / (after.transfer_secs - before.transfer_secs) / 1e9,
         num_bytes=num_bytes,
-        transport={num_bytes: "shm", 0: "tcp"}.get(shared_bytes, "both"),
+        transport="nixl" if is_nixl else {num_bytes: "shm", 0: "tcp"}.get(shared_bytes, "both"),
         is_mixed=after.transfers - before.transfers > 1,
     )

@@ -39,6 +39,11 @@ class Pair:
 
     async def _check_layout(self) -> str:
         theirs, ours = self._prefill.traits, self._decode.traits
+        if self._prefill.has_nixl and self._decode.has_nixl:
+            return "NIXL compares the layouts when it connects; only the answers test the weights"
+        if self._prefill.has_nixl or self._decode.has_nixl:  # a ticket of Baton's would crash it
+            detail = "only one of the two engines has NixlConnector"
+            raise Fault("other_connector", detail, "start both with the same --connector")
         if theirs is None or ours is None:
             raise Fault(
                 "undecided",
@@ -66,10 +71,11 @@ class Pair:
         # A short prompt first: a failure costs the decode engine little, and connections open.
         async with pair.lease(await pair.new_prompt(_FIRST_TOKENS)) as lease:
             await pair.load(lease, 1)
-        told = lease.ticket.fingerprint.get("block_size", "")
+        fingerprint = lease.ticket.fingerprint if lease.ticket else {}
+        told = fingerprint.get("block_size", "")
         block = int(told) if told.isdecimal() else 0
         block = block or self._prefill.block_tokens or _USUAL_BLOCK_TOKENS
-        self._is_float32 = lease.ticket.fingerprint.get("dtype") == "float32"
+        self._is_float32 = fingerprint.get("dtype") == "float32"
         most = (pair.context_tokens or 4 * block) - answers.ANSWER_TOKENS
         self.result.lengths = lengths_around(block, most)
         for length in self.result.lengths:

@@ -107,8 +107,8 @@ async def _time_decode(pair: Handover, prompts: list[Prompt], answer_tokens: int
 
         async def hold(prompt: Prompt) -> Lease:
             lease = await stack.enter_async_context(pair.lease(prompt))
-            ticket = lease.ticket
-            pair.leases.keep(ticket.address, ticket.lease_id, ticket.lease_ms / 1000)
+            if ticket := lease.ticket:
+                pair.leases.keep(ticket.address, ticket.lease_id, ticket.lease_ms / 1000)
             return lease
 
         async def decode(lease: Lease) -> None:
