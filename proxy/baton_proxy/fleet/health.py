@@ -54,6 +54,7 @@ class Health:
     @contextlib.asynccontextmanager
     async def watching(self, fleet: Fleet) -> AsyncIterator[None]:
         self._probes = {engine: _Probe(self, engine) for engine in fleet}
+        fleet.on_lost.append(self._doubt_siblings)
         firsts = [probe.verdict for probe in self._probes.values()]
         async with fleet.tending(self._watch), in_background(keep_running(self._free_stranded)):
             if firsts:  # engines that are up already should be in before the first request arrives
@@ -86,6 +87,11 @@ class Health:
         """Start a probe of an engine now, without waiting for its result."""
         if (probe := self._probes.get(engine)) is not None:
             probe.wake.set()
+
+    def _doubt_siblings(self, engine: Engine) -> None:
+        for sibling in engine.siblings:
+            if sibling.is_healthy and sibling is not engine:
+                self.look_at(sibling)
 
     async def survey(self) -> None:
         """Probe all engines, to learn their models. Callers share surveys, and wait briefly."""

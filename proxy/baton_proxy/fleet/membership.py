@@ -87,14 +87,23 @@ class Membership:
             self._reconcile()
 
     def add(self, role: Pool, url: str) -> Engine:
-        """Add a server to a pool by hand, or take back one that was dismissed, or one rank."""
+        """Add a server to a pool by hand, or take back one that was dismissed, or one rank.
+
+        Raises `ValueError` for a rank that is not known.
+        """
         server_url, rank = split_rank(url)
         key, urls = (role, server_url), self._urls(server_url) if rank is None else [url]
+        if urls[0] not in self._urls(server_url):
+            raise ValueError(
+                f"{url} is no rank that is known; add the server, and its ranks are found"
+            )
         is_added = key in self._seen.get(_BY_HAND, ()) or not self._is_seen(key)
         self._give([key], is_added, is_dismissed=False)
         if ranks := [(role, each) for each in urls if (role, each) in self._dismissed]:
             self._give(ranks, is_added=False, is_dismissed=False)
-        return self._fleet.get(urls[0]) or self._fleet.behind(server_url)[0]
+        engine = self._fleet.find(role, urls[0])
+        assert engine is not None
+        return engine
 
     def dismiss(self, url: str, pools: Iterable[Pool]) -> None:
         """Drain a server or a rank from some pools, until it is added, or lost and found again."""

@@ -31,6 +31,7 @@ class Death:
 
     def __init__(self) -> None:
         self.at = time.monotonic()
+        self.urls: set[str] = set()  # of the ranks on which legs have failed
         self.victims: set[Victim] = set()
         self.silent: set[Victim] = set()  # those that had no output: a prompt is the likelier cause
         self.culprit: Victim | None = None
@@ -67,6 +68,8 @@ class Victim:
 
     def lose(self, death: Death) -> None:
         """Record a death, and name the culprit if only one request is common to two or more."""
+        if death in self.deaths:
+            return
         self.deaths.append(death)
         if len(deaths := self._unexplained) < 2:
             return
@@ -142,10 +145,15 @@ class Crashes:
 
     def _death_of(self, engine: Engine, victim: Victim) -> Death:
         death = self._latest.get(engine)
-        if not death or death in victim.deaths or time.monotonic() - death.at > _ONE_DEATH_SECS:
+        if death and death in victim.deaths:  # it was tried again, perhaps on a dying sibling
+            is_same = engine.url not in death.urls
+        else:
+            is_same = bool(death and time.monotonic() - death.at <= _ONE_DEATH_SECS)
+        if not (death and is_same):
             self._latest.update(dict.fromkeys(engine.siblings, death := Death()))
             for key, had_output in self._driver.foreigners_on(engine.siblings):
                 death.include([(self._foreigners.setdefault(key, Victim()), had_output)])
+        death.urls.add(engine.url)
         return death
 
 

@@ -78,12 +78,16 @@ def place_at_once(request: Request, job: Job) -> Placement | None:
 
 
 def _shunned(request: Request) -> dict[Role, Collection[Engine]]:
-    """Return what a retry should avoid: suspect engines, and those of a crash's other victims."""
+    """Return what a retry should avoid: doubtful engines, and those of a crash's other victims."""
     precautions, shunned = request.precautions, dict[Role, Collection[Engine]]()
     answering_role, _ = request.answering_pool()
     decodes: Collection[Engine] = ()
     for role in dict.fromkeys((answering_role, Role.PREFILL)):
         wanted = engines = request.candidates(role)
+        failed = {
+            e for each in precautions.tried[role] if not each.is_healthy for e in each.siblings
+        }
+        wanted = [each for each in wanted if each not in failed] or wanted
         if precautions.avoids_suspects:
             wanted = [each for each in wanted if not each.is_suspect] or wanted
         if precautions.has_lost_an_engine and role is answering_role:

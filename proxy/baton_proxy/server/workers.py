@@ -58,10 +58,11 @@ def add_worker_routes(
         fields = await _read_fields(request)
         url, is_auto = _url(fields), str(fields.get("worker_type")).strip().lower() == "auto"
         pools = await _pools_for(url, fleet, membership, ask_role) if is_auto else [_role(fields)]
-        if (server_url := split_rank(url)[0]) != url and not fleet.behind(server_url):
-            raise errors.bad_request(f"Add the server, {server_url}, and its ranks are found.")
-        for role in pools:
-            engine = membership.add(role, url)
+        try:
+            for role in pools:
+                engine = membership.add(role, url)
+        except ValueError as error:
+            raise errors.bad_request(f"{error}.") from None
         worker = listing.row(role, engine)
         await listing.workers()
         message = f"{url} gets requests whenever it is healthy. {listing.caveat()}"

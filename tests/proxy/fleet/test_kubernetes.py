@@ -309,3 +309,11 @@ async def test_a_token_that_ends_under_a_watch_is_replaced(
     pods.add_pod("second", second.address, "decode")
     await until_serving(running, first, second)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+async def test_ports_that_count_up_in_the_engines_container_are_ranks(pods, hosts, discover):
+    running, first = await discover(), hosts.port
+    containers = [[first + 3, first + 4], [first + 5, first + 1, first, first + 2]]
+    pods.add_pod("decode", "127.0.0.9", "decode", ports=containers)
+    urls = {f"http://127.0.0.9:{first + rank}" for rank in range(3)}
+    await eventually(lambda: {engine.url for engine in running.proxy.fleet} == urls)

@@ -34,6 +34,7 @@ async def test_workers_and_metrics_describe_the_fleet(serve):
     assert (await cluster.workers())[cluster.prefill.url] == {
         "url": cluster.prefill.url,
         "worker_type": "prefill",
+        "server": cluster.prefill.url.removeprefix("http://"),
         "is_healthy": True,
         "load": 0,
         "models": ["model"],

@@ -249,3 +249,21 @@ async def test_a_failed_move_leaves_nothing_for_the_collector(leaving):
     finally:
         gc.enable()
     assert new.seen and "stayed" not in [body.value("user") for body in bodies]
+
+
+@pytest.mark.parametrize(
+    ("version", "path", "moves"),
+    [
+        ("0.24.0", "/v1/chat/completions", 0),
+        ("0.24.0", "/v1/completions", 1),
+        ("0.30.0", "/v1/chat/completions", 1),
+    ],
+)
+async def test_a_stream_is_not_paused_for_a_vllm_that_cannot_continue_it(
+    leaving, version, path, moves
+):
+    (new := Sharing()).version = version
+    await leaving.begin(new, path=path, messages=[{"role": "user", "content": "Hello"}])
+    leaving.drain()
+    (response,) = await asyncio.gather(*leaving.asking)
+    assert ((await leaving.cluster.record(response)).moves, len(new.seen)) == (moves, moves)

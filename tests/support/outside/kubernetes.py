@@ -152,10 +152,13 @@ class Namespace:
     def kubeconfig(self, port, user=None, namespace=None):
         return self.server.kubeconfig(port, user or {"token": self.token()}, namespace or self.name)
 
-    def add_pod(self, name, address, role, is_ready=True, app="llm"):
+    def add_pod(self, name, address, role, is_ready=True, app="llm", ports=()):
         metadata = {"name": name, "labels": {"app": app, "role": role}}
         # A pod that is on no node would vanish at once, and never be seen terminating.
         spec = {"nodeName": "node", "containers": [{"name": "engine", "image": "engine"}]}
+        for number, numbers in enumerate(ports):  # of each further container
+            listed = [{"containerPort": each} for each in numbers]
+            spec["containers"].append({"name": f"c{number}", "image": "engine", "ports": listed})
         self._call("POST", f"{self._path}/pods", {"metadata": metadata, "spec": spec})
         self.set_ready(name, is_ready, podIP=address)
 
