@@ -123,6 +123,7 @@ bench: peers
 	$(BIN)/python -m bench.agents_real
 	for part in search live agents limits failover cost; do \
 		$(BIN)/python -m bench.replicas $$part --trace $(TRACE) $(AZURE) $(AGENTS:%=--agents %); done
+	for part in agents lockstep; do $(BIN)/python -m bench.ranks $$part $(AGENTS:%=--trace %); done
 	$(BIN)/python -m bench.sweep
 	$(BIN)/python -m bench.sweep --live
 	$(BIN)/python -m bench.teams

@@ -1,6 +1,6 @@
 """Data-parallel ranks: beside as many separate engines, and when they step together.
 
-`agents` plays coding agents through `baton serve`, on two servers of three ranks and on six engines.
+`agents` plays coding agents through `baton serve`, on two servers of three ranks and six engines.
 `lockstep` finds the goodput of ranks that step together, beside a scheduler that takes them for
 separate engines, and beside the best split of the servers into fixed pools.
 """
