@@ -11,19 +11,19 @@ groups:
           description: Off loopback or beside client keys, /metrics needs --public-metrics or the admin key.
 
       - alert: BatonPoolEmpty
-        expr: min by (namespace, role) (baton_pool_engines) == 0
+        expr: min by (namespace, model, role) (baton_pool_engines) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No engine of the pool `{{ $labels.role }}` is ready."
+          summary: "No engine of the pool `{{ $labels.role }}`{{ with $labels.model }} of {{ . }}{{ end }} is ready."
           description: The proxy's status page and /workers give each engine's problem.
 
       - alert: BatonEngineOut
-        expr: min by (namespace, role, url) (baton_engine_healthy) == 0
+        expr: min by (namespace, model, role, url) (baton_engine_healthy) == 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.role }} engine {{ $labels.url }} gets no requests."
+          summary: "The {{ $labels.role }} engine {{ $labels.url }}{{ with $labels.model }} of {{ . }}{{ end }} gets no requests."
           description: The proxy's status page and /workers give the cause.
 
       - alert: BatonServerErrors
@@ -55,12 +55,12 @@ groups:
 
       - alert: BatonPoolIsBottleneck
         expr: >-
-          max by (namespace, role)
+          max by (namespace, model, role)
           (avg_over_time(baton_pool_waiting_requests[5m]) / (baton_pool_engines > 0)) > 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "More than one request waits for each {{ $labels.role }} engine."
+          summary: "More than one request waits for each {{ $labels.role }} engine{{ with $labels.model }} of {{ . }}{{ end }}."
           description: Add engines to that pool. `baton check --size` advises a ratio.
 
       - alert: BatonMissingTargets
