@@ -4,12 +4,22 @@ import functools
 import re
 import subprocess
 import sys
-import textwrap
 
 import pytest
 import yaml
 
-from tests.support.deployed.chart import CHART, OVERLAYS, VALUES, Objects, render, template, tool
+from tests.support.deployed.chart import (
+    CHART,
+    OVERLAYS,
+    VALUES,
+    Objects,
+    check_promql,
+    examples_in,
+    open_ports,
+    refusal,
+    render,
+    tool,
+)
 from tests.support.engines import ROOT
 from tests.support.outside.programs import program
 
@@ -61,18 +71,22 @@ def test_an_overlay_builds_to_what_the_chart_renders(overlay, values):
 
 def test_the_manuals_own_overlay_and_values_work(tmp_path):
     manual = (ROOT / "docs/kubernetes.md").read_text()
-    for name, text in re.findall(r"```yaml\n *# (\S+)\n(.*?) *```", manual, re.S):
+    for name, text in examples_in("kubernetes.md").items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(textwrap.dedent(text))
+        (tmp_path / name).write_text(text)
     (tmp_path / "deploy").symlink_to(ROOT / "deploy")
     shipped = [CHART / "values-rbln.yaml", CHART / "values-two-way.yaml"]
     files = [*shipped, *sorted(tmp_path.glob("*.yaml"))]
-    charted = Objects(tool("helm", "template", "baton", CHART, *(f"-f{each}" for each in files)))
+    charted = Objects(
+        tool("helm", "template", "baton", CHART, *(f"--values={each}" for each in files))
+    )
     patched = Objects(tool("kubectl", "kustomize", tmp_path / "site"))
-    assert (len(charted.all("ScaledObject")), len(charted.all("PodMonitor"))) == (1, 1)
+    assert (len(charted.all("ScaledObject")), len(charted.all("PodMonitor"))) == (2, 1)
     (volume,) = charted.pod("proxy")["spec"]["volumes"]
     made = set(re.findall(r"--from-literal=(.*?)=", manual))
     assert "admin-key" in {item["key"] for item in volume["secret"]["items"]} <= made
+    assert {"both", "coder/prefill", "coder/decode", "embed/both"} < charted.pods().keys()
+    assert charted.all("HTTPRoute")
     for objects, roles in ((charted, ["both"]), (patched, POOLS)):
         for role in roles:
             container = objects.container(role)
@@ -109,9 +123,7 @@ def test_the_manuals_own_overlay_and_values_work(tmp_path):
     ],
 )
 def test_a_bad_value_is_refused_with_its_cause(values, cause):
-    result = template(values)
-    assert result.returncode != 0
-    assert cause in result.stderr
+    assert cause in refusal(values)
 
 
 def test_no_secret_is_rendered_and_a_second_rendering_is_the_same():
@@ -144,29 +156,6 @@ def test_an_engine_has_time_to_compile_and_surges_only_without_npus(values, surg
     assert volumes[mounts["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
 
 
-def open_ports(objects, component, caller):
-    """Those that the policies open to a component's pods, a client, Prometheus or a stranger."""
-    outsiders = {"client": {"app": "client"}, "stranger": {}, "prometheus": {}}
-    labels = outsiders[caller] if caller in outsiders else objects.pod(caller)["metadata"]["labels"]
-    namespace = {"kubernetes.io/metadata.name": "monitoring" if caller == "prometheus" else "baton"}
-
-    def admits(peer):
-        ((kind, selector),) = peer.items()
-        return (
-            selector["matchLabels"].items()
-            <= {
-                "podSelector": labels,
-                "namespaceSelector": namespace,
-            }[kind].items()
-        )
-
-    own = objects.pod(component)["metadata"]["labels"]
-    specs = [policy["spec"] for policy in objects.all("NetworkPolicy")]
-    (spec,) = (each for each in specs if each["podSelector"]["matchLabels"].items() <= own.items())
-    rules = [r for r in spec["ingress"] if not r.get("from") or any(map(admits, r["from"]))]
-    return {port["port"] for rule in rules for port in rule["ports"]}
-
-
 def test_each_port_is_open_to_those_that_need_it_and_no_others():
     objects, parts = chart("everything"), ("proxy", *POOLS, "lmcache")
     control, data = {5600, 5603}, {5601, 5602, 5604, 5605}  # two copies of two ranks
@@ -178,7 +167,7 @@ def test_each_port_is_open_to_those_that_need_it_and_no_others():
     } == {
         ("client", "proxy"): {8000},
         ("proxy", "proxy"): {9000},
-        ("proxy", "prefill"): {8000, 5557, *control},
+        ("proxy", "prefill"): {8000, 5557, 5558, *control},
         ("proxy", "decode"): {8000, 5557, 5600},
         **{(caller, "prefill"): control | data for caller in POOLS},
         **{(caller, "decode"): {5600, 5601} for caller in POOLS},
@@ -229,25 +218,17 @@ def test_the_pod_monitor_scrapes_each_pod_once_and_gives_it_its_role():
 def test_the_autoscalers_query_counts_the_engines_that_a_pool_needs(tmp_path):
     def gauges(pod, role, **values):
         labels = f'{{namespace="baton", pod="{pod}", role="{role}"}}'
-        return [
-            {"series": f"baton_pool_{k}{labels}", "values": f"{v}+0x5"} for k, v in values.items()
-        ]
+        return {f"baton_pool_{name}{labels}": f"{value}+0x20" for name, value in values.items()}
 
     def expect(role, engines):
         (trigger,) = chart("everything")["ScaledObject", f"baton-{role}"]["spec"]["triggers"]
-        query = f"round(100 * ({trigger['metadata']['query']}))"
-        return {"expr": query, "eval_time": "5m", "exp_samples": [{"value": 100 * engines}]}
+        return {f"round(100 * ({trigger['metadata']['query']}))": [{"value": 100 * engines}]}
 
     series = gauges("baton-proxy-of-another-proxy-5d-a", "decode", waiting_requests=1000)
     for pod in ("baton-proxy-5d-a", "baton-proxy-5d-b"):
-        series += gauges(pod, "prefill", engines=4, busy_ratio=0.35, waiting_requests=0)
-        series += gauges(pod, "decode", engines=4, busy_ratio=1, waiting_requests=16)
-    cases = [expect("prefill", 2), expect("decode", 5 + 2)]
-    path = tmp_path / "test.yaml"
-    test = {"interval": "1m", "input_series": series, "promql_expr_test": cases}
-    path.write_text(yaml.safe_dump({"tests": [test]}))
-    result = tool("promtool", "test", "rules", path)
-    assert result.returncode == 0, result.stdout + result.stderr
+        series |= gauges(pod, "prefill", engines=4, busy_ratio=0.35, waiting_requests=0)
+        series |= gauges(pod, "decode", engines=4, busy_ratio=1, waiting_requests=16)
+    check_promql(tmp_path, series, expect("prefill", 2) | expect("decode", 5 + 2))
 
 
 def test_a_settings_file_passes_as_it_is_and_replaces_no_pod(tmp_path):
@@ -257,7 +238,7 @@ def test_a_settings_file_passes_as_it_is_and_replaces_no_pod(tmp_path):
     assert objects.all("ConfigMap")[0]["data"] == {"baton.yaml": file.read_text()}
     other = render({"proxy": {"config": {"queue-size": 1}, "configSecret": "teams"}})
     assert other.pod("proxy") == objects.pod("proxy")
-    assert "proxy.config cannot set --port" in template({"proxy": {"config": "port: 1"}}).stderr
+    assert "proxy.config cannot set --port" in refusal({"proxy": {"config": "port: 1"}})
 
 
 @pytest.mark.parametrize("file", ["values-rbln.yaml", "values-gpu.yaml"])

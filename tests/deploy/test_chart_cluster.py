@@ -2,25 +2,48 @@
 
 import base64
 import contextlib
+import copy
+import json
 import re
 import subprocess
 import time
 from urllib.parse import urlsplit
 
 import pytest
-import yaml
 
-from tests.support.deployed.chart import CHART, OVERLAYS, VALUES, as_started, render, tool
+from baton_deploy.commands import serve
+from baton_proxy.fleet.discovery.selectors import read_selector
+from tests.support.deployed.chart import (
+    CHART,
+    OVERLAYS,
+    REFERENCE,
+    SEVERAL,
+    TWO_WAY,
+    VALUES,
+    Objects,
+    as_parsed,
+    as_started,
+    examples_in,
+    render,
+    tool,
+)
+from tests.support.engines import ROOT
+from tests.support.outside.gateway import http_route_definition
 from tests.support.outside.kubernetes import ApiServer, Release
 from tests.support.outside.programs import program
 from tests.support.waiting import until
 
 STRICT = ("--server-side", "--validate=strict", "--dry-run=server", "--warnings-as-errors")
+# An upgrade from this commit's chart, which took one model, must restart no engine.
+EARLIER = "0b3ff17"
 
 # The fields of the two operators' resources that the chart uses, with their types.
 CUSTOM = {
     ("monitoring.coreos.com", "v1", "PodMonitor"): {
-        "selector": {"matchLabels": dict},
+        "selector": {
+            "matchLabels": dict,
+            "matchExpressions": [{"key": str, "operator": str, "values": [str]}],
+        },
         "podMetricsEndpoints": [
             {
                 **dict.fromkeys(("port", "path", "interval"), str),
@@ -35,12 +58,13 @@ CUSTOM = {
         "maxReplicaCount": int,
         "advanced": {
             "horizontalPodAutoscalerConfig": {
+                "name": str,
                 "behavior": {
                     "scaleDown": {
                         "stabilizationWindowSeconds": int,
                         "policies": [{"type": str, "value": int, "periodSeconds": int}],
                     }
-                }
+                },
             }
         },
         "triggers": [
@@ -60,17 +84,22 @@ def schema(shape):
     return {"type": {str: "string", int: "integer", bool: "boolean"}[shape]}
 
 
-def define(server, group, version, kind, spec):
+def stand_in(group, version, kind, spec):
     plural = f"{kind.lower()}s"
     served = {"name": version, "served": True, "storage": True}
     served["schema"] = {"openAPIV3Schema": schema({"spec": spec})}
     names = {"kind": kind, "plural": plural}
-    definition = {
+    return {
         "metadata": {"name": f"{plural}.{group}"},
         "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [served]},
     }
+
+
+def define(server, definition):
     server.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-    until(lambda: server.http.get(f"/apis/{group}/{version}/{plural}").is_success)
+    spec = definition["spec"]
+    path = f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
+    until(lambda: server.http.get(path).is_success)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +109,8 @@ def server(tmp_path_factory):
         patch.setenv("KUBECACHEDIR", str(folder / "cache"))
         server.start()
         for name, spec in CUSTOM.items():
-            define(server, *name, spec)
+            define(server, stand_in(*name, spec))
+        define(server, http_route_definition())
         yield server
 
 
@@ -89,11 +119,13 @@ def release(server):
     return Release(server)
 
 
-@pytest.mark.parametrize("values", VALUES)
+@pytest.mark.parametrize("values", [*VALUES, "several", "reference"])
 def test_the_chart_passes_strict_validation(release, values):
     # The longest name that Helm allows, and one that YAML would read as false.
-    name = {"everything": "a" * 53, "otherwise": "n"}.get(values, "baton")
-    objects = render(VALUES[values], release=name, namespace=release.namespace)
+    name = {"everything": "a" * 53, "several": "a" * 53, "otherwise": "n"}.get(values, "baton")
+    longest = {"m" * 16: {"model": "long"}}  # that such a release leaves room for
+    more = {"several": SEVERAL | {"models": SEVERAL["models"] | longest}, "reference": REFERENCE}
+    objects = render((VALUES | more)[values], release=name, namespace=release.namespace)
     result = release.tool("kubectl", "apply", *STRICT, "-f", "-", given=objects.text)
     assert result.returncode == 0, result.stderr
     assert len(result.stdout.splitlines()) == len(objects)
@@ -104,6 +136,112 @@ def test_strict_validation_refuses_a_misspelt_field(release):
     text = text.replace("preStop", "prestop").replace("honorLabels", "honourLabels")
     result = release.tool("kubectl", "apply", *STRICT, "-f", "-", given=text)
     assert ("prestop" in result.stderr, "honourLabels" in result.stderr) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("written", "spoilt", "field"),
+    [
+        ('request: "0s"', 'request: "0"', "timeouts.request"),
+        ("timeouts:", "timeout:", "timeout"),
+        ("PathPrefix", "Prefix", "path.type"),
+        ("sectionName:", "section:", "section"),
+    ],
+)
+def test_the_gateways_definition_refuses_a_spoilt_route(release, written, spoilt, field):
+    text = render({"httpRoute": SEVERAL["httpRoute"]}, namespace=release.namespace).text
+    result = release.tool("kubectl", "apply", *STRICT, "-f-", given=text.replace(written, spoilt))
+    assert result.returncode != 0 and field in result.stderr
+
+
+def test_the_reference_walkthrough_installs(server, release, tmp_path):
+    files = [CHART / "values-reference.yaml"]
+    for name, text in examples_in("reference-deployment.md").items():
+        files.append(tmp_path / name)
+        files[-1].write_text(text)
+    result = release.tool(
+        "helm", "install", "baton", CHART, *(f"--values={each}" for each in files)
+    )
+    assert result.returncode == 0, result.stderr
+    release.objects = Objects(release.tool("helm", "get", "manifest", "baton"))
+    assert release.objects.all("HTTPRoute")
+    templates = f"/apis/resource.k8s.io/v1/namespaces/{release.namespace}/resourceclaimtemplates"
+    for role in ("prefill", "decode"):
+        pod = server.call("GET", release.add_pod(role, "10.1.0.1"))
+        (claim,) = pod["spec"]["resourceClaims"]
+        template = server.call("GET", f"{templates}/{claim['resourceClaimTemplateName']}")
+        requests = template["spec"]["spec"]["devices"]["requests"]
+        assert [each["exactly"]["count"] for each in requests] == [4, 1]
+
+
+def test_the_proxys_selectors_find_the_engines_of_every_model_and_nothing_else(
+    server, release, tmp_path
+):
+    for name in ("rbln", "gvisor"):
+        body = {"metadata": {"name": name}, "handler": name}
+        server.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", body)
+    notes = release.install(SEVERAL)
+    pods = release.objects.pods()
+    for label in ("name", "instance"):
+        pods[f"stranger/{label}"] = stranger = copy.deepcopy(pods["fast/decode"])
+        stranger["metadata"]["labels"][f"app.kubernetes.io/{label}"] = "another"
+    for part, pod in pods.items():
+        pod["metadata"]["name"] = part.replace("/", ".")
+        server.call("POST", f"{release.path}/pods?fieldValidation=Strict", pod)
+
+    def found(selector):
+        query = {"labelSelector": read_selector(selector)}
+        items = server.http.get(f"{release.path}/pods", params=query).json()["items"]
+        return {each["metadata"]["name"].replace(".", "/") for each in items}
+
+    settings = as_parsed(release.objects, "proxy", serve, tmp_path).settings
+    assert found(settings.selector) == {"chat/both"}
+    assert found(settings.prefill_selector) == {"prefill", "fast/prefill", "123/prefill"}
+    assert found(settings.decode_selector) == {"decode", "fast/decode", "123/decode"}
+    assert len(re.findall(r"deploy/baton-(\w+-)?(prefill|decode|both)", notes)) == 7
+
+
+@pytest.fixture(scope="module")
+def earlier_chart(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("earlier")
+    command = ["git", "-C", ROOT, "archive", f"{EARLIER}:deploy/helm/baton"]
+    archive = subprocess.run(command, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {EARLIER}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "reuses"),
+    [("default", True), ("everything", True), ("otherwise", False), ("two-way", False)],
+)
+def test_neither_an_upgrade_nor_another_model_restarts_an_engine(
+    server, release, earlier_chart, name, reuses
+):
+    def upgrade(chart, values, *flags):
+        command = ["upgrade", "--install", "baton", chart, "--values", "-", *flags]
+        result = release.tool("helm", *command, given=json.dumps(values))
+        assert result.returncode == 0, result.stderr
+        path = f"/apis/apps/v1/namespaces/{release.namespace}/deployments"
+        found = {each["metadata"]["name"]: each for each in server.call("GET", path)["items"]}
+        del found["baton-proxy"]
+        for each in found.values():
+            del each["spec"]["replicas"]  # a scaled pool's is set by its first upgrade
+        return {name: (each["metadata"]["uid"], each["spec"]) for name, each in found.items()}
+
+    def change(more):
+        return upgrade(CHART, more, "--reuse-values") if reuses else upgrade(CHART, values | more)
+
+    values = (VALUES | {"two-way": VALUES["rbln"] | TWO_WAY})[name]
+    before = upgrade(earlier_chart, values)
+    assert before and change({}) == before
+    if not reuses:  # a model that is only the chart's default would make way for the others
+        values = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"} | values
+    second = {"model": "org/second", "pools": ["both"], "lmcache": {"enabled": False}}
+    after = change({"models": {"second": second}})
+    assert after.pop("baton-second-both") and after == before
+    entries = {"first": {"targets": {"tokenGapMs": 90}}, "second": second | {"enabled": False}}
+    assert change({"models": entries}) == before
 
 
 def test_the_overlays_pass_strict_validation(server, release):
@@ -233,7 +371,7 @@ def test_turning_autoscaling_on_keeps_a_pools_engines(server, release):
 
 def test_two_engines_on_npus_roll_one_at_a_time(server, release):
     """Under Kubernetes' own controllers. A pod of these is gone as soon as it is deleted."""
-    values = VALUES["rbln"] | yaml.safe_load((CHART / "values-two-way.yaml").read_text())
+    values = VALUES["rbln"] | TWO_WAY
     path = f"{release.path}/pods"
 
     def pods():

@@ -3,18 +3,22 @@
 import functools
 
 import pytest
-import yaml
 from click.testing import CliRunner
 
 from baton_deploy import cli
 from baton_deploy.commands import engine, serve
 from baton_proxy.fleet.discovery.selectors import read_selector
 from baton_proxy.fleet.engine import BOTH
-from tests.deploy.test_chart import open_ports
-from tests.support.deployed.chart import CHART, as_started, render, template, tool
+from tests.support.deployed.chart import (
+    TWO_WAY,
+    as_parsed,
+    check_promql,
+    open_ports,
+    refusal,
+    render,
+)
 from tests.support.deployed.compose import CPU, FOLDER, config
 
-TWO_WAY = yaml.safe_load((CHART / "values-two-way.yaml").read_text())
 COMPOSE = (*CPU, FOLDER / "compose.two-way.yaml")
 
 
@@ -39,17 +43,15 @@ def parse(monkeypatch):
     return parse
 
 
-def test_the_charts_proxy_finds_its_engines_and_has_the_targets(parse, tmp_path):
+def test_the_charts_proxy_finds_its_engines_and_has_the_targets(tmp_path):
     names = {each["metadata"]["name"] for each in chart().all("Deployment")}
     assert names == {"baton-proxy", "baton-both", "baton-lmcache"}
-    proxy, pod = (
-        as_started(chart().pod(each), tmp_path, "127.0.0.9") for each in ("proxy", "both")
-    )
-    (settings,), (role, *_, offload, _) = parse(proxy.args, proxy.env), parse(pod.args, pod.env)
+    settings = as_parsed(chart(), "proxy", serve, tmp_path).settings
+    started = as_parsed(chart(), "both", engine, tmp_path)
     assert (settings.first_token_target_ms, settings.token_gap_target_ms) == (2000, 250)
     wanted = {tuple(term.split("=")) for term in read_selector(settings.selector).split(",")}
     assert wanted <= chart().pod("both")["metadata"]["labels"].items()
-    assert role is BOTH and offload.server
+    assert started.role is BOTH and started.offload.server
 
 
 def test_engines_reach_each_others_kv_and_nobody_else_does():
@@ -71,7 +73,7 @@ def test_engines_reach_each_others_kv_and_nobody_else_does():
     ],
 )
 def test_a_bad_value_is_refused_with_its_cause(values, cause):
-    assert cause in template(values).stderr
+    assert cause in refusal(values)
 
 
 @pytest.mark.parametrize(
@@ -82,12 +84,7 @@ def test_a_bad_value_is_refused_with_its_cause(values, cause):
 def test_the_autoscaler_asks_ahead_for_the_time_that_an_engine_takes(tmp_path, values, engines):
     (trigger,) = chart()["ScaledObject", "baton-both"]["spec"]["triggers"]
     name = 'baton_engines_wanted{namespace="baton", pod="baton-proxy-5d-a", role="both"}'
-    case = {"expr": trigger["metadata"]["query"], "eval_time": "20m"}
-    test = {"interval": "1m", "input_series": [{"series": name, "values": values}]}
-    test["promql_expr_test"] = [{**case, "exp_samples": [{"value": engines}]}]
-    (path := tmp_path / "test.yaml").write_text(yaml.safe_dump({"tests": [test]}))
-    result = tool("promtool", "test", "rules", path)
-    assert result.returncode == 0, result.stdout + result.stderr
+    check_promql(tmp_path, {name: values}, {trigger["metadata"]["query"]: [{"value": engines}]})
 
 
 @pytest.mark.parametrize("more", [[], [FOLDER / "compose.two-way.rbln.yaml"]], ids=["cpu", "rbln"])

@@ -9,12 +9,11 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import yaml
 
 from tests.images.checks import check_that_it_reaps, outlives, vllm_of
 from tests.images.kubelet import Pod
 from tests.support.answers import COMPLETIONS, events_of, request_for
-from tests.support.deployed.chart import CHART, VALUES, render
+from tests.support.deployed.chart import TWO_WAY, VALUES, render
 from tests.support.engines import MODEL
 from tests.support.metrics import Scrape
 from tests.support.outside.kubernetes import ApiServer, Release
@@ -64,7 +63,7 @@ def delete_under_a_seeded_stream(http, pod):
 
 @pytest.mark.parametrize("is_two_way", [False, True], ids=["pools", "two-way"])
 def test_pods_serve_drain_and_die_unnoticed(release, network, models, tmp_path, is_two_way):
-    values = yaml.safe_load((CHART / "values-two-way.yaml").read_text()) if is_two_way else {}
+    values = dict(TWO_WAY) if is_two_way else {}
     values |= {"drainSecs": 900}  # so that no machine is too slow to finish the seeded stream
     values |= {"engines": {"resources": {"requests": {"cpu": 1}}}}
     values |= {"weights": {"hostPath": str(models), "readOnly": True}}
@@ -95,8 +94,10 @@ def test_pods_serve_drain_and_die_unnoticed(release, network, models, tmp_path, 
 
         assert proxy.http.get("/v1/models").status_code == 401
         proxy.http.headers["authorization"] = "Bearer sk-chat"
-        for route in ("/metrics", "/workers", "/status"):
+        for route in ("/workers", "/status"):
             assert proxy.http.get(route).status_code == 404
+        gauges = proxy.http.get("/metrics").text  # only those that an InferencePool reads
+        assert "vllm:num_requests_waiting" in gauges and "baton_" not in gauges
         queries = json.dumps(render(VALUES["everything"]).all("ScaledObject"))
         for name in set(re.findall(r"baton_\w+", queries)):  # the autoscaler's series are there
             scrape(proxy)(name)

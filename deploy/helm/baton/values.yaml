@@ -1,8 +1,17 @@
 # These defaults run a small model on CPUs. For devices, add values-rbln.yaml or values-gpu.yaml,
 # and for engines without fixed roles, values-two-way.yaml. docs/kubernetes.md is the manual.
 
-# A model on the Hugging Face hub, or a folder under /models.
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+# A model on the Hugging Face hub, or a folder under /models. With neither this nor `models`, the
+# chart serves HuggingFaceTB/SmolLM2-135M-Instruct.
+# model: Qwen/Qwen3-0.6B
+
+# Names the weights of `model`, where Baton cannot tell them by commit or content, as in s3://.
+weightsId: ""
+
+# More models behind the same proxy, each under a short name. An entry takes model, weightsId, pools,
+# targets, engines, prefill, decode, both, weights, compileCache, lmcache, autoscaling, drainSecs and
+# timeZone, and inherits what it leaves out. `enabled: false` stops it.
+models: {}
 
 # A Secret that you create; the chart never does. An empty key turns its feature off.
 secret:
@@ -42,6 +51,9 @@ otlpTracesEndpoint: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []  # names
 
+commonLabels: {}  # for every object and pod
+extraObjects: []  # whole Kubernetes objects, installed with the release as they are
+
 # The pools to run, of prefill, decode and both. An engine of `both` has no fixed role.
 pools: [prefill, decode]
 
@@ -55,12 +67,18 @@ targets:
 engines:
   image: baton-engine:0.1.0
   replicas: 1
+  connector: baton  # or nixl, which can use RDMA; the same in all pools of a model
   vllmFlags: []
   env: {}
   envFrom: []
   npus: 0  # that each engine reserves, and spreads its model over
   npuResource: rebellions.ai/npu
   npuClaimTemplate: ""  # a DRA ResourceClaimTemplate, asked for in place of npuResource
+  # A network device for RDMA, in any of three ways.
+  nicClaimTemplate: ""  # a DRA ResourceClaimTemplate; npuClaimTemplate again, if that has both
+  nicResource: ""       # an extended resource, such as rdma/hca
+  nicNetwork: ""        # a secondary network, by its NetworkAttachmentDefinition
+  nicLocksMemory: true  # with such a device, the engine gets the capability IPC_LOCK
   resources:
     requests: {cpu: 2, memory: 6Gi}
   shmSize: 1Gi
@@ -72,6 +90,9 @@ engines:
   affinity: {}
   topologySpreadConstraints: []
   priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""  # one that you create, such as for reading weights from a bucket
+  initContainers: []
   podLabels: {}
   podAnnotations: {}
   podSecurityContext:
@@ -104,6 +125,8 @@ proxy:
   affinity: {}
   topologySpreadConstraints: []  # by default, across nodes where it can
   priorityClassName: ""
+  runtimeClassName: ""
+  initContainers: []
   podLabels: {}
   podAnnotations: {}
   podSecurityContext:
@@ -126,7 +149,7 @@ service:
 # Keeps the KV of prompts in host memory, and in a folder if there is a claim or a path.
 lmcache:
   enabled: false
-  shared: true  # one server for all; false: one in each prefill or two-way pod
+  shared: true  # one server for the model; false: one in each prefill or two-way pod
   memoryGb: 8
   disk:
     claim: ""
@@ -138,6 +161,8 @@ lmcache:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+  runtimeClassName: ""
+  initContainers: []
   podLabels: {}
   podAnnotations: {}
 
@@ -154,6 +179,14 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
+  annotations: {}
+
+# Needs the Gateway API, 1.2 or later, and a Gateway.
+httpRoute:
+  enabled: false
+  parentRefs: []  # such as [{name: public, namespace: gateways}]
+  hostnames: []
+  timeout: 0s     # for a whole answer; 0s is none, and "" leaves it to the Gateway
   annotations: {}
 
 # Needs the Prometheus Operator.

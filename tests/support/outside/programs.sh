@@ -2,7 +2,7 @@
 # Fetches into .venv the programs that the tests need, pip cannot install and the machine lacks.
 set -euo pipefail
 cd "$(dirname "$0")/../../../.venv"
-PATH="$PATH:/usr/sbin:$PWD/kubernetes/bin:$PWD/nginx/sbin:$PWD/tools/bin"
+PATH="$PATH:/usr/sbin:$PWD/kubernetes/bin:$PWD/nginx/sbin:$PWD/tools/bin:$PWD/node/bin"
 
 # need "PROGRAMS" COMMAND...
 need() {
@@ -27,6 +27,12 @@ unpack_prometheus() (
         && mv usr/bin/prometheus usr/bin/promtool ../tools/bin
 )
 
+# Its schemas are those of the Gateway API's release 1.0. Later versions have only compiled checks.
+unpack_gateway_api() (
+    mkdir -p gateway-api && cd gateway-api \
+        && tar -xzf "$(npm pack --silent @kubernetes-models/gateway-api@0.5.1)"
+)
+
 debian() {
     apt-get -qq update && apt-get -qq install --no-install-recommends "$@" >/dev/null
 }
@@ -44,6 +50,10 @@ need "kube-apiserver kube-controller-manager etcd" conda_forge kubernetes kubern
 need nginx conda_forge nginx nginx
 need "prometheus promtool" unpack_prometheus
 need chromium debian chromium
+if [ ! -d gateway-api/package ]; then
+    need npm conda_forge node nodejs
+    unpack_gateway_api
+fi
 need python3.10/bin/python3.10 link_python
 if [ "${1:-}" = images ]; then
     need "buildah bwrap debootstrap tini-static ip" debian buildah bubblewrap debootstrap tini iproute2

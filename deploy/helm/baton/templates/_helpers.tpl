@@ -11,27 +11,48 @@
 {{- end -}}
 {{- end }}
 
-{{/* Takes (list $ component). An empty component selects the whole release. */}}
+{{/*
+The templates below take (list $ component), or (list $ component key) for a part of a model. An
+empty component stands for the whole release, and an empty key for the top-level model.
+*/}}
+{{- define "baton.objectName" -}}
+{{- rest . | reverse | compact | concat (list (include "baton.name" (first .))) | join "-" -}}
+{{- end }}
+
+{{/*
+The top-level model's selectors name no model, and a Deployment's selector cannot change. The pods
+of the other models therefore have another application name, which those selectors do not match.
+*/}}
 {{- define "baton.selector" -}}
-app.kubernetes.io/name: baton
+{{- $key := index (append . "") 2 -}}
+app.kubernetes.io/name: {{ ternary "baton" "baton-model" (empty $key) }}
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
-{{- with last . }}
+{{- with index . 1 }}
 app.kubernetes.io/component: {{ . }}
 {{- end }}
+{{- with $key }}
+baton/model: {{ quote . }}
+{{- end }}
 {{- end }}
 
-{{/* Takes (list $ component), and names the object after both. */}}
 {{- define "baton.metadata" -}}
-name: {{ list (include "baton.name" (first .)) (last .) | compact | join "-" | quote }}
-namespace: {{ (first .).Release.Namespace | quote }}
+{{- $root := first . -}}
+name: {{ include "baton.objectName" . | quote }}
+namespace: {{ $root.Release.Namespace | quote }}
 labels:
   {{- include "baton.selector" . | nindent 2 }}
-  app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
-  app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
-  helm.sh/chart: {{ printf "%s-%s" (first .).Chart.Name (first .).Chart.Version | replace "+" "_" }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+  helm.sh/chart: {{ printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace "+" "_" }}
+  {{- range $label, $value := $root.Values.commonLabels }}
+  {{- if regexMatch "^(app.kubernetes.io/(name|instance|component|version|managed-by)|helm.sh/chart|baton/model)$" $label }}
+  {{- fail (printf "commonLabels cannot set %s, which the chart sets itself" $label) }}
+  {{- end }}
+  {{ quote $label }}: {{ quote $value }}
+  {{- end }}
 {{- end }}
 
-{{/* Takes (list $ component settings). No chart version, or each new chart would restart engines. */}}
+{{/* Takes the pod's settings too, last. No chart version, or each new chart would restart engines. */}}
 {{- define "baton.podMetadata" -}}
 {{- $settings := last . -}}
 {{- $selector := include "baton.selector" (initial .) -}}
@@ -42,7 +63,7 @@ labels:
 {{- end -}}
 labels:
   {{- $selector | nindent 2 }}
-  {{- with $settings.podLabels }}
+  {{- with mergeOverwrite dict ((first .).Values.commonLabels | default dict) $settings.podLabels }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
 {{- with $settings.podAnnotations }}
@@ -64,7 +85,7 @@ imagePullSecrets:
 {{- with $settings.podSecurityContext }}
 securityContext: {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- range $key := list "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" }}
+{{- range $key := list "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "serviceAccountName" "resourceClaims" "initContainers" }}
 {{- with get $settings $key }}
 {{ toYaml (dict $key .) }}
 {{- end }}
@@ -115,11 +136,12 @@ emptyDir: {}
 {{- end }}
 
 {{/*
-The steps of stopping a pod, from drainSecs. For `notice` it still takes requests: until every proxy
-or Service has seen it go, and a decode engine has got those whose prefill was under way.
+Takes values or a model: the steps of stopping a pod, from drainSecs. For `notice` it still takes
+requests: until every proxy or Service has seen it go, and a decode engine has got those whose
+prefill was under way.
 */}}
 {{- define "baton.stopping" -}}
-{{- $drain := int .Values.drainSecs -}}
+{{- $drain := int .drainSecs -}}
 {{- $notice := div $drain 4 | max 5 | min 30 -}}
 drain: {{ $drain }}
 notice: {{ $notice }}

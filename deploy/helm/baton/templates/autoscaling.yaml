@@ -1,23 +1,43 @@
-{{- $settings := .Values.autoscaling }}
-{{- range $role := include "baton.roles" $ | fromJsonArray }}
+{{- $models := include "baton.models" $ | fromJsonArray }}
+{{- range $model := $models }}
+{{- $settings := $model.autoscaling }}
+{{- $followsTargets := false }}
+{{- range list $model.targets $.Values.targets | compact }}
+{{- $followsTargets = or $followsTargets .firstTokenMs .tokenGapMs }}
+{{- end }}
+{{- range $model.pools }}
+{{- $followsTargets = or $followsTargets (eq .role "both") }}
+{{- end }}
+{{- range $pool := $model.pools }}
+{{- $role := $pool.role }}
 {{- $scaling := get $settings $role | default dict }}
 {{- if $scaling.maxReplicas }}
-{{- $least := int (include "baton.pool" (list $ $role) | fromJson).replicas }}
+{{- $least := int $pool.replicas }}
 {{- if or (lt $least 1) (gt $least (int $scaling.maxReplicas)) }}
-{{- fail (printf "the %s pool's replicas is %d, and must be from 1 to autoscaling.%s.maxReplicas, which is %d" $role $least $role (int $scaling.maxReplicas)) }}
+{{- fail (printf "%sthe %s pool's replicas is %d, and must be from 1 to autoscaling.%s.maxReplicas, which is %d" $model.where $role $least $role (int $scaling.maxReplicas)) }}
 {{- end }}
-{{- $name := include "baton.name" $ }}
-{{- $series := printf "{namespace=%q, pod=~\"%s-proxy-[^-]+-[^-]+\", role=%q}" $.Release.Namespace $name $role }}
+{{- $part := list $ $role $model.key }}
+{{- $name := include "baton.objectName" $part }}
+{{- $labels := printf "namespace=%q, pod=~\"%s-proxy-[^-]+-[^-]+\", role=%q" $.Release.Namespace (include "baton.name" $) $role }}
+{{- /* A single model is not named, since it may get its name where the chart cannot see it. */}}
+{{- if gt (len $models) 1 }}
+{{- $labels = printf "%s, model=%q" $labels (first $pool.servedNames) }}
+{{- end }}
+{{- $series := printf "{%s}" $labels }}
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
-metadata: {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+metadata: {{- include "baton.metadata" $part | nindent 2 }}
 spec:
-  scaleTargetRef: {name: {{ $name }}-{{ $role }}}
+  scaleTargetRef: {name: {{ $name }}}
   minReplicaCount: {{ $least }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
   advanced:
     horizontalPodAutoscalerConfig:
+      {{- /* KEDA would put keda-hpa- before the name, and refuses more than 63 characters. */}}
+      {{- if gt (len $name) 54 }}
+      name: {{ $name }}
+      {{- end }}
       behavior:
         scaleDown:
           stabilizationWindowSeconds: {{ int $settings.scaleDownSecs }}
@@ -37,7 +57,7 @@ spec:
         threshold: "1"
         {{- /* No data is an error, which keeps the pool as it is. */}}
         ignoreNullValues: "false"
-        {{- if or (has "both" ($.Values.pools | default list)) ($.Values.targets).firstTokenMs ($.Values.targets).tokenGapMs }}
+        {{- if $followsTargets }}
         {{- $wanted := printf "baton_engines_wanted%s" $series }}
         query: >-
           max(2 * avg_over_time({{ $wanted }}[1m])
@@ -55,5 +75,6 @@ spec:
         authModes: {{ quote $settings.authModes }}
       authenticationRef: {name: {{ quote $settings.authenticationRef }}}
         {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

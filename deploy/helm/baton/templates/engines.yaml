@@ -1,25 +1,19 @@
 {{- $values := .Values }}
-{{- $stopping := include "baton.stopping" . | fromYaml }}
-{{- if and $values.weights.readOnly (not (or $values.weights.claim $values.weights.hostPath)) }}
-{{- fail "weights.readOnly needs weights.claim or weights.hostPath" }}
-{{- end }}
-{{- range $role := include "baton.roles" $ | fromJsonArray }}
-{{- $pool := include "baton.pool" (list $ $role) | fromJson }}
+{{- range $model := include "baton.models" $ | fromJsonArray }}
+{{- $stopping := include "baton.stopping" $model | fromYaml }}
+{{- range $model.pools }}
+{{- $pool := include "baton.withDevices" . | fromJson }}
+{{- $part := list $ $pool.role $model.key }}
 {{- $hasNpus := or $pool.npus $pool.npuClaimTemplate }}
-{{- $offloads := and $values.lmcache.enabled (ne $role "decode") }}
-{{- $hasFolder := and $offloads (not $values.lmcache.shared) (or $values.lmcache.disk.claim $values.lmcache.disk.hostPath) }}
-
-{{- $resources := $pool.resources }}
-{{- if $pool.npuClaimTemplate }}
-{{- $_ := set $resources "claims" (append ($resources.claims | default list) (dict "name" "npus")) }}
-{{- else if $pool.npus }}
-{{- $_ := set $resources "limits" (set ($resources.limits | default dict) $pool.npuResource (int $pool.npus)) }}
+{{- $hasFolder := and $pool.offloads (not $model.lmcache.shared) (or $model.lmcache.disk.claim $model.lmcache.disk.hostPath) }}
+{{- if and $values.kvEvents (gt (int $pool.ranks.dataParallel) 43) }}
+{{- fail (printf "%sthe %s pool has more than 43 data-parallel ranks, whose KV events would take the connector's port 5600; set kvEvents to false" $model.where $pool.role) }}
 {{- end }}
 
 {{- $env := dict
-  "BATON_MODEL" $values.model
+  "BATON_MODEL" $model.model
   "BATON_KV_SECRET_FILE" "/run/secrets/baton/kv-secret"
-  "TZ" $values.timeZone
+  "TZ" $model.timeZone
   "VLLM_HOST_IP" (dict "fieldRef" (dict "fieldPath" "status.podIP"))
   "VLLM_ENGINE_READY_TIMEOUT_S" $pool.startupSecs
   "VLLM_NO_USAGE_STATS" "1"
@@ -30,7 +24,10 @@
 {{- if gt (int $pool.npus) 1 }}
 {{- $_ := set $env "BATON_NPUS" (int $pool.npus) }}
 {{- end }}
-{{- if $values.weights.readOnly }}
+{{- with $model.weightsId }}
+{{- $_ := set $env "BATON_WEIGHTS_ID" . }}
+{{- end }}
+{{- if $model.weights.readOnly }}
 {{- $_ := set $env "HF_HUB_OFFLINE" "1" }}
 {{- end }}
 {{- if regexMatch "://[^/]+/." $values.otlpTracesEndpoint }}
@@ -43,7 +40,7 @@
 {{- with $values.secret.engineKeyKey }}
 {{- $_ := set $env "VLLM_API_KEY" (dict "secretKeyRef" (dict "name" $values.secret.name "key" .)) }}
 {{- end }}
-{{- if and (not $hasNpus) (dig "requests" "cpu" "" $resources) }}
+{{- if and (not $hasNpus) (dig "requests" "cpu" "" $pool.resources) }}
 {{- /* Or it would start a thread for each of the node's cores. */}}
 {{- $_ := set $env "OMP_NUM_THREADS" (dict "resourceFieldRef" (dict "resource" "requests.cpu")) }}
 {{- end }}
@@ -53,13 +50,13 @@
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+metadata: {{- include "baton.metadata" $part | nindent 2 }}
 spec:
-  {{- if not (dig $role "maxReplicas" 0 $values.autoscaling) }}
+  {{- if not (dig $pool.role "maxReplicas" 0 $model.autoscaling) }}
   replicas: {{ int $pool.replicas }}
   {{- else }}
   {{- /* Left out of an upgrade, the field would fall back to 1 before the autoscaler had a say. */}}
-  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" (include "baton.name" $) $role) }}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (include "baton.objectName" $part) }}
   replicas: {{ max .spec.replicas $pool.replicas }}
   {{- end }}
   {{- end }}
@@ -77,30 +74,29 @@ spec:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
     {{- end }}
   selector:
-    matchLabels: {{- include "baton.selector" (list $ $role) | nindent 6 }}
+    matchLabels: {{- include "baton.selector" $part | nindent 6 }}
   template:
-    metadata: {{- include "baton.podMetadata" (list $ $role $pool) | nindent 6 }}
+    metadata: {{- include "baton.podMetadata" (append $part $pool) | nindent 6 }}
     spec:
       {{- include "baton.podSpec" (list $ $pool) | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ int $stopping.grace }}
-      {{- with $pool.npuClaimTemplate }}
-      resourceClaims:
-        - {name: npus, resourceClaimTemplateName: {{ quote . }}}
-      {{- end }}
       containers:
         - name: engine
           image: {{ quote $pool.image }}
           imagePullPolicy: {{ $values.imagePullPolicy }}
           args:
             - engine
-            - --role={{ $role }}
+            - --role={{ $pool.role }}
             - --drain-secs={{ int $stopping.drain }}
             - --kv-port=5600
-            {{- if and $offloads $values.lmcache.shared }}
-            - --offload-server={{ include "baton.name" $ }}-lmcache:5555
-            {{- else if $offloads }}
-            {{- include "baton.offloadFlags" $values.lmcache | nindent 12 }}
+            {{- if ne $pool.connector "baton" }}
+            - --connector={{ $pool.connector }}
+            {{- end }}
+            {{- if and $pool.offloads $model.lmcache.shared }}
+            - --offload-server={{ include "baton.objectName" (list $ "lmcache" $model.key) }}:5555
+            {{- else if $pool.offloads }}
+            {{- include "baton.offloadFlags" $model.lmcache | nindent 12 }}
             {{- end }}
             - --
             - --host=$(VLLM_HOST_IP)
@@ -111,22 +107,26 @@ spec:
             {{- with $values.otlpTracesEndpoint }}
             - {{ include "baton.text" (printf "--otlp-traces-endpoint=%s" .) }}
             {{- end }}
-            {{- range $pool.vllmFlags }}
+            {{- range concat $pool.vllmFlags ($pool.ranks.flags | default list) }}
             - {{ include "baton.text" . }}
             {{- end }}
           env: {{- include "baton.env" $env | trim | nindent 12 }}
           {{- with $pool.envFrom }}
           envFrom: {{- toYaml . | nindent 12 }}
           {{- end }}
+          {{- /* The proxy takes each port that follows 8000 without a gap for a rank, so no other belongs here. */}}
           ports:
-            - {name: engine, containerPort: 8000}
+            {{- range $pool.ranks.httpPorts }}
+            - {name: {{ include "baton.portName" . }}, containerPort: {{ int . }}}
+            {{- end }}
+          {{- $healthPort := $pool.ranks.supervisorPort | default "engine" }}
           startupProbe:
-            httpGet: {path: /health, port: engine}
+            httpGet: {path: /health, port: {{ $healthPort }}}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: {{ div (add $pool.startupSecs 9) 10 }}
           readinessProbe:
-            httpGet: {path: /health, port: engine}
+            httpGet: {path: /health, port: {{ $healthPort }}}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3
@@ -134,7 +134,13 @@ spec:
           {{- $patience := div (add $pool.hungSecs 2) 3 }}
           livenessProbe:
             exec:
-              command: [baton, probe, --patience-secs={{ $patience }}]
+              command:
+                - baton
+                - probe
+                - --patience-secs={{ $patience }}
+                {{- if $pool.ranks.supervisorPort }}
+                - --ports={{ len $pool.ranks.httpPorts }}
+                {{- end }}
             periodSeconds: {{ min 30 $patience }}
             timeoutSeconds: {{ add $patience 30 }}
             failureThreshold: 3
@@ -145,13 +151,13 @@ spec:
               exec:
                 command: [sleep, {{ int $stopping.notice | quote }}]
           terminationMessagePolicy: FallbackToLogsOnError
-          resources: {{- toYaml $resources | nindent 12 }}
+          resources: {{- toYaml $pool.resources | nindent 12 }}
           {{- with $pool.securityContext }}
           securityContext: {{- toYaml . | nindent 12 }}
           {{- end }}
           volumeMounts:
             - {name: secrets, mountPath: /run/secrets/baton, readOnly: true}
-            - {name: weights, mountPath: /models, readOnly: {{ $values.weights.readOnly }}}
+            - {name: weights, mountPath: /models, readOnly: {{ $model.weights.readOnly }}}
             - {name: compile-cache, mountPath: /cache}
             - {name: shm, mountPath: /dev/shm}
             {{- if $hasFolder }}
@@ -168,16 +174,17 @@ spec:
             items:
               - {key: {{ quote $values.secret.kvSecretKey }}, path: kv-secret}
         - name: weights
-          {{ include "baton.volumeSource" $values.weights }}
+          {{ include "baton.volumeSource" $model.weights }}
         - name: compile-cache
-          {{ include "baton.volumeSource" $values.compileCache }}
+          {{ include "baton.volumeSource" $model.compileCache }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ quote $pool.shmSize }}}
         {{- if $hasFolder }}
         - name: kv
-          {{ include "baton.volumeSource" $values.lmcache.disk }}
+          {{ include "baton.volumeSource" $model.lmcache.disk }}
         {{- end }}
         {{- with $pool.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+{{- end }}
 {{- end }}

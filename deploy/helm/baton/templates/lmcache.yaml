@@ -1,25 +1,28 @@
-{{- if and .Values.lmcache.enabled .Values.lmcache.shared }}
-{{- $reader := include "baton.pool" (list . (include "baton.roles" $ | fromJsonArray | first)) | fromJson }}
-{{- $lmcache := set (deepCopy .Values.lmcache) "podSecurityContext" $reader.podSecurityContext }}
+{{- range $model := include "baton.models" $ | fromJsonArray }}
+{{- if and $model.lmcache.enabled $model.lmcache.shared }}
+{{- $part := list $ "lmcache" $model.key }}
+{{- $reader := first $model.pools }}
+{{- $lmcache := set $model.lmcache "podSecurityContext" $reader.podSecurityContext }}
 {{- $hasFolder := or $lmcache.disk.claim $lmcache.disk.hostPath }}
+---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "baton.metadata" (list . "lmcache") | nindent 2 }}
+metadata: {{- include "baton.metadata" $part | nindent 2 }}
 spec:
   {{- /* Never two at once: an engine's lookup and its load must reach the same server. */}}
   replicas: 1
   strategy: {type: Recreate}
   selector:
-    matchLabels: {{- include "baton.selector" (list . "lmcache") | nindent 6 }}
+    matchLabels: {{- include "baton.selector" $part | nindent 6 }}
   template:
-    metadata: {{- include "baton.podMetadata" (list . "lmcache" $lmcache) | nindent 6 }}
+    metadata: {{- include "baton.podMetadata" (append $part $lmcache) | nindent 6 }}
     spec:
-      {{- include "baton.podSpec" (list . $lmcache) | nindent 6 }}
+      {{- include "baton.podSpec" (list $ $lmcache) | nindent 6 }}
       automountServiceAccountToken: false
       containers:
         - name: lmcache
           image: {{ quote $reader.image }}
-          imagePullPolicy: {{ .Values.imagePullPolicy }}
+          imagePullPolicy: {{ $.Values.imagePullPolicy }}
           args:
             - offload-server
             - --host=0.0.0.0
@@ -47,9 +50,10 @@ spec:
 ---
 apiVersion: v1
 kind: Service
-metadata: {{- include "baton.metadata" (list . "lmcache") | nindent 2 }}
+metadata: {{- include "baton.metadata" $part | nindent 2 }}
 spec:
-  selector: {{- include "baton.selector" (list . "lmcache") | nindent 4 }}
+  selector: {{- include "baton.selector" $part | nindent 4 }}
   ports:
     - {name: lmcache, port: 5555, targetPort: lmcache}
+{{- end }}
 {{- end }}

@@ -1,64 +1,80 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- $peers := dict "clients" .Values.networkPolicy.clients "monitoring" .Values.networkPolicy.monitoring }}
-{{- $roles := include "baton.roles" $ | fromJsonArray }}
-{{- range $component := prepend $roles "proxy" }}
-{{- $labels := include "baton.selector" (list $ $component) | fromYaml }}
-{{- $_ := set $peers $component (list (dict "podSelector" (dict "matchLabels" $labels))) }}
+{{- $proxy := list (dict "podSelector" (dict "matchLabels" (include "baton.selector" (list $ "proxy") | fromYaml))) }}
+{{- $others := dict "clients" .Values.networkPolicy.clients "monitoring" .Values.networkPolicy.monitoring "proxy" $proxy }}
+
+{{- /* For each part, who may reach which of its ports. */}}
+{{- $doors := dict "clients" (list 8000) "monitoring" (list 9000) "proxy" (list 9000) }}
+{{- $policies := list (dict "part" (list $ "proxy") "peers" $others "doors" $doors) }}
+{{- range $model := include "baton.models" $ | fromJsonArray }}
+{{- $peers := deepCopy $others }}
+{{- $offloaders := dict }}
+{{- range $pool := $model.pools }}
+{{- $labels := include "baton.selector" (list $ $pool.role $model.key) | fromYaml }}
+{{- $_ := set $peers $pool.role (list (dict "podSelector" (dict "matchLabels" $labels))) }}
+{{- if $pool.offloads }}
+{{- $_ := set $offloaders $pool.role (list 5555) }}
 {{- end }}
 
-{{- /* For each component, who may reach which of its ports. */}}
-{{- $http := dict "proxy" (list 8000 | concat (ternary (list 5557) list .Values.kvEvents)) "monitoring" (list 8000) }}
-{{- $doors := dict "proxy" (dict "clients" (list 8000) "monitoring" (list 9000) "proxy" (list 9000)) }}
-{{- $offloaders := dict }}
-{{- range $role := $roles }}
-{{- /*
-Each data-parallel copy has a control port, and then a port for each rank. They are listed one by
-one, since some network plug-ins ignore the end of a range.
-*/}}
-{{- $pool := include "baton.pool" (list $ $role) | fromJson }}
+{{- /* Ports are listed one by one where they can be, since some network plug-ins ignore the end of a range. */}}
+{{- $events := list }}
 {{- $control := list }}
 {{- $data := list }}
-{{- range $ranks := $pool.layouts }}
-{{- range $copy := until (int $pool.copies) }}
-{{- $port := add 5600 (mul $copy (add1 $ranks)) }}
+{{- range $rank := until (int $pool.ranks.dataParallel) }}
+{{- if $.Values.kvEvents }}
+{{- $events = append $events (add 5557 $rank) }}
+{{- end }}
+{{- if eq $pool.connector "nixl" }}
+{{- $data = append $data (add 5600 $rank) }}
+{{- else }}
+{{- /* A control port, and then a port for each worker. */}}
+{{- range $workers := $pool.ranks.worldSizes }}
+{{- $port := add 5600 (mul $rank (add1 $workers)) }}
 {{- $control = append $control $port | uniq }}
-{{- range $rank := until (int $ranks) }}
-{{- $data = append $data (add $port 1 $rank) }}
+{{- range $worker := until (int $workers) }}
+{{- $data = append $data (add $port 1 $worker) }}
 {{- end }}
 {{- end }}
 {{- end }}
-{{- $callers := dict "proxy" (concat $http.proxy $control) "monitoring" $http.monitoring }}
-{{- /* Any engine may fetch a prefix from any other. */}}
-{{- range $roles }}
-{{- $_ := set $callers . (concat $control $data | uniq) }}
 {{- end }}
-{{- $_ := set $doors $role $callers }}
-{{- if ne $role "decode" }}
-{{- $_ := set $offloaders $role (list 5555) }}
-{{- end }}
-{{- end }}
-{{- if and .Values.lmcache.enabled .Values.lmcache.shared }}
-{{- $_ := set $doors "lmcache" $offloaders }}
+{{- if eq $pool.connector "nixl" }}
+{{- /* Over TCP, UCX listens on both sides, on any of Linux's ephemeral ports. */}}
+{{- $data = append $data (list 32768 60999) }}
 {{- end }}
 
-{{- range $component, $callers := $doors }}
+{{- $doors := dict "proxy" (concat $events $pool.ranks.httpPorts $control) "monitoring" $pool.ranks.httpPorts }}
+{{- /* Any engine may fetch a prefix from any other of its model. */}}
+{{- range $model.pools }}
+{{- $_ := set $doors .role (concat $control $data | uniq) }}
+{{- end }}
+{{- $policies = append $policies (dict "part" (list $ $pool.role $model.key) "peers" $peers "doors" $doors) }}
+{{- end }}
+{{- if and $offloaders $model.lmcache.shared }}
+{{- $policies = append $policies (dict "part" (list $ "lmcache" $model.key) "peers" $peers "doors" $offloaders) }}
+{{- end }}
+{{- end }}
+
+{{- range $policy := $policies }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {{- include "baton.metadata" (list $ $component) | nindent 2 }}
+metadata: {{- include "baton.metadata" $policy.part | nindent 2 }}
 spec:
   podSelector:
-    matchLabels: {{- include "baton.selector" (list $ $component) | nindent 6 }}
+    matchLabels: {{- include "baton.selector" $policy.part | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    {{- range $caller, $ports := $callers }}
+    {{- range $caller, $ports := $policy.doors }}
     {{- /* A rule that names no peer admits anyone, which is meant only for clients. */}}
-    {{- if or (get $peers $caller) (eq $caller "clients") }}
+    {{- if or (get $policy.peers $caller) (eq $caller "clients") }}
     - ports:
         {{- range $ports }}
-        - {protocol: TCP, port: {{ . }}}
+        {{- if kindIs "slice" . }}
+        - {protocol: TCP, port: {{ first . }}, endPort: {{ last . }}}
+        {{- else }}
+        - {protocol: TCP, port: {{ int . }}}
         {{- end }}
-      {{- with get $peers $caller }}
+        {{- end }}
+      {{- with get $policy.peers $caller }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
     {{- end }}
