@@ -44,8 +44,10 @@ def goodputs(kind: str, mix: str, halts: bool) -> str:
     case = make_case(size, kind, mix)._replace(make_cluster=Lockstep(RANKS, halts).cluster)
     guess = 0.5 * case.capacity()
     ours, blind = (case.goodput(Layout(both=size, ranks=n), guess) for n in (RANKS, 1))
-    splits = (Layout(n, size - n, ranks=RANKS) for n in range(0, size, RANKS))
-    fixed = max(case.goodput(layout, guess) for layout in splits)
+    fixed = 0.0
+    for prefill in sorted(range(0, size, RANKS), key=lambda count: abs(count - size / 2)):
+        layout = Layout(prefill, size - prefill, ranks=RANKS)
+        fixed = max(fixed, case.goodput(layout, fixed or guess, least=fixed))
     steps = "halts" if halts else "waits"
     return f"{kind:6}{steps:7}{mix:14}{ours:7.2f}{blind:7.2f}{fixed:7.2f}{ours / fixed:7.2f}"
 

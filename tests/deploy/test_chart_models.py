@@ -149,6 +149,7 @@ def test_the_proxy_gets_each_models_targets_under_the_name_that_it_serves(object
         "org/chat": (3, 0.09),
         AWKWARD_NAME.casefold(): (1000, 0.05),
     }
+    assert {"org/first", "org/chat", AWKWARD_NAME} <= set(settings.expect_model)
 
 
 def test_each_pool_is_scaled_by_its_own_models_series(objects, tmp_path):

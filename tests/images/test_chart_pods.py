@@ -94,10 +94,8 @@ def test_pods_serve_drain_and_die_unnoticed(release, network, models, tmp_path, 
 
         assert proxy.http.get("/v1/models").status_code == 401
         proxy.http.headers["authorization"] = "Bearer sk-chat"
-        for route in ("/workers", "/status"):
+        for route in ("/workers", "/status", "/metrics"):
             assert proxy.http.get(route).status_code == 404
-        gauges = proxy.http.get("/metrics").text  # only those that an InferencePool reads
-        assert "vllm:num_requests_waiting" in gauges and "baton_" not in gauges
         queries = json.dumps(render(VALUES["everything"]).all("ScaledObject"))
         for name in set(re.findall(r"baton_\w+", queries)):  # the autoscaler's series are there
             scrape(proxy)(name)

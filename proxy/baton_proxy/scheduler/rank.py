@@ -16,7 +16,7 @@ from msgspec import Struct
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.fleet.report import Report
 from baton_proxy.scheduler.estimates.latency import Latency
-from baton_proxy.scheduler.tuning import FADE_SECS, MEMORY_SAMPLES, OUTLIER
+from baton_proxy.scheduler.tuning import FADE_SECS, MEMORY_SAMPLES, MIXED_SHARE, OUTLIER
 
 # A stream's ITL target, and the most urgent priority whose prompts must respect it.
 Guard = tuple[float, float]
@@ -259,20 +259,24 @@ class Rank:
         """Learn from a stream that has ended, whose longest ITL was `gap_secs`."""
         self._time_steps(began, steps, now)
         latency, step_secs = self.latency, self.step_secs(self.batch)
-        runs = {each: each._longest_run(began.at) for each in self.siblings}
-        expected_secs = min(now - began.at, max(runs[each] for each in self.mates))
+        peaks = [secs for end, secs in self._peaks if end > began.at]
+        own_secs = min(now - began.at, max([self._peak_secs if self.prefills else 0.0, *peaks]))
+        beside = (each._longest_run(began.at, now) for each in self.siblings if each is not self)
+        their_secs = max(beside, default=0.0)
+        expected_secs = max(own_secs, their_secs) if len(self.mates) > 1 else own_secs
         stall_secs, room_secs = gap_secs - step_secs, itl_secs - step_secs
         latency.note_stream(expected_secs, stall_secs, room_secs)
-        if OUTLIER * runs[self] < room_secs < max(runs.values()) / OUTLIER:
-            latency.spill.note(stall_secs > room_secs)
+        if OUTLIER * own_secs < room_secs < their_secs:
+            latency.spill.note(stall_secs > MIXED_SHARE * room_secs)
         # Streams that ran together had the same stalls, which must count once.
         if began.at > self._stall_sampled_at and latency.stall.is_due(now):
             self._stall_sampled_at = now
             latency.stall.note((1, min(expected_secs, latency.chunk_secs())), gap_secs, step_secs)
 
-    def _longest_run(self, since: float) -> float:
-        peaks = [secs for end, secs in self._peaks if end > since]
-        return max([self._peak_secs if self.prefills else 0.0, *peaks])
+    def _longest_run(self, since: float, now: float) -> float:
+        """Return the most that one run of its prefills has taken of a period."""
+        runs = [*self._peaks, (now, now - self._run_since if self.prefills else 0.0)]
+        return max(min(secs, end - since) for end, secs in runs)
 
     def _time_steps(self, since: Clocks, steps: float, now: float) -> None:
         """Learn from the number of decode steps that the rank has taken `since` then."""

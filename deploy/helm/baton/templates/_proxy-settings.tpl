@@ -25,6 +25,7 @@ other difference.
 {{- $roles := list }}
 {{- $application := "=baton" }}
 {{- $modelTargets := list }}
+{{- $servedNames := list }}
 {{- range $model := $models }}
 {{- if $model.key }}
 {{- $application = " in (baton,baton-model)" }}
@@ -35,8 +36,9 @@ other difference.
 {{- end }}
 {{- range $model.pools }}
 {{- $roles = append $roles .role }}
+{{- $servedNames = concat $servedNames .servedNames }}
 {{- if compact $targets }}
-{{- $modelTargets = append $modelTargets (printf "%s=%s" (first .servedNames) (join "," $targets)) | uniq }}
+{{- $modelTargets = append $modelTargets (printf "%s=%s" (first .servedNames) (join ":" $targets)) | uniq }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -56,6 +58,11 @@ other difference.
 {{- end }}
 {{- range $modelTargets }}
 {{- $wanted = append $wanted (dict "name" "model-targets" "value" . "reason" "an entry of models has targets; set all models' targets there") }}
+{{- end }}
+
+{{- /* Or another model's engine would answer 404 while none of this one's is ready. */}}
+{{- range ternary (uniq $servedNames) list (gt (len $models) 1) }}
+{{- $wanted = append $wanted (dict "name" "expect-model" "value" .) }}
 {{- end }}
 
 {{- $wanted = concat $wanted (list

@@ -30,8 +30,8 @@ class Latency:
         self._chunk_secs: float | None = None  # the longest stall, if chunks have bounded them
         self._mixing = Mean(0.0)  # the share of streams that had tokens during long prefills
         self.mixes = False
-        # The share of streams that a long prefill on another data-parallel rank made late.
-        self.spill, self._steps_together = Mean(0.0, count=MEMORY_SAMPLES / 2), False
+        # The share of streams that a long prefill on another data-parallel rank has stalled.
+        self.spill, self._steps_together = Mean(0.0, count=1), False
 
     def note_stepping_together(self) -> None:
         if not self._steps_together:
