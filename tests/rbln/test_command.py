@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 from importlib import metadata
 from types import SimpleNamespace
@@ -14,8 +15,11 @@ from click.testing import CliRunner
 from baton_connector.wire.address import Address
 from baton_deploy import cli
 from baton_deploy.commands import engine, up
+from baton_deploy.launch import machine
 from baton_deploy.launch.offload import Offload
+from baton_deploy.launch.process import reserve_ports
 from tests.support import vendor
+from tests.support.engines import BATON, ROOT
 
 REBEL, CR13, ATOM = "RBLN-CR03", "RBLN-CR13", "RBLN-CA22"
 CHUNK = ["--max-num-batched-tokens"]
@@ -299,3 +303,106 @@ def test_weights_that_cannot_fit_are_warned_of(baton, folder, release, chip, npu
     output, started = baton(release, [chip] * 2, "engine", "--role", "both", "--npus", str(npus))
     assert started
     assert ("of the 14,808 that 1 NPU can use" in output, "--npus 2" in output) == (warns, warns)
+
+
+def test_a_config_files_sizes_win_and_are_checked(baton, folder):
+    file = folder / "vllm.yaml"
+    arguments = ("0.12.0", [REBEL] * 4, "engine", "--role", "both", "--npus", "4")
+    file.write_text("block-size: 4096\nmax_num_batched_tokens: 512\ntensor-parallel-size: 2")
+    output, (_, command, _) = baton(*arguments, "--", "--config", str(file))
+    assert "block size 4096, chunk size 512" in output and "use 2 of the 4" in output
+    assert not {"--block-size", *CHUNK, "--tensor-parallel-size"} & set(command)
+    file.write_text("model-impl: optimum")
+    assert "builds no KV connector" in baton(*arguments, "--", "--config", str(file))[0]
+
+
+@pytest.mark.parametrize(
+    ("release", "packages", "buffer"),
+    [
+        ("0.12.0", ["nixl", "nixl_rbln"], "rbln"),
+        ("0.11.2.post1", ["nixl"], "cpu"),
+        ("0.11.0", ["nixl", "nixl_rbln"], "cpu"),
+    ],
+)
+def test_nixl_is_the_vendors_and_skips_the_host_where_it_can(
+    baton, folder, monkeypatch, release, packages, buffer
+):
+    for name in packages:
+        (folder / name).mkdir()
+    monkeypatch.syspath_prepend(folder)
+    _, (_, command, _) = baton(release, [REBEL], "engine", "--role", "both", "--connector", "nixl")
+    transfer = json.loads(value(command, "--kv-transfer-config"))
+    assert (transfer["kv_connector"], transfer["kv_buffer_device"]) == ("RblnNixlConnector", buffer)
+    assert transfer["kv_load_failure_policy"] == ("fail" if release == "0.11.0" else "recompute")
+
+
+@pytest.fixture
+def described(baton, folder, monkeypatch):
+    """Start an engine on a model of which vLLM says this."""
+
+    def start(release, chip, **facts):
+        (folder / "config.json").write_text('{"architectures": ["Any"]}')
+        monkeypatch.setattr(machine, "ask_vllm", lambda *_: facts)
+        output, (_, command, variables) = baton(release, [chip], "engine", "--role", "both")
+        return output, command, variables
+
+    return start
+
+
+def test_a_pooling_model_takes_the_vendors_default_path(described):
+    for release, chip in (("0.12.0", REBEL), ("0.11.2.post1", ATOM)):
+        _, command, variables = described(release, chip, no_kv="a pooling model")
+        assert not {"--kv-transfer-config", "--model-impl", "--block-size"} & set(command)
+        assert "VLLM_RBLN_USE_VLLM_MODEL" not in variables
+
+
+def test_images_are_refused_where_the_vendors_runner_would_ignore_them(described):
+    assert "--language-model-only" in described("0.12.0", REBEL, takes_media=True)[1]
+    assert "--language-model-only" not in described("0.12.1a8", REBEL, takes_media=True)[1]
+
+
+def test_a_model_with_two_kinds_of_cache_is_split_from_0_12_on(described):
+    assert "--kv-transfer-config" in described("0.12.0", REBEL, mixes_caches=True)[1]
+    output, command, variables = described("0.11.2.post1", ATOM, mixes_caches=True)
+    assert "runs unsplit" in output and "--kv-transfer-config" not in command
+    assert variables["VLLM_RBLN_SUB_BLOCK_CACHE"] == "0"
+
+
+def serve(release, folder, *arguments, **variables):
+    """Run `baton engine` and the vendor's own code as far as its workers. Return their reports."""
+    for name, text in (("sitecustomize.py", "import tests.rbln.plug_in"), ("nixl.py", "")):
+        (folder / name).write_text(text)
+    own = {"STAND_IN_NPUS": " ".join([REBEL] * 8), "VLLM_CACHE_ROOT": str(folder), **variables}
+    environment = vendor.environment(release, VLLM_HOST_IP="127.0.0.1", **own)
+    environment["PYTHONPATH"] += f"{os.pathsep}{folder}"
+    address = [str(each.getsockname()[1]) for each in reserve_ports(4)]
+    command = [*BATON, "engine", "--role", "both", "--host", "127.0.0.1", "--port", address[0]]
+    command += [*arguments, "--data-parallel-rpc-port", address[3], "--skip-tokenizer-init"]
+    result = subprocess.run(
+        command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=600
+    )
+    reports = [json.loads(file.read_text()) for file in sorted(folder.glob("rank-*"))]
+    assert reports, result.stdout[-5000:] + result.stderr[-5000:]
+    return result, reports
+
+
+WORKER = ("--worker-cls", "tests.rbln.reporting.Worker")
+EXPERTS = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "num_hidden_layers": 2}
+
+
+@pytest.mark.full
+@pytest.mark.engines
+@pytest.mark.parametrize(
+    ("release", "connector", "pool", "built"),
+    [
+        ("0.12.0", "nixl", "RBLN_VISIBLE_DEVICES", "RblnNixlPullConnector"),
+        ("0.11.2.post1", "nixl", "RBLN_DEVICES", "RblnNixlConnector"),
+        ("0.11.2.post1", "baton", "RBLN_DEVICES", None),  # gpt-oss has two kinds of cache
+    ],
+)
+def test_the_vendors_code_gives_each_port_its_own_npu(folder, release, connector, pool, built):
+    (folder / "config.json").write_text(json.dumps(EXPERTS))
+    flags = ("--model", folder, "--connector", connector, "--", *WORKER, "-dp", "2", "-dpl", "2")
+    result, reports = serve(release, folder, *flags, "-dpm", **{pool: "5,3"})
+    assert reports == [{"npus": npu, "connector": built} for npu in "53"]
+    assert ("runs unsplit" in result.stderr, result.returncode) == (built is None, 1)

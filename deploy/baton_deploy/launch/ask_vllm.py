@@ -34,10 +34,13 @@ def _model() -> dict[str, object]:
     model = EngineArgs.from_cli_args(parse_flags()).create_model_config()
     layers = set(getattr(model.hf_text_config, "layer_types", None) or ())
     has_both = model.get_sliding_window() and {"sliding_attention", "full_attention"} <= layers
-    found = {"context": model.max_model_len, "mixes_caches": bool(has_both or model.is_hybrid)}
-    if model.runner_type == "pooling":
-        return {**found, "no_kv": "a pooling model"}
-    return {**found, "no_kv": "an encoder-decoder model" if model.is_encoder_decoder else ""}
+    other_kind = "an encoder-decoder model" if model.is_encoder_decoder else ""
+    return {
+        "context": model.max_model_len,
+        "no_kv": "a pooling model" if model.runner_type == "pooling" else other_kind,
+        "mixes_caches": bool(has_both or model.is_hybrid),
+        "takes_media": model.is_multimodal_model,
+    }
 
 
 def _platform() -> dict[str, object]:

@@ -20,7 +20,8 @@ _CHANGE_THE_MODEL = {
 class Facts(NamedTuple):
     context: int | None = None
     no_kv: str = ""  # what the model is, if it has no KV that a connector could move
-    mixes_caches: bool = False  # as far as is known
+    mixes_caches: bool = False  # these two are as far as is known
+    takes_media: bool = False
 
 
 def find_facts(name: str, vllm_flags: Sequence[str], must_ask: bool = False) -> Facts:

@@ -77,6 +77,9 @@ class Npus:
         if self.is_at_least(0, 11, 1):  # only 0.11.0 lets a connector reach meta tensors
             _check_on(variables, _DEVICE_TENSORS, "the connector cannot reach the KV cache")
             environment[_DEVICE_TENSORS] = "1"
+        if facts.takes_media and self.is_at_least(0, 11, 1) and not self.is_at_least(0, 12, 1):
+            flags += ["--language-model-only"]  # they run no encoder, and would ignore an image
+            advice += "; text only, since this release runs no encoder beside a connector"
         return Choices(
             [str(flag) for flag in flags],
             environment,

@@ -20,6 +20,11 @@ class Launch(NamedTuple):
     def transfer(self):
         return json.loads(self.command[self.command.index("--kv-transfer-config") + 1])
 
+    def value(self, flag):
+        """As for vLLM, the last one wins."""
+        words = self.command
+        return words[len(words) - words[::-1].index(flag)] if flag in words else None
+
 
 def launch(*arguments, **variables):
     started = []

@@ -97,11 +97,23 @@ class Pair:
         if not self._judge(self._answers, noise):
             return self._describe_match()
         # Rounding has rare large effects, as when it changes a choice of experts. Wrong KV recurs.
-        again = []
+        again, apart = [], []
         for length in self.result.lengths:
             reference = await answers.make_reference(self._prefill, self._model, length)
             again.append((reference, await self._split(reference)))
-            noise = max(noise, reference.noise, await self._gap_between_engines(reference))
+            noise = max(noise, reference.noise)
+            # Only on suspicion, as a prefill stalls the decode engine's streams.
+            prompt = Prompt.cold(self._model, reference.tokens)
+            apart.append(reference.gap_to(await answers.ask_unsplit(self._decode, prompt)))
+        # With NIXL nothing else has shown that the weights are the same.
+        always_differ = self._decode.has_nixl and min(apart) > answers.tolerance(noise, False)
+        if always_differ or max(apart) > answers.TOO_FAR:
+            raise Fault(
+                "engines_disagree",
+                f"with no transfer, the engines' log-probabilities differ by {max(apart):.2g}",
+                "compare each with a trusted engine; give both the same weights, chips and flags",
+            )
+        noise = max(noise, *apart)
         recurs = self._judge(again, noise)
         if not (wrong := self._judge(self._answers + again, noise)):
             return self._describe_match()
@@ -118,17 +130,6 @@ class Pair:
             "from the device: report this with the chips, releases and flags of both engines"
         )
         raise Fault("wrong_kv", detail, fix)
-
-    async def _gap_between_engines(self, reference: Reference) -> float:
-        """Compare the engines unsplit. Only on suspicion, as a prefill stalls decode's streams."""
-        alone = await answers.ask_unsplit(self._decode, Prompt.cold(self._model, reference.tokens))
-        if (gap := reference.gap_to(alone)) > answers.TOO_FAR:
-            raise Fault(
-                "engines_disagree",
-                f"with no transfer at all, the engines' log-probabilities differ by {gap:.2g}",
-                "compare each with a trusted engine; give both the same weights, chips and flags",
-            )
-        return gap
 
     def _judge(self, compared: list[tuple[Reference, Logprobs]], noise: float) -> list[int]:
         """Record the figures, and return the lengths at which an answer is too far off."""
