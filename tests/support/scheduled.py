@@ -85,7 +85,7 @@ def configure(**parts):
 
 
 class ScheduledEngine:
-    chunk_tokens = 2048
+    chunk_tokens, slots = 2048, 16
     has_runner_v2 = mixin is None
     layout = "LBHNC"
 
@@ -103,9 +103,13 @@ class ScheduledEngine:
         after=(),
         is_async=False,
         chunk_tokens=None,
+        replica=None,
         **settings,
     ):
-        """`before` and `after` are entries for other children of `MultiConnector`."""
+        """`before` and `after` are entries for other children of `MultiConnector`.
+
+        `replica` is the engine's number among data-parallel ranks, and how many those are.
+        """
         self.steps_in_flight, self.chunk_tokens = 1 + is_async, chunk_tokens or self.chunk_tokens
         transfer = {
             "kv_connector": "BatonConnector",
@@ -137,7 +141,7 @@ class ScheduledEngine:
             scheduler_config=SchedulerConfig(
                 max_model_len=model.max_model_len,
                 is_encoder_decoder=False,
-                max_num_seqs=16,
+                max_num_seqs=self.slots,
                 max_num_batched_tokens=self.chunk_tokens,
                 policy=policy,
             ),
@@ -146,21 +150,10 @@ class ScheduledEngine:
         )
         config.cache_config.num_gpu_blocks = blocks
         config.cache_config.kv_cache_layout = self.layout
-        cache, schedulers_cache = plan_caches(config, self.specs)
-        connector = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
-        self.rank = kv_transfer_state._KV_CONNECTOR_AGENT = connector(
-            config, KVConnectorRole.WORKER, cache
-        )
-        try:
-            views = self._allocate(cache)
-        except ValueError:
-            self.rank.shutdown()
-            raise
-        self.layers = [
-            self._layer(number, self.specs[name], views[name])
-            for number, group in enumerate(cache.kv_cache_groups)
-            for name in group.layer_names
-        ]
+        if replica is not None:  # as vLLM's core sets them for a mixture of experts
+            parallel = config.parallel_config
+            parallel.data_parallel_index, parallel.data_parallel_size = replica
+        schedulers_cache = self._start_ranks()
         kv_cache_utils.init_none_hash(sha256)
         self.scheduler = self._scheduler_class()(
             config,
@@ -237,6 +230,28 @@ class ScheduledEngine:
         kv_transfer_state._KV_CONNECTOR_AGENT = None
         self.rank.shutdown()
         self.scheduler.connector.shutdown()
+
+    def _start_ranks(self):
+        """Return the scheduler's configuration of the cache."""
+        cache, schedulers_cache = plan_caches(self.config, self.specs)
+        self.layers = self._start_rank(cache)
+        return schedulers_cache
+
+    def _start_rank(self, cache):
+        connector = KVConnectorFactory.get_connector_class(self.config.kv_transfer_config)
+        self.rank = kv_transfer_state._KV_CONNECTOR_AGENT = connector(
+            self.config, KVConnectorRole.WORKER, cache
+        )
+        try:
+            views = self._allocate(cache)
+        except ValueError:
+            self.rank.shutdown()
+            raise
+        return [
+            self._layer(number, self.specs[name], views[name])
+            for number, group in enumerate(cache.kv_cache_groups)
+            for name in group.layer_names
+        ]
 
     def _allocate(self, cache):
         """Register the tensors, and return a view of each as [blocks, tokens, ...]."""

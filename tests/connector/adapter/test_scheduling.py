@@ -265,6 +265,14 @@ def test_copies_are_limited_only_while_an_answer_is_being_written(engine, monkey
     assert limits == [math.inf, 0.007, 0.007, 0.007, math.inf, math.inf]
 
 
+def test_a_rank_that_steps_with_others_always_limits_its_copies(engine, monkeypatch):
+    one, limits = engine("kv_both", copy_stall_ms=7, replica=(1, 2)), set()
+    monkeypatch.setattr(KVMemory, "limit_stall", lambda memory, secs: limits.add(secs))
+    one.ticket(prompt(1, 200))
+    one.step()
+    assert limits == {0.007}
+
+
 def test_an_engine_says_that_it_honours_seeds_and_hits_whole_blocks(engine):
     one = engine("kv_consumer")
     one.add("first", prompt(1, 5), None)

@@ -54,10 +54,12 @@ class WorkerSide:
             self._sender = Sender(memory, address, host, *shared)
         if setup.decodes or setup.fetches:
             self._receiver = Receiver(memory, rank, *shared)
-        # Other stages and data-parallel ranks can be computing, and would wait too.
-        is_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1
-        self._may_linger = is_alone and not memory.needs_pumping
-        self._copy_stall_secs = setup.settings.copy_stall_ms / 1000
+        # A token waits for each stage in turn, and for every data-parallel rank that steps with
+        # this one. vLLM gives the independent ranks of a dense model a size of 1.
+        stages, has_partners = parallel.pipeline_parallel_size, parallel.data_parallel_size > 1
+        self._may_linger = not (stages > 1 or has_partners or memory.needs_pumping)
+        self._stall_secs = setup.settings.copy_stall_ms / 1000 / stages
+        self._idle_stall_secs = self._stall_secs if has_partners else math.inf
         self._device = device_of(tensors)
         self._step: Orders | None = None
         self._empty_steps = 0
@@ -96,7 +98,7 @@ class WorkerSide:
         if self._receiver:
             self._loading |= {o.request_id: o for o in orders.loads if isinstance(o, Start)}
             self._receiver.apply(orders.loads)
-        self._memory.limit_stall(self._copy_stall_secs if orders.has_streams else math.inf)
+        self._memory.limit_stall(self._stall_secs if orders.has_streams else self._idle_stall_secs)
         self._memory.pump(ends_step=False)
         self._empty_steps = 0 if orders.computes else self._empty_steps + 1
         # Under asynchronous scheduling, one empty step can lie between two forward passes.
