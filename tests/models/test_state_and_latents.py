@@ -7,6 +7,7 @@ import pytest
 from tests.support.cluster import assert_same, complete
 from tests.support.real.models import save_model
 from tests.support.real.pools import IN_CHUNKS, STAGED, Engines, Pair, ready
+from tests.support.real.turns import check_lends_answers
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
@@ -30,6 +31,7 @@ def test_mamba_beside_attention(tmp_path, monkeypatch):
             work = pair.split(prompt)
             assert (work.cached, work.loaded, work.recomputes()) == (256, 343, 0)
             pair.check_fetches(held=300, length=600, fetched=256)
+        check_lends_answers(pair)
         # The state of a prefill that ran on past its prompt is of no use, and is not used.
         prompt = pair.fresh(200)
         body = {"prompt": prompt, "max_tokens": 5, "prompt_logprobs": 0}

@@ -3,7 +3,9 @@
 import pytest
 
 from tests.support.real.models import save_model
+from tests.support.real.one_rank import rank_of
 from tests.support.real.pools import IN_CHUNKS, STAGED, Engines, Pair, ready
+from tests.support.real.turns import check_lends_answers
 from tests.support.waiting import free_port
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800), pytest.mark.full]
@@ -37,13 +39,10 @@ def test_window_edges_to_and_from_each_data_parallel_rank(model, shared, engines
     flags = ("--data-parallel-size", "2", "--api-server-count", "1", *IN_CHUNKS)
     (replicas,) = ready(engines.baton("replicas", model, *flags, blocks=80, port=free_port()))
     ports = set()
-    for rank in "01":
-        replicas.http.headers["x-data-parallel-rank"] = rank
-        replicas.client = replicas.client.with_options(
-            default_headers={"x-data-parallel-rank": rank}
-        )
-        Pair(plain, single, replicas).check_crosses(LENGTHS, stops_early=EDGES)
-        pair = Pair(plain, replicas, single)
+    for number in (0, 1):
+        rank = rank_of(replicas, number)
+        Pair(plain, single, rank).check_crosses(LENGTHS, stops_early=EDGES)
+        pair = Pair(plain, rank, single)
         pair.check_crosses((300, 511), stops_early=EDGES)
         pair.check_fetches(held=700, length=900, fetched=640)
         ticket = pair.ticket(prompt := pair.fresh(700))
@@ -51,11 +50,12 @@ def test_window_edges_to_and_from_each_data_parallel_rank(model, shared, engines
         assert pair.split(prompt, ticket).received_bytes == 2 * (6 + 3) * PAGE_BYTES
         ports.add(ticket["baton"]["port"])
     assert len(ports) == 2
+    check_lends_answers(Pair(plain, single, rank))
     replicas.sabotage("compute_slowly")
     Pair(plain, replicas, single).check_overlaps(tmp_path, [600, 700])
     replicas.sabotage("behave")
     # Decode has the prompt's start, and the window reaches back into it.
-    pair, prompt = Pair(plain, single, replicas), pair.fresh(639)
+    pair, prompt = Pair(plain, single, rank), pair.fresh(639)
     pair.split(prompt[:520])
     work = pair.split(prompt)
     assert (work.cached, work.loaded, work.received_bytes) == (512, 126, 4 * PAGE_BYTES)

@@ -15,8 +15,9 @@ def card_of(engine):
     return engine.told["cards"][-1]
 
 
-def hint_for(*holders, patience_secs=60, is_move=False):
-    return write_hint(new_lease_id(), [card_of(each) for each in holders], patience_secs, is_move)
+def hint_for(*holders, patience_secs=60, is_move=False, num_tokens=0):
+    cards = [card_of(each) for each in holders]
+    return write_hint(new_lease_id(), cards, patience_secs, is_move, num_tokens)
 
 
 def run(engines, condition):

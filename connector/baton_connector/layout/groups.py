@@ -36,16 +36,16 @@ class Group(NamedTuple):
         """Whether the last token can be computed again from what an engine keeps after it."""
         if self.kind is Kind.STATE:
             return False
-        return self._first_seen(num_tokens) == self._first_seen(num_tokens - 1)
+        return self.first_seen(num_tokens) == self.first_seen(num_tokens - 1)
 
     def missing(
         self, table: Sequence[int], num_local_tokens: int, num_tokens: int
     ) -> tuple[int, tuple[int, ...]]:
-        """Return the first position and the ids of the blocks that are neither null nor hits."""
+        """Return the first position and the ids of the blocks in use that are not hits."""
         if self.kind is Kind.LOCAL:
             return 0, ()
         first = num_local_tokens // self.block_size if self.block_size else 0
-        stop = self.num_blocks(num_tokens)
+        first, stop = max(first, self.first_seen(num_tokens)), self.num_blocks(num_tokens)
         while first < min(stop, len(table)) and table[first] == NULL_BLOCK:
             first += 1
         return first, tuple(table[first:stop])
@@ -59,11 +59,11 @@ class Group(NamedTuple):
         """Return a running prefill's table with only the blocks that it will hold at its end."""
         if not self.only_grows:
             return ()
-        first = min(self._first_seen(num_tokens), len(table))
+        first = min(self.first_seen(num_tokens), len(table))
         return (NULL_BLOCK,) * first + tuple(table[first:])
 
-    def _first_seen(self, position: int) -> int:
-        """Return the first block that a token attends to. vLLM frees the blocks before it."""
+    def first_seen(self, position: int) -> int:
+        """Return the first block that a token attends to. No block before it crosses."""
         if self.kind is Kind.WINDOW:
             return max(0, position - self.span + 1) // self.block_size
         if self.kind is Kind.CHUNKED:

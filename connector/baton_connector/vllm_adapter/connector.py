@@ -153,7 +153,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
 
     def _start_loading(self, identity: Identity, traits: Traits) -> None:
         setup = self._setup
-        self._decode = DecodeSide(setup, identity)
+        self._decode = DecodeSide(setup, identity, self._engine.scheduler)
         if setup.fetches:
             tell = self._prefill.control.tell if self._prefill else lambda news: None
             self._fetches = Fetches(setup, self._decode, traits, tell)

@@ -97,6 +97,30 @@ def hold(manager: KVCacheManager, request: Request, blocks: KVCacheBlocks, num_t
     give(request.request_id, blocks.blocks, num_tokens, 0, *more)
 
 
+def keep_answers(manager: KVCacheManager) -> None:
+    """Cache the window or state at each block boundary of an answer.
+
+    Since 0.29, vLLM keeps them only at the end of a prompt. Its own remedy, a retention interval,
+    keeps them all along every prompt too, which can fill a cache several times as fast.
+    """
+
+    def cache(
+        cache_blocks: Any, request: Request, num_tokens: int, *more: Any, **named: Any
+    ) -> Any:
+        if "replay_boundaries" in named and num_tokens >= request.num_prompt_tokens:
+            named["replay_boundaries"] = (*named["replay_boundaries"], num_tokens)
+        return cache_blocks(request, num_tokens, *more, **named)
+
+    for each in manager.coordinator.single_type_managers:
+        wrap(each, "cache_blocks", lambda method: functools.partial(cache, method))
+
+
+def free_first_blocks(manager: KVCacheManager, request: Request, group: int, count: int) -> None:
+    """Put the null block in the first places of a request's table, as a window does that moves."""
+    each = manager.coordinator.single_type_managers[group]
+    each._remove_blocks_in_range(request.request_id, 0, count)
+
+
 def drop_last_token(request: Request) -> None:
     """Shorten a prompt that has not been scheduled yet."""
     if (token_ids := request.prompt_token_ids) is not None:

@@ -22,7 +22,7 @@ from baton_connector.wire.traits import Traits
 
 _BUCKETS_SECS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _MAX_PEER_SERIES = 1024  # prefill engines come and go, and an unsigned ticket can name any address
-FETCH_OUTCOMES = ("loaded", "missed", "unneeded", "late", "slow", "failed")
+FETCH_OUTCOMES = ("loaded", "partial", "missed", "unneeded", "late", "slow", "failed")
 
 Labels = tuple[object, ...]
 

@@ -28,6 +28,7 @@ class FetchHint(msgspec.Struct, frozen=True, omit_defaults=True):
     # The wait for the holder's answer, and again for the KV. After that the engine prefills.
     patience_ms: Annotated[int, msgspec.Meta(ge=1, le=MAX_PATIENCE_SECS * 1000)]
     is_move: bool = False  # the holder still runs this request
+    num_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0  # roughly, that it should bring
 
 
 def sign_address(address: Address, signer: Signer) -> str:
@@ -50,10 +51,14 @@ def verify_address(signed: str, signer: Signer) -> Address:
 
 
 def write_hint(
-    hint_id: str, holders: Sequence[str], patience_secs: float, is_move: bool = False
+    hint_id: str,
+    holders: Sequence[str],
+    patience_secs: float,
+    is_move: bool = False,
+    num_tokens: int = 0,
 ) -> dict[str, Any]:
     patience_ms = max(1, round(min(patience_secs, MAX_PATIENCE_SECS) * 1000))
-    hint = FetchHint(hint_id, tuple(holders[:MAX_HOLDERS]), patience_ms, is_move)
+    hint = FetchHint(hint_id, tuple(holders[:MAX_HOLDERS]), patience_ms, is_move, num_tokens)
     return {HINT_KEY: msgspec.to_builtins(hint)}
 
 

@@ -20,7 +20,7 @@ from baton_connector.wire.ticket import new_lease_id
 from tests.connector.adapter.test_scheduling import LENGTHS, MODELS
 from tests.connector.adapter.test_siblings import GREETER
 from tests.support.fetching import answer, card_of, fetch, hint_for, random_fetches, run
-from tests.support.scheduled import BLOCK, ScheduledEngine, prompt, run_until_idle
+from tests.support.scheduled import BLOCK, ScheduledEngine, hand_over, prompt, run_until_idle
 from tests.support.waiting import free_port, until
 
 TEXT = prompt(1, 5 * BLOCK + 20)
@@ -64,6 +64,52 @@ def test_the_reader_takes_only_the_blocks_that_match_and_that_it_lacks(pair):
     answer(reader, TEXT[: BLOCK + 1])
     changed = [*TEXT[: 3 * BLOCK + 5], 9, *TEXT[3 * BLOCK + 6 :]]
     assert fetch(reader, holder, changed) == (2 * BLOCK, 2 * BLOCK + 20)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("length", [30, 3 * BLOCK - 1, 3 * BLOCK, 3 * BLOCK + 1])
+@pytest.mark.parametrize("model", ["window", "odd window"])
+def test_a_window_is_lent_at_the_end_of_an_answer(engine, model, length, is_async):
+    reader, prefill, writer = (engine(is_async=is_async, **MODELS[model]) for _ in range(3))
+    for count in (BLOCK + 9, 3 * BLOCK + 9):
+        hand_over(prefill, writer, first := prompt(count, length), max_tokens=count)
+        turn = [*first, *[7] * count, *[9] * 20]
+        lent = (length + count - 1) // BLOCK * BLOCK
+        assert fetch(reader, writer, turn) == (lent, len(turn) - lent)
+
+
+def test_a_window_is_not_kept_all_along_a_prompt(engine):
+    reader, holder = (engine(**MODELS["window"]) for _ in range(2))
+    answer(holder, prompt(1, 7 * BLOCK + 20), max_tokens=3)
+    assert fetch(reader, holder, prompt(1, 4 * BLOCK + 20))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("local", "held", "hint", "outcome"),
+    [
+        (0, 7, {"is_move": True}, "loaded"),
+        (0, 6, {"is_move": True}, "loaded"),
+        (0, 5, {"is_move": True}, "partial"),
+        (2, 2, {"is_move": True}, "missed"),
+        (7, 2, {"is_move": True}, "unneeded"),
+        (0, 2, {"num_tokens": 7 * BLOCK}, "partial"),
+        (2, 2, {"num_tokens": 5 * BLOCK}, "missed"),
+        (0, 2, {"num_tokens": 3 * BLOCK}, "loaded"),
+        (5, 7, {"num_tokens": 7 * BLOCK}, "loaded"),
+        (0, 2, {}, "loaded"),
+    ],
+)
+def test_a_fetch_is_judged_by_the_hinted_tokens_that_are_left_to_compute(
+    engine, monkeypatch, local, held, hint, outcome
+):
+    reader, holder, told = engine(), engine(), []
+    monkeypatch.setattr(reader.scheduler.connector._fetches, "_tell", told.append)
+    answer(reader, prompt(1, local * BLOCK + 1))
+    answer(holder, prompt(1, held * BLOCK + 1))
+    reader.add("request", prompt(1, 7 * BLOCK + 20), hint_for(holder, **hint))
+    run_until_idle(reader, holder)
+    assert reader.told["fetches"] == [outcome]
+    assert [(n.outcome, n.num_tokens) for n in told] == [(outcome, max(0, held - local) * BLOCK)]
 
 
 def test_an_answer_is_lent_with_its_prompt_by_a_decode_engine_to_a_prefill_engine(engine):

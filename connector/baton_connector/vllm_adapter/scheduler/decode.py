@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
-from baton_connector.layout.groups import tokens_to_cross
+from baton_connector.layout.groups import NULL_BLOCK, tokens_to_cross
 from baton_connector.ledger.loads import Cancel, Load, Loads, Outcome, Start
-from baton_connector.vllm_adapter import releases
+from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.wire.address import Address
@@ -19,8 +20,8 @@ logger = logging.getLogger("vllm.baton")
 
 
 class DecodeSide:
-    def __init__(self, setup: Setup, identity: Identity) -> None:
-        self._setup, self._stats = setup, setup.stats
+    def __init__(self, setup: Setup, identity: Identity, scheduler: Any) -> None:
+        self._setup, self._stats, self._scheduler = setup, setup.stats, scheduler
         self.identity = identity
         self._loads = Loads()
         self._leases = LeaseClient()
@@ -70,6 +71,7 @@ class DecodeSide:
             self.note_recompute(request_id, *refusal)
         elif num_external_tokens and (ticket := self._loads.ticket(request_id)):
             groups, num_tokens = self._setup.groups, self._tokens_after_load(ticket, request)
+            self._free_unseen(request, block_ids, num_tokens)
             missing = [
                 group.missing(table, num_tokens - num_external_tokens, num_tokens)
                 for group, table in zip(groups, block_ids, strict=True)
@@ -146,6 +148,18 @@ class DecodeSide:
 
     def close(self) -> None:
         self._leases.close()
+
+    def _free_unseen(self, request: Request, tables: Sequence[Sequence[int]], end: int) -> None:
+        """Free the blocks that lie behind a window, or vLLM would cache them without any KV.
+
+        It allocates `extra_retained_tokens` there, for a drafter that computes tokens again. That
+        happens only to tokens of this engine's own steps, and a source need not have those blocks.
+        """
+        for number, (group, table) in enumerate(zip(self._setup.groups, tables, strict=True)):
+            if (first := group.first_seen(end)) and table[first - 1] != NULL_BLOCK:
+                internals.free_first_blocks(
+                    self._scheduler.kv_cache_manager, request, number, first
+                )
 
     def _tokens_after_load(self, ticket: Ticket, request: Request) -> int:
         return ticket.num_tokens or tokens_to_cross(self._setup.groups, request.num_prompt_tokens)

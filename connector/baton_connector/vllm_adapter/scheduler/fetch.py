@@ -32,6 +32,8 @@ from baton_connector.wire.traits import Traits, is_rbln
 
 logger = logging.getLogger("vllm.baton")
 
+_HINT_ERROR = 0.25  # a proxy estimates tokens from text
+
 _Answer = Lent | TransferError | None  # None if it came too late
 
 
@@ -43,6 +45,8 @@ class _Fetch:
     holders: list[Address] = field(default_factory=list)  # until their answers have been read
     answers: dict[Address, _Answer] = field(default_factory=dict)  # other threads write them
     first_counts: tuple[int, int] | None = None
+    local_tokens: int = 0  # of the request's own hit
+    offered_tokens: int = 0  # of the longest prefix on offer
     num_tokens: int = 0  # that are being loaded
     began_at: float = 0.0  # when the load began
 
@@ -56,6 +60,8 @@ class Fetches:
         block_tokens = math.lcm(*(group.block_size for group in setup.groups))
         # RBLN's kernels resume a prefill only at the edge of a chunk, which may lie within a block.
         self._grain_tokens = traits.chunk_tokens if is_rbln(traits.fingerprint) else block_tokens
+        # A hit ends at a boundary, and with a drafter at the one before.
+        self._slack_tokens = 2 * max(self._grain_tokens, traits.hit_tokens or block_tokens)
         self._open: dict[str, _Fetch] = {}
 
     def admit(self, request: Request) -> None:
@@ -83,7 +89,10 @@ class Fetches:
 
     def defers(self, request: Request, num_local_tokens: int) -> bool:
         """Whether an answer is awaited that could bring more than the request has here."""
-        if (fetch := self._open.get(request.request_id)) is None or not fetch.holders:
+        if (fetch := self._open.get(request.request_id)) is None:
+            return False
+        fetch.local_tokens = num_local_tokens
+        if not fetch.holders:
             return False
         if len(fetch.answers) == len(fetch.holders):
             self._choose(fetch)
@@ -97,7 +106,7 @@ class Fetches:
         if num_external_tokens:
             fetch.num_tokens, fetch.began_at = num_external_tokens, time.monotonic()
         else:
-            self._end(request.request_id, "unneeded")
+            self._end(request.request_id, "missed" if self._is_short(fetch) else "unneeded")
 
     def step(self) -> None:
         now = time.monotonic()
@@ -111,7 +120,8 @@ class Fetches:
         for request_id in loads.keys() & self._open.keys():
             fetch, load = self._open[request_id], loads[request_id]
             if load.outcome.error is None:
-                self._end(request_id, "loaded", fetch.num_tokens)
+                outcome = "partial" if self._is_short(fetch) else "loaded"
+                self._end(request_id, outcome, fetch.num_tokens)
                 continue
             # Before vLLM 0.30, a request that keeps its own hit would count these as cached too.
             if (stats := fetch.request.prefill_stats) is not None:
@@ -124,6 +134,14 @@ class Fetches:
     def ended(self, request: Request) -> None:
         if request.request_id in self._open:
             self._end(request.request_id, "unneeded")
+
+    def _is_short(self, fetch: _Fetch) -> bool:
+        """Whether much of what was hinted must be computed. A move hints at the whole prompt."""
+        hint, reached = fetch.hint, max(fetch.local_tokens, fetch.offered_tokens)
+        if fetch.request.num_prompt_tokens - reached <= self._slack_tokens:
+            return False
+        lacking = hint.num_tokens - fetch.num_tokens
+        return hint.is_move or lacking > max(self._slack_tokens, hint.num_tokens * _HINT_ERROR)
 
     def _can_fetch(self, request: Request) -> bool:
         """Whether tokens and media hashes identify the request's KV, and it needs no logits."""
@@ -165,6 +183,7 @@ class Fetches:
             elif answer is not None:
                 fetch.first_counts = fetch.first_counts or answer.first_counts
         if best := max(_offers(answers), key=lambda offer: offer[0], default=None):
+            fetch.offered_tokens = best[0]
             fetch.holders.remove(best[1])
             self._release(fetch)
             if not self._decode.take(fetch.request, best[2]):

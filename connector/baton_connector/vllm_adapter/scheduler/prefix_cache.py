@@ -16,7 +16,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.request import Request
 
-from baton_connector.layout.groups import Group
+from baton_connector.layout.groups import Group, Kind
 from baton_connector.vllm_adapter import internals, releases
 from baton_connector.wire.messages import Wanted
 
@@ -32,6 +32,8 @@ class PrefixCache:
         self._scheduler, self._groups = scheduler, groups
         self._block_tokens = math.lcm(*(group.block_size for group in groups))
         self._hasher = releases.block_hasher(config, self._manager.block_pool.hash_block_size)
+        if any(group.kind in (Kind.WINDOW, Kind.STATE) for group in groups):
+            internals.keep_answers(self._manager)
 
     @property
     def _manager(self) -> Any:
