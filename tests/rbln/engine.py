@@ -1,6 +1,9 @@
 """The vendor's real scheduler, allocation code and step hooks around the real connector, on CPU."""
 
+import contextlib
+import dataclasses
 import importlib
+import itertools
 import threading
 from importlib import metadata
 from types import SimpleNamespace
@@ -8,15 +11,20 @@ from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec, get_kv_quant_mode
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm_rbln.v1.attention.backends.flash_attention import __name__ as ATTENTION
 from vllm_rbln.v1.core import rbln_scheduler
 from vllm_rbln.v1.kv_cache import RBLNSlidingWindowSpec
 from vllm_rbln.v1.worker import rbln_model_runner
 
+from baton_connector.vllm_adapter.rank import worker
 from tests.support import arithmetic
-from tests.support.scheduled import ScheduledEngine, model_config
+from tests.support.scheduled import ScheduledEngine, mixin, model_config
 
 RELEASE = metadata.version("vllm-rbln")
 IS_0_12, IS_0_11_0 = RELEASE.startswith("0.12."), RELEASE == "0.11.0"
@@ -80,11 +88,11 @@ def _device_tensors(is_on):
 
 
 class VendorEngine(ScheduledEngine):
-    chunk_tokens = 128
+    chunk_tokens, context = 128, 4096
 
     def __init__(self, role, specs=(FULL, FULL), meta=False, keys_first=False, **options):
         self._meta, self._keys_first = meta, keys_first
-        model = model_config(dtype="float16", max_model_len=4096)
+        model = model_config(dtype="float16", max_model_len=self.context)
         with self._variables():
             super().__init__(role, specs=list(specs), model=model, **options)
 
@@ -99,7 +107,8 @@ class VendorEngine(ScheduledEngine):
 
             config.additional_config = RBLNConfig(use_custom_kernel=self._keys_first)
         config.scheduler_config.async_scheduling = self.steps_in_flight > 1
-        layers = {name: Attention(spec) for name, spec in self.specs.items()}
+        names = {name for group in cache.kv_cache_groups for name in group.layer_names}
+        layers = {name: Attention(spec) for name, spec in self.specs.items() if name in names}
         config.compilation_config.static_forward_context.update(layers)
         # Its constructor would open an NPU, so it is given what that would have set.
         self.runner = runner = object.__new__(rbln_model_runner.RBLNModelRunner)
@@ -136,7 +145,7 @@ class VendorEngine(ScheduledEngine):
             runner.runtime_holder.append(Runtime(self.tensors))  # as compiling does
             self.tensors = runner.runtime_holder[0].caches
         for tensor in self.tensors.values():
-            tensor.uniform_()
+            tensor.uniform_() if tensor.is_floating_point() else tensor.random_()
         return self.tensors
 
     def _layer(self, group, spec, tensor):
@@ -149,7 +158,8 @@ class VendorEngine(ScheduledEngine):
         return super()._layer(group, spec, view)
 
     def _scheduler_class(self):
-        name = "RBLNAsyncScheduler" if self.steps_in_flight > 1 else "RBLNScheduler"
+        is_async = self.config.scheduler_config.async_scheduling
+        name = "RBLNAsyncScheduler" if is_async else "RBLNScheduler"
         return getattr(rbln_scheduler, name)
 
     def _shake_hands(self, handshake):
@@ -166,3 +176,60 @@ class VendorEngine(ScheduledEngine):
             with self._variables(), _device_tensors(True):
                 self.runner._process_kv_cache_copy_ops(plan.kv_cache_copy_ops)
         return self.runner.maybe_get_kv_connector_output(plan)
+
+
+class ReferenceEngine(VendorEngine):
+    """The sizes of the vendor's reference deployment, with a rank for each pipeline stage."""
+
+    chunk_tokens, context, slots = 512, 3 * 4096, 4
+
+    def __init__(self, stages=1, kv_dtype="fp8", blocks=16, **options):
+        self._num_stages, self._kv_dtype = stages, kv_dtype
+        dtype = torch.float16 if kv_dtype == "auto" else torch.uint8
+        mode = get_kv_quant_mode(kv_dtype)
+        spec = dataclasses.replace(FULL, block_size=4096, dtype=dtype, kv_quant_mode=mode)
+        with mock.patch.dict("os.environ", VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"):
+            super().__init__("kv_both", [spec] * 6, blocks=blocks, **options)
+
+    def readers(self):
+        return [lease for _ in self._each_stage() for lease in VendorEngine.readers(self)]
+
+    def close(self):
+        for _ in self._each_stage():
+            super().close()
+
+    def _each_stage(self):
+        for self.rank, self.runner in self.stages:  # noqa: B020
+            kv_transfer_state._KV_CONNECTOR_AGENT = self.rank
+            yield self.rank
+
+    def _start_ranks(self):
+        config, count, specs = self.config, self._num_stages, list(self.specs.items())
+        config.cache_config.cache_dtype = self._kv_dtype
+        config.parallel_config.pipeline_parallel_size = config.parallel_config.world_size = count
+        edges = [stage * len(specs) // count for stage in range(count + 1)]
+        shares = [dict(specs[start:stop]) for start, stop in itertools.pairwise(edges)]
+        caches = kv_cache_utils.get_kv_cache_configs(config, shares, [1 << 30] * count)
+        self.stages, self.layers = [], []
+        for stage, cache in enumerate(caches):
+            config.compilation_config.static_forward_context.clear()
+            group = mock.Mock(return_value=SimpleNamespace(rank_in_group=stage))
+            with mock.patch.object(worker, "get_pp_group", group):
+                self.layers += self._start_rank(cache)
+            self.stages.append((self.rank, self.runner))
+        self.steps_in_flight = max(count, self.steps_in_flight)
+        self._aggregator = KVOutputAggregator(count)
+        return kv_cache_utils.generate_scheduler_kv_cache_config(caches)
+
+    def _shake_hands(self, _):
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
+            {(n, 0): rank.get_handshake_metadata() for n, rank in enumerate(self._each_stage())}
+        )
+
+    def _forward(self, plan):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(mixin, "get_forward_context", lambda: None))
+            reports = [stack.enter_context(self._hooks(plan)) for _ in self._each_stage()]
+            sampled = self._run_all(plan)
+        outputs = [ModelRunnerOutput([], {}, kv_connector_output=each) for each in reports]
+        return sampled, self._aggregator.aggregate(outputs).kv_connector_output

@@ -32,6 +32,12 @@ def test_the_vendors_scheduler_allocation_and_hooks(release):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("release", [each for each in EVERY if each != "0.11.0"])  # no stages
+def test_the_shapes_of_the_vendors_reference_deployment(release):
+    run_checks(release, "reference_checks.py")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("release", vendor.REFUSED)
 def test_a_release_that_can_give_wrong_kv_does_not_start(release):
     run_checks(release, "refused_checks.py")
