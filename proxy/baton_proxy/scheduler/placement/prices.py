@@ -65,6 +65,8 @@ class Prices:
             return
         secs = traffic.long_secs.total / traffic.longs.total
         patience = slack(ttft_secs, secs) / secs
+        # Mates can stall their streams no longer than one rank can, so fewer short prompts fit.
+        load += max(0.0, traffic.prefill_secs.peak - load) * (1 - 1 / mates)
         fewer, same, more = (shortfall(load, free + n * mates, patience) for n in (-1, 0, 1))
         self._occupied = (same - more) / secs
         self._free += (fewer - same) / secs
