@@ -23,5 +23,7 @@ def test_scheduling_on_another_release(release):
     assert number in subprocess.check_output(ask, env=environment, text=True)
     some = ["-k", ONE_GROUP] if number < "0.30" else [HERE / "test_requirements.py"]
     some += [HERE / "test_overlap.py", HERE / "test_siblings.py"]
-    some += [HERE / "test_fetching.py"] * (number >= "0.30")
+    some += [HERE / "test_fetching.py", HERE / "test_drafts.py"] * (number >= "0.30")
+    # It makes a drafter drop blocks in the words of 0.30.
+    some += ["--deselect", "tests/connector/adapter/test_drafts.py::test_an_answer_is_lent"]
     releases.run_tests(environment, HERE / "test_scheduling.py", *some)
