@@ -9,6 +9,8 @@ import httpx
 import msgspec
 
 from baton_deploy.check.findings import Fault
+from baton_proxy.formats.headers import RANK_HEADER
+from baton_proxy.upstream.endpoint import split_rank
 
 _T = TypeVar("_T")
 _CONNECT_SECS = 10.0
@@ -77,16 +79,18 @@ class Server:
     async def _call(
         self, method: str, path: str, body: dict[str, Any] | None, request_id: str
     ) -> httpx.Response:
-        url = httpx.URL(self.url)
+        server_url, rank = split_rank(self.url)
+        url = httpx.URL(server_url)
         named = url.copy_with(host=self.name) if self.name else url
         headers = {
             "host": named.netloc.decode(),
             "authorization": self.key and f"Bearer {self.key}",
             "x-request-id": request_id,
+            RANK_HEADER.decode(): "" if rank is None else str(rank),
         }
         return await self.client.request(
             method,
-            self.url + path,
+            server_url + path,
             json=body,
             headers={name: value for name, value in headers.items() if value},
             extensions={"sni_hostname": named.raw_host.decode()},

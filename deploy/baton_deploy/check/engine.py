@@ -14,6 +14,7 @@ from baton_deploy.check.findings import EngineResult, Fault, Status
 from baton_deploy.check.metrics import Metrics, read_metrics
 from baton_deploy.check.prompts import Prompt, words
 from baton_proxy.fleet.engine import Pool
+from baton_proxy.upstream.endpoint import split_rank
 
 COMPLETIONS, POOLING, _SPEECH = "/v1/completions", "/pooling", "/v1/audio/transcriptions"
 
@@ -145,7 +146,7 @@ class Engine:
 
     async def scrape(self) -> Metrics | None:
         try:
-            return read_metrics(await self.server.fetch("/metrics"))
+            return read_metrics(await self.server.fetch("/metrics"), split_rank(self.url)[1] or 0)
         except Refusal as refusal:
             if refusal.code == 404:
                 return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_proxy.fleet.report import Report, read_report
+from baton_proxy.fleet.report import Report, read_reports
 
 # The library's parser is slow over vLLM's whole page.
 _WANTED = re.compile(
@@ -16,7 +16,7 @@ _WANTED = re.compile(
 
 
 class Metrics(NamedTuple):
-    """An engine's figures, summed over its data-parallel ranks and all its clients."""
+    """An engine's figures, summed over all its clients."""
 
     report: Report
     transfers: float
@@ -43,15 +43,17 @@ class Metrics(NamedTuple):
         return +Counter(rises)
 
 
-def read_metrics(page: bytes) -> Metrics | None:
-    """Parse `/metrics`. None if it has none of vLLM's figures, as under --disable-log-stats."""
-    if (report := read_report(page)) is None:
+def read_metrics(page: bytes, rank: int = 0) -> Metrics | None:
+    """Parse a rank's `/metrics`. None without vLLM's figures, as under --disable-log-stats."""
+    if rank >= len(reports := read_reports(page)):
         return None
+    report, label = reports[rank], str(reports[rank].rank)
     sums: defaultdict[str, float] = defaultdict(float)
     for line in _WANTED.findall(page):
         try:
             (family,) = text_string_to_metric_families(line.decode())
-            if math.isfinite((sample := family.samples[0]).value):
+            sample = family.samples[0]
+            if math.isfinite(sample.value) and sample.labels.get("engine", label) == label:
                 sums[sample.name.removeprefix("vllm:")] += sample.value
         except (ValueError, IndexError):  # the second is the library's, for broken labels
             continue

@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import httpx
 
 from baton_connector.wire.address import is_loopback
 from baton_deploy.check.calls import Server
 from baton_deploy.check.engine import Engine
+from baton_deploy.check.findings import Fault
 from baton_deploy.check.proxy import ProxyServers, Worker
 from baton_proxy.fleet.discovery.dns import is_named, look_up
 from baton_proxy.fleet.engine import POOLS, Pool, read_pool
+from baton_proxy.fleet.report import read_reports
+from baton_proxy.upstream.endpoint import rank_url, split_rank
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,23 @@ class Targets:
         found = names if workers is None else listed
         fix = "name its certificate's authority with --engine-ca-file, and use a name that it bears"
         shared = (self.timeout_secs, self.engine_key, "--engine-api-key", fix)
-        return [
-            Engine(Server(client, url, *shared, names.get((role, url), "")), role)
+        servers = [
+            (Server(client, url, *shared, names.get((role, split_rank(url)[0]), "")), role)
             for role in POOLS
             for url in dict.fromkeys(url for its_role, url in found if its_role is role)
         ]
+        if workers is not None:  # which are ranks already
+            return [Engine(*each) for each in servers]
+        ranks = await asyncio.gather(*(_ranks(server) for server, _ in servers))
+        return [Engine(e, role) for own, (_, role) in zip(ranks, servers, strict=True) for e in own]
+
+
+async def _ranks(server: Server) -> list[Server]:
+    """Expand a server into the data-parallel ranks behind its port, as the proxy does."""
+    with contextlib.suppress(Fault):  # its own checks then tell what is wrong
+        if (count := len(read_reports(await server.fetch("/metrics")))) > 1:
+            return [replace(server, url=rank_url(server.url, rank)) for rank in range(count)]
+    return [server]
 
 
 async def _addresses(url: str) -> dict[str, str]:

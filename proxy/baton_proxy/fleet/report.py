@@ -167,7 +167,7 @@ def _labels(text: bytes) -> Mapping[str, str]:
     return family.samples[0].labels
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def _traits(text: str) -> Traits | None:
     try:
         return msgspec.json.decode(text, type=Traits)
