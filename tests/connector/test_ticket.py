@@ -19,6 +19,7 @@ from baton_connector.wire.ticket import (
     requested_lease_id,
     write_ticket,
 )
+from baton_connector.wire.traits import Traits
 
 SIGNER = Signer("secret")
 LEASE_ID = "0123456789abcdef" * 2
@@ -141,3 +142,8 @@ def test_a_prefill_leg_names_its_lease_or_gets_a_new_one():
     assert len(requested_lease_id(ask_for_ticket("guessable"))) == 32
     for params in (None, "text", [1], {}, {"do_remote_decode": False}):
         assert requested_lease_id(params) is None
+
+
+def test_ranks_of_different_step_groups_pair_and_have_the_same_model():
+    one, other = (Traits({"weights": "w"}, step_group=name) for name in ("a", "b"))
+    assert one.mismatch(other) is None and one.has_same_model(other)

@@ -79,9 +79,10 @@ def test_random_fetches_among_the_stages_and_the_ranks(engine, ranks):
 
 
 def test_the_stages_fetch_an_answer_from_a_rank(engine, ranks):
+    prefill = engine(stages=4)  # first, as on vLLM 0.24 a new engine reseeds this process's hashes
     answer(ranks[2], prompt(1, BLOCK + 400), max_tokens=200)
     turn = [*prompt(1, BLOCK + 400), *[7] * 200, *[9] * 20]
-    assert fetch(engine(stages=4), ranks[2], turn) == (BLOCK + CHUNK, len(turn) - BLOCK - CHUNK)
+    assert fetch(prefill, ranks[2], turn) == (BLOCK + CHUNK, len(turn) - BLOCK - CHUNK)
 
 
 def test_the_stages_share_the_time_that_copies_may_add_to_a_token(engine):
