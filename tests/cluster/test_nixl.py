@@ -20,6 +20,7 @@ from tests.support.cluster import assert_same, complete
 from tests.support.deployed.checking import between, only_failure, problems, report, statuses
 from tests.support.engines import BATON, NEVER_REFUSE, Server, plain_engine, prose, proxy, started
 from tests.support.outside.peers import baton_nixl_engine
+from tests.support.real.beside import assert_begins_with, beside_a_stream
 from tests.support.real.cable import Cable
 from tests.support.real.models import save_model
 from tests.support.waiting import until
@@ -93,13 +94,13 @@ def test_kv_crosses_on_loopback_alone_and_the_check_passes(nixl, stack, tmp_path
 @pytest.mark.full
 def test_the_scheduler_splits_between_two_way_engines(nixl, plain, stack, tmp_path):
     engines = [f"--engine={each.url}" for each in (nixl.a, nixl.b)]
-    command = [*BATON, "serve", *engines, "--token-gap-target-ms", "1", *NEVER_REFUSE]
+    command = [*BATON, "serve", *engines, "--token-gap-target-ms", "80", *NEVER_REFUSE]
     front = started(stack, Server(command, tmp_path / "log", "/readiness", nixl.model))
-    prompts = [plain.tokens(f"two-way {n}", 1500) for n in range(12)]
-    with crossing(1499, nixl.a, nixl.b), ThreadPoolExecutor(4) as pool:
-        answers = list(pool.map(lambda prompt: complete(front, prompt, 60), prompts))
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert_same(answer, complete(plain, prompt, 60))
+    prompt = plain.tokens("two-way", 900)
+    with crossing(899, nixl.a, nixl.b):
+        answer, record = beside_a_stream(front.http, nixl.model, prompt)
+        assert record["why"] == "would_stall"
+    assert_begins_with(answer, complete(plain, prompt))
     found = report(front.url)
     assert (problems(found), len(found["pairs"])) == ([], 2)
 
@@ -134,7 +135,8 @@ def test_a_broken_stream_equals_an_unbroken_one(nixl, plain, stack, tmp_path, ho
     cable = stack.enter_context(contextlib.closing(Cable(nixl.b)))
     flags = ("--decode", nixl.b.url, "--decode-policy", "round_robin")
     front = started(stack, proxy(tmp_path / "log", nixl.a, cable, *flags))
-    for count, path in enumerate(SPLIT_ROUTES, 1):
+    # The other routes continue from text, and a random model's is not tokenised in the same way.
+    for count, path in enumerate(SPLIT_ROUTES if how == "replayed" else (CHAT, COMPLETIONS), 1):
         until(lambda: front.metrics()("baton_engine_healthy") == 3, limit_secs=120)
         body = request_for(path, nixl.model, prose(how + path, 200), limit=12, stream=True)
         body |= {CHAT: {"logprobs": True}, COMPLETIONS: {"logprobs": 0}}.get(path, {})

@@ -56,8 +56,8 @@ def with_config(vllm_flags: Sequence[str]) -> list[str]:
         return list(vllm_flags)
     path = [*vllm_flags, ""][vllm_flags.index("--config") + 1]
     try:
-        config = yaml.safe_load(Path(path).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        config = yaml.safe_load(Path(path).read_text("utf-8"))
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise click.UsageError(f"vLLM's --config {path!r} cannot be read: {error}") from None
     if not isinstance(config, dict) or not path.endswith((".yaml", ".yml")):
         raise click.UsageError(

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import random
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -11,7 +13,7 @@ import pytest
 from baton_deploy.launch.process import reserve_ports
 from tests.deploy.launch.test_guard import lives
 from tests.support.deployed.up import Up
-from tests.support.engines import BATON, ROOT, STORY, baton_engine, on_path
+from tests.support.engines import BATON, NEVER_REFUSE, ROOT, STORY, baton_engine, on_path, prose
 from tests.support.outside.peers import nixl_over_tcp
 from tests.support.real.experts import save_moe_model
 from tests.support.real.models import save_model
@@ -35,17 +37,26 @@ def quick_start(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+def all_publish_events(up):
+    """A rank's events begin when it has stored a block."""
+    bodies = [{"prompt": prose(random.random(), 300), "max_tokens": 8} for _ in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        for answer in pool.map(lambda body: up.http.post("/v1/completions", json=body), bodies):
+            answer.raise_for_status()
+    return all(each["follows_kv_events"] for each in up.http.get("/workers").json()["workers"])
+
+
 @pytest.mark.parametrize(("connector", "mode"), [("baton", ()), ("baton", PORTS), ("nixl", PORTS)])
 def test_up_serves_from_every_rank_and_leaves_no_process(model, tmp_path, connector, mode):
     flags = ("--model", model, "--connector", connector, "--kv-events", "--min-prefill-tokens", "0")
-    flags += ("--", *RANKS, *mode, "--enable-expert-parallel")
+    flags += (*NEVER_REFUSE, "--", *RANKS, *mode, "--enable-expert-parallel")
     with contextlib.closing(Up(BATON, tmp_path, *flags, **nixl_over_tcp())) as up:
         up.wait_for("Serving on")
         assert re.search(r"[1-9]\d+ tokens crossed as [1-9][\d,]+ bytes", up.output), up.output
         workers = up.http.get("/workers").json()["workers"]
         assert [each["is_healthy"] for each in workers] == [True] * 4
         assert sum("@" in each["url"] for each in workers) == (0 if mode else 4)
-        until(lambda: up.http.get("/status").text.count('"follows_kv_events":true') == 4)
+        until(lambda: all_publish_events(up), limit_secs=120)
         up.process.send_signal(signal.SIGINT)
         assert (up.wait_for_exit(), up.survivors()) == (0, [])
 
