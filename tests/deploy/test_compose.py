@@ -131,7 +131,7 @@ def test_every_command_and_environment_parses(files, parse):
     assert (settings.api_key, settings.admin_key, settings.otlp_traces_endpoint) == ((), "", "")
     _, listens_on = parse(found["lmcache"])
     for name, service in engines(found).items():
-        role, _, _, flags, offload, _ = parse(service)
+        role, _, _, flags, offload, *_ = parse(service)
         port = flags[flags.index("--port") + 1]
         names = [name, *(service["networks"]["default"] or {}).get("aliases", ())]
         assert urls & {(role, f"http://{each}:{port}") for each in names}
@@ -153,7 +153,7 @@ def test_an_operator_s_flags_reach_their_own_pool(parse):
     (settings,) = parse(found["proxy"])
     assert (settings.policy, settings.api_key) == ("random", ("one", "two"))
     for name, own in {"prefill": (), "decode": ("--hf-overrides", '{"a": 1}')}.items():
-        _, model, _, flags, offload, _ = parse(found[name])
+        _, model, _, flags, offload, *_ = parse(found[name])
         assert flags[flags.index("--max-model-len") + 1 :] == ("8192", *own)
         assert (model, offload) == ("/models/mine", None)
         assert ("/data", "/models") in [(v["source"], v["target"]) for v in found[name]["volumes"]]
