@@ -84,15 +84,16 @@ def test_a_timed_batch_fits_the_slots_and_both_caches(prefill, decode, count):
     assert batch_size(Workload(1000, 200, 16), prefill, decode) == count
 
 
-def test_a_reading_sums_ranks_and_skips_what_is_broken():
-    page = b"""vllm:num_requests_running 0
+def test_a_reading_is_one_ranks_and_skips_what_is_broken():
+    page = b"""vllm:num_requests_running{engine="0"} 0
+vllm:num_requests_running{engine="1"} 0
 vllm:baton_live_leases{engine="0"} 1
 vllm:baton_live_leases{engine="1"} 2
-vllm:baton_live_leases{engine="2"} NaN
+vllm:baton_live_leases{engine="1"} NaN
 vllm:baton_live_leases{engine= 4
 vllm:baton_\xff 1
 """
-    assert read_metrics(page).live_leases == 3
+    assert [read_metrics(page, rank).live_leases for rank in (0, 1)] == [1, 2]
     assert read_metrics(b"<html>") is None
 
 
