@@ -132,7 +132,7 @@ class Fleet:
 
     def regroup(self, engine: Engine) -> None:
         """Put an engine among its siblings, as its URL and its last report show them."""
-        if self._filed.get(engine) != (key := engine.deployment) and engine.url in self._engines:
+        if self._filed.get(engine) != (key := engine.deployment) and self.get(engine.url) is engine:
             self._ungroup(engine)
             self._filed[engine], engine.siblings = key, self._siblings.setdefault(key, [])
             engine.siblings.append(engine)

@@ -268,3 +268,16 @@ async def test_ranks_with_ports_of_their_own_are_one_server_and_step_together(se
     await eventually(lambda: all(len(cluster.rank(rank).mates) == 3 for rank in ranks))
     assert len(cluster.rank(cluster.decode).mates) == 1
     assert (await cluster.metrics())("baton_pool_engines", role="both") == 1
+
+
+async def test_linked_replicas_agree_on_the_ranks_and_on_their_drains(linked):
+    server = server_of(3)
+    first, second = replicas = await linked(2, prefill=0, decode=[server])
+    for each in replicas:
+        await until_serving(each, *server.ranks)
+    for number, replica in enumerate([first, second, second, first]):
+        await replica.ask(prompt="a long story " * 500 + "b" * number)
+    (home,) = (rank for rank in server.ranks if rank.seen)
+    first.proxy.membership.dismiss(home.url, [Role.DECODE])
+    for each in (second, await replicas.add()):
+        await until_serving(each, *(rank for rank in server.ranks if rank is not home))

@@ -9,6 +9,7 @@ from playwright.async_api import expect
 from baton_proxy.settings import TeamSettings
 from tests.support.outside.browser import browser_page
 from tests.support.simulated.early import EarlyPrefill, GatedDecode
+from tests.support.simulated.ranks import Ranks
 from tests.support.simulated.reporting import Reporting
 from tests.support.simulated.writer import writes
 from tests.support.waiting import eventually, free_port
@@ -165,3 +166,18 @@ async def test_the_page_lists_the_replicas_and_finds_a_request_of_another(linked
         await group.kill(first)
         await expect(page.locator("#warnings")).to_contain_text("decides by itself")
         await expect(page.locator("#replicas")).to_be_hidden()
+
+
+async def test_several_models_and_their_ranks_are_told_apart(serve):
+    ranks = Ranks([Reporting(MARKUP), Reporting(MARKUP)])
+    cluster = await serve([Reporting("big")], [Reporting("big")], both=[ranks, Reporting("small")])
+    async with browser_page(viewport={"width": 400, "height": 800}) as page:
+        await page.goto(f"{cluster.http.base_url}/")
+        await expect(page.locator("#both .engine")).to_have_count(3)
+        await expect(page.locator("#both .engine", has_text="@1")).to_contain_text(MARKUP)
+        for model in (MARKUP, "small"):
+            await expect(page.locator("#both > .note")).to_contain_text(f"{model}: 1 of 1 ready")
+        await expect(page.locator("#verdict")).to_contain_text("big: Neither pool")
+        await expect(page.locator("#advice")).to_contain_text("small: The fleet is the right size")
+        assert await page.evaluate("document.documentElement.scrollWidth") <= 400
+        assert (await page.locator("img").count(), page.errors) == (0, [])
