@@ -100,8 +100,9 @@ def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
     if _VERSION < (0, 30) and len(groups) > 1:
         raise ValueError(
             f"This model has {len(groups)} kinds of KV cache, and with more than one a failed "
-            f"transfer would stop vLLM {VLLM}; use vLLM 0.30 (vllm-rbln 0.12) or later, "
-            "or plain engines"
+            f"transfer would stop vLLM {VLLM}; serve it unsplit, without the connector, as "
+            "`baton engine` does on vllm-rbln 0.11. To split it, use vLLM 0.30 or later, which "
+            "vllm-rbln has for REBEL but not for ATOM"
         )
     if _VERSION >= (0, 24):
         return

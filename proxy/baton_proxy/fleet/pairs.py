@@ -30,12 +30,15 @@ class _Record:
 class _Kind(NamedTuple):
     connectors: frozenset[str]
     traits: Traits | None
+    path: object  # that the model was loaded from, if nothing else names its weights
 
     def mismatch(self, prefill: "_Kind") -> str | None:
         # NixlConnector's scheduler fails an assertion on a ticket of ours, and its engine dies.
         if self.connectors and prefill.connectors and not self.connectors & prefill.connectors:
             theirs, ours = (" and ".join(sorted(each.connectors)) for each in (prefill, self))
             return f"the connector is {theirs} on prefill and {ours} on decode"
+        if self.path and prefill.path and self.path != prefill.path:  # NIXL refuses such a peer
+            return f"--model is {prefill.path} on prefill and {self.path} on decode"
         return self.traits.mismatch(prefill.traits) if self.traits and prefill.traits else None
 
 
@@ -82,7 +85,9 @@ class Pairs:
         return [(p, d, r.cause) for d, row in rows for p, r in row.items() if r.aside_until > now]
 
     def note_report(self, engine: Engine, report: Report) -> None:
-        kind = _Kind(report.connectors, report.traits)
+        has_only_nixl = report.connectors == {"NixlConnector"}
+        path = engine.identity.model(None).path if has_only_nixl else None
+        kind = _Kind(report.connectors, report.traits, path)
         if (report.connectors or report.traits) and kind != self._kinds.get(engine):
             self.forget(engine)
             self._kinds[engine] = kind

@@ -165,3 +165,15 @@ async def test_a_draining_prefill_engine_stays_until_its_kv_has_been_read(serve)
     cluster.decode.gate.set()
     await asking
     await eventually(lambda: len(cluster.proxy.fleet) == 2)
+
+
+async def test_nixl_engines_are_paired_only_if_they_load_the_model_from_one_path(serve):
+    old, new, decode = engines = [Reporting() for _ in range(3)]
+    for engine, root in zip(engines, ("/models/v1", "/models/v2", "/models/v2"), strict=True):
+        engine.root, engine.more_metrics = root, ["nixl_num_failed_transfers_total 0"]
+    cluster = await serve([old, new], [decode], policy="round_robin")
+    for _ in range(4):
+        await cluster.ask()
+    assert (len(old.seen), len(new.seen)) == (0, 4)
+    why = "--model is /models/v1 on prefill and /models/v2 on decode"
+    assert (await cluster.workers())[decode.url]["unpaired"] == {old.url: why}
