@@ -11,7 +11,15 @@ from baton_deploy import cli
 from tests.support.answers import events_of, text_of
 from tests.support.cluster import assert_same, complete
 from tests.support.deployed.checking import report
-from tests.support.engines import BATON, NEVER_REFUSE, Server, baton_engine, plain_engine, started
+from tests.support.engines import (
+    BATON,
+    NEVER_REFUSE,
+    Server,
+    baton_engine,
+    plain_engine,
+    prose,
+    started,
+)
 from tests.support.metrics import Scrape
 from tests.support.real.experts import save_moe_model
 from tests.support.real.models import CONTEXT, save_model
@@ -111,6 +119,22 @@ def test_each_conversation_stays_on_the_rank_that_has_it(ranks):
         assert sorted(ranks.rises("local_cache_hit", lambda p=prompt: ranks.check(p))) == [0, 640]
     rows = ranks.workers().values()
     assert all(row["follows_kv_events"] for row in rows) and len({r["server"] for r in rows}) == 1
+
+
+def test_a_route_that_ignores_the_rank_fetches_its_conversation_from_the_other(ranks):
+    text = prose("responses", 600)
+
+    def turn(number):
+        body = {"input": text + " and so on" * number, "max_output_tokens": 4, "temperature": 0}
+        answers = (
+            e.http.post("/v1/responses", json=body).json() for e in (ranks.proxy, ranks.plain)
+        )
+        ours, expected = (each["output"][0]["content"][0]["text"] for each in answers)
+        assert ours == expected
+
+    turn(0)
+    computed = ranks.rises("local_compute", lambda: [turn(number) for number in range(1, 5)])
+    assert sum(computed) < 4 * 160 and (min(computed) > 0 or ranks.has_own_ports)
 
 
 def test_a_stream_moves_to_the_other_rank_with_its_kv(ranks):

@@ -28,6 +28,12 @@ class Lenders:
             return None
         own = hits.get(engine)
         missing = own.missing - own.answer_tokens if own else tokens
+        is_sure = self._context.entry.demand.heeds_rank or engine.dp_rank is None
+        if own and own.cached and engine.signed_addresses and not is_sure:
+            # Any rank behind its port may have the prompt, and any other may get the leg.
+            lent = own.cached + own.answer_tokens
+            link_secs = world.links.secs(engine, engine, lent, self._context.now)
+            best = Fetch(engine, lent, link_secs, _LEAST_PATIENCE_SECS)
         for holder in world.pairs.partners(engine, self._holders):
             theirs = hits[holder]
             # Two estimates of one prefix can differ, so the text decides who has more.
