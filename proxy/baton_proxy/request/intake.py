@@ -78,7 +78,8 @@ def logged_id(request_id: str) -> str:
 def _model_for(team: Team, fleet: Fleet, named: str | None) -> str:
     """Hold a team to its models. One that it may not call looks like one that does not exist."""
     if named:
-        if not team.settings.may_call(named):
+        # An unknown name would go to any engine, and one may be set to answer to every name.
+        if not team.settings.may_call(named) or (not fleet.knows(named) and fleet.has_healthy()):
             raise errors.no_such_model(named)
         return named
     # An engine takes such a request to be for its base model.

@@ -132,7 +132,7 @@ async def test_a_team_calls_and_lists_only_its_models(two_models):
         cards = (await cluster.http.get("/v1/models", headers=key)).json()["data"]
         assert {card["id"] for card in cards} == allowed
         for path in ("/v1/completions", "/v1/embeddings", "/tokenize"):
-            for model in ("big", "small", "tuned"):
+            for model in ("big", "small", "tuned", *["SMALL"] * (team != "all")):
                 response = await cluster.ask(path, key, model=model)
                 assert response.status_code == (200 if model in allowed else 404)
     refused = await cluster.ask(headers={"authorization": "Bearer sk-small"}, model="big")
