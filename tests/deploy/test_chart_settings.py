@@ -94,7 +94,7 @@ ALL_PASSED = {
 def test_no_setting_that_the_chart_passes_hides_the_operators_own(settings_of):
     passed = settings_of(ALL_PASSED | {"proxy": {"config": {"queue-size": 1}}}).overrides
     assert len(passed) > 15
-    for name in passed - {"peer", "public_metrics"}:  # which give way, as tested above
+    for name in passed - {"peer", "public_metrics", "expect_model"}:  # which give way
         key, variable = name.replace("_", "-"), f"BATON_{name.upper()}"
         in_file = refusal(ALL_PASSED | {"proxy": {"config": {f"--{name}": "other"}}})
         assert "proxy.config cannot set" in in_file and f"{key}: " in in_file
