@@ -421,7 +421,9 @@ if IS_0_11_0:
 else:
     REFUSALS += [({"meta": True}, "set VLLM_RBLN_USE_DEVICE_TENSOR=1")]
 if not IS_0_12:
-    REFUSALS += [({"specs": [FULL, SlidingWindowSpec(**SHAPE, sliding_window=BLOCK)]}, "0.12")]
+    REFUSALS += [
+        ({"specs": [FULL, SlidingWindowSpec(**SHAPE, sliding_window=BLOCK)]}, "serve it unsplit")
+    ]
 
 
 @pytest.mark.parametrize(("options", "fix"), REFUSALS)
