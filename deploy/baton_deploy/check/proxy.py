@@ -12,7 +12,7 @@ from baton_deploy.check.findings import Fault, ProxyResult, Status
 from baton_deploy.check.pairs.handover import Handover
 from baton_proxy.fleet.engine import BOTH, Role, read_pool
 from baton_proxy.routing.unsplit import Unsplit
-from baton_proxy.upstream.endpoint import rank_url, split_rank
+from baton_proxy.upstream.endpoint import plain_engine_url
 
 _FIRST_TOKENS = 96  # above the default --min-prefill-tokens
 _MOST_TOKENS = 8192
@@ -83,7 +83,7 @@ class Proxy:
         try:
             for worker in listed.workers:
                 worker.url, worker.worker_type = (
-                    rank_url(*split_rank(worker.url)),
+                    plain_engine_url(worker.url),
                     read_pool(worker.worker_type),
                 )
         except ValueError as error:

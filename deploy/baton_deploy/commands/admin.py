@@ -18,7 +18,7 @@ from baton_deploy.commands import status_text
 from baton_deploy.commands.access import admin_options, read_access
 from baton_deploy.commands.options import Text, Word
 from baton_proxy.fleet.engine import POOLS
-from baton_proxy.upstream.endpoint import covers, rank_url, split_rank
+from baton_proxy.upstream.endpoint import covers, plain_engine_url
 
 _T = TypeVar("_T")
 _TIMEOUT_SECS = 30.0
@@ -37,7 +37,7 @@ class _Workers(msgspec.Struct):
 
 def _engine_url(context: click.Context, argument: click.Parameter, typed: str) -> str:
     try:
-        return rank_url(*split_rank(typed))
+        return plain_engine_url(typed)
     except ValueError as error:
         raise click.BadParameter(printable(str(error))) from None
 

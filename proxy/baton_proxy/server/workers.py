@@ -11,7 +11,7 @@ from baton_proxy.fleet.membership import Membership
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors
 from baton_proxy.server.keys import Keys
-from baton_proxy.upstream.endpoint import covers, rank_url, split_rank
+from baton_proxy.upstream.endpoint import covers, plain_engine_url, split_rank
 
 _MAX_BODY_BYTES = 1 << 16
 _AskRole = Callable[[str], Awaitable[Pool | None]]
@@ -132,7 +132,7 @@ def _url(fields: dict[str, Any]) -> str:
     if not isinstance(url := fields.get("url"), str):
         raise errors.bad_request("Give the engine's `url`, like http://10.0.0.5:8000.")
     try:
-        return rank_url(*split_rank(url))
+        return plain_engine_url(url)
     except ValueError as error:
         raise errors.bad_request(f"Bad `url`: {error}.") from None
 

@@ -69,6 +69,11 @@ def split_rank(text: str) -> tuple[str, int | None]:
     return (plain_url(found[1]), int(found[2])) if found else (plain_url(text), None)
 
 
+def plain_engine_url(text: str) -> str:
+    """Return the canonical form of a URL that may name a rank."""
+    return rank_url(*split_rank(text))
+
+
 def covers(named: str, url: str) -> bool:
     """Whether a canonical URL names the engine at `url`, or the server that it is a rank of."""
     return named in (url, url.partition("@")[0])
