@@ -162,7 +162,12 @@ def up(
 @_npus
 @_connector
 @_weights_id
-@option("kv_host", type=Text(), help="Address that it serves KV on.")
+@option(
+    "kv_host",
+    type=Text(),
+    multiple=True,
+    help="Address that it serves KV on. Give one for each link, or a network such as 10.1.0.0/16.",
+)
 @option(
     "kv_port", type=click.IntRange(0, 65535), help="Its first KV port; ranks take the next few."
 )
@@ -178,6 +183,16 @@ def up(
     "kv_transport",
     type=Word(["auto", "tcp", "shm"]),
     help="How KV crosses. The default, auto, is shared memory on one host and else TCP.",
+)
+@option(
+    "kv_connections",
+    type=click.IntRange(1, 64),
+    help="Connections that a rank spreads a large load over; by default one a core, up to 8.",
+)
+@option(
+    "no_kv_encryption",
+    is_flag=True,
+    help="Send KV in the clear, on a trusted network, to and from engines that also have this.",
 )
 @option(
     "drain_secs",
@@ -203,7 +218,9 @@ def engine(
     **values: Any,
 ) -> None:
     """Run one vLLM engine with a KV connector. Flags after -- go to vLLM, and win over Baton's."""
-    given = {name: values[f"kv_{name}"] for name in ("host", "port", "transport")}
+    given = {name: values[f"kv_{name}"] for name in ("port", "transport", "connections")}
+    given["host"] = ",".join(values["kv_host"]) or None
+    given["encryption"] = False if values["no_kv_encryption"] else None
     given |= {name: values[name] for name in ("lease_secs", "staging_mb", "copy_stall_ms")}
     given["weights_id"] = values["weights_id"] or None
     settings = {name: value for name, value in given.items() if value is not None}

@@ -16,12 +16,11 @@ from baton_connector.ledger.leases import Open
 from baton_connector.ledger.loads import Start
 from baton_connector.memory.host import HostMemory
 from baton_connector.transfer import parts, pull
-from baton_connector.transfer.receiver import Receiver
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.messages import Piece
 from baton_connector.wire.signing import Signer
 from baton_connector.wire.ticket import Ticket, new_lease_id
-from tests.support.caches import GROUPS, LAYERS, Cache, Prefill
+from tests.support.caches import GROUPS, LAYERS, Cache, Prefill, receiving
 from tests.support.waiting import until
 
 SIGNER = Signer("secret")
@@ -35,9 +34,7 @@ class Following:
         self.sources = [Cache(seed=rank, rank=rank, ranks=ranks) for rank in range(ranks)]
         self.prefill = closing(Prefill(self.sources, SIGNER, stall_secs=stall_secs[0]))
         self.cache = Cache(seed=9)
-        self.receiver = closing(
-            Receiver(self.cache.memory, 0, SIGNER, stall_secs[1], transport, GROUPS)
-        )
+        self.receiver = closing(receiving(self.cache.memory, 0, SIGNER, stall_secs[1], transport))
         self.lease = Open(new_lease_id(), "request", "digest", (THEIRS,), TOKENS)
         self.control = control = self.prefill.control
         assert control.begin(dataclasses.replace(self.lease, block_ids=((),)), {})

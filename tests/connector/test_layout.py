@@ -13,7 +13,7 @@ from tests.support.caches import Cache
 
 def ranks(count, **shape):
     caches = [Cache(0, rank, count, **{"head_bytes": 8, **shape}) for rank in range(count)]
-    return [RankInfo(str(i), "127.0.0.1", 1, c.memory.layers) for i, c in enumerate(caches)]
+    return [RankInfo(str(i), (), c.memory.layers) for i, c in enumerate(caches)]
 
 
 def first_layer(plan):

@@ -12,7 +12,8 @@ def own_address():
 
 def test_settings_are_read_as_people_type_them():
     settings = read_settings({"host": " [::1] ", "port": "5600", "transport": "TCP\n"})
-    assert (settings.host, settings.port_at(2), settings.transport) == ("::1", 5602, "tcp")
+    assert settings.hosts(NO_SECRET, own_address) == [("::1", "::1")]
+    assert (settings.port_at(2), settings.transport) == (5602, "tcp")
     assert read_settings({}).port_at(2) == 0
 
 
@@ -31,7 +32,7 @@ def test_a_bad_setting_is_named(config, named):
 
 
 def test_without_a_secret_the_connector_stays_on_loopback():
-    assert read_settings({}).hosts(NO_SECRET, own_address) == ("127.0.0.1", "127.0.0.1")
+    assert read_settings({}).hosts(NO_SECRET, own_address) == [("127.0.0.1", "127.0.0.1")]
     with pytest.raises(ValueError, match="BATON_KV_SECRET"):
         read_settings({"host": "0.0.0.0"}).hosts(NO_SECRET, own_address)
 
@@ -45,7 +46,39 @@ def test_without_a_secret_the_connector_stays_on_loopback():
     ],
 )
 def test_peers_are_told_an_address_that_they_can_dial(host, hosts):
-    assert read_settings({"host": host}).hosts(Signer("secret"), own_address) == hosts
+    assert read_settings({"host": host}).hosts(Signer("secret"), own_address) == [hosts]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "127.0.0.1,::1",
+        " 127.0.0.1, [::1], ",
+        "127.0.0.1 ::1 127.0.0.1",
+        '"127.0.0.1","::1"',
+        ["127.0.0.1", "::1"],
+        "127.0.0.0/8,::1",
+        "127.9.9.9/8,::1",
+    ],
+)
+def test_several_addresses_are_read_as_people_type_them(typed):
+    hosts = read_settings({"host": typed}).hosts(NO_SECRET, own_address)
+    assert hosts == [("127.0.0.1", "127.0.0.1"), ("::1", "::1")]
+
+
+@pytest.mark.parametrize(
+    ("typed", "signer", "cause"),
+    [
+        ("127.0.0.1,own.invalid", NO_SECRET, "own.invalid without BATON_KV_SECRET"),
+        ("127.0.0.1,0.0.0.0", Signer("secret"), "0.0.0.0 among other addresses"),
+        ("198.51.100.0/30", Signer("secret"), "no address in that network, only 127.0.0.1"),
+        ("127.0.0.0/88", NO_SECRET, "127.0.0.0/88"),
+        (",".join(f"127.0.0.{n}" for n in range(1, 18)), NO_SECRET, "17 addresses"),
+    ],
+)
+def test_addresses_that_cannot_work_are_named(typed, signer, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_settings({"host": typed}).hosts(signer, own_address)
 
 
 @pytest.fixture

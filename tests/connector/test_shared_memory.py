@@ -7,18 +7,18 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from baton_connector.ledger.loads import Cancel
-from baton_connector.transfer import sharing
-from baton_connector.transfer.receiver import Receiver
+from baton_connector.transfer import channel
+from baton_connector.transfer.lease_client import LeaseClient
 from baton_connector.transport import shm
 from baton_connector.transport.shm import Ring
-from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import READ, Share, new_nonce, seal
+from baton_connector.wire.messages import READ, Share, new_nonce
 from baton_connector.wire.signing import Signer
-from tests.support.caches import GROUPS, Cache, Prefill, load, start
+from tests.support.caches import Cache, Prefill, load, receiving, start
 from tests.support.waiting import until
 
 SIGNER = Signer("secret")
@@ -38,7 +38,7 @@ def pair(closing):
     def make(prefill="auto", decode="auto", stall_secs=10):
         source, cache = Cache(1, **SHAPE), Cache(2, **SHAPE)
         sender = closing(Prefill([source], SIGNER, stall_secs=stall_secs, transport=prefill))
-        receiver = closing(Receiver(cache.memory, 0, SIGNER, stall_secs, decode, GROUPS))
+        receiver = closing(receiving(cache.memory, 0, SIGNER, stall_secs, decode))
 
         def cross(count=3):
             blocks = range(1, 1 + count)
@@ -123,7 +123,7 @@ def prefill_finds(change):
             change(shm.FOLDER / f"baton-{share.name}")
             return shm.attach_ring(connection, share)
 
-        monkeypatch.setattr(sharing, "attach_ring", attach)
+        monkeypatch.setattr(channel, "attach_ring", attach)
 
     return arrange
 
@@ -169,9 +169,9 @@ def test_memory_that_is_not_proved_shared_is_not_used(
 
 @pytest.mark.parametrize("name", ["../" + "a" * 29, "a" * 32 + "\n", ""])
 def test_an_offer_names_nothing_but_a_ring(name):
-    frame = seal(Share(new_nonce(), name, 4, 4096), SIGNER, b"")
+    frame = msgspec.msgpack.encode(Share(new_nonce(), name, 4, 4096))
     with pytest.raises(TransferError, match="name"):
-        READ.signed(frame, SIGNER, b"")
+        READ.read(frame)
 
 
 @pytest.fixture
@@ -238,7 +238,7 @@ def test_a_cancelled_load_frees_its_ring_and_its_blocks(pair, at_third_chunk, cl
     assert reached.wait(30)
     engines.receiver.apply([Cancel("request")])
     assert until(engines.receiver.take_finished)["request"].error.reason is Reason.CUT
-    closing(LeaseClient()).release(ticket.address, ticket.lease_id)
+    closing(LeaseClient(SIGNER)).release(ticket.address, ticket.lease_id)
     assert until(lambda: engines.prefill.step()[0]) == {"request"}
     until(lambda: not rings(folder))
 

@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import CONTROL, READ, Release, seal
+from baton_connector.wire.messages import FROM_ANYONE, Release, write_clear
 from baton_connector.wire.signing import NO_SECRET, Signer
 from baton_connector.wire.ticket import (
     Ticket,
     ask_for_ticket,
     carries_ticket,
     control_address,
+    lease_of,
     read_ticket,
     requested_lease_id,
     write_ticket,
@@ -44,26 +45,13 @@ def test_a_ticket_survives_a_router_that_reorders_its_json():
     assert read_ticket(json.loads(json.dumps(params, sort_keys=True, indent=2)), SIGNER) == TICKET
 
 
-def test_version_1_tickets_and_frames_stay_readable():
-    """Clusters upgrade one engine at a time, so these bytes must be understood for good."""
-    fields = {
-        "version": 1,
-        "engine_id": "engine",
-        "host": "127.0.0.1",
-        "port": 5600,
-        "lease_id": LEASE_ID,
-        "lease_ms": 30000,
-        "digest": "digest",
-        "fingerprint": {"dtype": "float32"},
-        "signature": "c81c762642fcb809f62c123e11b558047bef1a7d56b1b6df4bbb356225edc8f8",
-    }
-    assert read_ticket({"do_remote_prefill": True, "baton": fields}, SIGNER) == TICKET
+def test_a_proxys_messages_are_the_same_for_every_wire_version():
+    """One proxy serves old and new engines during an upgrade."""
     frame = b"\x01" + bytes(32) + b"\x82\xa4type\xa7Release\xa8lease_id\xd9\x20" + LEASE_ID.encode()
-    assert CONTROL.unsigned(frame) == Release(LEASE_ID)
-    assert seal(Release(LEASE_ID)) == frame
-    read = {"type": "Read", "nonce": bytes(16), "lease_id": LEASE_ID, "digest": "digest"}
-    read |= {"pieces": [["layer", 0, 2]], "positions": [[1, 3]], "chunk_bytes": 4096}
-    assert READ.unsigned(frame[:33] + msgspec.msgpack.encode(read)).num_tokens == 0  # whole blocks
+    assert FROM_ANYONE.read_clear(frame) == Release(LEASE_ID)
+    assert write_clear(Release(LEASE_ID)) == frame
+    old = {"version": 1, "host": "::1", "port": 5600, "lease_id": LEASE_ID}
+    assert lease_of(json.dumps({"baton": old}).encode()).lease_id == LEASE_ID
 
 
 @pytest.mark.parametrize(
@@ -105,8 +93,9 @@ def test_without_a_secret_only_loopback_is_dialled():
     assert read_ticket(write_ticket(elsewhere, SIGNER), SIGNER) == elsewhere
 
 
-def test_a_later_version_is_refused_by_name():
-    assert refusal({"baton": {"version": 2, "shape": "new"}}) is Reason.UNKNOWN_VERSION
+@pytest.mark.parametrize("version", [1, 3])
+def test_another_version_is_refused_by_name(version):
+    assert refusal({"baton": {"version": version, "shape": "new"}}) is Reason.UNKNOWN_VERSION
 
 
 def test_another_connectors_ticket_is_refused_and_has_no_address():
@@ -131,7 +120,7 @@ def test_no_value_in_any_field_raises_anything_but_a_refusal(field, value):
 def test_no_frame_raises_anything_but_a_refusal(data):
     for frame in (data, b"\x01" + bytes(32) + data):
         with pytest.raises(TransferError):
-            CONTROL.unsigned(frame)
+            FROM_ANYONE.read_clear(frame)
 
 
 def test_a_prefill_leg_names_its_lease_or_gets_a_new_one():

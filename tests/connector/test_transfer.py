@@ -11,19 +11,15 @@ import pytest
 import zmq
 
 from baton_connector.ledger.loads import Cancel
-from baton_connector.transfer.receiver import Receiver
-from baton_connector.wire.client import LeaseClient
+from baton_connector.transfer.lease_client import LeaseClient
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.signing import NO_SECRET, Signer
-from tests.support.caches import GROUPS, Cache, Prefill, load, start
+from tests.support.caches import Cache, Prefill, load, receiving, start
 from tests.support.waiting import until
+from tests.support.wires import Wire
 
 SIGNER = Signer("secret")
 BLOCK_BYTES = 3 * 4 * 40_000
-
-
-def receiving(memory, rank, signer, stall_secs=10, transport="tcp"):
-    return Receiver(memory, rank, signer, stall_secs, transport, GROUPS)
 
 
 @pytest.fixture
@@ -43,57 +39,7 @@ def receiver(closing, cache):
 
 @pytest.fixture
 def leases(closing):
-    return closing(LeaseClient())
-
-
-class Wire:
-    """Stands between a decode rank and a prefill rank, and does `fault` to the KV at one byte."""
-
-    def __init__(self, prefill, fault, at=100_000):
-        self._target = ("127.0.0.1", prefill.ranks[0].port)
-        self._fault, self._at = fault, at
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.sockets = []
-        self.reached = threading.Event()
-        port = self._listener.getsockname()[1]
-        prefill.describe_instead([msgspec.structs.replace(prefill.ranks[0], port=port)])
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def cut(self):
-        for sock in self.sockets:
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        self.cut()
-        self._listener.shutdown(socket.SHUT_RDWR)
-        for sock in (self._listener, *self.sockets):
-            sock.close()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                near = self._listener.accept()[0]
-                far = socket.create_connection(self._target)
-                self.sockets += [near, far]
-                threading.Thread(target=self._copy, args=(near, far, None), daemon=True).start()
-                threading.Thread(target=self._copy, args=(far, near, self._at), daemon=True).start()
-
-    def _copy(self, source, sink, at):
-        with contextlib.suppress(OSError):
-            while data := bytearray(source.recv(65536)):
-                if at is not None and 0 <= at < len(data):
-                    self.reached.set()
-                    if self._fault == "flip":
-                        data[at] ^= 1
-                    elif self._fault == "cut":
-                        self.cut()
-                    elif self._fault == "stall":
-                        return
-                if at is not None and self._fault == "slow":
-                    time.sleep(len(data) / 500_000)
-                at = None if at is None else at - len(data)
-                sink.sendall(data)
+    return closing(LeaseClient(SIGNER))
 
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
@@ -128,7 +74,8 @@ def test_more_pieces_than_one_system_call_takes(closing):
 
 
 @pytest.mark.parametrize(("host", "signer"), [("::1", SIGNER), ("localhost", NO_SECRET)])
-def test_other_ways_to_name_loopback(closing, cache, leases, host, signer):
+def test_other_ways_to_name_loopback(closing, cache, host, signer):
+    leases = closing(LeaseClient(signer))
     prefill = closing(Prefill([Cache(1)], signer, host=host))
     ticket = prefill.lease([1, 2, 3])
     assert load(closing(receiving(cache.memory, 0, signer)), ticket).error is None
@@ -210,7 +157,7 @@ def test_a_lease_lives_while_it_is_kept_and_expires_when_it_is_not(closing, rece
 
 
 def test_closing_the_lease_client_releases_what_it_kept(prefill):
-    ticket, leases = prefill.lease([1]), LeaseClient()
+    ticket, leases = prefill.lease([1]), LeaseClient(SIGNER)
     leases.keep(ticket.address, ticket.lease_id, 600)
     leases.close()
     assert until(lambda: prefill.step()[0]) == {"request"}
@@ -331,19 +278,19 @@ def test_neither_port_serves_a_peer_with_another_secret(closing, prefill, cache)
     wrong, before = Signer("wrong"), bytes(cache.data)
     receiver = closing(receiving(cache.memory, 0, wrong, stall_secs=1))
     ticket = prefill.lease([1, 2, 3])
-    assert load(receiver, ticket).error.reason is Reason.UNREACHABLE
+    assert load(receiver, ticket).error.reason is Reason.BAD_SIGNATURE
     # Even told where the rank listens, by a control socket that shares its secret, it gets nothing.
     guide = closing(Prefill([], wrong))
     guide.describe_instead(prefill.ranks)
     guided = msgspec.structs.replace(guide.lease([]), lease_id=ticket.lease_id)
-    assert load(receiver, guided).error.reason is Reason.CUT
+    assert load(receiver, guided).error.reason is Reason.BAD_SIGNATURE
     assert cache.data == before
 
 
 def test_garbage_on_either_port_changes_nothing(prefill, receiver):
     ticket = prefill.lease([1, 2, 3])
-    for garbage in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\3abc", b"\0\0\0\0"):
-        with socket.create_connection(("127.0.0.1", prefill.ranks[0].port), timeout=30) as sock:
+    for garbage in (b"GET / HTTP/1.1\r\n\r\n", b"BATON\3", b"BATON\2" + bytes(52)):
+        with socket.create_connection(prefill.ranks[0].addresses[0], timeout=30) as sock:
             sock.sendall(garbage)
             with contextlib.suppress(ConnectionResetError):
                 while sock.recv(4096):  # its greeting, and then it hangs up
@@ -361,13 +308,13 @@ def test_garbage_on_either_port_changes_nothing(prefill, receiver):
     [
         ("control", b"\1\xff" + bytes(255)),
         ("control", b"\2" + (1 << 40).to_bytes(8, "big")),
-        ("data", b"\xff" * 4),
+        ("data", b"BATON\2" + b"\xff" * 64),
     ],
     ids=["a message with no last part", "a huge request", "a huge read"],
 )
 def test_a_peer_that_sends_without_end_is_dropped(prefill, receiver, port, frame):
     ticket = prefill.lease([1, 2, 3])
-    number = ticket.port if port == "control" else prefill.ranks[0].port
+    number = ticket.port if port == "control" else prefill.ranks[0].addresses[0].port
     with socket.create_connection(("127.0.0.1", number), timeout=30) as sock:
         if port == "control":
             sock.sendall(sock.recv(64, socket.MSG_WAITALL))  # its greeting serves as ours
@@ -387,7 +334,7 @@ def test_idle_threads_never_wake_and_all_end_at_shutdown(cache, transport):
         paths = [Path(f"/proc/self/task/{t.native_id}/status") for t in baton_threads()]
         return [line for path in paths for line in path.read_text().split("\n") if "ctxt" in line]
 
-    prefill, leases = Prefill([Cache(1)], SIGNER), LeaseClient()
+    prefill, leases = Prefill([Cache(1)], SIGNER), LeaseClient(SIGNER)
     receiver = receiving(cache.memory, 0, SIGNER, transport=transport)
     ticket = prefill.lease([1, 2, 3])
     leases.keep(ticket.address, ticket.lease_id, 0.3)

@@ -9,8 +9,10 @@ from baton_connector.ledger.leases import Open
 from baton_connector.ledger.loads import Start
 from baton_connector.memory.host import HostMemory
 from baton_connector.transfer.control import ControlServer
+from baton_connector.transfer.options import Options
+from baton_connector.transfer.receiver import Receiver
 from baton_connector.transfer.sender import Sender
-from baton_connector.wire.address import Address
+from baton_connector.wire.address import Address, Endpoint
 from baton_connector.wire.messages import LayerInfo
 from baton_connector.wire.ticket import Ticket, new_lease_id
 from tests.support.waiting import until
@@ -70,19 +72,13 @@ class Prefill:
     """A prefill engine's connector without the engine: `step` does what a vLLM step would."""
 
     def __init__(
-        self,
-        caches,
-        signer,
-        host="127.0.0.1",
-        port=0,
-        lease_secs=600,
-        stall_secs=10,
-        transport="auto",
+        self, caches, signer, host="127.0.0.1", port=0, lease_secs=600, more=(), **options
     ):
+        """`more` has further hosts for its KV ports."""
         self.host, self._lease_secs = host, lease_secs
+        endpoints = [Endpoint(Address(each, 0), each) for each in (host, *more)]
         self.senders = [
-            Sender(cache.memory, Address(host, 0), host, signer, stall_secs, transport, GROUPS)
-            for cache in caches
+            Sender(cache.memory, endpoints, Options(signer, **options), GROUPS) for cache in caches
         ]
         self.ranks = [sender.info for sender in self.senders]
         self._start = lambda: ControlServer(Address(host, port), self.ranks, signer, lease_secs)
@@ -113,6 +109,11 @@ class Prefill:
         for sender in self.senders:
             sender.close()
         self.control.close()
+
+
+def receiving(memory, rank, signer, stall_secs=10, transport="tcp", groups=GROUPS, **options):
+    options = Options(signer, transport, stall_secs=stall_secs, **options)
+    return Receiver(memory, rank, options, groups)
 
 
 def start(receiver, ticket, block_ids=(1, 2, 3), first=0, request_id="request"):

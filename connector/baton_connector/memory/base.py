@@ -1,6 +1,7 @@
 """What the sender and the receiver need from a KV cache, wherever it lives."""
 
 import contextlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 
@@ -31,6 +32,7 @@ class KVMemory(ABC):
     """A rank's KV cache. Network threads read and write it, and the engine's thread `pump`s it."""
 
     needs_pumping = True
+    room_bytes = sys.maxsize  # for the chunks that are on their way
 
     def __init__(self, layers: Iterable[Pages]) -> None:
         self.pages = {pages.info.name: pages for pages in layers}
@@ -65,7 +67,7 @@ class KVMemory(ABC):
 
     @abstractmethod
     def erase_unchecked(self, selection: Selection) -> None:
-        """After a failed `write`, leave no byte in the cache whose checksum has not passed.
+        """After a failed `write`, leave no byte in the cache that has not passed its check.
 
         A recompute rewrites only the prompt's own slots, while attention kernels also read the
         next few and weigh them by 0. A NaN there would spoil every later user of the block.

@@ -1,7 +1,7 @@
 """A cache on a device, which only the engine's own thread may touch.
 
     read:   device --pump--> queue of slots --network thread--> socket
-    write:  socket --network thread, checksum--> queue of slots --pump--> device
+    write:  socket --network thread, check--> queue of slots --pump--> device
 
 A busy engine pumps once a forward pass, so reads run ahead as far as the pool allows. What was
 read ahead can be taken back at any time, since the device still has it: that keeps a slow peer
@@ -94,6 +94,7 @@ class StagedMemory(KVMemory):
     def __init__(self, layers: Iterable[Pages], device: Device, pool_bytes: int) -> None:
         super().__init__(layers)
         self.pool = Pool(pool_bytes)
+        self.room_bytes = self.pool.num_bytes
         self._device = device
         self._budget = Budget()
         self._ways = [
@@ -137,7 +138,7 @@ class StagedMemory(KVMemory):
                 self._budget.note_load_ended()
 
     def erase_unchecked(self, selection: Selection) -> None:
-        """Do nothing, since a chunk goes to the device only after its checksum has passed."""
+        """Do nothing, since a chunk goes to the device only after it has passed its check."""
 
     def _plan(self, part: Selection, job: _Job) -> Iterator[list[Run]]:
         return cut_into_chunks(self._runs(part), job.chunk_bytes)

@@ -5,32 +5,32 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
 from baton_connector.ledger.leases import Close, Leases, Open, Order
-from baton_connector.transfer.borrowing import Lend, answer_borrower
 from baton_connector.transfer.watchers import Outbox, Watchers
 from baton_connector.transport import zmtp
+from baton_connector.transport.session import Session
 from baton_connector.transport.tcp import Connection, Listener
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import (
-    CONTROL,
+    FROM_ANYONE,
+    FROM_ENGINE,
     Begun,
-    Borrow,
+    Describe,
     Description,
     Fetched,
     Lent,
     RankInfo,
     Release,
     Renew,
+    Wanted,
     Watch,
     Withdrawn,
-    check_signature,
-    seal,
 )
 from baton_connector.wire.signing import Signer
 
@@ -56,7 +56,8 @@ class ControlServer:
         self._lock = threading.Lock()
         self._leases = Leases(lease_secs)
         self._watchers = Watchers()
-        self.lend: Lend = lambda wanted: Lent()  # called on the connection's thread, and may block
+        # It is called on the connection's thread, and may block.
+        self.lend: Callable[[Wanted], Lent] = lambda wanted: Lent()
         self._listener = Listener(address, self._serve, _IDLE_SECS)
         self.port = self._listener.port
 
@@ -98,36 +99,44 @@ class ControlServer:
         self._listener.close()
 
     def _serve(self, connection: Connection) -> None:
-        # An error means that the peer left, or is no peer.
-        with contextlib.suppress(TransferError), contextlib.closing(Outbox(connection)) as outbox:
-            zmtp.greet(connection)
-            unreadable = 0
+        with contextlib.suppress(TransferError):  # the peer has left, or is no peer
+            if zmtp.greet_caller(connection):
+                self._serve_engine(Session(connection, self._signer, "control", dials=False))
+            else:
+                self._serve_anyone(connection)
+
+    def _serve_engine(self, session: Session) -> None:
+        with session.explaining():
+            while True:
+                message = session.receive(FROM_ENGINE)
+                if isinstance(message, Describe):
+                    session.send(self._description)
+                elif isinstance(message, Wanted):
+                    session.send(self.lend(message))
+                else:
+                    self._apply(message)
+
+    def _serve_anyone(self, connection: Connection) -> None:
+        unreadable = 0
+        with contextlib.closing(Outbox(connection)) as outbox:
             while unreadable < _MAX_UNREADABLE:
                 frame = zmtp.receive_message(connection, _MAX_REQUEST_BYTES)
                 try:
-                    answer = self._handle(frame, connection, outbox)
+                    message = FROM_ANYONE.read_clear(frame)
                 except TransferError as error:
                     logger.debug("dropped a control message: %s", error)
                     unreadable += 1
                     continue
-                if answer is not None:
-                    outbox.send(answer)
+                if isinstance(message, Watch):
+                    outbox.start()
+                    with self._lock:
+                        self._watchers.watch(message.lease_id, outbox)
+                else:
+                    self._apply(message)
 
-    def _handle(self, frame: bytes, connection: Connection, outbox: Outbox) -> bytes | None:
-        message = CONTROL.unsigned(frame)
-        if isinstance(message, Renew):
-            with self._lock:
+    def _apply(self, message: Renew | Release) -> None:
+        with self._lock:
+            if isinstance(message, Renew):
                 self._leases.renew(message.lease_id, time.monotonic())
-        elif isinstance(message, Release):
-            with self._lock:
+            else:
                 self._leases.release(message.lease_id)
-        elif isinstance(message, Watch):
-            outbox.start()
-            with self._lock:
-                self._watchers.watch(message.lease_id, outbox)
-        else:
-            check_signature(frame, self._signer)
-            if isinstance(message, Borrow):
-                return answer_borrower(connection, outbox.send, message, self._signer, self.lend)
-            return seal(self._description, self._signer, message.nonce)
-        return None

@@ -30,13 +30,14 @@ class LoadLimiter:
         self._began: dict[Load, float] = {}
 
     @contextlib.contextmanager
-    def turn(self, load: Load) -> Iterator[None]:
+    def turn(self, load: Load) -> Iterator[int]:
+        """Wait for a load's turn, and yield how many others are moving."""
         with self._next_up, self._changed:
-            while self._count_moving() >= MAX_LOADS and not load.is_cancelled:
+            while (count := self._count_moving()) >= MAX_LOADS and not load.is_cancelled:
                 self._changed.wait(self._quiet_secs / 4)
             self._began[load] = time.monotonic()
         try:
-            yield
+            yield count
         finally:
             with self._changed:
                 del self._began[load]

@@ -3,58 +3,36 @@
 import contextlib
 import logging
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from baton_connector.layout.plan import Plan, plan_reads
-from baton_connector.settings import Transport
-from baton_connector.transfer.sharing import HOW_TO_SHARE, offer_ring
-from baton_connector.transport.chunks import CHUNK_BYTES
-from baton_connector.transport.shm import Ring
-from baton_connector.transport.tcp import Connection, dial
+from baton_connector.transfer.calls import describe
+from baton_connector.transfer.channel import Channel, open_channel
+from baton_connector.transfer.links import Links
+from baton_connector.transfer.options import Options
 from baton_connector.wire.address import Address
-from baton_connector.wire.client import describe
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import HELLO, Hello, LayerInfo, RankInfo
-from baton_connector.wire.signing import Signer
+from baton_connector.wire.messages import LayerInfo, RankInfo
 
 logger = logging.getLogger("vllm.baton")
 
 MAX_PULLS = 4
-_SLOT_BYTES = CHUNK_BYTES + 4096  # with its checksum, in whole pages
-
-
-class Channel(NamedTuple):
-    connection: Connection
-    nonce: bytes  # the prefill rank's, which reads are signed under
-    ring: Ring | None = None
-
-    def close(self) -> None:
-        self.connection.close()
-        if self.ring:
-            self.ring.close()
 
 
 class Peer:
-    def __init__(
-        self,
-        engine_id: str,
-        address: Address,
-        signer: Signer,
-        stall_secs: float,
-        transport: Transport,
-    ) -> None:
+    def __init__(self, engine_id: str, address: Address, options: Options) -> None:
         self._engine_id = engine_id
         self._address = address
-        self._signer = signer
-        self._stall_secs = stall_secs
-        self._transport = transport
-        self._logged_transport = ""
+        self._options = options
+        self._logged_way = ""
         self._turns = threading.Semaphore(MAX_PULLS)
         self._unresponsive: TransferError | None = None
         self._plan: Plan | None = None
         self._lock = threading.Lock()
-        self._idle: dict[str, list[Channel]] = {}
+        self._links: dict[str, Links] = {}  # by rank
+        self._idle = defaultdict[Address, list[Channel]](list)
         self._closed = False
 
     @contextlib.contextmanager
@@ -78,35 +56,54 @@ class Peer:
     def plan(self, wanted: Sequence[LayerInfo], rank: int) -> Plan:
         """Shake hands on first use. Pulls that race here each ask, and get equal answers."""
         if self._plan is None:
-            description = describe(self._address, self._signer, self._stall_secs / 2)
+            options = self._options
+            description = describe(self._address, options.signer, options.stall_secs / 2)
             if description.engine_id != self._engine_id:
-                raise self._restarted()
+                detail = f"the engine at {self._address} restarted after it wrote the ticket"
+                raise TransferError(Reason.RESTARTED, detail)
             self._plan = plan_reads(wanted, description.ranks, rank)
         return self._plan
 
-    def take_idle(self, rank: RankInfo) -> Channel | None:
+    def links(self, rank: RankInfo) -> Links:
+        return self._links.setdefault(rank.rank_id, Links(rank.addresses))
+
+    def take_idle(self, address: Address) -> Channel | None:
         with self._lock:
-            idle = self._idle.get(rank.rank_id)
-            return idle.pop() if idle else None
+            return idle.pop() if (idle := self._idle[address]) else None
 
-    def connect(self, rank: RankInfo) -> Channel:
-        self._signer.check_may_dial(rank.host, "a rank is at")
-        connection = dial(Address(rank.host, rank.port), self._stall_secs)
-        try:
-            hello = HELLO.unsigned(connection.receive_frame())
-            if hello.rank_id != rank.rank_id:
-                raise self._restarted()
-            return Channel(connection, hello.nonce, self._share(connection, hello))
-        except BaseException:
-            connection.close()
-            raise
+    def connect(self, rank: RankInfo, address: Address) -> Channel:
+        channel = open_channel(rank, address, self._options)
+        if self.links(rank).note_up(address):
+            logger.info("KV comes from %s again", address)
+        with self._lock:
+            if channel.way != self._logged_way:
+                self._logged_way = channel.way
+                logger.info("KV from %s comes by %s", self._address, channel.way)
+        return channel
 
-    def put_idle(self, rank: RankInfo, channel: Channel) -> None:
+    def put_idle(self, address: Address, channel: Channel) -> None:
         with self._lock:
             if self._closed:
                 channel.close()
             else:
-                self._idle.setdefault(rank.rank_id, []).append(channel)
+                self._idle[address].append(channel)
+
+    def set_aside(self, rank: RankInfo, address: Address, error: TransferError) -> None:
+        """Keep loads off one of a rank's addresses until it answers again."""
+        if self.links(rank).note_down(address, time.monotonic()):
+            logger.warning("%s is set aside until it answers again: %s", address, error)
+            while channel := self.take_idle(address):
+                channel.close()
+
+    def retry_links(self, rank: RankInfo) -> None:
+        """Dial the addresses that have been set aside, while no load has to wait for that."""
+
+        def retry(address: Address) -> None:
+            with contextlib.suppress(TransferError):
+                self.put_idle(address, self.connect(rank, address))
+
+        for address in self.links(rank).take_due(time.monotonic()):
+            threading.Thread(target=retry, args=(address,), name="baton-dial", daemon=True).start()
 
     def drop_ended(self) -> None:
         """Free the rings of idle connections that the other end has closed."""
@@ -124,24 +121,3 @@ class Peer:
                 for channel in channels:
                     channel.close()
             self._idle.clear()
-
-    def _share(self, connection: Connection, hello: Hello) -> Ring | None:
-        if self._transport == "tcp":
-            return None
-        try:
-            ring, used = offer_ring(connection, hello, self._signer, _SLOT_BYTES), "shared memory"
-        except TransferError as error:
-            if error.reason is not Reason.NO_SHARED_MEMORY:
-                raise
-            if self._transport == "shm":
-                raise TransferError(error.reason, f"{error.detail}; {HOW_TO_SHARE}") from None
-            ring, used = None, f"TCP ({error.detail})"
-        if used != self._logged_transport:
-            self._logged_transport = used
-            logger.info("KV from %s comes by %s", self._address, used)
-        return ring
-
-    def _restarted(self) -> TransferError:
-        return TransferError(
-            Reason.RESTARTED, f"the engine at {self._address} restarted after it wrote the ticket"
-        )

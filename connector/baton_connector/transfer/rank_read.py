@@ -1,4 +1,4 @@
-"""A decode rank's read from one prefill rank: asks for it, and writes each part to the cache."""
+"""The read of one stripe: asks a prefill rank for it, and writes its parts to the cache."""
 
 import contextlib
 import time
@@ -9,9 +9,9 @@ from baton_connector.layout.pages import Selection
 from baton_connector.layout.parts import part_of
 from baton_connector.ledger.loads import Start
 from baton_connector.memory.base import KVMemory
-from baton_connector.transfer.peer import Channel
-from baton_connector.transport.chunks import CHUNK_BYTES, receive_chunks
-from baton_connector.transport.tcp import Connection
+from baton_connector.transfer.channel import Channel
+from baton_connector.transport.chunks import CHUNK_BYTES
+from baton_connector.transport.session import Session
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import (
     PROGRESS,
@@ -22,9 +22,7 @@ from baton_connector.wire.messages import (
     Read,
     Refuse,
     new_nonce,
-    seal,
 )
-from baton_connector.wire.signing import Signer
 
 
 class RankRead:
@@ -34,10 +32,9 @@ class RankRead:
         pieces: tuple[Piece, ...],
         memory: KVMemory,
         groups: Sequence[Group],
-        signer: Signer,
     ) -> None:
         self._order, self._pieces = order, pieces
-        self._memory, self._groups, self._signer = memory, groups, signer
+        self._memory, self._groups = memory, groups
         self._positions = tuple(
             (first, first + len(block_ids))
             for first, block_ids in zip(order.first_positions, order.block_ids, strict=True)
@@ -51,8 +48,7 @@ class RankRead:
         self.link_secs = 0.0
 
     def run(self, channel: Channel) -> None:
-        order, (connection, their_nonce, ring) = self._order, channel
-        self.by_ring = ring is not None
+        order, self.by_ring = self._order, channel.ring is not None
         read = Read(
             new_nonce(),
             order.ticket.lease_id,
@@ -62,22 +58,23 @@ class RankRead:
             CHUNK_BYTES,
             order.num_tokens,
             self.by_ring,
+            channel.in_clear,
             follows=order.ticket.is_early,
         )
-        connection.send_frame(seal(read, self._signer, their_nonce))
-        parts = self._parts(connection, read)
+        channel.session.send(read)
+        parts = self._parts(channel.session, read)
         try:
             with contextlib.closing(self._memory.write_parts(parts, CHUNK_BYTES)) as chunks:
-                receive_chunks(ring or connection, chunks, read.nonce)
+                channel.carrier.receive_chunks(chunks, read.nonce)
         except BaseException:
             if self._unchecked is not None:
                 self._memory.erase_unchecked(self._unchecked)
             raise
 
-    def _parts(self, connection: Connection, read: Read) -> Iterator[Selection]:
+    def _parts(self, session: Session, read: Read) -> Iterator[Selection]:
         num_tokens = 0
         while not self.has_last:
-            offer = self._await_offer(connection, read)
+            offer = self._await_offer(session, read)
             if read.follows:
                 part = self._part(range(num_tokens, offer.num_tokens))
             else:
@@ -94,11 +91,10 @@ class RankRead:
             self.num_bytes += num_bytes
             self.early_bytes += 0 if self.has_last else num_bytes
 
-    def _await_offer(self, connection: Connection, read: Read) -> Accept:
+    def _await_offer(self, session: Session, read: Read) -> Accept:
         self.awaits_prefill, began = read.follows, time.monotonic()
-        verdicts = PROGRESS if read.follows else VERDICT
         while True:
-            verdict = verdicts.signed(connection.receive_frame(), self._signer, read.nonce)
+            verdict = session.receive(PROGRESS) if read.follows else session.receive(VERDICT)
             self.was_answered = True
             if not isinstance(verdict, Pending):
                 break

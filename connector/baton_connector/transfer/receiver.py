@@ -7,12 +7,11 @@ from collections.abc import Iterable, Sequence
 from baton_connector.layout.groups import Group
 from baton_connector.ledger.loads import Cancel, Outcome, Start
 from baton_connector.memory.base import KVMemory
-from baton_connector.settings import Transport
 from baton_connector.transfer.load_limiter import LoadLimiter
+from baton_connector.transfer.options import Options
 from baton_connector.transfer.peer import Peer
 from baton_connector.transfer.pull import Pull
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.signing import Signer
 from baton_connector.wire.ticket import Ticket
 
 _MAX_PEERS = 256
@@ -20,22 +19,14 @@ _MAX_PEERS = 256
 
 class Receiver:
     def __init__(
-        self,
-        memory: KVMemory,
-        rank: int,
-        signer: Signer,
-        stall_secs: float,
-        transport: Transport,
-        groups: Sequence[Group],
+        self, memory: KVMemory, rank: int, options: Options, groups: Sequence[Group]
     ) -> None:
         self._groups = groups
-        self._transport = transport
         self._memory = memory
         self._rank = rank
-        self._signer = signer
-        self._stall_secs = stall_secs
+        self._options = options
         self._peers: OrderedDict[str, Peer] = OrderedDict()
-        self._limiter = LoadLimiter(quiet_secs=stall_secs / 4)
+        self._limiter = LoadLimiter(quiet_secs=options.stall_secs / 4)
         self._changed = threading.Condition()
         self._pulls: dict[str, Pull] = {}
         self._finished: dict[str, Outcome] = {}
@@ -70,7 +61,7 @@ class Receiver:
 
     def _start(self, order: Start) -> None:
         peer = self._peer(order.ticket)
-        pull = Pull(order, peer, self._memory, self._groups, self._rank, self._signer)
+        pull = Pull(order, peer, self._memory, self._groups, self._rank, self._options)
         with self._changed:
             self._pulls[order.request_id] = pull
         try:
@@ -93,9 +84,7 @@ class Receiver:
         if key not in self._peers:
             for peer in self._peers.values():  # the new one may replace any of them
                 peer.drop_ended()
-            self._peers[key] = Peer(
-                ticket.engine_id, ticket.address, self._signer, self._stall_secs, self._transport
-            )
+            self._peers[key] = Peer(ticket.engine_id, ticket.address, self._options)
             if len(self._peers) > _MAX_PEERS:
                 self._peers.popitem(last=False)[1].close()
         self._peers.move_to_end(key)

@@ -1,4 +1,4 @@
-"""One prefill rank's data port: serves KV, and only under a live lease."""
+"""One prefill rank's KV ports: serve KV, and only under a live lease."""
 
 import contextlib
 import logging
@@ -10,13 +10,13 @@ from baton_connector.layout.groups import Group
 from baton_connector.ledger.holds import Holds
 from baton_connector.ledger.leases import Grow, Open, Order
 from baton_connector.memory.base import Chunks, KVMemory
-from baton_connector.settings import Transport
+from baton_connector.transfer.channel import HOW_TO_SHARE, Channel, join_ring
+from baton_connector.transfer.options import Options
 from baton_connector.transfer.parts import Parts
-from baton_connector.transfer.sharing import HOW_TO_SHARE, join_ring
-from baton_connector.transport.chunks import send_chunks
+from baton_connector.transport.session import Session
 from baton_connector.transport.shm import Ring
 from baton_connector.transport.tcp import Connection, Listener
-from baton_connector.wire.address import Address
+from baton_connector.wire.address import Address, Endpoint
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import (
     READ,
@@ -27,9 +27,7 @@ from baton_connector.wire.messages import (
     Read,
     Refuse,
     new_nonce,
-    seal,
 )
-from baton_connector.wire.signing import Signer
 
 logger = logging.getLogger("vllm.baton")
 
@@ -44,18 +42,14 @@ class Sender:
     def __init__(
         self,
         memory: KVMemory,
-        address: Address,
-        advertised_host: str,
-        signer: Signer,
-        stall_secs: float,
-        transport: Transport,
+        endpoints: Sequence[Endpoint],
+        options: Options,
         groups: Sequence[Group],
     ) -> None:
         self._groups = groups
-        self._transport = transport
         self._memory = memory
-        self._signer = signer
-        self._stall_secs = stall_secs
+        self._options = options
+        self._stall_secs = options.stall_secs
         self._changed = threading.Condition()
         self._holds = Holds[Connection]()
         self._reads: dict[Connection, Parts] = {}
@@ -63,8 +57,16 @@ class Sender:
         self._moved_bytes = 0  # roughly, by all
         self._closed = False
         self._rank_id = secrets.token_hex(8)
-        self._listener = Listener(address, self._serve, stall_secs)
-        self.info = RankInfo(self._rank_id, advertised_host, self._listener.port, memory.layers)
+        self._listeners: list[Listener] = []
+        addresses = []
+        try:
+            for endpoint in endpoints:
+                self._listeners.append(Listener(endpoint.listen, self._serve, self._stall_secs))
+                addresses.append(Address(endpoint.told_host, self._listeners[-1].port))
+        except OSError:
+            self.close()
+            raise
+        self.info = RankInfo(self._rank_id, tuple(addresses), memory.layers, options.connections)
 
     @property
     def is_computing(self) -> bool:
@@ -115,37 +117,51 @@ class Sender:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        self._listener.close()
+        for listener in self._listeners:
+            listener.close()
 
     def _serve(self, connection: Connection) -> None:
-        hello, ring = Hello(self._rank_id, new_nonce(), self._transport != "tcp"), None
         try:
-            connection.send_frame(seal(hello))
+            session = Session(connection, self._options.signer, "kv", dials=False)
+            with session.explaining():
+                self._serve_reads(session)
+        except TransferError as error:
+            logger.debug("a KV connection ended: %s", error)
+
+    def _serve_reads(self, session: Session) -> None:
+        options, connection, ring = self._options, session.connection, None
+        hello = Hello(self._rank_id, new_nonce(), options.transport != "tcp", options.allows_clear)
+        try:
+            session.send(hello)
             while True:
-                request = READ.signed(connection.receive_frame(), self._signer, hello.nonce)
+                request = session.receive(READ)
                 connection.set_limit(self._stall_secs)
                 if isinstance(request, Read):
-                    self._answer(connection, request, ring if request.by_ring else None)
+                    self._answer(session, request, ring if request.by_ring else None)
                 elif hello.shares_memory and ring is None:
-                    ring = join_ring(connection, hello, self._signer, request)
+                    ring = join_ring(session, hello, request)
                 else:
                     raise TransferError(Reason.MALFORMED, "a ring was not asked for")
                 # Only a peer that has proved itself may keep a connection idle for long.
                 connection.set_limit(_IDLE_SECS)
                 if ring:
                     ring.settle()
-        except TransferError as error:
-            logger.debug("a KV connection ended: %s", error)
+                if isinstance(request, Read) and any(each.is_crowded for each in self._listeners):
+                    return
         finally:
             if ring:
                 ring.close()
 
-    def _answer(self, connection: Connection, read: Read, ring: Ring | None) -> None:
-        if ring is None and (read.by_ring or self._transport == "shm"):
+    def _answer(self, session: Session, read: Read, ring: Ring | None) -> None:
+        connection = session.connection
+        if ring is None and (read.by_ring or self._options.transport == "shm"):
             detail = f"the prefill engine needs a ring for this read; {HOW_TO_SHARE}"
-            self._refuse(connection, read, TransferError(Reason.NO_SHARED_MEMORY, detail))
+            session.send(Refuse(Reason.NO_SHARED_MEMORY.value, detail))
             return
-        self._await_lease(connection, read)
+        if read.in_clear and not self._options.allows_clear:
+            session.send(Refuse(Reason.MALFORMED.value, "this engine sends KV only encrypted"))
+            return
+        self._await_lease(session, read)
         with self._memory.read_parts(read.chunk_bytes) as reading:
             with self._changed:
                 if lease := self._holds.begin_read(read.lease_id, connection, read.follows):
@@ -154,11 +170,11 @@ class Sender:
                     self._reads[connection] = parts
             if lease is None:
                 detail = "the lease has expired or was already used"
-                self._refuse(connection, read, TransferError(Reason.LEASE_GONE, detail))
+                session.send(Refuse(Reason.LEASE_GONE.value, detail))
                 return
             try:
-                with contextlib.closing(self._chunks(connection, read, parts)) as chunks:
-                    send_chunks(ring or connection, chunks, read.nonce)
+                with contextlib.closing(self._chunks(session, read, parts)) as chunks:
+                    Channel(session, ring, read.in_clear).carrier.send_chunks(chunks, read.nonce)
             finally:
                 with self._changed:
                     reading.stop()
@@ -166,7 +182,7 @@ class Sender:
                     self._holds.end_read(connection)
                     self._changed.notify_all()
 
-    def _await_lease(self, connection: Connection, read: Read) -> None:
+    def _await_lease(self, session: Session, read: Read) -> None:
         """Wait for a read's lease, which comes with the next step and can trail its ticket."""
 
         def is_known(limit_secs: float) -> bool:
@@ -182,13 +198,13 @@ class Sender:
         for _ in range(_HEARTBEATS_FOR_LEASE):
             if is_known(self._stall_secs / _HEARTBEATS):
                 return
-            connection.send_frame(seal(Pending(), self._signer, read.nonce))
+            session.send(Pending())
 
-    def _chunks(self, connection: Connection, read: Read, parts: Parts) -> Chunks:
+    def _chunks(self, session: Session, read: Read, parts: Parts) -> Chunks:
         """Yield each part's chunks, after sending the verdict for that part."""
 
         def is_cut() -> bool:
-            return self._closed or connection not in self._reads
+            return self._closed or session.connection not in self._reads
 
         num_bytes, is_over = 0, False
         while not is_over:
@@ -200,13 +216,12 @@ class Sender:
                     raise TransferError(Reason.CUT, "the lease has ended")
                 part = parts.take()
             if isinstance(part, TransferError):
-                self._refuse(connection, read, part)
+                session.send(Refuse.of(part))
                 return
             if part is None:
-                connection.send_frame(seal(Pending(), self._signer, read.nonce))
+                session.send(Pending())
                 continue
-            verdict = Accept(part.num_bytes, part.selection.num_tokens)
-            connection.send_frame(seal(verdict, self._signer, read.nonce))
+            session.send(Accept(part.num_bytes, part.selection.num_tokens))
             with contextlib.closing(parts.reading.chunks(part.selection)) as chunks:
                 for chunk in chunks:
                     yield chunk
@@ -214,6 +229,3 @@ class Sender:
             num_bytes, is_over = num_bytes + part.num_bytes, part.is_last
         with self._changed:
             self._sent_bytes += num_bytes
-
-    def _refuse(self, connection: Connection, read: Read, error: TransferError) -> None:
-        connection.send_frame(seal(Refuse.of(error), self._signer, read.nonce))

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from baton_connector.transport import zmtp
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import TransferError
-from baton_connector.wire.messages import News, Withdrawn, seal
+from baton_connector.wire.messages import News, Withdrawn, write_clear
 
 _MAX_WATCHES = 1 << 14  # peers choose what they watch
 
@@ -17,16 +17,10 @@ class Outbox:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._sending = threading.Lock()
         self._changed = threading.Condition()
         self._news: dict[str, News] = {}  # only the latest of each lease matters
         self._thread: threading.Thread | None = None
         self._is_closed = False
-
-    def send(self, frame: bytes) -> None:
-        """Send a frame from the caller's thread, and block."""
-        with self._sending:
-            zmtp.send_message(self._connection, frame)
 
     def start(self) -> None:
         if self._thread is None:
@@ -52,7 +46,7 @@ class Outbox:
         with contextlib.suppress(TransferError):
             while batch := self._take():
                 for news in batch:
-                    self.send(seal(news))
+                    zmtp.send_message(self._connection, write_clear(news))
         self._connection.cut()
 
     def _take(self) -> list[News]:

@@ -18,9 +18,6 @@ from baton_connector.wire.failure import Reason, TransferError
 
 logger = logging.getLogger("vllm.baton")
 
-MAX_FRAME_BYTES = 1 << 18
-
-_LENGTH = struct.Struct("!I")
 _MAX_BUFFERS_PER_CALL = 1024  # Linux's IOV_MAX
 _MAX_CONNECTIONS = 1024
 _PROGRESS_CHECKS = 10  # of a call, within its time limit
@@ -57,23 +54,13 @@ class Connection:
         self.receive_into([memoryview(buffer)])
         return bytes(buffer)
 
-    def send_frame(self, frame: bytes) -> None:
-        self.send([memoryview(_LENGTH.pack(len(frame)) + frame)])
-
-    def receive_frame(self) -> bytes:
-        (length,) = _LENGTH.unpack(self.receive(_LENGTH.size))
-        if length > MAX_FRAME_BYTES:
-            raise TransferError(
-                Reason.MALFORMED, f"a frame of {length} bytes is over {MAX_FRAME_BYTES}"
-            )
-        return self.receive(length)
-
     def has_ended(self) -> bool:
-        """Whether the peer has closed an idle connection. It does not wait."""
+        """Whether the peer has closed an idle connection, or is saying why. It does not wait."""
         try:
-            return not self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
+        return True
 
     def cut(self) -> None:
         """Make the call in progress, and every later one, fail."""
@@ -115,10 +102,8 @@ def _after(buffers: list[memoryview], num_bytes: int) -> list[memoryview]:
 def dial(address: Address, limit_secs: float) -> Connection:
     try:
         return Connection(socket.create_connection(address, timeout=limit_secs), limit_secs)
-    except OSError as error:
-        raise TransferError(
-            Reason.UNREACHABLE, f"cannot connect to the KV port {address}: {error}"
-        ) from None
+    except (OSError, UnicodeError) as error:  # the second is for a name that DNS cannot spell
+        raise TransferError(Reason.UNREACHABLE, f"cannot connect to {address}: {error}") from None
 
 
 class Listener:
@@ -147,6 +132,11 @@ class Listener:
         self._closed = threading.Event()
         self._acceptor = threading.Thread(target=self._accept, name="baton-accept", daemon=True)
         self._acceptor.start()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether idle connections should make way for new ones."""
+        return len(self._threads) > _MAX_CONNECTIONS // 2
 
     def close(self) -> None:
         """Cut every connection, and return once no thread is serving one."""

@@ -2,19 +2,34 @@
 
 libzmq's own ROUTER keeps every part of a message until the last one comes, whatever its limits
 are set to: 200 MB of small parts from one stranger grew a process by 388 MiB.
+
+A greeting names a security mechanism. A proxy's is NULL. An engine names Baton's own, and after the
+greetings its connection is a `Session`.
 """
 
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.zmtp import COMMAND, GREETING, LONG, MORE, frame, ready
 
+_MECHANISM = slice(12, 32)
+_ENGINES_GREETING = GREETING.replace(b"NULL\0", b"BATON")
 
-def greet(connection: Connection) -> None:
+
+def greet_as_engine(connection: Connection) -> None:
+    connection.send([memoryview(_ENGINES_GREETING)])
+    connection.receive(len(GREETING))
+
+
+def greet_caller(connection: Connection) -> bool:
+    """Exchange greetings with whoever has dialled, and return whether it says it is an engine."""
     connection.send([memoryview(GREETING)])
     theirs = connection.receive(len(GREETING))
-    if theirs[:1] != b"\xff" or theirs[12:32] != GREETING[12:32]:
+    if theirs == _ENGINES_GREETING:
+        return True
+    if theirs[:1] != b"\xff" or theirs[_MECHANISM] != GREETING[_MECHANISM]:
         raise TransferError(Reason.MALFORMED, "the peer does not speak ZMTP 3 without security")
     connection.send([memoryview(ready(b"ROUTER"))])
+    return False
 
 
 def receive_message(connection: Connection, max_bytes: int) -> bytes:

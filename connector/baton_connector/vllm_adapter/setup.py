@@ -8,6 +8,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from baton_connector.layout.groups import Kind
 from baton_connector.settings import Settings, read_settings, read_signer
+from baton_connector.transfer.options import Options
 from baton_connector.transport.tcp import Listener
 from baton_connector.vllm_adapter import vendor
 from baton_connector.vllm_adapter.adapters import Adapters
@@ -17,7 +18,7 @@ from baton_connector.vllm_adapter.requirements import check_vllm
 from baton_connector.vllm_adapter.specs import read_groups
 from baton_connector.vllm_adapter.stats import StatsRecorder
 from baton_connector.vllm_adapter.weights import begin_digest, check_weights_have_a_name, started_ns
-from baton_connector.wire.address import Address
+from baton_connector.wire.address import Address, Endpoint
 
 logger = logging.getLogger("vllm.baton")
 
@@ -51,23 +52,28 @@ class Setup:
         self.hashes_media = hashes_media(config)
         self._first_port = parallel.data_parallel_index * (1 + parallel.world_size)
 
-    def control_address(self) -> tuple[Address, str]:
-        """Return the address to listen on, and the host that peers are told."""
-        return self._address(0)
+    def options(self) -> Options:
+        given = self.settings
+        return Options(self.signer, given.transport, given.encryption, given.most_connections)
 
-    def data_address(self, rank: int) -> tuple[Address, str]:
-        return self._address(1 + rank)  # the workers' ports follow the control port
+    def control_endpoint(self) -> Endpoint:
+        return self._endpoints(0)[0]
 
-    def _address(self, offset: int) -> tuple[Address, str]:
-        """Choose an address. A decode engine with a prefill engine's settings must still start."""
+    def kv_endpoints(self, rank: int) -> list[Endpoint]:
+        return self._endpoints(1 + rank)  # the workers' ports follow the control port
+
+    def _endpoints(self, offset: int) -> list[Endpoint]:
+        """Choose addresses. A decode engine with a prefill engine's settings must still start."""
         if not self.prefills:
             try:
-                Listener(self._as_set(self.settings, offset)[0], lambda _: None, 1).close()
+                for endpoint in self._as_set(self.settings, offset):
+                    Listener(endpoint.listen, lambda _: None, 1).close()
             except (OSError, ValueError) as error:
                 logger.warning("%s. This decode engine lends its cache on a free port", error)
                 return self._as_set(Settings(), offset)
         return self._as_set(self.settings, offset)
 
-    def _as_set(self, settings: Settings, offset: int) -> tuple[Address, str]:
-        listen, advertised = settings.hosts(self.signer, get_ip)
-        return Address(listen, settings.port_at(self._first_port + offset)), advertised
+    def _as_set(self, settings: Settings, offset: int) -> list[Endpoint]:
+        port = settings.port_at(self._first_port + offset)
+        hosts = settings.hosts(self.signer, get_ip)
+        return [Endpoint(Address(listen, port), told) for listen, told in hosts]

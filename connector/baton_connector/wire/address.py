@@ -1,12 +1,17 @@
 """Where an engine listens."""
 
 import ipaddress
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+Host = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,253}\Z")]
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
 class Address(NamedTuple):
-    host: str
-    port: int
+    host: Host
+    port: Port
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"
@@ -14,6 +19,13 @@ class Address(NamedTuple):
     @property
     def is_ipv6(self) -> bool:
         return ":" in self.host
+
+
+class Endpoint(NamedTuple):
+    """Where an engine listens, and the host that others are told to dial for it."""
+
+    listen: Address
+    told_host: str
 
 
 def is_loopback(host: str) -> bool:

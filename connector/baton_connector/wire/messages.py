@@ -1,6 +1,8 @@
-"""Every message on the control socket and the data ports, and the frame that holds one.
+"""Every message on the control port and the KV ports. Each is a msgpack map, tagged by "type".
 
-    | version: 1 byte | HMAC: 32 bytes | message: msgpack map, tagged by "type" |
+Engines send them to each other in an encrypted session. A proxy has no secret, so it sends and gets
+the messages about leases in the clear, after a fixed header. Those do not depend on the wire
+version: one proxy serves old and new engines during an upgrade.
 
 Receivers ignore fields that they do not know, so a release can add optional ones within a version.
 """
@@ -10,14 +12,13 @@ from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
+from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.signing import MAC_BYTES, NO_SECRET, Signer
-from baton_connector.wire.ticket import Host, LeaseId, Port
+from baton_connector.wire.ticket import LeaseId
 
-WIRE_VERSION = 1
+MAX_ADDRESSES = 16
 
-_VERSION = bytes([WIRE_VERSION])
-_BODY_START = 1 + MAC_BYTES
+_CLEAR_HEADER = b"\1" + bytes(32)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Nonce = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
@@ -39,9 +40,9 @@ class LayerInfo(msgspec.Struct, frozen=True):
 
 class RankInfo(msgspec.Struct, frozen=True):
     rank_id: str  # new at every start, so that a peer notices a restart at the same port
-    host: Host
-    port: Port
+    addresses: Annotated[tuple[Address, ...], msgspec.Meta(min_length=1, max_length=MAX_ADDRESSES)]
     layers: tuple[LayerInfo, ...]
+    connections: Count = 1  # the most that one load should use
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True):
@@ -56,7 +57,7 @@ class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-# On the control socket. Knowing a lease's id is the right to renew, release or watch it.
+# On the control port, from anyone. Knowing a lease's id is the right to renew, release or watch it.
 
 
 class Renew(Message, frozen=True):
@@ -93,14 +94,7 @@ class Fetched(Message, frozen=True):
     first_counts: tuple[Count, Count] | None = None  # see `Lent`
 
 
-class Borrow(Message, frozen=True):
-    """Opens the exchange that borrows a cached prefix, as `transfer/borrowing.py` describes."""
-
-    nonce: Nonce
-
-
-class Ready(Message, frozen=True):
-    nonce: Nonce
+# On the control port, between engines.
 
 
 class Wanted(Message, frozen=True):
@@ -123,25 +117,24 @@ class Lent(Message, frozen=True):
 
 
 class Describe(Message, frozen=True):
-    nonce: Nonce
+    pass
 
 
 class Description(Message, frozen=True):
-    """The answer to `Describe`, signed under its nonce."""
-
     engine_id: str
     ranks: tuple[RankInfo, ...]
 
 
-# On a data port. Each side signs under the nonce that the other chose.
+# On a KV port.
 
 
 class Hello(Message, frozen=True):
-    """The first message on a new data connection, which the prefill rank sends."""
+    """The first message on a new connection, which the prefill rank sends."""
 
     rank_id: str
-    nonce: Nonce
+    nonce: Nonce  # which it writes into a ring, to prove that it shares it
     shares_memory: bool = False  # it takes a `Share`
+    allows_clear: bool = False  # it takes a `Read` that is `in_clear`
 
 
 class Share(Message, frozen=True):
@@ -168,11 +161,12 @@ class Read(Message, frozen=True):
     chunk_bytes: Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 26)]
     num_tokens: Count = 0  # the lease's, and so where the last blocks end
     by_ring: bool = False
+    in_clear: bool = False  # its chunks have checksums, and are not encrypted
     follows: bool = False  # it takes the KV in parts, as the prefill computes them
 
 
 class Accept(Message, frozen=True):
-    """Announces `num_bytes` of KV, in checksummed chunks. None follow the answer to a `Share`."""
+    """Announces `num_bytes` of KV, in chunks. None follow the answer to a `Share`."""
 
     num_bytes: int
     num_tokens: Count = 0  # if the `Read` follows a prefill: where in the prompt this part ends
@@ -195,59 +189,40 @@ class Refuse(Message, frozen=True):
         return TransferError(known.get(self.reason, Reason.INTERNAL), self.detail)
 
 
-def seal(message: Message, signer: Signer = NO_SECRET, context: bytes = b"") -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return _VERSION + signer.sign(_VERSION + context, body) + body
-
-
-def check_signature(frame: bytes, signer: Signer, context: bytes = b"") -> None:
-    signer.check(_VERSION + context, _body(frame), frame[1:_BODY_START])
+def write_clear(message: Message) -> bytes:
+    return _CLEAR_HEADER + msgspec.msgpack.encode(message)
 
 
 _M = TypeVar("_M")
 
 
-class FrameReader(Generic[_M]):
-    """Reads the frames that may come at one point of the protocol."""
+class Reader(Generic[_M]):
+    """Reads the messages that may come at one point of the protocol."""
 
-    def __init__(self, decoder: msgspec.msgpack.Decoder[_M]) -> None:
-        self._decoder = decoder
+    def __init__(self, kinds: object) -> None:
+        self._decoder = msgspec.msgpack.Decoder(kinds)
 
-    def unsigned(self, frame: bytes) -> _M:
+    def read(self, body: bytes | memoryview) -> _M:
         try:
-            return self._decoder.decode(_body(frame))
+            message: _M = self._decoder.decode(body)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise TransferError(Reason.MALFORMED, f"a message is unreadable: {error}") from None
+        return message
 
-    def signed(self, frame: bytes, signer: Signer, context: bytes) -> _M:
-        check_signature(frame, signer, context)
-        return self.unsigned(frame)
+    def read_clear(self, frame: bytes) -> _M:
+        if not frame.startswith(_CLEAR_HEADER):
+            raise TransferError(Reason.MALFORMED, "a message has an unknown header")
+        return self.read(frame[len(_CLEAR_HEADER) :])
 
 
 News = Begun | Withdrawn | Fetched
-_Control = Renew | Release | Watch | Describe | Borrow
 
-CONTROL = FrameReader[_Control](msgspec.msgpack.Decoder(_Control))
-NEWS = FrameReader[News](msgspec.msgpack.Decoder(News))
-READY = FrameReader(msgspec.msgpack.Decoder(Ready))
-WANTED = FrameReader(msgspec.msgpack.Decoder(Wanted))
-LENT = FrameReader(msgspec.msgpack.Decoder(Lent))
-DESCRIPTION = FrameReader(msgspec.msgpack.Decoder(Description))
-HELLO = FrameReader(msgspec.msgpack.Decoder(Hello))
-READ = FrameReader[Read | Share](msgspec.msgpack.Decoder(Read | Share))
-VERDICT = FrameReader[Accept | Refuse](msgspec.msgpack.Decoder(Accept | Refuse))
-PROGRESS = FrameReader[Accept | Refuse | Pending](
-    msgspec.msgpack.Decoder(Accept | Refuse | Pending)
-)
-
-
-def _body(frame: bytes) -> bytes:
-    if len(frame) <= _BODY_START:
-        raise TransferError(Reason.MALFORMED, f"a frame of {len(frame)} bytes is too short")
-    if frame[0] != WIRE_VERSION:
-        raise TransferError(
-            Reason.UNKNOWN_VERSION,
-            f"the peer speaks wire version {frame[0]} and this engine {WIRE_VERSION}; "
-            "upgrade Baton on the older engine",
-        )
-    return frame[_BODY_START:]
+FROM_ANYONE = Reader[Renew | Release | Watch](Renew | Release | Watch)
+NEWS = Reader[News](News)
+FROM_ENGINE = Reader[Renew | Release | Describe | Wanted](Renew | Release | Describe | Wanted)
+LENT = Reader[Lent | Refuse](Lent | Refuse)
+DESCRIPTION = Reader[Description | Refuse](Description | Refuse)
+HELLO = Reader[Hello](Hello)
+READ = Reader[Read | Share](Read | Share)
+VERDICT = Reader[Accept | Refuse](Accept | Refuse)
+PROGRESS = Reader[Accept | Refuse | Pending](Accept | Refuse | Pending)

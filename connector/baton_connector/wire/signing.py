@@ -1,4 +1,4 @@
-"""HMAC-SHA256 under the secrets that all engines of a cluster share."""
+"""The secrets that all engines of a cluster share, and HMAC-SHA256 under them."""
 
 import hmac
 import logging
@@ -15,11 +15,11 @@ logger = logging.getLogger("vllm.baton")
 SECRET_VARIABLE = "BATON_KV_SECRET"
 SECRET_FILE_VARIABLE = "BATON_KV_SECRET_FILE"
 NO_SECRET_WARNING = (
-    f"{SECRET_VARIABLE} is not set, so KV is not signed, and crosses only on this machine's "
+    f"{SECRET_VARIABLE} is not set, so KV is not encrypted, and crosses only on this machine's "
     "loopback, to and from engines that have no secret either; give every engine the same one"
 )
-MAC_BYTES = 32
 
+_MAC_BYTES = 32
 _REREAD_SECS = 1.0
 _IS_A_NAME = "is the name of a secret, which nothing has filled in; give the secret itself"
 
@@ -49,10 +49,10 @@ class Signer:
 
     def sign(self, context: bytes, data: bytes) -> bytes:
         """Sign `data`. `context` names the use, so that the signature is worthless elsewhere."""
-        return _mac(self._keys()[0], context, data)
+        return _mac(self.secrets()[0], context, data)
 
     def check(self, context: bytes, data: bytes, mac: bytes) -> None:
-        if not any(hmac.compare_digest(_mac(key, context, data), mac) for key in self._keys()):
+        if not any(hmac.compare_digest(_mac(key, context, data), mac) for key in self.secrets()):
             raise TransferError(
                 Reason.BAD_SIGNATURE,
                 f"the signature is missing or wrong; give every engine the same {SECRET_VARIABLE}",
@@ -66,7 +66,8 @@ class Signer:
                 f"{source} {host}; without {SECRET_VARIABLE} only loopback is dialled",
             )
 
-    def _keys(self) -> list[bytes]:
+    def secrets(self) -> list[bytes]:
+        """Return those in force now, with the one to use first. If there is none, it is empty."""
         if self._file and time.monotonic() - self._read_at >= _REREAD_SECS:
             self._read_at = time.monotonic()
             try:
@@ -81,7 +82,7 @@ class Signer:
 
 def _mac(key: bytes, context: bytes, data: bytes) -> bytes:
     if not key:
-        return bytes(MAC_BYTES)
+        return bytes(_MAC_BYTES)
     return hmac.digest(key, len(context).to_bytes(4, "big") + context + data, "sha256")
 
 

@@ -11,11 +11,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from baton_connector.wire.address import Address
+from baton_connector.wire.address import Address, Host, Port
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.signing import Signer
-
-TICKET_VERSION = 1
+from baton_connector.wire.version import WIRE_VERSION, other_version
 
 _KEY = "baton"
 _LEASE_ID_KEY = "baton_lease_id"
@@ -25,8 +24,6 @@ _CONTEXT = b"ticket"
 _LEASE_ID_PATTERN = r"\A[0-9a-f]{32}\Z"
 
 LeaseId = Annotated[str, msgspec.Meta(pattern=_LEASE_ID_PATTERN)]
-Host = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,253}\Z")]
-Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 _Short = Annotated[str, msgspec.Meta(max_length=256)]
 
 
@@ -87,7 +84,7 @@ def expected_weights(params: object) -> object:
 
 
 def write_ticket(ticket: Ticket, signer: Signer) -> dict[str, Any]:
-    fields = {"version": TICKET_VERSION, **msgspec.to_builtins(ticket)}
+    fields = {"version": WIRE_VERSION, **msgspec.to_builtins(ticket)}
     for name in ("is_early", "num_tokens"):
         if not fields[name]:
             del fields[name]
@@ -163,12 +160,8 @@ def _parse(params: object) -> tuple[Ticket, dict[str, Any]]:
             Reason.MALFORMED,
             "kv_transfer_params holds no Baton ticket; run BatonConnector on both pools",
         )
-    if fields.get("version") != TICKET_VERSION:
-        raise TransferError(
-            Reason.UNKNOWN_VERSION,
-            f"the ticket has version {fields.get('version')!r:.20} and this engine reads "
-            f"{TICKET_VERSION}; upgrade Baton on the older engine",
-        )
+    if fields.get("version") != WIRE_VERSION:
+        raise other_version(fields.get("version"))
     try:
         return msgspec.convert(fields, Ticket), dict(fields)
     except (msgspec.ValidationError, UnicodeError) as error:

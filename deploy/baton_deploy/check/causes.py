@@ -48,7 +48,7 @@ _BY_REASON: dict[str, tuple[str, str]] = {
         "raise the prefill engine's --lease-secs",
     ),
     Reason.CHECKSUM: (
-        "got KV that was damaged on its way",
+        "got KV that was damaged or changed on its way",
         "check the network and the memory of both machines",
     ),
     Reason.CUT: (

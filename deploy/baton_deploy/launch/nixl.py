@@ -17,6 +17,8 @@ _HOST, _PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 _MIN_LEASE_SECS = 6  # it renews a lease every sixth of its length, in whole seconds
 _BATONS_OWN = {
     "transport": "--kv-transport. UCX_TLS chooses NIXL's transport",
+    "connections": "--kv-connections",
+    "encryption": "--no-kv-encryption. NIXL never encrypts KV",
     "staging_mb": "--staging-mb",
     "copy_stall_ms": "--copy-stall-ms",
     "weights_id": "--weights-id. NIXL compares only --model, so give new weights a new path",
@@ -27,6 +29,10 @@ def check(settings: Mapping[str, object]) -> None:
     """Refuse what cannot work with NIXL. `settings` are named as BatonConnector's are."""
     for name in sorted(settings.keys() & _BATONS_OWN.keys()):
         raise click.UsageError(f"--connector nixl does not take {_BATONS_OWN[name]}")
+    if any(mark in str(settings.get("host")) for mark in ",/"):
+        raise click.UsageError(
+            "--connector nixl takes one address in --kv-host. UCX_NET_DEVICES chooses NIXL's links"
+        )
     if not (find_spec("nixl") or find_spec("nixl_rocm")):
         raise click.ClickException(
             "--connector nixl needs NIXL, which is not installed in this Python environment; run "

@@ -8,7 +8,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from baton_connector.transfer import borrowing
+from baton_connector.transfer import calls
 from baton_connector.transport.tcp import Connection
 from baton_connector.vllm_adapter.scheduler.prefix_cache import PrefixCache
 from baton_connector.wire.address import Address
@@ -272,7 +272,8 @@ def test_a_load_that_outlasts_the_patience_is_given_up_and_tells_of_the_link(pai
         time.sleep(1.5 if sum(map(len, buffers)) > 10_000 else 0)
         send(connection, buffers)
 
-    reader.rank._worker._receiver._transport = "tcp"
+    receiver = reader.rank._worker._receiver
+    receiver._options = receiver._options._replace(transport="tcp")
     monkeypatch.setattr(Connection, "send", crawl)
     asked(reader, holder, patience_secs=0.5)
     run_until_idle(reader, holder)
@@ -356,12 +357,11 @@ def test_no_prompt_goes_to_an_address_that_the_secret_does_not_vouch_for(engine,
 
 def test_a_holder_tells_nothing_to_a_reader_without_the_secret(engine, monkeypatch):
     monkeypatch.setenv("BATON_KV_SECRET", "ours")
-    monkeypatch.setattr(borrowing, "_GREETING_SECS", 0.1)
     holder = engine()
     wanted = Wanted(new_lease_id(), bytes(8 * 300), None, None, (), 1, 1000)
     with pytest.raises(TransferError) as caught:
-        borrowing.borrow(verify_address(card_of(holder), Signer("ours")), wanted, NO_SECRET)
-    assert caught.value.reason is Reason.STALLED and holder.is_idle()
+        calls.borrow(verify_address(card_of(holder), Signer("ours")), wanted, NO_SECRET)
+    assert caught.value.reason is Reason.BAD_SIGNATURE and holder.is_idle()
 
 
 def test_a_card_follows_the_secret(engine, monkeypatch, tmp_path):

@@ -16,11 +16,10 @@ from baton_connector.ledger.leases import Open
 from baton_connector.ledger.loads import Start
 from baton_connector.memory.host import HostMemory
 from baton_connector.memory.staged import StagedMemory
-from baton_connector.transfer.receiver import Receiver
 from baton_connector.vllm_adapter.rank.devices import GatheringDevice, TensorDevice
 from baton_connector.vllm_adapter.rank.geometry import Layer, describe
 from baton_connector.wire.signing import NO_SECRET
-from tests.support.caches import Prefill
+from tests.support.caches import Prefill, receiving
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -138,7 +137,7 @@ def test_just_the_prompts_values_cross_between_any_two_layouts(case, transport):
             target, expected = Rank(model, ours, rank, 99), Rank(model, ours, rank, 99)
             num_bytes = expect(model, sources, expected, held, ours.tables, firsts, num_tokens)
             receiver = stack.enter_context(
-                contextlib.closing(Receiver(target.memory, rank, NO_SECRET, 10, transport, ()))
+                contextlib.closing(receiving(target.memory, rank, NO_SECRET, 10, transport, ()))
             )
             receiver.apply([Start("request", ticket, firsts, wanted, num_tokens)])
             while not (outcomes := receiver.take_finished()):

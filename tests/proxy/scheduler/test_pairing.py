@@ -25,7 +25,7 @@ def test_a_mismatch_names_both_values():
     ours = Traits({"weights": "a", "block_size": "16"})
     assert ours.mismatch(ours) is None
     assert (
-        ours.mismatch(Traits({"weights": "a", "block_size": "128"}, wire_version=2))
+        ours.mismatch(Traits({"weights": "a", "block_size": "128"}, wire_version=1))
         == "block_size is '128' on prefill and '16' on decode; "
         "wire version is '2' on prefill and '1' on decode"
     )

@@ -47,10 +47,10 @@ def _count_then_apply(self, orders):
 
 
 def _on_the_wire(fault):
-    """Have `fault` send each chunk of KV. Frames and signals, which are one buffer each, pass."""
+    """Have `fault` send each chunk of KV. Frames and signals, which are short, pass."""
 
     def send(self, buffers):
-        if len(buffers) == 1:
+        if len(buffers) == 1 and len(buffers[0]) < 16 << 10:
             return _SENDS[type(self)](self, buffers)
         return fault(self, bytearray(b"".join(buffers)))
 

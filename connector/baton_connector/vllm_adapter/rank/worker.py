@@ -20,7 +20,6 @@ from baton_connector.vllm_adapter.rank.devices import Runtime, wait_for_forward
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.wire.messages import Piece
 
-_PEER_STALL_SECS = 10.0  # a transfer fails after this long without progress
 # With nothing to compute, vLLM steps every millisecond while KV moves, and each step takes the GIL
 # and a core from the transfer. Such a step waits this long for it; so may a new request.
 _LINGER_SECS = 0.005
@@ -48,12 +47,11 @@ class WorkerSide:
         self._crossing_whole = [Piece(each.name, each.first_head, each.num_heads) for each in whole]
         self._rank = (stage, rank)
         self._sender = self._receiver = None
-        shared = (setup.signer, _PEER_STALL_SECS, setup.settings.transport, setup.groups)
         if setup.listens:
-            address, host = setup.data_address(stage * parallel.tensor_parallel_size + rank)
-            self._sender = Sender(memory, address, host, *shared)
+            endpoints = setup.kv_endpoints(stage * parallel.tensor_parallel_size + rank)
+            self._sender = Sender(memory, endpoints, setup.options(), setup.groups)
         if setup.decodes or setup.fetches:
-            self._receiver = Receiver(memory, rank, *shared)
+            self._receiver = Receiver(memory, rank, setup.options(), setup.groups)
         # A token waits for each stage in turn, and for every data-parallel rank that steps with
         # this one. vLLM gives the independent ranks of a dense model a size of 1.
         stages, has_partners = parallel.pipeline_parallel_size, parallel.data_parallel_size > 1

@@ -19,7 +19,7 @@ import msgspec
 from vllm.v1.request import Request
 
 from baton_connector.ledger.loads import Load
-from baton_connector.transfer.borrowing import borrow
+from baton_connector.transfer.calls import borrow
 from baton_connector.vllm_adapter import releases
 from baton_connector.vllm_adapter.scheduler.decode import DecodeSide
 from baton_connector.vllm_adapter.setup import Setup

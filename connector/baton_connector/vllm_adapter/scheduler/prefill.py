@@ -37,7 +37,7 @@ class PrefillSide:
         self.identity = identity
         self._has_state = any(group.kind is Kind.STATE for group in setup.groups)
         self._full_digests: dict[str, str] = {}  # of the prompts that lost their last token
-        address, host = setup.control_address()
+        address, host = setup.control_endpoint()
         self.control = ControlServer(address, ranks, setup.signer, setup.settings.lease_secs)
         self._lends_early = lends_early
         self._early = EarlyLeases(setup.groups, self.control, self._early_ticket, unverified_steps)
