@@ -131,7 +131,8 @@ bench: peers
 	$(BIN)/python -m bench.bystander
 	$(BIN)/python -m bench.offload
 	$(BIN)/python -m bench.kv_speed
-	$(BIN)/python -m bench.kv_staged
+	$(BIN)/python -m bench.kv_links
+	$(BIN)/python -m bench.kv_device
 	$(BIN)/python -m bench.overlap
 	$(BIN)/python -m bench.one_cache
 	$(BIN)/python -m bench.splitting --chart docs/splitting.png

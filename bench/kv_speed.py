@@ -27,7 +27,11 @@ from tests.support.real.models import save_model
 from tests.support.waiting import until
 
 TOKENS, BLOCK_TOKENS, CONTEXT, NUM_BYTES = 1024, 128, 2048, 256 << 20
-UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,tcp,self"}
+WAYS = {  # Baton's flags, and NIXL's transports, which never encrypt
+    "encrypted": (("--kv-transport", "tcp"), "tcp,self"),
+    "clear": (("--kv-transport", "tcp", "--no-kv-encryption"), "tcp,self"),
+    "shm": (("--kv-transport", "shm"), "sm,tcp,self"),
+}
 ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
@@ -91,11 +95,11 @@ def start(
 ) -> dict[str, Pair]:
     def baton(role: str) -> Server:
         log = folder / f"baton-{role}.log"
-        return baton_engine(log, role, model=model, flags=("--kv-transport", transport))
+        return baton_engine(log, role, model=model, flags=WAYS[transport][0])
 
     def nixl(role: str) -> Server:
         log = folder / f"nixl-{role}.log"
-        return nixl_engine(log, ROLES[role], model, UCX_TRANSPORTS[transport], CONTEXT)
+        return nixl_engine(log, ROLES[role], model, WAYS[transport][1], CONTEXT)
 
     pairs = {}
     for name, engine in {"Baton": baton, "NIXL": nixl}.items():
@@ -152,7 +156,7 @@ def report(transport: str, secs: dict[str, list[float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--transports", nargs="+", choices=UCX_TRANSPORTS, default=UCX_TRANSPORTS)
+    parser.add_argument("--transports", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--any-cores", action="store_true", help="let processes share all cores")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Two hosts as network namespaces, and a link of a chosen speed between them. It needs root.
+"""Two hosts as network namespaces, and links of a chosen speed between them. It needs root.
 
     prefill ---- the link ---- decode
          \\                    /
@@ -27,15 +27,22 @@ _LEAST_KV_BYTES = 64 << 10  # between two looks at the link; less is messages
 
 
 class Link(contextlib.ExitStack):
+    def __init__(self, count: int = 1) -> None:
+        """The links after the first, if `count` asks for any, each have a subnet of their own."""
+        super().__init__()
+        self._devices = [f"link{number}" for number in range(count)]
+
     def __enter__(self) -> "Link":
         self._names = {name: f"baton-{os.getpid()}-{name}" for name in (*HOSTS, "front")}
         for namespace in self._names.values():
             add_namespace(self, namespace)
         prefill, decode, front = self._names.values()
-        ip(prefill, f"link add {DEVICE} type veth peer name {DEVICE} netns {decode}")
+        for device in self._devices:
+            ip(prefill, f"link add {device} type veth peer name {device} netns {decode}")
         for host, address in HOSTS.items():
             own = self._names[host]
-            ip(own, f"addr add {address}/24 dev {DEVICE}", f"link set {DEVICE} up")
+            for device, each in zip(self._devices, self.addresses(host), strict=True):
+                ip(own, f"addr add {each}/24 dev {device}", f"link set {device} up")
             ip(own, f"link add front0 type veth peer name {host}0 netns {front}")
             ip(own, "link set front0 up", f"route add {_FRONT} dev front0 src {address}")
             ip(front, f"addr add {_FRONT}/32 dev {host}0", f"link set {host}0 up")
@@ -46,11 +53,26 @@ class Link(contextlib.ExitStack):
     def host(self, name: str) -> Host:
         return Host(HOSTS[name], (tool("ip"), "netns", "exec", self._names[name]))
 
-    def carry(self, bytes_per_sec: float) -> None:
-        """So many of TCP's payload, from prefill to decode."""
-        rate = f"{round(8 * bytes_per_sec / _PAYLOAD_SHARE)}bit"
-        shape = f"qdisc replace dev {DEVICE} root tbf rate {rate} burst 256kb latency 20ms"
+    @contextlib.contextmanager
+    def on(self, name: str) -> Iterator[None]:
+        """Have the sockets that this thread makes belong to one of the hosts."""
+        enter(self._names[name])
+        try:
+            yield
+        finally:
+            enter(self._names["front"])
+
+    def addresses(self, name: str) -> list[str]:
+        return [HOSTS[name].replace(".0.", f".{number}.") for number in range(len(self._devices))]
+
+    def carry(self, bytes_per_sec: float, number: int = 0) -> None:
+        """So many of TCP's payload, from prefill to decode, on one of the links."""
+        rate, device = f"{round(8 * bytes_per_sec / _PAYLOAD_SHARE)}bit", self._devices[number]
+        shape = f"qdisc replace dev {device} root tbf rate {rate} burst 256kb latency 20ms"
         subprocess.run([tool("tc"), "-n", self._names["prefill"], *shape.split()], check=True)
+
+    def unplug(self, number: int) -> None:
+        ip(self._names["prefill"], f"link set {self._devices[number]} down")
 
     @contextlib.contextmanager
     def times_in_use(self) -> Iterator[list[float]]:

@@ -1,14 +1,13 @@
 """What KV transfers are measured against: a bare socket between two processes, and memcpy."""
 
 import contextlib
+import mmap
 import multiprocessing
 import os
 import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-
-import numpy as np
 
 Cores = tuple[int | None, int | None]  # the sender's and the receiver's
 ANY_CORES, OWN_CORES = (None, None), (0, 1)
@@ -25,16 +24,21 @@ def on_core(index: int | None) -> Iterator[None]:
         os.sched_setaffinity(0, allowed)
 
 
-def noise(num_bytes: int) -> np.ndarray:
+def noise(num_bytes: int) -> memoryview:
     """In huge pages where the system allows them, which is the best case for a copy."""
-    return np.random.default_rng(0).integers(256, size=num_bytes, dtype=np.uint8)
+    memory, some = mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE), os.urandom(1 << 20)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    for start in range(0, num_bytes, len(some)):
+        memory.write(some[: num_bytes - start])
+    return memoryview(memory)
 
 
 def _serve(port: int, num_bytes: int) -> None:
     data = noise(num_bytes)
     with socket.create_connection(("127.0.0.1", port)) as sock:
         while sock.recv(1):
-            sock.sendall(data.data)
+            sock.sendall(data)
 
 
 @contextlib.contextmanager
@@ -46,7 +50,7 @@ def bare_socket(num_bytes: int, cores: Cores = ANY_CORES) -> Iterator[Callable[[
         with on_core(cores[1]):
             began = time.perf_counter()
             sock.sendall(b"?")
-            left = target.data
+            left = target
             while left:  # one call moves at most 2 GiB
                 moved = sock.recv_into(left, 0, socket.MSG_WAITALL)
                 assert moved, "the sender has gone"
@@ -69,7 +73,7 @@ def memcpy(num_bytes: int) -> Callable[[], float]:
 
     def secs() -> float:
         began = time.perf_counter()
-        np.copyto(target, source)
+        target[:] = source
         return time.perf_counter() - began
 
     return secs
