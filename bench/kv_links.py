@@ -24,8 +24,8 @@ NUM_LINKS = 4
 NETWORK = "10.78.0.0/16"
 
 
-def start(stack: contextlib.ExitStack, folder: Path, link: Link) -> Pair:
-    model, engines = save_model(folder / "model", "wide", context=CONTEXT), []
+def start(stack: contextlib.ExitStack, folder: Path, model: str, link: Link) -> Pair:
+    engines = []
     for role, core in zip(ROLES, OWN_CORES, strict=True):
         flags = ("--kv-transport", "tcp", "--kv-host", f"{HOSTS[role]},{NETWORK}")
         with on_core(core):
@@ -53,11 +53,12 @@ def main() -> None:
     parser.add_argument("--mbit", type=float, default=500, help="the speed of one link")
     options = parser.parse_args()
     speed = options.mbit * 1e6 / 8
-    os.environ["HF_HUB_OFFLINE"] = "1"  # no way leads out of the namespaces
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = save_model(folder / "model", "wide", context=CONTEXT)
+        os.environ["HF_HUB_OFFLINE"] = "1"  # no way leads out of the namespaces
         link = stack.enter_context(Link(NUM_LINKS))
-        pair = start(stack, folder, link)
+        pair = start(stack, folder, model, link)
 
         def measure(title: str, shares: list[float]) -> None:
             for number, share in enumerate(shares):

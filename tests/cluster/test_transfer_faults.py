@@ -17,6 +17,7 @@ def test_kv_crosses_by_shared_memory_on_one_host_and_else_by_tcp(sabotaged, host
     assert_same(answer, complete(sabotaged.plain, prompt))
     assert (work.loaded, work.recomputes()) == (140, 0)
     assert work.shm_bytes == (work.received_bytes if host == "one" else 0)
+    assert host == "one" or "comes by TCP, encrypted" in sabotaged.decode.log.read_text()
 
 
 @pytest.mark.parametrize(

@@ -29,12 +29,14 @@ BLOCK_BYTES = 3 * 4 * 40_000
 
 
 class Following:
-    def __init__(self, closing, ranks=1, transport="auto", stall_secs=(10, 10)):
+    def __init__(self, closing, ranks=1, transport="auto", stall_secs=(10, 10), **options):
         """`stall_secs` are the sender's and the receiver's."""
         self.sources = [Cache(seed=rank, rank=rank, ranks=ranks) for rank in range(ranks)]
-        self.prefill = closing(Prefill(self.sources, SIGNER, stall_secs=stall_secs[0]))
+        self.prefill = closing(Prefill(self.sources, SIGNER, stall_secs=stall_secs[0], **options))
         self.cache = Cache(seed=9)
-        self.receiver = closing(receiving(self.cache.memory, 0, SIGNER, stall_secs[1], transport))
+        self.receiver = closing(
+            receiving(self.cache.memory, 0, SIGNER, stall_secs[1], transport, **options)
+        )
         self.lease = Open(new_lease_id(), "request", "digest", (THEIRS,), TOKENS)
         self.control = control = self.prefill.control
         assert control.begin(dataclasses.replace(self.lease, block_ids=((),)), {})
@@ -178,3 +180,19 @@ def test_any_parts_cover_each_byte_of_the_whole_once(seed, token_bytes):
         within, skipped = part_of(positions, groups, range(start, stop), total)
         covered += places(within, stop, skipped)
     assert sorted(covered) == sorted(places(positions, total))
+
+
+def test_stripes_follow_a_prefill_side_by_side(closing, monkeypatch):
+    monkeypatch.setattr(pull, "MIN_STRIPE_BYTES", 1)
+    both = Following(closing, ranks=2, transport="tcp", connections=6)
+    states = [both.with_blocks(count) for count in range(4)]
+    both.load()
+    both.schedule(150)
+    until(lambda: [len(each._reads) for each in both.prefill.senders] == [3, 3])
+    both.schedule(TOKENS)
+    until(lambda: both.cache.data == states[1])
+    assert both.control.open(both.lease)
+    both.prefill.step()
+    outcome = both.outcome()
+    assert (outcome.num_bytes, outcome.early_bytes) == (3 * BLOCK_BYTES, BLOCK_BYTES)
+    assert both.cache.data == states[3]

@@ -12,13 +12,12 @@ import pytest
 
 from baton_connector.ledger.loads import Cancel
 from baton_connector.transfer import channel
-from baton_connector.transfer.lease_client import LeaseClient
 from baton_connector.transport import shm
 from baton_connector.transport.shm import Ring
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.messages import READ, Share, new_nonce
 from baton_connector.wire.signing import Signer
-from tests.support.caches import Cache, Prefill, load, receiving, start
+from tests.support.caches import Cache, Prefill, lease_client, load, receiving, start
 from tests.support.waiting import until
 
 SIGNER = Signer("secret")
@@ -238,7 +237,7 @@ def test_a_cancelled_load_frees_its_ring_and_its_blocks(pair, at_third_chunk, cl
     assert reached.wait(30)
     engines.receiver.apply([Cancel("request")])
     assert until(engines.receiver.take_finished)["request"].error.reason is Reason.CUT
-    closing(LeaseClient(SIGNER)).release(ticket.address, ticket.lease_id)
+    closing(lease_client(SIGNER)).release(ticket.address, ticket.lease_id)
     assert until(lambda: engines.prefill.step()[0]) == {"request"}
     until(lambda: not rings(folder))
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import FROM_ANYONE, Release, write_clear
+from baton_connector.wire.messages import CONTROL, Release, seal
 from baton_connector.wire.signing import NO_SECRET, Signer
 from baton_connector.wire.ticket import (
     Ticket,
@@ -48,8 +48,8 @@ def test_a_ticket_survives_a_router_that_reorders_its_json():
 def test_a_proxys_messages_are_the_same_for_every_wire_version():
     """One proxy serves old and new engines during an upgrade."""
     frame = b"\x01" + bytes(32) + b"\x82\xa4type\xa7Release\xa8lease_id\xd9\x20" + LEASE_ID.encode()
-    assert FROM_ANYONE.read_clear(frame) == Release(LEASE_ID)
-    assert write_clear(Release(LEASE_ID)) == frame
+    assert CONTROL.unsigned(frame) == Release(LEASE_ID)
+    assert seal(Release(LEASE_ID)) == frame
     old = {"version": 1, "host": "::1", "port": 5600, "lease_id": LEASE_ID}
     assert lease_of(json.dumps({"baton": old}).encode()).lease_id == LEASE_ID
 
@@ -120,7 +120,7 @@ def test_no_value_in_any_field_raises_anything_but_a_refusal(field, value):
 def test_no_frame_raises_anything_but_a_refusal(data):
     for frame in (data, b"\x01" + bytes(32) + data):
         with pytest.raises(TransferError):
-            FROM_ANYONE.read_clear(frame)
+            CONTROL.unsigned(frame)
 
 
 def test_a_prefill_leg_names_its_lease_or_gets_a_new_one():

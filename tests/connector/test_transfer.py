@@ -11,10 +11,10 @@ import pytest
 import zmq
 
 from baton_connector.ledger.loads import Cancel
-from baton_connector.transfer.lease_client import LeaseClient
+from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.signing import NO_SECRET, Signer
-from tests.support.caches import Cache, Prefill, load, receiving, start
+from tests.support.caches import Cache, Prefill, lease_client, load, receiving, start
 from tests.support.waiting import until
 from tests.support.wires import Wire
 
@@ -37,9 +37,9 @@ def receiver(closing, cache):
     return closing(receiving(cache.memory, 0, SIGNER))
 
 
-@pytest.fixture
-def leases(closing):
-    return closing(LeaseClient(SIGNER))
+@pytest.fixture(params=["an engine", "anyone"])
+def leases(closing, request):
+    return closing(lease_client(SIGNER) if request.param == "an engine" else LeaseClient())
 
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
@@ -75,7 +75,7 @@ def test_more_pieces_than_one_system_call_takes(closing):
 
 @pytest.mark.parametrize(("host", "signer"), [("::1", SIGNER), ("localhost", NO_SECRET)])
 def test_other_ways_to_name_loopback(closing, cache, host, signer):
-    leases = closing(LeaseClient(signer))
+    leases = closing(lease_client(signer))
     prefill = closing(Prefill([Cache(1)], signer, host=host))
     ticket = prefill.lease([1, 2, 3])
     assert load(closing(receiving(cache.memory, 0, signer)), ticket).error is None
@@ -156,8 +156,8 @@ def test_a_lease_lives_while_it_is_kept_and_expires_when_it_is_not(closing, rece
     assert load(receiver, kept).error is None
 
 
-def test_closing_the_lease_client_releases_what_it_kept(prefill):
-    ticket, leases = prefill.lease([1]), LeaseClient(SIGNER)
+def test_closing_the_lease_client_releases_what_it_kept(prefill, leases):
+    ticket = prefill.lease([1])
     leases.keep(ticket.address, ticket.lease_id, 600)
     leases.close()
     assert until(lambda: prefill.step()[0]) == {"request"}
@@ -334,7 +334,7 @@ def test_idle_threads_never_wake_and_all_end_at_shutdown(cache, transport):
         paths = [Path(f"/proc/self/task/{t.native_id}/status") for t in baton_threads()]
         return [line for path in paths for line in path.read_text().split("\n") if "ctxt" in line]
 
-    prefill, leases = Prefill([Cache(1)], SIGNER), LeaseClient(SIGNER)
+    prefill, leases = Prefill([Cache(1)], SIGNER), lease_client(SIGNER)
     receiver = receiving(cache.memory, 0, SIGNER, transport=transport)
     ticket = prefill.lease([1, 2, 3])
     leases.keep(ticket.address, ticket.lease_id, 0.3)

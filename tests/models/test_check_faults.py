@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton_connector.transfer.lease_client import LeaseClient
-from baton_connector.wire.signing import Signer
+from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.ticket import control_address
 from tests.support.cluster import complete
 from tests.support.deployed.checking import between, check, only_failure, problems, report, statuses
@@ -151,7 +150,7 @@ def test_another_secret_is_named(engines, pair, folder):
         (folder / "secret").write_text(secret)
         until(has_changed)
 
-    with contextlib.closing(LeaseClient(Signer("a secret for tests"))) as leases:
+    with contextlib.closing(LeaseClient()) as leases:
         sign_with("another secret", loads=False)
         try:
             found = report(*pair)

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from baton_connector.transfer.lease_client import LeaseClient
+from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.signing import Signer
 from baton_connector.wire.ticket import expect_weights, read_ticket
 from baton_proxy.fleet.report import read_report
@@ -65,7 +65,7 @@ def check_a_request_that_never_runs_stops_no_sibling(ranks):
         time.sleep(3)  # for the ranks' last dummy steps, which no metric shows
         ranks[1].http.post("/v1/completions", json={"prompt": [5], **fields})
         time.sleep(1)
-        with contextlib.closing(LeaseClient(Signer("a secret for tests"))) as leases:
+        with contextlib.closing(LeaseClient()) as leases:
             leases.release(ticket.address, ticket.lease_id)
             until(lambda: not ranks[0].metrics()("vllm:baton_live_leases"))
 

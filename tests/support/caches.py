@@ -8,11 +8,13 @@ from baton_connector.layout.plan import first_head
 from baton_connector.ledger.leases import Open
 from baton_connector.ledger.loads import Start
 from baton_connector.memory.host import HostMemory
+from baton_connector.transfer.calls import dial_for_leases
 from baton_connector.transfer.control import ControlServer
 from baton_connector.transfer.options import Options
 from baton_connector.transfer.receiver import Receiver
 from baton_connector.transfer.sender import Sender
 from baton_connector.wire.address import Address, Endpoint
+from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.messages import LayerInfo
 from baton_connector.wire.ticket import Ticket, new_lease_id
 from tests.support.waiting import until
@@ -114,6 +116,10 @@ class Prefill:
 def receiving(memory, rank, signer, stall_secs=10, transport="tcp", groups=GROUPS, **options):
     options = Options(signer, transport, stall_secs=stall_secs, **options)
     return Receiver(memory, rank, options, groups)
+
+
+def lease_client(signer):
+    return LeaseClient(lambda address: dial_for_leases(address, signer))
 
 
 def start(receiver, ticket, block_ids=(1, 2, 3), first=0, request_id="request"):

@@ -7,7 +7,7 @@ import time
 import msgspec
 import zmq
 
-from baton_connector.wire.messages import NEWS, Begun, Release, Watch, write_clear
+from baton_connector.wire.messages import NEWS, Begun, Release, Watch, seal
 from baton_connector.wire.ticket import ask_for_ticket, new_lease_id
 from tests.support.scheduled import prompt, run_until_idle, unique
 from tests.support.waiting import until
@@ -39,7 +39,7 @@ class Front:
     def ask(self, tokens, max_tokens=3, priority=0):
         split = Split(tokens, max_tokens)
         self.open[split.early_id] = split
-        self._socket.send(write_clear(Watch(split.early_id)))
+        self._socket.send(seal(Watch(split.early_id)))
         self.prefill.add(split.name, tokens, ask_for_ticket(split.id, split.early_id), 1, priority)
         return split
 
@@ -48,11 +48,11 @@ class Front:
         self.prefill.abort(split.name)
         self._hang_up(split)
         for lease_id in (split.id, split.early_id):
-            self._socket.send(write_clear(Release(lease_id)))
+            self._socket.send(seal(Release(lease_id)))
 
     def listen(self, wait_ms=0):
         while self._socket.poll(wait_ms):
-            news, wait_ms = NEWS.read_clear(self._socket.recv()), 0
+            news, wait_ms = NEWS.unsigned(self._socket.recv()), 0
             if (split := self.open.get(news.lease_id)) is None or split.is_withdrawn:
                 continue
             if not isinstance(news, Begun):

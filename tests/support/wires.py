@@ -4,10 +4,13 @@ import contextlib
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from baton_connector.transport.session import Session
 from baton_connector.wire.address import Address
+from baton_connector.wire.failure import Reason, TransferError
 
 
 class Relay:
@@ -50,6 +53,8 @@ class Relay:
                 near = self._listener.accept()[0]
                 far = socket.create_connection(self._target)
                 self.sockets += [near, far]
+                for sock in (near, far):
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for way in ((near, far, self.calls), (far, near, self.answers)):
                     way[2].append(seen := bytearray())
                     arguments = (*way[:2], seen, way[2] is self.answers)
@@ -63,6 +68,7 @@ class Relay:
                 if (data := self.edit(bytearray(data), start, is_answer)) is None:
                     return
                 sink.sendall(data)
+        with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
 
 
@@ -79,10 +85,10 @@ class Wire(Relay):
         prefill.describe_instead([rank])
 
     def edit(self, data, start, is_answer):
-        if not is_answer:
-            return data
         if self.fault == "dead":
             return None
+        if not is_answer:
+            return data
         if self.fault == "slow":
             time.sleep(len(data) / 500_000)
         if 0 <= self.at - start < len(data):
@@ -94,3 +100,37 @@ class Wire(Relay):
             elif self.fault == "stall":
                 return None
         return data
+
+
+class Pipe:
+    """A connection's end in memory. Once it stops waiting, a read of more than has come fails."""
+
+    def __init__(self):
+        self.unread, self.other, self.waits = bytearray(), self, True
+
+    def send(self, buffers):
+        self.other.unread += b"".join(buffers)
+
+    def receive_into(self, buffers):
+        for buffer in buffers:
+            buffer[:] = self.receive(len(buffer))
+
+    def receive(self, length):
+        while len(self.unread) < length:
+            if not self.waits:
+                raise TransferError(Reason.CUT, "the peer closed the connection")
+            time.sleep(0)
+        data = bytes(self.unread[:length])
+        del self.unread[:length]
+        return data
+
+
+def sessions(signer, ports=("kv", "kv")):
+    """A dialler's and a listener's, which have greeted each other."""
+    near, far = Pipe(), Pipe()
+    near.other, far.other = far, near
+    with ThreadPoolExecutor(1) as pool:
+        listener = pool.submit(Session, far, signer, ports[1], dials=False)
+        ends = Session(near, signer, ports[0], dials=True), listener.result()
+    near.waits = far.waits = False
+    return ends

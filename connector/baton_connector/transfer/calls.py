@@ -8,11 +8,21 @@ from baton_connector.transport import zmtp
 from baton_connector.transport.session import Session
 from baton_connector.transport.tcp import dial
 from baton_connector.wire.address import Address
+from baton_connector.wire.client import Send
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import DESCRIPTION, LENT, Describe, Description, Lent, Wanted
+from baton_connector.wire.messages import (
+    DESCRIPTION,
+    LENT,
+    Describe,
+    Description,
+    Lent,
+    Message,
+    Wanted,
+)
 from baton_connector.wire.signing import Signer
 
 _GREETING_SECS = 1.0  # this takes no step of the holder's
+_LEASE_SECS = 5.0
 
 
 @contextlib.contextmanager
@@ -20,6 +30,19 @@ def calling(address: Address, signer: Signer, limit_secs: float) -> Iterator[Ses
     with contextlib.closing(dial(address, limit_secs)) as connection:
         zmtp.greet_as_engine(connection)
         yield Session(connection, signer, "control", dials=True)
+
+
+@contextlib.contextmanager
+def dial_for_leases(address: Address, signer: Signer) -> Iterator[Send]:
+    """Call for a `LeaseClient`, so that nobody on the path learns the ids of its leases."""
+
+    def send(message: Message) -> None:
+        if session.connection.has_ended():  # a send would succeed, once
+            raise TransferError(Reason.CUT, "the engine closed the connection")
+        session.send(message)
+
+    with calling(address, signer, _LEASE_SECS) as session:
+        yield send
 
 
 def describe(address: Address, signer: Signer, limit_secs: float) -> Description:

@@ -18,7 +18,7 @@ from baton_connector.transport.tcp import Connection, Listener
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import TransferError
 from baton_connector.wire.messages import (
-    FROM_ANYONE,
+    CONTROL,
     FROM_ENGINE,
     Begun,
     Describe,
@@ -122,7 +122,7 @@ class ControlServer:
             while unreadable < _MAX_UNREADABLE:
                 frame = zmtp.receive_message(connection, _MAX_REQUEST_BYTES)
                 try:
-                    message = FROM_ANYONE.read_clear(frame)
+                    message = CONTROL.unsigned(frame)
                 except TransferError as error:
                     logger.debug("dropped a control message: %s", error)
                     unreadable += 1

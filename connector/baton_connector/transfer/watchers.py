@@ -7,7 +7,7 @@ from collections import OrderedDict
 from baton_connector.transport import zmtp
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import TransferError
-from baton_connector.wire.messages import News, Withdrawn, write_clear
+from baton_connector.wire.messages import News, Withdrawn, seal
 
 _MAX_WATCHES = 1 << 14  # peers choose what they watch
 
@@ -46,7 +46,7 @@ class Outbox:
         with contextlib.suppress(TransferError):
             while batch := self._take():
                 for news in batch:
-                    zmtp.send_message(self._connection, write_clear(news))
+                    zmtp.send_message(self._connection, seal(news))
         self._connection.cut()
 
     def _take(self) -> list[News]:

@@ -21,9 +21,8 @@ from baton_connector.transport.chunks import Chunk, damaged, place_of
 from baton_connector.transport.cipher import TAG_BYTES, Records
 from baton_connector.transport.tcp import Connection
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import Message, Reader, Refuse
+from baton_connector.wire.messages import WIRE_VERSION, Message, Reader, Refuse
 from baton_connector.wire.signing import SECRET_VARIABLE, Signer
-from baton_connector.wire.version import WIRE_VERSION, other_version
 
 MAX_FRAME_BYTES = 128 << 20  # a prompt of 16 million tokens
 
@@ -49,7 +48,11 @@ class Session:
         if not theirs.startswith(_MAGIC):
             raise TransferError(Reason.MALFORMED, "the peer is no engine of this release of Baton")
         if theirs[-1] != WIRE_VERSION:
-            raise other_version(theirs[-1])
+            raise TransferError(
+                Reason.UNKNOWN_VERSION,
+                f"the peer speaks wire version {theirs[-1]} and this engine {WIRE_VERSION}; "
+                "upgrade Baton on the older engine",
+            )
         theirs += connection.receive(_RANDOM_BYTES)
         salt = ours + theirs if dials else theirs + ours
         calls, answers = (Records(salt, f"{port} {by}".encode()) for by in ("dialler", "listener"))

@@ -16,6 +16,7 @@ from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.ticket import LeaseId
 
+WIRE_VERSION = 2
 MAX_ADDRESSES = 16
 
 _CLEAR_HEADER = b"\1" + bytes(32)
@@ -189,7 +190,8 @@ class Refuse(Message, frozen=True):
         return TransferError(known.get(self.reason, Reason.INTERNAL), self.detail)
 
 
-def write_clear(message: Message) -> bytes:
+def seal(message: Message) -> bytes:
+    """Frame a message about a lease, to be sent without a secret."""
     return _CLEAR_HEADER + msgspec.msgpack.encode(message)
 
 
@@ -209,7 +211,8 @@ class Reader(Generic[_M]):
             raise TransferError(Reason.MALFORMED, f"a message is unreadable: {error}") from None
         return message
 
-    def read_clear(self, frame: bytes) -> _M:
+    def unsigned(self, frame: bytes) -> _M:
+        """Read what `seal` has framed."""
         if not frame.startswith(_CLEAR_HEADER):
             raise TransferError(Reason.MALFORMED, "a message has an unknown header")
         return self.read(frame[len(_CLEAR_HEADER) :])
@@ -217,7 +220,7 @@ class Reader(Generic[_M]):
 
 News = Begun | Withdrawn | Fetched
 
-FROM_ANYONE = Reader[Renew | Release | Watch](Renew | Release | Watch)
+CONTROL = Reader[Renew | Release | Watch](Renew | Release | Watch)
 NEWS = Reader[News](News)
 FROM_ENGINE = Reader[Renew | Release | Describe | Wanted](Renew | Release | Describe | Wanted)
 LENT = Reader[Lent | Refuse](Lent | Refuse)

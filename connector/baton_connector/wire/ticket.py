@@ -14,7 +14,8 @@ import msgspec
 from baton_connector.wire.address import Address, Host, Port
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.signing import Signer
-from baton_connector.wire.version import WIRE_VERSION, other_version
+
+TICKET_VERSION = 2  # it follows the wire's, so that another release's ticket is refused at once
 
 _KEY = "baton"
 _LEASE_ID_KEY = "baton_lease_id"
@@ -84,7 +85,7 @@ def expected_weights(params: object) -> object:
 
 
 def write_ticket(ticket: Ticket, signer: Signer) -> dict[str, Any]:
-    fields = {"version": WIRE_VERSION, **msgspec.to_builtins(ticket)}
+    fields = {"version": TICKET_VERSION, **msgspec.to_builtins(ticket)}
     for name in ("is_early", "num_tokens"):
         if not fields[name]:
             del fields[name]
@@ -160,8 +161,12 @@ def _parse(params: object) -> tuple[Ticket, dict[str, Any]]:
             Reason.MALFORMED,
             "kv_transfer_params holds no Baton ticket; run BatonConnector on both pools",
         )
-    if fields.get("version") != WIRE_VERSION:
-        raise other_version(fields.get("version"))
+    if fields.get("version") != TICKET_VERSION:
+        raise TransferError(
+            Reason.UNKNOWN_VERSION,
+            f"the ticket has version {fields.get('version')!r:.20} and this engine reads "
+            f"{TICKET_VERSION}; upgrade Baton on the older engine",
+        )
     try:
         return msgspec.convert(fields, Ticket), dict(fields)
     except (msgspec.ValidationError, UnicodeError) as error:

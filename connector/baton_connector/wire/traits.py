@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from baton_connector.wire.version import WIRE_VERSION
+from baton_connector.wire.messages import WIRE_VERSION
+from baton_connector.wire.ticket import TICKET_VERSION
 
 _FIXES = {
     "weights": "the same model and revision",
@@ -50,6 +51,7 @@ class Traits(msgspec.Struct, frozen=True):
 
     fingerprint: dict[str, str]
     weights_digest: str = ""
+    ticket_version: int = TICKET_VERSION
     wire_version: int = WIRE_VERSION
     # What the engine can do. Two engines need not agree on these.
     honours_seeds: bool = True
@@ -82,15 +84,15 @@ class Traits(msgspec.Struct, frozen=True):
     def differences(self, prefill: "Traits") -> dict[str, tuple[str | None, str | None]]:
         """Map each trait that differs to the prefill engine's value and this decode engine's."""
         theirs = comparable(self, prefill.fingerprint, prefill.weights_digest)
-        ours, theirs = {**self.fingerprint, **self._version()}, {**theirs, **prefill._version()}
+        ours, theirs = {**self.fingerprint, **self._versions()}, {**theirs, **prefill._versions()}
         return {
             name: (theirs.get(name), ours.get(name))
             for name in sorted({*ours, *theirs})
             if ours.get(name) != theirs.get(name)
         }
 
-    def _version(self) -> dict[str, str]:
-        return {"wire version": str(self.wire_version)}
+    def _versions(self) -> dict[str, str]:
+        return {"ticket version": str(self.ticket_version), "wire version": str(self.wire_version)}
 
 
 def is_rbln(fingerprint: Mapping[str, str]) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 
+from baton_connector.wire.client import LeaseClient
 from baton_deploy.check.calls import new_client
 from baton_deploy.check.engine import Engine
 from baton_deploy.check.findings import Fault, Results, SizeResult, Status, Subject
@@ -15,7 +16,6 @@ from baton_deploy.check.pairs.pair import Pair
 from baton_deploy.check.proxy import Proxy
 from baton_deploy.check.targets import Targets
 from baton_proxy.fleet.engine import BOTH, Role
-from baton_proxy.upstream.control import ControlClient
 
 Match = tuple[Engine, Engine, str]  # a prefill engine, a decode engine, and a model of both
 
@@ -42,7 +42,7 @@ async def run_checks(
         matches = await _check_engines(engines, model)
         _tell_failures({engine.url: engine.result for engine in engines}, tell)
 
-        leases = await stack.enter_async_context(contextlib.aclosing(ControlClient()))
+        leases = stack.enter_context(contextlib.closing(LeaseClient()))
         references: References = {}
         pairs = [Pair(Handover(*match, leases), references) for match in matches]
         results.pairs = [pair.result for pair in pairs]

@@ -16,16 +16,7 @@ from typing import cast
 from baton_connector.wire import zmtp
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import TransferError
-from baton_connector.wire.messages import (
-    NEWS,
-    Begun,
-    Fetched,
-    News,
-    Release,
-    Renew,
-    Watch,
-    write_clear,
-)
+from baton_connector.wire.messages import NEWS, Begun, Fetched, News, Release, Watch, seal
 
 logger = logging.getLogger(__name__)
 
@@ -81,10 +72,7 @@ class ControlClient:
         return subscription
 
     def release(self, address: Address, lease_id: str) -> None:
-        self._send(address, zmtp.frame(write_clear(Release(lease_id))))
-
-    def renew(self, address: Address, lease_id: str) -> None:
-        self._send(address, zmtp.frame(write_clear(Renew(lease_id))))
+        self._send(address, zmtp.frame(seal(Release(lease_id))))
 
     def release_soon(self, address: Address, lease_id: str) -> None:
         """Release a lease that is most likely released already in the next batch, to save CPU."""
@@ -101,7 +89,7 @@ class ControlClient:
             connection.abort()
 
     def _ask(self, subscription: Subscription) -> None:
-        message = zmtp.frame(write_clear(Watch(subscription.id)))
+        message = zmtp.frame(seal(Watch(subscription.id)))
         for address in subscription.addresses:
             self._send(address, message)
 
@@ -114,7 +102,7 @@ class ControlClient:
     def _send_batch(self) -> None:
         batch, self._batch = self._batch, {}
         for address, ids in batch.items():
-            self._send(address, b"".join([zmtp.frame(write_clear(Release(each))) for each in ids]))
+            self._send(address, b"".join([zmtp.frame(seal(Release(each))) for each in ids]))
 
     def _take_news(self, news: News) -> None:
         if (subscription := self._subscriptions.get(news.lease_id)) is not None:
@@ -190,7 +178,7 @@ class _Connection(asyncio.Protocol):
             del unread[:end]
             if not flags & (zmtp.MORE | zmtp.COMMAND):
                 with contextlib.suppress(TransferError):  # a later release may have more to say
-                    self._on_news(NEWS.read_clear(body))
+                    self._on_news(NEWS.unsigned(body))
         if len(unread) > _MAX_BUFFER_BYTES:
             self.abort()
 

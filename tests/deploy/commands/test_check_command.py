@@ -27,7 +27,7 @@ def no_pauses(monkeypatch):
     monkeypatch.setattr(engine, "_POLL_SECS", 0)
     monkeypatch.setattr(blocks, "_PAUSE_SECS", 0)
     monkeypatch.setattr(proxy, "_PAUSE_SECS", 0.02)
-    monkeypatch.setattr("baton_proxy.upstream.control._FLUSH_SECS", 0)  # no control port listens
+    monkeypatch.setattr("baton_connector.wire.client._FLUSH_MS", 0)  # no control port listens
 
 
 @pytest.fixture

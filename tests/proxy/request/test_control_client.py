@@ -9,7 +9,7 @@ from baton_connector.ledger.leases import Open
 from baton_connector.transfer.control import ControlServer
 from baton_connector.wire import zmtp
 from baton_connector.wire.address import Address
-from baton_connector.wire.messages import Begun, Fetched, write_clear
+from baton_connector.wire.messages import Begun, Fetched, seal
 from baton_connector.wire.signing import NO_SECRET
 from baton_connector.wire.ticket import new_lease_id
 from baton_proxy.upstream import control
@@ -80,11 +80,8 @@ async def serve_bytes(stack, pieces):
 
 async def test_news_arrives_however_it_is_split_and_past_what_is_not_understood():
     lease_id, ticket = new_lease_id(), b'{"a": 1}'
-    message = write_clear(Begun(lease_id, ticket))
-    unknown, other = (
-        zmtp.frame(b"\x01" + bytes(40)),
-        zmtp.frame(write_clear(Begun(new_lease_id(), b""))),
-    )
+    message = seal(Begun(lease_id, ticket))
+    unknown, other = zmtp.frame(b"\x01" + bytes(40)), zmtp.frame(seal(Begun(new_lease_id(), b"")))
     short = bytes([0, len(message)]) + message
     data = zmtp.GREETING + zmtp.ready(b"ROUTER") + unknown + other + short
     async with contextlib.AsyncExitStack() as stack:

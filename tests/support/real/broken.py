@@ -7,8 +7,8 @@ from pathlib import Path
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from baton_connector.transfer.lease_client import LeaseClient
 from baton_connector.transfer.sender import Sender
+from baton_connector.wire.client import LeaseClient
 from tests.support.real import saboteur
 
 FAULTS_VARIABLE = "TEST_FAULTS_FOLDER"

@@ -8,11 +8,12 @@ from vllm.v1.request import Request, RequestStatus
 
 from baton_connector.layout.groups import NULL_BLOCK, tokens_to_cross
 from baton_connector.ledger.loads import Cancel, Load, Loads, Outcome, Start
-from baton_connector.transfer.lease_client import LeaseClient
+from baton_connector.transfer.calls import dial_for_leases
 from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import Identity, prompt_digest
 from baton_connector.vllm_adapter.setup import Setup
 from baton_connector.wire.address import Address
+from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.ticket import Ticket, carries_ticket, control_address, read_ticket
 
@@ -24,7 +25,7 @@ class DecodeSide:
         self._setup, self._stats, self._scheduler = setup, setup.stats, scheduler
         self.identity = identity
         self._loads = Loads()
-        self._leases = LeaseClient(setup.signer)
+        self._leases = LeaseClient(lambda address: dial_for_leases(address, setup.signer))
         # Counted only when the request runs: vLLM also hands over the tickets of requests that
         # its HTTP handler rejected, on a dummy prompt which it aborts at once.
         self._refused: dict[str, tuple[TransferError, Address | None]] = {}

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
+from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.failure import Reason, TransferError
 from baton_connector.wire.ticket import Ticket, ask_for_ticket, new_lease_id, unverified_ticket
 from baton_deploy.check import causes
@@ -16,7 +17,6 @@ from baton_deploy.check.engine import Completion, Engine, Fields
 from baton_deploy.check.findings import Fault, Speed
 from baton_deploy.check.metrics import Metrics
 from baton_deploy.check.prompts import Prompt
-from baton_proxy.upstream.control import ControlClient
 
 _OK, _NIXL_FAILED = "ok", "nixl_failed"
 # Given this, vLLM 0.32 reports the prefill engine's cache hits in place of its own. No ticket's
@@ -54,7 +54,7 @@ class NotLoaded(Fault):
 
 
 class Handover:
-    def __init__(self, prefill: Engine, decode: Engine, model: str, leases: ControlClient) -> None:
+    def __init__(self, prefill: Engine, decode: Engine, model: str, leases: LeaseClient) -> None:
         self.prefill, self.decode, self.model = prefill, decode, model
         self.leases = leases
 

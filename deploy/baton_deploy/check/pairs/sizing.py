@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Iterable
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
-from baton_connector.wire.ticket import Ticket
 from baton_deploy.check.findings import Advice, Fault, SizeResult, Status
 from baton_deploy.check.metrics import Metrics
 from baton_deploy.check.pairs.handover import Handover, Lease, shows_load
@@ -106,15 +105,10 @@ async def _time_decode(pair: Handover, prompts: list[Prompt], answer_tokens: int
     """
     async with contextlib.AsyncExitStack() as stack:
 
-        async def keep(ticket: Ticket) -> None:
-            while True:
-                pair.leases.renew(ticket.address, ticket.lease_id)
-                await asyncio.sleep(ticket.lease_ms / 3000)
-
         async def hold(prompt: Prompt) -> Lease:
             lease = await stack.enter_async_context(pair.lease(prompt))
             if ticket := lease.ticket:
-                stack.callback(asyncio.create_task(keep(ticket)).cancel)
+                pair.leases.keep(ticket.address, ticket.lease_id, ticket.lease_ms / 1000)
             return lease
 
         async def decode(lease: Lease) -> None:

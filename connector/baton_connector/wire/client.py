@@ -1,25 +1,41 @@
-"""Renews and releases the leases that other engines hold for this one."""
+"""Renews and releases leases at engines' control ports, for code that runs on threads."""
 
+import contextlib
 import logging
 import math
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from baton_connector.transfer.calls import calling
+import zmq
+
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason, TransferError
-from baton_connector.wire.messages import Release, Renew
-from baton_connector.wire.signing import Signer
+from baton_connector.wire.messages import Message, Release, Renew, seal
+
+Send = Callable[[Message], None]
+Dial = Callable[[Address], contextlib.AbstractContextManager[Send]]  # both raise `TransferError`
 
 logger = logging.getLogger("vllm.baton")
 
 # An engine is forgotten when it has had nothing to be told, or could not be told, for so long.
 _IDLE_SECS = 10.0
-_CALL_SECS = 5.0
 _REDIAL_SECS = 0.2
-_FLUSH_SECS = 0.5  # at the exit
+_FLUSH_MS = 500  # at the exit
+
+
+@contextlib.contextmanager
+def dial_in_clear(address: Address) -> Iterator[Send]:
+    """Call a control port as anyone may, without the secret."""
+    try:
+        with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+            socket.linger, socket.ipv6 = _FLUSH_MS, address.is_ipv6
+            socket.connect(f"tcp://{address}")
+            yield lambda message: socket.send(seal(message), zmq.NOBLOCK)
+    except zmq.ZMQError as error:
+        raise TransferError(Reason.UNREACHABLE, str(error)) from None
 
 
 @dataclass
@@ -33,6 +49,7 @@ class _Errands:
     """What one engine is to be told."""
 
     changed: threading.Condition
+    thread: threading.Thread = field(init=False)
     releases: deque[str] = field(default_factory=deque)
     renewals: dict[str, _Renewal] = field(default_factory=dict)
     told_at: float = field(default_factory=time.monotonic)
@@ -54,10 +71,9 @@ class LeaseClient:
     and a lost renewal at worst a recompute.
     """
 
-    def __init__(self, signer: Signer) -> None:
-        self._signer = signer
+    def __init__(self, dial: Dial = dial_in_clear) -> None:
+        self._dial = dial
         self._lock = threading.Lock()
-        self._emptied = threading.Condition(self._lock)
         self._errands: dict[Address, _Errands] = {}
         self._closed = threading.Event()
 
@@ -80,16 +96,20 @@ class LeaseClient:
                 errands.releases.extend(errands.renewals)
                 errands.renewals.clear()
                 errands.changed.notify()
-            self._emptied.wait_for(lambda: not self._errands, _FLUSH_SECS)
+            threads = [errands.thread for errands in self._errands.values()]
+        deadline = time.monotonic() + _FLUSH_MS / 1000
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
 
     def _for(self, address: Address) -> _Errands:
         """Return an engine's errands, which its thread looks at once the lock is free."""
         if (errands := self._errands.get(address)) is None:
             errands = _Errands(threading.Condition(self._lock))
-            thread = threading.Thread(None, self._run, "baton-leases", (address, errands))
-            thread.daemon = True
+            errands.thread = threading.Thread(
+                target=self._run, args=(address, errands), name="baton-leases", daemon=True
+            )
             try:
-                thread.start()
+                errands.thread.start()
                 self._errands[address] = errands
             except RuntimeError as error:  # raised from a hook, it would end the engine
                 logger.warning("could not renew or release leases at %s: %s", address, error)
@@ -108,18 +128,17 @@ class LeaseClient:
                         errands.told_at = time.monotonic()
                         errands.releases.clear()
                         if not errands.renewals:
-                            return self._forget(address)
+                            del self._errands[address]
+                            return None
                     for renewal in errands.renewals.values():
                         renewal.due = -math.inf  # its last may have been lost
 
     def _tell_all(self, address: Address, errands: _Errands) -> None:
         """Send messages over one connection as they fall due, until the engine is forgotten."""
-        with calling(address, self._signer, _CALL_SECS) as session:
+        with self._dial(address) as send:
             while message := self._next(address, errands):
                 try:
-                    if session.connection.has_ended():  # a send would succeed, once
-                        raise TransferError(Reason.CUT, "the engine closed the connection")
-                    session.send(message)
+                    send(message)
                 except TransferError:
                     if isinstance(message, Release):
                         errands.releases.appendleft(message.lease_id)
@@ -132,11 +151,7 @@ class LeaseClient:
                 dues = (renewal.due for renewal in errands.renewals.values())
                 wake_at = min(dues, default=errands.told_at + _IDLE_SECS)
                 if self._closed.is_set() or wake_at <= now:
-                    self._forget(address)
+                    del self._errands[address]
                     break
                 errands.changed.wait(wake_at - now)
             return message
-
-    def _forget(self, address: Address) -> None:
-        del self._errands[address]
-        self._emptied.notify()
