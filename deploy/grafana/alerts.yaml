@@ -104,7 +104,7 @@ groups:
           (increase(vllm:baton_recomputes_total{reason="checksum"}[1h])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "KV reached {{ $labels.instance }} with a wrong checksum, and was not used."
+          summary: "KV reached {{ $labels.instance }} damaged or changed, and was not used."
           description: Look for faulty memory or network hardware on the way to that engine.
 
       - alert: BatonLeasesExpiring

@@ -11,6 +11,7 @@ counted at both ends and never sent, so a record that is replayed, moved or left
 import struct
 from collections.abc import Sequence
 
+import cryptography
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -21,6 +22,16 @@ TAG_BYTES = 16
 # A key serves so many records: 64 GiB of chunks, where TLS 1.3 allows AES-GCM about 360 GiB.
 _EPOCH_RECORDS = 1 << 16
 _NONCE = struct.Struct("!4xQ")
+
+
+def slowness() -> str | None:
+    """Return a warning if this `cryptography` cannot use several cores. An image may pin it."""
+    if int(cryptography.__version__.partition(".")[0]) >= 50:
+        return None
+    return (
+        f"cryptography {cryptography.__version__} holds the GIL while it encrypts, which limits a "
+        "rank to one core's worth of KV and slows its steps meanwhile; install cryptography>=50"
+    )
 
 
 class Records:

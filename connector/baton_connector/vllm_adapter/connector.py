@@ -28,6 +28,7 @@ from vllm.v1.request import Request
 
 from baton_connector.ledger.admission import Admission
 from baton_connector.ledger.deadlock import LeaseDeadlock
+from baton_connector.transport.cipher import slowness
 from baton_connector.vllm_adapter import internals, releases
 from baton_connector.vllm_adapter.identity import Identity, identify_engine
 from baton_connector.vllm_adapter.internals import EngineHandles
@@ -93,6 +94,8 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._tags: Tags | None = None
         if role is KVConnectorRole.SCHEDULER and not self._setup.signer.has_secret:
             logger.warning(NO_SECRET_WARNING)
+        elif role is KVConnectorRole.SCHEDULER and self._setup.settings.encryption and slowness():
+            logger.warning(slowness())
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:

@@ -16,7 +16,7 @@ models: {}
 # A Secret that you create; the chart never does. An empty key turns its feature off.
 secret:
   name: baton
-  kvSecretKey: kv-secret     # signs tickets and transfers; it cannot be turned off
+  kvSecretKey: kv-secret     # signs tickets and encrypts KV; it is required
   apiKeyKey: api-key         # what clients must send
   # Links the proxy's replicas, and opens /workers and /status to other pods. If this is empty, a
   # proxy that starts takes the entry admin-key, if the Secret has one.
