@@ -46,7 +46,7 @@ groups:
       - alert: BatonRefusingRequests
         expr: >-
           sum by (namespace)
-          (rate(baton_queue_refusals_total{reason!~"max_running|tokens_per_minute"}[5m])) > 0
+          (rate(baton_queue_refusals_total{reason!~"max_running|.*_per_minute"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -20,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from baton_proxy.config.watch import ConfigWatch
 from baton_proxy.dialects.table import ROUTES, find_route, meant_by
+from baton_proxy.fleet.adapters import Adapters
 from baton_proxy.fleet.discovery.sources import Job, Named, named_pools, sources
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role, started_for
 from baton_proxy.fleet.health import Health
@@ -36,6 +37,7 @@ from baton_proxy.replicas.accounts import Accounts
 from baton_proxy.replicas.dialling import Dialler
 from baton_proxy.replicas.jobs import SharedDriver
 from baton_proxy.replicas.joining import Joining
+from baton_proxy.replicas.messages import Ping
 from baton_proxy.replicas.overview import Overview
 from baton_proxy.replicas.peers import Peers
 from baton_proxy.request.budget import RetryBudget
@@ -51,8 +53,10 @@ from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.queue.waiting import Bounds
 from baton_proxy.scheduler.scheduler import Scheduler
 from baton_proxy.scheduler.world import Rules
+from baton_proxy.server.adapters import add_adapter_routes
 from baton_proxy.server.admin import PROBE_PATHS, add_admin_routes, is_admin_path
 from baton_proxy.server.caller import SERVER_SEND, Caller
+from baton_proxy.server.docs import Docs
 from baton_proxy.server.drain import Drain
 from baton_proxy.server.keys import Keys
 from baton_proxy.server.page import add_status_routes
@@ -89,6 +93,7 @@ class Proxy:
         self.settings = settings
         self.fleet = Fleet()
         self.membership = Membership(self.fleet)
+        self.adapters = Adapters(self.fleet)
         self._named = Named(self.membership)
         self._sources = sources(settings, self.membership, self._named)
         self.teams = Teams()
@@ -112,6 +117,7 @@ class Proxy:
             settings.kv_events_port if settings.kv_events else None,
             self.scheduler.world.caches.blocks.apply,
         )
+        self._root = f"/{root}" if (root := settings.root_path.strip("/")) else ""
         self._admin = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_admin_routes(
             self._admin,
@@ -126,6 +132,7 @@ class Proxy:
             self._admin, self.fleet, self.membership, self.keys, self._overview, self._ask_role
         )
         add_status_routes(self._admin, self.keys, self._describe)
+        self._add_engines_routes()
         self._tracing = _tracing(settings.otlp_traces_endpoint)
         self._with_cors = CORSMiddleware(
             self._dispatch,
@@ -139,6 +146,8 @@ class Proxy:
         if scope["type"] != "http":
             await self._admin(scope, receive, send)
             return
+        if self._root and f"{scope['path']}/".startswith(f"{self._root}/"):
+            scope["path"] = scope["path"].removeprefix(self._root)
         path = scope["path"] = scope["path"].rstrip("/") or "/"
         if scope["method"] == "HEAD":  # the server leaves the body out, as its own scope says
             scope = {**scope, "method": "GET"}
@@ -180,13 +189,29 @@ class Proxy:
             ssl_keyfile=settings.ssl_keyfile or None,
         )
 
+    def _add_engines_routes(self) -> None:
+        """Add the routes of vLLM's that the proxy answers with the engines' help."""
+        app, reach_peers = self._admin, lambda: self.peers.ask_all(Ping(), type(None))
+
+        def calls() -> Calls:
+            return self._services.calls
+
+        def serves(path: str) -> bool:
+            is_own = path in (getattr(route, "path", None) for route in app.routes)
+            return find_route(path) is not None or (is_own and not is_admin_path(path))
+
+        add_adapter_routes(app, self.fleet, self.adapters, self.keys, calls, reach_peers)
+        Docs(self.fleet, calls, serves, self._root).add_routes(app)
+
     def _join_replicas(self) -> None:
         """Build the parts that replicas share. Without peers, each works as it would alone."""
         settings, metrics, scheduler = self.settings, self.metrics, self.scheduler
         name = f"{socket.gethostname()}:{settings.admin_port or settings.port}"
         peers = self.peers = Peers(name, metadata.version("baton-pd"), time.time, _call_later)
         self._dialler = Dialler(settings.peer, peers, self.keys.for_peers)
-        self._joining = Joining(peers, self.fleet, self.membership, scheduler.world.caches)
+        self._joining = Joining(
+            peers, self.fleet, self.membership, self.adapters, scheduler.world.caches
+        )
         self._driver = SharedDriver(scheduler, time.monotonic, peers)
         self._driver.on_transfer = self._transfers.note_ticket
         self.drain.on_begun = peers.step_down
@@ -310,6 +335,7 @@ class Proxy:
                 self.fleet.tending(self._kv_events.follow),
                 self._services.health.watching(self.fleet),
                 self.fleet.tending(scraper.follow),
+                self.fleet.tending(functools.partial(self.adapters.follow, calls)),
                 in_background(*map(keep_running, of_replicas)),
             ):
                 yield

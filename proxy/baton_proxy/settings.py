@@ -50,6 +50,7 @@ class TeamSettings:
     cache: str = ""  # teams that give the same name share cached prompts
     no_load_shedding: bool = False  # its requests wait out an overload, as a batch job's should
     models: tuple[str, ...] = ()  # that it may call and list; without any, all
+    requests_per_minute: int | None = field(default=None, metadata={"min": 1})
 
     def may_call(self, model: str) -> bool:
         return not self.models or model.casefold() in map(str.casefold, self.models)
@@ -210,6 +211,14 @@ class Settings:
         metadata=_about(
             Group.SECURITY,
             "Web site whose pages may call the proxy. Repeat it for several.",
+            restart=True,
+        ),
+    )
+    root_path: str = field(
+        default="",
+        metadata=_about(
+            Group.SECURITY,
+            "Path under which a reverse proxy publishes this one, such as /llm.",
             restart=True,
         ),
     )

@@ -10,15 +10,27 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from baton_connector.vllm_adapter import internals, weights
+from baton_connector.vllm_adapter import internals, releases, weights
 
 _Step = Callable[[VllmConfig], None]
 
 
 @functools.cache
 def extend_vllm_config() -> None:
-    internals.wrap(VllmConfig, "__post_init__", _digesting_early)
+    internals.wrap(VllmConfig, "__post_init__", _preparing)
     internals.wrap(VllmConfig, internals.ENABLES_EMBEDS, _as_without_a_connector)
+
+
+def readmits() -> bool:
+    """Whether the engine takes earlier output. Its front end has the plug-in if its core has."""
+    return releases.can_readmit() and extend_vllm_config.cache_info().currsize > 0
+
+
+@functools.cache
+def _extend_front_end() -> None:
+    from baton_connector.vllm_adapter import readmission  # which imports most of vLLM
+
+    readmission.extend_front_end(_own_settings)
 
 
 def takes_unasked_embeds(config: VllmConfig) -> bool:
@@ -27,11 +39,13 @@ def takes_unasked_embeds(config: VllmConfig) -> bool:
     return getattr(media, "allow_missing_mm_embeddings", False) and not config.ec_transfer_config
 
 
-def _digesting_early(finish: _Step) -> _Step:
+def _preparing(finish: _Step) -> _Step:
     def step(config: VllmConfig) -> None:
         finish(config)
         for settings in _own_settings(config):
             weights.begin_digest(config, settings.get("weights_id", ""))
+            if releases.can_readmit():
+                _extend_front_end()
 
     return step
 

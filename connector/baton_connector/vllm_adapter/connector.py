@@ -29,7 +29,7 @@ from vllm.v1.request import Request
 from baton_connector.ledger.admission import Admission
 from baton_connector.ledger.deadlock import LeaseDeadlock
 from baton_connector.transport.cipher import slowness
-from baton_connector.vllm_adapter import internals, releases
+from baton_connector.vllm_adapter import configuring, internals, releases
 from baton_connector.vllm_adapter.identity import Identity, identify_engine
 from baton_connector.vllm_adapter.internals import EngineHandles
 from baton_connector.vllm_adapter.lmcache.tags import Tags
@@ -92,6 +92,11 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
         self._has_siblings = False
         self._late: LateHandshake | None = None
         self._tags: Tags | None = None
+        self._readmits = self._engine.has_core and configuring.readmits()
+        if self._readmits and role is KVConnectorRole.SCHEDULER:
+            from baton_connector.vllm_adapter.readmission import extend_grammars
+
+            extend_grammars(self._engine.scheduler.structured_output_manager)
         if role is KVConnectorRole.SCHEDULER and not self._setup.signer.has_secret:
             logger.warning(NO_SECRET_WARNING)
         elif role is KVConnectorRole.SCHEDULER and self._setup.settings.encryption and slowness():
@@ -185,6 +190,7 @@ class BatonConnector(KVConnectorBase_V1, SupportsHMA):
             token_bytes=token_bytes(setup.groups, ranks),
             checks_weights=self._engine.has_core,
             step_group=self._engine.step_group,
+            readmits=self._readmits,
         )
         self._stats.traits(traits)
         return identity, traits

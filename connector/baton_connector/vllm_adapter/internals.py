@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
@@ -16,6 +17,7 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.request import Request, RequestStatus
 
 ENABLES_EMBEDS = "_resolve_mm_embedding_inputs"  # a method of `VllmConfig`, since 0.30
+CREATES_GRAMMAR = "_create_grammar"  # a method of `StructuredOutputManager`
 CORE_METHODS = """
     collective_rpc sleep add_lora add_request reset_encoder_cache is_running _send_abort_outputs
     _send_abort_outputs_to_client"""
@@ -43,10 +45,9 @@ class EngineHandles:
     def has_core(self) -> bool:
         return self._core is not None
 
-    def intercept(self, name: str, around: Callable[..., Any]) -> None:
-        """Route the core's calls of a method to `around`, with that method as first argument."""
+    def intercept(self, name: str, handler: Callable[..., Any]) -> None:
         if self._core is not None:
-            wrap(self._core, name, lambda method: lambda *a, **k: around(method, *a, **k))
+            around(self._core, name, handler)
 
     def abort(self, request_ids: Sequence[str]) -> None:
         """Abort requests between two steps. Their clients are told as at a shutdown."""
@@ -78,6 +79,18 @@ def wrap(owner: object, name: str, make: Callable[[Any], Any]) -> None:
     """Replace a method, if this release has it. vLLM decodes arguments by their annotations."""
     if (method := getattr(owner, name, None)) is not None:
         setattr(owner, name, functools.wraps(method)(make(method)))
+
+
+def around(owner: object, name: str, handler: Callable[..., Any]) -> None:
+    """Route the calls of a method to `handler`, with that method as first argument."""
+    wrap(owner, name, lambda method: lambda *a, **k: handler(method, *a, **k))
+
+
+def extended(token_ids: Any, more: list[int]) -> Any:
+    """Return a longer prompt, of the same type. Since vLLM 0.34 it may be an array."""
+    if isinstance(token_ids, np.ndarray):
+        return np.append(token_ids, np.array(more, token_ids.dtype))
+    return [*token_ids, *more]
 
 
 def look_up(manager: KVCacheManager, request: Request) -> tuple[KVCacheBlocks, int]:

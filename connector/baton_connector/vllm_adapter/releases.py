@@ -123,6 +123,11 @@ def check_engine(config: VllmConfig, groups: Sequence[Group]) -> None:
         )
 
 
+def can_readmit() -> bool:
+    """Whether a grammar can be moved past output that another engine has generated."""
+    return _VERSION >= (0, 30)
+
+
 def can_recompute() -> bool:
     return _VERSION >= (0, 24)
 

@@ -3,6 +3,7 @@
 vLLM carries them as a plain dict of lists, to which each event appends one entry.
 """
 
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from baton_connector.ledger.loads import Outcome
+from baton_connector.vllm_adapter import internals
 from baton_connector.wire.address import Address
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.traits import Traits
@@ -166,6 +168,8 @@ class Metrics(KVConnectorPromMetrics):
             Gauge, "adapter", "Adapter weights.", "name", "digest", multiprocess_mode="mostrecent"
         )
         self._latest: dict[tuple[Any, Labels], str] = {}
+        if models := sys.modules.get("vllm.entrypoints.openai.models.serving"):
+            internals.around(models.OpenAIServingModels, "unload_lora_adapter", self._unload)
         slots = make(Gauge, "slots", "Requests that run at once.", multiprocess_mode="mostrecent")
         role = make(Gauge, "role", "The KV role.", "kv_role", multiprocess_mode="mostrecent")
         # A series that starts at 0 shows its first rise to `rate()`.
@@ -211,6 +215,16 @@ class Metrics(KVConnectorPromMetrics):
             self._replace(self._signed_addresses, engine, signed)
         if data.get("stopping"):
             self._stopping.labels(*engine).set(1)
+
+    async def _unload(self, unload: Any, models: Any, request: Any) -> Any:
+        """Drop the series of an adapter as it is unloaded, which vLLM tells no core."""
+        answer = await unload(models, request)
+        for engine in self.per_engine_labelvalues.values():
+            labels = (*engine, request.lora_name)
+            if (digest := self._latest.pop((self._adapters, labels), None)) is not None:
+                self._adapters.labels(*labels, digest).set(0)
+                self._adapters.remove(*labels, digest)
+        return answer
 
     def _replace(self, gauge: Any, labels: Labels, text: str) -> None:
         """Make `text` the last label. With several front ends the old series stays, at 0."""

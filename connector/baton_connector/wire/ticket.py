@@ -41,6 +41,7 @@ class Ticket(msgspec.Struct, frozen=True):
     is_early: bool = False  # it was written while its prefill was still running
     # If set, the ticket is for a cached prefix of so many tokens, and not for the whole prompt.
     num_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
+    cached_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # that an early ticket's prefill found
 
     @property
     def address(self) -> Address:
@@ -86,7 +87,7 @@ def expected_weights(params: object) -> object:
 
 def write_ticket(ticket: Ticket, signer: Signer) -> dict[str, Any]:
     fields = {"version": TICKET_VERSION, **msgspec.to_builtins(ticket)}
-    for name in ("is_early", "num_tokens"):
+    for name in ("is_early", "num_tokens", "cached_tokens"):
         if not fields[name]:
             del fields[name]
     signature = signer.sign(_CONTEXT, _canonical(fields)).hex()
@@ -128,11 +129,12 @@ def unverified_ticket(params: object) -> Ticket:
 
 
 class LeaseOf(msgspec.Struct, frozen=True):
-    """The part of a ticket that says where its lease is released."""
+    """The part of a ticket that a proxy needs, such as where its lease is released."""
 
     host: Host
     port: Port
     lease_id: LeaseId
+    cached_tokens: int = 0
 
 
 class _Params(msgspec.Struct):

@@ -65,6 +65,7 @@ class Traits(msgspec.Struct, frozen=True):
     checks_weights: bool = False  # it aborts a request that expects others
     reads_salt_in_id: bool = False
     screens_embeds: bool = False  # it takes a client's embeddings only if it was told to
+    readmits: bool = False  # it tells a stream's token ids, and goes on from another engine's
     step_group: str = ""  # shared by the data-parallel ranks that step together; else empty
 
     def has_same_model(self, other: "Traits") -> bool:

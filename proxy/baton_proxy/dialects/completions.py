@@ -5,7 +5,13 @@ import msgspec
 from baton_proxy.dialects.choices import Choices
 from baton_proxy.dialects.plan import plan_sampling
 from baton_proxy.dialects.route import ALWAYS, MAX_TOKENIZED_BYTES, Route
-from baton_proxy.dialects.turns import BYTES_PER_TOKEN, is_token_ids, prompts, rendering
+from baton_proxy.dialects.turns import (
+    BYTES_PER_TOKEN,
+    count_prompts,
+    is_token_ids,
+    prompts,
+    rendering,
+)
 from baton_proxy.formats.body import Body
 from baton_proxy.routing.unsplit import Unsplit
 
@@ -21,6 +27,9 @@ class CompletionsRoute(Route):
         if body.value("echo") and body.value("logprobs") is not None:
             return Unsplit.PROMPT_LOGPROBS
         return Unsplit.SEVERAL_PROMPTS if len(prompts(body)) > 1 else plan_sampling(body)
+
+    def choices(self, body: Body) -> int:
+        return super().choices(body) * max(1, count_prompts(body))
 
     def prompt_tokens(self, body: Body) -> int:
         if len(given := prompts(body)) != 1:

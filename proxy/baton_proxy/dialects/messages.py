@@ -7,15 +7,31 @@ from collections.abc import Iterator
 from baton_proxy.dialects import turns
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
 from baton_proxy.dialects.route import Question, Route
-from baton_proxy.formats import loose_json
+from baton_proxy.formats import errors, loose_json
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.events import Json
 from baton_proxy.formats.usage import prompt_count
 from baton_proxy.routing.prompt import Prompt
 from baton_proxy.routing.unsplit import Unsplit
 
+_ERROR_TYPES = {
+    **dict.fromkeys((400, 415, 422), "invalid_request_error"),
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
-class MessagesRoute(Route):
+
+class AnthropicRoute(Route):
+    def in_own_shape(self, error: errors.ApiError) -> errors.ApiError:
+        fields = loose_json.decode(error.body)["error"]
+        usual = "api_error" if error.status >= 500 else fields["type"]  # as vLLM names a 404
+        inner = {"type": _ERROR_TYPES.get(error.status, usual), "message": fields["message"]}
+        error.body = loose_json.encode({"type": "error", "error": inner})
+        return error
+
+
+class MessagesRoute(AnthropicRoute):
     limit_keys = ("max_tokens",)
     prompt_keys = ("system", "messages", "tools")
     takes_priority = takes_media = False

@@ -9,14 +9,17 @@ from msgspec import Raw
 
 from baton_proxy.dialects.dialect import Dialect, Emitted, Kind, Mark, Run, counts
 from baton_proxy.dialects.route import Route
-from baton_proxy.formats import errors, loose_json
+from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.events import Json
 from baton_proxy.routing.unsplit import Unsplit
 
 _ENDINGS = ("response.completed", "response.incomplete")
 _ID_FIELDS = ("id", "item_id", "call_id")
-_OWN_TOOLS = ("function", "custom", "namespace")  # the client runs these; the engine, all others
+# All that vLLM can run by itself, as a tool's type or as an MCP server's label. It only shows any
+# other tool to the model, such as `web_search`.
+_BUILT_IN_TOOLS = ("web_search_preview", "code_interpreter", "container")
+_NAMES_ONE = re.compile(b'"(?:%b)"' % "|".join(_BUILT_IN_TOOLS).encode())
 _STORED_PATH = re.compile(r"/v1/responses/[^/]+(/cancel|/input_items)?")
 
 
@@ -26,31 +29,33 @@ class ResponsesRoute(Route):
     prefill_changes: ClassVar[Mapping[str, object]] = {"store": False}
     counts_prompt_last = True
     heeds_rank = False
-
-    def check(self, body: Body) -> None:
-        if body.value("previous_response_id") is not None:
-            raise errors.not_stored(404, "response_id")
-        if body.is_true("background"):
-            raise errors.not_stored(400, "background")
+    stores = True
 
     def plan(self, body: Body) -> Unsplit | None:
+        if body.is_true("background"):
+            return Unsplit.BACKGROUND
+        if body.value("previous_response_id") is not None:
+            return Unsplit.PREVIOUS_RESPONSE
         if body.value("truncation") not in (None, "disabled"):
             return Unsplit.TRUNCATION
-        if isinstance(tools := body.value("tools"), Raw):  # too many to look through
-            return Unsplit.BUILT_IN_TOOLS
-        if isinstance(tools, list) and any(
-            isinstance(tool, dict) and tool.get("type") not in _OWN_TOOLS for tool in tools
-        ):
-            return Unsplit.BUILT_IN_TOOLS
-        return None
+        return Unsplit.BUILT_IN_TOOLS if self.runs_tools(body) else None
+
+    def runs_tools(self, body: Body) -> bool:
+        if not _NAMES_ONE.search(body.fields.get("tools", b"")):
+            return False
+        if not isinstance(tools := body.value("tools"), list):
+            return isinstance(tools, Raw)  # too many to look through
+        kinds = (each for each in tools if isinstance(each, dict))
+        return any(t.get("server_label", t.get("type")) in _BUILT_IN_TOOLS for t in kinds)
 
 
 class StoredRoute(Route):
+    """A call about an answer that an engine has stored."""
+
+    stores = True
+
     def matches(self, path: str) -> bool:
         return _STORED_PATH.fullmatch(path) is not None
-
-    def check(self, body: Body) -> None:
-        raise errors.not_stored(404, "response_id")
 
 
 class Responses(Dialect):
@@ -166,5 +171,5 @@ class Responses(Dialect):
 
 ROUTES = [
     ResponsesRoute("/v1/responses", Responses),
-    StoredRoute("/v1/responses/{id}", method=None, takes_json=False),
+    StoredRoute("/v1/responses/{id}", method=None, takes_json=False, needs_core=False),
 ]

@@ -12,9 +12,11 @@ from baton_proxy.dialects import turns
 from baton_proxy.dialects.dialect import Dialect
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import PROMPT_KEYS, TICKET_KEY, Body
+from baton_proxy.formats.errors import ApiError
 from baton_proxy.routing.prompt import Prompt
 from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
+from baton_proxy.teams.team import Answers
 
 # vLLM rejects the first without streaming, and the second above the token limit.
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
@@ -31,7 +33,6 @@ _SESSION_HEADERS = (
     b"session-id",  # these two are Codex's
     b"session_id",
 )
-_MAX_CHOICES = 1024
 
 
 class Question(NamedTuple):
@@ -57,6 +58,7 @@ class Route:
     heeds_rank: ClassVar[bool] = True  # or vLLM chooses among the ranks behind a port by itself
     continues_from: ClassVar[tuple[int, ...]] = (0, 30)  # the first vLLM to take `prompt_of_ids`
     takes_media: ClassVar[bool] = True  # as vLLM's own parts, with their ids and embeddings
+    stores: ClassVar[bool] = False  # an engine may keep its answers, under their `request_id`
 
     def __init__(
         self,
@@ -82,6 +84,14 @@ class Route:
     def check(self, body: Body) -> None:
         """Raise `ApiError` for a request that no engine may get."""
 
+    def runs_tools(self, body: Body) -> bool:
+        """Return whether an engine may run a tool by itself, and then generate again."""
+        return False
+
+    def in_own_shape(self, error: ApiError) -> ApiError:
+        """Return one of the proxy's errors as this route's clients expect it."""
+        return error
+
     def plan(self, body: Body) -> Unsplit | None:
         """Return why a request must run unsplit, or None."""
         return Unsplit.PASS_THROUGH
@@ -96,7 +106,7 @@ class Route:
         if (given := header(PRIORITY_HEADER)) is not None:
             with contextlib.suppress(ValueError):
                 in_header = int(given)
-        return in_header, _number(body, "priority")
+        return in_header, number(body, "priority")
 
     @property
     def takes_priority(self) -> bool:
@@ -113,7 +123,13 @@ class Route:
 
     def choices(self, body: Body) -> int:
         """Return how many answers the request asks for. Each takes a slot of its engine."""
-        return min(max(1, _number(body, "n") or 1), _MAX_CHOICES) if self.limit_keys else 1
+        return max(1, number(body, "n") or 1) if self.limit_keys else 1
+
+    def answers(self, body: Body) -> Answers:
+        """Return what the request may make an engine generate, which its team must have left."""
+        if not self.limit_keys:
+            return Answers(1, 0, 0)
+        return answers_of(body, self.choices(body), self.token_limit(body) or self.default_limit)
 
     def shows_first_token(self, body: Body) -> bool:
         """Whether a stream's first output comes with the end of its prefill."""
@@ -125,7 +141,7 @@ class Route:
 
     def token_limit(self, body: Body) -> int | None:
         for key in reversed(self.limit_keys):
-            if key in body.fields and (limit := _number(body, key)) is not None:
+            if key in body.fields and (limit := number(body, key)) is not None:
                 return limit
         return None
 
@@ -145,7 +161,7 @@ class Route:
     def continue_from(self, body: Body, ids: list[int], carried: int, left: int | None) -> Body:
         """Return a body whose prompt is `ids`, with `carried` tokens of output and `left` to go."""
         changes: dict[str, object] = {} if left is None else dict.fromkeys(self.limit_keys, left)
-        if min_tokens := _number(body, "min_tokens"):
+        if min_tokens := number(body, "min_tokens"):
             changes["min_tokens"] = max(0, min_tokens - carried)
         return body.changed(changes | self.prompt_of_ids(ids), drop=_NOT_FOR_IDS)
 
@@ -185,7 +201,13 @@ class Route:
         return None if prompt is None else len(prompt)
 
 
-def _number(body: Body, key: str) -> int | None:
+def answers_of(sampling: Body, count: int, limit: int | None) -> Answers:
+    limit = limit if limit and limit > 0 else None
+    least = None if sampling.is_true("ignore_eos") else max(0, number(sampling, "min_tokens") or 0)
+    return Answers(count, least, limit)
+
+
+def number(body: Body, key: str) -> int | None:
     """Read a field as an integer, or return None. Like vLLM, it accepts 3.0 and "3"."""
     if key not in body.fields or isinstance(value := body.value(key), Raw):
         return None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -34,6 +34,7 @@ _SPACE_KEYS = (
 _MEDIA_REPEATS = 128
 _MEDIA_KIND = re.compile("image|audio|video|file|document")
 _MAX_KIND_CHARS = 64
+_HOLDERS = ("content", "output")  # of parts
 _encode = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
 _decode_one = msgspec.json.Decoder(tuple[Raw]).decode
 
@@ -43,6 +44,21 @@ def prompts(body: Body) -> list[Raw]:
     if body.fields.keys().isdisjoint(("prompt", "prompt_embeds")):
         return []
     return _prompts(body.fields.get("prompt")) + _prompts(body.fields.get("prompt_embeds"))
+
+
+def count_prompts(body: Body, keys: Iterable[str] = ("prompt", "prompt_embeds")) -> int:
+    """Count the prompts in a body, or bound their number if there are too many to parse."""
+    count = 0
+    for key in keys:
+        if len(found := _prompts(body.fields.get(key))) < 2:
+            count += len(found)
+        elif _LIST_OF_IDS.match(found[0]):
+            count += bytes(found[0]).count(b"[") - 1
+        elif isinstance(items := body.value(key), list):
+            count += len(items)
+        else:
+            count += bytes(found[0]).count(b",") + 1
+    return count
 
 
 def is_token_ids(prompt: Raw) -> bool:
@@ -109,7 +125,9 @@ def read_prompt(
         # With a comma at its end, it is a prefix of the lists that go on from it.
         return Prompt(ids[:-1] + b",", space, ids.count(b",") + 1)
     value = {key: body.value(key) for key in body.fields if key in keys}.get
-    parts = [_spell(_unmarked(each)) for each in (value("tools"), value("documents")) if each]
+    parts = [_spell(_unmarked(tools))] if (tools := value("tools")) else []
+    if documents := value("documents"):
+        parts.append(_spell(_without_media(_unmarked(documents))))
     if system := value("system") or value("instructions"):
         # vLLM leaves the block out of a list of blocks, but not out of a plain string.
         _add_turn(parts, {"role": "system", "content": _without_billing(system)})
@@ -196,7 +214,7 @@ def _texts(content: object) -> list[str] | None:
 
 def _add_turn(parts: list[bytes], turn: object) -> None:
     if not isinstance(turn, dict) or "role" not in turn:  # such as a tool's output
-        parts.append(_spell(turn))
+        parts.append(_spell(_without_media(turn)))
         return
     parts.append(f"\n<{turn['role']}>\n".encode(errors="replace"))
     _add_content(parts, turn.get("content"))
@@ -210,11 +228,20 @@ def _add_content(parts: list[bytes], content: object) -> None:
         if isinstance(text, str):
             parts.append(text.encode(errors="replace"))
         elif part is not None:
-            spelt = _spell(_unmarked(part))
-            kind = part.get("type") if isinstance(part, dict) else None
-            if isinstance(kind, str) and _MEDIA_KIND.search(kind, 0, _MAX_KIND_CHARS):
-                spelt = xxhash.xxh3_64_hexdigest(spelt).encode() * _MEDIA_REPEATS
-            parts.append(spelt)
+            parts.append(_spell(_without_media(_unmarked(part))))
+
+
+def _without_media(value: object) -> object:
+    """Put a stand-in for each medium, also within a tool's result, but not in its input."""
+    if isinstance(value, list):
+        return [_without_media(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    kind = value.get("type") or next(iter(value), "")  # vLLM also knows a part by its only key
+    if isinstance(kind, str) and _MEDIA_KIND.search(kind, 0, _MAX_KIND_CHARS):
+        return xxhash.xxh3_64_hexdigest(_spell(value)) * _MEDIA_REPEATS
+    inner = {key: _without_media(value[key]) for key in _HOLDERS if key in value}
+    return {**value, **inner} if inner else value
 
 
 def _spell(value: object) -> bytes:

@@ -184,6 +184,10 @@ class Engine(Endpoint):
         return self.traits is None or self.traits.honours_seeds
 
     @property
+    def readmits(self) -> bool:
+        return self.traits is not None and self.traits.readmits
+
+    @property
     def fetches(self) -> bool:
         report = self.work.report
         return report is not None and report.traits is not None and report.traits.fetches

@@ -12,11 +12,16 @@ _MAX_PARSED_BYTES = 64 << 10
 
 class ApiError(Exception):
     def __init__(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        """Hold an engine's error, or one that is the same as vLLM's on every route."""
         super().__init__(status, body)
         self.status = status
         self.body = body
         self.headers = dict(headers or {})
         self.reason: str | None = None  # of a 429 of the proxy's own; a metric label
+
+
+class OwnError(ApiError):
+    """An error that is worded by the proxy, and takes the shape of its route's."""
 
 
 def error_body(status: int, message: str, param: str | None = None, kind: str = "") -> bytes:
@@ -43,7 +48,7 @@ def is_in_vllms_shape(body: bytes) -> bool:
 
 
 def bad_request(message: str) -> ApiError:
-    return ApiError(400, error_body(400, message))
+    return OwnError(400, error_body(400, message))
 
 
 def broken_json(error: json.JSONDecodeError) -> ApiError:
@@ -77,20 +82,17 @@ def too_many(limit: int, things: str) -> ApiError:
 
 def encoded(encoding: str) -> ApiError:
     message = f"The request body is encoded with {encoding[:_MAX_QUOTED_CHARS]}; send it unencoded."
-    return ApiError(415, error_body(415, message), {"accept-encoding": "identity"})
+    return OwnError(415, error_body(415, message), {"accept-encoding": "identity"})
 
 
-def not_stored(status: int, param: str) -> ApiError:
-    message = (
-        "Stored responses are not available here, as each would live in one engine's memory. Send "
-        "the whole conversation in `input`, without `previous_response_id` or `background`."
-    )
-    return ApiError(status, error_body(status, message, param, "invalid_request_error"))
+def no_such_response(name: str) -> ApiError:
+    message = f"Response with id '{name}' not found."  # vLLM's words
+    return ApiError(404, error_body(404, message, "response_id", "invalid_request_error"))
 
 
 def quarantined(secs: int) -> ApiError:
     message = f"Two engines failed under a request like this one; it is refused for {secs} s more."
-    return ApiError(422, error_body(422, message), {"retry-after": str(secs)})
+    return OwnError(422, error_body(422, message), {"retry-after": str(secs)})
 
 
 def overloaded(retry_secs: int, reason: str) -> ApiError:
@@ -105,14 +107,14 @@ def over_limit(team: str, limit: str, most: int, retry_secs: int) -> ApiError:
 
 def _too_many_requests(cause: str, secs: int, reason: str, param: str | None = None) -> ApiError:
     body = error_body(429, f"{cause} Try again in {secs} s.", param)
-    error = ApiError(429, body, {"retry-after": str(secs)})
+    error = OwnError(429, body, {"retry-after": str(secs)})
     error.reason = reason
     return error
 
 
 def no_such_model(name: str) -> ApiError:
     message = f"The model `{name}` does not exist."  # vLLM's words
-    return ApiError(404, error_body(404, message, "model", "NotFoundError"))
+    return OwnError(404, error_body(404, message, "model", "NotFoundError"))
 
 
 def not_found() -> ApiError:
@@ -148,16 +150,16 @@ def method_not_allowed(allowed: str) -> ApiError:
 
 
 def too_large(limit_bytes: int) -> ApiError:
-    return ApiError(413, error_body(413, f"The request body is over {limit_bytes} bytes."))
+    return OwnError(413, error_body(413, f"The request body is over {limit_bytes} bytes."))
 
 
 def engines_failed(count: int) -> ApiError:
     many = "Two" if count == 2 else "Several"
-    return ApiError(502, error_body(502, f"{many} engines failed while they ran this request."))
+    return OwnError(502, error_body(502, f"{many} engines failed while they ran this request."))
 
 
 def unavailable(cause: str) -> ApiError:
-    return ApiError(503, error_body(503, f"{cause} Try again."), {"retry-after": "1"})
+    return OwnError(503, error_body(503, f"{cause} Try again."), {"retry-after": "1"})
 
 
 def no_engine() -> ApiError:
@@ -172,8 +174,8 @@ def shutting_down() -> ApiError:
 
 def not_an_answer(status: int) -> ApiError:
     message = f"The engine's server answered with status {status}, and not as vLLM would."
-    return ApiError(502, error_body(502, message))
+    return OwnError(502, error_body(502, message))
 
 
 def engine_lost() -> ApiError:
-    return ApiError(502, error_body(502, "The engine failed before the answer was complete."))
+    return OwnError(502, error_body(502, "The engine failed before the answer was complete."))

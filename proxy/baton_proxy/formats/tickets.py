@@ -9,11 +9,12 @@ import msgspec
 from msgspec import Raw
 
 from baton_connector.wire.fetching import HINT_KEY
+from baton_connector.wire.output import OUTPUT_KEY
 from baton_proxy.formats import loose_json
 from baton_proxy.formats.body import TICKET_KEY, Body, first_byte
 
 _TICKET = re.compile(rb'"kv_transfer_params": ?(?=\{)')
-_HINT = HINT_KEY.encode()
+_QUOTES = (b"<dict of ", b"do_remote_prefill", HINT_KEY.encode(), OUTPUT_KEY.encode())
 # How vLLM answers, with status 200, the requests that it drops when it is told to stop.
 _ABORTED, _CANCELLED = b'"finish_reason":"abort"', b'"status":"cancelled","text"'
 
@@ -74,7 +75,7 @@ def was_aborted(answer: bytes) -> bool:
 
 def quotes_the_body(error: bytes) -> bool:
     """Return whether an engine's error shows, or counts, the fields that it was sent."""
-    return b"<dict of " in error or b"do_remote_prefill" in error or _HINT in error
+    return any(quote in error for quote in _QUOTES)
 
 
 def without_ticket(answer: bytes) -> bytes:

@@ -8,6 +8,7 @@ import msgspec
 _KEY = b'"usage":'  # quotes are escaped inside JSON strings, so generated text cannot match it
 _DETAILS_KEYS = ("prompt_tokens_details", "input_tokens_details")
 _READ, _CREATED = "cache_read_input_tokens", "cache_creation_input_tokens"  # /v1/messages
+_CREATED_KEYS = ("created_cache_tokens", "cache_write_tokens")  # the second on /v1/responses
 _OUTPUT_KEYS = ("completion_tokens", "output_tokens")
 _decode_prefix = json.JSONDecoder().raw_decode
 
@@ -45,7 +46,8 @@ def read_usage(fields: dict[str, Any]) -> Usage:
 
 def cache_counts(usage: dict[str, Any]) -> CacheCounts:
     if details := _details(usage):
-        cached, created = details.get("cached_tokens"), details.get("created_cache_tokens")
+        cached = details.get("cached_tokens")
+        created = next((details[key] for key in _CREATED_KEYS if key in details), None)
     else:
         cached, created = usage.get(_READ), usage.get(_CREATED)
     return CacheCounts(
@@ -88,7 +90,7 @@ def correct_usage(usage: dict[str, Any], counts: CacheCounts | None, carried: in
         cached = min(cached, prompt)
         created = min(created, prompt - cached)
     details = _details(usage)
-    _replace(details, {"cached_tokens": cached, "created_cache_tokens": created})
+    _replace(details, {"cached_tokens": cached, **dict.fromkeys(_CREATED_KEYS, created)})
     if details.get("cached_tokens_per_turn"):
         details["cached_tokens_per_turn"][0] = cached
     if carried or _READ in usage or _CREATED in usage:  # or the other counts are right as they are

@@ -1,12 +1,20 @@
 """Keeps the teams' accounts among replicas: all count each charge, and the decider admits it."""
 
+import asyncio
+import math
 import time
 from itertools import count
+from weakref import WeakKeyDictionary
 
 from baton_proxy.formats import errors
+from baton_proxy.loop.jobs import until
 from baton_proxy.replicas.messages import Admission, Admit, Charged, Debts, Ping, Settled
 from baton_proxy.replicas.peers import Peer, Peers
-from baton_proxy.teams.team import MAX_RUNNING, Charge, Team, Teams
+from baton_proxy.teams.team import MAX_RUNNING, MUST_WAIT, Answers, Charge, Team, Teams
+
+# A request waits so long for the team's others to end: since one last did, and in all.
+_QUIET_SECS, _MOST_WAIT_SECS = 5.0, 30.0
+_LOOK_SECS = 0.005
 
 
 class Accounts:
@@ -14,6 +22,7 @@ class Accounts:
         self._teams, self._peers, self._numbers = teams, peers, count()
         self._own: dict[Charge, tuple[int, Team]] = {}
         self._theirs: dict[Peer, dict[int, tuple[Charge, Team]]] = {}
+        self._lines: WeakKeyDictionary[Team, asyncio.Lock] = WeakKeyDictionary()
         peers.on_linked.append(self._introduce)
         peers.on_lost.append(self._forget)
         peers.handle(Admit, self._take_admit)
@@ -21,9 +30,14 @@ class Accounts:
         peers.handle(Settled, self._take_settled)
         peers.handle(Debts, self._take_debts)
 
-    async def admit(self, team: Team, prompt_tokens: int, answer_tokens: int) -> Charge:
-        """Open a request's charge, or raise a 429. `answer_tokens` is its limit, or a guess."""
-        charge = team.estimate(prompt_tokens, answer_tokens, time.monotonic())
+    async def admit(self, team: Team, prompt_tokens: int, answers: Answers) -> Charge:
+        """Open a request's charge. Raises a 429, or a 400 if it could never be admitted."""
+        if answers.number > (most := team.settings.max_running or math.inf):
+            raise errors.bad_request(
+                f"The request asks for {answers.number} answers, and team {team.name} may have "
+                f"{most} at once (max-running). Lower `n`, or send fewer prompts together."
+            )
+        charge = team.estimate(prompt_tokens, answers, time.monotonic())
         number = next(self._numbers)
         if team.has_limits:
             obstacle = await self._obstacle(number, team, charge)
@@ -31,13 +45,15 @@ class Accounts:
                 # Its client may have come straight from the end of a request on another replica.
                 await self._peers.ask_all(Ping(), type(None))
                 obstacle = await self._obstacle(number, team, charge)
+            if obstacle == MUST_WAIT:
+                obstacle = await self._wait(number, team, charge)
             if obstacle:
                 limit, secs = obstacle
                 raise errors.over_limit(team.name, limit, getattr(team.settings, limit), secs)
         team.open(charge, time.monotonic())
         self._own[charge] = number, team
         if self._theirs and self._teams.are_defined:
-            self._peers.tell(Charged(number, team.name, charge.tokens, None))
+            self._peers.tell(_charged(number, team, charge, None))
         return charge
 
     def settle(self, charge: Charge, prompt_tokens: int, output_tokens: int) -> None:
@@ -46,8 +62,22 @@ class Accounts:
         if self._theirs:
             self._peers.tell(Settled(number, prompt_tokens, output_tokens), team.has_limits)
 
+    async def _wait(self, number: int, team: Team, charge: Charge) -> tuple[str, int] | None:
+        """Wait in line until the team's running requests leave room for the worst case."""
+        began = charge.since
+        async with self._lines.setdefault(team, asyncio.Lock()):
+            while True:
+                charge.since, ended_at = time.monotonic(), team.ended_at
+                if (obstacle := await self._obstacle(number, team, charge)) != MUST_WAIT:
+                    return obstacle
+                deadline = min(began + _MOST_WAIT_SECS, max(began, team.ended_at) + _QUIET_SECS)
+                if (left_secs := deadline - (now := time.monotonic())) <= 0:
+                    return MUST_WAIT[0], math.ceil(team.secs_to_an_end(now))
+                await until(lambda: team.ended_at != ended_at, left_secs, _LOOK_SECS)  # noqa: B023
+
     async def _obstacle(self, number: int, team: Team, charge: Charge) -> tuple[str, int] | None:
-        question = Admit(number, team.name, charge.tokens, _limits(team))
+        size = charge.slots, charge.risk_tokens
+        question = Admit(number, team.name, charge.tokens, *_limits(team), *size)
         while (decider := self._peers.decider) is not None:
             try:
                 admission = await self._peers.ask(decider, question, Admission)
@@ -61,22 +91,24 @@ class Accounts:
         return team.obstacle(charge, time.monotonic())
 
     def _take_admit(self, peer: Peer, admit: Admit) -> Admission:
-        if (team := self._teams.get(admit.team)) is None or _limits(team) != admit.limits:
+        team = self._teams.get(admit.team)
+        if team is None or _limits(team) != (admit.limits, admit.requests_per_minute):
             return Admission(is_judged=False)
-        now = time.monotonic()
-        if (obstacle := team.obstacle(Charge(admit.tokens, now), now)) is None:
-            self._take_charged(peer, Charged(admit.number, admit.team, admit.tokens, None))
+        charge = Charge(admit.tokens, time.monotonic(), True, admit.slots, admit.risk_tokens)
+        if (obstacle := team.obstacle(charge, charge.since)) is None:
+            self._take_charged(peer, _charged(admit.number, team, charge, None))
         return Admission(True, obstacle)
 
     def _take_charged(self, peer: Peer, charged: Charged) -> None:
         theirs, now = self._theirs[peer], time.monotonic()
         if charged.number not in theirs and (team := self._teams.get(charged.team)) is not None:
-            charge = Charge(charged.tokens, now - (charged.age_secs or 0.0), is_foreign=True)
+            since = now - (charged.age_secs or 0.0)
+            charge = Charge(charged.tokens, since, True, charged.slots, charged.risk_tokens)
             theirs[charged.number] = charge, team
             if charged.age_secs is None:
                 team.open(charge, now)
             else:
-                team.running[charge] = None
+                team.hold(charge)
 
     def _take_settled(self, peer: Peer, settled: Settled) -> None:
         if (found := self._theirs[peer].pop(settled.number, None)) is not None:
@@ -84,20 +116,29 @@ class Accounts:
             team.settle(charge, settled.prompt_tokens, settled.output_tokens, time.monotonic())
 
     def _take_debts(self, peer: Peer, debts: Debts) -> None:
-        for name in debts.tokens.keys() & self._teams.keys():
-            self._teams[name].owe(debts.tokens[name], time.monotonic())
+        """Take on the debts that another replica knows of, where those are greater."""
+        now = time.monotonic()
+        for name, team in self._teams.items():
+            for allowance, theirs in ((team.tokens, debts.tokens), (team.requests, debts.requests)):
+                allowance.use(max(0.0, theirs.get(name, 0.0) - allowance.used(now)), now)
 
     def _introduce(self, peer: Peer) -> None:
-        self._theirs[peer], now = {}, time.monotonic()
-        peer.send(Debts({name: team.debt(now) for name, team in self._teams.items()}))
+        self._theirs[peer], now, teams = {}, time.monotonic(), self._teams.items()
+        tokens = {name: team.tokens.used(now) for name, team in teams}
+        peer.send(Debts(tokens, {name: team.requests.used(now) for name, team in teams}))
         for charge, (number, team) in self._own.items():
-            peer.send(Charged(number, team.name, charge.tokens, now - charge.since))
+            peer.send(_charged(number, team, charge, now - charge.since))
 
     def _forget(self, peer: Peer) -> None:
         """Close a lost peer's charges. Their teams owe what was estimated."""
         for charge, team in self._theirs.pop(peer).values():
-            del team.running[charge]
+            team.drop(charge, time.monotonic())
 
 
-def _limits(team: Team) -> tuple[int | None, int | None]:
-    return team.settings.max_running, team.settings.tokens_per_minute
+def _charged(number: int, team: Team, charge: Charge, age_secs: float | None) -> Charged:
+    return Charged(number, team.name, charge.tokens, age_secs, charge.slots, charge.risk_tokens)
+
+
+def _limits(team: Team) -> tuple[tuple[int | None, int | None], int | None]:
+    given = team.settings
+    return (given.max_running, given.tokens_per_minute), given.requests_per_minute

@@ -1,9 +1,10 @@
-"""Brings a replica up to date with its peers: the drains, and what the engines have cached."""
+"""Brings a replica up to date: drains, adapters, and what the engines have cached."""
 
 import asyncio
 import time
 from collections.abc import Callable
 
+from baton_proxy.fleet.adapters import Adapters
 from baton_proxy.fleet.engine import NOT_PROBED
 from baton_proxy.fleet.membership import Membership, Order
 from baton_proxy.fleet.registry import Fleet
@@ -19,16 +20,22 @@ _LOOK_SECS = 0.01
 
 
 class Joining:
-    def __init__(self, peers: Peers, fleet: Fleet, membership: Membership, caches: Caches) -> None:
+    def __init__(
+        self, peers: Peers, fleet: Fleet, membership: Membership, adapters: Adapters, caches: Caches
+    ) -> None:
         self.is_done = asyncio.Event()  # once, when the replica may first take requests
         self._peers, self._fleet, self._caches = peers, fleet, caches
         self._recalled: dict[Peer, set[str | None]] = {}  # the URLs of engines
         self._has_work, self._is_working = asyncio.Event(), False
+        self._membership, self._adapters = membership, adapters
         membership.on_orders = self._pass_on
+        adapters.on_order = lambda order: peers.tell(Orders([], [order]), is_urgent=True)
         fleet.on_added.append(lambda engine: self._has_work.set())
-        peers.on_linked.append(lambda peer: peer.send(Orders(membership.orders())))
+        peers.on_linked.append(
+            lambda peer: peer.send(Orders(membership.orders(), adapters.orders()))
+        )
         peers.on_linked.append(lambda peer: self._has_work.set())
-        peers.handle(Orders, lambda peer, told: membership.obey(told.orders))
+        peers.handle(Orders, self._take_orders)
         peers.handle(Recall, self._take_recall)
 
     async def wait_for(self, has_tried_peers: Callable[[], bool]) -> None:
@@ -57,6 +64,10 @@ class Joining:
 
     def _has_probed_all(self) -> bool:
         return all(engine.problem != NOT_PROBED for engine in self._fleet)
+
+    def _take_orders(self, peer: Peer, told: Orders) -> None:
+        self._membership.obey(told.orders)
+        self._adapters.obey(told.adapters)
 
     def _take_recall(self, peer: Peer, recall: Recall) -> Memory:
         engine = self._fleet.get(recall.url or "")

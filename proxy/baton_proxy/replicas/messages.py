@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from baton_proxy.fleet.adapters import AdapterOrder
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.membership import Order
 from baton_proxy.routing.unsplit import Unsplit
@@ -158,6 +159,9 @@ class Admit(Query):
     team: str
     tokens: int
     limits: tuple[int | None, int | None]  # as the sender has them
+    requests_per_minute: int | None = None  # likewise
+    slots: int = 1
+    risk_tokens: int = 0
 
 
 class Admission(Struct, array_like=True):
@@ -170,6 +174,8 @@ class Charged(Message):
     team: str
     tokens: int
     age_secs: float | None  # if it began before the link, and is among the `Debts`
+    slots: int = 1
+    risk_tokens: int = 0
 
 
 class Settled(Message):
@@ -180,6 +186,7 @@ class Settled(Message):
 
 class Debts(Message):
     tokens: dict[str, float]  # by team
+    requests: dict[str, float] = {}
 
 
 # Engines, and the requests that crash them
@@ -187,6 +194,7 @@ class Debts(Message):
 
 class Orders(Message):
     orders: list[Order]
+    adapters: list[AdapterOrder] = []
 
 
 class Recall(Query):

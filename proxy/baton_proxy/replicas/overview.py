@@ -16,6 +16,7 @@ from baton_proxy.replicas.peers import Peer, Peers
 from baton_proxy.scheduler.scheduler import Scheduler
 from baton_proxy.scheduler.sizing import wanted
 from baton_proxy.settings import Settings
+from baton_proxy.teams.team import LIMITS
 from baton_proxy.telemetry.recent_warnings import kv_fix
 from baton_proxy.telemetry.status import Status, best_matches
 
@@ -48,7 +49,7 @@ class Overview:
 
     def follow(self, settings: Settings) -> None:
         teams = sorted(
-            (t.name, t.priority, t.max_running, t.tokens_per_minute) for t in settings.teams
+            (t.name, t.priority, *(getattr(t, limit) for limit in LIMITS)) for t in settings.teams
         )
         shared = [teams, *(getattr(settings, name) for name in _SHARED)]
         self._settings = xxhash.xxh3_64_intdigest(msgspec.json.encode(shared))

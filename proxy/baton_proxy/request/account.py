@@ -2,7 +2,7 @@
 
 from baton_proxy.formats.usage import Usage
 from baton_proxy.replicas.accounts import Accounts
-from baton_proxy.teams.team import Charge, Team
+from baton_proxy.teams.team import Answers, Charge, Team
 
 
 class Account:
@@ -21,10 +21,10 @@ class Account:
     def charged_tokens(self) -> int:
         return self._charge.tokens if self._charge else 0
 
-    async def open(self, prompt_tokens: int, answer_tokens: int) -> None:
+    async def open(self, prompt_tokens: int, answers: Answers) -> None:
         """Charge the estimated tokens to the team. Raises a 429 if it is over a limit."""
         self.prompt_tokens = prompt_tokens
-        self._charge = await self._accounts.admit(self.team, prompt_tokens, answer_tokens)
+        self._charge = await self._accounts.admit(self.team, prompt_tokens, answers)
 
     def close(self, used: Usage) -> None:
         assert self._charge is not None

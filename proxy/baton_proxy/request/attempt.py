@@ -62,7 +62,7 @@ class Attempt:
     @property
     def can_be_repeated(self) -> bool:
         """Whether it was to continue a stream, and failed before the client got any of it."""
-        return self._payload.continues is not None and not self._has_relayed
+        return self._payload.is_rest and not self._has_relayed
 
     async def take_seats(self) -> None:
         """Take a seat for each leg, queueing until the engines have room, or raise a 429."""
@@ -158,7 +158,8 @@ class Attempt:
             prefill.close()
         if (decode := self._decode) is not None:
             decode.seat.outcome = self._outcome() if decode.is_open else None
-            if not (served.usage or request.stream.is_asked_for):
+            is_seen = request.stream.is_asked_for and decode.seat.job.shows_first_token
+            if not (served.usage or is_seen):
                 scheduler, job = request.services.scheduler, decode.seat.job
                 served.unseen_tokens = scheduler.likely_output(job, time.monotonic())
             decode.close(problem)
@@ -181,7 +182,7 @@ class Attempt:
         """Sum up a decode leg for the scheduler, in its own engine's counts."""
         served, stream = self.request.served, self.request.stream
         usage = served.leg_usage or served.usage or stream.usage.of_leg or _NO_USAGE
-        if self._has_relayed and not (self._payload.continues or self.request.continuity.resumed):
+        if self._has_relayed and not (self._payload.is_rest or self.request.continuity.resumed):
             seen = stream.usage.tokens, self.request.timeline.longest_gap_secs or 0.0
             return Outcome(usage.prompt, usage.cached, usage.output, *seen)
         return Outcome(usage.prompt, usage.cached, usage.output)
@@ -196,7 +197,7 @@ class Attempt:
             # error that one engine would give, or an answer.
             self._unsplit = Unsplit.PREFILL_REJECTED
             return
-        if self._payload.continues is None:  # or it counts the answer so far as prompt
+        if not self._payload.is_rest:  # or it counts the answer so far as prompt
             request.served.prefilled = leg.usage
         if answer.has_ticket or lease.is_lent:
             lease.lend(answer, leg.ticket)
@@ -248,9 +249,12 @@ class Attempt:
             request.timeline.begin("relay")
         if (continues := self._payload.continues) is not None:
             stream.carry_on(continues[1])
-            if not leg.is_move:
-                note_resumed(request, "continued")
-        stream.begin_leg(leg.cache_counts, engine.honours_seeds, engine.system_fingerprint or "")
+        elif self._payload.earlier is not None:
+            stream.readmit(self._payload.earlier)
+        if self._payload.is_rest and not leg.is_move:
+            note_resumed(request, "continued")
+        fingerprint = engine.system_fingerprint or ""
+        stream.begin_leg(leg.cache_counts, engine.honours_seeds, fingerprint, leg.is_told)
         gaps = request.services.metrics.token_gap
         return Pump(engine, stream, request.timeline, gaps, self._note_first_tokens)
 

@@ -97,7 +97,7 @@ def _usage(record: Record, request: Request) -> Usage:
     streamed = request.stream.usage
     told = request.served.usage or streamed.told or _NOTHING
     is_told = bool(told.prompt or told.output)
-    if is_told and record.outcome == "ok":
+    if is_told and (record.outcome == "ok" or request.served.usage):
         if told.cached is None:
             return Usage(told.prompt, record.cached_tokens, told.output)
         return told
@@ -108,7 +108,7 @@ def _usage(record: Record, request: Request) -> Usage:
     return Usage(
         told.prompt or record.prompt_tokens or request.account.prompt_tokens,
         told.cached if is_told else record.cached_tokens,
-        max(told.output, streamed.tokens, request.served.unseen_tokens),
+        max(told.output, request.stream.output_tokens(), request.served.unseen_tokens),
     )
 
 

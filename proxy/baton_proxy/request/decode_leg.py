@@ -2,32 +2,40 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from baton_connector.wire.output import OUTPUT_KEY
 from baton_proxy.dialects.dialect import Kind
 from baton_proxy.fleet.engine import Wait
 from baton_proxy.formats import loose_json, tickets
 from baton_proxy.formats.body import Body
 from baton_proxy.formats.errors import ApiError
-from baton_proxy.formats.events import parse_event, split_events
+from baton_proxy.formats.events import Json, parse_event, split_events
 from baton_proxy.formats.usage import CacheCounts
+from baton_proxy.loop.pacing import pause
 from baton_proxy.request.failure import EngineFailedError, Fault
 from baton_proxy.request.lease import Lease
 from baton_proxy.request.leg import Leg
+from baton_proxy.request.stored import name_answer
 from baton_proxy.request.tokens import learn_fingerprint, takes_ids
 from baton_proxy.request.transfers import Transfer
+from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.streams.framing import Framing
 from baton_proxy.streams.pump import Pump
 from baton_proxy.upstream.connection import LegError
 
 logger = logging.getLogger(__name__)
 
+_EVENTS_PER_TURN = 64
+
 
 class DecodeLeg(Leg):
     may_stream = True
     lease: Lease | None = None  # whose ticket it carries
     is_early = False  # the prefill behind that ticket is still running
+    is_told = False  # it asks its engine's connector for the ids of its tokens
     is_open = False  # it has a complete response, or a stream that may be relayed
     pump: Pump | None = None  # while its stream is being relayed
     _sent_at = 0.0
@@ -53,17 +61,32 @@ class DecodeLeg(Leg):
             request.services.transfers.note_ticket(lease.engine, self.engine)
         if not self.is_move:
             request.timeline.begin("decode_leg")
-        additions, body = stream.additions, self._pinned(self._with_fetch_hint(self._payload.body))
+        body, earlier = (
+            self._pinned(self._with_fetch_hint(self._payload.body)),
+            self._payload.earlier,
+        )
+        self.is_told = bool(earlier) or (
+            stream.may_be_told and self.engine.readmits and not continues
+        )
+        if self.is_told and not earlier:
+            body = tickets.with_params(body, {OUTPUT_KEY: []})
+        additions = stream.additions(self.is_told)
+        if request.route.stores and stream.may_add:
+            additions |= name_answer(request, self.engine, lease.counts if lease else None)
+        if self._payload.unsplit is Unsplit.BACKGROUND:
+            request.served.left_with = self.engine, self._sent_at
         await self._send(
             tickets.decode_body(body, lease.ticket if lease else None, additions),
             unseen_tokens=0 if stream.is_asked_for else self._payload.answer_tokens,
             is_early=self.is_early,
         )
-        is_altered = lease is not None or self.fetch is not None or bool(additions)
+        is_altered = lease is not None or self.fetch is not None or self.is_told or bool(additions)
         if self.answer.status >= 400 and is_altered and tickets.quotes_the_body(self.data):
             raise self.failure(Fault.QUOTED, "its error quotes the leg")
         if unproven_ids and self.is_stream:
-            await self._prove(unproven_ids)
+            await self._prove(lambda event: stream.dialect.took_prompt(event, unproven_ids))
+        elif earlier and self.is_move and self.is_stream:  # while the old leg could still go on
+            await self._prove(stream.rehearse())
         self.is_open = True
 
     async def ends_badly(self) -> bool:
@@ -141,18 +164,19 @@ class DecodeLeg(Leg):
                 return []
         return continues[0] + continues[1]
 
-    async def _prove(self, ids: list[int]) -> None:
-        """Wait until the stream shows that it continues from `ids`, without consuming it."""
+    async def _prove(self, judge: Callable[[Json], bool | None]) -> None:
+        """Wait until an event shows that the stream goes on rightly, without consuming any."""
         stream, framing, pieces, events = self.request.stream, Framing(), [], list[bytes]()
         verdict = None
         try:
             while verdict is None and (piece := await self.answer.read()):
                 pieces.append(piece)
                 events += (new := split_events(framing.whole_events(piece)))
-                verdicts = (
-                    stream.dialect.took_prompt(parse_event(each) or {}, ids) for each in new
-                )
-                verdict = next((each for each in verdicts if each is not None), None)
+                for number, event in enumerate(new, 1):
+                    if (verdict := judge(parse_event(event) or {})) is not None:
+                        break
+                    if not number % _EVENTS_PER_TURN:
+                        await pause()
                 if verdict is None and any(map(stream.dialect.output.search, new)):
                     self.note_output()  # which the client must wait for, but the engine's books not
         except LegError as error:
@@ -165,6 +189,8 @@ class DecodeLeg(Leg):
             raise self._restarted()
 
     def _restarted(self) -> EngineFailedError:
+        if self._payload.earlier:
+            return self.failure(Fault.DIVERGED, "it parsed the answer so far differently")
         logger.warning(
             "%s cannot continue a stream from its token ids; that needs vLLM 0.30 or later and, "
             "from 0.36 on, a KV connector or --enable-prompt-token-ids",

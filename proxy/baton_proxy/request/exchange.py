@@ -1,12 +1,15 @@
 """Runs one request, from its first header to its line in the access log."""
 
 import asyncio
+import contextlib
 import math
 import time
 
+from baton_proxy.dialects.responses import StoredRoute
 from baton_proxy.dialects.route import Route
 from baton_proxy.formats import errors
 from baton_proxy.loop.pacing import pause
+from baton_proxy.request import stored
 from baton_proxy.request.attempt import Attempt
 from baton_proxy.request.closing import close
 from baton_proxy.request.failure import EngineFailedError
@@ -36,7 +39,7 @@ async def exchange(services: Services, route: Route, caller: Caller) -> None:
             raise errors.shutting_down()
         request = await read_request(services, route, caller, timeline, team)
         await _accept(request)
-        await _serve(request)
+        await (stored.relay if isinstance(route, StoredRoute) else _serve)(request)
     except errors.ApiError as error:
         # With its traceback it would keep this frame, and the body, for the collector.
         refusal = error.with_traceback(None)
@@ -47,8 +50,13 @@ async def exchange(services: Services, route: Route, caller: Caller) -> None:
         refusal = None if caller.has_left else errors.shutting_down()
     finally:
         caller.stop_watching()
+        if request is not None and refusal is None and request.served.left_with:
+            with contextlib.suppress(asyncio.CancelledError):
+                await stored.see_out(request)
         caller.release_body()
         close(services, route, caller, timeline, team, request, refusal)
+    if isinstance(refusal, errors.OwnError):
+        refusal = route.in_own_shape(refusal)
     if refusal is not None and request is not None and caller.has_started:
         await caller.end_stream(request.stream.ending_for(refusal))
     elif refusal is not None:
@@ -100,9 +108,9 @@ async def _accept(request: Request) -> None:
     keep_alive_secs = services.settings.keep_alive_secs if request.stream.is_asked_for else 0
     request.caller.watch(keep_alive_secs, lambda: expects_refusal(request))
     if request.route.needs_core:
-        tokens = prompt.tokens if prompt else payload.rough_tokens
+        tokens = (prompt.tokens if prompt else payload.rough_tokens) + request.stored_tokens
         request.caller.is_queued = True
-        await request.account.open(tokens, payload.answer_tokens)
+        await request.account.open(tokens, request.route.answers(request.body))
         request.caller.is_queued = False
     is_split = request.may_wait and payload.unsplit is None
     if prompt is not None and is_split and services.settings.follows_kv_events:

@@ -3,10 +3,12 @@
 import xxhash
 
 from baton_proxy.dialects.route import PRIORITY_HEADER, Route
+from baton_proxy.dialects.turns import BYTES_PER_TOKEN
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors, headers
 from baton_proxy.formats.body import Body, Form
 from baton_proxy.loop.pacing import at_once, paced, pause
+from baton_proxy.request import stored
 from baton_proxy.request.account import Account
 from baton_proxy.request.priority import decide
 from baton_proxy.request.request import Continuity, Payload, Precautions, Request, Served
@@ -20,6 +22,7 @@ from baton_proxy.teams.team import Team
 from baton_proxy.telemetry.timeline import Timeline
 
 _MAX_LOGGED_ID_CHARS = 256
+_MAY_HOLD_MEDIA = ("messages", "documents")
 
 
 async def read_request(
@@ -35,21 +38,35 @@ async def read_request(
     body = await _parse(route, caller, await caller.read_body(settings.max_payload_size, upload))
     steps = screen(services, route, body, secret)
     body, salt = await paced(steps) if body.is_large else at_once(steps)
+    own_id, suffix, earlier = body.value("request_id"), "", None
+    if route.stores:
+        ids = stored.TeamIds(services, team.name)
+        body, suffix = ids.in_body(body), ids.suffix
     model = _model_for(team, services.fleet, body.model()) if team.settings.models else body.model()
     # An engine's front end answers the others by itself, one for an unknown model with its 404.
     needs_room = route.needs_core and (not model or services.fleet.knows(model))
     if body.is_large:
         await pause()
     payload = await _payload(services, route, body, model, needs_room)
+    if route.stores and isinstance(previous := body.value("previous_response_id"), str):
+        earlier = await stored.find(services, previous, suffix)
+        if model and needs_room and model not in earlier.engine.models:
+            raise errors.bad_request(f"The previous response is on an engine that lacks `{model}`.")
+        if payload.prompt is not None:  # whose size says nothing of the engine's count
+            payload.prompt.is_counted = True
     # The header would win over an id in the body, which vLLM makes the answer's id from.
     request_id, needs_id = caller.request_id.decode("latin-1"), not caller.header(b"x-request-id")
-    if needs_id and isinstance(own_id := body.value("request_id"), str):
+    if needs_id and isinstance(own_id, str):
         request_id, caller.request_id, needs_id = own_id, b"", False
     passed = headers.without_trace(caller.headers) if timeline.trace else caller.headers
     of_team = team.settings.priority if services.teams.are_defined else None
     priority = decide(route, body, caller.header, of_team)
     if priority.header:
         passed = [each for each in passed if each[0] != PRIORITY_HEADER] + priority.header
+    may_resume = not settings.no_stream_resume and payload.unsplit is not Unsplit.BACKGROUND
+    stream = Stream(route, body, may_resume, priority.fields)
+    stream.concealed = suffix.encode()
+    used = earlier and earlier.usage
     return Request(
         services,
         route,
@@ -64,10 +81,12 @@ async def read_request(
         may_wait=needs_room,
         payload=payload,
         account=Account(services.accounts, team, priority.value),
-        stream=Stream(route, body, not settings.no_stream_resume, priority.fields),
+        stream=stream,
         served=Served(),
         precautions=Precautions(),
         continuity=Continuity(),
+        holder=earlier.engine if earlier else None,
+        stored_tokens=used.prompt + used.output if used else 0,
     )
 
 
@@ -124,4 +143,7 @@ async def _payload(
             await pause()
         prompt = route.read_prompt(body)
         scheduler.world.caches.estimate(prompt, model)
+    elif needs_room and body.is_large and not body.fields.keys().isdisjoint(_MAY_HOLD_MEDIA):
+        await pause()
+        rough_tokens = min(rough_tokens, route.read_prompt(body).size // BYTES_PER_TOKEN)
     return Payload(body, prompt, rough_tokens, route.answer_tokens(body), unsplit)

@@ -6,7 +6,7 @@ from itertools import product
 from msgspec import Raw
 
 from baton_connector.wire.address import Address
-from baton_connector.wire.ticket import LeaseOf, new_lease_id
+from baton_connector.wire.ticket import LeaseOf, lease_of, new_lease_id
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats.tickets import Prefilled
 from baton_proxy.formats.usage import CacheCounts, cache_counts
@@ -46,6 +46,8 @@ class Lease:
         self._addresses = []
 
     def lend_early(self, kv_transfer_params: bytes) -> None:
+        if ticket := lease_of(kv_transfer_params):
+            self.counts = CacheCounts(ticket.cached_tokens)  # until the prefill leg is answered
         self._lend(Prefilled(Raw(kv_transfer_params)))
 
     def keeps_early_ticket(self, ticket: LeaseOf | None) -> bool:

@@ -17,7 +17,7 @@ from baton_proxy.request.attempt import Attempt
 from baton_proxy.request.decode_leg import DecodeLeg
 from baton_proxy.request.failure import EngineFailedError
 from baton_proxy.request.request import Payload, Request
-from baton_proxy.request.resume import catch_up, continuation
+from baton_proxy.request.resume import catch_up, continuation, readmission
 from baton_proxy.routing.policy import Fetch
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
 from baton_proxy.upstream.calls import CallError
@@ -113,7 +113,9 @@ async def _rest_of(request: Request) -> Payload | float:
     """Return the payload that continues a stream or, if it cannot move yet, seconds to wait."""
     stream = request.stream
     await catch_up(request)
-    if (emitted := stream.emitted()) is None:  # such as one with reasoning
+    if rest := readmission(request):
+        return rest
+    if not stream.dialect.gives_token_ids or (emitted := stream.emitted()) is None:
         return math.inf if stream.has_output else 0.0
     try:
         rest = await continuation(request, emitted)

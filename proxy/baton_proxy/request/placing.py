@@ -12,6 +12,8 @@ from baton_proxy.scheduler.job import Job, Party, Placement, Reason
 from baton_proxy.scheduler.queue.waiting import REQUEST_BYTES
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS
 
+_MAX_CHOICES = 1024
+
 
 def job_of(request: Request, payload: Payload, since: float, is_split: bool, may_wait: bool) -> Job:
     account, services, team = request.account, request.services, request.account.team
@@ -37,10 +39,10 @@ def job_of(request: Request, payload: Payload, since: float, is_split: bool, may
         Party(team.name, client, team.settings.priority, not team.settings.no_load_shedding),
         request.body.num_bytes + REQUEST_BYTES,
         account.charged_tokens,
-        1 if is_split else request.route.choices(payload.body),
+        1 if is_split else min(request.route.choices(payload.body), _MAX_CHOICES),
         request.route.shows_first_token(payload.body),
         services.answering_roles,
-        request.precautions.tried,
+        _ruled_out(request),
         _shunned(request) if demand.is_retry else {},
         request=request.timeline.began,
     )
@@ -75,6 +77,13 @@ def place_at_once(request: Request, job: Job) -> Placement | None:
         return job.decision
     driver.withdraw(job)
     return None
+
+
+def _ruled_out(request: Request) -> dict[Role, set[Engine]]:
+    if request.holder is None:
+        return request.precautions.tried
+    others = set(request.services.fleet).difference(request.holder.port_mates)
+    return {role: tried | others for role, tried in request.precautions.tried.items()}
 
 
 def _shunned(request: Request) -> dict[Role, Collection[Engine]]:

@@ -47,10 +47,15 @@ class Payload(Struct, frozen=True):
     unsplit: Unsplit | None
     # For the rest of a stream: the ids of its prompt, and of the answer that the client has.
     continues: tuple[list[int], list[int]] | None = None
+    earlier: list[int] | None = None  # or just the latter, for an engine that readmits
+
+    @property
+    def is_rest(self) -> bool:
+        return self.continues is not None or self.earlier is not None
 
 
 class Served(Struct):
-    """Records what the attempts have done so far. Only `Attempt` changes it."""
+    """Records what the attempts have done so far. Only they and their legs change it."""
 
     was_admitted: bool = False
     why: str | None = None  # these three are as in the access log
@@ -66,7 +71,10 @@ class Served(Struct):
     # For a non-streamed response: the counts that the client gets, and the engine's own.
     usage: Usage | None = None
     leg_usage: Usage | None = None
-    unseen_tokens: int = 0  # an estimate of the output, if neither of those came
+    unseen_tokens: int = 0  # an estimate of the output, if neither of those came or events hide it
+    answer_id: str | None = None  # under which an engine may store the answer
+    # Which goes on with the request by itself, and since when, if that is in the background.
+    left_with: tuple[Engine, float] | None = None
 
 
 class Precautions(Struct):
@@ -112,6 +120,8 @@ class Request:
     served: Served
     precautions: Precautions
     continuity: Continuity
+    holder: Engine | None = None  # of the stored answer that it goes on from
+    stored_tokens: int = 0  # of that conversation
 
     @functools.cached_property
     def victim(self) -> Victim:
@@ -151,4 +161,7 @@ class Request:
         return xxhash.xxh3_64_intdigest(owner.encode() + data)
 
     def _serving(self, role: Role, tried: Collection[Engine]) -> list[Engine]:
-        return serving(self.services.fleet, role, self.model, self.served.model, tried)
+        engines = serving(self.services.fleet, role, self.model, self.served.model, tried)
+        return (
+            [each for each in engines if each in self.holder.port_mates] if self.holder else engines
+        )

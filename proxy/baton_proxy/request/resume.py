@@ -5,10 +5,15 @@ import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
+from baton_connector.wire.output import OUTPUT_KEY
 from baton_proxy.dialects.dialect import Emitted
 from baton_proxy.dialects.turns import as_chat
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats import errors, loose_json
+from baton_proxy.formats.body import Body
+from baton_proxy.formats.tickets import with_params
 from baton_proxy.loop.pacing import paced
 from baton_proxy.request.request import Payload, Request
 from baton_proxy.routing.unsplit import Unsplit
@@ -34,6 +39,9 @@ async def resume(request: Request, avoid: Callable[[Iterable[Engine]], None]) ->
             avoid(unseeded)
         note_resumed(request, "replayed")
         return request.payload
+    if any(engine.readmits for engine in engines) and (rest := readmission(request)):
+        avoid(engine for engine in engines if not engine.readmits)
+        return rest
     if (emitted := stream.emitted()) is None:
         raise give_up(request)
     try:
@@ -48,18 +56,31 @@ async def catch_up(request: Request) -> None:
         await paced(request.stream.catch_up())
 
 
+def readmission(request: Request) -> Payload | None:
+    """Return the client's own request with the answer so far, if its tokens have been told."""
+    if not (ids := request.stream.told_ids()):
+        return None
+    first = request.payload
+    tokens = (first.prompt and first.prompt.tokens) or first.rough_tokens
+    rest = _rest(request, with_params(first.body, {OUTPUT_KEY: ids}), tokens, ids)
+    return replace(rest, answer_tokens=max(1, first.answer_tokens - len(ids)), earlier=ids)
+
+
 async def continuation(request: Request, emitted: Emitted) -> Payload:
-    """Return the payload for the rest of a stream, at its current size. Raises `CallError`."""
-    route, first, scheduler = request.route, request.payload, request.services.scheduler
+    """Return a request whose prompt ends with the answer so far. Raises `CallError`."""
     prompt_ids, token_ids = await _Tokens(request).of(emitted)
-    tokens, unsplit = len(prompt_ids) + len(token_ids), first.unsplit
+    body = request.stream.continuation(prompt_ids, token_ids)
+    rest = _rest(request, body, len(prompt_ids), token_ids)
+    return replace(rest, continues=(prompt_ids, token_ids))
+
+
+def _rest(request: Request, body: Body, prompt_tokens: int, token_ids: list[int]) -> Payload:
+    route, first, scheduler = request.route, request.payload, request.services.scheduler
+    tokens, unsplit = prompt_tokens + len(token_ids), first.unsplit
     if unsplit is Unsplit.SHORT_PROMPT and tokens >= scheduler.min_prefill_tokens(request.model):
         unsplit = None
     prompt = (first.prompt or route.read_prompt(first.body)).followed_by(len(token_ids))
-    body = request.stream.continuation(prompt_ids, token_ids)
-    return Payload(
-        body, prompt, tokens, route.answer_tokens(body), unsplit, (prompt_ids, token_ids)
-    )
+    return Payload(body, prompt, tokens, route.answer_tokens(body), unsplit)
 
 
 def give_up(request: Request) -> errors.ApiError:

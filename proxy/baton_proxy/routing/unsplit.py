@@ -12,6 +12,8 @@ class Unsplit(str, Enum):
     PROMPT_LOGPROBS = "prompt_logprobs"  # KV holds no logits
     TRUNCATION = "truncation"  # the cut would depend on the token limit, which the legs differ in
     BUILT_IN_TOOLS = "built_in_tools"  # each turn that the engine takes would reuse the ticket
+    PREVIOUS_RESPONSE = "previous_response"  # only one engine has the rest of its prompt
+    BACKGROUND = "background"  # it is answered before it runs, so nothing tells when KV is loaded
     PASS_THROUGH = "pass_through"  # a route that is never split
     SHORT_PROMPT = "short_prompt"
     PLANNED = "planned"  # the TTFT and ITL targets allow it

@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
+from baton_proxy.fleet.adapters import LOAD, UNLOAD
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.formats import errors
@@ -16,7 +17,7 @@ from baton_proxy.settings import Settings
 from baton_proxy.teams.team import Teams
 from baton_proxy.telemetry.metrics import Metrics
 
-ADMIN_PATHS = ("/workers", "/metrics", "/status", "/")  # these move to --admin-port
+ADMIN_PATHS = ("/workers", "/metrics", "/status", "/", LOAD, UNLOAD)  # these move to --admin-port
 PROBE_PATHS = ("/health", "/readiness")  # these are on both ports
 
 
@@ -46,6 +47,7 @@ def add_admin_routes(
         return Response()
 
     @app.get("/readiness")
+    @app.get("/health_generate")
     @app.api_route("/ping", methods=["GET", "POST"])
     async def readiness(request: Request) -> Response:
         ready = is_ready(fleet)

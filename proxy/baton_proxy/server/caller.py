@@ -33,6 +33,8 @@ class Writer(Protocol):
 class Caller:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.query: bytes = scope.get("query_string", b"")
         self.host: str = (scope.get("client") or ("",))[0]
         self.headers: Headers = scope["headers"]
         self.header = dict(reversed(self.headers)).get  # of a repeated one the first, as in vLLM

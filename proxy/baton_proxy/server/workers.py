@@ -112,13 +112,18 @@ def _find(rows: list[_Row], fields: dict[str, Any]) -> list[_Row]:
     raise errors.ApiError(404, errors.error_body(404, message, "url"))
 
 
-async def _read_fields(request: Request) -> dict[str, Any]:
-    """Merge the body, query and path. The content type is ignored: `curl -d` calls JSON a form."""
+async def read_body(request: Request) -> bytes:
     body = b""
     async for part in request.stream():
         body += part
         if len(body) > _MAX_BODY_BYTES:
             raise errors.too_large(_MAX_BODY_BYTES)
+    return body
+
+
+async def _read_fields(request: Request) -> dict[str, Any]:
+    """Merge the body, query and path. The content type is ignored: `curl -d` calls JSON a form."""
+    body = await read_body(request)
     try:
         fields = json.loads(body) if body.strip() else {}
     except (ValueError, RecursionError) as error:

@@ -4,10 +4,12 @@ Engines merge tokens into events as their load dictates, so a replay is compared
 by content, and an event that straddles the break is cut in two.
 """
 
+import copy
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
+from baton_connector.wire.output import ids_in
 from baton_proxy.dialects.dialect import Dialect, Mark, Run
 from baton_proxy.formats.events import Json, parse_event
 
@@ -25,6 +27,8 @@ class Splice:
         self._marks: dict[_Key, object] = {}
         self._ahead: dict[_Key, int] = {}  # how much of each run the leg has yet to repeat
         self._is_continued = False
+        # Of the client's answer, as far as engines have told them, and of the current leg's.
+        self.token_ids = self._leg_ids = array("q")
 
     @property
     def has_output(self) -> bool:
@@ -33,6 +37,7 @@ class Splice:
     def remember(self, sent: bytes) -> None:
         if (event := parse_event(sent)) is None:
             return
+        self.token_ids.extend(ids_in(sent))
         self._dialect.remember(event)
         for part in self._dialect.parts(event):
             if isinstance(part, Run):
@@ -40,16 +45,33 @@ class Splice:
             else:
                 self._marks[part.choice, part.name] = part.value
 
-    def begin_leg(self, is_continued: bool) -> None:
-        self._is_continued = is_continued
+    def begin_leg(self, is_continued: bool, earlier: Sequence[int] = ()) -> None:
+        """Expect a leg that goes on, or one that starts again and is given `earlier` tokens."""
+        self._is_continued, self._leg_ids = is_continued, array("q", earlier)
         self._ahead = {} if is_continued else {key: len(run) for key, run in self._runs.items()}
 
     def join(self, event: bytes) -> bytes:
         """Return what the client should get for this event, which may be nothing."""
         if (fields := parse_event(event)) is None or fields.get("error"):
             return event
+        self._leg_ids.extend(ids_in(event))
         adopted = self._dialect.adopt(fields, self._is_continued)
-        return b"".join(self._dialect.stamp(each) for each in adopted if self._trim(each))
+        if news := b"".join(self._dialect.stamp(each) for each in adopted if self._trim(each)):
+            self.token_ids = self._leg_ids
+        return news
+
+    def rehearsal(self) -> "Splice":
+        """Return a copy on which to try `has_caught_up` with a leg that may yet be dropped."""
+        (trial := copy.copy(self)).begin_leg(is_continued=False)
+        return trial
+
+    def has_caught_up(self, event: Json) -> bool | None:
+        """Return true once a leg has repeated all that the client has, or false if it differs."""
+        try:
+            self._trim(event)
+        except DivergedError:
+            return False
+        return None if any(self._ahead.values()) else True
 
     def _trim(self, event: Json) -> bool:
         """Remove from an event what the client already has, and return whether anything is left."""

@@ -1,22 +1,23 @@
 """A client's stream, which may outlive the engine that began it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+from baton_connector.wire import output
 from baton_connector.wire.traits import Generation
 from baton_proxy.dialects.dialect import Emitted, Kind
 from baton_proxy.dialects.route import Route
 from baton_proxy.dialects.turns import is_text_only
 from baton_proxy.formats import errors
 from baton_proxy.formats.body import Body
-from baton_proxy.formats.events import EVENT_END, parse_event, split_events
+from baton_proxy.formats.events import EVENT_END, Json, parse_event, split_events
 from baton_proxy.formats.tickets import without_ticket
 from baton_proxy.formats.usage import CacheCounts
 from baton_proxy.loop.pacing import Steps, at_once
 from baton_proxy.streams import continuation
 from baton_proxy.streams.splice import DivergedError, Splice
 from baton_proxy.streams.transcript import Transcript
-from baton_proxy.streams.usage import StreamUsage
+from baton_proxy.streams.usage import StreamUsage, tokens_per_event
 
 _IDS = re.compile(rb'token_ids": ?\[')  # the prompt's too
 _EVENTS_PER_STEP = 64
@@ -43,7 +44,16 @@ class Stream:
         self._held: list[bytes] = []
         self._was_continued = False
         self._was_seeded = True  # every engine that has decoded any of it honours seeds
-        # Text does not tell which tokens made it, and a dead engine cannot be asked.
+        # Text does not tell which tokens made it, and a dead engine cannot be asked. So a leg asks
+        # BatonConnector for them as it goes. Failing that, it asks vLLM, on the routes that can.
+        self.may_be_told = (
+            self.is_asked_for
+            and may_resume
+            and dialect.can_resume
+            and not (dialect.has_several_choices or self._has_logprobs or route.runs_tools(body))
+        )
+        self._is_told = False  # the current leg has asked BatonConnector
+        self._is_readmitted = False
         self.hides_ids = (
             self.is_asked_for
             and may_resume
@@ -54,13 +64,12 @@ class Stream:
         asks_for_usage = self.is_asked_for and dialect.counts_on_request and _lacks_usage(body)
         self.usage = StreamUsage(is_hidden=asks_for_usage)
         self.concealed = b""  # what the proxy has added to a leg's id
-        self.overrides = overrides
+        self.overrides, self.may_add = overrides, True
 
-    @property
-    def additions(self) -> dict[str, object]:
-        """The fields that the next decode leg adds to the client's request."""
+    def additions(self, is_told: bool) -> dict[str, object]:
+        """Return the fields that a decode leg adds to the client's request."""
         additions = dict(self.overrides)
-        if self.hides_ids:
+        if self.hides_ids and not is_told:
             additions["return_token_ids"] = True
         if self.usage.is_hidden:
             additions["stream_options"] = {"include_usage": True}
@@ -68,7 +77,7 @@ class Stream:
 
     def drop_additions(self) -> None:
         """Stop adding fields to the legs, so that an error quotes only the client's request."""
-        self.hides_ids = self.usage.is_hidden = False
+        self.hides_ids = self.usage.is_hidden = self.may_be_told = self.may_add = False
         self.overrides = {}
 
     @property
@@ -86,28 +95,41 @@ class Stream:
         body = self._body
         return (
             self._may_resume
-            and self.dialect.gives_token_ids
             and (continuation.is_greedy(body) or not continuation.can_replay(body, True))
-            and self._holds_no_state()
+            and (self._is_told or (self.dialect.gives_token_ids and self._holds_no_state()))
         )
 
     @property
     def shows_tokens(self) -> bool:
         """Whether the client sees more of a token than its text."""
-        logprobs = self._body.value("logprobs")
-        return not self.hides_ids or (logprobs is not None and logprobs is not False)
+        return not self.hides_ids or self._has_logprobs
+
+    @property
+    def _has_logprobs(self) -> bool:
+        return (logprobs := self._body.value("logprobs")) is not None and logprobs is not False
 
     @property
     def has_output(self) -> bool:
         """Whether the client has had output. It is known only after `catch_up`."""
         return self._splice is not None and self._splice.has_output
 
-    def begin_leg(self, counts: CacheCounts | None, honours_seeds: bool, fingerprint: str) -> None:
+    def output_tokens(self) -> int:
+        """Estimate the tokens that have been sent. The first event has one, and others more."""
+        if (events := self.usage.tokens) < 2 or self.transcript is None:
+            return events
+        sample = [
+            each for each in self.transcript.last_events() if self.dialect.output.search(each)
+        ]
+        return 1 + round((events - 1) * tokens_per_event(sample[1:], self.dialect))
+
+    def begin_leg(
+        self, counts: CacheCounts | None, honours_seeds: bool, fingerprint: str, is_told: bool
+    ) -> None:
         """Reset for a new leg. The client is billed by the first leg's cache counts, which stay."""
         if self.usage.counts is None or not self.has_begun:
             self.usage.counts = counts
         self._was_seeded = honours_seeds and (self._was_seeded or not self.has_begun)
-        self.fault, self.error_event = None, b""
+        self.fault, self.error_event, self._is_told = None, b"", is_told
         self._held.clear()
         self.dialect.begin_leg()
         self.usage.begin_leg(fingerprint)
@@ -138,18 +160,21 @@ class Stream:
             self.has_begun = True
             if self.transcript is not None and not self.is_over:
                 self.transcript.add(data)
+        if self._is_told:
+            return self.conceal(output.without_ids(data))
         return self.conceal(_without_ids(data) if self.hides_ids else data)
 
     def conceal(self, data: bytes) -> bytes:
         return data.replace(self.concealed, b"") if self.concealed else data
 
     def ending_for(self, error: errors.ApiError) -> bytes:
-        for event in self.transcript.last_events() if self.transcript is not None else ():
+        for event in self.transcript.last_events()[-4:] if self.transcript is not None else ():
             if (fields := parse_event(event)) is not None:
                 self.dialect.remember(fields)  # an error event may have to be numbered
         return b"" if self.is_over else self.dialect.error_event(errors.as_json(error))
 
-    # After a leg has failed: `catch_up`, and `replay` if it can, else `emitted` and `carry_on`.
+    # After a leg has failed: `catch_up`, and then the first that works of `replay`, `told_ids` with
+    # `readmit`, and `emitted` with `carry_on`.
 
     def catch_up(self) -> Steps[None]:
         """Parse what the client has been sent, so that a later leg can be spliced onto it."""
@@ -168,7 +193,25 @@ class Stream:
         if self._was_continued or (splice.has_output and not can_replay):
             return False
         splice.begin_leg(is_continued=False)
+        self._is_readmitted = False
         return True
+
+    def told_ids(self) -> list[int]:
+        """Return the ids of the answer so far, if an engine can be given them to go on from."""
+        splice = self._resumable()
+        return (
+            splice.token_ids.tolist() if splice and splice.has_output and self.may_be_told else []
+        )
+
+    def rehearse(self) -> Callable[[Json], bool | None]:
+        assert self._splice is not None
+        return self._splice.rehearsal().has_caught_up
+
+    def readmit(self, token_ids: Sequence[int]) -> None:
+        """Prepare for a leg that streams these tokens again, and then goes on."""
+        assert self._splice is not None
+        self._is_readmitted = True
+        self._splice.begin_leg(is_continued=False, earlier=token_ids)
 
     def emitted(self) -> Emitted | None:
         body = self._body
@@ -184,6 +227,7 @@ class Stream:
     def carry_on(self, token_ids: list[int]) -> None:
         """Prepare for a leg that continues from these output tokens."""
         assert self._splice is not None
+        self.may_be_told = False  # its output would no longer be the whole answer
         self._was_continued, self.usage.carried = True, self._share_limit(token_ids)[0]
         self.dialect.go_on_from(token_ids)
         self._splice.begin_leg(is_continued=True)
@@ -242,6 +286,7 @@ class Stream:
                 joined += self._splice.join(event)
         except DivergedError:
             self.has_diverged, self.is_over, self.fault = True, False, Kind.DIVERGED
+            self.may_be_told &= not self._is_readmitted
         return joined
 
     def _resumable(self) -> Splice | None:

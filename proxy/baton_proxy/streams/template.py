@@ -5,11 +5,12 @@ Comparing the rest takes a fraction of the time that searching the event does.
 
 import re
 
+from baton_connector.wire.output import MARK
 from baton_proxy.formats.events import EVENT_END
 
 ID_BYTES = b"0123456789,"
 _TEXT = re.compile(rb'("(?:content|text|reasoning\w*|thinking)": ?)"[^"\\]*(?=")')
-_IDS = re.compile(rb'"token_ids": ?\[')
+_IDS = re.compile(rb'"token_ids": ?\[|' + MARK)
 
 # A head, a middle and a tail. They fit: the head, a quote, any text without quotes, the middle, any
 # `ID_BYTES`, and the tail. Last comes what the client gets after the text, or None if it gets all

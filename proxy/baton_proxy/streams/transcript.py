@@ -9,7 +9,7 @@ from baton_proxy.formats.events import split_events
 _LEAST_LOOSE_BYTES, _MOST_LOOSE_BYTES = 8 << 10, 32 << 10
 _ALL_LOOSE_BYTES = 32 << 20  # shared among the process's streams, within those bounds
 _MAX_PACKED_BYTES = 4 << 20  # events repeat themselves, so this is some 300,000 tokens
-_LAST_EVENTS = 4  # some may be comments
+_LAST_EVENTS = 64
 
 
 class Transcript(list[bytes]):
@@ -44,7 +44,9 @@ class Transcript(list[bytes]):
 
     def last_events(self) -> list[bytes]:
         """Return the last few events that `take` would yield, without consuming them."""
-        newest = self[-1] if self else zlib.decompress(self._packed[-1]) if self._packed else b""
+        newest = b"".join(self[-_LAST_EVENTS:])
+        if len(self) < _LAST_EVENTS and self._packed:
+            newest = zlib.decompress(self._packed[-1]) + newest
         return split_events(newest)[-_LAST_EVENTS:]
 
     def _pack(self) -> None:

@@ -1,9 +1,13 @@
 """Learns a stream's token counts, even if its client has not asked for them."""
 
 import re
+from collections.abc import Sequence
 
+from baton_connector.wire.output import ids_in
+from baton_proxy.dialects.dialect import Dialect, Run
+from baton_proxy.dialects.turns import BYTES_PER_TOKEN
 from baton_proxy.formats import loose_json
-from baton_proxy.formats.events import EVENT_END, Json
+from baton_proxy.formats.events import EVENT_END, Json, parse_event
 from baton_proxy.formats.usage import (
     CacheCounts,
     Usage,
@@ -15,6 +19,7 @@ from baton_proxy.formats.usage import (
 
 _FINISH = re.compile(rb'"finish_reason": ?"')
 _KEY = b'"system_fingerprint"'
+_LONG_TOKEN_BYTES = 2 * BYTES_PER_TOKEN  # on average; more shows that events have several
 
 
 class StreamUsage:
@@ -62,6 +67,22 @@ class StreamUsage:
         first = self._first = self._first or told
         # /v1/messages may tell of the prompt only at the start.
         self.told = told if usage.prompt else Usage(first.prompt, first.cached, told.output)
+
+
+def tokens_per_event(events: Sequence[bytes], dialect: Dialect) -> float:
+    """Return the mean, going by the events' token ids or, if they have none, by their text."""
+    num_ids, num_bytes = len(ids_in(b"".join(events))), 0
+    runs = [
+        p for each in events for p in dialect.parts(parse_event(each) or {}) if isinstance(p, Run)
+    ]
+    if not num_ids:
+        num_ids = sum(len(run.holder[run.field]) for run in runs if run.name == "token_ids")
+    for run in runs:
+        if isinstance(text := run.holder[run.field], str):
+            num_bytes += len(text.encode(errors="replace"))
+    if not num_ids and num_bytes > _LONG_TOKEN_BYTES * len(events):
+        num_ids = num_bytes // BYTES_PER_TOKEN
+    return max(1.0, num_ids / max(1, len(events)))
 
 
 def _signed(event: bytes, fingerprint: object) -> bytes:

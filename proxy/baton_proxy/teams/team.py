@@ -1,13 +1,24 @@
-"""Keeps a team's account, against its limits: its open requests, and its tokens a minute."""
+"""Keeps a team's account, against its limits: its open answers, and its use in a minute.
+
+Nobody knows an answer's length in advance, so a request counts twice against the token limit:
+
+    what it is likely to use    must fit the allowance, or the request is refused
+    the most that it could use  must fit twice the allowance, or it waits for others to end
+
+So a burst stays within twice the limit, while short answers with a high limit can use all of it.
+"""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from baton_proxy.settings import DEFAULT_TEAM, Settings, TeamSettings
 
-MAX_RUNNING, TOKENS_PER_MINUTE = LIMITS = ("max_running", "tokens_per_minute")  # metric labels
+LIMITS = ("max_running", "tokens_per_minute", "requests_per_minute")  # these are metric labels
+MAX_RUNNING, TOKENS_PER_MINUTE, REQUESTS_PER_MINUTE = LIMITS
+MUST_WAIT = TOKENS_PER_MINUTE, 0  # an obstacle that the end of any request may clear
 HEADER_NAMES = [
     f"x-ratelimit-{name}-{unit}"
     for name in ("limit", "remaining", "reset")
@@ -17,7 +28,17 @@ HEADER_NAMES = [
 _MINUTE_SECS = 60.0
 _WEIGHT = 0.1  # of the last request, in the means
 _MAX_GUESS_SECS = 60
-_MOST_ANSWER_TOKENS = 4096  # that are expected of an answer, until the team has had one
+_FIRST_GUESS_TOKENS = 256  # of an answer without a limit, until the team has had one
+_LONG_ANSWER_TOKENS = 4096  # about a minute of decoding
+_TIMED_TOKENS = 16  # a shorter answer says little about the speed of decoding
+
+
+class Answers(NamedTuple):
+    """The answers that one request asks for, and the bounds on the length of each."""
+
+    number: int
+    least_tokens: int | None  # None if it runs on to its limit
+    most_tokens: int | None
 
 
 class Charge(Struct, eq=False):
@@ -26,101 +47,131 @@ class Charge(Struct, eq=False):
     tokens: int
     since: float
     is_foreign: bool = False  # the request is another replica's
+    slots: int = 1
+    risk_tokens: int = 0  # that it could use beyond `tokens`
+
+
+class _Allowance:
+    """So much a minute, which refills at an even rate."""
+
+    def __init__(self, now: float) -> None:
+        self.most: int | None = None
+        self._used, self._at = 0.0, now
+
+    def used(self, now: float) -> float:
+        secs, self._at = now - self._at, now
+        self._used = max(0.0, self._used - self.most * secs / _MINUTE_SECS) if self.most else 0.0
+        return self._used
+
+    def use(self, amount: float, now: float) -> None:
+        self._used = max(0.0, self.used(now) + amount)
+
+    def secs_until(self, amount: int, now: float) -> float:
+        """Return the wait for an amount. One above the limit fits when the allowance is full."""
+        if not self.most:
+            return 0.0
+        return (self.used(now) + min(amount, self.most) - self.most) / self.most * _MINUTE_SECS
 
 
 class Team:
     def __init__(self, settings: TeamSettings, now: float) -> None:
         self.name = settings.name
-        self._adopt(settings)
+        self.tokens, self.requests = _Allowance(now), _Allowance(now)
+        self.change(settings, now)
         self.running: dict[Charge, None] = {}  # oldest first
-        self._used, self._used_at = 0.0, now  # tokens that have not been refilled yet
+        self.slots = self._risk_tokens = 0  # of those
+        self.ended_at = -math.inf  # when the last of them did
         self._mean_output: float | None = None
         self._mean_secs = 0.0
+        self._tokens_per_sec = 0.0  # of its fastest answers lately
 
     def change(self, settings: TeamSettings, now: float) -> None:
-        self._refill(now)
-        self._adopt(settings)
-
-    def estimate(self, prompt_tokens: int, answer_tokens: int, now: float) -> Charge:
-        """Return a request's charge. `answer_tokens` is its limit, or else a guess."""
-        answer_tokens = min(answer_tokens, math.ceil(self._mean_output or _MOST_ANSWER_TOKENS))
-        return Charge(prompt_tokens + answer_tokens, now)
-
-    def obstacle(self, charge: Charge, now: float) -> tuple[str, int] | None:
-        """Return the limit that blocks a request for longest, if any does, and its seconds."""
-        self._refill(now)
-        if not (self.has_limits and (waits := dict(self._waits(charge)))):
-            return None
-        limit = max(waits, key=waits.__getitem__)
-        return limit, max(1, math.ceil(waits[limit]))
-
-    def open(self, charge: Charge, now: float) -> None:
-        self._refill(now)
-        self._used += charge.tokens
-        self.running[charge] = None
-
-    def debt(self, now: float) -> float:
-        """Return the tokens that the team has used, and that have not been refilled."""
-        self._refill(now)
-        return self._used
-
-    def owe(self, tokens: float, now: float) -> None:
-        """Take on the debt that another replica knows of, if that is greater."""
-        self._used = max(self.debt(now), tokens)
-
-    def settle(self, charge: Charge, prompt_tokens: int, output_tokens: int, now: float) -> None:
-        del self.running[charge]
-        self._refill(now)
-        self._used = max(0.0, self._used + prompt_tokens + output_tokens - charge.tokens)
-        if output_tokens and self._mean_output is None:
-            self._mean_output, self._mean_secs = output_tokens, now - charge.since
-        elif output_tokens and self._mean_output is not None:
-            self._mean_output += _WEIGHT * (output_tokens - self._mean_output)
-            self._mean_secs += _WEIGHT * (now - charge.since - self._mean_secs)
-
-    def headers(self, now: float) -> list[tuple[bytes, bytes]]:
-        """Return OpenAI's rate-limit headers, for the limits that the team has."""
-        states = []
-        if most := self.settings.max_running:
-            left = most - len(self.running)
-            states.append((b"requests", most, left, 0 if left > 0 else self._secs_to_an_end(now)))
-        if most := self.settings.tokens_per_minute:
-            self._refill(now)
-            refill_secs = self._used / most * _MINUTE_SECS
-            states.append((b"tokens", most, int(most - self._used), refill_secs))
-        return [
-            (b"x-ratelimit-%b-%b" % (name, unit), value)
-            for unit, limit, left, secs in states
-            for name, value in (
-                (b"limit", b"%d" % limit),
-                (b"remaining", b"%d" % max(0, left)),
-                (b"reset", b"%ds" % math.ceil(secs)),
-            )
-        ]
-
-    def _adopt(self, settings: TeamSettings) -> None:
         self.settings = settings
-        self.has_limits = bool(settings.max_running or settings.tokens_per_minute)
+        for allowance, most in (
+            (self.tokens, settings.tokens_per_minute),
+            (self.requests, settings.requests_per_minute),
+        ):
+            allowance.used(now)
+            allowance.most = most
+        self.has_limits = any(getattr(settings, limit) for limit in LIMITS)
         ttft_ms, itl_ms = settings.first_token_target_ms, settings.token_gap_target_ms
         self.ttft_secs = ttft_ms / 1000 if ttft_ms else None  # its own targets, if it has any
         self.itl_secs = itl_ms / 1000 if itl_ms else None
 
-    def _waits(self, charge: Charge) -> Iterator[tuple[str, float]]:
-        """Yield each limit that blocks a request, with the seconds until it no longer will."""
-        if len(self.running) >= (self.settings.max_running or math.inf):
-            yield MAX_RUNNING, self._secs_to_an_end(charge.since)
-        # A request larger than the limit must be served some time: when the allowance is full.
-        most = self.settings.tokens_per_minute
-        if most and (lack := self._used + min(charge.tokens, most) - most) > 0:
-            yield TOKENS_PER_MINUTE, lack / most * _MINUTE_SECS
+    def estimate(self, prompt_tokens: int, answers: Answers, now: float) -> Charge:
+        count, least, limit = answers
+        # An answer can take only so much of a minute's allowance, however high its limit is.
+        a_minutes = max(_LONG_ANSWER_TOKENS, round(self._tokens_per_sec * _MINUTE_SECS))
+        most = a_minutes if limit is None else limit
+        least = most if least is None else min(least, most) if limit else least
+        usual = self._mean_output or (_LONG_ANSWER_TOKENS if limit else _FIRST_GUESS_TOKENS)
+        likely = max(least, min(most, math.ceil(usual)))
+        risk = max(0, (min(most, a_minutes) if self._tokens_per_sec else most) - likely)
+        return Charge(prompt_tokens + count * likely, now, False, count, count * risk)
 
-    def _secs_to_an_end(self, now: float) -> float:
-        oldest = next(iter(self.running))
-        return min(max(1.0, oldest.since + self._mean_secs - now), _MAX_GUESS_SECS)
+    def obstacle(self, charge: Charge, now: float) -> tuple[str, int] | None:
+        """Return the limit that blocks a request for longest, if any does, and its seconds."""
+        if not self.has_limits:
+            return None
+        limit, secs = max(self._waits(charge, now), key=lambda wait: wait[1])
+        if secs > 0:
+            return limit, math.ceil(secs)
+        at_worst = self.tokens.used(now) + self._risk_tokens + charge.tokens + charge.risk_tokens
+        is_risky = self._risk_tokens and at_worst > 2 * (self.tokens.most or math.inf)
+        return MUST_WAIT if is_risky else None
 
-    def _refill(self, now: float) -> None:
-        most, secs, self._used_at = self.settings.tokens_per_minute, now - self._used_at, now
-        self._used = max(0.0, self._used - most * secs / _MINUTE_SECS) if most else 0.0
+    def open(self, charge: Charge, now: float) -> None:
+        self.tokens.use(charge.tokens, now)
+        self.requests.use(1, now)
+        self.hold(charge)
+
+    def hold(self, charge: Charge) -> None:
+        """Count a request as running, whose use is already among the team's."""
+        self.running[charge] = None
+        self.slots += charge.slots
+        self._risk_tokens += charge.risk_tokens
+
+    def drop(self, charge: Charge, now: float) -> None:
+        del self.running[charge]
+        self.slots -= charge.slots
+        self._risk_tokens -= charge.risk_tokens
+        self.ended_at = now
+
+    def settle(self, charge: Charge, prompt_tokens: int, output_tokens: int, now: float) -> None:
+        self.drop(charge, now)
+        self.tokens.use(prompt_tokens + output_tokens - charge.tokens, now)
+        output, secs = output_tokens / charge.slots, now - charge.since
+        if output and self._mean_output is None:
+            self._mean_output, self._mean_secs = output, secs
+        elif output and self._mean_output is not None:
+            self._mean_output += _WEIGHT * (output - self._mean_output)
+            self._mean_secs += _WEIGHT * (secs - self._mean_secs)
+        if output >= _TIMED_TOKENS and secs > 0:
+            self._tokens_per_sec = max(output / secs, (1 - _WEIGHT) * self._tokens_per_sec)
+
+    def secs_to_an_end(self, now: float) -> float:
+        since = next((charge.since for charge in self.running), now)
+        return min(max(1.0, since + self._mean_secs - now), _MAX_GUESS_SECS)
+
+    def headers(self, now: float) -> list[tuple[bytes, bytes]]:
+        """Return OpenAI's rate-limit headers, for the limits that the team has."""
+        return [
+            (b"x-ratelimit-%b-%b" % (name, unit), value)
+            for unit, each in ((b"requests", self.requests), (b"tokens", self.tokens))
+            if each.most
+            for name, value in (
+                (b"limit", b"%d" % each.most),
+                (b"remaining", b"%d" % max(0, each.most - each.used(now))),
+                (b"reset", b"%ds" % math.ceil(each.used(now) / each.most * _MINUTE_SECS)),
+            )
+        ]
+
+    def _waits(self, charge: Charge, now: float) -> Iterator[tuple[str, float]]:
+        """Yield each limit, with the seconds until it no longer blocks a request."""
+        if self.slots + charge.slots > (self.settings.max_running or math.inf):
+            yield MAX_RUNNING, self.secs_to_an_end(now)
+        yield TOKENS_PER_MINUTE, self.tokens.secs_until(charge.tokens, now)
+        yield REQUESTS_PER_MINUTE, self.requests.secs_until(1, now)
 
 
 class Teams(dict[str, Team]):

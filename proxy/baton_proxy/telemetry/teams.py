@@ -1,7 +1,8 @@
 """Counts each team's use of the cluster, for the metrics and the status page."""
 
+import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,11 +14,15 @@ from baton_proxy.telemetry.access import Record
 Key = tuple[str, ...]
 
 _KINDS = ("prompt", "cached", "output")
+# The series of a model or a team that is gone stay so long, for their last counts to be scraped.
+_GONE_SECS, _MOST_GONE = 120.0, 64
 
 
 class TeamUse(Collector):
-    def __init__(self, teams: Teams) -> None:
-        self._teams = teams
+    def __init__(self, teams: Teams, models: Callable[[], set[str]]) -> None:
+        self._teams, self._models = teams, models
+        self._shown: dict[tuple[str, str], tuple[int, ...]] = {}  # `_tokens`, as last scraped
+        self._gone: dict[tuple[str, str], float] = {}  # since when, oldest first
         self._tokens: dict[tuple[str, str], list[int]] = {}  # by team and model, then by kind
         self._refusals: Counter[tuple[str, str]] = Counter()
         self.counts: Counter[Key] = Counter()  # by team, and what is counted
@@ -27,7 +32,10 @@ class TeamUse(Collector):
         if (team := record.team) is None:
             return
         if record.output_tokens is not None:
-            tokens = self._tokens.setdefault((team, record.model or ""), [0, 0, 0])
+            if (tokens := self._tokens.get(owner := (team, record.model or ""))) is None:
+                if not len(self._tokens) % _MOST_GONE:
+                    self._prune()
+                tokens = self._tokens.setdefault(owner, [0, 0, 0])
             tokens[0] += (prompt := max(0, record.prompt_tokens or 0))
             tokens[1] += max(0, record.cached_tokens or 0)
             tokens[2] += (output := max(0, record.output_tokens))
@@ -53,17 +61,34 @@ class TeamUse(Collector):
                 row = {
                     "name": name,
                     "priority": given.priority,
-                    "running": len(team.running),
+                    "running": team.slots,
                     "waiting": waiting.get(name, 0),
                     "max_running": given.max_running,
                     "tokens_per_minute": given.tokens_per_minute,
+                    "requests_per_minute": given.requests_per_minute,
                     **{count: recent[name, count] for count in ("requests", "refused", "tokens")},
                     "within_targets": recent[name, "within_targets"] / streams if streams else None,
                 }
                 rows.append(row)
         return sorted(rows, key=lambda row: (row["priority"], row["name"]))
 
+    def _prune(self) -> None:
+        """Drop old series. What no scrape has shown of one goes to its team's without a model."""
+        now, models = time.monotonic(), {"", *self._models()}
+        gone = (own for own in self._tokens if own[0] not in self._teams or own[1] not in models)
+        since = sorted(
+            (self._gone.get(owner, now), number, owner) for number, owner in enumerate(gone)
+        )
+        self._gone = {owner: at for at, _, owner in since[-_MOST_GONE:] if at > now - _GONE_SECS}
+        for owner in (owner for _, _, owner in since if owner not in self._gone):
+            counts, shown = self._tokens.pop(owner), self._shown.pop(owner, (0, 0, 0))
+            if tuple(counts) != shown and owner[0] in self._teams:
+                rest = self._tokens.setdefault((owner[0], ""), [0, 0, 0])
+                rest[:] = (a + b - c for a, b, c in zip(rest, counts, shown, strict=True))
+
     def collect(self) -> Iterator[Metric]:
+        self._prune()
+        self._shown = {owner: tuple(counts) for owner, counts in self._tokens.items()}
         text = "Tokens used. Those that were cached are among the prompt's too."
         tokens = CounterMetricFamily("baton_tokens", text, labels=["team", "model", "kind"])
         for owner, counts in self._tokens.items():

@@ -83,6 +83,15 @@ class Calls:
     async def metrics(self, engine: Endpoint) -> bytes:
         return await self._call(engine, "/metrics", is_frequent=True)
 
+    async def page(self, engine: Endpoint, path: str) -> bytes:
+        return await self._call(engine, path, is_frequent=True)
+
+    async def order(
+        self, engine: Endpoint, path: str, body: bytes, timeout_secs: float
+    ) -> tuple[int, bytes]:
+        """Post to an admin route, and return the status and body of whatever it answers."""
+        return await self._answer(engine, path, body, timeout_secs, is_frequent=False)
+
     async def tokenize(self, engine: Endpoint, body: bytes) -> list[int]:
         """Tokenize a prompt, with a short timeout because the wait adds to a request's TTFT."""
         page = await self._call(engine, "/tokenize", body, _TOKENIZE_SECS, is_frequent=True)
@@ -154,8 +163,23 @@ class Calls:
         fails_from: int = 201,
         is_frequent: bool = False,
     ) -> bytes:
+        status, page = await self._answer(
+            engine, path, body, timeout_secs or PROBE_SECS, is_frequent
+        )
+        if status >= fails_from:
+            hint = "; check --engine-api-key" if status in (401, 403) else ""
+            raise CallError(f"{path} answered {status}{hint}", status)
+        return page
+
+    async def _answer(
+        self,
+        engine: Endpoint,
+        path: str,
+        body: bytes | None,
+        timeout_secs: float,
+        is_frequent: bool,
+    ) -> tuple[int, bytes]:
         """Make one call. A rare one dials anew, so it fails if the engine no longer listens."""
-        timeout_secs = timeout_secs or PROBE_SECS
         task = asyncio.create_task(self._fetch(engine, path, body, not is_frequent))
         try:
             await ends_within(task, timeout_secs)
@@ -168,11 +192,7 @@ class Calls:
             raise CallError(f"cannot be reached: {error}" if error.sent else str(error))
         if isinstance(error, ApiError):
             raise LocalError("the proxy cannot open a connection to it")
-        status, page = task.result()
-        if status >= fails_from:
-            hint = "; check --engine-api-key" if status in (401, 403) else ""
-            raise CallError(f"{path} answered {status}{hint}", status)
-        return page
+        return task.result()
 
     async def _fetch(
         self, engine: Endpoint, path: str, body: bytes | None, needs_new_connection: bool

@@ -39,7 +39,7 @@ class EarlyLeases:
         self,
         groups: Sequence[Group],
         control: ControlServer,
-        describe: Callable[[Request, str], tuple[Open, dict[str, Any]]],
+        describe: Callable[[Request, str, int], tuple[Open, dict[str, Any]]],
         unverified_steps: int,
     ) -> None:
         """`describe` gives a request's lease of that id, without blocks, and its early ticket.
@@ -86,7 +86,7 @@ class EarlyLeases:
         if start + count < request.num_prompt_tokens and self._count_long() >= _MAX_LONG_PROMPTS:
             return
         try:
-            lease, ticket = self._describe(request, lease_id)
+            lease, ticket = self._describe(request, lease_id, start)
         except Exception:
             logger.exception("could not write an early ticket for request %r", request.request_id)
             return

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -107,8 +108,11 @@ class PrefillSide:
         lease = Open(lease_id, request.request_id, ticket.digest, tables, num_tokens)
         return params if self.control.open(lease) else None
 
-    def _early_ticket(self, request: Request, lease_id: str) -> tuple[Open, dict[str, Any]]:
+    def _early_ticket(
+        self, request: Request, lease_id: str, cached_tokens: int
+    ) -> tuple[Open, dict[str, Any]]:
         ticket = self.ticket(request, lease_id, is_early=True)
+        ticket = replace(ticket, cached_tokens=cached_tokens)
         tables = tuple(() for _ in self._setup.groups)
         lease = Open(lease_id, request.request_id, ticket.digest, tables, request.num_prompt_tokens)
         return lease, write_ticket(ticket, self._setup.signer)
