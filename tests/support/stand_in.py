@@ -94,6 +94,7 @@ class StandIn:
         self.root, self.is_sleeping = None, None  # the second is told only in development mode
         self.questions_on_sleep = 0
         self.behave = self.answer
+        self.other_routes = None  # returns whether it has answered
         self.control = ControlServer(Address("127.0.0.1", 0), [], NO_SECRET, lease_secs=600)
         self._writers = set()
         self._port = 0
@@ -165,6 +166,10 @@ class StandIn:
                     self.questions_on_sleep += 1
                     status = 404 if self.is_sleeping is None else 200
                     await reply.json({"is_sleeping": self.is_sleeping}, status)
+                elif self.other_routes and await self.other_routes(seen, reply):
+                    pass
+                elif seen.path.startswith(("/v1/responses/", "/openapi.json")) and not seen.raw:
+                    await reply.json({"detail": "Not Found"}, 404)
                 elif seen.path == "/version":
                     await reply.json({"version": self.version})
                 elif seen.path == "/metrics":

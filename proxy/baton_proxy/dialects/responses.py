@@ -40,6 +40,9 @@ class ResponsesRoute(Route):
             return Unsplit.TRUNCATION
         return Unsplit.BUILT_IN_TOOLS if self.runs_tools(body) else None
 
+    def prompt_of_ids(self, ids: list[int]) -> dict[str, object]:
+        return {**super().prompt_of_ids(ids), "store": False}  # it would lack the answer's start
+
     def runs_tools(self, body: Body) -> bool:
         if not _NAMES_ONE.search(body.fields.get("tools", b"")):
             return False

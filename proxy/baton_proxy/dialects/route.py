@@ -24,6 +24,7 @@ _NOT_FOR_PREFILL = ("stream_options", "min_tokens")
 _NOT_FOR_IDS = ("truncate_prompt_tokens", "return_prompt_text")
 # Rewriting more would hold up every stream, and no engine would tokenise it in time.
 MAX_TOKENIZED_BYTES = 2 << 20
+_VAST = 1 << 24  # no engine takes a larger count or limit, and sums of these fit 64 bits
 ALWAYS, NEVER = (), (math.inf,)  # as releases of vLLM
 PRIORITY_HEADER = b"x-vllm-priority"
 _SESSION_HEADERS = (
@@ -80,9 +81,6 @@ class Route:
     def matches(self, path: str) -> bool:
         """Return whether `path` is this route's. Only routes with a variable part need it."""
         return False
-
-    def check(self, body: Body) -> None:
-        """Raise `ApiError` for a request that no engine may get."""
 
     def runs_tools(self, body: Body) -> bool:
         """Return whether an engine may run a tool by itself, and then generate again."""
@@ -202,9 +200,13 @@ class Route:
 
 
 def answers_of(sampling: Body, count: int, limit: int | None) -> Answers:
-    limit = limit if limit and limit > 0 else None
-    least = None if sampling.is_true("ignore_eos") else max(0, number(sampling, "min_tokens") or 0)
-    return Answers(count, least, limit)
+    limit = min(limit, _VAST) if limit and limit > 0 else None
+    least = (
+        None
+        if sampling.is_true("ignore_eos")
+        else min(max(0, number(sampling, "min_tokens") or 0), _VAST)
+    )
+    return Answers(min(count, _VAST), least, limit)
 
 
 def number(body: Body, key: str) -> int | None:

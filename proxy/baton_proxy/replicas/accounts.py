@@ -3,8 +3,9 @@
 import asyncio
 import math
 import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from itertools import count
-from weakref import WeakKeyDictionary
 
 from baton_proxy.formats import errors
 from baton_proxy.loop.jobs import until
@@ -22,7 +23,8 @@ class Accounts:
         self._teams, self._peers, self._numbers = teams, peers, count()
         self._own: dict[Charge, tuple[int, Team]] = {}
         self._theirs: dict[Peer, dict[int, tuple[Charge, Team]]] = {}
-        self._lines: WeakKeyDictionary[Team, asyncio.Lock] = WeakKeyDictionary()
+        self._lines = defaultdict[str, asyncio.Lock](asyncio.Lock)  # these two are by team
+        self._waiting = Counter[str]()
         peers.on_linked.append(self._introduce)
         peers.on_lost.append(self._forget)
         peers.handle(Admit, self._take_admit)
@@ -37,16 +39,24 @@ class Accounts:
                 f"The request asks for {answers.number} answers, and team {team.name} may have "
                 f"{most} at once (max-running). Lower `n`, or send fewer prompts together."
             )
-        charge = team.estimate(prompt_tokens, answers, time.monotonic())
-        number = next(self._numbers)
+
+        def estimate() -> Charge:
+            return team.estimate(prompt_tokens, answers, time.monotonic())
+
+        charge, number = estimate(), next(self._numbers)
         if team.has_limits:
-            obstacle = await self._obstacle(number, team, charge)
+            is_behind = charge.risk_tokens and self._waiting[team.name]
+            obstacle = MUST_WAIT if is_behind else await self._obstacle(number, team, charge)
             if obstacle and obstacle[0] == MAX_RUNNING and self._theirs:
                 # Its client may have come straight from the end of a request on another replica.
                 await self._peers.ask_all(Ping(), type(None))
                 obstacle = await self._obstacle(number, team, charge)
             if obstacle == MUST_WAIT:
-                obstacle = await self._wait(number, team, charge)
+                self._waiting[team.name] += 1
+                try:
+                    charge, obstacle = await self._wait(number, team, estimate)
+                finally:
+                    self._waiting[team.name] -= 1
             if obstacle:
                 limit, secs = obstacle
                 raise errors.over_limit(team.name, limit, getattr(team.settings, limit), secs)
@@ -62,17 +72,19 @@ class Accounts:
         if self._theirs:
             self._peers.tell(Settled(number, prompt_tokens, output_tokens), team.has_limits)
 
-    async def _wait(self, number: int, team: Team, charge: Charge) -> tuple[str, int] | None:
+    async def _wait(
+        self, number: int, team: Team, estimate: Callable[[], Charge]
+    ) -> tuple[Charge, tuple[str, int] | None]:
         """Wait in line until the team's running requests leave room for the worst case."""
-        began = charge.since
-        async with self._lines.setdefault(team, asyncio.Lock()):
+        began = time.monotonic()
+        async with self._lines[team.name]:
             while True:
-                charge.since, ended_at = time.monotonic(), team.ended_at
+                charge, ended_at = estimate(), team.ended_at  # each end has taught it more
                 if (obstacle := await self._obstacle(number, team, charge)) != MUST_WAIT:
-                    return obstacle
+                    return charge, obstacle
                 deadline = min(began + _MOST_WAIT_SECS, max(began, team.ended_at) + _QUIET_SECS)
                 if (left_secs := deadline - (now := time.monotonic())) <= 0:
-                    return MUST_WAIT[0], math.ceil(team.secs_to_an_end(now))
+                    return charge, (MUST_WAIT[0], math.ceil(team.secs_to_an_end(now)))
                 await until(lambda: team.ended_at != ended_at, left_secs, _LOOK_SECS)  # noqa: B023
 
     async def _obstacle(self, number: int, team: Team, charge: Charge) -> tuple[str, int] | None:

@@ -103,12 +103,13 @@ def _authenticate(services: Services, caller: Caller) -> Team:
 async def _accept(request: Request) -> None:
     """Apply the team's limits to a request, and start watching for its client to disconnect."""
     services, payload, prompt = request.services, request.payload, request.payload.prompt
-    request.route.check(request.body)
+    if request.route.stores:
+        await stored.join_previous(request)
     services.budget.note_request()
     keep_alive_secs = services.settings.keep_alive_secs if request.stream.is_asked_for else 0
     request.caller.watch(keep_alive_secs, lambda: expects_refusal(request))
     if request.route.needs_core:
-        tokens = (prompt.tokens if prompt else payload.rough_tokens) + request.stored_tokens
+        tokens = (prompt.tokens if prompt else payload.rough_tokens) + request.served.stored_tokens
         request.caller.is_queued = True
         await request.account.open(tokens, request.route.answers(request.body))
         request.caller.is_queued = False

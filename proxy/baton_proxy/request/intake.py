@@ -38,7 +38,7 @@ async def read_request(
     body = await _parse(route, caller, await caller.read_body(settings.max_payload_size, upload))
     steps = screen(services, route, body, secret)
     body, salt = await paced(steps) if body.is_large else at_once(steps)
-    own_id, suffix, earlier = body.value("request_id"), "", None
+    own_id, suffix = body.value("request_id"), ""
     if route.stores:
         ids = stored.TeamIds(services, team.name)
         body, suffix = ids.in_body(body), ids.suffix
@@ -48,12 +48,6 @@ async def read_request(
     if body.is_large:
         await pause()
     payload = await _payload(services, route, body, model, needs_room)
-    if route.stores and isinstance(previous := body.value("previous_response_id"), str):
-        earlier = await stored.find(services, previous, suffix)
-        if model and needs_room and model not in earlier.engine.models:
-            raise errors.bad_request(f"The previous response is on an engine that lacks `{model}`.")
-        if payload.prompt is not None:  # whose size says nothing of the engine's count
-            payload.prompt.is_counted = True
     # The header would win over an id in the body, which vLLM makes the answer's id from.
     request_id, needs_id = caller.request_id.decode("latin-1"), not caller.header(b"x-request-id")
     if needs_id and isinstance(own_id, str):
@@ -66,7 +60,6 @@ async def read_request(
     may_resume = not settings.no_stream_resume and payload.unsplit is not Unsplit.BACKGROUND
     stream = Stream(route, body, may_resume, priority.fields)
     stream.concealed = suffix.encode()
-    used = earlier and earlier.usage
     return Request(
         services,
         route,
@@ -85,8 +78,6 @@ async def read_request(
         served=Served(),
         precautions=Precautions(),
         continuity=Continuity(),
-        holder=earlier.engine if earlier else None,
-        stored_tokens=used.prompt + used.output if used else 0,
     )
 
 

@@ -80,9 +80,9 @@ def place_at_once(request: Request, job: Job) -> Placement | None:
 
 
 def _ruled_out(request: Request) -> dict[Role, set[Engine]]:
-    if request.holder is None:
+    if request.served.holder is None:
         return request.precautions.tried
-    others = set(request.services.fleet).difference(request.holder.port_mates)
+    others = set(request.services.fleet).difference(request.served.holder.port_mates)
     return {role: tried | others for role, tried in request.precautions.tried.items()}
 
 

@@ -55,7 +55,7 @@ class Payload(Struct, frozen=True):
 
 
 class Served(Struct):
-    """Records what the attempts have done so far. Only they and their legs change it."""
+    """Records what the attempts have done so far. Only they and `stored.py` change it."""
 
     was_admitted: bool = False
     why: str | None = None  # these three are as in the access log
@@ -72,6 +72,8 @@ class Served(Struct):
     usage: Usage | None = None
     leg_usage: Usage | None = None
     unseen_tokens: int = 0  # an estimate of the output, if neither of those came or events hide it
+    holder: Engine | None = None  # of the stored answer that the request goes on from
+    stored_tokens: int = 0  # of that conversation
     answer_id: str | None = None  # under which an engine may store the answer
     # Which goes on with the request by itself, and since when, if that is in the background.
     left_with: tuple[Engine, float] | None = None
@@ -120,8 +122,6 @@ class Request:
     served: Served
     precautions: Precautions
     continuity: Continuity
-    holder: Engine | None = None  # of the stored answer that it goes on from
-    stored_tokens: int = 0  # of that conversation
 
     @functools.cached_property
     def victim(self) -> Victim:
@@ -162,6 +162,5 @@ class Request:
 
     def _serving(self, role: Role, tried: Collection[Engine]) -> list[Engine]:
         engines = serving(self.services.fleet, role, self.model, self.served.model, tried)
-        return (
-            [each for each in engines if each in self.holder.port_mates] if self.holder else engines
-        )
+        holder = self.served.holder
+        return [each for each in engines if each in holder.port_mates] if holder else engines

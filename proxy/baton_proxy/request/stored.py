@@ -68,31 +68,24 @@ def name_answer(
     return {"request_id": served.answer_id}
 
 
-async def find(services: Services, answer_id: str, suffix: str) -> Stored:
-    """Return an answer by its id on the engines, or raise vLLM's 404."""
-    servers = {each.server_url: each for each in services.fleet if each.is_healthy}.values()
-    named = [each for each in servers if answer_ids.began_on(answer_id, each.netloc)]
-    is_sure = bool(servers)
-    for engines in (named, [each for each in servers if each not in named]):
-        asking = [asyncio.create_task(_ask(services, each, answer_id)) for each in engines]
-        try:
-            for answer in asyncio.as_completed(asking):
-                if isinstance(found := await answer, Stored):
-                    return found
-                is_sure &= found is None or engines is not named
-        finally:
-            for task in asking:
-                task.cancel()
-    if not is_sure:
-        raise errors.unavailable("The engine that may have this response does not answer.")
-    raise errors.no_such_response(answer_id.removesuffix(suffix))
+async def join_previous(request: Request) -> None:
+    """Tie a request to the engine that has the answer which it goes on from, if it names one."""
+    if not isinstance(previous := request.body.value("previous_response_id"), str):
+        return
+    found, model = await _find(request, previous), request.model
+    if model and request.may_wait and model not in found.engine.models:
+        raise errors.bad_request(f"The previous response is on an engine that lacks `{model}`.")
+    request.served.holder = found.engine
+    request.served.stored_tokens = used.prompt + used.output if (used := found.usage) else 0
+    if (prompt := request.payload.prompt) is not None:
+        prompt.is_counted = True  # or the engine's count would be taken to be that of its text
 
 
 async def relay(request: Request) -> None:
     """Pass a call about a stored answer on to its engine."""
     caller, ids = request.caller, TeamIds(request.services, request.account.team.name)
     given, slash, action = caller.path.removeprefix(_PATH).partition("/")
-    stored = await find(request.services, answer_id := ids.on_engines(given), ids.suffix)
+    stored = await _find(request, answer_id := ids.on_engines(given))
 
     def shown(data: bytes) -> bytes:
         data = request.stream.conceal(tickets.without_ticket(data))
@@ -141,6 +134,27 @@ async def see_out(request: Request) -> None:
     if (rank := services.scheduler.world.ranks.get(engine)) is not None:
         steps = round((time.monotonic() - began) / rank.step_secs(rank.batch))
         served.unseen_tokens = min(request.payload.answer_tokens, steps)
+
+
+async def _find(request: Request, answer_id: str) -> Stored:
+    """Return an answer by its id on the engines, or raise vLLM's 404."""
+    services, suffix = request.services, request.stream.concealed.decode()
+    servers = {each.server_url: each for each in services.fleet if each.is_healthy}.values()
+    named = [each for each in servers if answer_ids.began_on(answer_id, each.netloc)]
+    is_sure = bool(servers)
+    for engines in (named, [each for each in servers if each not in named]):
+        asking = [asyncio.create_task(_ask(services, each, answer_id)) for each in engines]
+        try:
+            for answer in asyncio.as_completed(asking):
+                if isinstance(found := await answer, Stored):
+                    return found
+                is_sure &= found is None or engines is not named
+        finally:
+            for task in asking:
+                task.cancel()
+    if not is_sure:
+        raise errors.unavailable("The engine that may have this response does not answer.")
+    raise errors.no_such_response(answer_id.removesuffix(suffix))
 
 
 async def _ask(services: Services, engine: Engine, answer_id: str) -> Stored | CallError | None:

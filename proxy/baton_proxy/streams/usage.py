@@ -82,7 +82,7 @@ def tokens_per_event(events: Sequence[bytes], dialect: Dialect) -> float:
             num_bytes += len(text.encode(errors="replace"))
     if not num_ids and num_bytes > _LONG_TOKEN_BYTES * len(events):
         num_ids = num_bytes // BYTES_PER_TOKEN
-    return max(1.0, num_ids / max(1, len(events)))
+    return num_ids / len(events) if num_ids else 1.0
 
 
 def _signed(event: bytes, fingerprint: object) -> bytes:

@@ -134,7 +134,7 @@ async def test_a_later_release_may_add_fields_and_any_other_message_ends_the_lin
     group = await linked(2)
     (peer,), used = group[1].proxy.peers.linked.values(), []
     group[0].proxy.peers.handle(Debts, lambda peer, debts: used.append(debts.tokens))
-    peer.send_line(b'["Debts",{"a":1},"new"]', is_urgent=True)
+    peer.send_line(b'["Debts",{"a":1},{},"new"]', is_urgent=True)
     await eventually(lambda: used == [{"a": 1}])
     peer.send_line(b'["Unheard"]', is_urgent=True)
     assert (await group[1].ask()).status_code == 200

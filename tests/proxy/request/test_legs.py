@@ -104,19 +104,6 @@ async def test_an_upload_passes_as_it_is_to_its_models_engine_unless_it_holds_a_
     assert len(whisper.seen) == 2
 
 
-async def test_a_call_that_needs_a_stored_response_gets_a_clear_error(serve):
-    cluster = await serve()
-    for response, status in [
-        (await cluster.ask(RESPONSES, previous_response_id="resp_1"), 404),
-        (await cluster.ask(RESPONSES, background=True), 400),
-        (await cluster.http.get(f"{RESPONSES}/resp_1"), 404),
-        (await cluster.http.post(f"{RESPONSES}/resp_1/cancel"), 404),
-    ]:
-        assert response.status_code == status
-        assert "Stored responses are not available" in response.json()["error"]["message"]
-    assert cluster.prefill.seen + cluster.decode.seen == []
-
-
 async def test_no_ticket_or_engine_address_reaches_a_client(serve):
     cluster = await serve()
     answer = {"choices": [], "kv_transfer_params": {"host": "10.0.0.1", "a": {"}": 1}}, "z": "é"}
@@ -199,6 +186,7 @@ async def test_another_connectors_ticket_is_passed_on_unread(serve):
         (CHAT, {"n": 1, "echo": False, "prompt_logprobs": None, "truncate_prompt_tokens": 9}, None),
         (RESPONSES, {"truncation": "auto"}, "truncation"),
         (RESPONSES, {"tools": [{"type": "web_search_preview"}]}, "built_in_tools"),
+        (RESPONSES, {"tools": [{"type": "mcp", "server_label": "container"}]}, "built_in_tools"),
         (RESPONSES, {"tools": [{"type": "function"}], "store": True}, None),
         (MESSAGES, {}, None),
         ("/v1/embeddings", {}, "pass_through"),

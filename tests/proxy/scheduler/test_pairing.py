@@ -27,7 +27,7 @@ def test_a_mismatch_names_both_values():
     assert (
         ours.mismatch(Traits({"weights": "a", "block_size": "128"}, wire_version=1))
         == "block_size is '128' on prefill and '16' on decode; "
-        "wire version is '2' on prefill and '1' on decode"
+        "wire version is '1' on prefill and '2' on decode"
     )
     hub, folder = Traits({"weights": "commit"}, "digest"), Traits({"weights": "digest"}, "digest")
     assert hub.mismatch(folder) is folder.mismatch(hub) is None

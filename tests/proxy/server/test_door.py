@@ -69,7 +69,7 @@ async def test_readiness_follows_the_probes(serve):
 @pytest.mark.parametrize(
     "path",
     [
-        *("/collective_rpc", "/v1/load_lora_adapter", "/scale_elastic_ep", "/abort_requests"),
+        *("/collective_rpc", "/v1/fault_tolerance/apply", "/scale_elastic_ep", "/abort_requests"),
         *("/reset_prefix_cache", "/v1/completions/%2e%2e/%2e%2e/sleep", "/v1/completions;/pause"),
     ],
 )

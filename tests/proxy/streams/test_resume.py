@@ -191,7 +191,7 @@ def new_stream(path, **fields):
 
 
 def run_leg(stream, *events):
-    stream.begin_leg(None, True, "")
+    stream.begin_leg(None, True, "", False)
     return b"".join(stream.feed(data) for data in events).decode()
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from baton_proxy.settings import TeamSettings
-from baton_proxy.teams.team import Team
+from baton_proxy.teams.team import Answers, Team
 from tests.support.simulated.reporting import Reporting
 from tests.support.waiting import eventually
 
@@ -63,8 +63,8 @@ async def test_a_team_over_its_running_limit_is_told_so_and_others_are_served(se
     refused = await cluster.ask(headers=key("batch"), stream=True)
     assert (refused.status_code, refused.json()["error"]["param"]) == (429, "max-running")
     assert "Team batch is over its limit max-running, which is 2" in refused.text
-    limits = [refused.headers[f"x-ratelimit-{n}-requests"] for n in ("limit", "remaining", "reset")]
-    assert (limits, refused.headers["retry-after"]) == (["2", "0", "1s"], "1")
+    assert refused.headers["retry-after"] == "1"
+    assert "x-ratelimit-limit-requests" not in refused.headers  # which means requests a minute
     assert (await cluster.record(refused)).refusal == "max_running"
     metrics = await cluster.metrics()
     assert metrics("baton_queue_refusals_total", reason="max_running") == 1
@@ -74,7 +74,7 @@ async def test_a_team_over_its_running_limit_is_told_so_and_others_are_served(se
     await eventually(lambda: len(cluster.proxy.teams["batch"].running) == 1)
     engine.gate.set()
     assert (await cluster.ask(headers=key("batch"))).status_code == 200
-    assert ["x-ratelimit-limit-requests" in (await each).headers for each in held] == [True, False]
+    assert [(await each).status_code for each in held] == [200, 200]
 
 
 async def test_tokens_are_charged_as_the_engine_counts_them(serve):
@@ -99,7 +99,7 @@ def test_retry_after_is_true_and_the_rate_holds():
     books = Team(team("a", tokens_per_minute=6000), now)
 
     def wait_for(prompt, when):
-        charge = books.estimate(prompt, 0, when)
+        charge = books.estimate(prompt, Answers(1, 0, 0), when)
         if obstacle := books.obstacle(charge, when):
             return obstacle[1]
         books.open(charge, when)

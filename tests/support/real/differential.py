@@ -12,8 +12,7 @@ _PLAIN_VALUES = {
     "number": [0.5, 1.5, -3.0],
     "string": ["é a", ""],
 }
-# The proxy removes the first, and answers the others itself; each has tests of its own.
-_THE_PROXYS = ("kv_transfer_params", "previous_response_id", "background")
+_THE_PROXYS = ("kv_transfer_params",)  # it removes this, which has tests of its own
 _MAX_DEPTH = 4
 # After a 500 vLLM closes the connection without a word, under the next request if it was kept.
 _HEADERS = {"content-type": "application/json", "connection": "close"}

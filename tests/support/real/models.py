@@ -97,6 +97,19 @@ def save_model(folder, kind, seed=0, context=CONTEXT):
     return str(folder)
 
 
+def save_agent_model(folder):
+    """The "full" model with tokens for reasoning. Under a grammar it writes little white space."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(_config("full", tokenizer, CONTEXT))
+    texts = tokenizer.batch_decode([[each] for each in range(len(tokenizer))])
+    model.lm_head.weight.data *= torch.tensor([[4.0 * bool(text.strip())] for text in texts])
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def save_vision_model(folder):
     """Idefics3, since vLLM's other small ones need torchvision."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)

@@ -109,6 +109,15 @@ class Saboteur:
 
         WorkerSide.apply = apply_then_wait
 
+    def compute_steadily(self):
+        """A step takes 20 ms more, so that the front end sends each token by itself."""
+
+        def apply_then_wait(side, orders):
+            _apply(side, orders)
+            time.sleep(0.02 * orders.computes)
+
+        WorkerSide.apply = apply_then_wait
+
     def send_slowly(self):
         """Serve 2 MiB of KV a second: slow, yet never stalled."""
         _may_read.clear()
