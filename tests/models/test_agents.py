@@ -154,16 +154,21 @@ def test_a_stop_string_that_straddles_the_break_still_stops(fleet, ask_broken, p
     assert text_of(events_of(response.text)) == text[:40]
 
 
+def reasons_then_follows_a_grammar(fleet, tokens):
+    end = transformers.AutoTokenizer.from_pretrained(fleet.model).convert_tokens_to_ids("</think>")
+    # Each is likeliest once, and then is penalised for having been said.
+    biases = {**{str(2000 + n): 100 for n in range(tokens)}, str(end): 72}
+    schema = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
+    return {"logit_bias": biases, "repetition_penalty": 2, "response_format": schema}
+
+
 @pytest.mark.parametrize("events", [3, 14])
 def test_a_grammar_begins_where_the_reasoning_ended(fleet, ask_broken, events):
-    end = transformers.AutoTokenizer.from_pretrained(fleet.model).convert_tokens_to_ids("</think>")
-    # Each is likeliest in turn, and then is penalised for having been said.
-    biases = {**{str(2000 + n): 100 - 5 * n for n in range(5)}, str(end): 70}
-    schema = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
-    body = streamed(fleet, CHAT, logit_bias=biases, repetition_penalty=2, response_format=schema)
+    body = streamed(fleet, CHAT, **reasons_then_follows_a_grammar(fleet, 5))
     response = ask_broken(CHAT, body, events)
     assert_as_plain(fleet, CHAT, body, response)
     assert json.loads(text_of(events_of(response.text)))["route"] == ROUTE
+    assert observe(response)["content"]["choices"][0]["delta"]["reasoning"]
 
 
 @pytest.mark.parametrize("events", [5, 13, 21])
@@ -328,6 +333,31 @@ def test_a_tool_that_no_engine_runs_is_split(fleet, split):
     body = request_for(RESPONSES, fleet.model, "Search the web.", tools=tools)
     assert_as_plain(fleet, RESPONSES, body, split.http.post(RESPONSES, json=body))
     assert split.http.get("/status").json()["requests"][0]["unsplit"] is None
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_hidden_reasoning_is_charged_when_its_client_leaves(fleet, split, path):
+    body, name = streamed(fleet, path, 1000, include_reasoning=False), f"hidden {path}"
+    fleet.b.sabotage("compute_steadily")
+
+    def generated():
+        return fleet.b.metrics()("vllm:generation_tokens_total")
+
+    before = generated()
+    with split.http.stream("POST", path, json=body, headers={"x-request-id": name}):
+        until(lambda: generated() > before + 100)
+    until(lambda: not fleet.b.metrics()("vllm:num_requests_running"))
+    fleet.b.sabotage("behave")
+    record = split.http.get("/status").json()["requests"][0]
+    assert record["request_id"] == name
+    assert 0.8 * (generated() - before) <= record["output_tokens"] <= generated() - before
+
+
+def test_an_answer_goes_on_after_reasoning_that_was_hidden(fleet, ask_broken):
+    body = streamed(
+        fleet, CHAT, include_reasoning=False, **reasons_then_follows_a_grammar(fleet, 12)
+    )
+    assert_as_plain(fleet, CHAT, body, ask_broken(CHAT, body, 8))
 
 
 @pytest.mark.parametrize("path", SPLIT_ROUTES)

@@ -25,11 +25,12 @@ from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from baton_connector.vllm_adapter import internals
-from baton_connector.wire.output import OUTPUT_KEY, with_ids
+from baton_connector.wire.output import EMPTY_EVENT, OUTPUT_KEY, with_ids
 from baton_connector.wire.ticket import requested_lease_id
 
-# The ids that the response which this task streams has yet to tell.
-_UNTOLD: ContextVar[list[int] | None] = ContextVar("baton_untold", default=None)
+# That of the response which this task streams.
+_TELLER: ContextVar["_Teller | None"] = ContextVar("baton_teller", default=None)
+_MOST_UNTOLD = 8  # tokens that may wait for an event
 # With any of these, the sampler or the answer depends on which of the tokens are output.
 _OF_THE_OUTPUT = (
     *("presence_penalty", "frequency_penalty", "bad_words", "repetition_detection"),
@@ -92,7 +93,7 @@ def _admit(
     add(request, prompt, parent, index, queue)
     if earlier is None or not can_go_on:
         return
-    queue.__class__, queue.untold = _Collector, _UNTOLD.get()
+    queue.__class__, queue.teller = _Collector, _TELLER.get()
     queue.prompt_tokens = len(request.prompt_token_ids)
     if not earlier:
         return
@@ -145,7 +146,7 @@ def _again(detokenizer: IncrementalDetokenizer, ids: list[int]) -> Iterator[tupl
 class _Collector(RequestOutputCollector):
     """Hands out the earlier tokens once the core has shown that it goes on, and then the new."""
 
-    untold: list[int] | None
+    teller: "_Teller | None"
     prompt_tokens: int
     earlier: Iterator[tuple[int, str]] | None = None
     _first: Any = None  # of the core's outputs
@@ -155,6 +156,8 @@ class _Collector(RequestOutputCollector):
 
     async def get(self) -> Any:
         if self.earlier is None:
+            if self.teller is not None:
+                await self.teller.catch_up()
             return self._noted(await super().get())
         self._first = self._first or await super().get()
         first: Any = self._first
@@ -172,8 +175,8 @@ class _Collector(RequestOutputCollector):
 
     def _noted(self, output: Any) -> Any:
         # An answer cannot go on from its last token, so that is not told.
-        if output is not None and not output.finished and self.untold is not None:
-            self.untold += output.outputs[0].token_ids
+        if output is not None and not output.finished and self.teller is not None:
+            self.teller.untold += output.outputs[0].token_ids
         return output and self._counted(output)
 
     def _counted(self, output: Any) -> Any:
@@ -184,15 +187,28 @@ class _Collector(RequestOutputCollector):
         return output
 
 
+class _Teller:
+    """Adds to each event of a response the ids that have been generated since the last."""
+
+    def __init__(self, send: Send) -> None:
+        self.untold: list[int] = []
+        self._send = send
+
+    async def send(self, message: Message) -> None:
+        if self.untold and message.get("body", b"").startswith((b"data:", b"event:")):
+            message = self._telling(message)
+        await self._send(message)
+
+    async def catch_up(self) -> None:
+        if len(self.untold) >= _MOST_UNTOLD:
+            message = {"type": "http.response.body", "body": EMPTY_EVENT, "more_body": True}
+            await self._send(self._telling(message))
+
+    def _telling(self, message: Message) -> Message:
+        ids, self.untold = self.untold, []
+        return {**message, "body": with_ids(message["body"], ids)}
+
+
 async def _stream(method: Any, response: StreamingResponse, send: Send) -> None:
-    """Add to each event the ids that have been generated since the last."""
-    untold: list[int] = []
-
-    async def tell(message: Message) -> None:
-        if untold and (event := message.get("body", b"")).endswith(b"\n\n") and event[:1] != b":":
-            message = {**message, "body": with_ids(event, untold)}
-            untold.clear()
-        await send(message)
-
-    _UNTOLD.set(untold)
-    await method(response, tell)
+    _TELLER.set(teller := _Teller(send))
+    await method(response, teller.send)

@@ -158,10 +158,10 @@ class Attempt:
             prefill.close()
         if (decode := self._decode) is not None:
             decode.seat.outcome = self._outcome() if decode.is_open else None
-            is_seen = request.stream.is_asked_for and decode.seat.job.shows_first_token
-            if not (served.usage or is_seen):
-                scheduler, job = request.services.scheduler, decode.seat.job
-                served.unseen_tokens = scheduler.likely_output(job, time.monotonic())
+            is_shown = request.stream.is_asked_for and decode.seat.job.shows_first_token
+            if not (served.usage or is_shown or request.stream.unshown_tokens):
+                steps = request.services.scheduler.likely_output(decode.seat.job, time.monotonic())
+                served.unseen_tokens = request.route.answers(self._payload.body).after(steps)
             decode.close(problem)
         for leg in (prefill, decode):
             if leg is not None and (fetch := leg.fetch) is not None and not leg.is_move:

@@ -61,18 +61,8 @@ class DecodeLeg(Leg):
             request.services.transfers.note_ticket(lease.engine, self.engine)
         if not self.is_move:
             request.timeline.begin("decode_leg")
-        body, earlier = (
-            self._pinned(self._with_fetch_hint(self._payload.body)),
-            self._payload.earlier,
-        )
-        self.is_told = bool(earlier) or (
-            stream.may_be_told and self.engine.readmits and not continues
-        )
-        if self.is_told and not earlier:
-            body = tickets.with_params(body, {OUTPUT_KEY: []})
-        additions = stream.additions(self.is_told)
-        if request.route.stores and stream.may_add:
-            additions |= name_answer(request, self.engine, lease.counts if lease else None)
+        earlier = self._payload.earlier
+        body, additions = self._outgoing(lease)
         if self._payload.unsplit is Unsplit.BACKGROUND:
             request.served.left_with = self.engine, self._sent_at
         await self._send(
@@ -145,6 +135,19 @@ class DecodeLeg(Leg):
         if self.lease is not None and self.lease.is_lent:
             failure.ticket_of, failure.ticket_at = self.lease.engine, self.lease.ticket_at
         return failure
+
+    def _outgoing(self, lease: Lease | None) -> tuple[Body, dict[str, object]]:
+        """Return the leg's body, and the fields that are added to it."""
+        request, payload, stream = self.request, self._payload, self.request.stream
+        body = self._pinned(self._with_fetch_hint(payload.body))
+        if payload.earlier:
+            self.is_told = True
+        elif stream.may_be_told and self.engine.readmits and not payload.continues:
+            self.is_told, body = True, tickets.with_params(body, {OUTPUT_KEY: []})
+        additions = stream.additions(self.is_told)
+        if request.route.stores and stream.may_add:
+            additions |= name_answer(request, self.engine, lease.counts if lease else None)
+        return body, additions
 
     def _pinned(self, body: Body) -> Body:
         """Add the expected weights to the body, so that no others continue the answer."""

@@ -133,7 +133,7 @@ async def see_out(request: Request) -> None:
         look_secs = min(1.5 * look_secs, _MOST_LOOK_SECS)
     if (rank := services.scheduler.world.ranks.get(engine)) is not None:
         steps = round((time.monotonic() - began) / rank.step_secs(rank.batch))
-        served.unseen_tokens = min(request.payload.answer_tokens, steps)
+        served.unseen_tokens = request.route.answers(request.body).after(steps)
 
 
 async def _find(request: Request, answer_id: str) -> Stored:

@@ -87,7 +87,7 @@ class Books:
     def likely_output(self, now: float) -> int:
         rank, prefill = self.decode.rank, self.decode.prefill
         secs = now - self._sent_at - (prefill.secs if prefill else 0.0) if self._sent_at else 0.0
-        return min(max(0, int(secs / rank.step_secs(rank.batch))), self._entry.demand.answer_tokens)
+        return max(0, int(secs / rank.step_secs(rank.batch)))
 
     def end(self, outcome: Outcome | None, now: float) -> float:
         """Close the books. Return the decode steps that the job took, or 0 if that is not known."""

@@ -146,7 +146,7 @@ class Scheduler:
         rank.note_report(report, guard, steps * rank.step_secs(rank.batch), now)
 
     def likely_output(self, job: Job, now: float) -> int:
-        """Estimate the tokens generated so far, for an answer that is not streamed."""
+        """Estimate the decode steps that a job has had, for an answer that no events show."""
         return self._books[job].likely_output(now) if job in self._books else 0
 
     def _enter(self, job: Job, now: float) -> Entry:

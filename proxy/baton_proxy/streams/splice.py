@@ -9,7 +9,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from baton_connector.wire.output import ids_in
+from baton_connector.wire.output import ids_in, without_ids
 from baton_proxy.dialects.dialect import Dialect, Mark, Run
 from baton_proxy.formats.events import Json, parse_event
 
@@ -35,9 +35,9 @@ class Splice:
         return bool(self._runs)
 
     def remember(self, sent: bytes) -> None:
+        self.token_ids.extend(ids_in(sent))
         if (event := parse_event(sent)) is None:
             return
-        self.token_ids.extend(ids_in(sent))
         self._dialect.remember(event)
         for part in self._dialect.parts(event):
             if isinstance(part, Run):
@@ -52,9 +52,9 @@ class Splice:
 
     def join(self, event: bytes) -> bytes:
         """Return what the client should get for this event, which may be nothing."""
-        if (fields := parse_event(event)) is None or fields.get("error"):
-            return event
         self._leg_ids.extend(ids_in(event))
+        if (fields := parse_event(event)) is None or fields.get("error"):
+            return without_ids(event)
         adopted = self._dialect.adopt(fields, self._is_continued)
         if news := b"".join(self._dialect.stamp(each) for each in adopted if self._trim(each)):
             self.token_ids = self._leg_ids

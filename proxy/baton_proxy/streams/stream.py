@@ -39,7 +39,7 @@ class Stream:
         self._route = route
         self._body = body
         self._may_resume = may_resume
-        self.transcript = Transcript() if dialect.can_resume else None
+        self.transcript = Transcript() if dialect.notable else None
         self._splice: Splice | None = None
         self._held: list[bytes] = []
         self._was_continued = False
@@ -54,6 +54,7 @@ class Stream:
         )
         self._is_told = False  # the current leg has asked BatonConnector
         self._is_readmitted = False
+        self.unshown_tokens = 0  # that it has told of, but that no event has shown
         self.hides_ids = (
             self.is_asked_for
             and may_resume
@@ -114,13 +115,14 @@ class Stream:
         return self._splice is not None and self._splice.has_output
 
     def output_tokens(self) -> int:
-        """Estimate the tokens that have been sent. The first event has one, and others more."""
+        """Estimate the tokens so far. The first event has one, and others may have more."""
         if (events := self.usage.tokens) < 2 or self.transcript is None:
-            return events
+            return events + self.unshown_tokens
         sample = [
             each for each in self.transcript.last_events() if self.dialect.output.search(each)
         ]
-        return 1 + round((events - 1) * tokens_per_event(sample[1:], self.dialect))
+        shown = 1 + round((events - 1) * tokens_per_event(sample[1:], self.dialect))
+        return shown + self.unshown_tokens
 
     def begin_leg(
         self, counts: CacheCounts | None, honours_seeds: bool, fingerprint: str, is_told: bool
@@ -136,6 +138,8 @@ class Stream:
 
     def feed(self, data: bytes) -> bytes:
         """Take complete events, or nothing at the leg's end, and return what the client gets."""
+        if self._is_told:
+            self.unshown_tokens += output.count_unshown(data)
         if self.dialect.notable is not None:
             skipped = self.dialect.ordinary_bytes(data) if not (self._held or self._splice) else 0
             if skipped < len(data) or not data:
@@ -153,7 +157,8 @@ class Stream:
 
     def is_ordinary(self, events: bytes) -> bool:
         """Return whether `feed` would do no more with these events than `pass_on` does."""
-        return not (self._held or self._splice or self.dialect.is_notable(events))
+        has_unshown = self._is_told and output.count_unshown(events)
+        return not (self._held or self._splice or has_unshown or self.dialect.is_notable(events))
 
     def pass_on(self, data: bytes) -> bytes:
         if data:
@@ -178,7 +183,7 @@ class Stream:
 
     def catch_up(self) -> Steps[None]:
         """Parse what the client has been sent, so that a later leg can be spliced onto it."""
-        if self.transcript is not None:
+        if self.transcript is not None and self.dialect.can_resume:
             self._splice = self._splice or Splice(self.dialect)
             for number, event in enumerate(self.transcript.take(), 1):
                 self._splice.remember(event)

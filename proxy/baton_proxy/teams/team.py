@@ -40,6 +40,10 @@ class Answers(NamedTuple):
     least_tokens: int | None  # None if it runs on to its limit
     most_tokens: int | None
 
+    def after(self, steps: int) -> int:
+        """Return the most tokens that they have after so many decode steps."""
+        return self.number * (steps if self.most_tokens is None else min(steps, self.most_tokens))
+
 
 class Charge(Struct, eq=False):
     """What one request is expected to use, until it has ended."""

@@ -73,6 +73,8 @@ def test_only_the_ports_of_this_machines_ranks_must_be_free(start):
         (["--staging-mb", "5"], "does not take --staging-mb"),
         (["--copy-stall-ms", "5"], "does not take --copy-stall-ms"),
         (["--kv-transport", "tcp"], "UCX_TLS chooses"),
+        (["--no-kv-encryption"], "NIXL never encrypts"),
+        (["--kv-host", "127.0.0.1", "--kv-host", "127.0.0.2"], "takes one address"),
         (["--weights-id", "v2"], "give new weights a new path"),
         (["--offload-gb", "1"], "offloading needs BatonConnector"),
         (["--lease-secs", "2"], "cannot renew a lease under 6 s"),

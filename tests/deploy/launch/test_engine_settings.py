@@ -70,3 +70,22 @@ def test_the_copy_stall_is_passed_on_only_when_given(tmp_path):
 def test_a_stall_that_is_no_time_is_refused(tmp_path, ms):
     output = launch("--model", tmp_path, f"--copy-stall-ms={ms}").output
     assert f"{ms} is not a number of milliseconds above 0" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [
+        (["--kv-host", "10.1.0.5", "--kv-host=10.2.0.0/16", "--no-kv-encryption"], {}),
+        ([], {"BATON_KV_HOST": "10.1.0.5, 10.2.0.0/16\n", "BATON_NO_KV_ENCRYPTION": "True"}),
+    ],
+)
+def test_links_and_encryption_reach_the_connector(flags, variables):
+    started = launch(
+        "--model", URLS[0], "--weights-id=v1", "--kv-connections=3", *flags, **variables
+    )
+    assert started.transfer["kv_connector_extra_config"] == {
+        "host": "10.1.0.5,10.2.0.0/16",
+        "encryption": False,
+        "connections": 3,
+        "weights_id": "v1",
+    }

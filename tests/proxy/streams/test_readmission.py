@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from baton_connector.wire.output import OUTPUT_KEY, with_ids
+from baton_connector.wire.output import EMPTY_EVENT, OUTPUT_KEY, with_ids
 from tests.support.answers import events_of, text_of
 from tests.support.simulated.reporting import Reporting
 from tests.support.simulated.writer import DONE
@@ -30,7 +30,9 @@ class Telling(Reporting):
                 await reply.chunk(event({"error": {"message": "It is busy.", "code": 503}}))
                 return await reply.chunk(b"")
             self.made += (new := [next(_tokens) for _ in range(self.group)])
-            await reply.chunk(with_ids(self._event(new), new))
+            if self.group > 1:  # as while a parser holds a token back
+                await reply.chunk(with_ids(EMPTY_EVENT, new[:1]))
+            await reply.chunk(with_ids(self._event(new), new[-1:]))
             await asyncio.sleep(0.001)
         await reply.chunk(event({"choices": [{"text": "", "finish_reason": "length"}]}) + DONE)
         return await reply.chunk(b"")

@@ -182,6 +182,12 @@ async def test_a_stream_that_is_left_is_charged_by_its_tokens(serve, group, even
     assert await leave_after(cluster, events, **fields) == pytest.approx(events * group, rel=0.25)
 
 
+async def test_a_stream_that_is_only_passed_on_is_charged_likewise(serve):
+    cluster = await serve(0, 1)
+    writes(cluster.decode, group=4, pause_secs=0.01)
+    assert await leave_after(cluster, 40, "/invocations") == pytest.approx(160, rel=0.25)
+
+
 async def test_hidden_reasoning_is_charged_by_the_time_that_it_took(serve):
     cluster = await serve(0, 1)
 
