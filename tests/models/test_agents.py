@@ -337,7 +337,7 @@ def test_a_tool_that_no_engine_runs_is_split(fleet, split):
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])
 def test_hidden_reasoning_is_charged_when_its_client_leaves(fleet, split, path):
-    body, name = streamed(fleet, path, 1000, include_reasoning=False), f"hidden {path}"
+    body, name = streamed(fleet, path, 900, include_reasoning=False), f"hidden {path}"
     fleet.b.sabotage("compute_steadily")
 
     def generated():
@@ -354,10 +354,9 @@ def test_hidden_reasoning_is_charged_when_its_client_leaves(fleet, split, path):
 
 
 def test_an_answer_goes_on_after_reasoning_that_was_hidden(fleet, ask_broken):
-    body = streamed(
-        fleet, CHAT, include_reasoning=False, **reasons_then_follows_a_grammar(fleet, 12)
-    )
-    assert_as_plain(fleet, CHAT, body, ask_broken(CHAT, body, 8))
+    fields = reasons_then_follows_a_grammar(fleet, 12) | {"response_format": None}
+    body = streamed(fleet, CHAT, 40, include_reasoning=False, **fields)
+    assert_as_plain(fleet, CHAT, body, ask_broken(CHAT, body, 20))
 
 
 @pytest.mark.parametrize("path", SPLIT_ROUTES)

@@ -76,14 +76,15 @@ def test_engines_of_two_wire_versions_serve_unsplit(engines, front, names):
     assert (work.loaded, work.sent_bytes, work.recomputes()) == (0, 0, 0)
 
 
-def test_either_proxy_splits_and_overlaps_between_new_engines(engines, front):
+def test_either_proxy_splits_between_new_engines(engines, front, request):
     pair = Pair(engines["plain"], engines["new"], engines["new too"])
-    pair.prefill.sabotage("compute_slowly")
     proxy, prompt = front(pair.prefill, pair.decode), pair.fresh(600)
+    pair.prefill.sabotage("compute_slowly")
     with pair.watch() as work:
         assert_same(complete(proxy, prompt), complete(pair.plain, prompt))
     pair.prefill.sabotage("behave")
-    assert (work.loaded >= 599, work.recomputes(), work.early_bytes > 0) == (True, 0, True)
+    assert (work.loaded >= 599, work.recomputes()) == (True, 0)
+    assert (work.early_bytes > 0) == (request.node.callspec.params["front"] == "new proxy")
     assert "comes by TCP, encrypted" in pair.decode.log.read_text()
 
 
@@ -99,6 +100,7 @@ def test_a_router_that_pairs_them_anyway_gets_right_answers(engines, names):
     def rise(name, **labels):
         return pair.decode.metrics()(name, **labels) - before(name, **labels)
 
-    until(lambda: rise("vllm:baton_recomputes_total") == 2)
+    until(lambda: rise("vllm:baton_fetches_total") == 1)
+    assert rise("vllm:baton_fetches_total", outcome="loaded") == 0
     assert rise("vllm:baton_recomputes_total", reason="unknown_version") == 1
     assert rise("vllm:baton_received_bytes_total") == 0
