@@ -217,7 +217,7 @@ class Settings:
     root_path: str = field(
         default="",
         metadata=_about(
-            Group.SECURITY,
+            Group.LIMITS,
             "Path under which a reverse proxy publishes this one, such as /llm.",
             restart=True,
         ),
