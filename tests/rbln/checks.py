@@ -247,8 +247,8 @@ def test_an_idle_engine_takes_in_all_the_kv_that_has_come_in_one_step(engine):
     decode.add("request", prompt(1, 4000), prefill.ticket(prompt(1, 4000)))
     decode.step()
     memory = decode.rank._worker._memory
-    until(lambda: prefill.step() or any(job.is_waiting for job in memory._writes))
-    assert memory.pool.taken_bytes >= 4000 << 14
+    until(lambda: prefill.step() or memory.pool.taken_bytes >= 4000 << 14)
+    until(lambda: all(job.is_waiting for job in memory._writes))  # each of its stripes
     decode.step()
     assert memory.pool.taken_bytes == 0
     run_until_idle(prefill, decode)

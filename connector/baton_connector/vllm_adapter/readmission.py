@@ -209,6 +209,7 @@ class _Teller:
         return {**message, "body": with_ids(message["body"], ids)}
 
 
-async def _stream(method: Any, response: StreamingResponse, send: Send) -> None:
+def _stream(method: Any, response: StreamingResponse, send: Send) -> Any:
+    """Return vLLM's own coroutine, so that its errors have no frame of ours."""
     _TELLER.set(teller := _Teller(send))
-    await method(response, teller.send)
+    return method(response, teller.send)
