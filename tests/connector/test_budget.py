@@ -100,4 +100,6 @@ def test_other_loads_do_not_hold_up_the_steps_after_one_has_ended(rank):
     one.steps(1)
     for _ in one.memory.write(Selection([], [[]]), CHUNK):
         pass
+    assert one.steps(1, math.inf) == [300], "that was only one of its stripes"
+    one.memory.note_load_ended()
     assert [count < 10 for count in one.steps(3, math.inf)] == [True, True, False]

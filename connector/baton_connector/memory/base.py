@@ -77,6 +77,9 @@ class KVMemory(ABC):
         """Zero whole blocks, on the engine's thread. A memory that is staged must replace this."""
         self.erase_unchecked(selection)
 
+    def note_load_ended(self) -> None:  # noqa: B027
+        """Hear that all the writes of one load have ended, so that a request can now go on."""
+
     def limit_stall(self, secs: float) -> None:  # noqa: B027
         """Limit how long one step's copies may hold the engine's thread."""
 

@@ -135,7 +135,10 @@ class StagedMemory(KVMemory):
                     job.on_wire = None
             with self._changed:
                 self._wait(job, lambda: not job.queue and not job.in_copy)
-                self._budget.note_load_ended()
+
+    def note_load_ended(self) -> None:
+        with self._changed:
+            self._budget.note_load_ended()
 
     def erase_unchecked(self, selection: Selection) -> None:
         """Do nothing, since a chunk goes to the device only after it has passed its check."""

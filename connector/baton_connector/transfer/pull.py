@@ -103,6 +103,7 @@ class Pull:
         except Exception as error:  # unreported, the request would wait for ever
             logger.exception("a KV load failed unexpectedly")
             return Outcome(error=TransferError(Reason.INTERNAL, repr(error)))
+        self._memory.note_load_ended()
         reads = self._reads
         return Outcome(
             sum(read.num_bytes for read in reads),

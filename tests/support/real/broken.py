@@ -46,4 +46,5 @@ class Saboteur(saboteur.Saboteur):
         """For good. The control port stays open, as behind a firewall that allows only that."""
         for thing in gc.get_objects():
             if type(thing) is Sender:
-                thing._listener.close()
+                for listener in thing._listeners:
+                    listener.close()
