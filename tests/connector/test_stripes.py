@@ -176,3 +176,10 @@ def test_idle_connections_make_way_before_a_port_is_full(closing, monkeypatch):
         receiver = closing(receiving(Cache(2).memory, 0, SIGNER, connections=2))
         assert load(receiver, prefill.lease(BLOCKS)).error is None
         until(lambda: not prefill.senders[0]._listeners[0].is_crowded)
+
+
+def test_the_cache_hears_of_a_loads_end_once_and_not_of_each_stripes(closing):
+    engines, ends = Engines(closing), []
+    engines.cache.memory.note_load_ended = lambda: ends.append(bytes(engines.cache.data))
+    engines.cross()
+    assert ends == [engines.cache.data]
