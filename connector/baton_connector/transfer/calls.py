@@ -27,7 +27,7 @@ _LEASE_SECS = 5.0
 
 @contextlib.contextmanager
 def calling(address: Address, signer: Signer, limit_secs: float) -> Iterator[Session]:
-    with contextlib.closing(dial(address, limit_secs)) as connection:
+    with contextlib.closing(dial(address, limit_secs, "control")) as connection:
         zmtp.greet_as_engine(connection)
         yield Session(connection, signer, "control", dials=True)
 

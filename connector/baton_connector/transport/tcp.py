@@ -99,11 +99,12 @@ def _after(buffers: list[memoryview], num_bytes: int) -> list[memoryview]:
     return []
 
 
-def dial(address: Address, limit_secs: float) -> Connection:
+def dial(address: Address, limit_secs: float, port_name: str = "KV") -> Connection:
     try:
         return Connection(socket.create_connection(address, timeout=limit_secs), limit_secs)
     except (OSError, UnicodeError) as error:  # the second is for a name that DNS cannot spell
-        raise TransferError(Reason.UNREACHABLE, f"cannot connect to {address}: {error}") from None
+        detail = f"cannot connect to the {port_name} port {address}: {error}"
+        raise TransferError(Reason.UNREACHABLE, detail) from None
 
 
 class Listener:
@@ -136,7 +137,8 @@ class Listener:
     @property
     def is_crowded(self) -> bool:
         """Whether idle connections should make way for new ones."""
-        return len(self._threads) > _MAX_CONNECTIONS // 2
+        with self._lock:  # or a new connection's thread might not count itself
+            return len(self._threads) > _MAX_CONNECTIONS // 2
 
     def close(self) -> None:
         """Cut every connection, and return once no thread is serving one."""
