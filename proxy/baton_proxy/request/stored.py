@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from baton_proxy.fleet.engine import Engine
 from baton_proxy.formats import answer_ids, errors, headers, tickets, usage
-from baton_proxy.formats.body import Body
+from baton_proxy.formats.body import Body, first_byte
 from baton_proxy.formats.events import split_events
 from baton_proxy.request.request import Request
 from baton_proxy.request.services import Services
@@ -50,7 +50,7 @@ class TeamIds:
         for key in body.fields.keys() & {"request_id", "previous_response_id"}:
             if isinstance(given := body.value(key), str):
                 changes[key] = self.on_engines(given)
-            elif bytes(memoryview(body.fields[key])[:1]) == b'"':  # too long to have been parsed
+            elif first_byte(body.fields[key]) == b'"':  # too long to have been parsed
                 raise errors.invalid("The id is too long.", key)
         return body.changed(changes) if changes else body
 
