@@ -32,6 +32,19 @@ def small_stripes(monkeypatch):
     monkeypatch.setattr(pull, "MIN_STRIPE_BYTES", HEAD_BYTES)
 
 
+@pytest.fixture
+def stripes(monkeypatch):
+    """How many each load had. A quick stripe leaves its connection to the next."""
+    counts = []
+
+    def counting(*arguments):
+        counts.append(len(cut := cut_into_stripes(*arguments)))
+        return cut
+
+    monkeypatch.setattr(pull, "cut_into_stripes", counting)
+    return counts
+
+
 class Engines:
     def __init__(self, closing, more=MORE, connections=(1, 1), **options):
         self.source, self.cache = Cache(1), Cache(2)
@@ -76,15 +89,15 @@ def test_a_load_uses_every_address_alike(closing):
 
 
 @pytest.mark.parametrize(("connections", "used"), [((4, 4), 4), ((2, 8), 2), ((8, 3), 3)])
-def test_the_engine_that_allows_fewer_connections_decides(closing, connections, used):
+def test_the_engine_that_allows_fewer_connections_decides(closing, stripes, connections, used):
     engines = Engines(closing, more=(), connections=connections)
     assert engines.cross() == engines.cross() == [12]
-    assert len(engines.wires[0].calls) == used
+    assert stripes == [used, used] and len(engines.wires[0].calls) <= used
 
 
-def test_stripes_go_through_shared_memory_too(closing):
+def test_stripes_go_through_shared_memory_too(closing, stripes):
     engines = Engines(closing, more=(), connections=(4, 4), transport="shm")
-    assert (engines.cross(), len(engines.wires[0].calls)) == ([0], 4)
+    assert (engines.cross(), stripes) == ([0], [4])
 
 
 def test_small_loads_are_not_cut_and_take_turns_on_the_links(closing, monkeypatch):
@@ -152,20 +165,21 @@ def test_a_fault_in_one_stripe_stops_the_others_and_leaves_no_unchecked_byte(clo
 
 
 @pytest.mark.parametrize(("pool_mb", "used"), [(1, 1), (64, 4)])
-def test_a_device_takes_no_more_stripes_than_its_staging_has_room_for(closing, pool_mb, used):
+def test_a_device_takes_no_more_stripes_than_its_staging_has_room_for(
+    closing, stripes, pool_mb, used
+):
     source, cache = Cache(1), Cache(2)
     expected = cache.after_load([source], [(block, block) for block in BLOCKS])
     for each in (source, cache):
         each.memory = StagedMemory(each.memory.pages.values(), Device(each.data), pool_mb << 20)
     prefill = closing(Prefill([source], SIGNER, connections=8))
-    wire = closing(Wire(prefill))
     receiver = closing(receiving(cache.memory, 0, SIGNER, connections=8))
     start(receiver, prefill.lease(BLOCKS))
     while not (outcomes := receiver.take_finished()):
         for each in (source, cache):
             each.memory.pump(ends_step=True)
         time.sleep(0.001)
-    assert (outcomes["request"].error, len(wire.calls)) == (None, used)
+    assert (outcomes["request"].error, stripes) == (None, [used])
     assert cache.data == expected
 
 
