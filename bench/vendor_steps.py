@@ -42,6 +42,9 @@ class VendorStepped:
         self._names = map(str, count())
         self._copy_secs, self._is_stepping = 0.0, False
 
+    def generated_tokens(self) -> int:
+        return self.output_tokens
+
     @property
     def running(self) -> int:
         return len(self._scheduler.running)

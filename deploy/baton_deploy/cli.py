@@ -25,6 +25,7 @@ from baton_deploy.commands.options import (
     proxy_options,
     read_settings,
 )
+from baton_deploy.commands.plan import plan
 from baton_deploy.commands.variables import typos
 from baton_deploy.launch import init, process
 from baton_deploy.launch.offload import DEFAULT_GB, DEFAULT_PORT, Offload, read_offload
@@ -276,7 +277,7 @@ def offload_server(host: str, port: int, stop_with_parent: int | None, **values:
     server_command.run(read_offload(values) or Offload(), Address(host, port))
 
 
-for command in (check, status, drain, add):
+for command in (check, plan, status, drain, add):
     main.add_command(command)
 
 

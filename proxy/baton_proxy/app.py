@@ -64,6 +64,7 @@ from baton_proxy.server.uploads import BodyMemory
 from baton_proxy.server.uvicorn_parts import limited_protocol
 from baton_proxy.server.workers import add_worker_routes
 from baton_proxy.settings import Settings, Targets
+from baton_proxy.simulation.profile import learnt_profiles
 from baton_proxy.teams.team import HEADER_NAMES, Teams
 from baton_proxy.telemetry import access
 from baton_proxy.telemetry.metrics import Metrics
@@ -125,7 +126,7 @@ class Proxy:
             self.keys,
             self.metrics,
             self.teams,
-            self._can_serve,
+            lambda: not self._obstacle(),
             lambda: self.settings,
         )
         add_worker_routes(
@@ -248,12 +249,22 @@ class Proxy:
         finally:
             self.drain.requests.discard(task)
 
-    def _can_serve(self, fleet: Fleet) -> bool:
-        engines = (e for r in self._services.answering_roles for e in fleet.able(r) if e.takes(r))
+    def _obstacle(self) -> str:
+        """Say why the proxy is not ready, or return "" if it is."""
+        fleet = self.fleet
+        engines = [e for r in self._services.answering_roles for e in fleet.able(r) if e.takes(r)]
         has_pools = all(fleet.pool(role) for role in Role)  # which may have been swapped
-        can_answer = any(not (has_pools and engine.role_mismatch) for engine in engines)
-        is_in_service = self._joining.is_done.is_set() and not self.drain.has_begun
-        return can_answer and is_in_service and self._is_ready(fleet)
+        if self.drain.has_begun:
+            return "The proxy is shutting down."
+        if not engines:
+            return f"No {'decode ' * fleet.has_healthy()}engine is ready."
+        if has_pools and all(engine.role_mismatch for engine in engines):
+            return f"The pools are swapped. {engines[0].url}: {engines[0].role_mismatch}."
+        if not self._joining.is_done.is_set():
+            return "The proxy is joining the other replicas."
+        return (
+            "" if self._is_ready(fleet) else "The cluster is starting, or lacks one of its pools."
+        )
 
     def _apply(self, settings: Settings, keys: Keys) -> None:
         """Apply reloaded settings. Requests that have begun keep those that they began with."""
@@ -286,12 +297,10 @@ class Proxy:
             calls.forget(engine)
 
     async def _describe(self, request_id: str) -> dict[str, Any]:
-        overview = await self._overview.describe(request_id)
-        return {
-            "ready": self._can_serve(self.fleet),
-            "problems": self.membership.problems,
-            **overview,
-        }
+        status = await self._overview.describe(request_id, self._obstacle, self.membership.problems)
+        for model, profile in learnt_profiles(self.scheduler).items():
+            status["models"][model]["costs"] = profile
+        return status
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
@@ -323,6 +332,7 @@ class Proxy:
                 self.membership.run,
                 functools.partial(every, 1.0, self.metrics.attainment.sample),
                 functools.partial(every, 1.0, self.status.sample),
+                functools.partial(every, 1.0, self._overview.warn_of_targets),
                 functools.partial(every, 1.0, lambda: transfers.expire(time.monotonic())),
                 functools.partial(follow_leavers, self.fleet),
                 lag,

@@ -522,9 +522,23 @@ class Settings:
 SETTINGS = tuple(setting for setting in fields(Settings) if setting.metadata)
 
 
+GOOD_SHARE = 0.9  # of streams, that should meet both targets
+
+
 class Targets(NamedTuple):
     first_token_secs: float = FIRST_TOKEN_TARGET_MS / 1000
     token_gap_secs: float = TOKEN_GAP_TARGET_MS / 1000  # the limit on a stream's longest ITL
+
+    def within_reach_of(self, idle: "Targets") -> "Targets":
+        """Replace each target that idle engines miss by a round one with room for load."""
+
+        def raised(secs: float) -> float:
+            power = 10.0 ** math.floor(math.log10(3 * secs))
+            return next(step * power for step in (1, 2, 5, 10) if step * power >= 3 * secs)
+
+        return Targets(
+            *(own if own >= at else raised(at) for own, at in zip(self, idle, strict=True))
+        )
 
     @classmethod
     def given_in(cls, settings: Settings) -> "Targets | None":

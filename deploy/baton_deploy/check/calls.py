@@ -1,7 +1,10 @@
 """HTTP calls to an engine or the proxy. Whatever goes wrong with one becomes a `Fault`."""
 
 import asyncio
+import contextlib
 import ssl
+import time
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -53,21 +56,29 @@ class Server:
     async def fetch(
         self, path: str, body: dict[str, Any] | None = None, request_id: str = "", method: str = ""
     ) -> bytes:
-        try:
+        method = method or ("GET" if body is None else "POST")
+        with self._as_faults(path):
+            request = self._request(method, path, body, request_id)
             # httpx's own limits are for each read, so a server could trickle for ever.
-            call = self._call(method or ("GET" if body is None else "POST"), path, body, request_id)
-            response = await asyncio.wait_for(call, self.timeout_secs)
-        except asyncio.TimeoutError:
-            raise Fault(
-                "timeout",
-                f"{self.url} gave no answer to {path} in {self.timeout_secs:g} s",
-                "if it is busy or compiling, raise --timeout-secs; if not, it hangs: see its log",
-            ) from None
-        except (httpx.HTTPError, OSError, UnicodeError) as error:  # httpx lets TLS alerts through
-            raise self._unreachable(error) from None
+            response = await asyncio.wait_for(self.client.send(request), self.timeout_secs)
         if response.status_code != 200:
             raise self._refusal(path, response)
         return response.content
+
+    async def token_times(self, path: str, body: dict[str, Any]) -> AsyncGenerator[float, None]:
+        """Yield the time of each event of a stream that has text."""
+        with self._as_faults(path):
+            request = self._request("POST", path, {**body, "stream": True}, "")
+            request.extensions["timeout"]["read"] = self.timeout_secs
+            async with contextlib.aclosing(
+                await self.client.send(request, stream=True)
+            ) as response:
+                if response.status_code != 200:
+                    await response.aread()
+                    raise self._refusal(path, response)
+                async for line in response.aiter_lines():
+                    if '"text"' in line:
+                        yield time.monotonic()
 
     def misread(self, path: str, why: str) -> Fault:
         return Fault(
@@ -76,9 +87,22 @@ class Server:
             "check that the URL is the right server's, and see its log",
         )
 
-    async def _call(
+    @contextlib.contextmanager
+    def _as_faults(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (asyncio.TimeoutError, httpx.ReadTimeout):
+            raise Fault(
+                "timeout",
+                f"{self.url} gave no answer to {path} in {self.timeout_secs:g} s",
+                "if it is busy or compiling, raise --timeout-secs; if not, it hangs: see its log",
+            ) from None
+        except (httpx.HTTPError, OSError, UnicodeError) as error:  # httpx lets TLS alerts through
+            raise self._unreachable(error) from None
+
+    def _request(
         self, method: str, path: str, body: dict[str, Any] | None, request_id: str
-    ) -> httpx.Response:
+    ) -> httpx.Request:
         server_url, rank = split_rank(self.url)
         url = httpx.URL(server_url)
         named = url.copy_with(host=self.name) if self.name else url
@@ -88,7 +112,7 @@ class Server:
             "x-request-id": request_id,
             RANK_HEADER.decode(): "" if rank is None else str(rank),
         }
-        return await self.client.request(
+        return self.client.build_request(
             method,
             server_url + path,
             json=body,

@@ -5,6 +5,8 @@ from enum import Enum
 
 import msgspec
 
+from baton_proxy.simulation.profile import Profile
+
 
 class Status(str, Enum):
     PASS = "pass"
@@ -75,24 +77,14 @@ class PairResult(Subject):
     speed: Speed | None = None
 
 
-class Advice(msgspec.Struct):
-    prefill_requests_per_sec: float  # of one engine
-    decode_requests_per_sec: float
-    prefill_per_decode: float
-    ratio: tuple[int, int]
-    engines: tuple[int, int]  # that there are now
-    requests_per_sec: float  # that those can serve
-    bottleneck: str
-
-
 class SizeResult(Subject):
-    prefill: str
-    decode: str
+    engine: str
     prompt_tokens: int
     answer_tokens: int
     concurrency: int | None = None
-    slots: int | None = None  # of the decode engine
-    advice: Advice | None = None
+    slots: int | None = None
+    costs: Profile | None = None
+    file: str | None = None  # that they were saved in
 
 
 class Results(msgspec.Struct):

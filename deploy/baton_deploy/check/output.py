@@ -1,6 +1,7 @@
 """Formats the results as tables or JSON, without any terminal escapes that servers sent."""
 
 import json
+import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +17,9 @@ from baton_deploy.check.findings import (
     Status,
     Subject,
 )
+from baton_proxy.settings import Targets
+from baton_proxy.simulation.profile import Profile
+from baton_proxy.telemetry.words import duration, out_of_reach
 
 _WIDTH = 100
 _WORDS = {Status.PASS: "ok", Status.WARN: "WARN", Status.FAIL: "FAIL"}
@@ -30,8 +34,8 @@ def as_json(results: Results) -> str:
 
 def as_text(results: Results) -> str:
     parts = [*_tables(results), *_problems(results)]
-    if results.size and results.size.advice:
-        parts.append(_advice(results.size))
+    if results.size and results.size.costs:
+        parts.append(_costs(results.size, results.size.costs))
     parts.append(_verdict(results))
     return "\n\n".join(parts)
 
@@ -93,8 +97,8 @@ def _problems(results: Results) -> Iterator[str]:
                 yield "\n".join(
                     (
                         f"{_coloured(_WORDS[finding.status])}  {title}",
-                        _paragraph("  Cause: ", f"{finding.detail.rstrip('.')}."),
-                        _paragraph("  Fix:   ", f"{finding.fix}."),
+                        paragraph("  Cause: ", f"{finding.detail.rstrip('.')}."),
+                        paragraph("  Fix:   ", f"{finding.fix}."),
                     )
                 )
 
@@ -104,11 +108,13 @@ def _name(subject: Subject) -> str:
         return f"proxy {subject.url}"
     if isinstance(subject, EngineResult):
         return f"{subject.role.replace('both', 'two-way')} engine {subject.url}"
-    assert isinstance(subject, PairResult | SizeResult)
+    if isinstance(subject, SizeResult):
+        return f"engine {subject.engine}"
+    assert isinstance(subject, PairResult)
     return f"{subject.prefill} -> {subject.decode}"
 
 
-def _paragraph(label: str, text: str) -> str:
+def paragraph(label: str, text: str) -> str:
     return textwrap.fill(
         " ".join(printable(text).split()),
         _WIDTH,
@@ -119,20 +125,23 @@ def _paragraph(label: str, text: str) -> str:
     )
 
 
-def _advice(size: SizeResult) -> str:
-    advice = size.advice
-    assert advice is not None
+def _costs(size: SizeResult, profile: Profile) -> str:
+    costs, batch = profile.costs(), size.concurrency or 1
+    idle = Targets(costs.prefill_secs(size.prompt_tokens), costs.step + costs.stream)
+    prompts = f"a prompt of {size.prompt_tokens:,} tokens"
+    stalls = "for one chunk at a time" if profile.mixes_steps else "until it has ended"
     lines = [
-        f"For prompts of {size.prompt_tokens:,} tokens and answers of {size.answer_tokens:,}:",
-        f"  one prefill engine serves {advice.prefill_requests_per_sec:.3g} requests/s",
-        f"  one decode engine serves {advice.decode_requests_per_sec:.3g} requests/s, "
-        f"{size.concurrency} at once",
-        f"  Run prefill and decode engines in the ratio {advice.ratio[0]}:{advice.ratio[1]}.",
-        f"  The present {advice.engines[0]} and {advice.engines[1]} can serve "
-        f"{advice.requests_per_sec:.3g} requests/s, and {advice.bottleneck} runs out first.",
+        printable(f"The costs of {size.engine}:"),
+        f"  The prefill of {prompts} takes {duration(idle.first_token_secs)}.",
+        f"  A prefill stalls the engine's streams {stalls}.",
+        f"  A decode step takes {duration(idle.token_gap_secs)} for one request, and "
+        f"{duration(costs.step + batch * costs.stream)} for {batch}.",
     ]
-    if size.slots and size.concurrency and size.concurrency < size.slots:
-        lines.append(f"  The decode engine has {size.slots} slots, and may serve more when full.")
+    if problem := out_of_reach(Targets(), idle, prompts):
+        lines.append(paragraph("  ", f"The default targets are too tight. {problem}"))
+    if size.file:
+        command = printable(f"baton plan TRAFFIC --costs {shlex.quote(size.file)}")
+        lines.append(f"To learn how many engines you need, run: {command}")
     return "\n".join(lines)
 
 

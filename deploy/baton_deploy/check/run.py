@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from baton_connector.wire.client import LeaseClient
+from baton_deploy.check import sizing
 from baton_deploy.check.calls import new_client
 from baton_deploy.check.engine import Engine
-from baton_deploy.check.findings import Fault, Results, SizeResult, Status, Subject
-from baton_deploy.check.pairs import sizing
+from baton_deploy.check.findings import Fault, PairResult, Results, SizeResult, Status, Subject
 from baton_deploy.check.pairs.answers import References
 from baton_deploy.check.pairs.handover import Handover
 from baton_deploy.check.pairs.pair import Pair
@@ -61,7 +61,7 @@ async def run_checks(
             elif sound := [each for each in without_kv if not each.result.has_failed]:
                 await proxy.result.run("split", sound[0].check_without_kv(proxy.clients))
         if work:
-            results.size = await _size(pairs, work, tell)
+            results.size = await _size(engines, model, results.pairs, work, tell)
     return results
 
 
@@ -145,15 +145,18 @@ async def _check_pairs(pairs: list[Pair], tell: Callable[[str], None]) -> None:
 
 
 async def _size(
-    pairs: list[Pair], work: sizing.Workload, tell: Callable[[str], None]
+    engines: list[Engine],
+    wanted: str,
+    pairs: list[PairResult],
+    work: sizing.Workload,
+    tell: Callable[[str], None],
 ) -> SizeResult | None:
-    """Time the first pair that passed. None if there is none, which has been reported."""
-    pair = next((pair.handover for pair in pairs if not pair.result.has_failed), None)
-    if pair is None:
-        return None
-    alike = [each.handover for each in pairs if each.handover.model == pair.model]
-    engines = len({each.prefill for each in alike}), len({each.decode for each in alike})
-    result = SizeResult(pair.prefill.url, pair.decode.url, work.prompt_tokens, work.answer_tokens)
-    tell(f"Timing {result.prefill} and {result.decode}")
-    await result.run("size", sizing.measure(pair, work, engines, result))
-    return result
+    """Time one engine, which decodes if any does. None if none answers, which has been reported."""
+    for engine in sorted(engines, key=lambda each: each.role is Role.PREFILL):
+        if not engine.other_route and (model := _choose_model([engine], wanted)):
+            result = SizeResult(engine.url, work.prompt_tokens, work.answer_tokens)
+            speeds = [each.speed.gb_per_sec for each in pairs if each.speed]
+            tell(f"Timing {engine.url}")
+            await result.run("size", sizing.measure(engine, model, work, speeds, result))
+            return result
+    return None

@@ -48,30 +48,39 @@ _engine = click.argument("engine_url", type=Text(), callback=_engine_url)
 
 @click.command()
 @_proxy
-@click.option("--request", "request_id", type=Text(), default="", help="Find a request by its id.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+@click.option(
+    "--request", "request_id", type=Text(), default="", help="Explain the request with this id."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
 @admin_options
 def status(request_id: str, as_json: bool, **values: Any) -> None:
-    """Show a cluster's engines, teams, replicas and warnings.
+    """Show a cluster's state, engines, teams and replicas, or explain one request.
 
     Exits with 1 if it cannot serve, or has no record of the request.
     """
-    admin, query = _Admin(values), urlencode({"request_id": request_id}, errors="replace")
+    admin, query = Admin(values), urlencode({"request_id": request_id}, errors="replace")
     page = admin.call("GET", f"/status?{query}" if request_id else "/status", dict[str, Any])
+    if request_id and page.get("requests") == []:
+        raise click.ClickException(
+            "No replica has a record of that request. Each keeps its open ones and the last few "
+            "thousand that have ended; the access log has them all."
+        )
+    if as_json:
+        click.echo(json.dumps(page.get("requests") if request_id else page, indent=2))
+        sys.exit(0 if page.get("ready") or request_id else 1)
     try:
         state = msgspec.convert(page, status_text.Status)
     except msgspec.ValidationError as error:
-        raise click.ClickException(printable(f"That is no status of Baton's: {error}")) from None
-    if request_id and not state.requests:
-        raise click.ClickException(
-            "No replica has a record of that request. Each keeps the last few thousand that have "
-            "ended; the access log has them all."
-        )
-    if as_json or request_id:
-        click.echo(json.dumps(page["requests"] if request_id else page, indent=2))
-    else:
+        cause = f"That is no status of this release of Baton ({error}); try --json."
+        raise click.ClickException(printable(cause)) from None
+    if not request_id:
         click.echo(status_text.as_text(state))
-    sys.exit(0 if state.ready or request_id else 1)
+        sys.exit(0 if state.ready else 1)
+    texts = [] if state.is_exact_match else ["No request has just that id. These ids contain it."]
+    for each in state.requests:
+        link = f"{admin.url}/#{urlencode({'request': each.request_id})}"
+        texts.append(status_text.request_as_text(each, link))
+    click.echo("\n\n".join(texts))
 
 
 @click.command()
@@ -82,7 +91,7 @@ def status(request_id: str, as_json: bool, **values: Any) -> None:
 @admin_options
 def drain(engine_url: str, role: str | None, wait: bool, **values: Any) -> None:
     """Have all replicas give an engine no new requests, and drop it once its last has ended."""
-    admin = _Admin(values)
+    admin = Admin(values)
     change = admin.call("DELETE", "/workers", _Change, {"url": engine_url, "worker_type": role})
     click.echo(printable(change.message))
 
@@ -107,16 +116,17 @@ def drain(engine_url: str, role: str | None, wait: bool, **values: Any) -> None:
 def add(engine_url: str, role: str | None, **values: Any) -> None:
     """Give all replicas an engine, for as long as any of them runs. This also undoes a drain."""
     body = {"url": engine_url, "worker_type": role or "auto"}
-    change = _Admin(values).call("POST", "/workers", _Change, body)
+    change = Admin(values).call("POST", "/workers", _Change, body)
     click.echo(printable(f"{change.message} Its role is {change.worker.worker_type}."))
 
 
-class _Admin:
+class Admin:
     def __init__(self, values: dict[str, Any]) -> None:
         try:
             self._targets: Targets = read_access(values, _TIMEOUT_SECS)
         except ValueError as error:
             raise click.UsageError(printable(str(error))) from None
+        self.url = self._targets.admin_url
 
     def call(
         self, method: str, path: str, shape: type[_T], body: dict[str, Any] | None = None

@@ -12,18 +12,18 @@ from click.core import ParameterSource
 
 from baton_deploy.check import output
 from baton_deploy.check.findings import Results
-from baton_deploy.check.pairs.sizing import Workload
 from baton_deploy.check.run import run_checks
+from baton_deploy.check.sizing import Workload
 from baton_deploy.check.targets import Targets
 from baton_deploy.commands.access import admin_options, read_access
-from baton_deploy.commands.options import Text, option
+from baton_deploy.commands.options import File, Text, option
 from baton_proxy.fleet.engine import BOTH, Pool, Role
 from baton_proxy.settings import flag
 from baton_proxy.upstream.endpoint import plain_url
 
 _QUIET_SECS = 5.0
 _FLAGS: dict[Pool, str] = {Role.PREFILL: "prefill", Role.DECODE: "decode", BOTH: "engine"}
-_SIZE_FLAGS = ("prompt_tokens", "answer_tokens", "concurrency")
+_SIZE_FLAGS = ("prompt_tokens", "answer_tokens", "concurrency", "costs")
 
 
 def _secs(context: click.Context, option: click.Parameter, value: float) -> float:
@@ -59,7 +59,7 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
     help="How long one request may take.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
-@click.option("--size", is_flag=True, help="Also time both roles under load, and advise a ratio.")
+@click.option("--size", is_flag=True, help="Also time one engine, for `baton plan`.")
 @click.option(
     "--prompt-tokens",
     type=click.IntRange(4, 1 << 24),
@@ -80,6 +80,13 @@ def _secs(context: click.Context, option: click.Parameter, value: float) -> floa
     default=16,
     show_default=True,
     help="The most requests that --size decodes at once.",
+)
+@click.option(
+    "--costs",
+    type=File(),
+    default="baton-costs.json",
+    show_default=True,
+    help="The file in which --size saves the engine's costs.",
 )
 def check(model: str, as_json: bool, size: bool, **values: Any) -> None:
     """Prove that KV crosses between every pair of engines, and that the answers are right.

@@ -1,6 +1,8 @@
 """Turns the proxy's settings into flags and variables."""
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -33,6 +35,15 @@ class Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
     def split_envvar_value(self, rv: str) -> list[str]:
         return rv.replace(",", " ").split() or [""]
+
+
+class File(Text):
+    """A path, trimmed as `Text` is, which may begin with `~`."""
+
+    name = "file"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return Path(os.path.expanduser(super().convert(value, param, ctx)))  # noqa: PTH111
 
 
 class Word(click.Choice):  # type: ignore[type-arg,unused-ignore]

@@ -1,11 +1,12 @@
-"""A proxy's `/status` as tables."""
+"""A proxy's `/status` as text."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 import msgspec
 
-from baton_deploy.check.output import printable, table
+from baton_deploy.check.output import paragraph, printable, table
 
 
 class Worker(msgspec.Struct):
@@ -17,6 +18,7 @@ class Worker(msgspec.Struct):
     models: list[str]
     problem: str | None
     # Only `/status` is sure to have these.
+    doing: str = "-"
     other_load: int = 0
     slots: int | None = None
     kv_usage: float | None = None
@@ -45,33 +47,58 @@ class _Replica(msgspec.Struct):
     requests: int
 
 
-class _Bottleneck(msgspec.Struct):
+class _Sentence(msgspec.Struct):
     text: str
 
 
+class Request(msgspec.Struct):
+    request_id: str
+    route: str
+    time: float
+    team: str | None
+    model: str | None
+    replica: str
+    story: list[str]
+
+
 class Status(msgspec.Struct):
+    state: str
+    headline: str
+    causes: list[str]
+    warnings: list[str]
     ready: bool
     workers: list[Worker]
-    bottleneck: _Bottleneck
-    requests: list[dict[str, Any]]
-    problems: dict[str, str]
-    warnings: list[str]
+    bottleneck: _Sentence
+    streams: list[_Sentence]
+    requests: list[Request]
+    is_exact_match: bool
     teams: list[_Team]
     advice: str
-    within_targets: dict[str, float]
-    replicas: list[_Replica] = []
-    models: dict[str, Any] = {}
+    replicas: list[_Replica]
+    models: dict[str, Any]
+
+
+def request_as_text(request: Request, link: str) -> str:
+    came = datetime.fromtimestamp(request.time).astimezone().isoformat(" ", "seconds")
+    facts = [request.route, request.model, request.team and f"team {request.team}"]
+    head = f"{', '.join(filter(None, facts))}; it came to {request.replica} at {came}"
+    story = "\n".join(paragraph("  ", each) for each in request.story)
+    return f"{_lines(f'Request {request.request_id}', head)}\n\n{story}\n\n{_lines(link)}"
 
 
 def as_text(status: Status) -> str:
-    warnings = [*status.warnings, *map(": ".join, status.problems.items())]
-    state = "Not ready" if not status.ready else "Serving, with warnings" if warnings else "Serving"
+    state = status.state.replace("_", " ").capitalize()
+    notes = [each for each in status.warnings if each not in status.causes]
     models = ", ".join(dict.fromkeys(name for each in status.workers for name in each.models))
-    head = ("engine", "role", "state", "requests", "KV memory", "model")[
-        : 5 + (len(status.models) > 1)
-    ]
+    head = ["engine", "role", "state", "now", "requests", "KV memory"]
+    head += ["model"] * (len(status.models) > 1)
     parts = [
-        _lines(f"{state}: {models}" if models else state, *(f"WARN  {each}" for each in warnings)),
+        _lines(
+            f"{state}: {models}" if models else state,
+            *status.headline.split("\n"),
+            *(f"WARN  {each}" for each in status.causes[1:]),
+            *(f"NOTE  {each}" for each in notes),
+        ),
         table(head, [_engine_row(each)[: len(head)] for each in status.workers]),
         _lines(*_engine_notes(status)),
     ]
@@ -81,9 +108,9 @@ def as_text(status: Status) -> str:
     if len(status.replicas) > 1:
         rows = [_replica_row(each) for each in status.replicas]
         parts.append(table(("replica", "state", "release", "open"), rows))
-    within = status.within_targets.get("both")
-    share = "" if within is None else f"{within:.0%} of the last minute's streams met both targets."
-    parts.append(_lines(*status.bottleneck.text.split("\n"), share, *status.advice.split("\n")))
+    load = status.bottleneck.text if status.causes else ""
+    shares = (each.text for each in status.streams)
+    parts.append(_lines(*load.split("\n"), *shares, *status.advice.split("\n")))
     return "\n\n".join(filter(None, parts))
 
 
@@ -98,6 +125,7 @@ def _engine_row(worker: Worker) -> tuple[str, ...]:
         worker.url,
         worker.worker_type,
         state,
+        worker.doing if worker.is_healthy or worker.load else "-",
         load,
         _percent(worker.kv_usage),
         "".join(worker.models[:1]),

@@ -4,12 +4,21 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
+from baton_proxy.settings import Targets
 
 
 class Pressure(NamedTuple):
     engines: int  # that take requests, with the ranks of a server as one
     busy: float  # 0 to 1
     waiting: float  # requests that more engines would start sooner
+
+
+class Reach(NamedTuple):
+    """How a model's recent traffic has fared."""
+
+    has_traffic: bool = False  # enough to size a fleet by
+    is_on_target: bool | None = None  # None without streams
+    idle: Targets | None = None  # what idle engines would give it, if that misses a target
 
 
 def pressure(pool: Iterable[Engine], role: Pool, queued: int) -> Pressure:

@@ -146,7 +146,7 @@ class SharedDriver(Driver):
     def _take_decided(self, peer: Peer, decided: Decided) -> None:
         if (job := self._asked.pop(decided.number, None)) is None:
             return  # it has been taken back meanwhile
-        own, form = self._own[job], decided.placement
+        own, form, job.waited_for = self._own[job], decided.placement, decided.waited_for
         own.asked, advice = None, forms.read_placement(form, self._fleet) if form else None
         if decided.refusal and decided.refusal.reason is not Reason.NO_ENGINE:
             job.decision = decided.refusal
@@ -221,10 +221,10 @@ class SharedDriver(Driver):
 
     def _answer(self, peer: Peer, number: int, job: Job) -> None:
         if isinstance(decision := job.decision, Placement):
-            peer.send(Decided(number, forms.write_placement(decision), None))
+            peer.send(Decided(number, forms.write_placement(decision), None, job.waited_for))
             self._expect_transfers(decision)
         elif isinstance(decision, Refusal):
-            peer.send(Decided(number, None, decision))
+            peer.send(Decided(number, None, decision, job.waited_for))
 
     def _take_placed(self, peer: Peer, placed: Placed) -> None:
         # A job on engines that this replica does not have shows as another caller's, if at all.

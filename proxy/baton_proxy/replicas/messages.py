@@ -13,7 +13,7 @@ from baton_proxy.fleet.adapters import AdapterOrder
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.membership import Order
 from baton_proxy.routing.unsplit import Unsplit
-from baton_proxy.scheduler.job import Forecast, Outcome, Party, Refusal, Why
+from baton_proxy.scheduler.job import Forecast, Outcome, Party, Refusal, WaitedFor, Why
 
 PROTOCOL = b"baton-peer-1"
 
@@ -115,6 +115,7 @@ class Decided(Message):
     number: int
     placement: PlacementForm | None
     refusal: Refusal | None
+    waited_for: WaitedFor | None = None
 
 
 class Placed(Message):
@@ -240,6 +241,7 @@ class View(Struct, array_like=True):
     waiting: dict[str, int]  # by team
     warnings: list[str]
     requests: list[dict[str, Any]]
+    running: list[dict[str, Any]] = []  # those that have been open for longest
 
 
 AnyQuery = Ping | Admit | Recall | Look

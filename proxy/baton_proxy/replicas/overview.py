@@ -1,8 +1,9 @@
 """Puts together what operators see of the whole cluster, so that every replica shows the same."""
 
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,13 +15,18 @@ from baton_proxy.replicas.dialling import Dialler
 from baton_proxy.replicas.messages import Counted, Hello, Look, Needs, View
 from baton_proxy.replicas.peers import Peer, Peers
 from baton_proxy.scheduler.scheduler import Scheduler
-from baton_proxy.scheduler.sizing import wanted
+from baton_proxy.scheduler.sizing import reach, wanted
 from baton_proxy.settings import Settings
 from baton_proxy.teams.team import LIMITS
+from baton_proxy.telemetry.advice import unreachable
 from baton_proxy.telemetry.recent_warnings import kv_fix
-from baton_proxy.telemetry.status import Status, best_matches
+from baton_proxy.telemetry.requests import SHOWN_OPEN, Row, best_matches
+from baton_proxy.telemetry.status import Status
+from baton_proxy.telemetry.verdict import verdict
 
-Row = dict[str, Any]
+logger = logging.getLogger(__name__)
+
+_WARN_SECS = 600.0
 
 # The settings that the decider applies to every replica's requests.
 _SHARED = (
@@ -39,6 +45,7 @@ class Overview:
         self._scheduler, self._fleet = scheduler, scheduler.fleet
         self._needs: dict[Peer, Needs] = {}
         self._settings = 0
+        self._warned_at: dict[str, float] = {}  # by model
         status.on_counted = lambda counts: peers.tell(Counted([*counts.items()]))
         peers.on_tick.append(lambda: peers.tell(self._own_needs()))
         peers.on_linked.append(lambda peer: peer.send(self._own_needs()))
@@ -76,6 +83,7 @@ class Overview:
             "load": engine.load_in(pool),
             "models": list(engine.models),
             "problem": engine.problem or engine.role_mismatch,
+            "doing": world.ranks[engine].doing(),
             "other_load": work.others,
             "slots": work.slots,
             "kv_usage": work.report and work.report.kv_usage,
@@ -92,30 +100,48 @@ class Overview:
         urls = ", ".join(self._dialler.unreached)
         return urls and f"Replicas that are not linked have not heard of this yet: {urls}."
 
-    async def describe(self, request_id: str) -> dict[str, Any]:
+    def warn_of_targets(self) -> None:
+        """Log the targets that a model's engines cannot meet, every few minutes."""
+        now, world = time.monotonic(), self._scheduler.world
+        for model in filter(None, self._scheduler.traffics):
+            is_due = now >= self._warned_at.get(model, -_WARN_SECS) + _WARN_SECS
+            found = is_due and reach(self._scheduler, model, now)
+            if found and (text := unreachable(found, world.targets(model))):
+                self._warned_at[model] = now
+                logger.warning("%s: %s", model, text)
+
+    async def describe(
+        self, request_id: str, obstacle: Callable[[], str], problems: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """Put together `/status`. `obstacle` tells why this replica is not ready, if it is not."""
         theirs, me = await self._peers.ask_all(Look(request_id), View), self._peers.me
         views = [(me, own := self._view(request_id)), *((p.hello, v) for p, v in theirs.items())]
         views.sort(key=lambda each: (each[0].since, each[0].id))
-        warnings = [*self._status.sentences(), *self._fleet_warnings(), *own.warnings]
+        warnings = [*self._status.sentences("kv"), *self._fleet_warnings(), *own.warnings]
+        notes = self._status.sentences("quota")  # which are no fault of the cluster's
         for peer, view in theirs.items():
             warnings += [f"Replica {peer.hello.name}: {each}" for each in view.warnings]
             if view.settings != own.settings:
-                warnings.append(
+                notes.append(
                     f"Replica {peer.hello.name} has other teams, targets, policies or queue "
                     "settings than this one. That is usual during a rollout."
                 )
-        requests = [
-            each | {"replica": hello.name} for hello, view in views for each in view.requests
-        ]
-        requests.sort(key=lambda each: each["time"] + each["secs"], reverse=True)
+        warnings += self._dialler.warnings()
         waiting = sum((Counter(view.waiting) for _, view in views), Counter[str]())
-        return {
-            "warnings": [*warnings, *self._dialler.warnings()],
+        scheduler, refused = self._scheduler, self._status.sentences("failed", "refused")
+        status: dict[str, Any] = {
+            "ready": not (why := obstacle()),
+            "problems": problems,
+            "warnings": [*refused, *notes, *warnings],
             "workers": self._workers(theirs),
             "replicas": [self._replica(hello, view) for hello, view in views],
-            "requests": best_matches(requests, request_id, lambda each: each["request_id"]),
-            **self._status.describe(waiting, self._scheduler.world.targets),
+            **_requests(views, request_id),
+            **self._status.describe(
+                waiting, scheduler.world.targets, lambda m: reach(scheduler, m, time.monotonic())
+            ),
         }
+        missed = self._status.missed_targets(names_models=len(status["models"]) > 1)
+        return verdict(status, why, self._fleet.expected, [*refused, *missed, *warnings]) | status
 
     def _replica(self, hello: Hello, view: View) -> Row:
         decider = self._peers.decider.hello if self._peers.decider else self._peers.me
@@ -142,7 +168,8 @@ class Overview:
             self.open_requests(),
             self._scheduler.waiting.by_team(),
             self.own_warnings(),
-            [] if request_id is None else msgspec.to_builtins(self._status.find(request_id)),
+            [] if request_id is None else self._status.requests.find(request_id),
+            self._status.requests.longest_open() if request_id == "" else [],
         )
 
     def _fleet_warnings(self) -> list[str]:
@@ -159,8 +186,8 @@ class Overview:
         """Count each model's queue for its two-way pool, if any, or else the one that it lacks."""
         scheduler, queues = self._scheduler, {}
         pools = self._fleet.model_pools() if scheduler.waiting else {}
-        for model, role in scheduler.lacks_room.items() if pools else ():
-            pool = (model or "", BOTH if (model, BOTH) in pools else role)
+        for model, wait in scheduler.last_waits.items() if pools else ():
+            pool = (model or "", BOTH if (model, BOTH) in pools else wait.lacks)
             queues[_key(pool)] = scheduler.waiting.length(model)
         return queues
 
@@ -170,6 +197,15 @@ class Overview:
 
     def _forget(self, peer: Peer) -> None:
         self._needs.pop(peer, None)
+
+
+def _requests(views: Sequence[tuple[Hello, View]], request_id: str) -> dict[str, Any]:
+    found = [each | {"replica": hello.name} for hello, view in views for each in view.requests]
+    found.sort(key=lambda each: each["time"] + each["secs"], reverse=True)
+    found, is_exact = best_matches(found, request_id, lambda each: each["request_id"])
+    running = [each | {"replica": hello.name} for hello, view in views for each in view.running]
+    running.sort(key=lambda each: each["time"])
+    return {"requests": found, "is_exact_match": is_exact, "running": running[:SHOWN_OPEN]}
 
 
 def _key(pool: ModelPool) -> str:

@@ -72,9 +72,10 @@ class Attempt:
         request.timeline.begin("queue")
         unsplit = payload.unsplit or request.precautions.unsplit
         job = job_of(request, payload, self._since, unsplit is None, request.may_wait)
+        served.job = served.job if served.job and served.job.waited_for else job
         placement = await place(request, job)
         self._seat(job, placement)
-        self._unsplit = placement.unsplit or unsplit
+        served.unsplit = self._unsplit = placement.unsplit or unsplit
         engine, model = placement.decode, request.model
         if request.precautions.has_lost_an_engine:
             request.victim.note_placed(engine, placement.prefill)
@@ -145,6 +146,8 @@ class Attempt:
             raise leg.broken(error) from None
         if request.stream.fault is not None:
             raise leg.stream_failure()
+        if not request.timeline.output_at:  # all of its tokens were hidden
+            self._note_output()
         request.served.status = 200
         request.timeline.end("relay")
         return True

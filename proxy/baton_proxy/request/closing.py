@@ -12,7 +12,8 @@ from baton_proxy.request.services import Services
 from baton_proxy.server.caller import Caller
 from baton_proxy.settings import Targets
 from baton_proxy.teams.team import Team
-from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.access import RUNNING, Record
+from baton_proxy.telemetry.attainment import Group
 from baton_proxy.telemetry.timeline import Timeline
 
 _NO_ANSWER = "no_answer"
@@ -31,20 +32,9 @@ def close(
     """Settle and record a request. `team` and `request` are None if it was refused that early."""
     has_ended = request is not None and request.stream.is_over
     timeline.end_all(is_cut=not has_ended)
-    record = Record(
-        route.path,
-        caller.host,
-        timeline.began_on,
-        request.id if request else logged_id(caller.request_id.decode("latin-1")),
-        secs=timeline.secs_so_far(),
-        legs=timeline.legs,
-        phases=timeline.phases,
-        first_token_secs=timeline.ttft_secs,
-        trace_id=timeline.trace.id if timeline.trace else None,
-        longest_gap_secs=timeline.longest_gap_secs,
-        overlap_secs=timeline.overlap_secs,
-        team=team.name if team else None,
-    )
+    services.status.requests.open.pop(timeline, None)
+    request_id = request.id if request else logged_id(caller.request_id.decode("latin-1"))
+    record = _record(route, caller, timeline, team, request_id)
     if has_ended:
         record.status = 200  # clients often hang up as soon as they have the last event
     elif refusal is not None:
@@ -53,15 +43,45 @@ def close(
     elif request is not None:
         record.status = request.served.status
     record.outcome = _outcome(record.status, caller.has_left)
+    group = _group(request) if request else None
     if request is not None:
-        _add_how_it_was_served(record, request)
+        _add_how_it_was_served(record, request, group)
         if request.account.is_open:
             _charge(record, request)
     if timeline.trace is not None:
         timeline.trace.close(record)
-    services.metrics.note_request(record, _targets(request) if request else None)
+    services.metrics.note_request(record, group)
     services.status.requests.append(record)
     _log(services, record, request)
+
+
+def record_so_far(request: Request) -> Record:
+    timeline = request.timeline
+    record = _record(request.route, request.caller, timeline, request.account.team, request.id)
+    record.outcome = RUNNING
+    timeline.add_what_is_open(record)
+    _add_how_it_was_served(record, request, _group(request))
+    return record
+
+
+def _record(
+    route: Route, caller: Caller, timeline: Timeline, team: Team | None, request_id: str
+) -> Record:
+    return Record(
+        route.path,
+        caller.host,
+        timeline.began_on,
+        request_id,
+        secs=timeline.secs_so_far(),
+        legs=timeline.legs,
+        phases=timeline.phases,
+        first_token_secs=timeline.ttft_secs,
+        trace_id=timeline.trace.id if timeline.trace else None,
+        longest_gap_secs=timeline.longest_gap_secs,
+        longest_gap_start=timeline.longest_gap_start,
+        overlap_secs=timeline.overlap_secs,
+        team=team.name if team else None,
+    )
 
 
 def _outcome(status: int | None, has_left: bool) -> str:
@@ -70,8 +90,12 @@ def _outcome(status: int | None, has_left: bool) -> str:
     return "ok" if status < 400 else "client_error" if status < 500 else "server_error"
 
 
-def _add_how_it_was_served(record: Record, request: Request) -> None:
+def _add_how_it_was_served(record: Record, request: Request, group: Group | None) -> None:
     served = request.served
+    if group is not None:
+        record.first_token_target_secs, record.token_gap_target_secs = group.targets
+    if served.job is not None and served.job.waited_for is not None:
+        record.waited_for = served.job.waited_for.value
     record.priority, record.model = request.account.priority, served.model_name
     record.why, record.unsplit = served.why, served.unsplit.value if served.unsplit else None
     record.resumed, record.moves = request.continuity.resumed, request.continuity.moves
@@ -112,14 +136,15 @@ def _usage(record: Record, request: Request) -> Usage:
     )
 
 
-def _targets(request: Request) -> Targets | None:
+def _group(request: Request) -> Group | None:
     if not request.stream.is_asked_for:
         return None
     team, scheduler = request.account.team, request.services.scheduler
-    usual = scheduler.world.targets(scheduler.base_of(request.model))
+    usual = scheduler.world.targets(model := scheduler.base_of(request.model))
     if team.ttft_secs is None and team.itl_secs is None:
-        return usual
-    return Targets(team.ttft_secs or usual.first_token_secs, team.itl_secs or usual.token_gap_secs)
+        return Group(model or "", "", usual)
+    own = Targets(team.ttft_secs or usual.first_token_secs, team.itl_secs or usual.token_gap_secs)
+    return Group(model or "", team.name, own)
 
 
 def _log(services: Services, record: Record, request: Request | None) -> None:

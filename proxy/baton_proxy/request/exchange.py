@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 
@@ -11,7 +12,7 @@ from baton_proxy.formats import errors
 from baton_proxy.loop.pacing import pause
 from baton_proxy.request import stored
 from baton_proxy.request.attempt import Attempt
-from baton_proxy.request.closing import close
+from baton_proxy.request.closing import close, record_so_far
 from baton_proxy.request.failure import EngineFailedError
 from baton_proxy.request.intake import read_request
 from baton_proxy.request.move import move
@@ -38,6 +39,7 @@ async def exchange(services: Services, route: Route, caller: Caller) -> None:
         if services.drain.refuses_requests:
             raise errors.shutting_down()
         request = await read_request(services, route, caller, timeline, team)
+        services.status.requests.open[timeline] = functools.partial(record_so_far, request)
         await _accept(request)
         await (stored.relay if isinstance(route, StoredRoute) else _serve)(request)
     except errors.ApiError as error:

@@ -23,6 +23,7 @@ from baton_proxy.request.services import Services
 from baton_proxy.request.transfers import Transfer
 from baton_proxy.routing.prompt import Prompt
 from baton_proxy.routing.unsplit import Unsplit
+from baton_proxy.scheduler.job import Job
 from baton_proxy.scheduler.placement.filters import serving
 from baton_proxy.server.caller import Caller
 from baton_proxy.streams.stream import Stream
@@ -58,6 +59,7 @@ class Served(Struct):
     """Records what the attempts have done so far. Only they and `stored.py` change it."""
 
     was_admitted: bool = False
+    job: Job | None = None  # its last one that has waited, or else its last
     why: str | None = None  # these three are as in the access log
     model_name: str | None = None
     unsplit: Unsplit | None = None

@@ -84,6 +84,13 @@ class Books:
                 handover.note((1, tokens), now - self._sent_at)
         _end_prefill(seat, True, now)
 
+    def has_missed(self, outcome: Outcome) -> bool | None:
+        """Whether a stream has missed a target, or None if it is none that has begun."""
+        if (began := self._answer.began) is None:
+            return None
+        is_late = began.at > self._entry.demand.since + self._entry.ttft_secs
+        return is_late or outcome.longest_gap_secs > self._entry.itl_secs
+
     def likely_output(self, now: float) -> int:
         rank, prefill = self.decode.rank, self.decode.prefill
         secs = now - self._sent_at - (prefill.secs if prefill else 0.0) if self._sent_at else 0.0

@@ -31,6 +31,16 @@ class Why(str, Enum):
     LEAST_HARM = "least_harm"  # it stalls the fewest streams, since waiting would not help
 
 
+class WaitedFor(str, Enum):
+    """What kept a job in the queue. The values are in the log."""
+
+    SLOT = "slot"
+    MEMORY = "memory"
+    PREFILLS = "prefills"  # of other prompts
+    STREAMS = "streams"  # to end, since its prefill would stall them
+    PRIORITY = "priority"  # the room that is left is kept for higher ones
+
+
 class Forecast(Struct, frozen=True, array_like=True):
     """What a placement was expected to take. Whoever keeps its books goes by this."""
 
@@ -76,7 +86,7 @@ class Outcome(Struct, frozen=True, array_like=True):
 
 
 class Job(Struct, eq=False):
-    """One attempt at a request. The scheduler sets `decision`, and changes nothing else."""
+    """One attempt at a request. The scheduler sets the last two fields, and no other."""
 
     demand: Demand
     party: Party = Party()
@@ -94,3 +104,4 @@ class Job(Struct, eq=False):
     is_foreign: bool = False  # another replica sends its legs
     is_timed: bool = True  # its events are told as they happen, so that their times teach
     decision: Placement | Refusal | None = None
+    waited_for: WaitedFor | None = None

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from baton_proxy.fleet.engine import Engine
+from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.report import Report
 from baton_proxy.scheduler.estimates.latency import Latency
 from baton_proxy.scheduler.tuning import FADE_SECS, MEMORY_SAMPLES, MIXED_SHARE, OUTLIER
@@ -86,6 +86,12 @@ class Rank:
             self.guards, self.weight, self.busy_secs = {}, 0.0, 0.0
             for answer in self._guarded():
                 self._weigh(answer, 1)
+
+    def doing(self) -> str:
+        """Name the role that it has at this moment."""
+        unsplit = max(0, len(self.prefills) - self.engine.loads[Role.PREFILL])
+        roles = ["prefilling"] * bool(self.prefills) + ["decoding"] * (self.batch > unsplit)
+        return " and ".join(roles) or "idle"
 
     def _guarded(self) -> list[Answer]:
         return [answer for mate in self.mates for answer in (*mate.answers, mate._others)]

@@ -15,7 +15,7 @@ from baton_proxy.fleet.registry import Fleet
 from baton_proxy.scheduler.books import Books, Seat
 from baton_proxy.scheduler.entry import Entry
 from baton_proxy.scheduler.estimates.traffic import Traffic
-from baton_proxy.scheduler.job import Job, Outcome, Placement, Reason, Refusal
+from baton_proxy.scheduler.job import Job, Outcome, Placement, Reason, Refusal, WaitedFor
 from baton_proxy.scheduler.placement.filters import Context, allows, candidates, chosen, lane
 from baton_proxy.scheduler.placement.pick import Picking, Wait, count_in
 from baton_proxy.scheduler.queue.reservation import PriorityReservation
@@ -40,7 +40,7 @@ class Scheduler:
         self.waiting = Waiting(self._refuse)
         self.traffics: dict[str | None, Traffic] = {}  # by model
         self.wake_at = math.inf
-        self.lacks_room: dict[str | None, Role] = {}  # by model: the pool that last made a job wait
+        self.last_waits: dict[str | None, Wait] = {}  # by model
         self._entries: dict[Job, Entry] = {}
         self._books: dict[Job, Books] = {}  # of those that are placed
         self._reservations: dict[str | None, PriorityReservation] = {}  # by model
@@ -71,6 +71,8 @@ class Scheduler:
         is_first = not (job.demand.may_wait and self.waiting.length(entry.model))
         if is_first and self._try_safely(entry, now) is None:
             return
+        if not is_first and (wait := self.last_waits.get(entry.model)):
+            job.waited_for = wait.cause  # as those ahead of it do, until it has been tried itself
         entry.lane = lane(self.world.ranks, entry)
         self.waiting.add(entry, now)
         self._fresh.append(entry)
@@ -126,6 +128,8 @@ class Scheduler:
         if outcome and outcome.output_tokens and (line := self.waiting.lines.get(entry.model)):
             tokens = outcome.prompt_tokens + outcome.output_tokens
             line.charge(demand.priority, job.party.team, tokens - job.charge)
+        if outcome and (has_missed := books.has_missed(outcome)) is not None:
+            self.traffics[entry.model].note_stream(has_missed, now)
         if steps := books.end(outcome, now):
             self.traffics[entry.model].note_answer(entry.tokens, demand.answer_tokens, steps)
 
@@ -240,12 +244,14 @@ class Scheduler:
     def _hold(self, context: Context, wait: Wait) -> None:
         """Set aside what a job waits for, and choose when to try it again."""
         entry, now, kept = context.entry, context.now, self.world.kept
-        self.lacks_room[entry.model], entry.awaited = wait.lacks, wait.rank
+        self.last_waits[entry.model], entry.awaited = wait, wait.rank
+        entry.job.waited_for = wait.cause or entry.job.waited_for
+        is_starved = wait.cause is WaitedFor.MEMORY and now >= entry.due_at
         if wait.is_late:
             entry.is_late = True
             if entry.queued_at is not None:
                 self.waiting.lines[entry.model].set_back(entry)
-        elif wait.lacks_memory and now >= entry.due_at and kept.keys().isdisjoint(context.decodes):
+        elif is_starved and kept.keys().isdisjoint(context.decodes):
             # One engine's memory comes free for an overdue job, which smaller ones would starve.
             kept[min(context.decodes, key=lambda engine: engine.work.tokens)] = entry
         if wait.rank is not None and not entry.is_late:

@@ -31,7 +31,7 @@ def add_admin_routes(
     keys: Keys,
     metrics: Metrics,
     teams: Teams,
-    is_ready: Callable[[Fleet], bool],
+    is_ready: Callable[[], bool],
     settings: Callable[[], Settings],
 ) -> None:
     def check_admin(request: Request, is_on_both_ports: bool = False) -> None:
@@ -50,7 +50,7 @@ def add_admin_routes(
     @app.get("/health_generate")
     @app.api_route("/ping", methods=["GET", "POST"])
     async def readiness(request: Request) -> Response:
-        ready = is_ready(fleet)
+        ready = is_ready()
         pools = {role.value: fleet.has_healthy(role) for role in Role}
         causes = {} if ready else {e.url: e.role_mismatch for e in fleet if e.role_mismatch}
         more = {}

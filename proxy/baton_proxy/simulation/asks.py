@@ -22,6 +22,7 @@ class Ask(NamedTuple):
     hidden_tokens: int = 0
     session: int | None = None
     itl_secs: float | None = None  # its team's own target
+    known_tokens: int = 0  # of its prompt, which an engine has from before the simulation
 
     def text(self, block_tokens: int) -> bytes:
         """Make up the prompt, at about four bytes a token and one density for a conversation."""

@@ -19,7 +19,13 @@ class BlockCache:
         return next(misses, len(blocks))
 
     def has_room(self, blocks: Sequence[Hashable]) -> bool:
-        return not self.held or len(self.held.keys() | blocks) <= self.capacity
+        if not self.held or len(self.held) + len(blocks) <= self.capacity:
+            return True
+        return len(self.held.keys() | blocks) <= self.capacity
+
+    def touch(self, blocks: Sequence[Hashable]) -> None:
+        self.hold(blocks)
+        self.release(blocks)
 
     def hold(self, blocks: Sequence[Hashable]) -> None:
         self.held.update(blocks)

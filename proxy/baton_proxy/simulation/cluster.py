@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from baton_connector.wire.traits import Traits
-from baton_proxy.fleet.engine import BOTH, Engine, Pool, Role
+from baton_proxy.fleet.engine import BOTH, POOLS, Engine, Pool, Role
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.fleet.report import Report
 from baton_proxy.replicas.jobs import SharedDriver
@@ -54,7 +54,10 @@ class Cluster:
         costs: Costs,
         targets: Targets,
         make_core: Callable[[Costs, Loop], Stepped] = Stepped,
+        lean_report_secs: float | None = None,
     ) -> None:
+        """With `lean_report_secs`, only engines at work are read, and that often, to save time."""
+        self.lean_report_secs = lean_report_secs
         self.agenda, self.chance = Agenda(), random.Random(0)
         self.began = self.agenda.time()
         self.cores = [make_core(costs, self.agenda) for _ in layout.pools()]
@@ -65,7 +68,10 @@ class Cluster:
         self.on_result: Done = lambda result: None
 
     def serve(self, ask: Ask, done: Done) -> None:
-        _Request(self.chance.choice(self.replicas), ask, done).submit()
+        replica = self.chance.choice(self.replicas)
+        if ask.known_tokens:
+            replica.remember(ask._replace(tokens=ask.known_tokens))
+        _Request(replica, ask, done).submit()
 
     def offer(self, asks: Iterable[Ask]) -> None:
         """Send each request at its own time, whatever becomes of the others."""
@@ -104,6 +110,7 @@ class Replica:
         ]
         self.cores = dict(zip(self.engines, cluster.cores, strict=True))
         self.legs = dict.fromkeys(self.engines, 0)
+        self._unread: set[Engine] = set()
         policies = {role: make_policy(layout.policy) for role in Role}
         rules = Rules(policies, Settings.min_prefill_tokens, targets if layout.both else None)
         self.scheduler = Scheduler(Fleet(self.engines), rules)
@@ -113,6 +120,27 @@ class Replica:
             self._report(engine)
             engine.mark_healthy({"m": {}})
 
+    def remember(self, ask: Ask) -> None:
+        """Put a prompt in the emptiest cache of each pool, as if it had just been answered."""
+        caches, now = self.scheduler.world.caches, self.cluster.agenda.time()
+        size = self.cluster.cores[0].costs.block_tokens
+        prompt, blocks = Prompt(ask.text(size), tokens=ask.tokens), ask.blocks[: ask.tokens // size]
+        caches.estimate(prompt, "m")
+        for pool in filter(None, map(self.scheduler.fleet.pool, POOLS)):
+            engine = min(pool, key=lambda each: caches.prefixes.live_tokens(each, now))
+            self.cores[engine].cache.touch(blocks)
+            self.cores[engine].stored_tokens += ask.tokens
+            visit = caches.prefixes.add(engine, prompt, True, now)
+            visit.computed_bytes = visit.size
+            caches.prefixes.end(engine, prompt, visit, 0, now)
+        caches.note_answered(prompt)
+
+    def add_leg(self, engine: Engine) -> None:
+        self.legs[engine] += 1
+        if engine in self._unread:
+            self._unread.remove(engine)
+            self.cluster.agenda.call_later(_REPORT_SECS, self._report, engine)
+
     def _report(self, engine: Engine) -> None:
         core, costs, traits = self.cores[engine], self.cores[engine].costs, None
         if core.is_dead:
@@ -120,11 +148,12 @@ class Replica:
         if costs.fingerprint is not None:
             traits = Traits(
                 dict(costs.fingerprint),
-                chunk_tokens=costs.chunk_tokens,
+                chunk_tokens=costs.chunk_tokens if costs.mixes or costs.pads else 0,
                 lends_cache=True,
                 fetches=True,
                 token_bytes=_TOKEN_BYTES,
             )
+        output_tokens = core.generated_tokens()
         report = Report(
             running=core.running,
             waiting=sum(leg.choices for leg in core.waiting) + len(core.loading),
@@ -133,14 +162,17 @@ class Replica:
             kv_usage=core.kv_usage,
             cache_tokens=costs.cache_tokens,
             block_tokens=costs.block_tokens,
-            stored_tokens=core.stored_tokens + core.output_tokens,
+            stored_tokens=core.stored_tokens + output_tokens,
             traits=traits,
-            output_tokens=core.output_tokens,
+            output_tokens=output_tokens,
             signed_addresses=(engine.url,),
         )
         engine.note_report(report, self.legs[engine] + engine.foreign_legs)
         self.driver.tell(Scheduler.note_report, engine)
-        secs = _REPORT_SECS * self.cluster.chance.uniform(0.8, 1.2)
+        if (lean_secs := self.cluster.lean_report_secs) and not self.legs[engine]:
+            self._unread.add(engine)
+            return
+        secs = max(_REPORT_SECS, lean_secs or 0) * self.cluster.chance.uniform(0.8, 1.2)
         self.cluster.agenda.call_later(secs, self._report, engine)
 
 
@@ -262,7 +294,7 @@ class _Request:
             links, secs = replica.scheduler.world.links, fetch.tokens * leg.lender.costs.link
             num_bytes = fetch.tokens * _TOKEN_BYTES
             links.note(fetch.holder, engine, num_bytes, max(1e-6, secs), self._agenda.time())
-        replica.legs[engine] += 1
+        replica.add_leg(engine)
         self._agenda.call_later(HOP_SECS, replica.cores[engine].add, leg)
 
     def _has_ended(self) -> bool:

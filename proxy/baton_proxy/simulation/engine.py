@@ -38,16 +38,24 @@ class Costs(NamedTuple):
     block_tokens: int = 512
     tells_slots: bool = True  # as BatonConnector does, and NixlConnector does not
     fingerprint: Mapping[str, str] | None = None  # with one, it has traits and fetches prefixes
+    prompt: float = 0.0  # for each, whatever its length
+    attention: float = 0.0  # for each pair of a prompt's tokens
+    pads: bool = True  # a prompt's last chunk takes as long as a full one, unless it mixes
 
-    def prefill_secs(self, tokens: int) -> float:
-        chunks = math.ceil(tokens / self.chunk_tokens)
-        if self.mixes:
-            return chunks * self.step + tokens * self.token
-        return chunks * self.chunk_tokens * self.token  # each is padded
+    def prefill_secs(self, tokens: int, cached_tokens: int = 0) -> float:
+        """Return the time that an idle engine takes for the `tokens` which follow those cached."""
+        secs = self.prompt + self.part_secs(tokens, cached_tokens)
+        return secs + self.mixes * math.ceil(tokens / self.chunk_tokens) * self.step
 
-    def busy_secs(self, tokens: int, answer_tokens: int) -> float:
+    def part_secs(self, tokens: int, earlier_tokens: int) -> float:
+        if self.pads and not self.mixes:
+            tokens += -tokens % self.chunk_tokens
+        return tokens * self.token + tokens * (earlier_tokens + tokens / 2) * self.attention
+
+    def busy_secs(self, tokens: int, answer_tokens: int, cached_tokens: int = 0) -> float:
         """Return the engine's time that a request takes, if its steps are full."""
-        return self.prefill_secs(tokens) + answer_tokens * (self.step / self.slots + self.stream)
+        decode_secs = answer_tokens * (self.step / self.slots + self.stream)
+        return self.prefill_secs(tokens, cached_tokens) + decode_secs
 
 
 class Leg(Struct, eq=False):
@@ -91,6 +99,9 @@ class Stepped:
     def kv_usage(self) -> float:
         return min(1.0, len(self.cache.held) / self.cache.capacity)
 
+    def generated_tokens(self) -> int:
+        return self.output_tokens
+
     def add(self, leg: Leg) -> None:
         if self.is_dead:
             leg.has_failed = True
@@ -116,8 +127,7 @@ class Stepped:
             done = (other.tokens - other.left_tokens) // size
             if other.blocks[done : done + 1] == leg.blocks[done : done + 1]:
                 tokens = min(tokens, done * size)
-        self.cache.hold(leg.blocks[: tokens // size])
-        self.cache.release(leg.blocks[: tokens // size])
+        self.cache.touch(leg.blocks[: tokens // size])
         return tokens
 
     def die(self) -> None:
@@ -144,14 +154,20 @@ class Stepped:
         if not (parts or self._batch):
             self._is_stepping = False
             return
-        if decodes := costs.mixes or all(leg.has_ticket for leg, _ in parts):
-            tokens = sum(tokens for _, tokens in parts) if parts else 0
-            secs = costs.step + costs.stream * self._batch + costs.token * tokens
-        else:
-            secs = costs.chunk_tokens * costs.token
+        decodes = costs.mixes or all(leg.has_ticket for leg, _ in parts)
+        secs = costs.step + costs.stream * self._batch if decodes else 0.0
+        for leg, tokens in parts:
+            if leg.has_ticket:
+                secs += costs.token * tokens
+            else:
+                secs += costs.part_secs(tokens, leg.tokens - leg.left_tokens)
+                secs += costs.prompt if tokens == leg.left_tokens else 0.0
         copy_secs = min(self._copy_secs, _COPY_STALL_SECS)
         self._copy_secs -= copy_secs
-        self._loop.call_later(secs + copy_secs, self._end_step, parts, decodes)
+        self._take(secs + copy_secs, parts, decodes)
+
+    def _take(self, secs: float, parts: list[tuple[Leg, int]], decodes: bool) -> None:
+        self._loop.call_later(secs, self._end_step, parts, decodes)
 
     def _schedule(self) -> list[tuple[Leg, int]]:
         """Return the prompts that the next step has a part of."""

@@ -32,7 +32,7 @@ class Pump:
     __slots__ = (
         *("_engine", "_flood", "_framing", "_gaps", "_has_output", "_template", "_on_output"),
         *("_piece_bytes", "_stream", "_timeline", "_token_at", "_transcript", "_wake"),
-        *("_longest_gap", "tokens", "has_written", "is_done", "is_paused"),
+        *("_longest_gap", "_longest_gap_end", "tokens", "has_written", "is_done", "is_paused"),
     )
 
     def __init__(
@@ -53,7 +53,7 @@ class Pump:
         self._transcript = stream.transcript
         self._framing, self._flood = Framing(), b""
         self._piece_bytes = _RESUMED_PIECE_BYTES if stream.is_resumed else _PIECE_BYTES
-        self._token_at, self._longest_gap = timeline.output_at, 0.0
+        self._token_at, self._longest_gap, self._longest_gap_end = timeline.output_at, 0.0, 0.0
         self._has_output, self.tokens = False, 0
         self._template = NO_TEMPLATE  # of the last piece, if that was one ordinary event
 
@@ -76,10 +76,13 @@ class Pump:
         self._engine.token_at = self._engine.progress_at = now = monotonic()
         self._gaps.observe(gap := now - self._token_at)
         if gap > self._longest_gap:
-            self._longest_gap = gap
+            self._longest_gap, self._longest_gap_end = gap, now
         self._token_at, self.has_written = now, True
         self.tokens += 1
         return passed
+
+    def gaps(self) -> tuple[float, float, float]:
+        return self._token_at, self._longest_gap, self._longest_gap_end
 
     def pause(self) -> None:
         """Make `run` return by the next token at the latest. `run` can then be called again."""
@@ -88,7 +91,7 @@ class Pump:
 
     async def run(self, answer: Answer, caller: Caller) -> bool:
         """Relay until the stream ends, faults or (returning true) pauses. Raises `LegError`."""
-        stream, self._wake = self._stream, answer.wake
+        stream, self._wake, self._timeline.relay = self._stream, answer.wake, self
         caller.follow(self)
         try:
             while not self.is_done:
@@ -112,7 +115,7 @@ class Pump:
         finally:
             caller.stop_following()
             stream.usage.tokens, self.tokens = stream.usage.tokens + self.tokens, 0
-            self._timeline.note_stream(self._token_at, self._longest_gap)
+            self._timeline.end_relay()
         if stream.fault is None:
             with contextlib.suppress(LegError):
                 await read_all(answer)  # its last bytes, so that the connection can be kept

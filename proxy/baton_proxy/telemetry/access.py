@@ -11,6 +11,8 @@ from baton_proxy.telemetry.log_handler import BackgroundLogHandler
 
 logger = logging.getLogger("baton.access")
 
+RUNNING = "running"  # the outcome of a request that has not ended, which is never logged
+
 _BATCH_SECS = 0.05
 
 
@@ -57,6 +59,7 @@ class Phase(msgspec.Struct, omit_defaults=True):
     start: float  # in seconds after the request came
     secs: float
     cut: bool = False  # by a failure, a refusal, or the client's leaving
+    is_open: bool = False
 
 
 class Record(msgspec.Struct):
@@ -92,6 +95,10 @@ class Record(msgspec.Struct):
     fetched_from: str | None = None  # the engine that was asked
     computed_tokens: int | None = None  # the rest of the prompt
     moves: int = 0  # of its stream, from engines that were leaving
+    waited_for: str | None = None  # in the queue
+    longest_gap_start: float | None = None  # in seconds after the request came
+    first_token_target_secs: float | None = None  # these two are a stream's
+    token_gap_target_secs: float | None = None
 
     def write(self) -> None:
         if logger.isEnabledFor(logging.INFO):

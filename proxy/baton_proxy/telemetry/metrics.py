@@ -13,7 +13,7 @@ from baton_proxy.fleet.registry import Fleet, ModelPool
 from baton_proxy.settings import Targets
 from baton_proxy.teams.team import LIMITS, Teams
 from baton_proxy.telemetry.access import Record
-from baton_proxy.telemetry.attainment import Attainment
+from baton_proxy.telemetry.attainment import Attainment, Group
 from baton_proxy.telemetry.counts import Counts
 from baton_proxy.telemetry.histogram import Histogram, Histograms
 from baton_proxy.telemetry.load import Load
@@ -44,9 +44,7 @@ class Metrics:
         self.teams = TeamUse(teams, lambda: {name for each in fleet for name in each.models})
         registry.register(self.teams)
         text = "1 if the latency targets were given, or there are engines without a fixed role."
-        Gauge("baton_targets_apply", text, registry=registry).set_function(
-            lambda: self._has_targets or BOTH in fleet.pools_in_use()
-        )
+        Gauge("baton_targets_apply", text, registry=registry).set_function(self.targets_apply)
         self._requests = self._counts("requests", "Requests that ended.", "route", "outcome")
         self._unsplit = self._counts("unsplit_requests", "Requests that were not split.", "reason")
         self.retries = Counter(
@@ -101,6 +99,9 @@ class Metrics:
         )
         registry.register(_LogCollector())
 
+    def targets_apply(self) -> bool:
+        return self._has_targets or BOTH in self._fleet.pools_in_use()
+
     def set_targets(self, given: Targets | None, has_others: bool) -> None:
         self._has_targets, self.attainment.targets = bool(given or has_others), given or Targets()
 
@@ -123,8 +124,8 @@ class Metrics:
             self._prefill_tokens["cached"] += cached
             self._prefill_tokens["computed"] += tokens - cached
 
-    def note_request(self, record: Record, stream_targets: Targets | None) -> None:
-        """Count an ended request. `stream_targets` are its targets, if it asked for a stream."""
+    def note_request(self, record: Record, group: Group | None) -> None:
+        """Count an ended request, which has a `group` if it asked for a stream."""
         self._requests[record.route, record.outcome] += 1
         self._request_secs.observe(record.secs)
         if record.unsplit is not None:
@@ -137,8 +138,8 @@ class Metrics:
             self._prompt_tokens["fetched"] += fetched
             self._prompt_tokens["computed"] += record.computed_tokens
         is_within_targets = None
-        if stream_targets is not None and record.refusal not in LIMITS:
-            is_within_targets = self.attainment.note(record, stream_targets)
+        if group is not None and record.refusal not in LIMITS:
+            is_within_targets = self.attainment.note(record, group)
         self.teams.note(record, is_within_targets)
 
     def note_handover(self, record: Record) -> None:

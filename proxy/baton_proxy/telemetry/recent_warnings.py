@@ -5,6 +5,7 @@ from collections import Counter
 from baton_connector.wire.signing import SECRET_VARIABLE
 from baton_proxy.teams.team import LIMITS
 from baton_proxy.telemetry.access import Record
+from baton_proxy.telemetry.words import counted
 
 WARNING_SECS = 30
 _UNSPLIT_BY_A_FAULT = ("no_ticket", "kv_load_failed", "no_matching_engine")
@@ -36,12 +37,18 @@ class Troubles(Counter[tuple[str, ...]]):
         if record.kv_crossed is False and (had_ticket or record.unsplit in _UNSPLIT_BY_A_FAULT):
             self["kv", record.kv_reason or "", ""] += 1
 
-    def sentences(self) -> list[str]:
-        return [_sentence(count, *key) for key, count in sorted(self.items())]
+    def sentences(self, *kinds: str) -> list[str]:
+        """Describe the counts of some kinds, in that order. A team's own limit is kind "quota"."""
+        return [
+            _sentence(count, *key)
+            for kind in kinds
+            for key, count in sorted(self.items())
+            if kind == ("quota" if key[2] else key[0])
+        ]
 
 
 def _sentence(count: int, kind: str, reason: str, team: str) -> str:
-    requests = f"{count} request{'s' * (count != 1)} in the last {WARNING_SECS} s"
+    requests = f"{counted(count, 'request')} in the last {WARNING_SECS} s"
     if kind == "kv":
         return f"KV transfers failed for {requests} ({reason}). {kv_fix(reason)}"
     if kind == "failed":

@@ -2,42 +2,32 @@
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import islice
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-from baton_proxy.fleet.engine import BOTH, Pool
-from baton_proxy.fleet.pressure import Pressure
+from baton_proxy.fleet.engine import Pool
+from baton_proxy.fleet.pressure import Pressure, Reach
 from baton_proxy.fleet.registry import ModelPool
 from baton_proxy.settings import Targets
-from baton_proxy.telemetry.access import Record
-from baton_proxy.telemetry.attainment import shares_of
+from baton_proxy.telemetry.advice import advice
+from baton_proxy.telemetry.attainment import shares_of, tallies
 from baton_proxy.telemetry.metrics import Metrics
 from baton_proxy.telemetry.recent_warnings import WARNING_SECS, Troubles
+from baton_proxy.telemetry.requests import Requests
 from baton_proxy.telemetry.teams import Key
-
-_T = TypeVar("_T")
+from baton_proxy.telemetry.verdict import bottleneck
 
 _SECS = 60  # that counts are kept for
 _CHART_SAMPLES = 300
 _QUANTILE_SECS = 10  # each point of a chart is of so many seconds' requests
 _PRESSURE_SAMPLES = 30
-_REQUESTS, _KEPT_REQUESTS = 30, 5000  # that are shown, and that can be found
-_LEAST_ID_CHARS = 8
-_WAITING = 0.5  # requests on average, which make a pool the bottleneck
-_NEARLY_FULL = 0.8
-_GOOD_SHARE = 0.9
-
-
-class Verdict(NamedTuple):
-    pool: Pool | None
-    text: str
 
 
 class Status:
     def __init__(self, metrics: Metrics) -> None:
-        self.requests: deque[Record] = deque(maxlen=_KEPT_REQUESTS)
+        self.requests = Requests()
         self.troubles = Troubles()
         self.on_counted: Callable[[Counter[Key]], None] = lambda counts: None  # on this replica
         self._metrics = metrics
@@ -55,11 +45,15 @@ class Status:
     def collect(self) -> None:
         """Add all that this replica has counted since the last call to the current second."""
         lists = {name: histogram.counts for name, histogram in self._charted.items()}
-        lists["streams"] = [*self._metrics.attainment.counts()]
         totals = Counter[Key]()
         for name, counts in lists.items():
             totals.update({(name, str(at)): count for at, count in enumerate(counts) if count})
-        for name, table in (("teams", self._metrics.teams.counts), ("troubles", self.troubles)):
+        tables: dict[str, Mapping[Key, int]] = {
+            "teams": self._metrics.teams.counts,
+            "troubles": self.troubles,
+            "groups": self._metrics.attainment.by_group(),
+        }
+        for name, table in tables.items():
             totals.update({(name, *key): count for key, count in table.items()})
         if news := totals - self._collected:
             self._collected = totals
@@ -81,14 +75,19 @@ class Status:
         self._seconds.append(Counter())
         self._pressures.append(self._metrics.pressures())
 
-    def find(self, request_id: str) -> list[Record]:
-        return best_matches([*reversed(self.requests)], request_id, lambda each: each.request_id)
+    def sentences(self, *kinds: str) -> list[str]:
+        return Troubles(self._recent(WARNING_SECS)["troubles"]).sentences(*kinds)
 
-    def sentences(self) -> list[str]:
-        return Troubles(self._recent(WARNING_SECS)["troubles"]).sentences()
+    def missed_targets(self, names_models: bool) -> list[str]:
+        groups = tallies(self._recent(_SECS)["groups"]) if self._metrics.targets_apply() else []
+        groups.sort(key=lambda each: each.both - each.streams)
+        return [fault for each in groups if (fault := each.fault(names_models))]
 
     def describe(
-        self, waiting_by_team: Mapping[str, int], targets_of: Callable[[str], Targets]
+        self,
+        waiting_by_team: Mapping[str, int],
+        targets_of: Callable[[str], Targets],
+        reach_of: Callable[[str], Reach],
     ) -> dict[str, Any]:
         models: defaultdict[str, dict[Pool, Pressure]] = defaultdict(dict)
         for key, pool in self._metrics.pressures().items():
@@ -97,7 +96,8 @@ class Status:
             models[key[0]][key[1]] = Pressure(pool.engines, busy, waiting)
         all_wanted, attainment = self._metrics.wanted(), self._metrics.attainment
         recent = self._recent(_SECS)
-        shares = shares_of(_listed(recent["streams"], len(attainment.counts())))
+        groups = tallies(recent["groups"])
+        totals = [*map(sum, zip((0, 0, 0, 0), *(each[1:] for each in groups), strict=True))]
         rows = {}
         for model, pools in models.items():
             wanted = {role: all_wanted[model, role] for role in pools}
@@ -106,14 +106,17 @@ class Status:
                 "bottleneck": bottleneck(pools)._asdict(),
                 "targets": targets_of(model)._asdict(),
                 "engines_wanted": {role.value: count for role, count in wanted.items()},
-                # The shares are of all models' streams.
-                "advice": advice(pools, wanted, shares if len(models) == 1 else {}),
+                "advice": advice(pools, wanted, reach_of(model), targets_of(model)),
             }
         return {
             "time": time.time(),
             **(_of_all(rows, attainment.targets) if len(rows) > 1 else next(iter(rows.values()))),
             "models": rows,
-            "within_targets": shares,
+            "within_targets": shares_of(totals),
+            "streams": [
+                {"targets": each.group.targets._asdict(), "text": each.sentence(len(rows) > 1)}
+                for each in groups
+            ],
             "latency": list(self._points),
             "teams": self._metrics.teams.rows(recent["teams"], waiting_by_team),
         }
@@ -151,58 +154,5 @@ def _of_all(models: Mapping[str, Any], targets: Targets) -> dict[str, Any]:
     }
 
 
-def best_matches(newest_first: Sequence[_T], text: str, id_of: Callable[[_T], str]) -> list[_T]:
-    """Find the newest requests whose id holds `text` or is part of it, as of vLLM's ids."""
-    if not (text := text.strip().lower()):
-        return [*newest_first[:_REQUESTS]]
-    ids = [(id_of(each).lower(), each) for each in newest_first]
-    found = [each for name, each in ids if name == text] or [
-        each
-        for name, each in ids
-        if text in name or (len(name) >= _LEAST_ID_CHARS and name in text)
-    ]
-    return found[:_REQUESTS]
-
-
 def _listed(table: Counter[Key], length: int) -> list[int]:
     return [table[(str(at),)] for at in range(length)]
-
-
-def bottleneck(pools: Mapping[Pool, Pressure]) -> Verdict:
-    empty = [role for role, pool in pools.items() if not pool.engines]
-    if len(empty) == len(pools):
-        return Verdict(None, "No engine is ready.")
-    if BOTH in pools:
-        return Verdict(None, "The proxy gives engines their roles, request by request.")
-    if empty:
-        return Verdict(empty[0], f"No {empty[0].value} engine is ready, so no request is split.")
-    role = max(pools, key=lambda role: pools[role].waiting)
-    if (waiting := pools[role].waiting) >= _WAITING:
-        name = role.value
-        text = f"{name.title()} is the bottleneck: {waiting:.1f} requests wait for it on average."
-        return Verdict(role, f"{text} Add {name} engines.")
-    role = max(pools, key=lambda role: pools[role].busy)
-    if (busy := pools[role].busy) >= _NEARLY_FULL:
-        return Verdict(role, f"{role.value.title()} is {busy:.0%} busy, and will run out first.")
-    return Verdict(None, "Neither pool is a bottleneck: both have room.")
-
-
-def advice(
-    pools: Mapping[Pool, Pressure], wanted: Mapping[Pool, int], shares: Mapping[str, float]
-) -> str:
-    changes = {role: count - pools[role].engines for role, count in wanted.items()}
-    if more := [_engines(count, role) for role, count in changes.items() if count > 0]:
-        return f"To meet the targets, recent traffic needs {' and '.join(more)} more."
-    if shares.get("both", 1.0) < _GOOD_SHARE:
-        return (
-            "The engines can carry this traffic, yet streams miss their targets. Unless it came in "
-            "a burst or an engine failed, the targets are tighter than these engines can meet."
-        )
-    if fewer := [_engines(-count, role) for role, count in changes.items() if count < 0]:
-        return f"Recent traffic would meet the targets with {' and '.join(fewer)} fewer."
-    return "The fleet is the right size for recent traffic."
-
-
-def _engines(count: int, role: Pool) -> str:
-    kind = "" if role is BOTH else f"{role.value} "
-    return f"{count} {kind}engine{'s' * (count != 1)}"

@@ -24,10 +24,15 @@ class Trace(Protocol):
     def close(self, record: Record) -> None: ...
 
 
+class Relay(Protocol):
+    def gaps(self) -> tuple[float, float, float]:
+        """Return the time of its stream's last output, its longest ITL, and when that ended."""
+
+
 class Timeline:
     __slots__ = (
         *("_metrics", "_open", "began", "began_on", "legs", "longest_gap_secs", "output_at"),
-        *("overlap_secs", "phases", "trace", "ttft_secs"),
+        *("longest_gap_start", "overlap_secs", "phases", "relay", "trace", "ttft_secs"),
     )
 
     def __init__(self, metrics: Metrics, trace: Trace | None) -> None:
@@ -38,7 +43,9 @@ class Timeline:
         self.phases: list[Phase] = []  # those that have ended
         self.ttft_secs: float | None = None
         self.longest_gap_secs: float | None = None
+        self.longest_gap_start: float | None = None
         self.overlap_secs: float | None = None
+        self.relay: Relay | None = None  # while a stream is being relayed
         self._metrics = metrics
         self._open: dict[str, float] = {}  # when each began. The two legs can be open at once
 
@@ -75,11 +82,27 @@ class Timeline:
         if ticket_at:
             self._metrics.handover.observe(now - ticket_at)
 
-    def note_stream(self, output_at: float, longest_gap_secs: float) -> None:
+    def end_relay(self) -> None:
         """Record the last output and the longest ITL of one leg's part of the stream."""
-        self.output_at = output_at
-        if longest_gap_secs > (self.longest_gap_secs or 0):
-            self.longest_gap_secs = _tidy(longest_gap_secs)
+        if (relay := self.relay) is not None:
+            self.relay, (self.output_at, secs, ended_at) = None, relay.gaps()
+            if secs > (self.longest_gap_secs or 0):
+                self.longest_gap_secs, self.longest_gap_start = self._gap(secs, ended_at)
+
+    def add_what_is_open(self, record: Record) -> None:
+        """Add the phases and the ITL that have not ended to the record of a running request."""
+        now = monotonic()
+        record.phases = self.phases + [
+            Phase(name, _tidy(at - self.began), _tidy(now - at), is_open=True)
+            for name, at in self._open.items()
+        ]
+        output_at, *longest = self.relay.gaps() if self.relay else (self.output_at, 0.0, 0.0)
+        for secs, ended_at in (longest, (now - output_at, now)) if output_at else ():
+            if secs > (record.longest_gap_secs or 0):
+                record.longest_gap_secs, record.longest_gap_start = self._gap(secs, ended_at)
+
+    def _gap(self, secs: float, ended_at: float) -> tuple[float, float]:
+        return _tidy(secs), _tidy(ended_at - secs - self.began)
 
     def secs_so_far(self) -> float:
         return _tidy(monotonic() - self.began)

@@ -1,6 +1,7 @@
 """The sums of `baton check`."""
 
 import pytest
+from baton_deploy.check.pairs.sizing import Workload, advise, batch_size
 
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.ticket import Ticket
@@ -8,7 +9,6 @@ from baton_deploy.check import causes
 from baton_deploy.check.engine import Logprobs
 from baton_deploy.check.metrics import read_metrics
 from baton_deploy.check.pairs.answers import gap, tolerance
-from baton_deploy.check.pairs.sizing import Workload, advise, batch_size
 from baton_deploy.check.prompts import lengths_around
 from baton_proxy.fleet.report import Report
 

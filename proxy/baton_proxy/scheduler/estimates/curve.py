@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from baton_proxy.scheduler.tuning import LEAST_ERROR, MEMORY_SAMPLES, OUTLIER
 
-_SAMPLE_SECS = 0.02
+_SAMPLE_SECS, _LEAST_SAMPLES = 0.02, 3
 _FIRST_DOUBT = OUTLIER**2  # an engine may be 20 times off the guess, in all terms alike
 
 
@@ -35,9 +35,14 @@ class Curve:
         self.secs = list(guesses)  # for one unit of each term
         self.error = 1.0  # the usual size of log(actual / estimated)
         self._errors = Mean(self.error, count=1)
-        self._due_at = 0.0
+        self._samples, self._due_at = 0, 0.0
         terms = range(len(guesses))
         self._doubts = [[_FIRST_DOUBT + (i == j) for j in terms] for i in terms]  # covariances
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it says more about the engines than about its first guesses."""
+        return self._samples >= _LEAST_SAMPLES
 
     def is_due(self, now: float) -> bool:
         """Whether to take a sample now. A busy proxy has more than are worth their CPU time."""
@@ -52,6 +57,7 @@ class Curve:
 
         Return the logarithm of how many times longer that was than estimated.
         """
+        self._samples += 1
         parts = list(map(mul, self.secs, units))
         estimate = sum(parts) + known_secs
         shares = [part / estimate for part in parts]

@@ -52,6 +52,12 @@ class Latency:
             return self._chunk_secs
         return self.prefill_secs(self._chunk_tokens, 0) if self._chunk_tokens else math.inf
 
+    def likely_chunk_tokens(self) -> int | None:
+        """Return the size of a chunk, if the engines have told it or their stalls have shown it."""
+        if self.mixes and not self._chunk_tokens and (secs := self.chunk_secs()) < math.inf:
+            return max(1, round(secs / self.prefill.secs[1]))
+        return self._chunk_tokens or None if self.mixes or self._stops_streams else None
+
     def stall_chance(self, secs: float, room_secs: float) -> float:
         """Return the chance that prefills of `secs` add more than `room_secs` to an ITL."""
         if self.mixes:

@@ -1,14 +1,16 @@
 """Tracks the load that one model's recent requests put on the engines."""
 
 import math
+from collections import deque
 
 from msgspec import Struct
 
-from baton_proxy.scheduler.estimates.curve import Mean
+from baton_proxy.scheduler.estimates.curve import Fading, Mean
 from baton_proxy.scheduler.tuning import ANSWER_TOKENS, QUICK_SECS, SLOW_SECS
 
 _FOLD_SECS = 0.1  # saves CPU time
 _MAX_LIMIT_BITS = 20
+_RECENT_SECS, _RECENT_PROMPTS = 30.0, 50
 
 
 class Flow(Struct, gc=False):
@@ -34,6 +36,9 @@ class Traffic:
         self.longs, self.long_secs = Flow(), Flow()  # the prefills that need an engine of their own
         self._flows = list(vars(self).values())
         self.queued = 0.0  # the mean length of the queue, over the long time
+        # For sizing: the latest prompts' uncached and cached tokens, and counts of recent streams.
+        self.prompts: deque[tuple[int, int]] = deque(maxlen=_RECENT_PROMPTS)
+        self.streams, self.misses = Fading(_RECENT_SECS), Fading(_RECENT_SECS)
         self._began = self._folded_at = now
         self._answers: dict[tuple[int, int], Mean] = {}
 
@@ -56,6 +61,7 @@ class Traffic:
     def note_request(
         self, tokens: int, cached_tokens: int, prefill_secs: float, steps: float, is_long: bool
     ) -> None:
+        self.prompts.append((tokens - cached_tokens, cached_tokens))
         self.requests.fresh += 1
         self.tokens.fresh += tokens
         self.cached_tokens.fresh += cached_tokens
@@ -64,6 +70,11 @@ class Traffic:
         if is_long:
             self.longs.fresh += 1
             self.long_secs.fresh += prefill_secs
+
+    def note_stream(self, has_missed: bool, now: float) -> None:
+        self.streams.add(1, now)
+        if has_missed:
+            self.misses.add(1, now)
 
     def note_answer(self, tokens: int, limit: int, steps: float) -> None:
         self._answers.setdefault(_likeness(tokens, limit), Mean(steps)).note(steps)

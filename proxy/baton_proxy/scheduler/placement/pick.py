@@ -10,7 +10,7 @@ from baton_proxy.fleet.engine import BOTH, Engine, Role
 from baton_proxy.routing.policy import Fetch, Policy
 from baton_proxy.routing.unsplit import Unsplit
 from baton_proxy.scheduler.estimates.traffic import Traffic
-from baton_proxy.scheduler.job import Forecast, Placement, Why
+from baton_proxy.scheduler.job import Forecast, Placement, WaitedFor, Why
 from baton_proxy.scheduler.placement.cost import Costing, DecodeCost, PrefillCost
 from baton_proxy.scheduler.placement.fetches import Lenders
 from baton_proxy.scheduler.placement.filters import Context
@@ -35,11 +35,14 @@ class Plan(Struct, gc=False):
 class Wait(Struct, frozen=True):
     secs: float  # until it should have a place; infinite if that takes another job's end
     lacks: Role
-    is_late: bool = False  # it has just become so
+    cause: WaitedFor | None  # None if it has just become late, and gives way
     is_full: bool = False  # no engine that it could use has a slot
-    lacks_memory: bool = False
     rank: Rank | None = None  # whose backlog or streams it waits for
     prefill_secs: float = 0.0  # that it would take there
+
+    @property
+    def is_late(self) -> bool:
+        return self.cause is None
 
 
 class Picking:
@@ -67,8 +70,8 @@ class Picking:
             count_in(traffic, context)
         if not decodes:
             is_full = not any(each.work.has_room(each.load, 0) for each in context.decodes)
-            lacks_memory = not (is_full or shortlist.roomy)
-            return Wait(math.inf, context.role, is_full=is_full, lacks_memory=lacks_memory)
+            cause = WaitedFor.PRIORITY if shortlist.roomy else WaitedFor.MEMORY
+            return Wait(math.inf, context.role, WaitedFor.SLOT if is_full else cause, is_full)
 
         ttft_secs = world.targets(entry.model).first_token_secs
         prices = Prices(traffic, ranks[decodes[0]], queued / len(context.decodes), ttft_secs)
@@ -175,11 +178,15 @@ class Picking:
         prefill, decode, role = plan.prefill, plan.decode, self._context.role
         is_timely = self._entry.demand.may_wait and not self._entry.is_late
         if is_timely and self._costing.lateness(decode.rank, plan.first_secs) > 1 - LOST_WEIGHT:
-            return Wait(0.0, Role.PREFILL, is_late=True)
+            return Wait(0.0, Role.PREFILL, None)
         if prefill is not None and prefill.wait_secs > decode.wait_secs:
             lacks = Role.PREFILL if self._context.prefills else role
-            return Wait(prefill.wait_secs, lacks, rank=prefill.rank, prefill_secs=prefill.secs)
-        return Wait(math.inf, role) if decode.wait_secs else None
+            rank, secs = prefill.rank, prefill.wait_secs
+            cause = WaitedFor.PREFILLS
+            if secs > rank.backlog_secs(self._context.now):
+                cause = WaitedFor.STREAMS if prefill.harm else WaitedFor.SLOT
+            return Wait(secs, lacks, cause, rank=rank, prefill_secs=prefill.secs)
+        return Wait(math.inf, role, WaitedFor.SLOT) if decode.wait_secs else None
 
     def _by_policy(self, decode: Engine, cheapest: PrefillCost) -> PrefillCost:
         """Let a policy choose the prefill engine instead, within a fixed pool."""

@@ -1,0 +1,1 @@
+"""`baton plan`: finds how many engines some traffic needs, by simulating them."""
