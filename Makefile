@@ -65,7 +65,7 @@ programs: | setup
 	@tests/support/outside/programs.sh
 
 demo: setup
-	@exec $(BIN)/baton up
+	@exec $(BIN)/baton up --race
 
 ruff: setup
 	$(BIN)/ruff check .
@@ -124,6 +124,7 @@ bench: peers
 	for part in search live agents limits failover cost; do \
 		$(BIN)/python -m bench.replicas $$part --trace $(TRACE) $(AZURE) $(AGENTS:%=--agents %); done
 	for part in agents lockstep; do $(BIN)/python -m bench.ranks $$part $(AGENTS:%=--trace %); done
+	for part in stand-ins real speed; do $(BIN)/python -m bench.plan $$part; done
 	$(BIN)/python -m bench.sweep
 	$(BIN)/python -m bench.sweep --live
 	$(BIN)/python -m bench.teams

@@ -89,7 +89,7 @@ async def play(
         cut_streams = len(victim.steps.streams)
         victim.kill()
 
-    async with _scene(layout, costs, targets) as scene:
+    async with start_scene(layout, costs, targets) as scene:
         if death_at < math.inf:
             asyncio.get_running_loop().call_later(death_at, kill)
         results = await asyncio.gather(*map(scene.ask, asks))
@@ -119,7 +119,7 @@ async def converse(
     def computed_tokens() -> int:
         return sum(engine.steps.computed_tokens for engine in scene.engines)
 
-    async with _scene(layout, costs, targets, policy) as scene:
+    async with start_scene(layout, costs, targets, policy) as scene:
         tasks = [asyncio.create_task(talk(asks)) for asks in clients]
         await asyncio.sleep(warm_up_secs)
         before = computed_tokens()
@@ -130,7 +130,7 @@ async def converse(
 
 
 @contextlib.asynccontextmanager
-async def _scene(
+async def start_scene(
     layout: Layout, costs: Costs, targets: Targets, policy: str | None = None
 ) -> AsyncIterator[_Scene]:
     """Start the engines, and `baton serve` or else vllm-router with that policy."""

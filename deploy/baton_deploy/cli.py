@@ -103,8 +103,9 @@ def main() -> None:
 
 
 @main.command(cls=ServeCommand)
+@click.option("--dry-run", is_flag=True, help="Only check the settings and their file, and exit.")
 @proxy_options()
-def serve(**values: Any) -> None:
+def serve(dry_run: bool, **values: Any) -> None:
     """Run the proxy in front of engines that run elsewhere."""
     settings = read_settings(values)
     if not can_find_engines(settings):
@@ -112,7 +113,7 @@ def serve(**values: Any) -> None:
             "name the engines with --engine URL, or --prefill URL and --decode URL, find them with "
             "--service-discovery, or give an --admin-key to add them by POST /workers"
         )
-    serve_command.run(settings)
+    (serve_command.check if dry_run else serve_command.run)(settings)
 
 
 @main.command(cls=UpCommand)
@@ -123,6 +124,9 @@ def serve(**values: Any) -> None:
 @option("engine_count", type=_COUNT, help="Engines without a fixed role to start.")
 @option("prefill_count", type=_COUNT, help="Prefill engines; 1 unless --engine-count is given.")
 @option("decode_count", type=_COUNT, help="Decode engines; likewise.")
+@option(
+    "race", is_flag=True, help="First time a stream beside a long prompt, with and without Baton."
+)
 @_offload_options
 @_offload_server
 @proxy_options(*_CHOSEN_BY_UP)
@@ -135,6 +139,7 @@ def up(
     engine_count: int | None,
     prefill_count: int | None,
     decode_count: int | None,
+    race: bool,
     vllm_flags: tuple[str, ...],
     **values: Any,
 ) -> None:
@@ -147,7 +152,9 @@ def up(
     offload = read_offload(values)
     settings = read_settings(values, *_CHOSEN_BY_UP)
     name = _model_name(model)
-    up_command.run(settings, name, counts, vllm_flags, offload, weights_id or "", npus, connector)
+    up_command.run(
+        settings, name, counts, vllm_flags, offload, weights_id or "", npus, connector, race
+    )
 
 
 @main.command(cls=BeforeVllm)

@@ -61,7 +61,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "More than one request waits for each {{ $labels.role }} engine{{ with $labels.model }} of {{ . }}{{ end }}."
-          description: Add engines to that pool. `baton check --size` advises a ratio.
+          description: Add engines to that pool. `baton plan` finds the best split for the access log.
 
       - alert: BatonMissingTargets
         # Not for fixed pools that were given no targets.

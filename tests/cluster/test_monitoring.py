@@ -33,7 +33,8 @@ def watched(cluster, tmp_path_factory):
 
 
 def in_grafanas_place(query):
-    query = query.replace("$__rate_interval", "5m").replace("$namespace", ".*")
+    query = query.replace("$__rate_interval", "5m").replace("$__range", "1h")
+    query = query.replace("$namespace", ".*")
     assert "$" not in query
     return query
 
@@ -68,6 +69,8 @@ def test_the_panels_show_what_happened(watched):
     assert shown("Prefill engines") == shown("Decode engines") == [1]
     assert shown("Server errors") == [0] and not any(shown("Recomputes"))
     assert 0.4 < shown("Prefix cache hits")[0] < 0.5  # one block of the second prompt
+    assert shown("Cached share by team") == pytest.approx(shown("Prefix cache hits"))
+    assert len(shown("Tokens used")) == 3 and min(shown("Tokens used")) >= STREAMS * TOKENS
     assert shown("KV moved")[0] > 0
     assert shown("Hand-over") < shown("TTFT", 1)
 

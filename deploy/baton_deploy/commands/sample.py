@@ -5,7 +5,7 @@ import json
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import httpx
@@ -29,9 +29,13 @@ _NO_SUCH_ROUTE = (404, 501)
 Figures = defaultdict[str, float]
 
 
-async def show_sample(proxy: Proxy, url: str) -> None:
+class Sample(NamedTuple):
+    command: str = ""  # that sends it again
+    is_generated: bool = False
+
+
+async def show_sample(proxy: Proxy, url: str) -> Sample:
     model, key = proxy.fleet.models()[0]["id"], proxy.keys.for_clients()
-    url = url.replace("http://", f"{proxy.settings.scheme}://")
     decode_urls = [*{engine.server_url for engine in proxy.fleet if engine.role is Role.DECODE}]
     text = f"{_BACKGROUND} {_QUESTION}"
     requests: dict[str, dict[str, Any]] = {
@@ -58,7 +62,7 @@ async def show_sample(proxy: Proxy, url: str) -> None:
         else:
             if refused is None:  # such as a model for speech
                 click.echo("\n  This model takes no text, so no sample prompt was sent.\n")
-                return
+                return Sample()
             response = refused
         if response.status_code != 200:
             raise click.ClickException(
@@ -71,7 +75,7 @@ async def show_sample(proxy: Proxy, url: str) -> None:
         click.echo(_report(response.json(), figures, bool(proxy.settings.engine)))
     else:
         click.echo(f"\n  Prompt: {_QUESTION}\n  Answer: {response.json()['data']!s:.70} ...\n")
-    click.echo(f"Try it:\n\n{_curl(url + path, body, needs_key=bool(key))}\n")
+    return Sample(_curl(url + path, body, needs_key=bool(key)), "max_tokens" in body)
 
 
 async def _figures(client: httpx.AsyncClient, proxy: Proxy, urls: Sequence[str]) -> Figures:
@@ -105,16 +109,16 @@ def _report(answer: dict[str, Any], figures: Figures, is_planned: bool) -> str:
         ),
         ("decode", decode_secs, f"wrote {usage['completion_tokens']} tokens"),
     ]
-    if not num_bytes:
-        why = (
-            "the prompt ran unsplit" if figures["baton_unsplit_requests_total"] else "see the logs"
-        )
-        why += ", as it held up no stream" * is_planned
-        rows[:2] = [("transfer", 0.0, f"the engines report none: {why}")]
+    note = ""
+    if not num_bytes and figures["baton_unsplit_requests_total"]:
+        rows = [("unsplit", leg_secs, " and ".join(what for _, _, what in rows[::2]))]
+        note = "  It would have stalled no stream, so one engine did it all.\n" * is_planned
+    elif not num_bytes:
+        rows[1] = ("transfer", 0.0, "the engines report none; see their logs")
     # A model's text could hold terminal escapes.
     shown = "".join(c if c.isprintable() else " " for c in text or "").strip()
     table = "".join(f"  {name:<9}{secs * 1000:>7,.0f} ms   {what}\n" for name, secs, what in rows)
-    return f"\n  Prompt: ... {_QUESTION}\n  Answer: {shown}\n\n{table}"
+    return f"\n  Prompt: ... {_QUESTION}\n  Answer: {shown}\n\n{table}{note}"
 
 
 def _curl(url: str, body: dict[str, Any], needs_key: bool) -> str:

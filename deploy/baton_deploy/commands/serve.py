@@ -16,6 +16,7 @@ import uvicorn
 
 from baton_connector.wire.address import Address
 from baton_proxy.app import Proxy
+from baton_proxy.fleet.discovery.sources import without_pods
 from baton_proxy.fleet.registry import Fleet
 from baton_proxy.server.own_user import offer_key
 from baton_proxy.settings import Settings
@@ -89,6 +90,15 @@ def run(settings: Settings) -> None:
         with contextlib.suppress(KeyboardInterrupt):
             server.run([listener])
     check_started(server)
+
+
+def check(settings: Settings) -> None:
+    """Make all the checks of a start that need no port, no engine and no cluster."""
+    try:
+        build_proxy(without_pods(settings))
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    click.echo(f"The settings are valid{f', with {settings.config}' if settings.config else ''}.")
 
 
 def check_started(server: uvicorn.Server) -> None:

@@ -22,6 +22,7 @@ from baton_connector.wire.address import Address
 from baton_connector.wire.signing import SECRET_VARIABLE
 from baton_deploy.commands.engine import NONE, choose_connector, spread, warn_if_too_large
 from baton_deploy.commands.offload_server import OwnServer
+from baton_deploy.commands.race import try_engines
 from baton_deploy.commands.sample import show_sample
 from baton_deploy.commands.serve import (
     EmbeddedServer,
@@ -56,6 +57,7 @@ def run(
     weights_id: str,
     devices: int | None,
     connector: str,
+    races: bool,
 ) -> None:
     prepare_process(logging.WARNING)
     # No engine runs yet, so Ctrl-C need not wait for a download's threads.
@@ -90,6 +92,7 @@ def run(
         engines = [EngineProcess(role, i, ports) for role, n in counts.items() for i in range(n)]
         cluster = _Cluster(settings, engines, environment.get("VLLM_API_KEY", ""), listener)
         cluster.offload, cluster.starts_lmcache = offload, own_server is not None
+        cluster.races = races
         if npus:
             warn_if_too_large(npus, model_name, vllm_flags, environment)
         if not model.is_in_store(model_name):
@@ -153,7 +156,7 @@ class _Cluster:
         self._listener = listener
         self._sample_passed = False
         self.offload: Offload | None = None
-        self.starts_lmcache = False
+        self.starts_lmcache = self.races = False
         self._lmcache: OwnServer | None = None
         self._endpoints: dict[str, str] = {}  # of KV events, by URL
         if settings.kv_events:  # in a folder that only this user can enter, as they hold prompts
@@ -224,14 +227,20 @@ class _Cluster:
 
         await self._start_engines(start)
         host, port = self._listener.getsockname()[:2]
-        url = f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"
+        address = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+        url = f"{self._proxy.settings.scheme}://{address}"
         try:
-            await show_sample(self._proxy, url)
+            sample = await show_sample(self._proxy, url)
         except httpx.HTTPError as error:
             raise click.ClickException(
                 f"The sample prompt failed ({error!r}); the engines' logs are in {logs}."
             ) from None
+        if sample.is_generated:
+            await try_engines(self._proxy, url, self.races)
         self._sample_passed = True
+        click.echo(f"The status page is at {url}/\n")
+        if sample.command:
+            click.echo(f"Try it:\n\n{sample.command}\n")
         click.echo(f"Serving on {url}. Ctrl-C stops the proxy and every engine.")
         await self._watch_engines()
 

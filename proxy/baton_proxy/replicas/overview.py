@@ -103,7 +103,7 @@ class Overview:
     def warn_of_targets(self) -> None:
         """Log the targets that a model's engines cannot meet, every few minutes."""
         now, world = time.monotonic(), self._scheduler.world
-        for model in filter(None, self._scheduler.traffics):
+        for model in filter(None, self._scheduler.traffics) if self._status.targets_apply() else ():
             is_due = now >= self._warned_at.get(model, -_WARN_SECS) + _WARN_SECS
             found = is_due and reach(self._scheduler, model, now)
             if found and (text := unreachable(found, world.targets(model))):

@@ -53,6 +53,8 @@ QUICK_SECS, SLOW_SECS = 2.0, 20.0
 FADE_SECS = 60.0
 # A stall that is below this share of its prefill shows that engines run the two in one step.
 MIXED_SHARE = 0.65
+# A prompt's tokens are estimated from its bytes, and are off by about this share.
+MISCOUNT = 0.1
 ANSWER_TOKENS = 256  # assumed of an answer, until some like it have ended
 
 # Caches

@@ -41,7 +41,7 @@ class Metrics:
         self.attainment = Attainment(Targets())
         self._has_targets = False
         registry.register(self.attainment)
-        self.teams = TeamUse(teams, lambda: {name for each in fleet for name in each.models})
+        self.teams = TeamUse(teams, fleet)
         registry.register(self.teams)
         text = "1 if the latency targets were given, or there are engines without a fixed role."
         Gauge("baton_targets_apply", text, registry=registry).set_function(self.targets_apply)

@@ -30,7 +30,7 @@ class Status:
         self.requests = Requests()
         self.troubles = Troubles()
         self.on_counted: Callable[[Counter[Key]], None] = lambda counts: None  # on this replica
-        self._metrics = metrics
+        self._metrics, self.targets_apply = metrics, metrics.targets_apply
         self._charted = {
             "first_token": metrics.first_token,
             "token_gap": metrics.token_gap,
@@ -79,7 +79,7 @@ class Status:
         return Troubles(self._recent(WARNING_SECS)["troubles"]).sentences(*kinds)
 
     def missed_targets(self, names_models: bool) -> list[str]:
-        groups = tallies(self._recent(_SECS)["groups"]) if self._metrics.targets_apply() else []
+        groups = tallies(self._recent(_SECS)["groups"]) if self.targets_apply() else []
         groups.sort(key=lambda each: each.both - each.streams)
         return [fault for each in groups if (fault := each.fault(names_models))]
 

@@ -124,7 +124,7 @@ def stalled_by(record: Record, others: Iterable[Record]) -> list[str]:
         began, secs = other.time + leg[1].start, leg[1].secs
         is_all_prefill = other.first_token_secs is not None or leg[1].name == "prefill_leg"
         if began < end and start < began + (secs if is_all_prefill else min(secs, end - start)):
-            tokens = other.computed_tokens or other.prompt_tokens
+            tokens = other.prompt_tokens
             names.append(other.request_id + (f" ({counted(tokens, 'token')})" if tokens else ""))
     return names
 

@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from baton_proxy.fleet.registry import Fleet
 from baton_proxy.teams.team import Teams
 from baton_proxy.telemetry.access import Record
 
@@ -19,8 +20,8 @@ _GONE_SECS, _MOST_GONE = 120.0, 64
 
 
 class TeamUse(Collector):
-    def __init__(self, teams: Teams, models: Callable[[], set[str]]) -> None:
-        self._teams, self._models = teams, models
+    def __init__(self, teams: Teams, fleet: Fleet) -> None:
+        self._teams, self._fleet = teams, fleet
         self._shown: dict[tuple[str, str], tuple[int, ...]] = {}  # `_tokens`, as last scraped
         self._gone: dict[tuple[str, str], float] = {}  # since when, oldest first
         self._tokens: dict[tuple[str, str], list[int]] = {}  # by team and model, then by kind
@@ -74,7 +75,10 @@ class TeamUse(Collector):
 
     def _prune(self) -> None:
         """Drop old series. What no scrape has shown of one goes to its team's without a model."""
-        now, models = time.monotonic(), {"", *self._models()}
+        now, models = (
+            time.monotonic(),
+            {"", *(name for each in self._fleet for name in each.models)},
+        )
         gone = (own for own in self._tokens if own[0] not in self._teams or own[1] not in models)
         since = sorted(
             (self._gone.get(owner, now), number, owner) for number, owner in enumerate(gone)
@@ -88,6 +92,12 @@ class TeamUse(Collector):
 
     def collect(self) -> Iterator[Metric]:
         self._prune()
+        # `increase` would miss all that a series has counted before it is first scraped.
+        models = {each.first_model for each in self._fleet}
+        for name, team in self._teams.items():
+            self._refusals[name, "overload"] += 0
+            for model in filter(team.settings.may_call, filter(None, models)):
+                self._tokens.setdefault((name, model), [0, 0, 0])
         self._shown = {owner: tuple(counts) for owner, counts in self._tokens.items()}
         text = "Tokens used. Those that were cached are among the prompt's too."
         tokens = CounterMetricFamily("baton_tokens", text, labels=["team", "model", "kind"])

@@ -1,6 +1,7 @@
 """Builds the sources of engines that the settings ask for."""
 
 import asyncio
+import dataclasses
 import re
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -111,11 +112,25 @@ def sources(settings: Settings, membership: Membership, named: Named) -> list[Jo
     return jobs
 
 
-def _pod_watches(settings: Settings, membership: Membership) -> list[Job]:
-    selectors = _selectors(settings)
+def without_pods(settings: Settings) -> Settings:
+    """Check how pods are to be found, and drop that, for a process that has no cluster to ask."""
+    if not settings.service_discovery:
+        return settings
+    _selectors(settings)
+    _namespace(settings)
+    unset = {name: getattr(Settings, name) for name in ("service_discovery", *_POD_SETTINGS)}
+    return dataclasses.replace(settings, **unset)
+
+
+def _namespace(settings: Settings) -> str:
     namespace = settings.service_discovery_namespace.lower()
     if namespace and not _NAMESPACE.fullmatch(namespace):
         raise ValueError(f"--service-discovery-namespace {namespace!r} is not a namespace's name")
+    return namespace
+
+
+def _pod_watches(settings: Settings, membership: Membership) -> list[Job]:
+    selectors, namespace = _selectors(settings), _namespace(settings)
     # Only now, since the library takes half a second to import, and 45 MB.
     from baton_proxy.fleet.discovery.credentials import Credentials
     from baton_proxy.fleet.discovery.kubernetes import PodWatch

@@ -10,7 +10,7 @@ from collections import deque
 
 from baton_connector.wire.traits import Traits, is_rbln
 from baton_proxy.scheduler.estimates.curve import Curve, Mean
-from baton_proxy.scheduler.tuning import MEMORY_SAMPLES, MIXED_SHARE
+from baton_proxy.scheduler.tuning import MEMORY_SAMPLES, MISCOUNT, MIXED_SHARE
 
 
 class Latency:
@@ -75,9 +75,12 @@ class Latency:
         return 1.0, uncached, uncached * (cached + uncached / 2)
 
     def prefill_secs(self, uncached: float, cached: float) -> float:
+        """Estimate a prefill from estimated tokens, a few more of which may need another chunk."""
         fixed, token, attention = self.prefill.secs
-        _, tokens, pairs = self.prefill_units(uncached, cached)
-        return fixed + token * tokens + attention * pairs
+        if self._stops_streams and (chunk := self._chunk_tokens):
+            fewer, more = uncached * (1 - MISCOUNT), uncached * (1 + MISCOUNT)
+            uncached += (-fewer % chunk + -uncached % chunk + -more % chunk) / 3
+        return fixed + token * uncached + attention * uncached * (cached + uncached / 2)
 
     def step_secs(self, batch: float) -> float:
         fixed, each = self.step.secs

@@ -36,7 +36,7 @@ class Traffic:
         self.longs, self.long_secs = Flow(), Flow()  # the prefills that need an engine of their own
         self._flows = list(vars(self).values())
         self.queued = 0.0  # the mean length of the queue, over the long time
-        # For sizing: the latest prompts' uncached and cached tokens, and counts of recent streams.
+        # For sizing: the latest streams' uncached and cached prompt tokens, and recent counts.
         self.prompts: deque[tuple[int, int]] = deque(maxlen=_RECENT_PROMPTS)
         self.streams, self.misses = Fading(_RECENT_SECS), Fading(_RECENT_SECS)
         self._began = self._folded_at = now
@@ -61,7 +61,6 @@ class Traffic:
     def note_request(
         self, tokens: int, cached_tokens: int, prefill_secs: float, steps: float, is_long: bool
     ) -> None:
-        self.prompts.append((tokens - cached_tokens, cached_tokens))
         self.requests.fresh += 1
         self.tokens.fresh += tokens
         self.cached_tokens.fresh += cached_tokens

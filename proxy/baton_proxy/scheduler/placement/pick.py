@@ -232,4 +232,6 @@ def count_in(traffic: Traffic, context: Context) -> None:
         can_be_met = rank.step_secs(1) < itl_secs
         is_long = can_be_met and rank.stall_chance(secs, itl_secs) > 0.5
     entry.is_long = is_long
+    if entry.demand.is_stream:
+        traffic.prompts.append((entry.tokens - cached, cached))
     traffic.note_request(entry.tokens, cached, secs, entry.steps * entry.job.choices, is_long)
