@@ -1,6 +1,6 @@
 """How well `baton plan` predicts, as a ratio to the goodput that is then measured live.
 
-A proxy learns its engines' costs from a light load, and `baton plan --proxy` predicts their goodput.
+A proxy learns its engines' costs from a light load, and `baton plan` predicts their goodput.
 Other draws of the same traffic are then played below and above that rate. `stand-ins` does so on
 stepped engines, and `real` on two vLLM engines, there also with the costs of `baton check --size`.
 `speed` times the plan for an hour's trace that needs about 32 engines.
@@ -144,9 +144,8 @@ async def real(options: argparse.Namespace) -> None:
         front = started(stack, Server(command, folder / "proxy.log", "/readiness"))
         file = str(folder / "costs.json")
         lengths = ["--prompt-tokens", "400", "--answer-tokens", "32", "--concurrency", "8"]
-        subprocess.run(
-            [*BATON, "check", front.url, "--size", *lengths, "--costs", file], check=True
-        )
+        command = [*BATON, "check", front.url, "--size", *lengths, "--costs", file]
+        await asyncio.to_thread(subprocess.run, command, check=True)
         from_file = predicted(len(urls), 1.0, sizes, "--costs", file, *targets)
         async with aiohttp.ClientSession(front.url) as session:
             await asyncio.gather(*map(send, sizes.asks(0.6 * from_file, _WARM_UP_REQUESTS // 2)))
@@ -157,7 +156,7 @@ async def real(options: argparse.Namespace) -> None:
         print(f"with {name}: planned {rate:.2f}, live {live:.2f}, ratio {rate / live:.2f}")
 
 
-async def speed(options: argparse.Namespace) -> None:
+def speed(options: argparse.Namespace) -> None:
     costs = KINDS["rbln"]
     profile = Profile(
         step_secs=costs.step,
@@ -195,7 +194,8 @@ def main() -> None:
     parser.add_argument("--mixes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--secs", type=float, default=150.0, help="of each live run")
     options = parser.parse_args()
-    uvloop.run(parts[options.part](options))
+    if asyncio.iscoroutine(work := parts[options.part](options)):
+        uvloop.run(work)
 
 
 if __name__ == "__main__":

@@ -2,15 +2,15 @@
 
 import pytest
 
-from tests.support.deployed.checking import between, only_failure, problems, report, statuses
+from baton_deploy.check.sizing import read_profile
+from tests.support.deployed.checking import between, only_failure, problems, report, sized, statuses
 
 pytestmark = pytest.mark.engines
 
 
 def test_a_healthy_cluster_passes_and_is_left_as_it_was(cluster):
-    lengths = ("--prompt-tokens", "40", "--answer-tokens", "4", "--concurrency", "2")
     with cluster.watch() as work:
-        found = report(f"{cluster.proxy.url.upper()}/v1/\n", "--size", *lengths)
+        found = report(f"{cluster.proxy.url.upper()}/v1/\n")
     assert not problems(found)
     assert list(statuses(found["proxy"])) == ["reach", "pools", "split"]
     assert [each["url"] for each in found["engines"]] == [cluster.prefill.url, cluster.decode.url]
@@ -21,11 +21,19 @@ def test_a_healthy_cluster_passes_and_is_left_as_it_was(cluster):
     assert pair["speed"]["transport"] == "shm"
     assert not pair["speed"]["is_mixed"]
     assert 257 * 46080 <= pair["speed"]["num_bytes"] <= 384 * 46080  # its bytes for a token
-    assert found["size"]["advice"]["engines"] == [1, 1]
     # The decode engine found nothing in its cache, and read no prompt but one of two tokens.
-    assert work.loaded >= sum(pair["lengths"]) + 2 * 40
+    assert work.loaded >= sum(pair["lengths"])
     assert (work.cached, work.recomputes()) == (0, 0)
     assert work.computed < 16
+
+
+def test_one_engine_is_timed_for_a_plan_even_without_a_connector(cluster, tmp_path):
+    for engine in (cluster.decode, cluster.plain):
+        size = report("--engine", engine.url, *sized(tmp_path, 64, 4, "--concurrency", "2"))["size"]
+        assert (statuses(size), size["concurrency"]) == ({"size": "pass"}, 2)
+        assert read_profile(tmp_path / "costs.json").context_tokens == 4096
+        if engine is cluster.decode:
+            assert (size["costs"]["slots"], size["costs"]["mixes_steps"]) == (16, True)
 
 
 def test_an_engine_without_the_connector_is_named(cluster):

@@ -17,7 +17,7 @@ from tests.support.answers import (
     request_for,
 )
 from tests.support.cluster import assert_same, complete
-from tests.support.deployed.checking import between, only_failure, problems, report, statuses
+from tests.support.deployed.checking import between, only_failure, problems, report, sized, statuses
 from tests.support.engines import BATON, NEVER_REFUSE, Server, plain_engine, prose, proxy, started
 from tests.support.outside.peers import baton_nixl_engine
 from tests.support.real.beside import assert_begins_with, beside_a_stream
@@ -79,8 +79,7 @@ def test_kv_crosses_on_loopback_alone_and_the_check_passes(nixl, stack, tmp_path
     prompt = nixl.a.tokens("cheap", 300)
     with crossing(299, nixl.b):
         assert_same(complete(front, prompt), complete(nixl.a, prompt, cache_salt="unsplit"))
-    lengths = ("--prompt-tokens", "40", "--answer-tokens", "4", "--concurrency", "2")
-    found = report(front.url, "--size", *lengths)
+    found = report(front.url, *sized(tmp_path, 40, 4, "--concurrency", "2"))
     assert not problems(found)
     (pair,) = found["pairs"]
     assert list(statuses(pair)) == ["layout", "kv", "answers", "blocks"]

@@ -156,7 +156,7 @@ async def test_the_wheel_imports_and_serves_on_python_3_10(python_3_10, wheel, t
 
 
 @contextlib.contextmanager
-def serving(venv, folder, **variables):
+def serving(venv, folder, *flags, **variables):
     """Run `baton up` after lending the environment the vLLM that the tests have."""
     (site,) = venv.glob("lib/python*/site-packages")
     lent = site / "lent-vllm.pth"
@@ -164,7 +164,7 @@ def serving(venv, folder, **variables):
     try:
         where = "import baton_connector; print(baton_connector.__file__)"
         assert run(venv / "bin/python", "-c", where).startswith(str(site))
-        with contextlib.closing(Up([venv / "bin/baton"], folder, **variables)) as up:
+        with contextlib.closing(Up([venv / "bin/baton"], folder, *flags, **variables)) as up:
             up.wait_for("Serving on")
             yield up
     finally:
@@ -173,11 +173,16 @@ def serving(venv, folder, **variables):
 
 @pytest.mark.engines
 def test_up_from_the_wheel_shows_a_transfer_and_stops_at_ctrl_c(installs, tmp_path):
-    with serving(installs("wheel"), tmp_path) as up:
+    with serving(installs("wheel"), tmp_path, "--race") as up:
         assert re.search(r"waiting for .*prefill-0 is ready.*Answer: \w", up.output, re.DOTALL)
         read = re.search(r"prefill +[\d,]+ ms +read (\d+) prompt tokens", up.output)[1]
         assert f" ms   {read} tokens crossed as 5,898,240 bytes of KV" in up.output
         assert re.search(r"decode +[1-9][\d,]* ms +wrote [1-9]", up.output)
+        gaps = re.findall(
+            r"(Unsplit|Through Baton).*longest gap is [\d.]+ m?s\n  \|.*\|", up.output
+        )
+        assert gaps == ["Unsplit", "Through Baton"]
+        assert up.output.index("longest gap") < up.output.index(f"page is at {up.http.base_url}")
         assert up.http.get("/readiness").status_code == 200
         curl = shlex.split(re.search(r"curl .*", up.output)[0])
         assert '"finish_reason":"' in run(*curl, "--fail")

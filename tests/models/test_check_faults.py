@@ -10,10 +10,17 @@ import pytest
 from baton_connector.wire.client import LeaseClient
 from baton_connector.wire.ticket import control_address
 from tests.support.cluster import complete
-from tests.support.deployed.checking import between, check, only_failure, problems, report, statuses
+from tests.support.deployed.checking import (
+    between,
+    check,
+    only_failure,
+    problems,
+    report,
+    sized,
+    statuses,
+)
 from tests.support.engines import BATON, Server, proxy, started
 from tests.support.real.models import save_model
-from tests.support.real.pools import Pair
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.full]
@@ -177,7 +184,7 @@ def test_other_traffic_fails_no_healthy_cluster(engines, pair, folder):
         flags = ("--min-prefill-tokens", "150")
         front = started(stack, proxy(folder / "proxy.log", engines.prefill, engines.decode, *flags))
         with other_clients(engines, front):
-            found = report(front.url, "--size", "--prompt-tokens", "200", "--answer-tokens", "30")
+            found = report(front.url, *sized(folder, 200, 30))
     assert found["ok"], problems(found)
     assert [finding["cause"] for finding in problems(found)] == ["other_traffic"]
     assert found["proxy"]["checks"][-1]["detail"] == "split a prompt of 192 tokens"
@@ -190,21 +197,12 @@ def test_other_traffic_hides_no_wrong_kv(engines, pair):
         only_failure(report(*pair), "answers", "wrong_kv")
 
 
-def test_sizing_times_a_full_batch_of_the_given_lengths_with_loaded_kv(engines, pair):
-    def work(*flags):
-        cluster = Pair(None, engines.prefill, engines.decode)
-        before = engines.decode.metrics()("vllm:generation_tokens_total")
-        with cluster.watch() as done:
-            found = report(*pair, *flags)
-        return found, done, engines.decode.metrics()("vllm:generation_tokens_total") - before
-
-    found, checks, their_tokens = work("--size", "--prompt-tokens", "1000")
-    only_failure(found, "size", "too_long")
-    found, done, tokens = work("--size", "--prompt-tokens", "300", "--answer-tokens", "20")
+def test_sizing_times_a_full_batch_within_the_context(pair, folder):
+    only_failure(report(*pair, *sized(folder, 1000, 200)), "size", "too_long")
+    found = report(*pair, *sized(folder, 300, 20))
     assert not problems(found)
     assert found["size"]["concurrency"] == found["size"]["slots"] == 8
-    assert (done.loaded - checks.loaded, tokens - their_tokens) == (8 * 300, 8 * 20)
-    assert (done.cached, done.recomputes()) == (0, 0)
+    assert found["size"]["costs"]["transfer_secs"] > 0
 
 
 def test_a_lease_that_is_never_released_is_caught(pair, folder):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -26,6 +27,7 @@ def test_up_splits_what_would_stall_offloads_and_survives_a_death(tmp_path):
         contextlib.closing(Up(BATON, tmp_path, *flags, *NEVER_REFUSE)) as up,
     ):
         up.wait_for("Try it")
+        assert re.search(r"unsplit +[1-9][\d,]* ms", up.output) and "transfer" not in up.output
         prompt = plain.wait_until_ready().tokens("two-way", 1500)
         for number in range(3):  # which show the proxy how slow a prefill is here
             body = {"prompt": plain.tokens(number, 1000), "max_tokens": 1, "stream": True}

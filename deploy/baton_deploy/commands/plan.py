@@ -19,7 +19,7 @@ from baton_deploy.commands.access import admin_options
 from baton_deploy.commands.admin import Admin
 from baton_deploy.commands.options import File, Text, option
 from baton_deploy.plan import output, traces
-from baton_deploy.plan.planning import make_plan
+from baton_deploy.plan.planning import MOST_REQUESTS, make_plan
 from baton_deploy.plan.traffic import TrafficError
 from baton_proxy.settings import Targets
 from baton_proxy.simulation.profile import Profile
@@ -94,9 +94,7 @@ _tokens: dict[str, Any] = {"type": Text(), "callback": _lengths, "metavar": "N[-
 @click.option(
     "--requests",
     type=click.IntRange(100, 1_000_000),
-    default=3000,
-    show_default=True,
-    help="How many requests a simulation plays. More take longer, and cover more of a trace.",
+    help="How many requests a simulation plays; by default 1,000 to 3,000. More take longer.",
 )
 @click.option("--chart", type=File(), callback=_chart, help="Draw the goodputs to this file.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
@@ -126,7 +124,9 @@ def plan(files: tuple[Path, ...], chart: Path | None, as_json: bool, **values: A
     try:
         tell("Reading the traffic")
         trace = (
-            traces.read(files, profile.models) if files else traces.made_up(rate, *sizes, requests)
+            traces.read(files, profile.models)
+            if files
+            else traces.made_up(rate, *sizes, requests or MOST_REQUESTS)
         )
         found = make_plan(trace, profile, targets, scale_of, requests, tell)
     except TrafficError as error:

@@ -3,7 +3,7 @@
 import math
 import multiprocessing
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from msgspec import Struct
@@ -11,12 +11,15 @@ from msgspec import Struct
 from baton_deploy.launch.machine import cores
 from baton_deploy.plan.search import SMALL_FLEET, Goodput, Search, idle_secs
 from baton_deploy.plan.traces import Trace
-from baton_deploy.plan.traffic import Traffic, TrafficError, block_tokens
+from baton_deploy.plan.traffic import LEAST_REQUESTS, Traffic, TrafficError, block_tokens
 from baton_proxy.scheduler.sizing import MAX_BATCH
 from baton_proxy.settings import Targets
 from baton_proxy.simulation.cluster import Layout
 from baton_proxy.simulation.profile import Profile
 from baton_proxy.telemetry.words import duration, out_of_reach
+
+MOST_REQUESTS = 3000  # of a run, unless the user asks for more
+_TRIES_A_RUN = 9000  # of the scheduler's, which take about three seconds
 
 
 class Offered(Struct):
@@ -56,42 +59,70 @@ def make_plan(
     profile: Profile,
     targets: Targets,
     scale_of: Callable[[float], float],
-    most_requests: int,
+    requests: int | None,
     tell: Callable[[str], None],
 ) -> Plan:
-    """Plan for a trace at the scale that `scale_of` gives for its rate. Raises `TrafficError`."""
+    """Plan for a trace at the scale that `scale_of` gives for its rate. Raises `TrafficError`.
+
+    A first search plays few requests. It shows how many a run can afford, unless `requests` says.
+    """
     trace = _servable(trace, profile)
     costs = profile.costs(block_tokens(trace.rows))
-    traffic = Traffic(trace.rows, costs, most_requests)
-    rows, scale, notes = traffic.rows, scale_of(traffic.rate), trace.notes
-    if len(rows) < len(trace.rows):
-        notes.append(
-            f"The plan is for the busiest {len(rows):,} of the {len(trace.rows):,} requests, which "
-            f"come within {duration(traffic.secs)}. --requests makes that stretch longer."
+
+    def find(most: int, guess: int | None) -> tuple[Search, float, int | None, str]:
+        traffic = Traffic(trace.rows[: most if trace.is_steady else None], costs, most)
+        search, scale = Search(traffic, costs, targets, tell), scale_of(traffic.rate)
+        idle = idle_secs(costs, traffic.rows)
+        if problem := out_of_reach(targets, idle, "one in ten of these prompts"):
+            return search, scale, None, problem
+        if engines := search.fewest_engines(scale, guess):
+            return search, scale, engines, ""
+        problem = (
+            f"Not even {search.most_engines(scale):,} engines keep nine requests in ten within the "
+            "targets. Loosen the targets, or plan for a part of the traffic."
+        )
+        return search, scale, None, problem
+
+    first = min(requests or LEAST_REQUESTS, LEAST_REQUESTS)
+    search, scale, engines, problem = find(first, None)
+    most = requests or (_affordable(search, engines) if engines else first)
+    if most > first < len(trace.rows):
+        search, scale, engines, problem = find(most, engines)
+
+    rows = search.traffic.rows
+    sizes = ((row.tokens, row.known_tokens, row.answer_tokens) for row in rows)
+    means = (round(sum(each) / len(rows)) for each in zip(*sizes, strict=True))
+    plan = Plan(
+        engines=engines,
+        problem=problem or None,
+        traffic=Offered(scale * search.traffic.rate, len(rows), *means),
+        targets=targets._asdict(),
+        notes=[*trace.notes, *_assumptions(trace, search.traffic, profile)],
+        costs=profile,
+    )
+    if engines:
+        plan.within_targets = 1 - search.misses(Layout(both=engines), scale)
+        plan.limit, plan.goodput = _compare(search, engines, scale)
+    return plan
+
+
+def _affordable(search: Search, engines: int) -> int:
+    """Count the requests that a run has time for, rounded down to a round number."""
+    requests = _TRIES_A_RUN / search.tries[Layout(both=engines)]
+    return min(int(requests / LEAST_REQUESTS * 2) * LEAST_REQUESTS // 2, MOST_REQUESTS)
+
+
+def _assumptions(trace: Trace, traffic: Traffic, profile: Profile) -> Iterator[str]:
+    if len(traffic.rows) < len(trace.rows) and not trace.is_steady:
+        yield (
+            f"The plan is for a busy stretch of {len(traffic.rows):,} of the {len(trace.rows):,} "
+            f"requests, which lasts {duration(traffic.secs)}. --requests makes it longer."
         )
     if profile.slots is None:
-        notes.append(
+        yield (
             f"The engines have not shown their --max-num-seqs, so {MAX_BATCH} is assumed. If it is "
             "lower, give it as --slots."
         )
-    sizes = ((row.tokens, row.known_tokens, row.answer_tokens) for row in rows)
-    means = (round(sum(each) / len(rows)) for each in zip(*sizes, strict=True))
-    offered = Offered(scale * traffic.rate, len(rows), *means)
-    plan = Plan(traffic=offered, targets=targets._asdict(), notes=notes, costs=profile)
-
-    search, prompts = Search(traffic, costs, targets, tell), "one in ten of these prompts"
-    plan.problem = out_of_reach(targets, idle_secs(costs, rows), prompts) or None
-    if plan.problem is None:
-        if (engines := search.fewest_engines(scale)) is None:
-            plan.problem = (
-                f"Not even {search.most_engines(scale):,} engines keep nine requests in ten within "
-                "the targets. Loosen the targets, or plan for a part of the traffic."
-            )
-        else:
-            plan.engines = engines
-            plan.within_targets = 1 - search.misses(Layout(both=engines), scale)
-            plan.limit, plan.goodput = _compare(search, engines, scale)
-    return plan
 
 
 def _servable(trace: Trace, profile: Profile) -> Trace:
@@ -102,7 +133,7 @@ def _servable(trace: Trace, profile: Profile) -> Trace:
     text = f"{lost:,} of the {len(trace.rows):,} requests exceed the engines' {most:,} tokens"
     if lost > len(rows):
         raise TrafficError(f"{text}; take the costs from engines with a longer --max-model-len")
-    return Trace(rows, [*trace.notes, f"{text}, and are left out."])
+    return Trace(rows, [*trace.notes, f"{text}, and are left out."], trace.is_steady)
 
 
 def _compare(search: Search, engines: int, scale: float) -> tuple[str, list[Size]]:

@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from baton_deploy.plan.traffic import Row, Traffic
@@ -15,12 +16,15 @@ from baton_proxy.telemetry.words import counted
 
 _MOST_ENGINES = 1024
 _MISSES = 1 - GOOD_SHARE
-_HOPELESS = 1.1 * _MISSES  # of a run's requests. It is then stopped, since its result is plain
+_HOPELESS = 1.1 * _MISSES  # of a run's requests, at which it is stopped
 _LOOKS = 100  # at whether that is so, in each run
 _USUAL_LOAD = 0.7  # of a fleet's time, from which a search begins
 _LEAST_LOAD = 0.02  # a layout that carries no more has no goodput
-# A search ends once it has two runs so near each other, or one with so nearly the right misses.
-_NEAR_SCALE, _NEAR_MISSES = 1.08, 0.012
+# A search ends once it has two scales within this ratio, or misses within that of those allowed.
+# The second pair is for the other sizes of a table, when its runs have been slow.
+_NEAR, _ROUGHLY_NEAR = (1.08, 1.2), (1.2, 2.5)
+_SLOW_TRIES = 50_000
+_TOKENS_A_TRY = 40_000  # a prompt of that length doubles the CPU time of the scheduler's tries
 _FIRST_STEP = 1.05
 _USUAL_SLOPE = 10.0  # misses grow with about this power of the traffic
 SMALL_FLEET = 8  # in a larger one, the best split of another size is near enough
@@ -40,7 +44,11 @@ class Search:
     ) -> None:
         self.traffic, self.costs, self.targets, self._tell = traffic, costs, targets, tell
         self._misses: dict[Layout, dict[float, float]] = {}  # by scale
-        steps = sum(row.answer_tokens for row in traffic.rows) / len(traffic.rows)
+        # CPU time goes by the scheduler's tries. Unlike a clock, they let a plan be repeated.
+        self.tries: dict[Layout, float] = {}  # for each request of the last run
+        self._all_tries = 0.0
+        self._try_size = 1 + fmean(row.tokens for row in traffic.rows) / _TOKENS_A_TRY
+        steps = fmean(row.answer_tokens for row in traffic.rows)
         self._life_secs = targets.first_token_secs + steps * (costs.step + costs.stream)
 
     def misses(self, layout: Layout, scale: float) -> float:
@@ -53,12 +61,12 @@ class Search:
         """Return the largest fleet that is worth trying. In it, nearly all engines are idle."""
         return min(math.ceil(16 * scale * self.traffic.load) + 16, _MOST_ENGINES)
 
-    def fewest_engines(self, scale: float) -> int | None:
+    def fewest_engines(self, scale: float, guess: int | None) -> int | None:
         """Return the size of the smallest two-way fleet that carries the traffic, if any does."""
         load, most = scale * self.traffic.load, self.most_engines(scale)
         if load > most:
             return None
-        size = min(math.ceil(load / _USUAL_LOAD), most)
+        size = min(guess or math.ceil(load / _USUAL_LOAD), most)
         known: dict[float, float] = {}  # misses, by each engine's share of the traffic
         low, high = 0, most + 1  # too few, and enough
         while high > low + 1:
@@ -67,7 +75,7 @@ class Search:
             size = min(max(low + 1, round(1 / _next_scale(known))), high - 1)
         return high if high <= most else None
 
-    def goodput(self, layout: Layout, guess: float) -> Goodput:
+    def goodput(self, layout: Layout, guess: float, is_needed_size: bool) -> Goodput:
         """Find the highest scale that a layout carries, from the runs so far or else a guess."""
         least = _LEAST_LOAD * len(layout.pools()) / self.traffic.load
         if not self._misses.get(layout):
@@ -76,8 +84,10 @@ class Search:
             low, high = _bracket(known := self._misses[layout])
             if high <= least:
                 return Goodput(layout, 0.0)
-            is_near = any(abs(known.get(end, 1) - _MISSES) < _NEAR_MISSES for end in (low, high))
-            if is_near or high < _NEAR_SCALE * low:
+            is_rough = self._all_tries > _SLOW_TRIES and not is_needed_size
+            scales, misses = _ROUGHLY_NEAR if is_rough else _NEAR
+            ratios = (known[end] / _MISSES for end in (low, high) if end in known)
+            if high < scales * low or any(1 / misses < ratio < misses for ratio in ratios):
                 return Goodput(layout, _crossing(known))
             self.misses(layout, max(least, _next_scale(known)))
 
@@ -85,26 +95,24 @@ class Search:
         self, sizes: Sequence[int], layout_of: Callable[[int], Layout], each_scale: float
     ) -> list[Goodput]:
         """Find one kind of layout's goodputs. The first engines should carry `each_scale` each."""
-        found = []
+        found: list[Goodput] = []
         for size in sizes:
-            found.append(self.goodput(layout_of(size), each_scale * size))
+            found.append(self.goodput(layout_of(size), each_scale * size, not found))
             each_scale = found[-1].scale / size
         return found
 
     def best_splits(self, sizes: Sequence[int], each_scale: float) -> list[Goodput]:
         """Move engines from one pool to the other for as long as that helps."""
-        rows, costs, found = self.traffic.rows, self.costs, list[Goodput]()
-        secs = sum(costs.prefill_secs(r.tokens - r.known_tokens, r.known_tokens) for r in rows)
-        share = secs / self.traffic.secs / self.traffic.load  # that should prefill
+        share, found = self._prefill_share(), list[Goodput]()
         for size in (size for size in sizes if size > 1):
             count, stride = min(max(1, round(share * size)), size - 1), math.ceil(size / 16)
-            best = self.goodput(Layout(count, size - count), each_scale * size)
+            best = self.goodput(Layout(count, size - count), each_scale * size, not found)
             for step in (stride, -stride) if not found or size <= SMALL_FLEET else ():
                 while 0 < (other := best.layout.prefill + step) < size:
                     layout, scale = Layout(other, size - other), best.scale or each_scale * size / 4
                     if layout in self._misses or self.misses(layout, scale * 1.02) > _MISSES:
                         break
-                    best = self.goodput(layout, scale)
+                    best = self.goodput(layout, scale, not found)
             found.append(best)
             share, each_scale = best.layout.prefill / size, best.scale / size or each_scale
         return found
@@ -114,24 +122,42 @@ class Search:
         costs = self.costs
         prefill = {name: getattr(costs, name) / 2 for name in ("prompt", "token", "attention")}
         betters = {
-            "cache": costs._replace(cache_tokens=2 * costs.cache_tokens),
             "prefill": costs._replace(**prefill),
             "decode": costs._replace(step=costs.step / 2, stream=costs.stream / 2),
+            "cache": costs._replace(cache_tokens=2 * costs.cache_tokens),
         }
-        scale = found.scale * _STRESS
-        return min(betters, key=lambda name: self._run(found.layout, scale, betters[name]))
+        order = ["prefill", "decode"][:: 1 if self._prefill_share() > 0.5 else -1]
+        best, least = order[0], 1.0
+        for name in (*order, "cache"):
+            enough = min(least, _HOPELESS)
+            misses = self._run(found.layout, found.scale * _STRESS, betters[name], 0.5, enough)
+            if misses < least or (misses == least and name == "cache"):
+                best, least = name, misses
+        return best
 
-    def _run(self, layout: Layout, scale: float, costs: Costs) -> float:
-        """Return the share of requests that miss a target, once the fleet has warmed up."""
+    def _prefill_share(self) -> float:
+        rows, costs = self.traffic.rows, self.costs
+        secs = sum(costs.prefill_secs(r.tokens - r.known_tokens, r.known_tokens) for r in rows)
+        return secs / self.traffic.secs / self.traffic.load
+
+    def _run(
+        self,
+        layout: Layout,
+        scale: float,
+        costs: Costs,
+        length: float = 1.0,
+        most: float = _HOPELESS,
+    ) -> float:
+        """Return the share of requests that miss a target. It stops once that must be over `most`."""
         traffic, size, rate = self.traffic, len(layout.pools()), self.traffic.rate * scale
         self._tell(f"Simulating {counted(size, 'engine')} ({layout}) at {rate:.3g} requests/s")
-        secs = traffic.run_requests / rate
+        secs = length * traffic.run_requests / rate
         secs = max(secs, min(2 * secs, 10 * self._life_secs))  # or no queue would have time to show
         lead_secs = min(secs / 4, max(2 * self._life_secs, 40 / rate))
         asks = traffic.play(scale, -lead_secs, secs, size * costs.cache_tokens)
         cluster = Cluster(layout, costs, self.targets, Leaping, min(size / rate, 2.0))
         total, judged, missed = sum(ask.secs >= lead_secs for ask in asks), 0, 0
-        agenda, waiting = cluster.agenda, cluster.replicas[0].scheduler.waiting
+        agenda, scheduler = cluster.agenda, cluster.replicas[0].scheduler
         ttft_secs, late = self.targets.first_token_secs, 0
 
         def judge(result: Result) -> None:
@@ -143,13 +169,15 @@ class Search:
         cluster.on_result = judge
         cluster.offer(asks)
         gc.disable()  # which takes a fifth of the time, and finds nothing until the end
-        while judged < total and missed + late <= _HOPELESS * total:
+        while judged < total and missed + late <= most * total:
             agenda.run(secs / _LOOKS)
             # A long queue takes the most CPU time, and those that are late in it have missed.
             times = cluster.began + lead_secs, agenda.time() - ttft_secs
-            queued = (entry for line in waiting.lines.values() for entry in line.newcomers)
+            queued = (each for line in scheduler.waiting.lines.values() for each in line.newcomers)
             late = sum(times[0] <= entry.demand.since < times[1] for entry in queued)
         gc.enable()
+        self._all_tries += (tries := self._try_size * (scheduler.tries + len(cluster.results)))
+        self.tries[layout] = tries / max(1, len(cluster.results))
         return (missed + late) / max(1, judged + late)
 
 

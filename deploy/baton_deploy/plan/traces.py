@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
-from itertools import chain, count, cycle, pairwise
+from itertools import accumulate, chain, count, cycle, pairwise
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 
 from baton_deploy.plan.traffic import Parts, Row, TrafficError, in_order
 from baton_proxy.teams.team import LIMITS
+from baton_proxy.telemetry.words import counted
 
 MOST_TOKENS = 1 << 24
 _Tokens = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
@@ -32,6 +33,7 @@ _QUOTED_CHARS = 60
 class Trace(NamedTuple):
     rows: list[Row]
     notes: list[str]
+    is_steady: bool = False  # so that any part of it stands for the whole
 
 
 class _Logged(Struct):
@@ -94,15 +96,14 @@ def read(paths: Sequence[Path], models: Collection[str]) -> Trace:
 
 
 def made_up(rate: float, prompts: range, answers: range, requests: int) -> Trace:
-    """Make up requests that come at random and share nothing, at just that mean rate."""
+    """Make up requests that come at random and share nothing."""
     chance = random.Random(0)
-    times = [0.0, *sorted(chance.random() for _ in range(requests - 2)), 1.0]
+    times = accumulate(chance.expovariate(rate) for _ in range(requests))
     rows = [
-        Row(share * (requests - 1) / rate, ((at, chance.choice(prompts)),), answer, at)
-        for at, share in enumerate(times)
-        for answer in [chance.choice(answers)]
+        Row(secs, ((at, chance.choice(prompts)),), chance.choice(answers), session=at)
+        for at, secs in enumerate(times)
     ]
-    return Trace(rows, [])
+    return Trace(rows, [], is_steady=True)
 
 
 def _records(path: Path, notes: list[str]) -> list[Struct]:
@@ -128,7 +129,8 @@ def _records(path: Path, notes: list[str]) -> list[Struct]:
             "of Mooncake, Azure or WEKA, as UTF-8 text with one record in each line"
         )
     if problems:
-        notes.append(f"Of {path}, {len(problems):,} lines cannot be read, such as {problems[0]}.")
+        lines = counted(len(problems), "line")
+        notes.append(f"{path} has {lines} that cannot be read. The first is {problems[0]}.")
     return records
 
 
@@ -212,8 +214,8 @@ def _from_log(records: list[_Logged], models: Collection[str], notes: list[str])
     """The log has no prompts. A request goes on from one as long as its own cached tokens."""
     if refused := sum(each.refusal not in (None, *LIMITS) for each in records):
         notes.append(
-            f"The log has no sizes for {refused:,} requests that were refused for lack of room. "
-            "To allow for them, give --scale."
+            f"The log has no sizes for {counted(refused, 'request')} that got a 429 for lack of "
+            "room. To allow for them, give --scale."
         )
     records = [each for each in records if each.prompt_tokens and each.output_tokens]
     counts = Counter(each.model or "" for each in records)

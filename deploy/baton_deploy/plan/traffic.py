@@ -1,18 +1,21 @@
 """The traffic of a plan, and how a part of it is played at any scale.
 
-Only the busiest stretch is played, as a loop. Twice the traffic means twice the users: a second
-copy of the loop plays beside the first, from another point and with conversations of its own.
-Playing it twice as fast would not give the caches twice as many conversations to keep.
+Only one busy stretch is played, as a loop. At twice the scale, single requests come twice as
+fast, and their bursts with them. Conversations keep their pace, and a second copy of them plays
+from another point of the loop, since the caches must then keep twice as many.
 """
 
 import math
 import random
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, count
+from itertools import accumulate, count
+from operator import attrgetter
 
 from msgspec import Struct
 
+from baton_proxy.settings import GOOD_SHARE
 from baton_proxy.simulation.asks import Ask
 from baton_proxy.simulation.engine import Costs
 
@@ -21,7 +24,7 @@ Parts = tuple[tuple[int, int], ...]
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread any number of copies evenly
 _ID_BITS, _PLACE_BITS = 38, 22  # of a block's id, which must be short enough for `Ask.text`
 _BLOCKS_A_PROMPT, _MOST_BLOCK_TOKENS = 32, 256  # finer blocks would only cost CPU time
-_LEAST_REQUESTS = 1000  # of a run
+LEAST_REQUESTS = 1000  # of a run, unless the user asks for fewer
 
 
 class TrafficError(ValueError):
@@ -74,22 +77,26 @@ def block_tokens(rows: Sequence[Row]) -> int:
 
 class Traffic:
     def __init__(self, rows: Sequence[Row], costs: Costs, most_requests: int) -> None:
-        """Keep the `most_requests` in a row that give the engines the most work a second."""
+        """Keep `most_requests` in a row, which are busier than nine in ten such stretches."""
         size = min(len(rows), most_requests)
         work = [0.0, *accumulate(row.busy_secs(costs) for row in rows)]
         spans = [rows[at + size - 1].secs - rows[at].secs for at in range(len(rows) - size + 1)]
-        if not all(spans):
+        if not any(spans):
             raise TrafficError(
                 f"the traffic has no rate, because {size:,} of its requests come at the same moment"
                 if size > 1
                 else "the traffic has only one request, which shows no rate"
             )
-        first = max(range(len(spans)), key=lambda at: (work[at + size] - work[at]) / spans[at])
+        starts = [at for at, secs in enumerate(spans) if secs]
+        starts.sort(key=lambda at: (work[at + size] - work[at]) / spans[at])
+        first = starts[int(GOOD_SHARE * len(starts))]
         self.rows, self.secs = rows[first : first + size], spans[first] * size / (size - 1)
         self.rate = size / self.secs
         self.load = (work[first + size] - work[first]) / self.secs  # in engines that never idle
-        self.run_requests = min(max(size, _LEAST_REQUESTS), most_requests)
-        self._times = [row.secs - rows[first].secs for row in self.rows]
+        self.run_requests = min(max(size, LEAST_REQUESTS), most_requests)
+        turns, self._began = Counter(row.session for row in self.rows), rows[first].secs
+        self._singles = [row for row in self.rows if turns[row.session] == 1]
+        self._turns = [row for row in self.rows if turns[row.session] > 1]
         self._block_tokens = costs.block_tokens
         nexts, self._stays = dict[int, float](), list[tuple[int, float]]()
         for row in reversed(self.rows):  # how long each one's KV stays, if nothing evicts it
@@ -99,8 +106,13 @@ class Traffic:
     def play(self, scale: float, start: float, end: float, cache_tokens: int) -> list[Ask]:
         """Return the requests between two times. The fleet's caches hold `cache_tokens` in all."""
         asks, seen, kept_secs = [], set[int](), self._kept_secs(scale, cache_tokens)
-        copies = (self._copy(at, scale - at, start, end) for at in range(math.ceil(scale)))
-        for secs, salt, row in sorted(chain(*copies), key=lambda each: each[0]):
+        singles = self._loop(self._singles, 0, start * scale, end * scale)
+        played = [(secs / scale, salt, row) for secs, salt, row in singles]
+        for copy in range(math.ceil(scale) if self._turns else 0):
+            for secs, salt, row in self._loop(self._turns, copy, start, end):
+                if copy + 1 <= scale or copy + random.Random(salt + row.session).random() < scale:
+                    played.append((secs, salt, row))
+        for secs, salt, row in sorted(played, key=lambda each: each[0]):
             parts = [(hash((text, text >= 0 and salt)), last) for text, last in row.parts]
             known = next(text for text, last in parts if last >= row.known_tokens)
             # A prefix from a part of the trace that is not played would still be cached.
@@ -119,19 +131,17 @@ class Traffic:
             asks.append(ask)
         return asks
 
-    def _copy(
-        self, number: int, share: float, start: float, end: float
+    def _loop(
+        self, rows: Sequence[Row], copy: int, start: float, end: float
     ) -> Iterator[tuple[float, int, Row]]:
-        """Yield one copy's requests, of a `share` of its sessions, with their times and a salt."""
-        shift = number * _GOLDEN % 1 * self.secs
+        """Yield the requests between two times, with their times and the salt of their lap."""
+        shift, secs_of = copy * _GOLDEN % 1 * self.secs, attrgetter("secs")
         for lap in count(math.floor((start + shift) / self.secs)):
             if (began := lap * self.secs - shift) >= end:
                 return
-            salt = random.Random(f"{number} {lap}").getrandbits(_ID_BITS)
-            first, last = (bisect_left(self._times, each - began) for each in (start, end))
-            for secs, row in zip(self._times[first:last], self.rows[first:last], strict=True):
-                if share >= 1 or random.Random(salt + row.session).random() < share:
-                    yield began + secs, salt, row
+            salt, offset = random.Random(f"{copy} {lap}").getrandbits(_ID_BITS), began - self._began
+            first, last = (bisect_left(rows, at - offset, key=secs_of) for at in (start, end))
+            yield from ((row.secs + offset, salt, row) for row in rows[first:last])
 
     def _blocks(self, parts: Sequence[tuple[int, int]]) -> tuple[int, ...]:
         """Name each block by its place and the text of its last token."""

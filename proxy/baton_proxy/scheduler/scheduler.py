@@ -40,6 +40,7 @@ class Scheduler:
         self.waiting = Waiting(self._refuse)
         self.traffics: dict[str | None, Traffic] = {}  # by model
         self.wake_at = math.inf
+        self.tries = 0  # at placing a job, which is where its CPU time goes
         self.last_waits: dict[str | None, Wait] = {}  # by model
         self._entries: dict[Job, Entry] = {}
         self._books: dict[Job, Books] = {}  # of those that are placed
@@ -213,6 +214,7 @@ class Scheduler:
     def _try_safely(self, entry: Entry, now: float) -> Wait | None:
         """Try a job. A fault in that, as in a user's policy, must not hold up any other job."""
         self._release(entry)
+        self.tries += 1
         try:
             return self._try(entry, now)
         except Exception:

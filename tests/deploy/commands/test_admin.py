@@ -26,12 +26,16 @@ async def running(tmp_path):
     engines[2].more_metrics = ['baton_role{kv_role="kv_producer"} 1']
     (file := tmp_path / "baton.yaml").write_text(
         f"decode: [{engines[0].url}, {engines[1].url}]\nadmin-key: sesame\n"
-        f"admin-port: {free_port()}\nteams: {{chat: {{api-key: sk-1, max-running: 9}}}}\n"
+        f"health-check-interval-secs: 0.5\nadmin-port: {free_port()}\n"
+        f"teams: {{chat: {{api-key: sk-1, max-running: 9}}}}\n"
     )
     command = [*BATON, "serve", "--config", str(file)]
 
     async def baton(name, *words, **variables):
-        arguments, env = [name, proxy.url, *words], {"BATON_CONFIG": str(file), **variables}
+        arguments, env = (
+            [name, *["--proxy"] * (name == "plan"), proxy.url, *words],
+            {"BATON_CONFIG": str(file), **variables},
+        )
         result = await asyncio.to_thread(
             CliRunner().invoke, cli.main, arguments, env=env, catch_exceptions=False
         )
@@ -53,10 +57,20 @@ async def test_status_shows_engines_teams_and_a_request(running):
     text, code = await baton("status")
     rows = [line.split() for line in text.splitlines()]
     assert (code, rows[0]) == (0, ["Serving:", "model"]), text
-    assert [engines[0].url, "decode", "ready", "0", "of", "4", "0%"] in rows
+    assert [engines[0].url, "decode", "ready", "idle", "0", "of", "4", "0%"] in rows
     assert ["chat", "0", "0", "of", "9"] in [row[:5] for row in rows]
-    text, _ = await baton("status", "--request", "a b&")
+    text, _ = await baton("status", "--request", "a b&", "--json")
     assert "\x1b" not in text and json.loads(text)[0]["team"] == "chat"
+    text, _ = await baton("status", "--request", "a b&")
+    assert "\x1b" not in text and text.startswith("No request has just that id.")
+    assert "because its prompt is short." in text and "/#request=a+b%26%1B%5B2J\n" in text
+    text, code = await baton("plan", "--rate=1", "--prompt-tokens=9", "--answer-tokens=9")
+    assert code == 1 and "has not timed its engines yet" in text
+    engines[0].health = 500
+    await eventually(lambda: f"{engines[0].url} is out: /health" in proxy.log.read_text())
+    text, code = await baton("status")
+    assert (code, text.splitlines()[0]) == (0, "Degraded: model")
+    assert text.splitlines()[1].startswith(f"1 of 2 engines is out: {engines[0].url} (")
     assert (await baton("status", "--request", "other"))[1] == 1
 
 

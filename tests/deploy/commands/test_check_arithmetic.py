@@ -1,7 +1,6 @@
 """The sums of `baton check`."""
 
 import pytest
-from baton_deploy.check.pairs.sizing import Workload, advise, batch_size
 
 from baton_connector.wire.failure import Reason
 from baton_connector.wire.ticket import Ticket
@@ -10,6 +9,7 @@ from baton_deploy.check.engine import Logprobs
 from baton_deploy.check.metrics import read_metrics
 from baton_deploy.check.pairs.answers import gap, tolerance
 from baton_deploy.check.prompts import lengths_around
+from baton_deploy.check.sizing import Workload, batch_size, fit_prefills
 from baton_proxy.fleet.report import Report
 
 
@@ -55,33 +55,37 @@ def test_the_tolerance_follows_the_dtype_and_the_noise(noise, is_float32, allowe
     assert tolerance(noise, is_float32) == pytest.approx(allowed)
 
 
-@pytest.mark.parametrize(
-    ("prefill_rate", "decode_rate", "ratio", "rate", "bottleneck"),
-    [
-        (2, 6, (3, 1), 4, "prefill"),
-        (10, 4.1, (2, 5), 12.3, "decode"),
-        (5, 5.1, (1, 1), 10, "prefill"),
-        (100, 0.5, (1, 200), 1.5, "decode"),
-    ],
-)
-def test_the_slower_role_gets_more_engines(prefill_rate, decode_rate, ratio, rate, bottleneck):
-    advice = advise(prefill_rate, decode_rate, engines=(2, 3))
-    assert (advice.ratio, advice.bottleneck) == (ratio, bottleneck)
-    assert advice.requests_per_sec == pytest.approx(rate)
+@pytest.mark.parametrize("costs", [(0.01, 1e-4, 0), (0, 1e-3, 6e-7), (0.3, 2e-5, 1e-9)])
+def test_the_costs_of_a_prefill_are_found_from_three_lengths(costs):
+    timings = [(n, costs[0] + costs[1] * n + costs[2] * n * n / 2) for n in (125, 1000, 4000)]
+    assert fit_prefills(timings) == pytest.approx(costs, abs=1e-12)
 
 
 @pytest.mark.parametrize(
-    ("prefill", "decode", "count"),
+    "timings",
     [
-        (Report(), Report(), 16),
-        (Report(), Report(slots=8), 8),
-        (Report(), Report(cache_tokens=10240, block_tokens=1024), 5),
-        (Report(cache_tokens=6144, block_tokens=1024), Report(), 3),
-        (Report(cache_tokens=1024, block_tokens=1024), Report(), 1),
+        [(125, 0.5), (1000, 0.4), (4000, 0.3)],
+        [(125, 0.01), (1000, 0.4), (4000, 90)],
+        [(1024, 0.41), (1024, 0.4), (1024, 0.39)],
     ],
 )
-def test_a_timed_batch_fits_the_slots_and_both_caches(prefill, decode, count):
-    assert batch_size(Workload(1000, 200, 16), prefill, decode) == count
+def test_odd_timings_give_no_cost_below_zero_and_keep_the_typical_prompts_time(timings):
+    (prompt, token, pair), (tokens, secs) = fit_prefills(timings), timings[1]
+    assert prompt >= 0 and token > 0 and pair >= 0
+    assert prompt + token * tokens + pair * tokens**2 / 2 == pytest.approx(secs)
+
+
+@pytest.mark.parametrize(
+    ("report", "count"),
+    [
+        (Report(), 16),
+        (Report(slots=8), 8),
+        (Report(cache_tokens=10240, block_tokens=1024), 5),
+        (Report(cache_tokens=1024, block_tokens=1024), 1),
+    ],
+)
+def test_a_timed_batch_fits_the_slots_and_the_cache(report, count):
+    assert batch_size(Workload(1000, 200, 16, None), report) == count
 
 
 def test_a_reading_is_one_ranks_and_skips_what_is_broken():

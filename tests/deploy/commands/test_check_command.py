@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 import socket
 import ssl
@@ -13,6 +14,7 @@ import trustme
 
 from baton_deploy.check import engine, proxy
 from baton_deploy.check.pairs import blocks
+from baton_deploy.check.sizing import read_profile
 from tests.support.deployed.checking import between, check, only_failure, problems, report, statuses
 from tests.support.engines import BATON, Server, started
 from tests.support.simulated.pretender import Pretender
@@ -115,12 +117,19 @@ def test_the_table_shows_each_engine_and_pair_once_however_its_url_is_typed(pref
     assert f"Checking pair 1 of 1, {prefill.url} -> {decode.url}" in result.stderr
 
 
-def test_size_prints_a_ratio(pair, prefill, decode):
-    prefill.context = decode.context = 250
-    result = check(*pair, "--size", "--prompt-tokens", "50", "--concurrency", "2")
-    assert "For prompts of 50 tokens and answers of 200:" in result.output
-    assert re.search(r"in the ratio \d+:\d+\.", result.output)
-    assert "has 8 slots" in result.output
+def test_size_times_one_engine_and_saves_its_costs(decode, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    decode.context, decode.chunk_tokens = 250, 64
+    words = ("--engine", decode.url, "--size", "--prompt-tokens", "50", "--concurrency", "2")
+    result = check(*words)
+    assert result.exit_code == 0 and "baton plan TRAFFIC --costs baton-costs.json" in result.output
+    saved = read_profile(file := tmp_path / "baton-costs.json")
+    assert (saved.slots, saved.mixes_steps, saved.context_tokens) == (8, True, 250)
+    assert report(*words)["size"]["costs"] == json.loads(file.read_text())
+    file.write_text("my notes")
+    size = report(*words)["size"]
+    assert (size["checks"][0]["cause"], file.read_text()) == ("not_saved", "my notes")
+    assert size["costs"]["slots"] == 8
 
 
 @pytest.mark.parametrize("form", [(), ("--json",)])

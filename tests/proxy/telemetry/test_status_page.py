@@ -4,6 +4,7 @@ import asyncio
 import re
 
 import httpx
+import pytest
 from playwright.async_api import expect
 
 from baton_proxy.settings import TeamSettings
@@ -27,7 +28,9 @@ async def test_the_page_follows_the_cluster_and_loads_nothing_from_outside(serve
         await page.goto(f"{cluster.http.base_url}/")
         await expect(page.get_by_role("status")).to_have_text("Serving")
         await expect(page.locator("#verdict")).to_contain_text("Neither pool")
-        await expect(page.locator("#decode .engine")).to_contain_text(f"{slow.url}● ready0 of 2")
+        await expect(page.locator("#decode .engine")).to_contain_text(
+            f"{slow.url}● readyidle0 of 2"
+        )
 
         slow.gate.clear()
         asks = [asyncio.create_task(cluster.ask(prompt=f"{n}")) for n in range(12)]
@@ -72,7 +75,8 @@ async def test_legs_that_overlap_are_drawn_one_above_the_other(serve):
     async with browser_page() as page:
         await page.goto(f"{cluster.http.base_url}/")
         newest = page.locator("#requests tr").first
-        await expect(newest).to_contain_text("overlap: ")
+        await newest.get_by_role("link").click()
+        await expect(page.locator("#request")).to_contain_text("before the prefill ended")
         prefill, decode = await newest.evaluate(
             "() => ['prefill_leg', 'decode_leg'].map("
             "leg => document.querySelector(`#requests .${leg}`).getBoundingClientRect().toJSON())"
@@ -112,14 +116,17 @@ async def test_the_page_and_its_data_are_admin_routes(serve):
 async def test_without_roles_the_page_shows_what_was_decided_and_gives_advice(serve):
     engines = [Reporting(weights="w") for _ in range(3)]
     cluster = await serve(0, 0, both=engines, first_token_target_ms=60_000)
-    await cluster.ask(stream=True)
+    for _ in range(8):
+        await cluster.ask(stream=True)
     async with browser_page() as page:
         await page.goto(f"{cluster.http.base_url}/")
         await expect(page.locator("#both")).to_contain_text("3 of 3 ready")
         await expect(page.locator("#prefill")).to_be_hidden()
         await expect(page.locator("#advice")).to_contain_text("100% of streams began within")
         await expect(page.locator("#advice")).to_contain_text("with 2 engines fewer")
-        await expect(page.locator("#requests tr").first).to_contain_text("unsplit: free_engine")
+        await expect(page.locator("#requests tr").first).to_contain_text("200 · unsplit")
+        await expect(page.locator("#first_token text.target")).to_have_text("target 60 s")
+        await expect(page.locator("#token_gap line.target")).to_have_count(1)
         assert page.errors == []
 
 
@@ -135,13 +142,13 @@ async def test_on_a_phone_it_warns_shows_teams_and_finds_a_request(serve):
         await page.get_by_label("admin-key").fill("sesame")
         await page.keyboard.press("Enter")
         await expect(page.get_by_role("status")).to_have_text("Degraded")
-        await expect(page.locator("#warnings")).to_contain_text("KV transfers failed for 1 request")
+        await expect(page.locator("#verdict")).to_contain_text("KV transfers failed for 1 request")
         await expect(page.locator("#warnings")).to_contain_text("over its tokens-per-minute")
         await expect(page.locator("#teams tbody")).to_contain_text("nightly batch10")
-        await expect(page.locator("#requests tr").first).to_contain_text("429 · tokens_per_minute")
+        await expect(page.locator("#requests tr").first).to_contain_text("429 · its team is over")
         await page.get_by_role("searchbox").fill(" cmpl-The-First-Of-Them ")
         await expect(page.locator("#requests tr")).to_have_count(1)
-        await expect(page.locator("#requests")).to_contain_text("KV failed: unreachable")
+        await expect(page.locator("#requests")).to_contain_text("KV port was unreachable")
         edges = await page.locator("td, input, li").evaluate_all(
             "cells => cells.map(cell => cell.getBoundingClientRect().right)"
         )
@@ -150,6 +157,46 @@ async def test_on_a_phone_it_warns_shows_teams_and_finds_a_request(serve):
         await expect(page.locator("#unfound")).to_be_visible()
         (refusal,) = page.errors  # by which it knew to ask for the key
         assert "status of 401" in refusal
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+async def test_a_link_opens_one_request_and_shows_its_stall_without_a_tooltip(serve, width):
+    engines = [Reporting(weights="w") for _ in range(3)]
+    cluster = await serve(0, 0, both=engines, health_check_interval_secs=0.1)
+    engines[1].health = engines[2].health = 500
+    await eventually(lambda: sum(each.is_healthy for each in cluster.proxy.fleet) == 1)
+    writes(engine := engines[0], pause_secs=0.05)
+    name = f"{MARKUP} & #1"
+    asking = asyncio.create_task(cluster.ask(stream=True, headers={"x-request-id": name}))
+    await eventually(lambda: engine.written > 2)
+    engine.core.clear()
+    async with browser_page(viewport={"width": width, "height": 800}) as page:
+        await page.goto(f"{cluster.http.base_url}/")
+        await expect(page.get_by_role("status")).to_have_text("Degraded")
+        await expect(page.locator("#verdict")).to_contain_text("2 of 3 engines are out")
+        await expect(page.locator(".engine .doing")).to_have_text(["decoding", "\u2013", "\u2013"])
+        await page.locator("#running").get_by_role("link").click()
+        await expect(page.locator("#request")).to_contain_text("It has had no token for")
+        link = await page.locator("#permalink").evaluate("link => link.href")
+        await expect(page.locator("#running")).to_contain_text("stalled for")
+        engine.core.set()
+        await asking
+
+        await page.goto("about:blank")
+        await page.goto(link)
+        view = page.locator("#request")
+        await expect(view.locator("h2")).to_have_text(f"Request {name}")
+        for text in (f"It ran unsplit on {engine.url}", "over its target of 250 ms", "Decode leg"):
+            await expect(view.get_by_text(text)).to_be_visible()
+        await expect(view.locator("tr", has_text="Longest pause").locator("i")).to_be_visible()
+        lines = await page.locator(".port").evaluate_all(
+            "ports => ports.map(port => port.getClientRects().length)"
+        )
+        assert len(lines) > 5 and set(lines) == {1}
+        assert await page.evaluate("document.documentElement.scrollWidth") <= width
+        await page.goto(f"{link}7")
+        await expect(view).to_contain_text("No replica has this request")
+        assert (await page.locator("img").count(), page.errors) == (0, [])
 
 
 async def test_the_page_lists_the_replicas_and_finds_a_request_of_another(linked):
@@ -164,7 +211,7 @@ async def test_the_page_lists_the_replicas_and_finds_a_request_of_another(linked
         await page.locator("#search").fill("on-the-first")
         await expect(page.locator("#requests .id")).to_have_text("on-the-first")
         await group.kill(first)
-        await expect(page.locator("#warnings")).to_contain_text("decides by itself")
+        await expect(page.locator("#verdict")).to_contain_text("decides by itself")
         await expect(page.locator("#replicas")).to_be_hidden()
 
 
@@ -178,6 +225,6 @@ async def test_several_models_and_their_ranks_are_told_apart(serve):
         for model in (MARKUP, "small"):
             await expect(page.locator("#both > .note")).to_contain_text(f"{model}: 1 of 1 ready")
         await expect(page.locator("#verdict")).to_contain_text("big: Neither pool")
-        await expect(page.locator("#advice")).to_contain_text("small: The fleet is the right size")
+        await expect(page.locator("#advice")).to_contain_text("small: There is too little")
         assert await page.evaluate("document.documentElement.scrollWidth") <= 400
         assert (await page.locator("img").count(), page.errors) == (0, [])

@@ -11,7 +11,7 @@ import pytest
 from baton_proxy.fleet.engine import Role
 from baton_proxy.fleet.pressure import Pressure
 from baton_proxy.telemetry.histogram import Histogram, Histograms
-from baton_proxy.telemetry.status import bottleneck
+from baton_proxy.telemetry.verdict import bottleneck
 from tests.support.simulated.reporting import Reporting
 from tests.support.simulated.writer import DONE, writes
 from tests.support.stand_in import event

@@ -21,6 +21,11 @@ def report(*words, env=None):
     return found
 
 
+def sized(folder, prompt_tokens, answer_tokens, *more):
+    lengths = "--prompt-tokens", str(prompt_tokens), "--answer-tokens", str(answer_tokens)
+    return "--size", "--costs", str(folder / "costs.json"), *lengths, *more
+
+
 def between(prefill, decode):
     return "--prefill", prefill.url, "--decode", decode.url
 

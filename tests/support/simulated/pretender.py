@@ -26,7 +26,7 @@ class Pretender:
         self.bystanders = []  # outcomes of other clients' tickets, which come with each of ours
         self.shift = lambda has_loaded: 0.0  # of its log-probabilities
         self.pages, self.hosts = {}, set()
-        self.live_leases = 0
+        self.live_leases = self.chunk_tokens = 0
         self._loads, self._spent, self._control_port = Counter(), set(), free_port()
         self._server = ThreadingHTTPServer((host, port), _Handler)
         self._server.pretender = self
@@ -85,7 +85,8 @@ class Pretender:
         return 200, {"choices": [choice], "usage": usage, **answer}
 
     def _metrics(self):
-        traits = json.dumps(msgspec.json.encode(Traits(self.fingerprint)).decode())
+        traits = Traits(self.fingerprint, chunk_tokens=self.chunk_tokens)
+        traits = json.dumps(msgspec.json.encode(traits).decode())
         loaded = sum(count for (_, outcome), count in self._loads.items() if outcome == "ok")
         lines = [
             "num_requests_running 0",
