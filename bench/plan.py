@@ -93,29 +93,33 @@ async def measured(send: Send, sizes: Sizes, targets: Targets, rate: float, secs
 
 
 async def stand_ins(options: argparse.Namespace) -> None:
-    planning = asyncio.Lock()  # a plan takes every core, so all are made before anything is timed
-    cases = [(kind, mix) for kind in options.kinds for mix in options.mixes]
-    warm, ready = asyncio.Barrier(len(cases)), asyncio.Barrier(len(cases))
+    for kind in options.kinds:
+        await _on_stand_ins(kind, {mix: SIZES[mix] for mix in options.mixes}, options.secs)
 
-    async def run(kind: str, mix: str) -> None:
-        costs, sizes = KINDS[kind]._replace(fingerprint={"kernel": f"{kind}-any"}), SIZES[mix]
-        most = _STAND_INS / costs.busy_secs(*(sum(each) // 2 for each in sizes))
-        async with start_scene(Layout(both=_STAND_INS), costs, TARGETS) as scene:
-            await asyncio.gather(
-                *map(scene.ask, sizes.asks(_WARM_UP_LOAD * most, _WARM_UP_REQUESTS))
+
+async def _on_stand_ins(kind: str, mixes: dict[str, Sizes], secs: float) -> None:
+    """Run a cluster for each mix. A plan takes every core, so none is made while they are timed."""
+    costs = KINDS[kind]._replace(fingerprint={"kernel": f"{kind}-any"})
+    async with contextlib.AsyncExitStack() as stack:
+        cases = []
+        for sizes in mixes.values():
+            scene = start_scene(Layout(both=_STAND_INS), costs, TARGETS)
+            most = _STAND_INS / costs.busy_secs(*(sum(each) // 2 for each in sizes))
+            cases.append((await stack.enter_async_context(scene), sizes, most))
+        await asyncio.gather(
+            *(
+                scene.ask(ask)
+                for scene, sizes, most in cases
+                for ask in sizes.asks(_WARM_UP_LOAD * most, _WARM_UP_REQUESTS)
             )
-            await warm.wait()
-            async with planning:
-                flags = "--proxy", scene.urls[0], "--admin-key", "the-admin-key"
-                rate = await asyncio.to_thread(predicted, _STAND_INS, 0.7 * most, sizes, *flags)
-            await ready.wait()
-            live = await measured(scene.ask, sizes, TARGETS, rate, options.secs)
-        print(
-            f"{kind} {mix}: planned {rate:.2f}, live {live:.2f}, ratio {rate / live:.2f}",
-            flush=True,
         )
-
-    await asyncio.gather(*(run(*case) for case in cases))
+        rates, runs = [], []
+        for scene, sizes, most in cases:
+            flags = "--proxy", scene.urls[0], "--admin-key", "the-admin-key"
+            rates.append(await asyncio.to_thread(predicted, _STAND_INS, 0.7 * most, sizes, *flags))
+            runs.append(measured(scene.ask, sizes, TARGETS, rates[-1], secs))
+        for mix, rate, live in zip(mixes, rates, await asyncio.gather(*runs), strict=True):
+            print(f"{kind} {mix}: planned {rate:.2f}, live {live:.2f}, ratio {rate / live:.2f}")
 
 
 async def real(options: argparse.Namespace) -> None:

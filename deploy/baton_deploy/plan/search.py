@@ -148,7 +148,7 @@ class Search:
         length: float = 1.0,
         most: float = _HOPELESS,
     ) -> float:
-        """Return the share of requests that miss a target. It stops once that must be over `most`."""
+        """Return the share of requests that miss a target. Stop once it must be over `most`."""
         traffic, size, rate = self.traffic, len(layout.pools()), self.traffic.rate * scale
         self._tell(f"Simulating {counted(size, 'engine')} ({layout}) at {rate:.3g} requests/s")
         secs = length * traffic.run_requests / rate

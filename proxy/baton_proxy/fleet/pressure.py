@@ -17,7 +17,7 @@ class Reach(NamedTuple):
     """How a model's recent traffic has fared."""
 
     has_traffic: bool = False  # enough to size a fleet by
-    is_on_target: bool | None = None  # None without streams
+    is_on_target: bool | None = None  # None if too few streams tell
     idle: Targets | None = None  # what idle engines would give it, if that misses a target
 
 

@@ -23,7 +23,7 @@ from baton_proxy.scheduler.world import World
 from baton_proxy.settings import GOOD_SHARE, Targets
 
 _LATE_SHARE = (1 - GOOD_SHARE) / 2  # in each of the two queues
-_LEAST_REQUESTS, _LEAST_STREAMS = 5, 0.5  # of counts that fade
+_LEAST_REQUESTS, _ONE_STREAM = 5, 0.5  # in counts that fade
 MAX_BATCH = 256  # vLLM's default, for an engine that tells no limit
 
 
@@ -33,12 +33,13 @@ def reach(scheduler: Scheduler, model: str, now: float) -> Reach:
     if traffic is None or not engines:
         return Reach()
     traffic.fold(scheduler.waiting.length(model), now)
-    streams, targets = traffic.streams.total(now), scheduler.world.targets(model)
+    streams, misses = traffic.streams.total(now), traffic.misses.total(now)
+    targets = scheduler.world.targets(model)
     has_traffic = max(streams, traffic.requests.total) >= _LEAST_REQUESTS
-    if streams < _LEAST_STREAMS:
-        return Reach(has_traffic)
-    if traffic.misses.total(now) <= (1 - GOOD_SHARE) * streams:
+    if streams >= _ONE_STREAM and misses <= (1 - GOOD_SHARE) * streams:
         return Reach(has_traffic, is_on_target=True)
+    if misses <= 1 + _ONE_STREAM:
+        return Reach(has_traffic)
     prefilling, decoding = (scheduler.world.ranks[engines[at]].latency for at in (0, -1))
     step_secs = decoding.step_secs(1) if decoding.step.is_measured else 0.0
     secs = sorted(prefilling.prefill_secs(*each) for each in traffic.prompts)

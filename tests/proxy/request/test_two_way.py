@@ -146,7 +146,7 @@ async def test_the_share_within_each_target_and_the_engines_wanted_are_published
     assert {name: metrics("baton_within_target_ratio", target=name) for name in shares} == shares
     assert (metrics("baton_engines_wanted", role="both"), metrics("baton_targets_apply")) == (1, 1)
     assert (status["within_targets"], status["engines_wanted"]) == (shares, {"both": 1})
-    assert status["advice"].startswith("Streams miss their targets")
+    assert status["advice"].startswith("There is too little recent traffic")
 
 
 @pytest.mark.parametrize(("targets", "unsplit"), [({}, None), (TARGETS, "planned")])

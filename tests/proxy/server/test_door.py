@@ -40,6 +40,7 @@ async def test_workers_and_metrics_describe_the_fleet(serve):
         "models": ["model"],
         "problem": None,
         "is_draining": False,
+        "doing": "idle",
         "other_load": 0,
         "slots": None,
         "kv_usage": None,

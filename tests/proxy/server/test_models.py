@@ -62,7 +62,7 @@ async def test_each_models_pools_have_their_own_figures(two_models):
     }
     assert status["pools"]["both"]["engines"] == 1
     text = status_text.as_text(msgspec.convert(status, status_text.Status))
-    assert "\nsmall: The proxy gives engines their roles" in text and "\nbig: " in text
+    assert "\nsmall: On average the engines are" in text and "\nbig: " in text
 
 
 async def test_a_model_is_held_to_its_own_targets(two_models):

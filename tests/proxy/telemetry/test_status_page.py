@@ -211,7 +211,7 @@ async def test_the_page_lists_the_replicas_and_finds_a_request_of_another(linked
         await page.locator("#search").fill("on-the-first")
         await expect(page.locator("#requests .id")).to_have_text("on-the-first")
         await group.kill(first)
-        await expect(page.locator("#verdict")).to_contain_text("decides by itself")
+        await expect(page.locator("#warnings")).to_contain_text("decides by itself")
         await expect(page.locator("#replicas")).to_be_hidden()
 
 

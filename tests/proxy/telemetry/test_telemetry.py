@@ -134,7 +134,7 @@ async def test_the_pool_that_requests_wait_for_is_the_bottleneck(serve, slow):
     [
         ((0, 0, 0), (0, 0, 0), None, "No engine is ready"),
         ((0, 0, 0), (2, 1, 9), Role.PREFILL, "No prefill engine"),
-        ((1, 1, 0.6), (1, 1, 3), Role.DECODE, "Add decode engines"),
+        ((1, 1, 0.6), (1, 1, 3), Role.DECODE, "Decode is the bottleneck"),
         ((1, 0.85, 0.1), (1, 0.3, 0), Role.PREFILL, "85% busy"),
         ((1, 0.5, 0.4), (1, 0.7, 0), None, "Neither"),
     ],
