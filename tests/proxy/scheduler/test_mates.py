@@ -1,5 +1,7 @@
 """Data-parallel ranks that step together, and those that do not, in virtual time."""
 
+from statistics import mean
+
 import pytest
 
 from baton_connector.wire.traits import Traits
@@ -20,10 +22,11 @@ def play(make_cluster, layout, kind="rbln", mix="chat", load=0.5):
 
 @pytest.mark.parametrize(("kind", "halts"), [("rbln", True), ("gpu", False)])
 def test_streams_are_kept_from_the_prefills_of_ranks_that_turn_out_to_stall_them(kind, halts):
-    ours, blind = (
-        play(Lockstep(2, halts).cluster, Layout(both=8, ranks=ranks), kind)[1] for ranks in (2, 1)
-    )
-    assert ours > 0.95 and blind < 0.85
+    def share_met(layout):
+        runs = (play(Lockstep(2, halts).cluster, layout, kind, load=x) for x in (0.5, 0.6, 0.7))
+        return mean(share for _, share in runs)
+
+    assert share_met(Layout(both=8, ranks=2)) > 0.95 and share_met(Layout(both=8)) < 0.85
 
 
 def test_independent_ranks_are_scheduled_as_separate_engines_are():

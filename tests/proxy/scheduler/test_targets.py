@@ -1,7 +1,8 @@
 """What the scheduler does with engines that have no fixed role, in virtual time."""
 
+import random
 from collections import Counter
-from itertools import count
+from itertools import accumulate, count
 
 import pytest
 
@@ -221,8 +222,8 @@ def test_random_traffic_that_shifts_is_served_better_than_by_any_fixed_layout(te
     assert all(ours > best for ours, best in zip(shares, fixed, strict=True))
 
 
-def wanted(layout, rate):
-    cluster = Cluster(layout, KINDS["rbln"], TARGETS)
+def wanted(layout, rate, targets=TARGETS):
+    cluster = Cluster(layout, KINDS["rbln"], targets)
     cluster.offer(chat(rate, 40))
     cluster.agenda.run(40)
     needs = sizing.wanted(cluster.replicas[0].scheduler, cluster.agenda.time())
@@ -238,8 +239,10 @@ def test_random_traffic_is_carried_by_as_many_engines_as_are_wanted():
 
 @pytest.mark.parametrize("are_linked", [True, False])
 def test_each_replica_wants_the_engines_for_all_the_traffic(are_linked):
-    alone = wanted(Layout(both=8), 4)[BOTH]
-    assert abs(wanted(Layout(both=8, replicas=3, are_linked=are_linked), 4)[BOTH] - alone) <= 1
+    easy = Targets(2.0, 1.0)  # replicas that missed their targets would keep all the engines
+    alone, third = (wanted(Layout(both=8), rate, easy)[BOTH] for rate in (6, 2))
+    shared = wanted(Layout(both=8, replicas=3, are_linked=are_linked), 6, easy)[BOTH]
+    assert abs(shared - alone) <= 1 and third + 1 < shared < 8
 
 
 def test_fixed_pools_are_sized_by_role():
@@ -333,3 +336,10 @@ def test_a_fault_in_placing_one_waiting_request_holds_up_no_other(monkeypatch):
     desk.end(first)
     desk.run(1)
     assert (faulty.decision.reason, is_placed(last)) == ("no_engine", True)
+
+
+def test_prompts_that_each_would_only_just_fit_between_many_streams_tokens_get_free_engines():
+    chance = random.Random(0)
+    times = accumulate(chance.expovariate(28) for _ in range(2000))
+    asks = [ask(secs, chance.randint(500, 3000), chance.randint(50, 250)) for secs in times]
+    assert share_met(Layout(both=8), KINDS["gpu"], asks) > 0.95

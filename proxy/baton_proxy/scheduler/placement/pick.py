@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -230,7 +231,11 @@ def count_in(traffic: Traffic, context: Context) -> None:
     if context.has_targets:
         itl_secs = context.world.targets(entry.model).token_gap_secs
         can_be_met = rank.step_secs(1) < itl_secs
-        is_long = can_be_met and rank.stall_chance(secs, itl_secs) > 0.5
+        # A slight chance to stall each of many streams keeps a prefill away from them too.
+        ranks = map(context.world.ranks.__getitem__, context.decodes)
+        busiest = max(ranks, key=attrgetter("weight"))
+        misses = busiest.stall_chance(secs, itl_secs) * max(1.0, busiest.weight)
+        is_long = can_be_met and misses > 0.5
     entry.is_long = is_long
     if entry.demand.is_stream:
         traffic.prompts.append((entry.tokens - cached, cached))
