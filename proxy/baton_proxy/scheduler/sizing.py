@@ -35,7 +35,7 @@ def reach(scheduler: Scheduler, model: str, now: float) -> Reach:
     traffic.fold(scheduler.waiting.length(model), now)
     streams, misses = traffic.streams.total(now), traffic.misses.total(now)
     targets = scheduler.world.targets(model)
-    has_traffic = max(streams, traffic.requests.total) >= _LEAST_REQUESTS
+    has_traffic = max(streams, traffic.arrivals.total(now)) >= _LEAST_REQUESTS
     if streams >= _ONE_STREAM and misses <= (1 - GOOD_SHARE) * streams:
         return Reach(has_traffic, is_on_target=True)
     if misses <= 1 + _ONE_STREAM:

@@ -38,7 +38,7 @@ class Traffic:
         self.queued = 0.0  # the mean length of the queue, over the long time
         # For sizing: the latest streams' uncached and cached prompt tokens, and recent counts.
         self.prompts: deque[tuple[int, int]] = deque(maxlen=_RECENT_PROMPTS)
-        self.streams, self.misses = Fading(_RECENT_SECS), Fading(_RECENT_SECS)
+        self.arrivals, self.streams, self.misses = (Fading(_RECENT_SECS) for _ in range(3))
         self._began = self._folded_at = now
         self._answers: dict[tuple[int, int], Mean] = {}
 
@@ -53,6 +53,7 @@ class Traffic:
         self.queued += slow * (queued - self.queued)
         slow /= -math.expm1(-max(now - self._began, secs, QUICK_SECS) / SLOW_SECS)  # a short past
         faded = math.exp(min(0.0, 1 - secs / SLOW_SECS))  # what is fresh came before the lull
+        self.arrivals.add(faded * self.requests.fresh, now)
         for flow in self._flows:
             rate, flow.fresh = faded * flow.fresh / secs, 0.0
             flow.quick += quick * (rate - flow.quick)
