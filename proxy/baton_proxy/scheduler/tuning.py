@@ -53,8 +53,9 @@ QUICK_SECS, SLOW_SECS = 2.0, 20.0
 FADE_SECS = 60.0
 # A stall that is below this share of its prefill shows that engines run the two in one step.
 MIXED_SHARE = 0.65
-# A prompt's tokens are estimated from its bytes, and are off by about this share.
-MISCOUNT = 0.1
+# Tokens that are estimated from bytes are off by this factor at most, and usually by its root.
+# One unexpected hit or miss, which that may explain, changes a cache's assumed size by no more.
+MISCOUNT = 1.25
 ANSWER_TOKENS = 256  # assumed of an answer, until some like it have ended
 
 # Caches
@@ -69,8 +70,6 @@ FULL_SHARE = 0.85
 # A conversation that fits in no cache waits for the most overfull one. For each time that it waits
 # out its patience, it may go to this further share of the engines.
 GIVEN_UP_SHARE = 0.125
-# One unexpected hit or miss changes a cache's assumed size by this factor at most.
-REACH_STEP = 1.25
 
 # Priorities and overload
 

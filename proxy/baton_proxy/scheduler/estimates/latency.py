@@ -78,7 +78,7 @@ class Latency:
         """Estimate a prefill from estimated tokens, a few more of which may need another chunk."""
         fixed, token, attention = self.prefill.secs
         if self._stops_streams and (chunk := self._chunk_tokens):
-            fewer, more = uncached * (1 - MISCOUNT), uncached * (1 + MISCOUNT)
+            fewer, more = uncached * MISCOUNT**-0.5, uncached * MISCOUNT**0.5
             uncached += (-fewer % chunk + -uncached % chunk + -more % chunk) / 3
         return fixed + token * uncached + attention * uncached * (cached + uncached / 2)
 

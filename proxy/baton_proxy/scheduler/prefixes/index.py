@@ -22,7 +22,7 @@ from baton_proxy.scheduler.tuning import (
     DOUBT_POWER,
     FADE_SECS,
     MEMORY_SAMPLES,
-    REACH_STEP,
+    MISCOUNT,
     SLOW_SECS,
 )
 
@@ -256,7 +256,7 @@ class PrefixIndex:
         else:
             self._take_over(cache, prompt, visit)
         entries.update(dict.fromkeys(keys, visit))
-        is_refused = prompt.tokens > (engine.context_tokens or math.inf) * REACH_STEP
+        is_refused = prompt.tokens > (engine.context_tokens or math.inf) * MISCOUNT
         if not is_refused:
             cache.count(visit, prompt.tokens + -prompt.tokens % cache.hit_tokens, now)
         self._trim(cache)
@@ -286,9 +286,9 @@ class PrefixIndex:
         if cached_tokens < known.cached / 2:
             if known.age <= cache.reach:
                 size = cache.reach if cache.reach < math.inf else known.age
-                cache.learnt_reach = max(known.age, size / REACH_STEP)
-        elif cached_tokens * REACH_STEP >= known.cached and known.age > cache.reach > 0:
-            cache.learnt_reach = min(known.age, cache.reach * REACH_STEP)
+                cache.learnt_reach = max(known.age, size / MISCOUNT)
+        elif cached_tokens * MISCOUNT >= known.cached and known.age > cache.reach > 0:
+            cache.learnt_reach = min(known.age, cache.reach * MISCOUNT)
         elif (
             0
             < cache.reach
