@@ -28,7 +28,8 @@ _TOKENS_A_TRY = 40_000  # a prompt of that length doubles the CPU time of the sc
 _FIRST_STEP = 1.05
 _USUAL_SLOPE = 10.0  # misses grow with about this power of the traffic
 SMALL_FLEET = 8  # in a larger one, the best split of another size is near enough
-_STRESS = 1.15  # times the goodput, at which it shows what a fleet lacks
+_STRESSES = 1.15, 1.5, 2.0  # times the goodput, at which it shows what a fleet lacks
+_COPING = 2 * _MISSES  # in the short runs under stress, which are noisy
 
 
 class Goodput(NamedTuple):
@@ -118,7 +119,7 @@ class Search:
         return found
 
     def limit(self, found: Goodput) -> str:
-        """Name what helps an overloaded fleet the most, if the engines have twice as much of it."""
+        """Name what lets a fleet carry the most traffic, if its engines have twice as much."""
         costs = self.costs
         prefill = {name: getattr(costs, name) / 2 for name in ("prompt", "token", "attention")}
         betters = {
@@ -126,14 +127,15 @@ class Search:
             "decode": costs._replace(step=costs.step / 2, stream=costs.stream / 2),
             "cache": costs._replace(cache_tokens=2 * costs.cache_tokens),
         }
-        order = ["prefill", "decode"][:: 1 if self._prefill_share() > 0.5 else -1]
-        best, least = order[0], 1.0
-        for name in (*order, "cache"):
-            enough = min(least, _HOPELESS)
-            misses = self._run(found.layout, found.scale * _STRESS, betters[name], 0.5, enough)
-            if misses < least or (misses == least and name == "cache"):
-                best, least = name, misses
-        return best
+        for stress in _STRESSES:  # until it tells them apart
+            misses = {
+                name: self._run(found.layout, found.scale * stress, better, 0.5, _COPING)
+                for name, better in betters.items()
+            }
+            betters = {name: each for name, each in betters.items() if misses[name] <= _COPING}
+            if len(betters) < 2:
+                break
+        return min(misses, key=misses.__getitem__)
 
     def _prefill_share(self) -> float:
         rows, costs = self.traffic.rows, self.costs
