@@ -69,8 +69,6 @@ async def test_the_rows_and_views_say_what_happened(served):
     }
     async with browser_page(viewport={"width": 390, "height": 800}) as page:
         await page.goto(front.url)
-        await page.get_by_label("admin-key").fill("admin")
-        await page.keyboard.press("Enter")
         await expect(page.locator("#verdict")).to_contain_text(
             f"is out: {dead.url}", timeout=30_000
         )
