@@ -28,12 +28,19 @@ _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _AGENTS_SECS, _MOST_PAUSE_SECS = 3600.0, 300.0  # a user who is away for longer is not at work
 _NEAR_TOKENS = 128  # by which a next turn's cached tokens may fall short of the last prompt
 _QUOTED_CHARS = 60
+# So many unreadable lines are passed over. More may all be of one kind, such as the long prompts.
+_ODD_LINES, _ODD_SHARE = 5, 0.01
 
 
 class Trace(NamedTuple):
     rows: list[Row]
     notes: list[str]
     is_steady: bool = False  # so that any part of it stands for the whole
+
+
+class _Table(NamedTuple):
+    delimiter: str
+    names: list[str]
 
 
 class _Logged(Struct):
@@ -108,20 +115,22 @@ def made_up(rate: float, prompts: range, answers: range, requests: int) -> Trace
 
 def _records(path: Path, notes: list[str]) -> list[Struct]:
     """Read a file's requests, and pass over other lines and whatever a log puts before each."""
-    records, problems, first, columns = list[Struct](), list[str](), "", list[int]()
+    records, problems, first = list[Struct](), list[str](), ""
+    table: _Table | None = None
     for number, line in enumerate(_lines(path), 1):
         first = first or line.strip()
         try:
-            if columns and line.strip():
-                records.append(_from_csv(_cells(line), columns))
+            if table and line.strip():
+                records.append(_from_csv(line, table))
             elif "{" in line:
                 records += _from_json(line[line.index("{") :])
-            elif "token" in line.lower() and {*_AZURE_COLUMNS} <= {*(names := _cells(line))}:
-                columns = [*map(names.index, _AZURE_COLUMNS)]
+            elif "token" in line.lower():
+                table = _table(line)
         except (ValueError, RecursionError, csv.Error) as error:
             problems.append(f"line {number:,}: {error}")
-    if problems and not records:
-        raise TrafficError(f"{path} cannot be read; {problems[0]}")
+    if problems and (not records or len(problems) > max(_ODD_LINES, _ODD_SHARE * len(records))):
+        lines = counted(len(problems), "line")
+        raise TrafficError(f"{path} has {lines} that cannot be read. The first is {problems[0]}")
     if not records:
         begins = f"it begins with {first[:_QUOTED_CHARS]!r}" if first else "it is empty"
         raise TrafficError(
@@ -155,19 +164,32 @@ def _from_json(text: str) -> list[Struct]:
     return [msgspec.convert(fields, kind, strict=False)] if kind else []
 
 
-def _cells(line: str) -> list[str]:
-    return [cell.strip().lower() for cell in next(csv.reader([line], skipinitialspace=True))]
+def _table(header: str) -> _Table | None:
+    for delimiter in ",;\t":
+        names = [re.sub(r"[\s_]", "", each) for each in _cells(header, delimiter)]
+        if {*_AZURE_COLUMNS} <= {*names}:
+            return _Table(delimiter, names)
+    return None
 
 
-def _from_csv(cells: list[str], columns: list[int]) -> _Mooncake:
-    if len(cells) <= max(columns):
-        raise ValueError("it lacks a column")
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip().lower() for cell in cells]
+
+
+def _from_csv(line: str, table: _Table) -> _Mooncake:
+    cells, columns = _cells(line, table.delimiter), [*map(table.names.index, _AZURE_COLUMNS)]
+    if len(cells) <= max(columns) or any(cells[len(table.names) :]):
+        raise ValueError(f"it has {counted(len(cells), 'cell')}, and the header {len(table.names)}")
     when, prompt, answer = (cells[at] for at in columns)
+    for cell in (prompt, answer):
+        if not cell.isdecimal():
+            raise ValueError(f"{cell[:_QUOTED_CHARS]!r} is not a count of tokens in plain digits")
     if re.fullmatch(r"[\d.]+", when):
         secs = float(when)
     else:  # Azure's have more digits than RFC 3339's parser in Python 3.10 takes
         secs = msgspec.convert(when.upper(), datetime).timestamp()
-    fields = {"timestamp": 1000 * secs, "input_length": prompt, "output_length": answer}
+    fields = {"timestamp": 1000 * secs, "input_length": int(prompt), "output_length": int(answer)}
     return msgspec.convert(fields, _Mooncake, strict=False)
 
 
