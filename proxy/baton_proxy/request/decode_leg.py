@@ -46,7 +46,7 @@ class DecodeLeg(Leg):
         if self.is_move and self.fetch is not None:
             # Only the old engine knows what it had found cached, and the new one finds it all.
             return CacheCounts(*((self.fetch.result and self.fetch.result.first_counts) or ()))
-        return self.lease.counts if self.lease else None
+        return self._prefill_counts()
 
     async def open(self, lease: Lease | None) -> None:
         """Send the leg, and wait until its answer can be relayed."""
@@ -62,7 +62,7 @@ class DecodeLeg(Leg):
         if not self.is_move:
             request.timeline.begin("decode_leg")
         earlier = self._payload.earlier
-        body, additions = self._outgoing(lease)
+        body, additions = self._outgoing()
         if self._payload.unsplit is Unsplit.BACKGROUND:
             request.served.left_with = self.engine, self._sent_at
         await self._send(
@@ -132,11 +132,20 @@ class DecodeLeg(Leg):
         self, fault: Fault, problem: str, last_words: ApiError | None = None
     ) -> EngineFailedError:
         failure = super().failure(fault, problem, last_words)
+        self.request.served.first_counts = self._prefill_counts()
         if self.lease is not None and self.lease.is_lent:
             failure.ticket_of, failure.ticket_at = self.lease.engine, self.lease.ticket_at
         return failure
 
-    def _outgoing(self, lease: Lease | None) -> tuple[Body, dict[str, object]]:
+    def _prefill_counts(self) -> CacheCounts | None:
+        """Return the prefill's counts. What a failed attempt has left in a cache is no hit."""
+        first, own = self.request.served.first_counts, self.lease.counts if self.lease else None
+        if first is None or own is None:
+            return own or first
+        cached = min(first.cached, own.cached)
+        return CacheCounts(cached, own.cached + own.created - cached)
+
+    def _outgoing(self) -> tuple[Body, dict[str, object]]:
         """Return the leg's body, and the fields that are added to it."""
         request, payload, stream = self.request, self._payload, self.request.stream
         body = self._pinned(self._with_fetch_hint(payload.body))
@@ -146,7 +155,7 @@ class DecodeLeg(Leg):
             self.is_told, body = True, tickets.with_params(body, {OUTPUT_KEY: []})
         additions = stream.additions(self.is_told)
         if request.route.stores and stream.may_add:
-            additions |= name_answer(request, self.engine, lease.counts if lease else None)
+            additions |= name_answer(request, self.engine, self._prefill_counts())
         return body, additions
 
     def _pinned(self, body: Body) -> Body:

@@ -16,7 +16,7 @@ from baton_proxy.dialects.route import Route
 from baton_proxy.fleet.engine import Engine, Role
 from baton_proxy.fleet.identity import Model
 from baton_proxy.formats.body import Body
-from baton_proxy.formats.usage import Usage
+from baton_proxy.formats.usage import CacheCounts, Usage
 from baton_proxy.request.account import Account
 from baton_proxy.request.crashes import Victim
 from baton_proxy.request.services import Services
@@ -65,6 +65,7 @@ class Served(Struct):
     unsplit: Unsplit | None = None
     unpaired_cause: str | None = None
     prefilled: Usage | None = None  # as the prefill engine counted
+    first_counts: CacheCounts | None = None  # of a prefill whose decode leg has failed
     fetched_from: str | None = None
     fetched_tokens: int | None = 0
     model: Model | None = None  # the weights that began the answer, and must finish it

@@ -11,7 +11,7 @@ from baton_connector.ledger.leases import Open
 from baton_connector.wire.ticket import requested_lease_id
 from tests.support.simulated.fleets import stream_held_on
 from tests.support.simulated.reporting import Reporting
-from tests.support.stand_in import StandIn, event
+from tests.support.stand_in import WITH_USAGE, StandIn, event
 from tests.support.waiting import eventually
 
 TOKEN = event({"choices": [{"text": "a"}]})
@@ -389,3 +389,22 @@ async def test_a_drain_turns_readiness_off_and_lets_requests_finish(serve, delay
     cluster.decode.core.set()
     assert all('"stop"' in response.text for response in await asyncio.gather(*asking))
     await stopping
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_retry_does_not_count_its_own_first_prefill_as_a_cache_hit(serve, stream):
+    cluster, found = await serve(decode=2), iter([128, 384])
+
+    async def prefill(seen, reply):
+        details = {"cached_tokens": (cached := next(found)), "created_cache_tokens": 384 - cached}
+        counts = {"prompt_tokens": 500, "prompt_tokens_details": details}
+        ticket = cluster.prefill.ticket_for(seen)
+        await reply.json(
+            {"choices": [{"text": "a"}], "usage": counts, "kv_transfer_params": ticket}
+        )
+
+    cluster.prefill.behave, cluster.decodes[0].behave = prefill, die_at_once
+    text = (await cluster.ask(**WITH_USAGE if stream else {})).text
+    last = text.split("\n\n")[-3].removeprefix("data: ") if stream else text
+    details = json.loads(last)["usage"]["prompt_tokens_details"]
+    assert (details, list(found)) == ({"cached_tokens": 128, "created_cache_tokens": 256}, [])
