@@ -40,7 +40,8 @@ class Trace(NamedTuple):
 
 class _Table(NamedTuple):
     delimiter: str
-    names: list[str]
+    width: int
+    columns: list[int]  # the places of `_AZURE_COLUMNS`
 
 
 class _Logged(Struct):
@@ -128,18 +129,18 @@ def _records(path: Path, notes: list[str]) -> list[Struct]:
                 table = _table(line)
         except (ValueError, RecursionError, csv.Error) as error:
             problems.append(f"line {number:,}: {error}")
-    if problems and (not records or len(problems) > max(_ODD_LINES, _ODD_SHARE * len(records))):
+    if problems:
         lines = counted(len(problems), "line")
-        raise TrafficError(f"{path} has {lines} that cannot be read. The first is {problems[0]}")
+        text = f"{path} has {lines} that cannot be read. The first is {problems[0]}"
+        if not records or len(problems) > max(_ODD_LINES, _ODD_SHARE * len(records)):
+            raise TrafficError(text)
+        notes.append(f"{text}.")
     if not records:
         begins = f"it begins with {first[:_QUOTED_CHARS]!r}" if first else "it is empty"
         raise TrafficError(
             f"{path} has no requests: {begins}. Give Baton's access log, or a trace in the format "
             "of Mooncake, Azure or WEKA, as UTF-8 text with one record in each line"
         )
-    if problems:
-        lines = counted(len(problems), "line")
-        notes.append(f"{path} has {lines} that cannot be read. The first is {problems[0]}.")
     return records
 
 
@@ -168,7 +169,7 @@ def _table(header: str) -> _Table | None:
     for delimiter in ",;\t":
         names = [re.sub(r"[\s_]", "", each) for each in _cells(header, delimiter)]
         if {*_AZURE_COLUMNS} <= {*names}:
-            return _Table(delimiter, names)
+            return _Table(delimiter, len(names), [*map(names.index, _AZURE_COLUMNS)])
     return None
 
 
@@ -178,10 +179,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _from_csv(line: str, table: _Table) -> _Mooncake:
-    cells, columns = _cells(line, table.delimiter), [*map(table.names.index, _AZURE_COLUMNS)]
-    if len(cells) <= max(columns) or any(cells[len(table.names) :]):
-        raise ValueError(f"it has {counted(len(cells), 'cell')}, and the header {len(table.names)}")
-    when, prompt, answer = (cells[at] for at in columns)
+    cells = _cells(line, table.delimiter)
+    if len(cells) <= max(table.columns) or any(cells[table.width :]):
+        raise ValueError(f"it has {counted(len(cells), 'cell')}, and the header {table.width}")
+    when, prompt, answer = (cells[at] for at in table.columns)
     for cell in (prompt, answer):
         if not cell.isdecimal():
             raise ValueError(f"{cell[:_QUOTED_CHARS]!r} is not a count of tokens in plain digits")
@@ -190,7 +191,7 @@ def _from_csv(line: str, table: _Table) -> _Mooncake:
     else:  # Azure's have more digits than RFC 3339's parser in Python 3.10 takes
         secs = msgspec.convert(when.upper(), datetime).timestamp()
     fields = {"timestamp": 1000 * secs, "input_length": int(prompt), "output_length": int(answer)}
-    return msgspec.convert(fields, _Mooncake, strict=False)
+    return msgspec.convert(fields, _Mooncake)
 
 
 def _from_mooncake(number: int, record: _Mooncake) -> Row:
